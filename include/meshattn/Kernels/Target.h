@@ -1,0 +1,36 @@
+//===- Target.h - The machine that kernels are generated for --------------===//
+
+#ifndef MESHATTN_KERNELS_TARGET_H
+#define MESHATTN_KERNELS_TARGET_H
+
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/Error.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace meshattn::kernels {
+
+struct Target {
+  enum class Kind : uint8_t { Cpu, Sm80, Sm90 };
+
+  /// `name` is "cpu", "sm_80" or "sm_90". For "cpu", `processor` is an LLVM
+  /// processor name such as "x86-64-v3", or empty for the host.
+  static llvm::Expected<Target> get(llvm::StringRef name,
+                                    llvm::StringRef processor = "");
+
+  bool isGpu() const { return kind != Kind::Cpu; }
+  llvm::StringRef name() const;
+
+  Kind kind = Kind::Cpu;
+  /// For the CPU: LLVM's triple and processor, and the instruction set
+  /// extensions that kernels may use, sorted, by LLVM's names ("avx2").
+  std::string triple;
+  std::string processor;
+  std::vector<std::string> features;
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_KERNELS_TARGET_H

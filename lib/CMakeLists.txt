@@ -1,0 +1,20 @@
+# The compiler is one library, so that one precompiled header serves all of it.
+add_library(MeshAttnCompiler SHARED)
+add_library(MeshAttn::Compiler ALIAS MeshAttnCompiler)
+add_dependencies(MeshAttnCompiler MeshAttnTableGen)
+target_include_directories(MeshAttnCompiler
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(MeshAttnCompiler SYSTEM
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
+target_link_libraries(MeshAttnCompiler PUBLIC MeshAttnMlir)
+target_link_options(MeshAttnCompiler PRIVATE -Wl,-z,defs)
+# The compiler's own speed comes from LLVM's libraries, and -O1 builds faster.
+target_compile_options(MeshAttnCompiler PRIVATE -fno-exceptions
+                       $<$<CONFIG:Release>:-O1>)
+target_precompile_headers(MeshAttnCompiler PRIVATE Precompiled.h)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  target_compile_options(MeshAttnCompiler PRIVATE
+                         "SHELL:-Xclang -fno-pch-timestamp")
+endif()
+
+add_subdirectory(Kernels)

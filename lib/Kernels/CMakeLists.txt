@@ -1,0 +1,5 @@
+target_sources(MeshAttnCompiler PRIVATE Target.cpp)
+
+add_subdirectory(Common)
+add_subdirectory(Cpu)
+add_subdirectory(Gpu)

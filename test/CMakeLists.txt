@@ -1,0 +1,17 @@
+find_package(GTest REQUIRED CONFIG)
+
+# meshattn_add_unittest(name SOURCES ... LIBRARIES ...)
+# Every GoogleTest program lands in build/unittests, where the test runner
+# finds it.
+function(meshattn_add_unittest name)
+  cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock
+                                        GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                           ${PROJECT_BINARY_DIR}/unittests)
+endfunction()
+
+add_subdirectory(runtime)
+add_subdirectory(emulator)
