@@ -3,7 +3,8 @@ add_library(MeshAttnCompiler SHARED)
 add_library(MeshAttn::Compiler ALIAS MeshAttnCompiler)
 add_dependencies(MeshAttnCompiler MeshAttnTableGen)
 target_include_directories(MeshAttnCompiler
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(MeshAttnCompiler SYSTEM
   PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_libraries(MeshAttnCompiler PUBLIC MeshAttnMlir)

@@ -1,0 +1,1 @@
+target_sources(MeshAttnCompiler PRIVATE Emit.cpp)
