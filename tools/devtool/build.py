@@ -18,6 +18,11 @@ def build(*targets: str) -> None:
     subprocess.run(["ninja", "-C", BUILD, f"-j{CORES}", *targets], check=True)
 
 
+def build_commands(*targets: str) -> None:
+    """Builds what it takes to compile and run a program, and `targets`, but no tests."""
+    build("meshattn-compile", "meshattn-run", "runtime/all", *targets)
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help="Ninja targets (default: all)")

@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).absolute().parents[2]
 BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", ROOT / "build")).absolute()
+EXAMPLE = ROOT / "examples" / "causal_gqa.mlir"
 CORES = len(os.sched_getaffinity(0))
 
 
