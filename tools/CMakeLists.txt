@@ -1,1 +1,2 @@
 add_subdirectory(meshattn-run)
+add_subdirectory(bench)

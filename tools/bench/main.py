@@ -1,0 +1,51 @@
+"""Runs the benchmarks, checks their results, and prints Markdown tables."""
+
+import argparse
+import platform
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import compile_time, forward
+from bench.session import Session
+from devtool.build import build_commands
+from devtool.environment import BUILD, CORES
+from harness.commands import Commands
+
+SUITES = {"forward": forward.run, "compile": compile_time.run}
+
+
+def _processor() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return model[1] if model else platform.machine()
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=SUITES, action="append", help="run only this suite")
+    parser.add_argument(
+        "--filter",
+        default="",
+        help="a regular expression that picks cases by names such as bf16/d64/4k/causal",
+    )
+    parser.add_argument("--threads", type=int, default=CORES, help="for both sides")
+    parser.add_argument("--rounds", type=int, default=3, help="the turns that each side takes")
+    options = parser.parse_args(arguments)
+    if min(options.threads, options.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1")
+    try:
+        pattern = re.compile(options.filter)
+    except re.error as error:
+        parser.error(f"--filter is not a regular expression: {error}")
+
+    build_commands("fma-peak")
+    print(f"\n{_processor()}, {options.threads} threads, {options.rounds} rounds.")
+    with tempfile.TemporaryDirectory(prefix="meshattn-") as folder:
+        commands = Commands(BUILD / "bin")
+        session = Session(commands, Path(folder), options.threads, options.rounds, pattern)
+        for suite in options.only or SUITES:
+            SUITES[suite](session)
+    for failure in session.wrong:
+        print(f"OUT OF TOLERANCE: {failure}", file=sys.stderr)
+    return 1 if session.wrong else 0
