@@ -1,2 +1,38 @@
 add_subdirectory(format)
 add_subdirectory(emulator)
+
+find_package(Threads REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+add_library(
+  MeshAttnRuntime SHARED
+  comm/InProcess.cpp
+  comm/Nccl.cpp
+  core/Artifact.cpp
+  core/Buffer.cpp
+  core/CApi.cpp
+  core/Layout.cpp
+  core/Profile.cpp
+  core/Program.cpp
+  core/Schedule.cpp
+  core/Session.cpp
+  cpu/CpuDevice.cpp
+  cpu/Host.cpp
+  cpu/TaskPool.cpp
+  cuda/CudaDevice.cpp
+  cuda/Libraries.cpp)
+add_library(MeshAttn::Runtime ALIAS MeshAttnRuntime)
+target_include_directories(
+  MeshAttnRuntime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(
+  MeshAttnRuntime PRIVATE MeshAttnFormat nlohmann_json::nlohmann_json
+                          Threads::Threads ${CMAKE_DL_LIBS})
+# The standard library's templates ignore hidden visibility; the map hides them.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
+target_link_options(MeshAttnRuntime PRIVATE LINKER:--version-script=${exports})
+set_target_properties(
+  MeshAttnRuntime
+  PROPERTIES OUTPUT_NAME meshattn_runtime
+             EXPORT_NAME Runtime
+             CXX_VISIBILITY_PRESET hidden
+             LINK_DEPENDS ${exports})

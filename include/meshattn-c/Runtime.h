@@ -1,0 +1,379 @@
+//===- Runtime.h - The runtime's C interface ------------------------------===//
+//
+// An artifact is a compiled program as data. A session is the devices, streams
+// and communicator of some ranks. A program is an artifact loaded into a
+// session, and a buffer is a global tensor whose shards stay on the session's
+// devices.
+//
+// - A function that can fail returns a status: null for success. It then leaves
+//   its output handle null. Nothing here exits, prints or throws.
+// - Every struct starts with its own `size`, and only ever grows at the end.
+//   Zero is each field's default, and a null pointer to options means defaults.
+// - Handles keep alive what they depend on, so destroy them in any order.
+// - Any thread may make any call. Calls on one session take turns, except
+//   meshattnSessionCancel.
+// - Arrays "by local rank" have an entry for each rank in this process.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_C_RUNTIME_H
+#define MESHATTN_C_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define MESHATTN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// NOLINTBEGIN(modernize-use-using, performance-enum-size)
+
+//===----------------------------------------------------------------------===//
+// Statuses
+//===----------------------------------------------------------------------===//
+
+typedef enum MeshAttnCode {
+  MeshAttnCodeOk = 0,
+  MeshAttnCodeInvalidArgument = 1,
+  /// Not an artifact, or a damaged or inconsistent one.
+  MeshAttnCodeInvalidArtifact = 2,
+  /// Sound, but beyond this runtime, this hardware or a stated limit.
+  MeshAttnCodeUnsupported = 3,
+  /// A file, driver, library or device is missing.
+  MeshAttnCodeUnavailable = 4,
+  MeshAttnCodeOutOfMemory = 5,
+  MeshAttnCodeDevice = 6,
+  MeshAttnCodeCommunication = 7,
+  MeshAttnCodeCancelled = 8,
+  MeshAttnCodeInternal = 9,
+} MeshAttnCode;
+
+typedef struct MeshAttnStatus MeshAttnStatus;
+
+/// For callbacks to report a failure. Copies `message`.
+MESHATTN_API MeshAttnStatus *meshattnStatusCreate(MeshAttnCode code,
+                                                  const char *message);
+MESHATTN_API MeshAttnCode meshattnStatusGetCode(const MeshAttnStatus *status);
+/// Valid until the status is destroyed.
+MESHATTN_API const char *meshattnStatusGetMessage(const MeshAttnStatus *status);
+MESHATTN_API void meshattnStatusDestroy(MeshAttnStatus *status);
+
+//===----------------------------------------------------------------------===//
+// Artifacts
+//===----------------------------------------------------------------------===//
+
+typedef enum MeshAttnTarget {
+  MeshAttnTargetCpu = 0,
+  MeshAttnTargetSm80 = 1,
+  MeshAttnTargetSm90 = 2,
+} MeshAttnTarget;
+
+typedef enum MeshAttnType {
+  MeshAttnTypeF32 = 0,
+  MeshAttnTypeF16 = 1,
+  MeshAttnTypeBF16 = 2,
+  MeshAttnTypeI32 = 3,
+  /// One byte, 0 or 1.
+  MeshAttnTypeBool = 4,
+  MeshAttnTypeI8 = 5,
+  MeshAttnTypeI64 = 6,
+} MeshAttnType;
+
+typedef enum MeshAttnOrder {
+  MeshAttnOrderContiguous = 0,
+  MeshAttnOrderZigzag = 1,
+  MeshAttnOrderStriped = 2,
+} MeshAttnOrder;
+
+typedef struct MeshAttnArtifact MeshAttnArtifact;
+/// An argument or result: a type, a shape and a sharding. Its artifact owns it.
+typedef struct MeshAttnTensor MeshAttnTensor;
+
+/// Pointers are valid as long as the artifact.
+typedef struct MeshAttnArtifactInfo {
+  size_t size;
+  MeshAttnTarget target;
+  int32_t rankCount;
+  /// Ranks are row-major over the axes.
+  size_t axisCount;
+  const char *const *axisNames;
+  const int32_t *axisSizes;
+  size_t argumentCount;
+  const MeshAttnTensor *const *arguments;
+  size_t resultCount;
+  const MeshAttnTensor *const *results;
+  /// For each rank.
+  uint64_t workspaceBytes;
+  /// Of the global program.
+  double flops;
+  const char *plan;
+} MeshAttnArtifactInfo;
+
+/// Pointers are valid as long as the artifact.
+typedef struct MeshAttnTensorInfo {
+  size_t size;
+  const char *name;
+  MeshAttnType type;
+  /// For a result, the argument whose buffer it is left in; otherwise -1.
+  int32_t alias;
+  size_t dimensionCount;
+  const int64_t *shape;
+  /// The same on every rank. A shard is dense and row-major.
+  const int64_t *shardShape;
+  const MeshAttnOrder *orders;
+  uint64_t elementBytes;
+  uint64_t shardBytes;
+  /// Type, shape and sharding, for people.
+  const char *description;
+} MeshAttnTensorInfo;
+
+/// Copies and validates an artifact. Runs none of its code.
+MESHATTN_API MeshAttnStatus *meshattnArtifactLoad(const void *bytes,
+                                                  size_t size,
+                                                  MeshAttnArtifact **artifact);
+MESHATTN_API MeshAttnStatus *
+meshattnArtifactLoadFile(const char *path, MeshAttnArtifact **artifact);
+MESHATTN_API MeshAttnStatus *
+meshattnArtifactGetInfo(const MeshAttnArtifact *artifact,
+                        MeshAttnArtifactInfo *info);
+MESHATTN_API void meshattnArtifactDestroy(MeshAttnArtifact *artifact);
+
+MESHATTN_API MeshAttnStatus *meshattnTensorGetInfo(const MeshAttnTensor *tensor,
+                                                   MeshAttnTensorInfo *info);
+/// Writes the global index of each of the `shardShape[dimension]` items that
+/// `rank` holds, or -1 for padding.
+MESHATTN_API MeshAttnStatus *
+meshattnTensorGetIndices(const MeshAttnTensor *tensor, int32_t rank,
+                         size_t dimension, int64_t *indices);
+
+//===----------------------------------------------------------------------===//
+// The caller's own communicator
+//===----------------------------------------------------------------------===//
+
+/// With buffers seen as equal pieces in member order:
+typedef enum MeshAttnCollectiveKind {
+  /// Target piece i is member i's source.
+  MeshAttnCollectiveAllGather = 0,
+  /// The target is the reduction of all sources.
+  MeshAttnCollectiveAllReduce = 1,
+  /// Member i's target is the reduction of all sources' piece i.
+  MeshAttnCollectiveReduceScatter = 2,
+  /// Member i's target piece j is member j's source piece i.
+  MeshAttnCollectiveAllToAll = 3,
+  /// The source goes to rank `sendTo`; the target comes from `receiveFrom`.
+  MeshAttnCollectivePermute = 4,
+} MeshAttnCollectiveKind;
+
+typedef enum MeshAttnReduction {
+  MeshAttnReductionSum = 0,
+  MeshAttnReductionMax = 1,
+} MeshAttnReduction;
+
+/// One rank's part in a collective.
+typedef struct MeshAttnCollective {
+  size_t size;
+  MeshAttnCollectiveKind kind;
+  MeshAttnType type;
+  MeshAttnReduction reduction;
+  int32_t rank;
+  /// The group's ranks in member order, not always increasing.
+  const int32_t *members;
+  int32_t memberCount;
+  /// `members[memberIndex]` is `rank`.
+  int32_t memberIndex;
+  /// For a permute: ranks, or -1 for none.
+  int32_t sendTo;
+  int32_t receiveFrom;
+  const void *source;
+  uint64_t sourceBytes;
+  void *target;
+  uint64_t targetBytes;
+  /// The CUstream to issue on; null on the CPU.
+  void *stream;
+  /// 0 for the compute stream, 1 for the transfer stream.
+  int32_t streamIndex;
+} MeshAttnCollective;
+
+typedef struct MeshAttnCommunicatorCallbacks {
+  size_t size;
+  void *context;
+  /// On the CPU, completes the collective; on CUDA, issues it. Local ranks call
+  /// it at the same time, and on the CPU so may one rank's two streams.
+  MeshAttnStatus *(*collective)(void *context,
+                                const MeshAttnCollective *collective);
+  /// Optional. Called from any thread when a run fails or is cancelled, to make
+  /// blocked calls of `collective` return.
+  void (*interrupt)(void *context);
+} MeshAttnCommunicatorCallbacks;
+
+//===----------------------------------------------------------------------===//
+// Sessions
+//===----------------------------------------------------------------------===//
+
+typedef enum MeshAttnDeviceKind {
+  MeshAttnDeviceCpu = 0,
+  MeshAttnDeviceCuda = 1,
+  /// The CUDA code path, on the emulator that lies beside this library.
+  MeshAttnDeviceEmulatedCuda = 2,
+} MeshAttnDeviceKind;
+
+typedef enum MeshAttnCommunicatorKind {
+  /// The callbacks if given; NCCL for several ranks that each have a GPU;
+  /// otherwise in-process.
+  MeshAttnCommunicatorAuto = 0,
+  MeshAttnCommunicatorInProcess = 1,
+  MeshAttnCommunicatorNccl = 2,
+  MeshAttnCommunicatorCaller = 3,
+} MeshAttnCommunicatorKind;
+
+typedef struct MeshAttnSession MeshAttnSession;
+
+typedef struct MeshAttnSessionOptions {
+  size_t size;
+  MeshAttnDeviceKind device;
+  MeshAttnCommunicatorKind communicator;
+  /// Ranks in all processes; one by default.
+  int32_t rankCount;
+  /// The ranks in this process; by default all from `firstRank` on.
+  int32_t firstRank;
+  int32_t localRankCount;
+  /// Threads that run CPU kernels; by default one for each allowed core.
+  int32_t threadCount;
+  /// CUDA device ordinals by local rank; by default ranks take GPUs in turn.
+  const int32_t *deviceOrdinals;
+  const MeshAttnCommunicatorCallbacks *callbacks;
+} MeshAttnSessionOptions;
+
+/// Pointers are valid as long as the session.
+typedef struct MeshAttnSessionInfo {
+  size_t size;
+  /// Never MeshAttnCommunicatorAuto.
+  MeshAttnCommunicatorKind communicator;
+  int32_t localRankCount;
+  const char *communicatorName;
+  /// Of the first local rank.
+  const char *deviceName;
+} MeshAttnSessionInfo;
+
+MESHATTN_API MeshAttnStatus *
+meshattnSessionCreate(const MeshAttnSessionOptions *options,
+                      MeshAttnSession **session);
+MESHATTN_API MeshAttnStatus *
+meshattnSessionGetInfo(const MeshAttnSession *session,
+                       MeshAttnSessionInfo *info);
+/// Sends later work to the caller's CUstreams, by local rank, or with a null
+/// array back to the session's own. The caller orders the old and the new.
+MESHATTN_API MeshAttnStatus *meshattnSessionSetStreams(MeshAttnSession *session,
+                                                       void *const *streams);
+/// Waits for all work issued so far, and reports its failure.
+MESHATTN_API MeshAttnStatus *
+meshattnSessionSynchronize(MeshAttnSession *session);
+/// Makes the run or wait in progress, if any, return MeshAttnCodeCancelled.
+/// What it was writing is undefined. The session stays usable, unless it uses
+/// NCCL. Not for signal handlers.
+MESHATTN_API void meshattnSessionCancel(MeshAttnSession *session);
+/// What `rank` has sent to other ranks in all runs so far.
+MESHATTN_API MeshAttnStatus *
+meshattnSessionGetBytesSent(MeshAttnSession *session, int32_t rank,
+                            uint64_t *bytes);
+/// Fails unless every local rank could be given `bytesPerRank` more, and the
+/// host `hostBytes` besides.
+MESHATTN_API MeshAttnStatus *
+meshattnSessionCheckMemory(MeshAttnSession *session, uint64_t bytesPerRank,
+                           uint64_t hostBytes);
+MESHATTN_API void meshattnSessionDestroy(MeshAttnSession *session);
+
+//===----------------------------------------------------------------------===//
+// Buffers
+//===----------------------------------------------------------------------===//
+
+/// Fits any argument or result with the same type, shape and sharding.
+typedef struct MeshAttnBuffer MeshAttnBuffer;
+
+/// Allocates shards, with undefined contents.
+MESHATTN_API MeshAttnStatus *meshattnBufferCreate(MeshAttnSession *session,
+                                                  const MeshAttnTensor *tensor,
+                                                  MeshAttnBuffer **buffer);
+/// Uses the caller's device memory, by local rank, aligned to 16 bytes.
+MESHATTN_API MeshAttnStatus *meshattnBufferWrap(MeshAttnSession *session,
+                                                const MeshAttnTensor *tensor,
+                                                void *const *shards,
+                                                MeshAttnBuffer **buffer);
+MESHATTN_API MeshAttnStatus *
+meshattnBufferGetShard(const MeshAttnBuffer *buffer, int32_t rank,
+                       void **shard);
+/// Sets every byte. Later scatters write `byte`, not 0, to padding.
+MESHATTN_API MeshAttnStatus *meshattnBufferFill(MeshAttnBuffer *buffer,
+                                                uint8_t byte);
+/// Copies the local ranks' parts of a global host tensor in natural order, and
+/// returns when that is done. `byteStrides` may be zero or negative; a null
+/// array means dense and row-major.
+MESHATTN_API MeshAttnStatus *meshattnBufferScatter(MeshAttnBuffer *buffer,
+                                                   const void *host,
+                                                   const int64_t *byteStrides);
+/// The inverse, after earlier runs have finished.
+MESHATTN_API MeshAttnStatus *meshattnBufferGather(MeshAttnBuffer *buffer,
+                                                  void *host,
+                                                  const int64_t *byteStrides);
+/// Waits for work in flight if the buffer owns its memory.
+MESHATTN_API void meshattnBufferDestroy(MeshAttnBuffer *buffer);
+
+//===----------------------------------------------------------------------===//
+// Programs
+//===----------------------------------------------------------------------===//
+
+typedef struct MeshAttnProgram MeshAttnProgram;
+
+typedef struct MeshAttnProgramOptions {
+  size_t size;
+  /// Nonzero: allocate no workspace, as every run brings its own.
+  uint64_t callerWorkspace;
+} MeshAttnProgramOptions;
+
+typedef enum MeshAttnRunFlag {
+  /// For meshattnProgramGetSeconds.
+  MeshAttnRunTime = 1,
+  /// For meshattnProgramGetTrace, and the time too.
+  MeshAttnRunTrace = 2,
+  /// Starts the workspace and unaliased results as 0xFF bytes, which are NaNs.
+  MeshAttnRunPoison = 4,
+} MeshAttnRunFlag;
+
+typedef struct MeshAttnRunOptions {
+  size_t size;
+  /// MeshAttnRunFlag bits.
+  uint64_t flags;
+  /// By local rank: `workspaceBytes` of device memory, aligned to 16 bytes.
+  void *const *workspaces;
+} MeshAttnRunOptions;
+
+/// Loads the artifact's native code: trust it as you would a shared library.
+MESHATTN_API MeshAttnStatus *meshattnProgramCreate(
+    MeshAttnSession *session, const MeshAttnArtifact *artifact,
+    const MeshAttnProgramOptions *options, MeshAttnProgram **program);
+/// On the CPU, returns when the work is done. On CUDA, returns when it is
+/// issued, and neither allocates device memory nor synchronises. A result that
+/// aliases an argument is given as that argument's buffer, or as null.
+MESHATTN_API MeshAttnStatus *
+meshattnProgramRun(MeshAttnProgram *program, MeshAttnBuffer *const *arguments,
+                   size_t argumentCount, MeshAttnBuffer *const *results,
+                   size_t resultCount, const MeshAttnRunOptions *options);
+/// Waits for the latest run, which was timed, and gives its time on the
+/// devices.
+MESHATTN_API MeshAttnStatus *meshattnProgramGetSeconds(MeshAttnProgram *program,
+                                                       double *seconds);
+/// Waits for the latest run, which was traced, and gives its Perfetto JSON,
+/// valid until the next call on the program.
+MESHATTN_API MeshAttnStatus *meshattnProgramGetTrace(MeshAttnProgram *program,
+                                                     const char **json);
+MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);
+
+// NOLINTEND(modernize-use-using, performance-enum-size)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif // MESHATTN_C_RUNTIME_H

@@ -1,0 +1,56 @@
+//===- Communicator.h - How ranks exchange data ---------------------------===//
+//
+// A communicator issues one rank's part of a collective on that rank's stream.
+// Each rank calls it from its own thread, so a call may block until the peers
+// make theirs.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_COMM_COMMUNICATOR_H
+#define MESHATTN_RUNTIME_COMM_COMMUNICATOR_H
+
+#include "core/Device.h"
+#include "core/Layout.h"
+
+#include <array>
+#include <set>
+
+namespace meshattn::runtime {
+
+inline constexpr size_t kCompute = 0, kTransfer = 1;
+
+/// A rank in this process.
+struct Rank {
+  int number;
+  Device *device;
+  std::array<std::unique_ptr<Stream>, 2> streams;
+};
+
+class Communicator {
+public:
+  virtual ~Communicator() = default;
+
+  virtual const char *name() const = 0;
+  /// Called before a program runs collectives over these groups.
+  virtual void prepare(const std::set<Digits> &groups) {}
+  /// `combine` is the artifact's kernel for a reduction.
+  virtual void issue(const MeshAttnCollective &collective,
+                     const format::Collective &stored,
+                     const Kernel *combine) = 0;
+  /// Fails if issued work has.
+  virtual void poll() {}
+  /// From any thread: makes blocked and later calls of `issue` fail.
+  virtual void interrupt() = 0;
+  /// Undoes `interrupt` once no rank is running, or fails if it cannot.
+  virtual void resume() {}
+};
+
+/// `ranks` outlives the communicator. These two need all the ranks.
+std::unique_ptr<Communicator>
+createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu);
+std::unique_ptr<Communicator>
+createNcclCommunicator(std::span<const Rank> ranks, bool emulated);
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_COMM_COMMUNICATOR_H

@@ -1,0 +1,394 @@
+#include "core/Artifact.h"
+
+#include "core/Error.h"
+#include "cpu/Host.h"
+#include "format/Container.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <system_error>
+
+namespace meshattn::runtime {
+namespace {
+
+constexpr uint64_t kMaxPayloadBytes = FLATBUFFERS_MAX_BUFFER_SIZE - 1;
+constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 56;
+constexpr size_t kMaxDimensions = 16;
+constexpr size_t kMaxDigits = 64;
+constexpr size_t kMaxTensors = 1 << 16;
+constexpr size_t kMaxNameBytes = 4096;
+constexpr size_t kMaxExpressionDepth = 1024;
+constexpr size_t kMaxEvents = 1 << 16;
+constexpr size_t kMaxScratchBytes = 1 << 30;
+constexpr size_t kMaxBlockThreads = 1024;
+
+template <typename Enum>
+void verifyEnum(Enum value, const char *what) {
+  verify(value <= Enum::MAX, "unknown ", what, " ", static_cast<int>(value));
+}
+
+void verifyIndex(int64_t index, size_t count, const char *what) {
+  verify(index >= 0 && static_cast<size_t>(index) < count, what, " ", index,
+         " does not exist, as there are ", count);
+}
+
+template <typename... Parts>
+[[noreturn]] void failDamaged(const Parts &...parts) {
+  fail(MeshAttnCodeInvalidArtifact, "the artifact is ", parts...,
+       "; copy or compile it again");
+}
+
+format::Header readHeader(std::span<const uint8_t> bytes) {
+  if (bytes.size() < format::kMagic.size() ||
+      std::memcmp(bytes.data(), format::kMagic.data(), format::kMagic.size()) !=
+          0)
+    fail(MeshAttnCodeInvalidArtifact,
+         "not a meshattn artifact, as it does not start with MESHATTN; make "
+         "one with meshattn-compile");
+  format::Header header;
+  if (bytes.size() < sizeof header)
+    failDamaged("cut short inside its header");
+  std::memcpy(&header, bytes.data(), sizeof header);
+  if (header.version > format::kVersion)
+    fail(MeshAttnCodeUnsupported, "the artifact has format version ",
+         header.version, ", which is newer than this runtime's ",
+         format::kVersion,
+         "; update the runtime, or compile it again with this release");
+  if (header.version == 0 || header.reserved != 0 ||
+      header.payloadBytes > kMaxPayloadBytes)
+    failDamaged("damaged in its header");
+  return header;
+}
+
+const format::Program *open(std::span<const uint8_t> bytes) {
+  format::Header header = readHeader(bytes);
+  std::span payload = bytes.subspan(sizeof header);
+  if (payload.size() < header.payloadBytes)
+    failDamaged("cut short: it has ", bytes.size(), " of its ",
+                header.payloadBytes + sizeof header, " bytes");
+  if (payload.size() > header.payloadBytes)
+    failDamaged("damaged: it goes on past its ",
+                header.payloadBytes + sizeof header, " bytes");
+  if (format::checksum(payload) != header.checksum)
+    failDamaged("damaged: its checksum does not match");
+  flatbuffers::Verifier verifier(payload.data(), payload.size());
+  verify(format::VerifyProgramBuffer(verifier), "its FlatBuffer is malformed");
+  return format::GetProgram(payload.data());
+}
+
+class Validator {
+public:
+  explicit Validator(Artifact &artifact)
+      : artifact(artifact), program(*artifact.program) {}
+
+  void run() {
+    verifyEnum(program.target(), "target");
+    verify(std::isfinite(program.flops()) && program.flops() >= 0, "it counts ",
+           program.flops(), " operations");
+    checkLimit(program.workspace_bytes(), kMaxTensorBytes,
+               "bytes of workspace");
+    checkLimit(program.event_count(), kMaxEvents, "events");
+    readMesh();
+    readSignature();
+    readExpressions();
+    for (const format::Kernel *kernel : Items(program.kernels()))
+      checkKernel(*kernel);
+    checkCommands(Commands(program.commands()), 0);
+  }
+
+private:
+  void readMesh() {
+    checkLimit(Items(program.mesh()).size(), kMaxDigits, "mesh axes");
+    std::set<std::string> names;
+    for (const format::Axis *axis : Items(program.mesh())) {
+      std::string name = axis->name()->str();
+      verify(names.insert(name).second, "mesh axis \"", name, "\" is repeated");
+      verify(axis->size() >= 1, "mesh axis \"", name, "\" has size ",
+             axis->size());
+      checkLimit(static_cast<uint64_t>(artifact.rankCount) * axis->size(),
+                 kMaxRanks, "ranks");
+      artifact.rankCount *= axis->size();
+    }
+  }
+
+  /// `seen` holds the digits that these must be independent of.
+  Digits readDigits(Items<const format::Digit *> list,
+                    std::vector<format::Digit> &seen) const {
+    checkLimit(seen.size() + list.size(), kMaxDigits, "digits");
+    Digits digits;
+    for (const format::Digit *digit : list) {
+      int stride = digit->stride(), size = digit->size();
+      verify(stride >= 1 && size >= 1 &&
+                 artifact.rankCount % (int64_t{stride} * size) == 0,
+             "a digit of stride ", stride, " and size ", size,
+             " does not divide ", artifact.rankCount, " ranks");
+      if (size == 1)
+        continue;
+      for (const format::Digit &other : seen)
+        verify(stride % (other.stride() * other.size()) == 0 ||
+                   other.stride() % (stride * size) == 0,
+               "the digits of strides ", other.stride(), " and ", stride,
+               " overlap");
+      seen.push_back(*digit);
+      digits.append(stride, size);
+    }
+    return digits;
+  }
+
+  MeshAttnTensor readTensor(const format::Tensor &stored) const {
+    verifyEnum(stored.type(), "element type");
+    checkLimit(stored.name()->size(), kMaxNameBytes, "bytes in a name");
+    checkLimit(Items(stored.dimensions()).size(), kMaxDimensions, "dimensions");
+    MeshAttnTensor tensor{.name = stored.name()->str(),
+                          .layout = {static_cast<MeshAttnType>(stored.type()),
+                                     artifact.rankCount},
+                          .alias = stored.alias()};
+    std::vector<format::Digit> seen;
+    // Empty dimensions count as 1, so that no stride overflows either.
+    uint64_t bytes = elementBytes(tensor.layout.type);
+    for (const format::Dimension *dimension : Items(stored.dimensions())) {
+      verifyEnum(dimension->order(), "token order");
+      int64_t size = dimension->size();
+      verify(size >= 0, "tensor ", tensor.name, " has a dimension of ", size);
+      auto checkSize = [&](int64_t items) {
+        if (static_cast<uint64_t>(items) > kMaxTensorBytes / bytes)
+          fail(MeshAttnCodeUnsupported, "tensor ", tensor.name,
+               " is larger than the limit of ", kMaxTensorBytes, " bytes");
+      };
+      checkSize(size);
+      auto order = static_cast<MeshAttnOrder>(dimension->order());
+      int64_t local =
+          tensor.layout.dimensions
+              .emplace_back(size, readDigits(Items(dimension->digits()), seen),
+                            order)
+              .local;
+      checkSize(local);
+      bytes *= std::max({size, local, int64_t{1}});
+      tensor.shape.push_back(size);
+      tensor.shardShape.push_back(local);
+      tensor.orders.push_back(order);
+    }
+    tensor.description = tensor.layout.describe();
+    return tensor;
+  }
+
+  void readSignature() {
+    checkLimit(Items(program.arguments()).size() +
+                   Items(program.results()).size(),
+               kMaxTensors, "arguments and results");
+    for (const format::Tensor *stored : Items(program.arguments())) {
+      verify(stored->alias() == -1, "argument ", stored->name()->c_str(),
+             " has an alias");
+      artifact.arguments.push_back(readTensor(*stored));
+    }
+    for (const format::Tensor *stored : Items(program.results())) {
+      const MeshAttnTensor &result =
+          artifact.results.emplace_back(readTensor(*stored));
+      if (result.alias == -1)
+        continue;
+      verifyIndex(result.alias, artifact.arguments.size(), "aliased argument");
+      const MeshAttnTensor &argument = artifact.arguments[result.alias];
+      verify(result.layout == argument.layout, "result ", result.name, " is ",
+             result.description, ", but aliases ", argument.description);
+      verify(aliased.insert(result.alias).second, "two results alias argument ",
+             argument.name);
+    }
+  }
+
+  void readExpressions() {
+    Items expressions(program.expressions());
+    std::vector<uint8_t> &levels = artifact.loopLevels;
+    std::vector<size_t> depths;
+    // The FlatBuffers verifier aligns a vector's length, not its elements.
+    verify(expressions.size() == 0 ||
+               reinterpret_cast<uintptr_t>(program.expressions()->Data()) %
+                       alignof(format::Expression) ==
+                   0,
+           "its expressions are misaligned");
+    for (const format::Expression *expression : expressions) {
+      verifyEnum(expression->op(), "operator");
+      int64_t left = expression->left(), right = expression->right();
+      size_t depth = 1;
+      uint8_t level = 0;
+      if (expression->op() == format::Operator::LoopIndex) {
+        verifyIndex(left, kMaxLoopDepth, "loop depth");
+        level = left + 1;
+      } else if (expression->op() >= format::Operator::Add) {
+        verifyIndex(left, levels.size(), "earlier expression");
+        verifyIndex(right, levels.size(), "earlier expression");
+        level = std::max(levels[left], levels[right]);
+        depth += std::max(depths[left], depths[right]);
+        checkLimit(depth, kMaxExpressionDepth, "nested operators");
+      }
+      levels.push_back(level);
+      depths.push_back(depth);
+    }
+  }
+
+  void checkKernel(const format::Kernel &kernel) const {
+    const char *name = kernel.name()->c_str();
+    verify(kernel.image()->size() > 0, "kernel ", name, " has no code");
+    checkLimit(uint64_t{kernel.buffer_count()} + kernel.scalar_count(),
+               kMaxParameters, "kernel parameters");
+    checkLimit(kernel.scratch_bytes(), kMaxScratchBytes,
+               "bytes of kernel scratch");
+    verify(program.target() == format::Target::Cpu ||
+               (kernel.threads() >= 1 && kernel.threads() <= kMaxBlockThreads),
+           "kernel ", name, " has ", kernel.threads(), " threads a block");
+  }
+
+  void checkExpression(uint32_t index, size_t depth) const {
+    verifyIndex(index, artifact.loopLevels.size(), "expression");
+    verify(artifact.loopLevels[index] <= depth, "expression ", index,
+           " uses a loop index outside its loop");
+  }
+
+  void checkBuffer(const format::Buffer &buffer, size_t depth) const {
+    verifyEnum(buffer.space(), "buffer space");
+    if (buffer.space() == format::Space::Argument)
+      verifyIndex(buffer.index(), artifact.arguments.size(), "argument");
+    if (buffer.space() == format::Space::Result) {
+      verifyIndex(buffer.index(), artifact.results.size(), "result");
+      verify(artifact.results[buffer.index()].alias == -1, "aliased result ",
+             buffer.index(), " is not named as its argument");
+    }
+    checkExpression(buffer.offset(), depth);
+    checkExpression(buffer.bytes(), depth);
+  }
+
+  template <typename Move>
+  void checkMove(const Move &move, size_t depth) const {
+    checkBuffer(*move.source(), depth);
+    checkBuffer(*move.target(), depth);
+    verify(move.target()->space() != format::Space::Argument ||
+               aliased.contains(move.target()->index()),
+           "argument ", move.target()->index(),
+           " is written, but no result aliases it");
+  }
+
+  void checkCall(int64_t index, size_t buffers, size_t scalars) const {
+    Items kernels(program.kernels());
+    verifyIndex(index, kernels.size(), "kernel");
+    const format::Kernel &kernel = *kernels[index];
+    verify(buffers == kernel.buffer_count() && scalars == kernel.scalar_count(),
+           "kernel ", kernel.name()->c_str(), " takes ", kernel.buffer_count(),
+           " buffers and ", kernel.scalar_count(), " scalars, but is given ",
+           buffers, " and ", scalars);
+  }
+
+  void checkLaunch(const format::Launch &launch, size_t depth) const {
+    checkCall(launch.kernel(), Items(launch.buffers()).size(),
+              Items(launch.scalars()).size());
+    checkExpression(launch.blocks(), depth);
+    for (const format::Buffer *buffer : Items(launch.buffers()))
+      checkBuffer(*buffer, depth);
+    for (uint32_t scalar : Items(launch.scalars()))
+      checkExpression(scalar, depth);
+  }
+
+  void checkCollective(const format::Collective &collective, size_t depth) {
+    using Kind = format::CollectiveKind;
+    verifyEnum(collective.kind(), "collective");
+    verifyEnum(collective.type(), "element type");
+    verifyEnum(collective.reduction(), "reduction");
+    checkMove(collective, depth);
+    std::vector<format::Digit> seen;
+    Digits group = readDigits(Items(collective.digits()), seen);
+    int members = group.count();
+    bool reduces = collective.kind() == Kind::AllReduce ||
+                   collective.kind() == Kind::ReduceScatter;
+    verify(!reduces || members == 1 || collective.combine_kernel() != -1,
+           "a reduction has no combine kernel");
+    if (collective.combine_kernel() != -1)
+      checkCall(collective.combine_kernel(), 2, 2);
+    if (collective.kind() == Kind::Permute)
+      verify(collective.shift() > -members && collective.shift() < members,
+             "a permute shifts by ", collective.shift(), " among ", members,
+             " ranks");
+    else
+      artifact.groups.insert(std::move(group));
+  }
+
+  void checkCommands(Commands commands, size_t depth) {
+    for (const format::Command *command : commands) {
+      verifyEnum(command->stream(), "stream");
+      verifyEnum(command->action_type(), "command");
+      verify(command->action_type() != format::Action::NONE &&
+                 command->action(),
+             "a command has no action");
+      if (const format::Launch *launch = command->action_as_Launch()) {
+        checkLaunch(*launch, depth);
+      } else if (const format::Copy *copy = command->action_as_Copy()) {
+        checkMove(*copy, depth);
+      } else if (const format::Collective *collective =
+                     command->action_as_Collective()) {
+        checkCollective(*collective, depth);
+      } else if (const format::Record *record = command->action_as_Record()) {
+        verifyIndex(record->event(), program.event_count(), "event");
+      } else if (const format::Wait *wait = command->action_as_Wait()) {
+        verifyIndex(wait->event(), program.event_count(), "event");
+      } else if (const format::Loop *loop = command->action_as_Loop()) {
+        checkLimit(depth + 1, kMaxLoopDepth, "nested loops");
+        checkExpression(loop->count(), depth);
+        checkCommands(Commands(loop->body()), depth + 1);
+      }
+    }
+  }
+
+  Artifact &artifact;
+  const format::Program &program;
+  std::set<uint32_t> aliased;
+};
+
+} // namespace
+
+const char *labelOf(const format::Command &command) {
+  if (command.label() && command.label()->size() > 0)
+    return command.label()->c_str();
+  if (const format::Collective *collective = command.action_as_Collective())
+    return format::EnumNameCollectiveKind(collective->kind());
+  return format::EnumNameAction(command.action_type());
+}
+
+Digits groupOf(const format::Collective &collective) {
+  Digits digits;
+  for (const format::Digit *digit : Items(collective.digits()))
+    digits.append(digit->stride(), digit->size());
+  return digits;
+}
+
+Artifact::Artifact(std::vector<uint8_t> bytes) : bytes(std::move(bytes)) {
+  program = open(this->bytes);
+  Validator(*this).run();
+}
+
+std::vector<uint8_t> Artifact::readFile(const char *path) {
+  std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path, "rbe"),
+                                              std::fclose);
+  auto check = [&] {
+    if (!file || std::ferror(file.get()))
+      fail(MeshAttnCodeUnavailable, "cannot read the artifact: ",
+           std::generic_category().message(errno));
+  };
+  check();
+  std::vector<uint8_t> bytes;
+  auto readMore = [&](size_t count) {
+    size_t had = bytes.size();
+    bytes.resize(had + count);
+    size_t got = std::fread(bytes.data() + had, 1, count, file.get());
+    check();
+    bytes.resize(had + got);
+  };
+  readMore(sizeof(format::Header));
+  uint64_t payloadBytes = readHeader(bytes).payloadBytes;
+  checkHostMemory(static_cast<double>(payloadBytes));
+  // One byte more shows whether the file goes on.
+  readMore(payloadBytes + 1);
+  return bytes;
+}
+
+} // namespace meshattn::runtime

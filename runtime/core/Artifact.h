@@ -1,0 +1,83 @@
+//===- Artifact.h - A validated artifact ----------------------------------===//
+//
+// Construction checks all that does not depend on the rank: the envelope, the
+// FlatBuffer, and every index and enumerator. Schedule.h checks the rest, so
+// the code that runs a program checks nothing.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_CORE_ARTIFACT_H
+#define MESHATTN_RUNTIME_CORE_ARTIFACT_H
+
+#include "artifact_generated.h"
+#include "core/Layout.h"
+
+#include <set>
+
+/// An argument or result, with the arrays that MeshAttnTensorInfo points into.
+struct MeshAttnTensor {
+  std::string name, description;
+  meshattn::runtime::Layout layout;
+  int alias = -1;
+  std::vector<int64_t> shape, shardShape;
+  std::vector<MeshAttnOrder> orders;
+};
+
+namespace meshattn::runtime {
+
+inline constexpr int kMaxRanks = 1 << 16;
+inline constexpr size_t kMaxLoopDepth = 8;
+inline constexpr size_t kMaxParameters = 512;
+
+/// A FlatBuffer vector as a range, where an absent vector is an empty one.
+template <typename T>
+class Items {
+public:
+  explicit Items(const flatbuffers::Vector<T> *vector) : vector(vector) {}
+  auto begin() const { return vector ? vector->begin() : Iterator(nullptr, 0); }
+  auto end() const { return vector ? vector->end() : Iterator(nullptr, 0); }
+  size_t size() const { return vector ? vector->size() : 0; }
+  auto operator[](size_t index) const { return vector->Get(index); }
+
+private:
+  using Iterator = typename flatbuffers::Vector<T>::const_iterator;
+  const flatbuffers::Vector<T> *vector;
+};
+
+using Commands = Items<flatbuffers::Offset<format::Command>>;
+
+/// The command's label, or else its kind.
+const char *labelOf(const format::Command &command);
+Digits groupOf(const format::Collective &collective);
+
+class Artifact {
+public:
+  explicit Artifact(std::vector<uint8_t> bytes);
+  Artifact(const Artifact &) = delete;
+  Artifact &operator=(const Artifact &) = delete;
+
+  /// Reads the bytes of an artifact, refusing other files after their header.
+  static std::vector<uint8_t> readFile(const char *path);
+
+  /// A run's memory is numbered in slots: arguments, results, the workspace.
+  size_t workspaceSlot() const { return arguments.size() + results.size(); }
+  const MeshAttnTensor &tensorAt(size_t slot) const {
+    return slot < arguments.size() ? arguments[slot]
+                                   : results[slot - arguments.size()];
+  }
+
+  const format::Program *program = nullptr;
+  int rankCount = 1;
+  std::vector<MeshAttnTensor> arguments, results;
+  /// For each expression, how many enclosing loops it needs.
+  std::vector<uint8_t> loopLevels;
+  /// Those that collectives other than permutes run over.
+  std::set<Digits> groups;
+
+private:
+  std::vector<uint8_t> bytes;
+};
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_CORE_ARTIFACT_H

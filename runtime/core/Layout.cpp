@@ -1,0 +1,191 @@
+#include "core/Layout.h"
+
+#include "core/Error.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace meshattn::runtime {
+
+void Digits::append(int stride, int size) {
+  if (size == 1)
+    return;
+  if (!digits.empty() && digits.back().stride == stride * size)
+    digits.back() = {stride, digits.back().size * size};
+  else
+    digits.push_back({stride, size});
+}
+
+int Digits::count() const {
+  int count = 1;
+  for (Digit digit : digits)
+    count *= digit.size;
+  return count;
+}
+
+int Digits::valueAt(int rank) const {
+  int value = 0;
+  for (Digit digit : digits)
+    value = value * digit.size + rank / digit.stride % digit.size;
+  return value;
+}
+
+int Digits::withValue(int rank, int value) const {
+  int weight = count();
+  for (Digit digit : digits) {
+    weight /= digit.size;
+    rank += (value / weight % digit.size - rank / digit.stride % digit.size) *
+            digit.stride;
+  }
+  return rank;
+}
+
+std::string Digits::describe() const {
+  std::string text;
+  for (Digit digit : digits)
+    text += concat(text.empty() ? "" : " x ", "rank",
+                   digit.stride == 1 ? "" : concat("/", digit.stride), "%",
+                   digit.size);
+  return text;
+}
+
+Dimension::Dimension(int64_t size, Digits digits, MeshAttnOrder order)
+    : size(size), digits(std::move(digits)) {
+  int64_t pieces = this->digits.count();
+  int64_t rounds = order == MeshAttnOrderZigzag ? 2 : 1;
+  local = rounds * ((size + rounds * pieces - 1) / (rounds * pieces));
+  // On one piece every order is the natural one.
+  if (pieces == 1)
+    order = MeshAttnOrderContiguous;
+  mirrored = order == MeshAttnOrderZigzag;
+  chunk = order == MeshAttnOrderStriped
+              ? 1
+              : std::max<int64_t>(1, mirrored ? local / 2 : local);
+}
+
+int64_t Dimension::globalIndex(int rank, int64_t item) const {
+  int64_t pieces = digits.count(), piece = digits.valueAt(rank),
+          round = item / chunk;
+  if (mirrored && round % 2)
+    piece = pieces - 1 - piece;
+  return (round * pieces + piece) * chunk + item % chunk;
+}
+
+uint64_t elementBytes(MeshAttnType type) {
+  constexpr std::array<uint64_t, 7> kBytes = {4, 2, 2, 4, 1, 1, 8};
+  return kBytes[type];
+}
+
+uint64_t Layout::shardBytes() const {
+  uint64_t bytes = elementBytes(type);
+  for (const Dimension &dimension : dimensions)
+    bytes *= dimension.local;
+  return bytes;
+}
+
+bool Layout::hasPadding() const {
+  return std::ranges::any_of(dimensions, [](const Dimension &dimension) {
+    return dimension.local * dimension.digits.count() != dimension.size;
+  });
+}
+
+std::string Layout::describe() const {
+  constexpr std::array kNames = {"f32",  "f16", "bf16", "i32",
+                                 "bool", "i8",  "i64"};
+  std::string text;
+  for (const Dimension &dimension : dimensions) {
+    text += concat(text.empty() ? "" : ", ", dimension.size);
+    const char *order = dimension.mirrored                  ? " zigzag"
+                        : dimension.chunk < dimension.local ? " striped"
+                                                            : "";
+    if (dimension.digits.count() > 1)
+      text += concat(" over ", dimension.digits.describe(), order);
+  }
+  return concat(kNames[type], "[", text, "]");
+}
+
+namespace {
+
+/// Visits a rank's items as runs of bytes that are consecutive on both sides.
+class RunWalker {
+public:
+  RunWalker(const Layout &layout, int rank, const int64_t *strides)
+      : dimensions(layout.dimensions), rank(rank), levels(dimensions.size()),
+        unit(static_cast<int64_t>(elementBytes(layout.type))) {
+    int64_t dense = unit, shard = unit;
+    for (size_t d = dimensions.size(); d-- > 0;) {
+      const Dimension &dimension = dimensions[d];
+      levels[d] = {shard, strides && dimension.size != 1 ? strides[d] : dense};
+      dense *= dimension.size;
+      shard *= dimension.local;
+    }
+    empty = dense == 0;
+    // Whole, dense inner dimensions become part of the unit.
+    while (!levels.empty() && levels.back().globalStride == unit) {
+      const Dimension &inner = dimensions[levels.size() - 1];
+      if (inner.digits.count() != 1 || inner.local != inner.size)
+        break;
+      unit *= inner.size;
+      levels.pop_back();
+    }
+  }
+
+  /// Calls `visit(shardOffset, globalOffset, bytes)`.
+  template <typename Visit>
+  void walk(const Visit &visit, size_t d = 0, int64_t shard = 0,
+            int64_t global = 0) const {
+    if (empty)
+      return;
+    if (d == levels.size())
+      return visit(shard, global, unit);
+    const Dimension &dimension = dimensions[d];
+    auto [shardStride, globalStride] = levels[d];
+    for (int64_t item = 0; item < dimension.local; item += dimension.chunk) {
+      int64_t first = dimension.globalIndex(rank, item);
+      int64_t count = std::min(dimension.chunk, dimension.size - first);
+      if (count <= 0)
+        continue;
+      int64_t shardRun = shard + item * shardStride,
+              globalRun = global + first * globalStride;
+      if (d + 1 == levels.size() && globalStride == unit)
+        visit(shardRun, globalRun, count * unit);
+      else
+        for (int64_t i = 0; i < count; ++i)
+          walk(visit, d + 1, shardRun + i * shardStride,
+               globalRun + i * globalStride);
+    }
+  }
+
+private:
+  struct Level {
+    int64_t shardStride, globalStride;
+  };
+  const std::vector<Dimension> &dimensions;
+  int rank;
+  std::vector<Level> levels;
+  int64_t unit;
+  bool empty;
+};
+
+} // namespace
+
+void Layout::pack(int rank, const void *global, const int64_t *strides,
+                  void *shard) const {
+  RunWalker(*this, rank, strides)
+      .walk([&](int64_t to, int64_t from, int64_t bytes) {
+        std::memcpy(static_cast<char *>(shard) + to,
+                    static_cast<const char *>(global) + from, bytes);
+      });
+}
+
+void Layout::unpack(int rank, const void *shard, void *global,
+                    const int64_t *strides) const {
+  RunWalker(*this, rank, strides)
+      .walk([&](int64_t from, int64_t to, int64_t bytes) {
+        std::memcpy(static_cast<char *>(global) + to,
+                    static_cast<const char *>(shard) + from, bytes);
+      });
+}
+
+} // namespace meshattn::runtime

@@ -1,0 +1,78 @@
+//===- Layout.h - Which items of a tensor each rank holds -----------------===//
+//
+// A rank is a mixed-radix number, and a sharding or a group picks some of its
+// digits. All token orders are one rule: a dimension is cut into chunks that
+// are dealt to the pieces in turn, in zigzag order backwards every second
+// round.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_CORE_LAYOUT_H
+#define MESHATTN_RUNTIME_CORE_LAYOUT_H
+
+#include "meshattn-c/Runtime.h"
+
+#include <compare>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace meshattn::runtime {
+
+/// Digits of the rank, major first. Lists that number the ranks alike are
+/// equal.
+class Digits {
+public:
+  void append(int stride, int size);
+  /// How many values the digits take.
+  int count() const;
+  int valueAt(int rank) const;
+  /// The rank that differs from `rank` only in these digits, which are `value`.
+  int withValue(int rank, int value) const;
+  std::string describe() const;
+  auto operator<=>(const Digits &) const = default;
+
+private:
+  struct Digit {
+    int stride, size;
+    auto operator<=>(const Digit &) const = default;
+  };
+  std::vector<Digit> digits;
+};
+
+struct Dimension {
+  Dimension(int64_t size, Digits digits, MeshAttnOrder order);
+  /// The global index of a rank's item. It is padding from `size` on.
+  int64_t globalIndex(int rank, int64_t item) const;
+  bool operator==(const Dimension &) const = default;
+
+  int64_t size;
+  Digits digits;
+  /// Items on each rank, and in each run of consecutive ones.
+  int64_t local, chunk;
+  bool mirrored;
+};
+
+uint64_t elementBytes(MeshAttnType type);
+
+struct Layout {
+  uint64_t shardBytes() const;
+  bool hasPadding() const;
+  std::string describe() const;
+  /// Copies a rank's items out of a global tensor, leaving padding as it is.
+  /// Strides count bytes; null means dense.
+  void pack(int rank, const void *global, const int64_t *strides,
+            void *shard) const;
+  void unpack(int rank, const void *shard, void *global,
+              const int64_t *strides) const;
+  bool operator==(const Layout &) const = default;
+
+  MeshAttnType type;
+  int rankCount;
+  std::vector<Dimension> dimensions;
+};
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_CORE_LAYOUT_H

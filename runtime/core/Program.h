@@ -1,0 +1,58 @@
+//===- Program.h - An artifact, ready to run in a session -----------------===//
+//
+// Creation does all that can be done ahead: it resolves each local rank's
+// schedule, loads kernels, and makes events and the workspace. A run binds
+// addresses and issues steps.
+//
+// On CUDA one thread issues both of a rank's streams, and events order them. On
+// the CPU issuing is doing, so each stream has a thread, and a Wait holds its
+// thread until the other has passed the Record.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_CORE_PROGRAM_H
+#define MESHATTN_RUNTIME_CORE_PROGRAM_H
+
+#include "core/Buffer.h"
+#include "core/Profile.h"
+
+namespace meshattn::runtime {
+
+class Program {
+public:
+  Program(std::shared_ptr<Session> session,
+          std::shared_ptr<const Artifact> artifact, bool callerWorkspace);
+  ~Program();
+
+  /// `buffers` has the arguments, then the results.
+  void run(std::span<const Buffer *const> buffers,
+           const MeshAttnRunOptions &options);
+  /// The latest run's times, once it is done. It must have had `flag`.
+  const Profile &finishedProfile(MeshAttnRunFlag flag);
+
+  const std::shared_ptr<Session> session;
+  const std::shared_ptr<const Artifact> artifact;
+
+private:
+  struct Code;
+  struct RankState;
+
+  void checkBuffers(std::span<const Buffer *const> buffers) const;
+  void bind(std::span<const Buffer *const> buffers, void *const *workspaces);
+  void poison();
+  void issueBothStreams(size_t rank);
+  void runOneStream(size_t rank, size_t stream);
+  /// Issues a launch, a copy or a collective.
+  void issue(size_t rank, size_t index);
+
+  std::vector<Schedule> schedules;
+  std::map<Device *, Code> code;
+  std::vector<RankState> states;
+  std::shared_ptr<Shards> workspace;
+  bool usesTransfer = false;
+  std::unique_ptr<Profile> profile;
+};
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_CORE_PROGRAM_H

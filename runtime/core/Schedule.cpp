@@ -1,0 +1,368 @@
+#include "core/Schedule.h"
+
+#include "core/Error.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace meshattn::runtime {
+namespace {
+
+/// Evaluates expressions on demand, so one that a rank skips may be undefined
+/// there. A value is kept until the innermost loop that it depends on moves on.
+class Evaluator {
+public:
+  Evaluator(const Artifact &artifact, int rank)
+      : expressions(artifact.program->expressions()),
+        levels(artifact.loopLevels), rank(rank), known(levels.size()) {}
+
+  void setLoopIndex(size_t depth, int64_t index) {
+    loopIndices[depth] = index;
+    epochs[depth + 1] = ++lastEpoch;
+  }
+
+  int64_t operator()(size_t index) {
+    uint64_t epoch = epochs[levels[index]];
+    if (known[index].epoch != epoch)
+      known[index] = {compute(index), epoch};
+    return known[index].value;
+  }
+
+private:
+  int64_t compute(size_t index) {
+    using enum format::Operator;
+    const format::Expression &expression = *expressions[index];
+    format::Operator op = expression.op();
+    if (op == Constant)
+      return expression.left();
+    if (op == Rank)
+      return rank;
+    if (op == LoopIndex)
+      return loopIndices[expression.left()];
+
+    int64_t left = (*this)(expression.left()),
+            right = (*this)(expression.right()), result = 0;
+    auto checked = [&](bool overflows) {
+      verify(!overflows, "expression ", index, " overflows on rank ", rank);
+      return result;
+    };
+    switch (op) {
+    case Add:
+      return checked(__builtin_add_overflow(left, right, &result));
+    case Sub:
+      return checked(__builtin_sub_overflow(left, right, &result));
+    case Mul:
+      return checked(__builtin_mul_overflow(left, right, &result));
+    case Div:
+    case Mod: {
+      verify(right != 0, "expression ", index, " divides by zero on rank ",
+             rank);
+      checked(left == INT64_MIN && right == -1);
+      bool roundsUp = left % right != 0 && (left < 0) != (right < 0);
+      return op == Div ? left / right - (roundsUp ? 1 : 0)
+                       : left % right + (roundsUp ? right : 0);
+    }
+    case Min:
+      return std::min(left, right);
+    case Max:
+      return std::max(left, right);
+    case Less:
+      return left < right;
+    default:
+      return left == right;
+    }
+  }
+
+  struct Known {
+    int64_t value = 0;
+    uint64_t epoch = 0;
+  };
+  Items<const format::Expression *> expressions;
+  const std::vector<uint8_t> &levels;
+  int rank;
+  std::vector<Known> known;
+  std::array<int64_t, kMaxLoopDepth> loopIndices{};
+  std::array<uint64_t, kMaxLoopDepth + 1> epochs{1};
+  uint64_t lastEpoch = 1;
+};
+
+class Unroller {
+public:
+  Unroller(const Artifact &artifact, Schedule &schedule, uint64_t stepLimit)
+      : artifact(artifact), schedule(schedule),
+        evaluate(artifact, schedule.rank), stepsLeft(stepLimit),
+        latestRecords(artifact.program->event_count(), -1) {}
+
+  void unroll(Commands commands, size_t depth) {
+    spend(commands.size());
+    for (const format::Command *command : commands) {
+      current = command;
+      const format::Loop *loop = command->action_as_Loop();
+      if (!loop) {
+        addStep();
+        continue;
+      }
+      int64_t count = evaluate(loop->count());
+      check(count >= 0, "repeats ", count, " times");
+      spend(count);
+      for (int64_t index = 0; index < count; ++index) {
+        evaluate.setLoopIndex(depth, index);
+        unroll(Commands(loop->body()), depth + 1);
+      }
+    }
+  }
+
+private:
+  template <typename... Parts>
+  void check(bool holds, const Parts &...parts) const {
+    if (!holds)
+      verify(false, "on rank ", schedule.rank, ", '", labelOf(*current), "' ",
+             parts...);
+  }
+
+  void spend(uint64_t steps) {
+    if (steps > stepsLeft)
+      fail(MeshAttnCodeUnsupported,
+           "the program's loops come to more than the limit of ", kMaxSteps,
+           " commands in one process; run fewer ranks in each");
+    stepsLeft -= steps;
+  }
+
+  Range addRange(const format::Buffer &buffer) {
+    size_t slot = artifact.workspaceSlot();
+    uint64_t size = artifact.program->workspace_bytes();
+    if (buffer.space() != format::Space::Workspace) {
+      slot = buffer.index() + (buffer.space() == format::Space::Result
+                                   ? artifact.arguments.size()
+                                   : 0);
+      size = artifact.tensorAt(slot).layout.shardBytes();
+    }
+    int64_t offset = evaluate(buffer.offset()),
+            bytes = evaluate(buffer.bytes());
+    Range range{slot, static_cast<uint64_t>(offset),
+                static_cast<uint64_t>(bytes)};
+    check(range.offset <= size && range.bytes <= size - range.offset, "uses ",
+          bytes, " bytes at offset ", offset, ", outside the ", size,
+          " of its ", format::EnumNameSpace(buffer.space()));
+    return schedule.ranges.emplace_back(range);
+  }
+
+  template <typename Move>
+  std::pair<Range, Range> addRanges(const Move &move) {
+    Range source = addRange(*move.source()), target = addRange(*move.target());
+    check(source.slot != target.slot ||
+              source.offset + source.bytes <= target.offset ||
+              target.offset + target.bytes <= source.offset,
+          "has a source and a target that overlap");
+    return {source, target};
+  }
+
+  void addCollective(const format::Collective &stored) {
+    auto [source, target] = addRanges(stored);
+    Digits digits = groupOf(stored);
+    std::vector<int32_t> &members = schedule.groups[digits];
+    int count = digits.count(), index = digits.valueAt(schedule.rank);
+    while (std::ssize(members) < count)
+      members.push_back(
+          digits.withValue(schedule.rank, static_cast<int>(members.size())));
+
+    auto kind = static_cast<MeshAttnCollectiveKind>(stored.kind());
+    auto type = static_cast<MeshAttnType>(stored.type());
+    uint64_t element = elementBytes(type);
+    uint64_t sourcePieces = kind == MeshAttnCollectiveReduceScatter ||
+                                    kind == MeshAttnCollectiveAllToAll
+                                ? count
+                                : 1;
+    uint64_t targetPieces = kind == MeshAttnCollectiveAllGather ||
+                                    kind == MeshAttnCollectiveAllToAll
+                                ? count
+                                : 1;
+    check(source.bytes % (sourcePieces * element) == 0 &&
+              target.bytes % targetPieces == 0 &&
+              source.bytes / sourcePieces == target.bytes / targetPieces,
+          "has ", source.bytes, " source and ", target.bytes,
+          " target bytes, which do not suit ", count, " members and ", element,
+          "-byte elements");
+    check(source.offset % element == 0 && target.offset % element == 0,
+          "has a buffer that is not aligned to its elements");
+
+    auto neighbour = [&](int shift) {
+      int other =
+          stored.wraps() ? (index + shift + count) % count : index + shift;
+      return kind == MeshAttnCollectivePermute && other >= 0 && other < count
+                 ? members[other]
+                 : -1;
+    };
+    int shift = kind == MeshAttnCollectivePermute ? stored.shift() : 0;
+    schedule.collectives.push_back(
+        {.size = sizeof(MeshAttnCollective),
+         .kind = kind,
+         .type = type,
+         .reduction = static_cast<MeshAttnReduction>(stored.reduction()),
+         .rank = schedule.rank,
+         .members = members.data(),
+         .memberCount = count,
+         .memberIndex = index,
+         .sendTo = neighbour(shift),
+         .receiveFrom = neighbour(-shift),
+         .sourceBytes = source.bytes,
+         .targetBytes = target.bytes,
+         .streamIndex = static_cast<int32_t>(current->stream())});
+    schedule.bytesSent += bytesSentBy(schedule.collectives.back());
+  }
+
+  /// Leaves out a command that has nothing to do.
+  void addStep() {
+    checkLimit(schedule.ranges.size() + schedule.scalars.size(), UINT32_MAX,
+               "kernel parameters in all");
+    Step step{current, static_cast<uint32_t>(schedule.ranges.size()),
+              static_cast<uint32_t>(schedule.scalars.size()), 0};
+    if (const format::Launch *launch = current->action_as_Launch()) {
+      step.value = evaluate(launch->blocks());
+      check(step.value >= 0 && step.value <= INT32_MAX, "launches ", step.value,
+            " blocks");
+      if (step.value == 0)
+        return;
+      for (const format::Buffer *buffer : Items(launch->buffers()))
+        addRange(*buffer);
+      for (uint32_t scalar : Items(launch->scalars()))
+        schedule.scalars.push_back(evaluate(scalar));
+    } else if (const format::Copy *copy = current->action_as_Copy()) {
+      auto [source, target] = addRanges(*copy);
+      check(source.bytes == target.bytes, "copies ", source.bytes,
+            " bytes into ", target.bytes);
+      if (source.bytes == 0)
+        return;
+    } else if (const format::Collective *collective =
+                   current->action_as_Collective()) {
+      step.value = std::ssize(schedule.collectives);
+      addCollective(*collective);
+    } else if (const format::Record *record = current->action_as_Record()) {
+      latestRecords[record->event()] = std::ssize(schedule.steps);
+    } else {
+      step.value = latestRecords[current->action_as_Wait()->event()];
+      if (step.value < 0)
+        return;
+    }
+    schedule.usesTransfer |= current->stream() == format::Stream::Transfer;
+    schedule.steps.push_back(step);
+  }
+
+  const Artifact &artifact;
+  Schedule &schedule;
+  Evaluator evaluate;
+  uint64_t stepsLeft;
+  std::vector<int64_t> latestRecords;
+  const format::Command *current = nullptr;
+};
+
+bool agree(const MeshAttnCollective &a, const MeshAttnCollective &b) {
+  if (a.kind != b.kind || a.type != b.type || a.reduction != b.reduction ||
+      a.sourceBytes != b.sourceBytes || a.streamIndex != b.streamIndex)
+    return false;
+  return a.kind == MeshAttnCollectivePermute ||
+         std::ranges::equal(sendersOf(a), sendersOf(b));
+}
+
+std::span<const int32_t> peersOf(const MeshAttnCollective &collective,
+                                 const int32_t &neighbour) {
+  if (collective.kind == MeshAttnCollectivePermute)
+    return {&neighbour, neighbour < 0 ? 0U : 1U};
+  return {collective.members, static_cast<size_t>(collective.memberCount)};
+}
+
+} // namespace
+
+uint64_t bytesSentBy(const MeshAttnCollective &collective) {
+  uint64_t others = collective.memberCount - 1, bytes = collective.sourceBytes;
+  switch (collective.kind) {
+  case MeshAttnCollectiveAllGather:
+    return bytes * others;
+  case MeshAttnCollectiveAllReduce:
+    return 2 * bytes * others / collective.memberCount;
+  case MeshAttnCollectivePermute:
+    return collective.sendTo < 0 || collective.sendTo == collective.rank
+               ? 0
+               : bytes;
+  default:
+    return bytes / collective.memberCount * others;
+  }
+}
+
+std::span<const int32_t> sendersOf(const MeshAttnCollective &collective) {
+  return peersOf(collective, collective.receiveFrom);
+}
+
+std::span<const int32_t> receiversOf(const MeshAttnCollective &collective) {
+  return peersOf(collective, collective.sendTo);
+}
+
+Schedule::Schedule(const Artifact &artifact, int rank, uint64_t stepLimit)
+    : rank(rank) {
+  Unroller(artifact, *this, stepLimit)
+      .unroll(Commands(artifact.program->commands()), 0);
+}
+
+std::span<const Range> Schedule::rangesOf(const Step &step) const {
+  const format::Launch *launch = step.command->action_as_Launch();
+  return {ranges.data() + step.firstRange,
+          launch ? Items(launch->buffers()).size() : 2};
+}
+
+// Plays the collectives through, each rank in its order of issue. A group goes
+// on when all its members have arrived; a permute pairs each send on its own.
+void checkCollectivesMatch(std::span<const Schedule> schedules) {
+  struct Cursor {
+    size_t next = 0;
+    bool sent = false, received = false;
+  };
+  std::vector<Cursor> cursors(schedules.size());
+  auto at = [&](size_t rank) -> const MeshAttnCollective * {
+    const auto &collectives = schedules[rank].collectives;
+    return cursors[rank].next < collectives.size()
+               ? &collectives[cursors[rank].next]
+               : nullptr;
+  };
+  auto advance = [&](size_t rank) {
+    const MeshAttnCollective *mine = at(rank);
+    if (!mine)
+      return false;
+    auto hasArrived = [&](int peer) {
+      return at(peer) && agree(*mine, *at(peer));
+    };
+    if (mine->kind != MeshAttnCollectivePermute) {
+      if (mine->memberIndex != 0 ||
+          !std::ranges::all_of(sendersOf(*mine), hasArrived))
+        return false;
+      for (int member : sendersOf(*mine))
+        ++cursors[member].next;
+      return true;
+    }
+    Cursor &cursor = cursors[rank];
+    int to = mine->sendTo;
+    if (to >= 0 && !cursor.sent) {
+      if (!hasArrived(to) || at(to)->receiveFrom != mine->rank ||
+          cursors[to].received)
+        return false;
+      cursor.sent = cursors[to].received = true;
+      return true;
+    }
+    if (mine->receiveFrom >= 0 && !cursor.received)
+      return false;
+    cursor = {cursor.next + 1};
+    return true;
+  };
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (size_t rank = 0; rank < schedules.size(); ++rank)
+      moved |= advance(rank);
+  }
+  for (const Schedule &schedule : schedules)
+    for (const Step &step : schedule.steps)
+      if (step.command->action_as_Collective() &&
+          static_cast<size_t>(step.value) == cursors[schedule.rank].next)
+        verify(false, "rank ", schedule.rank, " would wait for ever in '",
+               labelOf(*step.command), "', which its peers do not match");
+}
+
+} // namespace meshattn::runtime

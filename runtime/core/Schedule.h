@@ -1,0 +1,69 @@
+//===- Schedule.h - One rank's commands, resolved -------------------------===//
+//
+// Nothing in a command list depends on data, so loops are unrolled and
+// expressions evaluated when a program is created. Every range is checked then,
+// before any kernel starts, and a run is a walk over an array.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_CORE_SCHEDULE_H
+#define MESHATTN_RUNTIME_CORE_SCHEDULE_H
+
+#include "core/Artifact.h"
+
+#include <array>
+#include <map>
+
+namespace meshattn::runtime {
+
+struct Range {
+  size_t slot;
+  uint64_t offset, bytes;
+};
+
+struct Step {
+  size_t stream() const { return static_cast<size_t>(command->stream()); }
+
+  const format::Command *command;
+  /// Where its items start in the schedule's `ranges` and `scalars`. A copy or
+  /// a collective has a source range, then a target range.
+  uint32_t firstRange, firstScalar;
+  /// A launch's blocks, a collective's index in `collectives`, or the step of
+  /// the Record that a Wait is for.
+  int64_t value;
+};
+
+/// What a collective's rank sends to others, if each sends the least it can.
+uint64_t bytesSentBy(const MeshAttnCollective &collective);
+/// The ranks that a collective's rank gets data from and gives data to, itself
+/// too, in member order.
+std::span<const int32_t> sendersOf(const MeshAttnCollective &collective);
+std::span<const int32_t> receiversOf(const MeshAttnCollective &collective);
+
+struct Schedule {
+  /// Fails if it takes over `stepLimit` commands and loop iterations.
+  Schedule(const Artifact &artifact, int rank, uint64_t stepLimit);
+  Schedule(Schedule &&) = default;
+
+  std::span<const Range> rangesOf(const Step &step) const;
+
+  int rank;
+  std::vector<Step> steps;
+  std::vector<Range> ranges;
+  std::vector<int64_t> scalars;
+  /// Without addresses and streams. `members` points into `groups`.
+  std::vector<MeshAttnCollective> collectives;
+  std::map<Digits, std::vector<int32_t>> groups;
+  bool usesTransfer = false;
+  uint64_t bytesSent = 0;
+};
+
+/// For all the ranks of a process together.
+inline constexpr uint64_t kMaxSteps = 1 << 24;
+
+/// Given every rank's schedule, fails if their collectives would not pair up.
+void checkCollectivesMatch(std::span<const Schedule> schedules);
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_CORE_SCHEDULE_H

@@ -1,0 +1,101 @@
+#include "cpu/TaskPool.h"
+
+#include "core/Error.h"
+#include "cpu/Host.h"
+
+#include <algorithm>
+
+namespace meshattn::runtime {
+
+struct TaskPool::Job {
+  TaskFunction function;
+  const int64_t *parameters;
+  int64_t taskCount;
+  std::atomic<int64_t> nextTask = 0;
+  int seated = 0;
+  bool exhausted = false;
+  std::condition_variable finished;
+};
+
+TaskPool::TaskPool(int seatCount, const std::atomic<bool> &stopped)
+    : stopped(stopped), seats(seatCount) {
+  for (int seat = 0; seat < seatCount; ++seat)
+    freeSeats.push_back(seat);
+}
+
+TaskPool::~TaskPool() {
+  {
+    std::lock_guard lock(mutex);
+    closing = true;
+  }
+  wanted.notify_all();
+  for (std::thread &worker : workers)
+    worker.join();
+}
+
+void TaskPool::reserveScratch(size_t bytes) {
+  size_t lines = bytes / sizeof(CacheLine) + 1;
+  std::lock_guard lock(mutex);
+  if (lines <= seats.back().size())
+    return;
+  checkHostMemory(static_cast<double>(bytes * seats.size()));
+  for (std::vector<CacheLine> &scratch : seats)
+    scratch.resize(std::max(lines, scratch.size()));
+}
+
+void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock) {
+  size_t seat = freeSeats.back();
+  freeSeats.pop_back();
+  ++job.seated;
+  void *scratch = seats[seat].data();
+  lock.unlock();
+  while (!stopped.load(std::memory_order_relaxed)) {
+    int64_t task = job.nextTask.fetch_add(1, std::memory_order_relaxed);
+    if (task >= job.taskCount)
+      break;
+    job.function(job.parameters, task, scratch);
+  }
+  lock.lock();
+  freeSeats.push_back(seat);
+  std::erase(jobs, &job);
+  job.exhausted = true;
+  if (--job.seated == 0)
+    job.finished.notify_one();
+}
+
+void TaskPool::serve() {
+  std::unique_lock lock(mutex);
+  while (true) {
+    wanted.wait(
+        lock, [&] { return closing || (!jobs.empty() && !freeSeats.empty()); });
+    if (closing)
+      return;
+    work(*jobs.front(), lock);
+  }
+}
+
+void TaskPool::run(TaskFunction function, const int64_t *parameters,
+                   int64_t taskCount) {
+  Job job{function, parameters, taskCount};
+  std::unique_lock lock(mutex);
+  bool hasSeat = !freeSeats.empty();
+  size_t helpers =
+      hasSeat ? std::min<size_t>(taskCount, freeSeats.size()) - 1 : 0;
+  if (helpers > 0 || !hasSeat) {
+    while (workers.size() < seats.size())
+      workers.emplace_back([this] { serve(); });
+    jobs.push_back(&job);
+    for (size_t i = 0; i < helpers; ++i)
+      wanted.notify_one();
+  }
+  if (hasSeat) {
+    work(job, lock);
+    if (!jobs.empty())
+      wanted.notify_one();
+  }
+  job.finished.wait(lock, [&] { return job.exhausted && job.seated == 0; });
+  if (job.nextTask < taskCount)
+    failCancelled();
+}
+
+} // namespace meshattn::runtime

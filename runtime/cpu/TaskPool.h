@@ -1,0 +1,60 @@
+//===- TaskPool.h - Runs kernels' tasks on a fixed number of cores --------===//
+//
+// Any number of ranks launch at once, but a thread runs tasks only while it
+// holds one of the pool's seats, each of which has its own scratch. Everyone
+// else sleeps. A launching thread takes a seat if one is free, so a small
+// kernel never changes threads. Work-stealing libraries spin when idle and do
+// not start tasks in order, which is why this is not one of them.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_RUNTIME_CPU_TASKPOOL_H
+#define MESHATTN_RUNTIME_CPU_TASKPOOL_H
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace meshattn::runtime {
+
+using TaskFunction = void (*)(const int64_t *parameters, int64_t task,
+                              void *scratch);
+
+class TaskPool {
+public:
+  /// No task starts while `stopped` is set.
+  TaskPool(int seatCount, const std::atomic<bool> &stopped);
+  ~TaskPool();
+
+  /// Gives every seat at least this much. Not while tasks run.
+  void reserveScratch(size_t bytes);
+  /// Starts tasks in increasing order, and returns when they are done.
+  void run(TaskFunction function, const int64_t *parameters, int64_t taskCount);
+
+private:
+  struct Job;
+  struct alignas(64) CacheLine {
+    std::byte bytes[64];
+  };
+
+  void work(Job &job, std::unique_lock<std::mutex> &lock);
+  void serve();
+
+  const std::atomic<bool> &stopped;
+  std::vector<std::vector<CacheLine>> seats;
+  std::mutex mutex;
+  std::condition_variable wanted;
+  std::vector<size_t> freeSeats;
+  /// Those that may have unclaimed tasks, oldest first.
+  std::vector<Job *> jobs;
+  bool closing = false;
+  std::vector<std::thread> workers;
+};
+
+} // namespace meshattn::runtime
+
+#endif // MESHATTN_RUNTIME_CPU_TASKPOOL_H

@@ -1,0 +1,293 @@
+#include "cuda/CudaDevice.h"
+
+#include "core/Artifact.h"
+#include "core/Error.h"
+#include "cpu/Host.h"
+
+#include <array>
+#include <map>
+
+namespace meshattn::runtime {
+using namespace cuda;
+namespace {
+
+using Scope = CudaDevice::Scope;
+
+CUdeviceptr toAddress(const void *pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+CUdevice deviceAt(const Driver &driver, int ordinal) {
+  CUdevice device = 0;
+  driver.check(driver.cuDeviceGet(&device, ordinal), "open a GPU");
+  return device;
+}
+
+struct CudaEvent : Event {
+  CudaEvent(const CudaDevice &device, bool timed) : device(device) {
+    Scope cu(device);
+    cu->check(cu->cuEventCreate(&handle, timed ? CU_EVENT_DEFAULT
+                                               : CU_EVENT_DISABLE_TIMING),
+              "create an event");
+  }
+  ~CudaEvent() override { Scope(device)->cuEventDestroy_v2(handle); }
+
+  const CudaDevice &device;
+  CUevent handle = nullptr;
+};
+
+CUevent handleOf(const Event &event) {
+  return static_cast<const CudaEvent &>(event).handle;
+}
+
+struct CudaKernel : Kernel {
+  CUfunction function = nullptr;
+  unsigned threads = 0, sharedBytes = 0;
+};
+
+class CudaImage : public Image {
+public:
+  CudaImage(const CudaDevice &device, const std::string &ptx) : device(device) {
+    std::array<char, 4096> log{};
+    std::array options = {CU_JIT_ERROR_LOG_BUFFER,
+                          CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes sizes so.
+    std::array<void *, 2> values = {log.data(),
+                                    reinterpret_cast<void *>(log.size() - 1)};
+    Scope cu(device);
+    cu->check(cu->cuModuleLoadDataEx(&module, ptx.c_str(), options.size(),
+                                     options.data(), values.data()),
+              "load a kernel's PTX", log.data());
+  }
+  ~CudaImage() override { Scope(device)->cuModuleUnload(module); }
+
+  std::unique_ptr<Kernel> findKernel(const format::Kernel &stored) override {
+    auto kernel = std::make_unique<CudaKernel>();
+    kernel->threads = stored.threads();
+    kernel->sharedBytes = stored.scratch_bytes();
+    Scope cu(device);
+    CUresult found = cu->cuModuleGetFunction(&kernel->function, module,
+                                             stored.name()->c_str());
+    verify(found != CUDA_ERROR_NOT_FOUND, "kernel ", stored.name()->c_str(),
+           " is not in its image");
+    cu->check(found, "find a kernel");
+    // Programs share the function, so its allowance only ever grows.
+    unsigned &allowed = allowedSharedBytes[kernel->function];
+    if (kernel->sharedBytes > allowed) {
+      cu->check(cu->cuFuncSetAttribute(
+                    kernel->function,
+                    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    static_cast<int>(kernel->sharedBytes)),
+                "give a kernel its shared memory");
+      allowed = kernel->sharedBytes;
+    }
+    return kernel;
+  }
+
+private:
+  const CudaDevice &device;
+  CUmodule module = nullptr;
+  std::map<CUfunction, unsigned> allowedSharedBytes;
+};
+
+class CudaStream : public Stream {
+public:
+  explicit CudaStream(const CudaDevice &device) : device(device) {
+    Scope cu(device);
+    cu->check(cu->cuStreamCreate(&own, CU_STREAM_NON_BLOCKING),
+              "create a stream");
+    stream = own;
+  }
+  ~CudaStream() override { Scope(device)->cuStreamDestroy_v2(own); }
+
+  void launch(const Kernel &kernel, int64_t blocks,
+              std::span<int64_t> parameters) override {
+    const auto &entry = static_cast<const CudaKernel &>(kernel);
+    std::array<void *, kMaxParameters> pointers;
+    for (size_t i = 0; i < parameters.size(); ++i)
+      pointers[i] = &parameters[i];
+    Scope cu(device);
+    cu->check(cu->cuLaunchKernel(entry.function, blocks, 1, 1, entry.threads, 1,
+                                 1, entry.sharedBytes, stream, pointers.data(),
+                                 nullptr),
+              "launch a kernel");
+  }
+
+  void copy(void *target, const void *source, size_t bytes) override {
+    Scope cu(device);
+    cu->check(cu->cuMemcpyDtoDAsync_v2(toAddress(target), toAddress(source),
+                                       bytes, stream),
+              "copy GPU memory");
+  }
+
+  void fill(void *target, uint8_t byte, size_t bytes) override {
+    Scope cu(device);
+    cu->check(cu->cuMemsetD8Async(toAddress(target), byte, bytes, stream),
+              "fill GPU memory");
+  }
+
+  void upload(void *target, size_t bytes,
+              const std::function<void(void *)> &produce) override {
+    auto staging = allocateStaging(bytes);
+    produce(staging.get());
+    Scope cu(device);
+    cu->check(cu->cuMemcpyHtoDAsync_v2(toAddress(target), staging.get(), bytes,
+                                       stream),
+              "copy to the GPU");
+    cu->check(cu->cuStreamSynchronize(stream), "copy to the GPU");
+  }
+
+  void download(const void *source, size_t bytes,
+                const std::function<void(const void *)> &consume) override {
+    auto staging = allocateStaging(bytes);
+    Scope cu(device);
+    cu->check(cu->cuMemcpyDtoHAsync_v2(staging.get(), toAddress(source), bytes,
+                                       stream),
+              "copy from the GPU");
+    cu->check(cu->cuStreamSynchronize(stream), "copy from the GPU");
+    consume(staging.get());
+  }
+
+  void record(Event &event) override {
+    Scope cu(device);
+    cu->check(cu->cuEventRecord(handleOf(event), stream), "record an event");
+  }
+
+  void wait(const Event &event) override {
+    Scope cu(device);
+    cu->check(cu->cuStreamWaitEvent(stream, handleOf(event), 0),
+              "wait for an event");
+  }
+
+  bool isIdle() override {
+    Scope cu(device);
+    CUresult result = cu->cuStreamQuery(stream);
+    if (result == CUDA_ERROR_NOT_READY)
+      return false;
+    cu->check(result, "finish the GPU's work");
+    return true;
+  }
+
+  void *handle() const override { return stream; }
+  void redirect(std::optional<void *> handle) override {
+    stream = static_cast<CUstream>(handle.value_or(own));
+  }
+
+private:
+  static std::unique_ptr<std::byte[]> allocateStaging(size_t bytes) {
+    checkHostMemory(static_cast<double>(bytes));
+    return std::make_unique_for_overwrite<std::byte[]>(bytes);
+  }
+
+  const CudaDevice &device;
+  CUstream own = nullptr, stream = nullptr;
+};
+
+} // namespace
+
+CudaDevice::Scope::Scope(const CudaDevice &device) : device(device) {
+  device.driver.cuCtxGetCurrent(&previous);
+  if (previous != device.context)
+    device.driver.cuCtxSetCurrent(device.context);
+}
+
+CudaDevice::Scope::~Scope() {
+  if (previous != device.context)
+    device.driver.cuCtxSetCurrent(previous);
+}
+
+CudaDevice::CudaDevice(const Driver &driver, int ordinal)
+    : driver(driver), device(deviceAt(driver, ordinal)) {
+  std::array<char, 256> model{};
+  driver.check(driver.cuDeviceGetName(model.data(), model.size() - 1, device),
+               "name a GPU");
+  description = concat("GPU ", ordinal, " (", model.data(), ")");
+  driver.check(driver.cuDevicePrimaryCtxRetain(&context, device),
+               "open a GPU's context");
+}
+
+CudaDevice::~CudaDevice() { driver.cuDevicePrimaryCtxRelease_v2(device); }
+
+bool CudaDevice::canReach(const Driver &driver, int ordinal, int peer) {
+  int can = 1;
+  if (ordinal != peer)
+    driver.check(driver.cuDeviceCanAccessPeer(&can, deviceAt(driver, ordinal),
+                                              deviceAt(driver, peer)),
+                 "query peer access");
+  return can != 0;
+}
+
+void CudaDevice::enableAccessTo(const CudaDevice &peer) const {
+  if (&peer == this)
+    return;
+  CUresult result = Scope(*this)->cuCtxEnablePeerAccess(peer.context, 0);
+  if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+    driver.check(result, "let GPUs read each other's memory, as the in-process "
+                         "communicator needs");
+}
+
+int CudaDevice::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  driver.check(driver.cuDeviceGetAttribute(&value, which, device),
+               "query a GPU");
+  return value;
+}
+
+void CudaDevice::checkRuns(const format::Program &program) const {
+  require(program.target() != format::Target::Cpu,
+          "the artifact is for the CPU, but the session is on CUDA");
+  int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+      minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  // Hopper's own instructions exist on no later GPU.
+  bool hopper = program.target() == format::Target::Sm90;
+  if (hopper ? major != 9 : major < 8)
+    fail(MeshAttnCodeUnsupported, "the artifact needs compute capability ",
+         hopper ? "9.0" : "8.0 or later", ", but ", description, " has ", major,
+         ".", minor, "; compile it for ", major < 8 ? "cpu" : "sm_80");
+  unsigned limit =
+      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  for (const format::Kernel *kernel : Items(program.kernels()))
+    if (kernel->scratch_bytes() > limit)
+      fail(MeshAttnCodeUnsupported, "kernel ", kernel->name()->c_str(),
+           " needs ", kernel->scratch_bytes(), " bytes of shared memory, but ",
+           description, " has ", limit);
+}
+
+void CudaDevice::checkMemory(double bytes) const {
+  size_t free = 0, total = 0;
+  driver.check(Scope(*this)->cuMemGetInfo_v2(&free, &total),
+               "query GPU memory");
+  checkFits(bytes, static_cast<double>(free), description);
+}
+
+Memory CudaDevice::allocate(size_t bytes) {
+  CUdeviceptr address = 0;
+  driver.check(Scope(*this)->cuMemAlloc_v2(&address, bytes),
+               "allocate GPU memory");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<std::byte *>(address), [this](std::byte *memory) {
+            Scope(*this)->cuMemFree_v2(toAddress(memory));
+          }};
+}
+
+std::unique_ptr<Image> CudaDevice::loadImage(const std::string &code) {
+  return std::make_unique<CudaImage>(*this, code);
+}
+
+std::unique_ptr<Stream> CudaDevice::createStream() {
+  return std::make_unique<CudaStream>(*this);
+}
+
+std::unique_ptr<Event> CudaDevice::createEvent(bool timed) {
+  return std::make_unique<CudaEvent>(*this, timed);
+}
+
+double CudaDevice::secondsBetween(const Event &start, const Event &end) const {
+  float milliseconds = 0;
+  driver.check(Scope(*this)->cuEventElapsedTime(&milliseconds, handleOf(start),
+                                                handleOf(end)),
+               "read the GPU's clock");
+  return milliseconds * 1e-3;
+}
+
+} // namespace meshattn::runtime

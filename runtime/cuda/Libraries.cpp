@@ -1,0 +1,126 @@
+#include "cuda/Libraries.h"
+
+#include "core/Error.h"
+
+#include <cstdlib>
+#include <dlfcn.h>
+#include <filesystem>
+
+namespace meshattn::runtime {
+using namespace cuda;
+namespace {
+
+constexpr const char *kUseEmulator =
+    "to run without a GPU, use the emulator (--emulate)";
+
+class Library {
+public:
+  Library(std::string path, const char *what, const std::string &remedy)
+      : path(std::move(path)),
+        handle(dlopen(this->path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (!handle)
+      fail(MeshAttnCodeUnavailable, "cannot load ", what, " (", dlerror(),
+           "); ", remedy);
+  }
+
+  template <typename Function>
+  void bind(Function &function, const char *name, bool required) const {
+    function = reinterpret_cast<Function>(dlsym(handle, name));
+    if (!function && required)
+      fail(MeshAttnCodeUnavailable, path, " has no function ", name,
+           "; install a newer release");
+  }
+
+private:
+  std::string path;
+  void *handle;
+};
+
+Library openEmulator() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void *>(&openEmulator), &self);
+  auto directory =
+      std::filesystem::path(self.dli_fname ? self.dli_fname : "").parent_path();
+  return {directory / "libmeshattn_emulator.so", "the emulator",
+          "it belongs beside libmeshattn_runtime.so"};
+}
+
+Driver bindDriver(const Library &library) {
+  Driver driver;
+#define BIND(name, parameters) library.bind(driver.name, #name, true);
+  MESHATTN_CUDA_FUNCTIONS(BIND)
+#undef BIND
+  try {
+    driver.check(driver.cuInit(0), "start the CUDA driver");
+  } catch (const Error &error) {
+    fail(MeshAttnCodeUnavailable, error.what(), "; ", kUseEmulator);
+  }
+  return driver;
+}
+
+NcclApi bindNccl(const Library &library) {
+  NcclApi nccl;
+  bool required = true;
+#define BIND(result, name, parameters) library.bind(nccl.name, #name, required);
+  MESHATTN_NCCL_FUNCTIONS(BIND)
+  required = false;
+  MESHATTN_NCCL_OPTIONAL_FUNCTIONS(BIND)
+#undef BIND
+  return nccl;
+}
+
+} // namespace
+
+const Driver &Driver::get(bool emulated) {
+  if (emulated) {
+    static const Driver emulator = bindDriver(openEmulator());
+    return emulator;
+  }
+  static const Driver driver =
+      bindDriver({"libcuda.so.1", "the CUDA driver",
+                  concat("install NVIDIA's driver or, ", kUseEmulator)});
+  return driver;
+}
+
+void Driver::check(CUresult result, const char *action,
+                   const char *detail) const {
+  if (result == CUDA_SUCCESS)
+    return;
+  const char *name = nullptr, *text = nullptr;
+  cuGetErrorName(result, &name);
+  cuGetErrorString(result, &text);
+  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? MeshAttnCodeOutOfMemory
+                                          : MeshAttnCodeDevice,
+       "cannot ", action, ": ",
+       *detail ? detail
+       : text  ? text
+               : "unknown error",
+       " (", name ? name : std::to_string(result), ")",
+       result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+           ? "; update the NVIDIA driver"
+           : "");
+}
+
+int Driver::deviceCount() const {
+  int count = 0;
+  check(cuDeviceGetCount(&count), "count the GPUs");
+  if (count == 0)
+    fail(MeshAttnCodeUnavailable, "the CUDA driver sees no GPU; ",
+         kUseEmulator);
+  return count;
+}
+
+const NcclApi &getNccl(bool emulated) {
+  if (emulated) {
+    static const NcclApi emulator = bindNccl(openEmulator());
+    return emulator;
+  }
+  const char *named = std::getenv("MESHATTN_NCCL_LIBRARY");
+  static const NcclApi nccl =
+      bindNccl({named && *named ? named : "libnccl.so.2", "NCCL",
+                "set MESHATTN_NCCL_LIBRARY to its path, or choose the "
+                "in-process communicator"});
+  return nccl;
+}
+
+} // namespace meshattn::runtime
