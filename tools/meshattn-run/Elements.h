@@ -1,0 +1,41 @@
+//===- Elements.h - Numbers as files and devices store them ---------------===//
+//
+// Conversion rounds once, to nearest with ties to even, and refuses a value
+// that an integer type cannot hold. Failures are std::runtime_error.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_TOOLS_MESHATTN_RUN_ELEMENTS_H
+#define MESHATTN_TOOLS_MESHATTN_RUN_ELEMENTS_H
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace meshattn::run {
+
+using Bytes = std::span<const uint8_t>;
+
+struct Encoding {
+  enum Kind : uint8_t { Bool, Signed, Unsigned, Float, BFloat };
+
+  /// As NumPy names it.
+  std::string name() const;
+  bool isFloat() const { return kind == Float || kind == BFloat; }
+  bool operator==(const Encoding &) const = default;
+
+  Kind kind;
+  size_t bytes;
+  bool bigEndian = false;
+};
+
+inline constexpr Encoding kFloat32{Encoding::Float, 4},
+    kBFloat16{Encoding::BFloat, 2};
+
+/// `to` is little-endian, and neither unsigned nor float64.
+std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to);
+
+} // namespace meshattn::run
+
+#endif // MESHATTN_TOOLS_MESHATTN_RUN_ELEMENTS_H

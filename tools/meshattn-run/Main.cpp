@@ -1,0 +1,116 @@
+//===- Main.cpp - Runs an artifact on tensor files ------------------------===//
+//
+// A failure is one line on standard error, and the status 2 for a bad command
+// line, 70 for a crash in native code, or else 1.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Runner.h"
+
+#include <CLI/CLI.hpp>
+#include <atomic>
+#include <csignal>
+#include <iostream>
+#include <unistd.h>
+
+using namespace meshattn::run;
+
+namespace {
+
+void addOptions(CLI::App &app, Options &options) {
+  constexpr int kMaxRuns = 10'000'000;
+  app.add_option("artifact", options.artifact,
+                 "A .mattn file from meshattn-compile")
+      ->required();
+  app.add_option("-i,--input", options.inputs,
+                 "Arguments in order, each FILE.npy or FILE.safetensors:NAME");
+  app.add_option("-o,--output", options.outputs, "Results in order, likewise");
+  app.add_flag("--emulate", options.emulate, "Run a GPU artifact on the CPU");
+  CLI::Option *random = app.add_flag("--random", options.random,
+                                     "Make the arguments that have no --input");
+  app.add_option("--seed", options.seed, "The seed for --random")
+      ->needs(random);
+  CLI::Option *benchmark =
+      app.add_flag("--benchmark", options.benchmark, "Time the devices' work");
+  app.add_option("--repeat", options.repeat, "Timed runs")
+      ->needs(benchmark)
+      ->check(CLI::Range(1, kMaxRuns))
+      ->capture_default_str();
+  app.add_option("--warmup", options.warmup,
+                 "Untimed runs first; there is always one")
+      ->needs(benchmark)
+      ->check(CLI::Range(0, kMaxRuns))
+      ->capture_default_str();
+  app.add_option_function<std::string>(
+         "--benchmark-json",
+         [&](const std::string &path) { options.benchmarkJson = path; },
+         "Write the times to this file")
+      ->needs(benchmark);
+  app.add_option_function<std::string>(
+      "--trace", [&](const std::string &path) { options.trace = path; },
+      "Write a Perfetto JSON trace to this file");
+  app.add_option("--threads", options.threads,
+                 "Threads for CPU kernels; by default one a core")
+      ->check(CLI::Range(1, 4096));
+  static const std::map<std::string, MeshAttnCommunicatorKind> kCommunicators =
+      {{"auto", MeshAttnCommunicatorAuto},
+       {"in-process", MeshAttnCommunicatorInProcess},
+       {"nccl", MeshAttnCommunicatorNccl}};
+  app.add_option_function<std::string>(
+         "--communicator",
+         [&](const std::string &name) {
+           options.communicator = kCommunicators.at(name);
+         },
+         "By default NCCL if each of several ranks has a GPU")
+      ->check(CLI::IsMember(kCommunicators));
+  app.add_flag("--plan", options.plan, "Print the signature and the plan");
+  app.add_flag("--poison", options.poison,
+               "Start the workspace, results and padding as NaNs");
+}
+
+void handleSignals() {
+  // These then show as failed writes.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  for (int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE})
+    std::signal(signal, [](int) {
+      static std::atomic_flag reported;
+      while (reported.test_and_set())
+        pause();
+      constexpr std::string_view kMessage =
+          "meshattn-run: error: crashed in native code: a kernel is faulty, or "
+          "an input file shrank while it was read\n";
+      [[maybe_unused]] ssize_t written =
+          write(STDERR_FILENO, kMessage.data(), kMessage.size());
+      _exit(70);
+    });
+}
+
+int report(const char *message, int status) {
+  std::cerr << "meshattn-run: error: " << message << "\n";
+  return status;
+}
+
+} // namespace
+
+int main(int argc, char **argv) try {
+  handleSignals();
+  Options options;
+  CLI::App app(
+      "Runs a compiled meshattn program, with all its ranks in this process.",
+      "meshattn-run");
+  addOptions(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError &error) {
+    return report((std::string(error.what()) + "; see --help").c_str(), 2);
+  }
+  execute(options);
+  return std::cout.flush() ? 0 : report("cannot write to standard output", 1);
+} catch (const std::bad_alloc &) {
+  return report("out of memory", 1);
+} catch (const std::exception &error) {
+  return report(error.what(), 1);
+}

@@ -1,0 +1,401 @@
+#include "Runner.h"
+
+#include "Files.h"
+
+#include <algorithm>
+#include <iostream>
+#include <random>
+#include <set>
+#include <sstream>
+#include <utility>
+
+namespace meshattn::run {
+namespace {
+
+template <typename T>
+using Handle = std::unique_ptr<T, void (*)(T *)>;
+
+void check(MeshAttnStatus *status) {
+  Handle<MeshAttnStatus> owned(status, meshattnStatusDestroy);
+  if (status)
+    throw std::runtime_error(meshattnStatusGetMessage(status));
+}
+
+template <typename T, typename Create, typename... Arguments>
+Handle<T> make(Create create, void (*destroy)(T *), Arguments... arguments) {
+  T *handle = nullptr;
+  check(create(arguments..., &handle));
+  return {handle, destroy};
+}
+
+/// An argument or a result.
+struct Tensor : MeshAttnTensorInfo {
+  explicit Tensor(const MeshAttnTensor *handle)
+      : MeshAttnTensorInfo{.size = sizeof(MeshAttnTensorInfo)}, handle(handle) {
+    check(meshattnTensorGetInfo(handle, this));
+    constexpr Encoding::Kind kKinds[] = {
+        Encoding::Float, Encoding::Float,  Encoding::BFloat, Encoding::Signed,
+        Encoding::Bool,  Encoding::Signed, Encoding::Signed};
+    encoding = {kKinds[type], elementBytes};
+    sizes.assign(shape, shape + dimensionCount);
+    for (int64_t size : sizes)
+      count *= size;
+  }
+
+  const MeshAttnTensor *handle;
+  Encoding encoding{};
+  std::vector<int64_t> sizes;
+  uint64_t count = 1;
+};
+
+struct Input {
+  std::string context;
+  InputFile file;
+  TensorView view{};
+};
+
+struct Output {
+  std::filesystem::path file;
+  /// In a safetensors file; otherwise empty.
+  std::string name;
+  std::vector<uint8_t> data;
+};
+
+/// Sums of sizes stop at a number that no machine has.
+void addBytes(uint64_t &total, uint64_t bytes) {
+  total = std::min(total + bytes, uint64_t{1} << 63);
+}
+
+Input openInput(const std::string &text, const Tensor &argument) {
+  Input input{.context = text + " (argument " + argument.name + ")"};
+  withContext(input.context, [&] {
+    TensorPath path(text);
+    constexpr uint64_t kRoomForHeader = 1 << 20;
+    input.file =
+        InputFile(path.file, sizeof(double) * argument.count + kRoomForHeader);
+    input.view = path.isSafetensors()
+                     ? parseSafetensors(input.file.bytes(), path.name)
+                     : parseNpy(input.file.bytes());
+    if (input.view.shape != argument.sizes)
+      throw std::runtime_error(
+          "its shape is " + describeShape(input.view.shape) +
+          ", but the program takes " + describeShape(argument.sizes));
+    if (input.view.isUntyped && argument.encoding != kBFloat16)
+      throw std::runtime_error(
+          "it holds untyped 2-byte elements, which are read only for a bf16 "
+          "argument; save it as float32");
+  });
+  return input;
+}
+
+/// Floats are standard normal. Integers are 0 or 1, which suits any index.
+std::vector<uint8_t> randomElements(const Tensor &argument,
+                                    std::mt19937_64 &generator) {
+  std::normal_distribution<float> normal;
+  std::vector<float> values(argument.count);
+  for (float &value : values)
+    value = argument.encoding.isFloat() ? normal(generator)
+                                        : static_cast<float>(generator() & 1);
+  Bytes bytes(reinterpret_cast<const uint8_t *>(values.data()),
+              values.size() * sizeof(float));
+  return convert(bytes, kFloat32,
+                 argument.encoding.isFloat()
+                     ? argument.encoding
+                     : Encoding{Encoding::Signed, argument.elementBytes});
+}
+
+void scatterFile(MeshAttnBuffer *buffer, const Tensor &argument,
+                 const TensorView &view) {
+  std::vector<uint8_t> converted;
+  bool usable = view.encoding == argument.encoding &&
+                view.encoding.kind != Encoding::Bool;
+  if (!usable)
+    converted = convert(view.data, view.encoding, argument.encoding);
+  std::vector<int64_t> strides;
+  auto stride = static_cast<int64_t>(argument.elementBytes);
+  for (int64_t size : view.shape)
+    strides.push_back(std::exchange(stride, stride * size));
+  check(meshattnBufferScatter(buffer,
+                              usable ? view.data.data() : converted.data(),
+                              view.fortranOrder ? strides.data() : nullptr));
+}
+
+class Runner {
+public:
+  explicit Runner(const Options &options)
+      : options(options),
+        artifact(make(meshattnArtifactLoadFile, meshattnArtifactDestroy,
+                      options.artifact.c_str())) {
+    check(meshattnArtifactGetInfo(artifact.get(), &info));
+    for (size_t i = 0; i < info.argumentCount; ++i)
+      arguments.emplace_back(info.arguments[i]);
+    for (size_t i = 0; i < info.resultCount; ++i)
+      results.emplace_back(info.results[i]);
+  }
+
+  void printPlan() const {
+    constexpr const char *kTargets[] = {"cpu", "sm_80", "sm_90"};
+    std::cout << "target: " << kTargets[info.target]
+              << "\nranks: " << info.rankCount;
+    for (size_t i = 0; i < info.axisCount; ++i)
+      std::cout << (i == 0 ? ", as " : " x ") << info.axisNames[i] << "="
+                << info.axisSizes[i];
+    std::cout << "\nworkspace: " << info.workspaceBytes << " bytes a rank\n";
+    auto print = [&](const char *role, const Tensor &tensor) {
+      std::cout << role << tensor.name << ": " << tensor.description
+                << ", in shards of "
+                << describeShape({tensor.shardShape, tensor.dimensionCount});
+      if (tensor.alias >= 0)
+        std::cout << ", left in " << arguments[tensor.alias].name;
+      std::cout << "\n";
+    };
+    for (const Tensor &argument : arguments)
+      print("argument ", argument);
+    for (const Tensor &result : results)
+      print("result ", result);
+    std::string_view plan = info.plan;
+    std::cout << plan << (plan.empty() || plan.ends_with('\n') ? "" : "\n");
+  }
+
+  void run() {
+    checkCounts();
+    for (size_t i = 0; i < options.inputs.size(); ++i)
+      inputs.push_back(openInput(options.inputs[i], arguments[i]));
+    checkOutputs();
+    openSession();
+    placeBuffers();
+
+    // Results are those of the first run, as later ones may change its state.
+    uint64_t traceFlag = options.trace ? MeshAttnRunTrace : 0;
+    runOnce((options.poison ? MeshAttnRunPoison : 0) |
+            (options.benchmark ? 0 : traceFlag));
+    collectResults();
+    if (options.benchmark)
+      benchmark();
+    if (options.trace) {
+      if (options.benchmark)
+        runOnce(traceFlag);
+      const char *json = nullptr;
+      check(meshattnProgramGetTrace(program.get(), &json));
+      files[traceFile] = {json};
+    }
+    if (!std::cout.flush())
+      throw std::runtime_error("cannot write to standard output");
+    writeFiles(files);
+  }
+
+private:
+  void checkCounts() const {
+    auto refuse = [](const std::vector<Tensor> &tensors, const char *role,
+                     size_t given, const char *advice) {
+      std::ostringstream message;
+      message << "the program has " << tensors.size() << " " << role
+              << (tensors.size() == 1 ? "" : "s");
+      for (const Tensor &tensor : tensors)
+        message << (&tensor == tensors.data() ? " (" : ", ") << tensor.name
+                << (&tensor == &tensors.back() ? ")" : "");
+      message << ", but " << given << (given == 1 ? " file was" : " files were")
+              << " given; " << advice;
+      throw std::runtime_error(message.str());
+    };
+    size_t inputCount = options.inputs.size(),
+           outputCount = options.outputs.size();
+    if (inputCount > arguments.size() ||
+        (inputCount < arguments.size() && !options.random))
+      refuse(arguments, "argument", inputCount,
+             "give one --input for each, or use --random");
+    bool mayOmit = options.random || options.benchmark || options.trace;
+    if (outputCount != results.size() && (outputCount > 0 || !mayOmit))
+      refuse(results, "result", outputCount, "give one --output for each");
+  }
+
+  void checkOutputs() {
+    std::map<std::filesystem::path, std::set<std::string>> claimed;
+    auto claim = [&](const std::string &path, const std::string &name = "") {
+      std::filesystem::path file = checkOutputPath(path);
+      if (file == "/dev/null")
+        return file;
+      std::set<std::string> &names = claimed[file];
+      if (!names.insert(name).second ||
+          (names.size() > 1 && names.contains("")))
+        throw std::runtime_error(path + (name.empty() ? "" : ":" + name) +
+                                 " is given for two outputs");
+      return file;
+    };
+    for (size_t i = 0; i < options.outputs.size(); ++i) {
+      TensorPath path(options.outputs[i]);
+      const Output &output =
+          outputs.emplace_back(Output{claim(path.file, path.name), path.name});
+      if (!path.isSafetensors())
+        continue;
+      // The file keeps its other tensors, so it must be one that can be read.
+      withContext("cannot add to " + path.file, [&] {
+        InputFile &old = oldSafetensors[output.file];
+        if (std::filesystem::is_regular_file(output.file))
+          old = InputFile(output.file, 0);
+        updateSafetensors(old.bytes(), {{path.name, {results[i].encoding}}});
+      });
+    }
+    if (options.trace)
+      traceFile = claim(*options.trace);
+    if (options.benchmarkJson)
+      timesFile = claim(*options.benchmarkJson);
+  }
+
+  void openSession() {
+    MeshAttnDeviceKind gpu =
+        options.emulate ? MeshAttnDeviceEmulatedCuda : MeshAttnDeviceCuda;
+    MeshAttnSessionOptions wanted{
+        .size = sizeof wanted,
+        .device = info.target == MeshAttnTargetCpu ? MeshAttnDeviceCpu : gpu,
+        .communicator = options.communicator,
+        .rankCount = info.rankCount,
+        .threadCount = options.threads};
+    session = make(meshattnSessionCreate, meshattnSessionDestroy, &wanted);
+
+    // The host holds every output, and one tensor's copies at a time besides.
+    uint64_t rankBytes = info.workspaceBytes, outputBytes = 0, copyBytes = 0;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const Tensor &argument = arguments[i];
+      addBytes(rankBytes, argument.shardBytes);
+      bool isCopied =
+          i >= inputs.size() || inputs[i].view.encoding != argument.encoding;
+      copyBytes = std::max(
+          copyBytes,
+          isCopied ? argument.count * (argument.elementBytes + sizeof(float))
+                   : 0);
+    }
+    for (const Tensor &result : results) {
+      addBytes(rankBytes, result.alias < 0 ? result.shardBytes : 0);
+      bool isWidened = result.encoding.isFloat() && result.encoding != kFloat32;
+      addBytes(outputBytes,
+               outputs.empty()
+                   ? 0
+                   : result.count * (result.elementBytes +
+                                     (isWidened ? sizeof(float) : 0)));
+    }
+    check(meshattnSessionCheckMemory(session.get(), rankBytes,
+                                     std::max(outputBytes, copyBytes)));
+    program = make(meshattnProgramCreate, meshattnProgramDestroy, session.get(),
+                   artifact.get(), nullptr);
+  }
+
+  void placeBuffers() {
+    auto create = [&](const Tensor &tensor) {
+      return buffers
+          .emplace_back(make(meshattnBufferCreate, meshattnBufferDestroy,
+                             session.get(), tensor.handle))
+          .get();
+    };
+    std::mt19937_64 generator(options.seed);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      MeshAttnBuffer *buffer =
+          argumentBuffers.emplace_back(create(arguments[i]));
+      if (options.poison)
+        check(meshattnBufferFill(buffer, 0xFF));
+      if (i < inputs.size())
+        withContext(inputs[i].context,
+                    [&] { scatterFile(buffer, arguments[i], inputs[i].view); });
+      else
+        check(meshattnBufferScatter(
+            buffer, randomElements(arguments[i], generator).data(), nullptr));
+    }
+    inputs.clear();
+    for (const Tensor &result : results)
+      resultBuffers.push_back(result.alias < 0 ? create(result)
+                                               : argumentBuffers[result.alias]);
+  }
+
+  void runOnce(uint64_t flags) {
+    MeshAttnRunOptions runOptions{.size = sizeof runOptions, .flags = flags};
+    check(meshattnProgramRun(program.get(), argumentBuffers.data(),
+                             argumentBuffers.size(), resultBuffers.data(),
+                             resultBuffers.size(), &runOptions));
+    check(meshattnSessionSynchronize(session.get()));
+  }
+
+  void collectResults() {
+    std::map<std::filesystem::path, std::map<std::string, TensorView>> named;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      Output &output = outputs[i];
+      output.data.resize(results[i].count * results[i].elementBytes);
+      check(
+          meshattnBufferGather(resultBuffers[i], output.data.data(), nullptr));
+      TensorView view{results[i].encoding, results[i].sizes, output.data};
+      if (!output.name.empty()) {
+        named[output.file].emplace(output.name, view);
+        continue;
+      }
+      if (view.encoding.isFloat() && view.encoding != kFloat32)
+        output.data = convert(output.data,
+                              std::exchange(view.encoding, kFloat32), kFloat32);
+      files[output.file] = {npyHeader(view), {output.data}};
+    }
+    for (const auto &[file, tensors] : named)
+      files[file] = updateSafetensors(oldSafetensors[file].bytes(), tensors);
+  }
+
+  void benchmark() {
+    // The run that gave the results was the first to warm up.
+    for (int i = 1; i < options.warmup; ++i)
+      runOnce(0);
+    std::vector<double> seconds(options.repeat);
+    std::ostringstream json;
+    json.precision(17);
+    json << "{\"seconds\": [";
+    for (double &time : seconds) {
+      runOnce(MeshAttnRunTime);
+      check(meshattnProgramGetSeconds(program.get(), &time));
+      json << (&time == seconds.data() ? "" : ", ") << time;
+    }
+    std::ranges::sort(seconds);
+    double median =
+        (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
+    json << "], \"median_seconds\": " << median << ", \"flops\": " << info.flops
+         << "}\n";
+    if (options.benchmarkJson)
+      files[timesFile] = {json.str()};
+
+    MeshAttnSessionInfo place{.size = sizeof place};
+    check(meshattnSessionGetInfo(session.get(), &place));
+    std::cout.precision(3);
+    std::cout << std::fixed << "median of " << options.repeat
+              << (options.repeat == 1 ? " run: " : " runs: ") << 1e3 * median
+              << " ms, " << (median > 0 ? 1e-9 * info.flops / median : 0)
+              << " GFLOP/s; ";
+    if (info.rankCount > 1)
+      std::cout << info.rankCount << " ranks (" << place.communicatorName
+                << "), the first ";
+    std::cout << "on " << place.deviceName << "\n";
+    if (options.emulate && info.target != MeshAttnTargetCpu)
+      std::cout << "these are the emulator's times, not hardware's\n";
+  }
+
+  const Options &options;
+  Handle<MeshAttnArtifact> artifact;
+  MeshAttnArtifactInfo info{.size = sizeof info};
+  std::vector<Tensor> arguments, results;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::filesystem::path traceFile, timesFile;
+  std::map<std::filesystem::path, InputFile> oldSafetensors;
+  std::map<std::filesystem::path, FileContents> files;
+
+  Handle<MeshAttnSession> session{nullptr, nullptr};
+  Handle<MeshAttnProgram> program{nullptr, nullptr};
+  std::vector<Handle<MeshAttnBuffer>> buffers;
+  std::vector<MeshAttnBuffer *> argumentBuffers, resultBuffers;
+};
+
+} // namespace
+
+void execute(const Options &options) {
+  Runner runner(options);
+  if (options.plan)
+    runner.printPlan();
+  if (!options.plan || !options.inputs.empty() || !options.outputs.empty() ||
+      options.random || options.benchmark || options.trace)
+    runner.run();
+}
+
+} // namespace meshattn::run
