@@ -1,1 +1,1 @@
-target_sources(MeshAttnCompiler PRIVATE Emit.cpp)
+target_sources(MeshAttnCompiler PRIVATE Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)

@@ -1,0 +1,102 @@
+//===- Forward.h - Attention's forward pass, less its schedule ------------===//
+//
+// Everything that attention means is here, once. A target owns the loops, the
+// two matrix products and the movement of rows, and runs:
+//
+//   ForwardHead head(config, arguments, layout, batch, h);
+//   state = head.start(rows);
+//   acc = config.accumulates ? rows of head.acc : 0;
+//   for each tile of keys:
+//     pair = head.classify(head.queries.bounds(..), head.keys.bounds(..));
+//     if pair.visible:
+//       scores = head.score(dot(q, k), rows, columns, pair.full);
+//       [weights, correction] = head.softmax.update(state, scores);
+//       acc = acc * correction + dot(weights, v);
+//   total = head.finish(state, rows);
+//   rows of head.result = head.output(total, acc);
+//
+// Zero times NaN is NaN, so the target must zero each row of V that is not
+// `head.keys.isReal`. Padded rows of Q and K may hold anything.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_FORWARD_H
+#define MESHATTN_LIB_KERNELS_COMMON_FORWARD_H
+
+#include "Kernels/Common/Softmax.h"
+#include "Kernels/Common/Visibility.h"
+#include "meshattn/Kernels/Kernel.h"
+
+namespace meshattn::kernels {
+
+/// What specialises a forward kernel: its descriptor, checked.
+struct ForwardConfig {
+  /// f32, f16 or bf16.
+  mlir::Type type;
+  int64_t headSize = 0;
+  int64_t valueSize = 0;
+  Visibility visibility;
+  bool accumulates = false;
+  bool finalizes = false;
+};
+
+/// Returns the `forward` kernel of a descriptor, or null after a diagnostic.
+std::unique_ptr<Kernel>
+getForwardKernel(mlir::DictionaryAttr descriptor,
+                 llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
+
+/// One head's rows of a tensor. A row's elements are consecutive.
+struct Rows {
+  Pointer first;
+  /// An i64.
+  Expr stride;
+
+  Pointer operator[](Expr token) const {
+    return first + token.to(stride.type()) * stride;
+  }
+};
+
+/// The steps for one query head of one batch row.
+class ForwardHead {
+public:
+  /// `batch` and `head` are local indices, as i64.
+  ForwardHead(const ForwardConfig &config, const Arguments &arguments,
+              const Layout &layout, Expr batch, Expr head);
+
+  /// The state before any key: the incoming partial's, or that of empty rows.
+  SoftmaxState start(const Coordinates &rows) const;
+
+  TileClass classify(const Bounds &queryBounds, const Bounds &keyBounds) const;
+
+  /// Turns products of queries and keys into what `softmax` takes. `full` is an
+  /// i1 that holds only if `classify` said so of tiles that contain this one.
+  Tile score(const Tile &products, const Coordinates &rows,
+             const Coordinates &columns, Expr full) const;
+
+  /// Stores the log-sum-exp, or the partial's maximum and sum, and returns the
+  /// state that `output` takes.
+  SoftmaxState finish(const SoftmaxState &state, const Coordinates &rows) const;
+  /// What belongs in `result`, still as f32, for some columns of accumulator.
+  Tile output(const SoftmaxState &total, const Tile &accumulator) const;
+
+  Tokens queries, keys;
+  Rows q, k, v;
+  /// The partial's rows, unless the kernel neither reads nor writes one.
+  Rows acc;
+  /// The rows of `out` if the kernel finalizes, and otherwise `acc`.
+  Rows result;
+  Softmax softmax;
+
+private:
+  /// This head's part of `lse`, `max` or `sum`.
+  Pointer statistic(llvm::StringRef name) const;
+
+  const ForwardConfig &config;
+  const Arguments &arguments;
+  const Layout &layout;
+  Expr batch, head;
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_FORWARD_H

@@ -1,0 +1,97 @@
+#include "Kernels/Common/Softmax.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+static Expr add(Expr left, Expr right) { return left + right; }
+
+Exprs SoftmaxState::values() const {
+  Exprs all = max.values();
+  all.append(sum.values());
+  return all;
+}
+
+SoftmaxState SoftmaxState::with(ArrayRef<Expr> values) const {
+  return {max.with(values), sum.with(values.drop_front(max.rows()))};
+}
+
+Expr Softmax::toExponent(Expr score) const {
+  return pendingScale ? score * std::numbers::log2e : score;
+}
+
+Expr Softmax::power(Expr exponent) const {
+  return layout.exp2(exponent, pendingScale ? 1 : std::numbers::log2e);
+}
+
+// An empty row's scores are all -inf, and must not have -inf taken from them.
+// The selection also keeps a later subtraction from fusing with the product, so
+// that a maximum has the same shift wherever it is used and its rounding
+// cancels.
+Expr Softmax::shift(Expr max) const {
+  return select(max == kMinusInfinity, 0, toExponent(max));
+}
+
+Softmax::Update Softmax::update(SoftmaxState &state, const Tile &scores) const {
+  Tile correction = raise(state, peak(scores));
+  return {weigh(state, scores), correction};
+}
+
+Tile Softmax::peak(const Tile &scores,
+                   const std::optional<Tile> &earlier) const {
+  auto maximum = [&](Expr a, Expr b) { return layout.maximum(a, b); };
+  Tile greatest = reduceRows(scores, maximum);
+  return earlier ? map(maximum, greatest, *earlier) : greatest;
+}
+
+Tile Softmax::raise(SoftmaxState &state, const Tile &peak) const {
+  auto maximum = [&](Expr a, Expr b) { return layout.maximum(a, b); };
+  auto raised = [&](Expr max, Expr share) {
+    Expr greatest = layout.reduceAcrossThreads(share, maximum);
+    return maximum(pendingScale ? greatest * *pendingScale : greatest, max);
+  };
+  auto shrinkage = [&](Expr before, Expr after) {
+    Expr from = select(before == kMinusInfinity, before, shift(before));
+    return power(from - shift(after));
+  };
+  Tile max = map(raised, state.max, peak);
+  Tile correction = map(shrinkage, state.max, max);
+  state = {max, state.sum * correction};
+  return correction;
+}
+
+Tile Softmax::weigh(SoftmaxState &state, const Tile &scores) const {
+  Tile shifts = map([&](Expr max) { return shift(max); }, state.max);
+  auto weight = [&](Expr score, Expr by) {
+    return power(pendingScale ? fma(score, toExponent(*pendingScale), -by)
+                              : score - by);
+  };
+  Tile weights = map(weight, scores, shifts);
+  state.sum = state.sum + reduceRows(weights, add);
+  return weights;
+}
+
+SoftmaxState Softmax::total(const SoftmaxState &state) const {
+  auto whole = [&](Expr sum) { return layout.reduceAcrossThreads(sum, add); };
+  return {state.max, map(whole, state.sum)};
+}
+
+Tile Softmax::normalize(const SoftmaxState &total,
+                        const Tile &accumulator) const {
+  // An empty row's accumulator is NaN if a key that it cannot see holds one.
+  auto divide = [&](Expr value, Expr sum) {
+    return select(sum == 0, 0, pendingScale ? value * (1 / sum) : value / sum);
+  };
+  return map(divide, accumulator, total.sum);
+}
+
+Tile Softmax::logSumExp(const SoftmaxState &total) const {
+  auto combine = [&](Expr max, Expr sum) {
+    return select(sum == 0, kMinusInfinity, max + layout.log(sum));
+  };
+  return map(combine, total.max, total.sum);
+}
+
+} // namespace meshattn::kernels

@@ -1,0 +1,74 @@
+//===- Softmax.h - The online softmax -------------------------------------===//
+//
+// Each row keeps the greatest score so far, and the sums of exp(score - max)
+// and of exp(score - max) * v. A block of keys raises the maximum, which
+// shrinks both sums by one factor, and then adds its own terms. A row that has
+// seen no key has a maximum of -inf, and no finite number ever stands for it.
+//
+// A target whose block of scores fits in registers calls `update`. One that
+// passes over it in pieces calls the three steps that `update` is made of.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_SOFTMAX_H
+#define MESHATTN_LIB_KERNELS_COMMON_SOFTMAX_H
+
+#include "Kernels/Common/Tile.h"
+
+#include <limits>
+#include <optional>
+
+namespace meshattn::kernels {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+/// A value for each row. Until `Softmax::total`, `sum` is this thread's share.
+struct SoftmaxState {
+  Tile max, sum;
+
+  /// To carry the state through a loop or a branch, as for a Tile.
+  Exprs values() const;
+  SoftmaxState with(llvm::ArrayRef<Expr> values) const;
+};
+
+class Softmax {
+public:
+  /// `pendingScale` is a positive f32 that scores have yet to be multiplied by.
+  /// There is one exactly if the layout fuses the scale.
+  Softmax(const Layout &layout, std::optional<Expr> pendingScale)
+      : layout(layout), pendingScale(pendingScale) {}
+
+  struct Update {
+    /// exp(score - max), to multiply the values by.
+    Tile weights;
+    /// For each row, what to multiply its accumulator by first.
+    Tile correction;
+  };
+  Update update(SoftmaxState &state, const Tile &scores) const;
+
+  /// The greatest score of each row that this thread holds, or `earlier`.
+  Tile peak(const Tile &scores, const std::optional<Tile> &earlier = {}) const;
+  /// Raises the maximum to a block's peak, and returns the correction.
+  Tile raise(SoftmaxState &state, const Tile &peak) const;
+  /// Returns the weights of some of the block's scores, and adds them to `sum`.
+  Tile weigh(SoftmaxState &state, const Tile &scores) const;
+
+  /// Adds up the threads' shares. What follows takes the result.
+  SoftmaxState total(const SoftmaxState &state) const;
+  Tile normalize(const SoftmaxState &total, const Tile &accumulator) const;
+  Tile logSumExp(const SoftmaxState &total) const;
+
+private:
+  /// Exponents are in base 2 if the scale is fused, and otherwise natural.
+  Expr toExponent(Expr score) const;
+  Expr power(Expr exponent) const;
+  /// What is subtracted from a row's exponents.
+  Expr shift(Expr max) const;
+
+  const Layout &layout;
+  std::optional<Expr> pendingScale;
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_SOFTMAX_H

@@ -1,0 +1,70 @@
+//===- Visibility.h - Which keys a query sees -----------------------------===//
+//
+// Visibility is a function of the tags that travel with the tokens, so it is
+// the same under every sharding and token order. Each rule is stated twice,
+// side by side: on single tokens, for the mask, and on the bounds of many, so
+// that most pairs of tiles need no mask at all.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_VISIBILITY_H
+#define MESHATTN_LIB_KERNELS_COMMON_VISIBILITY_H
+
+#include "Kernels/Common/Tile.h"
+
+namespace meshattn::kernels {
+
+/// Bounds are stored for runs of this many tokens.
+constexpr int64_t kRunLength = 16;
+
+/// The least and greatest tags of some tokens, as i32. Padding counts as
+/// segment -1.
+struct Bounds {
+  Expr minPosition, maxPosition, minSegment, maxSegment;
+};
+
+struct Tags {
+  Tile position, segment;
+};
+
+/// The queries or the keys of one batch row. Its members read memory, so they
+/// may only run where `count` is not 0.
+class Tokens {
+public:
+  /// `side` is "q" or "kv", and `count` and `batch` are i64.
+  Tokens(const Arguments &arguments, llvm::StringRef side, Expr count,
+         Expr batch);
+
+  Expr count() const { return tokenCount; }
+  /// Whether `token` is neither padding nor past the end.
+  Expr isReal(Expr token) const;
+  Tags tags(const Coordinates &tokens) const;
+  /// Covers `length` tokens from `first` on, which are whole runs or lie within
+  /// one. They may reach past the end.
+  Bounds bounds(Expr first, int64_t length) const;
+
+private:
+  Tile segments(const Coordinates &tokens) const;
+
+  Expr tokenCount;
+  Pointer tagPlanes;
+  Pointer runBounds;
+};
+
+/// A pair of tiles is skipped unless `visible`, needs no mask if `full`, and is
+/// otherwise partial. Both are i1, and err towards partial.
+struct TileClass {
+  Expr visible, full;
+};
+
+struct Visibility {
+  bool causal = false;
+
+  TileClass classify(const Bounds &queries, const Bounds &keys) const;
+  /// A tile of i1.
+  Tile mask(const Tags &queries, const Tags &keys) const;
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_VISIBILITY_H

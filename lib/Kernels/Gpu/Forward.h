@@ -1,0 +1,24 @@
+//===- Forward.h - The forward schedules for GPUs -------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_FORWARD_H
+#define MESHATTN_LIB_KERNELS_GPU_FORWARD_H
+
+#include "Kernels/Common/Forward.h"
+
+namespace meshattn::kernels::gpu {
+
+[[gnu::weak]] Resources forwardResources(const ForwardConfig &config,
+                                         const Target &target);
+
+[[gnu::weak]] int64_t forwardBlockCount(const ForwardConfig &config,
+                                        const Target &target,
+                                        IntegerLookup integer);
+
+/// `kernel` gives the entry point's name and parameters.
+[[gnu::weak]] mlir::OwningOpRef<mlir::ModuleOp>
+generateForward(mlir::MLIRContext *context, const Kernel &kernel,
+                const ForwardConfig &config, const Target &target);
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_KERNELS_GPU_FORWARD_H
