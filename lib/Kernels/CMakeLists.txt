@@ -1,4 +1,4 @@
-target_sources(MeshAttnCompiler PRIVATE Target.cpp)
+target_sources(MeshAttnCompiler PRIVATE Kernel.cpp Target.cpp)
 
 add_subdirectory(Common)
 add_subdirectory(Cpu)

@@ -201,6 +201,13 @@ TileClass ForwardHead::classify(const Bounds &queryBounds,
 
 Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
                         const Coordinates &columns, Expr full) const {
+  auto tags = [&] { return std::pair{queries.tags(rows), keys.tags(columns)}; };
+  return score(products, tags, full);
+}
+
+Tile ForwardHead::score(const Tile &products,
+                        function_ref<std::pair<Tags, Tags>()> tags,
+                        Expr full) const {
   auto scaled = [&](Expr by) { return products * Tile::filled(1, 1, by); };
   Expr scale = scaleOf(arguments);
   Tile scores = layout.fusesScale() ? products : scaled(scale);
@@ -209,8 +216,8 @@ Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
     Tile unmasked = layout.fusesScale()
                         ? scaled(select(canDeferScale(arguments), 1, scale))
                         : scores;
-    Tags queryTags = queries.tags(rows);
-    Tile mask = config.visibility.mask(queryTags, keys.tags(columns));
+    auto [queryTags, keyTags] = tags();
+    Tile mask = config.visibility.mask(queryTags, keyTags);
     auto hide = [](Expr visible, Expr score) {
       return select(visible, score, kMinusInfinity);
     };

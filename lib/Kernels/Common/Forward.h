@@ -72,6 +72,10 @@ public:
   /// i1 that holds only if `classify` said so of tiles that contain this one.
   Tile score(const Tile &products, const Coordinates &rows,
              const Coordinates &columns, Expr full) const;
+  /// Likewise, for a target that keeps its own copy of the tags. `tags` gives
+  /// the rows' and the columns', and runs only where the mask does.
+  Tile score(const Tile &products,
+             llvm::function_ref<std::pair<Tags, Tags>()> tags, Expr full) const;
 
   /// Stores the log-sum-exp, or the partial's maximum and sum, and returns the
   /// state that `output` takes.

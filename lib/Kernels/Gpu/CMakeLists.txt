@@ -1,0 +1,2 @@
+target_sources(MeshAttnCompiler PRIVATE Backend.cpp Forward.cpp SharedTile.cpp
+                                        Warp.cpp)

@@ -1,0 +1,162 @@
+#include "Kernels/Common/Parallel.h"
+
+#include "Kernels/Cpu/Backend.h"
+#include "Kernels/Gpu/Backend.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+/// Enough work to hide the cost of starting a task.
+constexpr int64_t kTaskBytes = 128 << 10;
+constexpr int64_t kVectorLanes = 16;
+constexpr int64_t kBlockThreads = 256;
+/// A thread finds its run by dividing, and shares that among this many items.
+constexpr int64_t kThreadItems = 4;
+/// Threads stride over the grid, so more blocks than this gain nothing.
+constexpr int64_t kMaxGpuBlocks = 1 << 20;
+
+void Span::forEach(function_ref<void(Expr)> body) const {
+  Emitter &emit = begin.emitter();
+  emit.loop(begin, end, step ? *step : emit.i64(1), body);
+}
+
+void Span::forEachVector(function_ref<void(Expr, int64_t)> body) const {
+  Span rest = *this;
+  if (!step) {
+    rest.begin = begin + (max(end - begin, 0) & -kVectorLanes);
+    begin.emitter().loop(begin, rest.begin, kVectorLanes,
+                         [&](Expr item) { body(item, kVectorLanes); });
+  }
+  rest.forEach([&](Expr item) { body(item, 1); });
+}
+
+void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
+  Emitter &emit = begin.emitter();
+  Type word = emit.getIntegerType(8 * std::min(bytes, 4U));
+  int64_t words = llvm::divideCeil(bytes, 4);
+  auto at = [&](Expr address, Expr item) {
+    return Pointer{address, word} + item * words;
+  };
+  if (step) {
+    forEach([&](Expr item) {
+      Exprs value = emit.choose(
+          item < present,
+          [&] { return Exprs{at(source, item).load(0, words, bytes)}; },
+          [&] { return Exprs{emit.constant(withLanes(word, words), 0)}; });
+      at(target, item).store(0, value[0], bytes);
+    });
+    return;
+  }
+  Expr middle = max(begin, min(present, end));
+  emit.when(begin < middle, [&] {
+    LLVM::MemcpyOp::create(emit, at(target, begin).address,
+                           at(source, begin).address, (middle - begin) * bytes,
+                           /*isVolatile=*/false);
+  });
+  emit.when(middle < end, [&] {
+    LLVM::MemsetOp::create(emit, at(target, middle).address,
+                           emit.constant(emit.getI8Type(), 0),
+                           (end - middle) * bytes, /*isVolatile=*/false);
+  });
+}
+
+/// Splits `index` into its digits in the mixed radix `extents`, major first.
+static Exprs digitsOf(Expr index, ArrayRef<Expr> extents) {
+  Exprs digits(extents.size());
+  for (size_t i = extents.size() - 1; i > 0; --i) {
+    Expr rest = index / extents[i];
+    digits[i] = index - rest * extents[i];
+    index = rest;
+  }
+  digits[0] = index;
+  return digits;
+}
+
+static Expr productOf(ArrayRef<Expr> factors) {
+  Expr product = factors.front();
+  for (Expr factor : factors.drop_front())
+    product = product * factor;
+  return product;
+}
+
+Resources ParallelKernel::resources(const Target &target) const {
+  return target.isGpu() ? Resources{kBlockThreads} : Resources{};
+}
+
+int64_t ParallelKernel::itemsPerBlock(const Target &target) const {
+  return target.isGpu() ? kBlockThreads * kThreadItems : kTaskBytes / itemBytes;
+}
+
+int64_t ParallelKernel::blockCount(const Target &target,
+                                   IntegerLookup integer) const {
+  int64_t blocks =
+      llvm::divideCeilSigned(itemCount(integer), itemsPerBlock(target));
+  return target.isGpu() ? std::min(blocks, kMaxGpuBlocks) : blocks;
+}
+
+void ParallelKernel::emitTask(Emitter &emit, const Arguments &arguments,
+                              Expr task, int64_t items) const {
+  Exprs sizes = extents(arguments);
+  Expr total = productOf(sizes);
+  std::optional<Expr> tasks = chosenBlocks(arguments);
+  emit.loop(task * items, total, tasks ? *tasks * items : total, [&](Expr at) {
+    // The state is the digits of the next item, and then how many are left.
+    Exprs initial = digitsOf(at, sizes);
+    initial.push_back(min(total - at, items));
+    emit.loopWhile(
+        initial, [](Exprs state) { return state.back() > 0; },
+        [&](Exprs state) {
+          Expr left = state.pop_back_val();
+          Expr begin = state.pop_back_val();
+          Expr end = min(begin + left, sizes.back());
+          emitRun(emit, arguments, state, Span(begin, end));
+          Expr carry = emit.boolean(true);
+          for (size_t i = state.size(); i-- > 0;) {
+            Expr digit = state[i] + carry.to(emit.getI64Type());
+            carry = digit == sizes[i];
+            state[i] = select(carry, 0, digit);
+          }
+          state.append({emit.i64(0), left - (end - begin)});
+          return state;
+        });
+  });
+}
+
+void ParallelKernel::emitThread(Emitter &emit, const Arguments &arguments,
+                                Expr thread, Expr threads) const {
+  // A run is cut into parts, each for a warp, or for fewer lanes if it is
+  // short.
+  constexpr int64_t kPartItems = gpu::kWarpSize * kThreadItems;
+  Exprs sizes = extents(arguments);
+  Expr length = sizes.pop_back_val();
+  Expr lanes = min(length, gpu::kWarpSize);
+  sizes.append({ceilDiv(length, kPartItems), lanes});
+  emit.loop(thread, productOf(sizes), threads, [&](Expr at) {
+    Exprs digits = digitsOf(at, sizes);
+    Expr lane = digits.pop_back_val();
+    Expr first = digits.pop_back_val() * kPartItems;
+    emitRun(emit, arguments, digits,
+            Span(first + lane, min(first + kPartItems, length), lanes));
+  });
+}
+
+OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
+                                               const Target &target) const {
+  if (!target.isGpu())
+    return cpu::buildKernel(
+        context, *this, [&](Emitter &emit, const cpu::Entry &entry) {
+          emitTask(emit, entry.arguments, entry.task, itemsPerBlock(target));
+        });
+  return gpu::buildKernel(context, *this, resources(target),
+                          [&](Emitter &emit, const gpu::Entry &entry) {
+                            Type i64 = emit.getI64Type();
+                            emitThread(emit, entry.arguments,
+                                       entry.block.to(i64) * kBlockThreads +
+                                           entry.thread.to(i64),
+                                       entry.blocks.to(i64) * kBlockThreads);
+                          });
+}
+
+} // namespace meshattn::kernels

@@ -1,0 +1,79 @@
+//===- Parallel.h - One loop nest for CPU tasks and GPU threads -----------===//
+//
+// Kernels that only move or reduce memory see their work as a grid of runs,
+// each a stretch of consecutive items. A CPU task takes one long piece of the
+// grid and steps from run to run without dividing. On a GPU, neighbouring
+// threads take neighbouring items, so that their accesses coalesce.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_PARALLEL_H
+#define MESHATTN_LIB_KERNELS_COMMON_PARALLEL_H
+
+#include "Kernels/Common/Emit.h"
+#include "meshattn/Kernels/Kernel.h"
+
+namespace meshattn::kernels {
+
+/// The items of one run that fall to this task or thread.
+class Span {
+public:
+  /// Without a step, the items are consecutive.
+  Span(Expr begin, Expr end, std::optional<Expr> step = std::nullopt)
+      : begin(begin), end(end), step(step) {}
+
+  /// Leaves out the items from `limit` on.
+  Span below(Expr limit) const { return {begin, min(end, limit), step}; }
+
+  void forEach(llvm::function_ref<void(Expr item)> body) const;
+  /// Passes `lanes` items at once where they are consecutive.
+  void
+  forEachVector(llvm::function_ref<void(Expr item, int64_t lanes)> body) const;
+  /// Copies items of `bytes` each, which are aligned to their size. Those from
+  /// `present` on are not read, and become zero.
+  void copy(Expr target, Expr source, unsigned bytes, Expr present) const;
+
+private:
+  Expr begin, end;
+  std::optional<Expr> step;
+};
+
+/// A kernel whose items are independent of one another.
+class ParallelKernel : public Kernel {
+public:
+  Resources resources(const Target &target) const final;
+  int64_t blockCount(const Target &target,
+                     IntegerLookup integer) const override;
+  mlir::OwningOpRef<mlir::ModuleOp> generate(mlir::MLIRContext *context,
+                                             const Target &target) const final;
+
+protected:
+  /// `itemBytes`, the memory that an item stands for, sets the size of a task.
+  explicit ParallelKernel(unsigned itemBytes) : itemBytes(itemBytes) {}
+
+  /// The extents of the grid, major first, and then the items in a run.
+  virtual Exprs extents(const Arguments &arguments) const = 0;
+  /// Their product, for a launch.
+  virtual int64_t itemCount(IntegerLookup integer) const = 0;
+  /// The number of blocks, if the caller chooses it and not `blockCount`.
+  virtual std::optional<Expr> chosenBlocks(const Arguments &arguments) const {
+    return std::nullopt;
+  }
+  /// Handles `span` of the run at `coordinates` in the grid.
+  virtual void emitRun(Emitter &emit, const Arguments &arguments,
+                       llvm::ArrayRef<Expr> coordinates,
+                       const Span &span) const = 0;
+
+private:
+  int64_t itemsPerBlock(const Target &target) const;
+  void emitTask(Emitter &emit, const Arguments &arguments, Expr task,
+                int64_t items) const;
+  void emitThread(Emitter &emit, const Arguments &arguments, Expr thread,
+                  Expr threads) const;
+
+  unsigned itemBytes;
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_PARALLEL_H

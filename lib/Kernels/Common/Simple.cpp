@@ -1,0 +1,290 @@
+#include "Kernels/Common/Simple.h"
+
+#include "Kernels/Common/Parallel.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <limits>
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+namespace {
+
+constexpr int64_t kRunTokens = 16;
+
+using Names = std::initializer_list<const char *>;
+
+/// The parameters of a kernel with one output and at most one input.
+std::vector<Parameter> signature(const char *input, const char *output,
+                                 std::initializer_list<Names> integers) {
+  std::vector<Parameter> parameters;
+  if (input)
+    parameters.push_back({input, Parameter::Kind::Input});
+  parameters.push_back({output, Parameter::Kind::Output});
+  for (Names names : integers)
+    for (const char *name : names)
+      parameters.push_back({name, Parameter::Kind::Integer});
+  return parameters;
+}
+
+constexpr Names kOrder = {"size", "devices", "chunk", "mirrored", "local"};
+
+/// One chunk of a token order: items that are consecutive both in their piece
+/// and in the global tensor.
+struct Chunk {
+  Chunk(const Arguments &order, Expr piece, Expr number) {
+    Expr isMirrored = (order["mirrored"] != 0) & ((number & 1) != 0);
+    Expr place = select(isMirrored, order["devices"] - 1 - piece, piece);
+    local = number * order["chunk"];
+    global = (number * order["devices"] + place) * order["chunk"];
+    length = min(order["chunk"], order["local"] - local);
+    real = min(length, order["size"] - global);
+  }
+
+  static Expr count(const Arguments &order) {
+    return ceilDiv(order["local"], order["chunk"]);
+  }
+  /// The items in a piece, rounded up to whole chunks.
+  static int64_t itemCount(IntegerLookup order) {
+    return order("local") == 0 ? 0
+                               : llvm::alignTo(order("local"), order("chunk"));
+  }
+
+  /// Where its first item is.
+  Expr local, global;
+  /// Its items, and how many are not padding, which may be negative.
+  Expr length, real;
+};
+
+class Tags final : public ParallelKernel {
+public:
+  Tags() : ParallelKernel(3 * sizeof(int32_t)) {}
+  std::string name() const override { return "tags"; }
+  std::vector<Parameter> parameters() const override {
+    return signature(nullptr, "tags",
+                     {{"rows", "piece", "position_offset"}, kOrder});
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["rows"], Chunk::count(arguments), arguments["chunk"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("rows") * Chunk::itemCount(integer);
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    Type i32 = emit.getI32Type();
+    Chunk chunk(arguments, arguments["piece"], coordinates[1]);
+    Expr plane = arguments["local"];
+    Pointer tags = arguments.buffer("tags", i32) +
+                   (coordinates[0] * 3 * plane + chunk.local);
+    span.below(chunk.length).forEach([&](Expr item) {
+      Expr index = chunk.global + item;
+      Expr isReal = item < chunk.real;
+      tags.store(item, select(isReal, index.to(i32), -1));
+      tags.store(plane + item, (index + arguments["position_offset"]).to(i32));
+      tags.store(2 * plane + item, select(isReal, emit.i32(0), -1));
+    });
+  }
+};
+
+class Bounds final : public ParallelKernel {
+public:
+  Bounds() : ParallelKernel(2 * kRunTokens * sizeof(int32_t)) {}
+  std::string name() const override { return "bounds"; }
+  std::vector<Parameter> parameters() const override {
+    return signature("tags", "bounds", {{"rows", "tokens"}});
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["rows"], ceilDiv(arguments["tokens"], kRunTokens)};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("rows") *
+           llvm::divideCeilSigned(integer("tokens"), kRunTokens);
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    Type i32 = emit.getI32Type();
+    Expr row = coordinates[0], tokens = arguments["tokens"];
+    Pointer positions = arguments.buffer("tags", i32) + (row * 3 + 1) * tokens;
+    Pointer segments = positions + tokens;
+    Pointer bounds =
+        arguments.buffer("bounds", i32) + row * ceilDiv(tokens, kRunTokens) * 4;
+    span.forEach([&](Expr run) {
+      Expr top = emit.i32(std::numeric_limits<int32_t>::max());
+      Expr bottom = emit.i32(std::numeric_limits<int32_t>::min());
+      Expr first = run * kRunTokens, end = min(first + kRunTokens, tokens);
+      Expr padding = emit.i32(-1);
+      Exprs found = emit.loop(
+          first, end, 1,
+          {top, bottom, select(end - first < kRunTokens, padding, top),
+           padding},
+          [&](Expr token, Exprs seen) {
+            Expr position = positions.load(token);
+            Expr segment = max(segments.load(token), padding);
+            Expr isReal = segment >= 0;
+            return Exprs{min(seen[0], select(isReal, position, top)),
+                         max(seen[1], select(isReal, position, bottom)),
+                         min(seen[2], segment), max(seen[3], segment)};
+          });
+      for (auto [field, value] : llvm::enumerate(found))
+        bounds.store(run * 4 + field, value);
+    });
+  }
+};
+
+/// `pack` and `unpack`, which walk the same chunks and copy opposite ways.
+class Reorder final : public ParallelKernel {
+public:
+  Reorder(bool packs, unsigned unit)
+      : ParallelKernel(unit), packs(packs), unit(unit) {}
+  std::string name() const override {
+    return llvm::formatv("{0}_{1}", packs ? "pack" : "unpack", unit);
+  }
+  std::vector<Parameter> parameters() const override {
+    if (packs)
+      return signature("source", "target",
+                       {{"outer", "inner", "first_piece", "pieces"}, kOrder});
+    return signature("source", "target", {{"outer", "inner"}, kOrder});
+  }
+
+private:
+  StringRef pieces() const { return packs ? "pieces" : "devices"; }
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments[pieces()], arguments["outer"], Chunk::count(arguments),
+            arguments["chunk"] * arguments["inner"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer(pieces()) * integer("outer") * Chunk::itemCount(integer) *
+           integer("inner");
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    Expr piece = coordinates[0], outer = coordinates[1];
+    Expr inner = arguments["inner"];
+    Chunk chunk(arguments, packs ? piece + arguments["first_piece"] : piece,
+                coordinates[2]);
+    Expr natural = outer * arguments["size"] + chunk.global;
+    Expr packed =
+        (piece * arguments["outer"] + outer) * arguments["local"] + chunk.local;
+    auto at = [&](StringRef buffer, Expr item) {
+      return (arguments.buffer(buffer, emit.getI8Type()) + item * inner * unit)
+          .address;
+    };
+    span.below((packs ? chunk.length : chunk.real) * inner)
+        .copy(at("target", packs ? packed : natural),
+              at("source", packs ? natural : packed), unit, chunk.real * inner);
+  }
+
+  bool packs;
+  unsigned unit;
+};
+
+class Combine final : public ParallelKernel {
+public:
+  Combine(Type type, bool sums)
+      : ParallelKernel(llvm::divideCeil(type.getIntOrFloatBitWidth(), 8)),
+        type(type), sums(sums) {}
+  std::string name() const override {
+    return llvm::formatv("combine_{0}_{1}", sums ? "sum" : "max", type);
+  }
+  std::vector<Parameter> parameters() const override {
+    return signature("source", "target", {{"count", "blocks"}});
+  }
+  int64_t blockCount(const Target &, IntegerLookup integer) const override {
+    return integer("blocks");
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["count"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("count");
+  }
+  std::optional<Expr> chosenBlocks(const Arguments &arguments) const override {
+    return arguments["blocks"];
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments, ArrayRef<Expr>,
+               const Span &span) const override {
+    // A bool takes a byte, and either reduction of bools is "or".
+    bool isBool = type.isInteger(1);
+    Type stored = isBool ? emit.getI8Type() : type;
+    Type wide = type.isFloat() ? emit.getF32Type() : stored;
+    Pointer source = arguments.buffer("source", stored);
+    Pointer target = arguments.buffer("target", stored);
+    span.forEachVector([&](Expr item, int64_t lanes) {
+      Expr left = target.load(item, lanes).to(wide);
+      Expr right = source.load(item, lanes).to(wide);
+      Expr result = sums && !isBool ? left + right : max(left, right);
+      target.store(item, result.to(stored));
+    });
+  }
+
+  Type type;
+  bool sums;
+};
+
+std::unique_ptr<Kernel> getReorder(bool packs, DictionaryAttr descriptor,
+                                   ErrorEmitter emitError) {
+  auto attribute = descriptor.getAs<IntegerAttr>("unit");
+  uint64_t unit = attribute ? attribute.getValue().getLimitedValue() : 0;
+  if (!llvm::isPowerOf2_64(unit) || unit > 16) {
+    emitError() << "kernel " << descriptor
+                << " needs a 'unit' of 1, 2, 4, 8 or 16 bytes";
+    return nullptr;
+  }
+  return std::make_unique<Reorder>(packs, unit);
+}
+
+} // namespace
+
+std::unique_ptr<Kernel> getTags(DictionaryAttr, ErrorEmitter) {
+  return std::make_unique<Tags>();
+}
+
+std::unique_ptr<Kernel> getBounds(DictionaryAttr, ErrorEmitter) {
+  return std::make_unique<Bounds>();
+}
+
+std::unique_ptr<Kernel> getPack(DictionaryAttr descriptor,
+                                ErrorEmitter emitError) {
+  return getReorder(/*packs=*/true, descriptor, emitError);
+}
+
+std::unique_ptr<Kernel> getUnpack(DictionaryAttr descriptor,
+                                  ErrorEmitter emitError) {
+  return getReorder(/*packs=*/false, descriptor, emitError);
+}
+
+std::unique_ptr<Kernel> getCombine(DictionaryAttr descriptor,
+                                   ErrorEmitter emitError) {
+  auto isElement = [](Type type) {
+    return isa<Float32Type, Float16Type, BFloat16Type>(type) ||
+           llvm::any_of(std::array{1, 8, 32, 64}, [&](unsigned width) {
+             return type.isSignlessInteger(width);
+           });
+  };
+  auto type = descriptor.getAs<TypeAttr>("type");
+  if (!type || !isElement(type.getValue())) {
+    emitError() << "kernel " << descriptor
+                << " needs a 'type' of f32, f16, bf16, i1, i8, i32 or i64";
+    return nullptr;
+  }
+  auto reduction = descriptor.getAs<StringAttr>("reduction");
+  if (!reduction || (reduction != "sum" && reduction != "max")) {
+    emitError() << "kernel " << descriptor
+                << R"( needs a 'reduction' of "sum" or "max")";
+    return nullptr;
+  }
+  return std::make_unique<Combine>(type.getValue(), reduction == "sum");
+}
+
+} // namespace meshattn::kernels

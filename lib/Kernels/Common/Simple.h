@@ -1,0 +1,26 @@
+//===- Simple.h - Kernels that place, describe and fold tensors -----------===//
+//
+// docs/kernel-abi.md says what each computes. Each is written once, as a
+// ParallelKernel, for every target.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_SIMPLE_H
+#define MESHATTN_LIB_KERNELS_COMMON_SIMPLE_H
+
+#include "meshattn/Kernels/Kernel.h"
+
+namespace meshattn::kernels {
+
+using ErrorEmitter = llvm::function_ref<mlir::InFlightDiagnostic()>;
+
+// Each returns null, after a diagnostic, if the descriptor is wrong.
+std::unique_ptr<Kernel> getTags(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getBounds(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getPack(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getUnpack(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getCombine(mlir::DictionaryAttr, ErrorEmitter);
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_SIMPLE_H

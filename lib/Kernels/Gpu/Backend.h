@@ -1,0 +1,43 @@
+//===- Backend.h - Entry points and PTX for GPUs --------------------------===//
+//
+// PTX is made in process by LLVM's NVPTX back end. Nothing calls libdevice, so
+// no CUDA toolkit is needed, and the driver assembles the text for whichever
+// GPU it finds.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_BACKEND_H
+#define MESHATTN_LIB_KERNELS_GPU_BACKEND_H
+
+#include "Kernels/Common/Emit.h"
+#include "meshattn/Kernels/Kernel.h"
+
+namespace meshattn::kernels::gpu {
+
+constexpr int64_t kWarpSize = 32;
+
+struct Entry {
+  /// Buffers are addresses in global memory.
+  Arguments arguments;
+  /// The block, how many there are, and the thread in it. All are i32.
+  Expr block, blocks, thread;
+  /// The bytes of shared memory, aligned to 128, if the kernel asks for any.
+  Pointer scratch;
+};
+
+/// Returns a module with the entry point of `kernel`, whose body is what `body`
+/// emits. `math.exp2` and `math.log` become the hardware's approximations.
+mlir::OwningOpRef<mlir::ModuleOp>
+buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
+            Resources resources,
+            llvm::function_ref<void(Emitter &, const Entry &)> body);
+
+/// The memory from `pointer` on as a memref, which nvgpu's ops take.
+mlir::Value asMemRef(Pointer pointer);
+
+/// Lowers the one `gpu.module` in `code`, in place, and returns its PTX.
+mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code);
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_KERNELS_GPU_BACKEND_H

@@ -1,0 +1,84 @@
+#include "meshattn/Kernels/Kernel.h"
+
+#include "Kernels/Common/Forward.h"
+#include "Kernels/Common/Simple.h"
+#include "Kernels/Cpu/Backend.h"
+#include "Kernels/Gpu/Backend.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+namespace {
+
+struct Kind {
+  llvm::StringLiteral name;
+  std::unique_ptr<Kernel> (*get)(DictionaryAttr, ErrorEmitter);
+};
+
+constexpr Kind kKinds[] = {
+    {"tags", getTags},       {"bounds", getBounds},
+    {"pack", getPack},       {"unpack", getUnpack},
+    {"combine", getCombine}, {"forward", getForwardKernel},
+};
+
+template <typename... Dialects>
+struct DialectList {
+  static void insert(DialectRegistry &registry) {
+    registry.insert<Dialects...>();
+  }
+  static void load(MLIRContext *context) {
+    context->loadDialect<Dialects...>();
+  }
+};
+
+using KernelDialects =
+    DialectList<arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
+                mlir::gpu::GPUDialect, LLVM::LLVMDialect, math::MathDialect,
+                nvgpu::NVGPUDialect, NVVM::NVVMDialect, scf::SCFDialect,
+                ub::UBDialect, vector::VectorDialect>;
+
+} // namespace
+
+std::unique_ptr<Kernel> Kernel::get(DictionaryAttr descriptor,
+                                    ErrorEmitter emitError) {
+  auto name = descriptor.getAs<StringAttr>("kind");
+  for (const Kind &kind : kKinds)
+    if (name && name == kind.name)
+      return kind.get(descriptor, emitError);
+  InFlightDiagnostic error = emitError();
+  error << "kernel " << descriptor << " needs a 'kind' among ";
+  llvm::interleaveComma(kKinds, error,
+                        [&](const Kind &kind) { error << kind.name; });
+  return nullptr;
+}
+
+void registerKernelDialects(DialectRegistry &registry) {
+  KernelDialects::insert(registry);
+  registerBuiltinDialectTranslation(registry);
+  registerGPUDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+  registerNVVMDialectTranslation(registry);
+}
+
+void loadKernelDialects(MLIRContext *context) { KernelDialects::load(context); }
+
+FailureOr<std::string> compileImage(ModuleOp code, const Target &target) {
+  return target.isGpu() ? gpu::compileImage(code)
+                        : cpu::compileImage(code, target);
+}
+
+} // namespace meshattn::kernels
