@@ -28,8 +28,6 @@
 extern "C" {
 #endif
 
-// NOLINTBEGIN(modernize-use-using, performance-enum-size)
-
 //===----------------------------------------------------------------------===//
 // Statuses
 //===----------------------------------------------------------------------===//
@@ -369,8 +367,6 @@ MESHATTN_API MeshAttnStatus *meshattnProgramGetSeconds(MeshAttnProgram *program,
 MESHATTN_API MeshAttnStatus *meshattnProgramGetTrace(MeshAttnProgram *program,
                                                      const char **json);
 MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);
-
-// NOLINTEND(modernize-use-using, performance-enum-size)
 
 #ifdef __cplusplus
 }

@@ -215,7 +215,9 @@ private:
       size_t depth = 1;
       uint8_t level = 0;
       if (expression->op() == format::Operator::LoopIndex) {
-        verifyIndex(left, kMaxLoopDepth, "loop depth");
+        verify(left >= 0, "an expression has loop depth ", left);
+        checkLimit(static_cast<uint64_t>(left) + 1, kMaxLoopDepth,
+                   "nested loops");
         level = left + 1;
       } else if (expression->op() >= format::Operator::Add) {
         verifyIndex(left, levels.size(), "earlier expression");
@@ -384,10 +386,15 @@ std::vector<uint8_t> Artifact::readFile(const char *path) {
     bytes.resize(had + got);
   };
   readMore(sizeof(format::Header));
-  uint64_t payloadBytes = readHeader(bytes).payloadBytes;
-  checkHostMemory(static_cast<double>(payloadBytes));
-  // One byte more shows whether the file goes on.
-  readMore(payloadBytes + 1);
+  // The length may be damaged, so the room grows with what is really there. One
+  // byte more shows whether the file goes on.
+  size_t wanted = sizeof(format::Header) + readHeader(bytes).payloadBytes + 1;
+  while (bytes.size() < wanted && !std::feof(file.get())) {
+    constexpr size_t kFirstRead = 1 << 20;
+    size_t count = std::min(wanted - bytes.size(), kFirstRead + bytes.size());
+    checkHostMemory(static_cast<double>(bytes.size() + count));
+    readMore(count);
+  }
   return bytes;
 }
 

@@ -1,6 +1,7 @@
 #include "core/Schedule.h"
 
 #include "core/Error.h"
+#include "cpu/Host.h"
 
 #include <algorithm>
 #include <numeric>
@@ -105,6 +106,10 @@ public:
       int64_t count = evaluate(loop->count());
       check(count >= 0, "repeats ", count, " times");
       spend(count);
+      constexpr double kBytesPerStep = 256;
+      checkHostMemory(
+          kBytesPerStep *
+          static_cast<double>(count * Commands(loop->body()).size()));
       for (int64_t index = 0; index < count; ++index) {
         evaluate.setLoopIndex(depth, index);
         unroll(Commands(loop->body()), depth + 1);

@@ -51,7 +51,6 @@ public:
     std::array<char, 4096> log{};
     std::array options = {CU_JIT_ERROR_LOG_BUFFER,
                           CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes sizes so.
     std::array<void *, 2> values = {log.data(),
                                     reinterpret_cast<void *>(log.size() - 1)};
     Scope cu(device);
@@ -264,7 +263,6 @@ Memory CudaDevice::allocate(size_t bytes) {
   CUdeviceptr address = 0;
   driver.check(Scope(*this)->cuMemAlloc_v2(&address, bytes),
                "allocate GPU memory");
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return {reinterpret_cast<std::byte *>(address), [this](std::byte *memory) {
             Scope(*this)->cuMemFree_v2(toAddress(memory));
           }};

@@ -107,7 +107,6 @@
   X(cuEventElapsedTime, (float *milliseconds, CUevent start, CUevent end))
 // clang-format on
 
-// NOLINTBEGIN(readability-identifier-naming, performance-enum-size)
 struct CUctx_st;
 struct CUmod_st;
 struct CUfunc_st;
@@ -135,7 +134,6 @@ enum CUfunction_attribute : unsigned {
 enum CUjit_option : unsigned { MESHATTN_CUDA_JIT_OPTIONS(MESHATTN_ENUMERATOR) };
 enum CUflags : unsigned { MESHATTN_CUDA_FLAGS(MESHATTN_ENUMERATOR) };
 #undef MESHATTN_ENUMERATOR
-// NOLINTEND(readability-identifier-naming, performance-enum-size)
 
 /// The driver's entry points.
 struct DriverApi {

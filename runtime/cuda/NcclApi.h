@@ -73,7 +73,6 @@
      ncclComm_t comm, CUstream stream))
 // clang-format on
 
-// NOLINTBEGIN(readability-identifier-naming, performance-enum-size)
 struct ncclComm;
 
 namespace meshattn::cuda {
@@ -92,7 +91,6 @@ enum ncclDataType_t : unsigned {
 };
 enum ncclRedOp_t : unsigned { MESHATTN_NCCL_REDUCTIONS(MESHATTN_ENUMERATOR) };
 #undef MESHATTN_ENUMERATOR
-// NOLINTEND(readability-identifier-naming, performance-enum-size)
 
 /// NCCL's entry points.
 struct NcclApi {

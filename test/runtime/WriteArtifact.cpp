@@ -1,0 +1,43 @@
+// write-test-artifact TARGET TYPE ROWS COLUMNS prints an artifact that copies
+// its argument to two results, on two ranks that split the rows in zigzag
+// order.
+
+#include "Harness.h"
+
+#include <iostream>
+
+using namespace meshattn::test;
+
+int main(int argc, char **argv) try {
+  const std::map<std::string, std::pair<ElementType, int64_t>> types = {
+      {"f32", {ElementType::F32, 4}},   {"f16", {ElementType::F16, 2}},
+      {"bf16", {ElementType::BF16, 2}}, {"i32", {ElementType::I32, 4}},
+      {"bool", {ElementType::Bool, 1}}, {"i8", {ElementType::I8, 1}},
+      {"i64", {ElementType::I64, 8}}};
+  std::vector<std::string> words(argv, argv + argc);
+  auto [type, elementBytes] = types.at(words.at(2));
+  std::vector<Axes> shape = {{std::stoll(words.at(3)), {{1, 2}}, Order::Zigzag},
+                             {std::stoll(words.at(4))}};
+
+  Builder b(2, words.at(1) == "cpu" ? Target::Cpu : Target::Sm80);
+  b.program.flops = 1e6;
+  b.program.plan = "two copies";
+  auto resize = [&](Buffer floats) {
+    Value bytes =
+        b.apply(Operator::Mul, b.apply(Operator::Div, Value{floats.bytes()}, 4),
+                elementBytes);
+    return Buffer(floats.space(), floats.index(), floats.offset(), bytes.index);
+  };
+  Buffer source = resize(b.argument(shape));
+  b.copy(source, resize(b.result(shape)));
+  b.collective(CollectiveKind::Permute, {{1, 2}}, source,
+               resize(b.result(shape)));
+  b.program.arguments[0]->type = b.program.results[0]->type =
+      b.program.results[1]->type = type;
+  b.program.commands[1]->action.AsCollective()->type = type;
+  for (uint8_t byte : b.bytes())
+    std::cout.put(static_cast<char>(byte));
+} catch (const std::exception &error) {
+  std::cerr << error.what() << "\n";
+  return 1;
+}

@@ -1,0 +1,93 @@
+"""The runtime's declarations of CUDA and NCCL agree with NVIDIA's, and its own C interface is C."""
+
+import os
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", ROOT / "build"))
+NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
+
+COMPARISON = r"""
+#include "cuda/NcclApi.h"
+#include <type_traits>
+
+namespace ours = meshattn::cuda;
+// Taken before cuda.h redefines names as macros.
+namespace declared {
+using namespace ours;
+#define CUDA(name, parameters) using name##Type = CUresult parameters;
+#define NCCL(result, name, parameters) using name##Type = result parameters;
+MESHATTN_CUDA_FUNCTIONS(CUDA)
+MESHATTN_NCCL_FUNCTIONS(NCCL)
+MESHATTN_NCCL_OPTIONAL_FUNCTIONS(NCCL)
+}
+
+#include <cuda.h>
+#include <nccl.h>
+
+template <typename T> struct Theirs { using Type = T; };
+template <typename T> struct Theirs<T *> { using Type = typename Theirs<T>::Type *; };
+template <typename R, typename... A> struct Theirs<R(A...)> {
+  using Type = typename Theirs<R>::Type(typename Theirs<A>::Type...);
+};
+#define NAME(name) template <> struct Theirs<ours::name> { using Type = ::name; };
+#define LAYOUT(name) NAME(name) \
+  static_assert(sizeof(ours::name) == sizeof(::name) && alignof(ours::name) == alignof(::name));
+LAYOUT(CUresult) LAYOUT(CUdevice_attribute) LAYOUT(CUfunction_attribute) LAYOUT(CUjit_option)
+LAYOUT(ncclResult_t) LAYOUT(ncclDataType_t) LAYOUT(ncclRedOp_t) LAYOUT(ncclUniqueId)
+NAME(ncclConfig_t)
+
+#define VALUE(name, value) static_assert(static_cast<int>(::name) == (value), #name);
+MESHATTN_CUDA_RESULTS(VALUE) MESHATTN_CUDA_DEVICE_ATTRIBUTES(VALUE)
+MESHATTN_CUDA_FUNCTION_ATTRIBUTES(VALUE) MESHATTN_CUDA_JIT_OPTIONS(VALUE)
+MESHATTN_CUDA_FLAGS(VALUE) MESHATTN_NCCL_RESULTS(VALUE) MESHATTN_NCCL_DATA_TYPES(VALUE)
+MESHATTN_NCCL_REDUCTIONS(VALUE)
+
+#define SAME(Ours, name) static_assert(std::is_same_v<Theirs<Ours>::Type, decltype(::name)>);
+#define SAME_CUDA(name, parameters) SAME(declared::name##Type, name)
+#define SAME_NCCL(result, name, parameters) SAME(declared::name##Type, name)
+MESHATTN_CUDA_FUNCTIONS(SAME_CUDA)
+MESHATTN_NCCL_FUNCTIONS(SAME_NCCL)
+MESHATTN_NCCL_OPTIONAL_FUNCTIONS(SAME_NCCL)
+
+// cuda.h maps a plain name to its current symbol. Only the clock is bound by an older one, which
+// drivers before CUDA 12.8 also have.
+constexpr bool equal(const char *a, const char *b) { return __builtin_strcmp(a, b) == 0; }
+#define QUOTE(name) #name
+#define CURRENT(name, parameters) \
+  static_assert(equal(#name, QUOTE(name)) || equal(#name, "cuEventElapsedTime"), #name);
+MESHATTN_CUDA_FUNCTIONS(CURRENT)
+"""
+
+
+def check_syntax(source, *flags):
+    command = ["clang-22", "-fsyntax-only", *flags, "-"]
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_types_constants_and_symbols_are_nvidias():
+    headers = [ROOT / "runtime", NVIDIA / "cu13/include", NVIDIA / "nccl/include"]
+    check_syntax(COMPARISON, "-xc++", "-std=c++20", *(f"-I{path}" for path in headers))
+
+
+def test_the_header_is_c99():
+    flags = ["-xc", "-std=c99", "-pedantic-errors", f"-I{ROOT / 'include'}"]
+    check_syntax('#include "meshattn-c/Runtime.h"\n', *flags)
+
+
+def test_the_library_is_small_and_exports_only_its_header(tmp_path):
+    library = BUILD / "lib/libmeshattn_runtime.so"
+    header = (ROOT / "include/meshattn-c/Runtime.h").read_text()
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library], text=True)
+    assert set(symbols.split()) == set(re.findall(r"\b(meshattn\w+)\(", header))
+
+    needed = subprocess.check_output(["readelf", "-d", library], text=True)
+    for name in re.findall(r"Shared library: \[(.*)\]", needed):
+        assert re.match(r"(libstdc\+\+|libm|libgcc_s|libc)\.so|ld-linux", name)
+
+    subprocess.run(["strip", "-o", tmp_path / "stripped", library], check=True)
+    assert (tmp_path / "stripped").stat().st_size < 2_000_000
