@@ -11,7 +11,15 @@
 #include "Kernels/Common/Emit.h"
 #include "meshattn/Kernels/Kernel.h"
 
+namespace llvm {
+class Target;
+class Triple;
+} // namespace llvm
+
 namespace meshattn::kernels::cpu {
+
+/// LLVM's code generator for `triple`, or null if kernels cannot run there.
+const llvm::Target *findBackend(const llvm::Triple &triple);
 
 struct Entry {
   Arguments arguments;
@@ -31,7 +39,7 @@ buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
 /// scf, ub and vector dialects loaded, and the translations to LLVM IR of the
 /// builtin and llvm dialects.
 [[gnu::weak]] mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code,
-                                          const Target &target);
+                                                        const Target &target);
 
 } // namespace meshattn::kernels::cpu
 

@@ -7,17 +7,16 @@
 
 namespace meshattn::kernels::cpu {
 
-[[gnu::weak]] Resources forwardResources(const ForwardConfig &config,
-                                         const Target &target);
+Resources forwardResources(const ForwardConfig &config, const Target &target);
 
-[[gnu::weak]] int64_t forwardBlockCount(const ForwardConfig &config,
-                                        const Target &target,
-                                        IntegerLookup integer);
+int64_t forwardBlockCount(const ForwardConfig &config, const Target &target,
+                          IntegerLookup integer);
 
 /// `kernel` gives the entry point's name and parameters.
-[[gnu::weak]] mlir::OwningOpRef<mlir::ModuleOp>
-generateForward(mlir::MLIRContext *context, const Kernel &kernel,
-                const ForwardConfig &config, const Target &target);
+mlir::OwningOpRef<mlir::ModuleOp> generateForward(mlir::MLIRContext *context,
+                                                  const Kernel &kernel,
+                                                  const ForwardConfig &config,
+                                                  const Target &target);
 
 } // namespace meshattn::kernels::cpu
 

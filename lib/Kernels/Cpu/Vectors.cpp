@@ -1,0 +1,124 @@
+#include "Kernels/Cpu/Vectors.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace meshattn::kernels::cpu {
+
+namespace {
+constexpr int64_t kMantissaBits = 23;
+constexpr int64_t kExponentBias = 127;
+constexpr int64_t kInfinityBits = 0x7f800000;
+/// How much shorter an f16's mantissa is, and its bias less, as f32 bits.
+constexpr int64_t kF16Shift = 13;
+constexpr int64_t kF16Rebias = (kExponentBias - 15) << kMantissaBits;
+} // namespace
+
+bool hasFeature(const Target &target, StringRef feature) {
+  return llvm::is_contained(target.features, feature);
+}
+
+RegisterBlock::RegisterBlock(const Target &target) {
+  bool isAvx512 = hasFeature(target, "avx512f");
+  int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
+  lanes = isAvx512 ? 16 : narrower;
+  vectors = isAvx512 || hasFeature(target, "neon") ? 4 : 2;
+}
+
+static Expr bitsOf(Expr x) { return x.bitcast(x.emitter().getI32Type()); }
+static Expr floatOf(Expr x) { return x.bitcast(x.emitter().getF32Type()); }
+
+/// Coefficients run from the highest power down.
+static Expr polynomial(Expr x, ArrayRef<double> coefficients) {
+  Expr sum = x.emitter().constant(x.type(), coefficients.front());
+  for (double coefficient : coefficients.drop_front())
+    sum = fma(sum, x, coefficient);
+  return sum;
+}
+
+Expr VectorLayout::exp2(Expr x, double factor) const {
+  // The minimax fit of 2^r on [-1/2, 1/2] that is 1 at 0, within 1e-7.
+  static constexpr double kPower[] = {
+      0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1};
+  // Adding this rounds to an integer, and leaves it, biased, in the low bits.
+  constexpr double kRound = (3 << (kMantissaBits - 1)) + kExponentBias;
+  // Lesser powers become 0, so that neither they nor their products with V are
+  // subnormal, which is slow.
+  constexpr double kLeast = -100;
+  Expr rounded = fma(x, factor, kRound);
+  Expr rest = fma(x, factor, kRound - rounded);
+  Expr power =
+      polynomial(rest, kPower) * floatOf(bitsOf(rounded) << kMantissaBits);
+  return select(x < kLeast / factor, 0, power);
+}
+
+Expr VectorLayout::log(Expr x) const {
+  // With x = 2^e m and m within a factor of sqrt(2) of 1,
+  // log(m) = 2 atanh((m - 1) / (m + 1)), whose series converges fast.
+  static constexpr double kSeries[] = {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2};
+  constexpr auto kOffset =
+      std::bit_cast<int32_t>(1.0F) -
+      std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  Expr e = ((bitsOf(x) + kOffset) >> kMantissaBits) - kExponentBias;
+  Expr m = floatOf(bitsOf(x) - (e << kMantissaBits));
+  Expr z = (m - 1) / (m + 1);
+  Expr result = fma(e.to(x.elementType()), std::numbers::ln2,
+                    z * polynomial(z * z, kSeries));
+  return select(x > 0, result, x);
+}
+
+Exprs transpose(Exprs vectors) {
+  // Each round swaps one bit of the vector's index with that of the lane's.
+  auto count = static_cast<int64_t>(vectors.size());
+  for (int64_t bit = 1; bit < count; bit *= 2) {
+    Exprs before = vectors;
+    for (int64_t i = 0; i < count; ++i) {
+      SmallVector<int64_t> sources;
+      for (int64_t lane = 0; lane < count; ++lane)
+        sources.push_back((lane & bit ? count : 0) + (lane & ~bit) + (i & bit));
+      vectors[i] = before[i].emitter().make<vector::ShuffleOp>(
+          before[i & ~bit].value(), before[i | bit].value(), sources);
+    }
+  }
+  return vectors;
+}
+
+Expr widenByBits(Expr value) {
+  Emitter &emit = value.emitter();
+  Expr bits = value.bitcast(emit.getI16Type()).zeroExtend(emit.getI32Type());
+  if (value.elementType().isBF16())
+    return floatOf(bits << 16);
+  Expr size = bits & 0x7fff;
+  Expr normal = select(size >= 0x7c00, (size << kF16Shift) | kInfinityBits,
+                       (size << kF16Shift) + kF16Rebias);
+  Expr subnormal = bitsOf(size.to(emit.getF32Type()) * 0x1p-24);
+  return floatOf(select(size < 0x400, subnormal, normal) |
+                 ((bits & 0x8000) << 16));
+}
+
+static Expr shiftToNearestEven(Expr bits, int64_t by) {
+  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
+}
+
+Expr narrowByBits(Expr value, Type element) {
+  Expr size = bitsOf(value) & 0x7fffffff;
+  Expr narrow;
+  if (element.isBF16()) {
+    narrow = shiftToNearestEven(size, 16);
+  } else {
+    // The floats just above 1/2 are as far apart as the subnormal f16s.
+    Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
+    narrow =
+        select(floatOf(size) < 0x1p-14, subnormal,
+               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
+  }
+  // All ones is a NaN in both types.
+  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
+           ((bitsOf(value) >> 16) & 0x8000);
+  return narrow.to(value.emitter().getI16Type()).bitcast(element);
+}
+
+} // namespace meshattn::kernels::cpu
