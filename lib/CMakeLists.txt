@@ -7,7 +7,8 @@ target_include_directories(MeshAttnCompiler
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(MeshAttnCompiler SYSTEM
   PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
-target_link_libraries(MeshAttnCompiler PUBLIC MeshAttnMlir)
+target_link_libraries(MeshAttnCompiler PUBLIC MeshAttnMlir
+                      PRIVATE MeshAttnFormat)
 target_link_options(MeshAttnCompiler PRIVATE -Wl,-z,defs)
 # The compiler's own speed comes from LLVM's libraries, and -O1 builds faster.
 target_compile_options(MeshAttnCompiler PRIVATE -fno-exceptions
@@ -18,4 +19,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
                          "SHELL:-Xclang -fno-pch-timestamp")
 endif()
 
+add_subdirectory(Artifact)
+add_subdirectory(Compiler)
+add_subdirectory(Conversion)
+add_subdirectory(Dialect)
 add_subdirectory(Kernels)
+add_subdirectory(Planner)

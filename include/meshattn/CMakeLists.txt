@@ -1,0 +1,6 @@
+add_subdirectory(Conversion)
+add_subdirectory(Dialect/Attn/IR)
+add_subdirectory(Dialect/Exec/IR)
+add_subdirectory(Dialect/Exec/Transforms)
+add_subdirectory(Dialect/Spmd/IR)
+add_subdirectory(Dialect/Spmd/Transforms)

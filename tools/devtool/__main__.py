@@ -14,6 +14,7 @@ COMMANDS = {
     "test": ("devtool.suites", "test"),
     "lint": ("devtool.lint", "lint"),
     "demo": ("devtool.demo", "demo"),
+    "docs": ("devtool.reference", "demo"),
     "bench": ("bench.main", "torch"),
     "gpu-kit": ("gpu_kit.assemble", "demo"),
 }

@@ -1,0 +1,43 @@
+//===- Compile.h - From a program to an artifact --------------------------===//
+
+#ifndef MESHATTN_COMPILER_COMPILE_H
+#define MESHATTN_COMPILER_COMPILE_H
+
+#include "meshattn/Kernels/Target.h"
+#include "meshattn/Planner/Plan.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace meshattn {
+
+/// How far to go, and so what `Compiled::output` holds.
+enum class Stage : uint8_t {
+  /// Nothing. No kernel is generated.
+  Plan,
+  /// The per-device program, as text.
+  Partitioned,
+  /// The kernels' vector, or gpu and nvgpu, IR as text.
+  Kernels,
+  /// Each kernel's PTX, one module after another.
+  Ptx,
+  /// The bytes of an artifact.
+  Artifact,
+};
+
+struct CompileOptions {
+  kernels::Target target;
+  Stage stage = Stage::Artifact;
+};
+
+struct Compiled {
+  Plan plan;
+  std::string output;
+};
+
+/// Compiles `@main`. The module is left as it was. Its context needs
+/// `registerDialects`, and receives the diagnostics.
+mlir::FailureOr<Compiled> compile(mlir::ModuleOp module,
+                                  const CompileOptions &options);
+
+} // namespace meshattn
+
+#endif // MESHATTN_COMPILER_COMPILE_H

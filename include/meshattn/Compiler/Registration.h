@@ -1,0 +1,29 @@
+//===- Registration.h - Our dialects, passes and pipelines ----------------===//
+
+#ifndef MESHATTN_COMPILER_REGISTRATION_H
+#define MESHATTN_COMPILER_REGISTRATION_H
+
+#include "mlir/IR/DialectRegistry.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace meshattn {
+
+/// Adds every dialect and extension that the compiler uses.
+void registerDialects(mlir::DialectRegistry &registry);
+
+/// Names our passes and pipelines in MLIR's process-wide registry, for tools
+/// that parse pipelines from text. Compiling does not need it.
+void registerPasses();
+
+/// Gives every value of a global program a sharding.
+void buildShardingPipeline(mlir::OpPassManager &passes);
+
+/// Turns a global program whose shardings are known into a per-device one.
+void buildPartitionPipeline(mlir::OpPassManager &passes);
+
+/// Turns a per-device program into commands on planned buffers.
+void buildLoweringPipeline(mlir::OpPassManager &passes);
+
+} // namespace meshattn
+
+#endif // MESHATTN_COMPILER_REGISTRATION_H

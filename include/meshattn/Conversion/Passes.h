@@ -1,0 +1,17 @@
+//===- Passes.h - Conversions between dialects ----------------------------===//
+
+#ifndef MESHATTN_CONVERSION_PASSES_H
+#define MESHATTN_CONVERSION_PASSES_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace meshattn {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "meshattn/Conversion/Passes.h.inc"
+
+} // namespace meshattn
+
+#endif // MESHATTN_CONVERSION_PASSES_H

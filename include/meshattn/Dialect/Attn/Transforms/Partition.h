@@ -1,0 +1,27 @@
+//===- Partition.h - Attention on a mesh ----------------------------------===//
+
+#ifndef MESHATTN_DIALECT_ATTN_TRANSFORMS_PARTITION_H
+#define MESHATTN_DIALECT_ATTN_TRANSFORMS_PARTITION_H
+
+#include "mlir/IR/DialectRegistry.h"
+
+#include <cstdint>
+
+namespace meshattn::attn {
+
+/// The factors of `attn.attention`'s sharding rule.
+enum AttentionFactor : uint8_t {
+  kBatch,
+  kQueries,
+  kKeys,
+  kHeads,
+  kHeadSize,
+  kValueSize
+};
+
+/// Gives `attn.attention` its sharding rule and its per-device form.
+void registerShardingModels(mlir::DialectRegistry &registry);
+
+} // namespace meshattn::attn
+
+#endif // MESHATTN_DIALECT_ATTN_TRANSFORMS_PARTITION_H

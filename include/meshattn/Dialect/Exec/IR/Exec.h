@@ -1,0 +1,28 @@
+//===- Exec.h - The exec dialect ------------------------------------------===//
+
+#ifndef MESHATTN_DIALECT_EXEC_IR_EXEC_H
+#define MESHATTN_DIALECT_EXEC_IR_EXEC_H
+
+#include "meshattn/Dialect/Spmd/IR/Sharding.h"
+#include "meshattn/Kernels/Kernel.h"
+#include "mlir/Interfaces/DestinationStyleOpInterface.h"
+
+#include "meshattn/Dialect/Exec/IR/ExecDialect.h.inc"
+#include "meshattn/Dialect/Exec/IR/ExecEnums.h.inc"
+#define GET_OP_CLASSES
+#include "meshattn/Dialect/Exec/IR/ExecOps.h.inc"
+
+namespace meshattn::exec {
+
+/// The bytes of one element. A boolean takes one.
+int64_t elementBytes(mlir::Type shaped);
+
+/// The bytes of a dense buffer of a shaped type.
+int64_t bufferBytes(mlir::Type shaped);
+
+/// The extent of the workspace that the ops under `root` use.
+int64_t workspaceBytes(mlir::Operation *root);
+
+} // namespace meshattn::exec
+
+#endif // MESHATTN_DIALECT_EXEC_IR_EXEC_H

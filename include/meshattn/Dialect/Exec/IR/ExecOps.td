@@ -1,0 +1,152 @@
+//===- ExecOps.td - What a device executes --------------------------------===//
+
+#ifndef MESHATTN_DIALECT_EXEC_IR_EXECOPS_TD
+#define MESHATTN_DIALECT_EXEC_IR_EXECOPS_TD
+
+include "meshattn/Dialect/Exec/IR/ExecEnums.td"
+include "meshattn/Dialect/Spmd/IR/SpmdAttrs.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Exec_Dialect : Dialect {
+  let name = "exec";
+  let cppNamespace = "::meshattn::exec";
+  let summary = "Kernel launches and collectives on flat buffers";
+  let description = [{
+    The last form of a per-device program, and one to one with an artifact's
+    commands. Its ops write into destinations, and take tensors before
+    bufferization and memrefs after it.
+  }];
+  let dependentDialects = ["::meshattn::spmd::SpmdDialect"];
+}
+
+class Exec_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Exec_Dialect, mnemonic, traits>;
+
+class Exec_CommandOp<string mnemonic, list<Trait> traits = []>
+    : Exec_Op<mnemonic, traits # [
+        DestinationStyleOpInterface,
+        DeclareOpInterfaceMethods<MemoryEffectsOpInterface>,
+        DeclareOpInterfaceMethods<SymbolUserOpInterface>]>;
+
+def Exec_Buffer
+    : AnyTypeOf<[AnyStaticShapeTensor, AnyStaticShapeMemRef], "",
+                "::mlir::ShapedType">;
+
+def Exec_KernelOp : Exec_Op<"kernel", [
+    Symbol, IsolatedFromAbove, NoTerminator, NoRegionArguments,
+    HasParent<"::mlir::ModuleOp">]> {
+  let summary = "Declares a kernel by its descriptor";
+  let description = [{
+    The region is empty until the kernel's code is generated, and then holds it
+    as a module.
+
+    ```mlir
+    exec.kernel @bounds {kind = "bounds"}
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, DictionaryAttr:$descriptor);
+  let regions = (region MaxSizedRegion<1>:$code);
+  let assemblyFormat =
+      "$sym_name $descriptor attr-dict-with-keyword (`code` $code^)?";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Null, after a diagnostic, if the descriptor names no kernel.
+    std::unique_ptr<::meshattn::kernels::Kernel> getKernel();
+  }];
+}
+
+def Exec_LaunchOp : Exec_CommandOp<"launch", [AttrSizedOperandSegments]> {
+  let summary = "Runs a kernel";
+  let description = [{
+    Each of the kernel's parameters is given once, by name. `scalars` are the
+    integers that depend on the device or on a loop, and `constants` the rest.
+    The label names the op that the launch came from.
+
+    ```mlir
+    %b = exec.launch "attn.tile_bounds" @bounds
+        ins(tags = %tags : tensor<1x3x64xi32>) outs(bounds = %empty : tensor<1x4x4xi32>)
+        scalars() constants {rows = 1, tokens = 64} -> tensor<1x4x4xi32>
+    ```
+  }];
+  let arguments = (ins StrAttr:$label, FlatSymbolRefAttr:$callee,
+                       Variadic<Exec_Buffer>:$inputs, StrArrayAttr:$input_names,
+                       Variadic<Exec_Buffer>:$outputs, StrArrayAttr:$output_names,
+                       Variadic<Index>:$scalars, StrArrayAttr:$scalar_names,
+                       DictionaryAttr:$constants);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let assemblyFormat = [{
+    $label $callee
+    `ins` `` custom<Named>($input_names, $inputs, type($inputs))
+    `outs` `` custom<Named>($output_names, $outputs, type($outputs))
+    `scalars` `` custom<Named>($scalar_names, $scalars, type($scalars))
+    `constants` $constants attr-dict (`->` type($results)^)?
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getOutputsMutable();
+    }
+    /// The value or constant given for a parameter; null if there is none.
+    ::mlir::OpFoldResult lookup(const ::meshattn::kernels::Parameter &parameter);
+  }];
+}
+
+def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
+  let summary = "A collective as NCCL and MPI know it";
+  let description = [{
+    Shapes do not matter here: a buffer is cut into equal pieces, one for each
+    member in order. A reduction names the kernel that combines two buffers, for
+    communicators that have no arithmetic of their own.
+
+    ```mlir
+    %all = exec.collective all_gather %tags into %twice over <@mesh, ["dp"]>
+        : tensor<1x3x64xi32>, tensor<2x3x64xi32> -> tensor<2x3x64xi32>
+    ```
+  }];
+  let arguments = (ins Exec_CollectiveKind:$kind, Exec_Buffer:$source,
+                       Exec_Buffer:$target, Spmd_GroupAttr:$group,
+                       OptionalAttr<Spmd_ReductionAttr>:$reduction,
+                       OptionalAttr<FlatSymbolRefAttr>:$combine,
+                       OptionalAttr<SI64Attr>:$shift);
+  let results = (outs Optional<AnyRankedTensor>:$result);
+  let assemblyFormat = [{
+    $kind $source `into` $target `over` $group attr-dict
+    `:` type($source) `,` type($target) (`->` type($result)^)?
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getTargetMutable();
+    }
+    /// What one member sends to the others.
+    int64_t getBytesSent();
+  }];
+}
+
+def Exec_WorkspaceOp : Exec_Op<"workspace", [Pure]> {
+  let summary = "A buffer at a byte offset in the device's workspace";
+  let description = [{
+    ```mlir
+    %w = exec.workspace at 4096 : memref<8x6xf32>
+    ```
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative]>:$offset);
+  let results = (outs AnyStaticShapeMemRef:$buffer);
+  let assemblyFormat = "`at` $offset attr-dict `:` type($buffer)";
+}
+
+def Exec_ResultOp : Exec_Op<"result", [Pure]> {
+  let summary = "The buffer that the caller gave for one of the results";
+  let description = [{
+    ```mlir
+    %o = exec.result 0 : memref<8x6xf32>
+    ```
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative]>:$number);
+  let results = (outs AnyStaticShapeMemRef:$buffer);
+  let assemblyFormat = "$number attr-dict `:` type($buffer)";
+}
+
+#endif // MESHATTN_DIALECT_EXEC_IR_EXECOPS_TD

@@ -1,0 +1,26 @@
+//===- Shardable.td - How an op is split over a mesh ----------------------===//
+
+#ifndef MESHATTN_DIALECT_SPMD_IR_SHARDABLE_TD
+#define MESHATTN_DIALECT_SPMD_IR_SHARDABLE_TD
+
+include "mlir/IR/OpBase.td"
+
+def Spmd_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
+  let cppNamespace = "::meshattn::spmd";
+  let description = [{
+    All that propagation and partitioning know about an op. An op without this
+    interface runs whole on every device.
+  }];
+  let methods = [
+    InterfaceMethod<"Says which factor each dimension belongs to.",
+      "::meshattn::spmd::ShardingRule", "getShardingRule">,
+    InterfaceMethod<[{
+        Builds one device's share of the op. Its results are sharded as the
+        rule and `site.factors` say.
+      }],
+      "::llvm::SmallVector<::mlir::Value>", "partition",
+      (ins "const ::meshattn::spmd::PartitionSite &":$site)>
+  ];
+}
+
+#endif // MESHATTN_DIALECT_SPMD_IR_SHARDABLE_TD

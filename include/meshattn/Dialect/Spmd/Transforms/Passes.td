@@ -1,0 +1,58 @@
+//===- Passes.td - From a global to a per-device program ------------------===//
+
+#ifndef MESHATTN_DIALECT_SPMD_TRANSFORMS_PASSES_TD
+#define MESHATTN_DIALECT_SPMD_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def InlinePass : Pass<"spmd-inline", "::mlir::ModuleOp"> {
+  let summary = "Inlines every call, keeping the callee's shardings";
+  let description = [{
+    A sharding on a callee's argument or result becomes a constraint. Private
+    functions and unused ops are then removed. Recursion is an error.
+
+    ```mlir
+    %y = call @f(%x) : (tensor<8xf32>) -> tensor<8xf32>
+    // becomes, where @f returns its argument and annotates it,
+    %y = spmd.constraint %x <@mesh, [ {"dp"} ]> : tensor<8xf32>
+    ```
+  }];
+  let dependentDialects = ["::meshattn::spmd::SpmdDialect"];
+}
+
+def PropagatePass : Pass<"spmd-propagate", "::mlir::ModuleOp"> {
+  let summary = "Gives every tensor a sharding";
+  let description = [{
+    Shardings spread forwards and backwards through each op's rule until nothing
+    changes. A written sharding is never altered; what nothing reaches is
+    replicated.
+
+    ```mlir
+    func.func @main(%q: !t {spmd.sharding = #heads}, %k: !t) -> !t
+    // becomes
+    func.func @main(%q: !t {spmd.sharding = #heads}, %k: !t {spmd.sharding = #heads})
+        -> (!t {spmd.sharding = #heads})
+    ```
+  }];
+  let dependentDialects = ["::meshattn::spmd::SpmdDialect"];
+}
+
+def PartitionPass : Pass<"spmd-partition", "::mlir::ModuleOp"> {
+  let summary = "Rewrites a global program as the program of one device";
+  let description = [{
+    Tensors become shards. Where a value is not sharded as its user needs, it is
+    moved by slices, all-to-alls and all-gathers. A function that is already
+    per-device is left alone.
+
+    ```mlir
+    %y = spmd.constraint %x <@mesh, [ {}, {"cp"} ]> : tensor<8x8xf32>
+    // becomes, where %x is split by rows over four devices,
+    %y = spmd.all_to_all %x over <@mesh, ["cp"]> split 1 join 0
+        : tensor<2x8xf32> -> tensor<8x2xf32>
+    ```
+  }];
+  let dependentDialects = ["::meshattn::spmd::SpmdDialect",
+                           "::mlir::arith::ArithDialect"];
+}
+
+#endif // MESHATTN_DIALECT_SPMD_TRANSFORMS_PASSES_TD

@@ -1,0 +1,3 @@
+target_sources(MeshAttnCompiler PRIVATE
+  Emit.cpp
+  Expressions.cpp)

@@ -1,0 +1,273 @@
+#include "meshattn/Artifact/Emit.h"
+
+#include "Artifact/Expressions.h"
+#include "format/Container.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/TargetParser/Triple.h"
+
+#include <bit>
+
+using namespace mlir;
+
+namespace meshattn {
+namespace {
+
+using Commands = std::vector<std::unique_ptr<format::CommandT>>;
+
+/// A GPU's grid has at most this many blocks along its first dimension.
+constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+
+/// Our enumerations list their cases in the format's order.
+template <typename To, typename From>
+constexpr To sameCase(From value) {
+  return static_cast<To>(value);
+}
+static_assert(sameCase<format::Order>(spmd::Order::Striped) ==
+              format::Order::Striped);
+static_assert(sameCase<format::Target>(kernels::Target::Kind::Sm90) ==
+              format::Target::Sm90);
+static_assert(sameCase<format::Reduction>(spmd::Reduction::Max) ==
+              format::Reduction::Max);
+static_assert(sameCase<format::CollectiveKind>(exec::CollectiveKind::Permute) ==
+              format::CollectiveKind::Permute);
+
+std::optional<format::ElementType> elementType(Type type) {
+  using enum format::ElementType;
+  if (type.isF32() || type.isF16() || type.isBF16())
+    return type.isF32() ? F32 : (type.isF16() ? F16 : BF16);
+  for (auto [width, element] : {std::pair(1, Bool), std::pair(8, I8),
+                                std::pair(32, I32), std::pair(64, I64)})
+    if (type.isSignlessInteger(width))
+      return element;
+  return std::nullopt;
+}
+
+std::vector<format::Digit> digits(const spmd::Axes &axes) {
+  std::vector<format::Digit> list;
+  for (spmd::Digit digit : axes.digits())
+    list.emplace_back(digit.stride, digit.size);
+  return list;
+}
+
+class Emitter {
+public:
+  Emitter(func::FuncOp entry, const kernels::Target &target,
+          const llvm::StringMap<std::string> &images)
+      : entry(entry), target(target), images(images),
+        mesh(spmd::Mesh::of(entry)), expressions(program.expressions, mesh) {}
+
+  FailureOr<std::string> emit(const Plan &plan) {
+    program.target = sameCase<format::Target>(target.kind);
+    if (!target.isGpu()) {
+      program.cpu_architecture = llvm::Triple(target.triple).getArchName();
+      program.cpu_features = target.features;
+    }
+    program.workspace_bytes = plan.workspaceBytes;
+    program.flops = plan.flops();
+    program.plan = plan.toText();
+    emitSignature();
+    emitKernels();
+    if (failed(emitCommands(entry.front(), program.commands)))
+      return failure();
+
+    flatbuffers::FlatBufferBuilder builder;
+    builder.Finish(format::Program::Pack(builder, &program));
+    std::vector<uint8_t> bytes =
+        format::seal({builder.GetBufferPointer(), builder.GetSize()});
+    return std::string(bytes.begin(), bytes.end());
+  }
+
+private:
+  std::unique_ptr<format::TensorT> tensor(const Twine &name, Type local,
+                                          DictionaryAttr attributes) {
+    NamedAttrList list(attributes);
+    auto global =
+        dyn_cast_or_null<TypeAttr>(list.get(spmd::SpmdDialect::kGlobalType));
+    auto type = cast<ShapedType>(global ? global.getValue() : local);
+    spmd::Sharding sharding =
+        mesh.resolve(cast_or_null<spmd::ShardingAttr>(
+                         list.get(spmd::SpmdDialect::kSharding)),
+                     type);
+    sharding.resize(type.getRank());
+
+    auto result = std::make_unique<format::TensorT>();
+    result->name = name.str();
+    result->type = *elementType(type.getElementType());
+    for (auto [size, dim] : llvm::zip_equal(type.getShape(), sharding))
+      result->dimensions.push_back(std::make_unique<format::DimensionT>(
+          format::DimensionT{.size = size,
+                             .digits = digits(dim.axes),
+                             .order = sameCase<format::Order>(dim.order)}));
+    return result;
+  }
+
+  void emitSignature() {
+    for (spmd::MeshAxisAttr axis : mesh.axes())
+      program.mesh.push_back(std::make_unique<format::AxisT>(
+          format::AxisT{.name = axis.getName().str(),
+                        .size = static_cast<int32_t>(axis.getSize())}));
+    for (BlockArgument argument : entry.getArguments()) {
+      unsigned number = argument.getArgNumber();
+      auto named = dyn_cast<NameLoc>(argument.getLoc());
+      program.arguments.push_back(
+          tensor(named ? named.getName().str() : "arg" + std::to_string(number),
+                 argument.getType(), entry.getArgAttrDict(number)));
+    }
+    for (auto [number, type] : llvm::enumerate(entry.getResultTypes())) {
+      program.results.push_back(tensor("result" + Twine(number), type,
+                                       entry.getResultAttrDict(number)));
+      if (std::optional<unsigned> alias = spmd::aliasedArgument(entry, number))
+        program.results.back()->alias = static_cast<int32_t>(*alias);
+    }
+  }
+
+  void emitKernels() {
+    for (auto op : entry->getBlock()->getOps<exec::KernelOp>()) {
+      std::unique_ptr<kernels::Kernel> kernel = op.getKernel();
+      auto &record =
+          *program.kernels.emplace_back(std::make_unique<format::KernelT>());
+      const std::string &image = images.at(op.getSymName());
+      kernels::Resources resources = kernel->resources(target);
+      record.name = kernel->name();
+      record.image.assign(image.begin(), image.end());
+      record.threads = resources.threads;
+      record.scratch_bytes = resources.scratchBytes;
+      for (const kernels::Parameter &parameter : kernel->parameters())
+        ++(isBuffer(parameter) ? record.buffer_count : record.scalar_count);
+      declared[op.getSymName()] = {program.kernels.size() - 1,
+                                   std::move(kernel)};
+    }
+  }
+
+  static bool isBuffer(const kernels::Parameter &parameter) {
+    return parameter.kind == kernels::Parameter::Kind::Input ||
+           parameter.kind == kernels::Parameter::Kind::Output;
+  }
+
+  format::Buffer buffer(Value value) {
+    uint32_t bytes = expressions.constant(exec::bufferBytes(value.getType()));
+    if (auto op = value.getDefiningOp<exec::WorkspaceOp>())
+      return {format::Space::Workspace, 0,
+              expressions.constant(op.getOffsetAttr().getInt()), bytes};
+    uint32_t start = expressions.constant(0);
+    if (auto op = value.getDefiningOp<exec::ResultOp>())
+      return {format::Space::Result, static_cast<uint32_t>(op.getNumber()),
+              start, bytes};
+    return {format::Space::Argument, cast<BlockArgument>(value).getArgNumber(),
+            start, bytes};
+  }
+
+  uint32_t scalar(OpFoldResult argument) {
+    if (auto value = dyn_cast<Value>(argument))
+      return expressions.of(value);
+    auto constant = cast<Attribute>(argument);
+    if (auto real = dyn_cast<FloatAttr>(constant))
+      return expressions.constant(
+          std::bit_cast<int64_t>(real.getValueAsDouble()));
+    return expressions.constant(cast<IntegerAttr>(constant).getInt());
+  }
+
+  LogicalResult emit(exec::LaunchOp op, format::CommandT &command) {
+    auto &[number, kernel] = declared[op.getCallee()];
+    format::LaunchT launch;
+    launch.kernel = number;
+    for (const kernels::Parameter &parameter : kernel->parameters()) {
+      OpFoldResult argument = op.lookup(parameter);
+      if (isBuffer(parameter))
+        launch.buffers.push_back(buffer(cast<Value>(argument)));
+      else
+        launch.scalars.push_back(scalar(argument));
+    }
+    StringRef varying;
+    int64_t blocks = kernel->blockCount(target, [&](StringRef name) -> int64_t {
+      if (auto size = op.getConstants().getAs<IntegerAttr>(name))
+        return size.getInt();
+      varying = name;
+      return 1;
+    });
+    if (!varying.empty())
+      return op.emitOpError() << "needs '" << varying << "' to be a constant";
+    if (target.isGpu() && blocks > kMaxBlocks)
+      return op.emitError() << op.getLabel() << " needs " << blocks
+                            << " blocks, but a GPU launches at most "
+                            << kMaxBlocks << "; use more devices";
+    launch.blocks = expressions.constant(blocks);
+    command.label = op.getLabel();
+    command.action.Set(std::move(launch));
+    return success();
+  }
+
+  LogicalResult emit(exec::CollectiveOp op, format::CommandT &command) {
+    format::CollectiveT collective;
+    collective.kind = sameCase<format::CollectiveKind>(op.getKind());
+    collective.digits = digits(mesh.resolve(op.getGroup()));
+    collective.type = *elementType(getElementTypeOrSelf(op.getSource()));
+    collective.source =
+        std::make_unique<format::Buffer>(buffer(op.getSource()));
+    collective.target =
+        std::make_unique<format::Buffer>(buffer(op.getTarget()));
+    collective.shift = static_cast<int32_t>(op.getShift().value_or(0));
+    if (op.getReduction()) {
+      collective.reduction = sameCase<format::Reduction>(*op.getReduction());
+      collective.combine_kernel =
+          static_cast<int32_t>(declared[*op.getCombine()].first);
+    }
+    command.label = "spmd." + stringifyCollectiveKind(op.getKind()).str();
+    command.action.Set(std::move(collective));
+    return success();
+  }
+
+  LogicalResult emit(memref::CopyOp op, format::CommandT &command) {
+    format::CopyT copy;
+    copy.source = std::make_unique<format::Buffer>(buffer(op.getSource()));
+    copy.target = std::make_unique<format::Buffer>(buffer(op.getTarget()));
+    command.label = op->getName().getStringRef();
+    command.action.Set(std::move(copy));
+    return success();
+  }
+
+  LogicalResult emitCommands(Block &block, Commands &commands) {
+    for (Operation &op : block.without_terminator()) {
+      if (isa<exec::WorkspaceOp, exec::ResultOp>(op) || expressions.define(&op))
+        continue;
+      auto &command =
+          *commands.emplace_back(std::make_unique<format::CommandT>());
+      LogicalResult emitted =
+          TypeSwitch<Operation *, LogicalResult>(&op)
+              .Case<exec::LaunchOp, exec::CollectiveOp, memref::CopyOp>(
+                  [&](auto op) { return emit(op, command); })
+              .Default([](Operation *op) {
+                return op->emitOpError() << "is no command of an artifact";
+              });
+      if (failed(emitted))
+        return failure();
+    }
+    return success();
+  }
+
+  func::FuncOp entry;
+  const kernels::Target &target;
+  const llvm::StringMap<std::string> &images;
+  spmd::Mesh mesh;
+  format::ProgramT program;
+  Expressions expressions;
+  llvm::StringMap<std::pair<uint32_t, std::unique_ptr<kernels::Kernel>>>
+      declared;
+};
+
+} // namespace
+
+bool isArtifactElementType(Type type) { return elementType(type).has_value(); }
+
+FailureOr<std::string> emitArtifact(func::FuncOp entry,
+                                    const kernels::Target &target,
+                                    const llvm::StringMap<std::string> &images,
+                                    const Plan &plan) {
+  return Emitter(entry, target, images).emit(plan);
+}
+
+} // namespace meshattn

@@ -1,0 +1,40 @@
+//===- Expressions.h - Index values as an artifact's expressions ----------===//
+
+#ifndef MESHATTN_LIB_ARTIFACT_EXPRESSIONS_H
+#define MESHATTN_LIB_ARTIFACT_EXPRESSIONS_H
+
+#include "artifact_generated.h"
+#include "meshattn/Dialect/Spmd/IR/Sharding.h"
+
+#include <map>
+
+namespace meshattn {
+
+/// Appends expressions to a program's table, each one once.
+class Expressions {
+public:
+  Expressions(std::vector<format::Expression> &table, const spmd::Mesh &mesh)
+      : table(table), mesh(mesh) {}
+
+  uint32_t constant(int64_t value);
+
+  /// The expression of a value that has been defined.
+  uint32_t of(mlir::Value value) const { return values.at(value); }
+
+  /// Defines the result of `op`; false if it is no integer arithmetic on
+  /// defined values.
+  bool define(mlir::Operation *op);
+
+private:
+  uint32_t add(format::Operator op, int64_t left = 0, uint32_t right = 0);
+  uint32_t memberIndex(spmd::GroupAttr group);
+
+  std::vector<format::Expression> &table;
+  const spmd::Mesh &mesh;
+  std::map<std::tuple<format::Operator, int64_t, uint32_t>, uint32_t> known;
+  llvm::DenseMap<mlir::Value, uint32_t> values;
+};
+
+} // namespace meshattn
+
+#endif // MESHATTN_LIB_ARTIFACT_EXPRESSIONS_H

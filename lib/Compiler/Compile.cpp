@@ -1,0 +1,93 @@
+#include "meshattn/Compiler/Compile.h"
+
+#include "Compiler/Entry.h"
+#include "Compiler/KernelImages.h"
+#include "meshattn/Artifact/Emit.h"
+#include "meshattn/Compiler/Registration.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Support/DebugStringHelper.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+static LogicalResult run(ModuleOp module,
+                         function_ref<void(OpPassManager &)> build) {
+  PassManager passes(module.getContext());
+  build(passes);
+  return passes.run(module);
+}
+
+/// Takes `module`, on planned buffers, to `options.stage`.
+static FailureOr<std::string> generate(ModuleOp module, func::FuncOp entry,
+                                       const CompileOptions &options,
+                                       const Plan &plan) {
+  const kernels::Target &target = options.target;
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  if (options.stage == Stage::Kernels) {
+    if (failed(run(module, [&](OpPassManager &passes) {
+          passes.addPass(exec::createGenerateKernelsPass(
+              {target.name().str(), target.processor}));
+        })))
+      return failure();
+    for (auto kernel : module.getOps<exec::KernelOp>()) {
+      kernel.getCode().front().front().print(out,
+                                             OpPrintingFlags().useLocalScope());
+      out << "\n";
+    }
+    return text;
+  }
+
+  FailureOr<llvm::StringMap<std::string>> images =
+      buildKernelImages(module, target);
+  if (failed(images))
+    return failure();
+  if (options.stage == Stage::Artifact)
+    return emitArtifact(entry, target, *images, plan);
+  for (auto kernel : module.getOps<exec::KernelOp>())
+    out << images->at(kernel.getSymName());
+  return text;
+}
+
+FailureOr<Compiled> compile(ModuleOp original, const CompileOptions &options) {
+  if (options.stage == Stage::Ptx && !options.target.isGpu())
+    return emitError(original.getLoc())
+           << "PTX is for GPU targets, not the CPU";
+  if (failed(verify(original)))
+    return failure();
+  OwningOpRef<ModuleOp> module = original.clone();
+  FailureOr<func::FuncOp> entry = findEntry(*module);
+  if (failed(entry))
+    return failure();
+  for (auto function : module->getOps<func::FuncOp>())
+    function.setVisibility(function == *entry
+                               ? SymbolTable::Visibility::Public
+                               : SymbolTable::Visibility::Private);
+
+  Compiled compiled;
+  if (failed(run(*module, buildShardingPipeline)) ||
+      failed(verifyCompilable(*entry)))
+    return failure();
+  compiled.plan.describeAttention(*entry);
+  if (failed(run(*module, buildPartitionPipeline)))
+    return failure();
+  if (options.stage == Stage::Partitioned)
+    compiled.output = debugString(*module->getOperation());
+  if (failed(run(*module, buildLoweringPipeline)))
+    return failure();
+  compiled.plan.describeCommands(*entry);
+  if (options.stage == Stage::Plan || options.stage == Stage::Partitioned)
+    return compiled;
+
+  FailureOr<std::string> output =
+      generate(*module, *entry, options, compiled.plan);
+  if (failed(output))
+    return failure();
+  compiled.output = std::move(*output);
+  return compiled;
+}
+
+} // namespace meshattn

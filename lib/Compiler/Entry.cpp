@@ -1,0 +1,91 @@
+#include "Compiler/Entry.h"
+
+#include "meshattn/Artifact/Emit.h"
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+/// Far above real use, and low enough that no padded size overflows.
+static constexpr int64_t kMaxElements = int64_t{1} << 42;
+static constexpr int64_t kMaxRank = 8;
+
+static LogicalResult verifyTensor(Type type, Location location) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  if (!tensor || !tensor.hasStaticShape() || tensor.getEncoding())
+    return emitError(location)
+           << type << " is not a plain tensor with a static shape";
+  if (!isArtifactElementType(tensor.getElementType()))
+    return emitError(location)
+           << type << " has an element type other than f32, f16, bf16, i1, i8, "
+           << "i32 and i64";
+  if (tensor.getRank() > kMaxRank)
+    return emitError(location) << type << " has more than " << kMaxRank
+                               << " dimensions, which is the limit";
+  int64_t elements = 1;
+  for (int64_t size : tensor.getShape()) {
+    if (size > kMaxElements / elements)
+      return emitError(location) << type << " has more than 2^42 elements, "
+                                 << "which is the limit";
+    elements *= std::max<int64_t>(size, 1);
+  }
+  return success();
+}
+
+/// MLIR checks an attribute only if its prefix is a dialect's name, so a slip
+/// in the prefix would leave the tensor unsharded without a word.
+static LogicalResult verifyPort(Type type, ArrayRef<NamedAttribute> attributes,
+                                Location location) {
+  for (NamedAttribute attribute : attributes) {
+    if (!attribute.getNameDialect() ||
+        (isa<spmd::ShardingAttr>(attribute.getValue()) &&
+         attribute.getName() != spmd::SpmdDialect::kSharding))
+      return emitError(location)
+             << "unknown attribute '" << attribute.getName().getValue()
+             << "'; a sharding is written 'spmd.sharding'";
+    if (attribute.getName() == spmd::SpmdDialect::kGlobalType &&
+        failed(verifyTensor(cast<TypeAttr>(attribute.getValue()).getValue(),
+                            location)))
+      return failure();
+  }
+  return verifyTensor(type, location);
+}
+
+FailureOr<func::FuncOp> findEntry(ModuleOp module) {
+  auto entry = module.lookupSymbol<func::FuncOp>("main");
+  if (!entry || entry.isExternal())
+    return emitError(module.getLoc())
+           << "the program defines no function @main";
+  for (BlockArgument argument : entry.getArguments())
+    if (failed(verifyPort(argument.getType(),
+                          function_interface_impl::getArgAttrs(
+                              entry, argument.getArgNumber()),
+                          argument.getLoc())))
+      return failure();
+  for (auto [number, type] : llvm::enumerate(entry.getResultTypes()))
+    if (failed(verifyPort(
+            type, function_interface_impl::getResultAttrs(entry, number),
+            entry.getLoc())))
+      return failure();
+  return entry;
+}
+
+LogicalResult verifyCompilable(func::FuncOp entry) {
+  for (Operation &op : entry.front().without_terminator()) {
+    // Index arithmetic is checked as it is emitted.
+    if (isa<arith::ArithDialect>(op.getDialect()) || isa<spmd::IndexOp>(op))
+      if (op.getResult(0).getType().isIndex())
+        continue;
+    if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()))
+      return op.emitOpError() << "has no kernel; a program is made of attn and "
+                                 "spmd ops, and calls";
+    for (Type type : op.getResultTypes())
+      if (failed(verifyTensor(type, op.getLoc())))
+        return failure();
+  }
+  return success();
+}
+
+} // namespace meshattn

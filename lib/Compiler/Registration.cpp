@@ -1,0 +1,63 @@
+#include "meshattn/Compiler/Registration.h"
+
+#include "meshattn/Conversion/Passes.h"
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Dialect/Spmd/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Pass/PassRegistry.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+void registerDialects(DialectRegistry &registry) {
+  registry.insert<spmd::SpmdDialect, attn::AttnDialect, exec::ExecDialect,
+                  arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
+                  tensor::TensorDialect>();
+  attn::registerShardingModels(registry);
+  exec::registerBufferizationModels(registry);
+  kernels::registerKernelDialects(registry);
+}
+
+void buildShardingPipeline(OpPassManager &passes) {
+  passes.addPass(spmd::createInlinePass());
+  passes.addPass(spmd::createPropagatePass());
+}
+
+void buildPartitionPipeline(OpPassManager &passes) {
+  passes.addPass(spmd::createPartitionPass());
+  // Attention ops that have the same tags come to share them and their bounds.
+  passes.addPass(createCSEPass());
+}
+
+void buildLoweringPipeline(OpPassManager &passes) {
+  passes.addPass(createConvertAttnToExecPass());
+  passes.addPass(createConvertSpmdToExecPass());
+  passes.addPass(exec::createBufferizePass());
+  passes.addPass(exec::createPlanBuffersPass());
+}
+
+void registerPasses() {
+  spmd::registerSpmdPasses();
+  exec::registerExecPasses();
+  registerConversionPasses();
+  PassPipelineRegistration<>("meshattn-partition",
+                             "From a global program to a per-device program",
+                             [](OpPassManager &passes) {
+                               buildShardingPipeline(passes);
+                               buildPartitionPipeline(passes);
+                             });
+  PassPipelineRegistration<>("meshattn-lower",
+                             "From a per-device program to commands on buffers",
+                             buildLoweringPipeline);
+}
+
+} // namespace meshattn

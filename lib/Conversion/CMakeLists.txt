@@ -1,0 +1,4 @@
+target_sources(MeshAttnCompiler PRIVATE
+  AttnToExec.cpp
+  Launch.cpp
+  SpmdToExec.cpp)

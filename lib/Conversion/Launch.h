@@ -1,0 +1,66 @@
+//===- Launch.h - Building kernel launches --------------------------------===//
+
+#ifndef MESHATTN_LIB_CONVERSION_LAUNCH_H
+#define MESHATTN_LIB_CONVERSION_LAUNCH_H
+
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "mlir/IR/Builders.h"
+
+namespace meshattn {
+
+/// Declares each kernel of a module once.
+class KernelTable {
+public:
+  explicit KernelTable(mlir::ModuleOp module) : symbols(module) {}
+
+  /// Null, after a diagnostic at `user`, if no kernel fits the descriptor.
+  mlir::FlatSymbolRefAttr
+  declare(mlir::Operation *user,
+          llvm::ArrayRef<mlir::NamedAttribute> descriptor);
+
+private:
+  mlir::SymbolTable symbols;
+  llvm::DenseMap<mlir::Attribute, mlir::FlatSymbolRefAttr> declared;
+};
+
+/// Collects a launch's arguments, then builds it in front of `origin`.
+class Launch {
+public:
+  Launch(KernelTable &table, mlir::Operation *origin, llvm::StringRef kind);
+
+  /// Adds an entry to the kernel's descriptor.
+  Launch &specialize(llvm::StringRef name, mlir::Attribute value);
+  Launch &input(llvm::StringRef name, mlir::Value buffer);
+  /// An output that starts as `initial`.
+  Launch &output(llvm::StringRef name, mlir::Value initial);
+  /// An output that the kernel writes all of.
+  Launch &output(llvm::StringRef name, mlir::Type type);
+  Launch &scalar(const llvm::Twine &name, int64_t value);
+  Launch &scalar(llvm::StringRef name, mlir::Value value);
+  Launch &real(llvm::StringRef name, double value);
+  /// The five scalars that describe a token order.
+  Launch &order(const spmd::Placement &placement);
+
+  mlir::FailureOr<mlir::ValueRange> build();
+
+private:
+  struct Named {
+    llvm::SmallVector<llvm::StringRef> names;
+    llvm::SmallVector<mlir::Value> values;
+  };
+
+  KernelTable &table;
+  mlir::Operation *origin;
+  mlir::OpBuilder builder;
+  mlir::NamedAttrList descriptor;
+  mlir::NamedAttrList constants;
+  Named inputs, outputs, scalars;
+};
+
+/// A tensor for a command to write into.
+mlir::Value createDestination(mlir::OpBuilder &builder, mlir::Location location,
+                              mlir::Type type);
+
+} // namespace meshattn
+
+#endif // MESHATTN_LIB_CONVERSION_LAUNCH_H

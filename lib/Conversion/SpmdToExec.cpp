@@ -1,0 +1,199 @@
+#include "Conversion/Launch.h"
+#include "meshattn/Conversion/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
+
+using namespace mlir;
+
+namespace meshattn {
+
+#define GEN_PASS_DEF_CONVERTSPMDTOEXECPASS
+#include "meshattn/Conversion/Passes.h.inc"
+
+namespace {
+
+using exec::CollectiveKind;
+using namespace spmd;
+
+/// A tensor cut along one dimension, seen as `[outer, size, inner]`.
+struct Cut {
+  int64_t outer() const {
+    return ShapedType::getNumElements(whole.getShape().take_front(dim));
+  }
+  int64_t innerBytes() const {
+    return ShapedType::getNumElements(whole.getShape().drop_front(dim + 1)) *
+           exec::elementBytes(whole);
+  }
+
+  /// Whether the pieces already lie one after another.
+  bool isPacked() const {
+    return outer() == 1 && placement.chunk() == placement.local() &&
+           placement.local() * placement.devices == placement.size;
+  }
+
+  /// All the pieces, one after another.
+  RankedTensorType packedType() const {
+    SmallVector<int64_t> shape(whole.getShape());
+    shape[dim] = placement.local();
+    shape.insert(shape.begin(), placement.devices);
+    return whole.clone(shape);
+  }
+
+  RankedTensorType whole;
+  uint64_t dim;
+  Placement placement;
+};
+
+/// Converts one op on a group of devices.
+class GroupOpConverter {
+public:
+  GroupOpConverter(KernelTable &table, const Mesh &mesh, Operation *op,
+                   GroupAttr group)
+      : table(table), op(op), group(group), builder(op),
+        members(mesh.resolve(group).size()) {}
+
+  Value convert(SliceOp slice) {
+    Value piece = IndexOp::create(builder, op->getLoc(), group);
+    return rearrange("pack",
+                     cutOf(slice.getInput(), slice.getDim(), slice.getOrder()))
+        .input("source", slice.getInput())
+        .output("target", slice.getType())
+        .scalar("first_piece", piece)
+        .scalar("pieces", 1)
+        .build()
+        ->front();
+  }
+
+  Value convert(AllGatherOp gather) {
+    return receive(CollectiveKind::AllGather, gather.getInput(),
+                   cutOf(gather, gather.getDim(), gather.getOrder()));
+  }
+
+  Value convert(AllToAllOp exchange) {
+    Value packed = pack(exchange.getInput(), exchange.getSplitDim(),
+                        exchange.getSplitOrder());
+    return receive(
+        CollectiveKind::AllToAll, packed,
+        cutOf(exchange, exchange.getJoinDim(), exchange.getJoinOrder()));
+  }
+
+  Value convert(AllReduceOp all) {
+    return reduce(CollectiveKind::AllReduce, all.getInput(), all.getType(),
+                  all.getReductionAttr());
+  }
+
+  Value convert(ReduceScatterOp scatter) {
+    return reduce(
+        CollectiveKind::ReduceScatter,
+        pack(scatter.getInput(), scatter.getDim(), scatter.getOrder()),
+        scatter.getType(), scatter.getReductionAttr());
+  }
+
+  Value convert(PermuteOp permute) {
+    exec::CollectiveOp flat = collective(CollectiveKind::Permute,
+                                         permute.getInput(), permute.getType());
+    flat.setShiftAttr(permute.getShiftAttr());
+    return flat.getResult();
+  }
+
+private:
+  Cut cutOf(Value whole, uint64_t dim, Order order) const {
+    auto type = cast<RankedTensorType>(whole.getType());
+    return {type, dim, {type.getDimSize(dim), members, order}};
+  }
+
+  /// A launch of `pack` or `unpack` that moves the widest units it can.
+  Launch rearrange(StringRef kind, const Cut &cut) {
+    int64_t unit = std::gcd(cut.innerBytes(), 16);
+    Launch launch(table, op, kind);
+    launch.specialize("unit", builder.getI64IntegerAttr(unit))
+        .scalar("outer", cut.outer())
+        .scalar("inner", cut.innerBytes() / unit)
+        .order(cut.placement);
+    return launch;
+  }
+
+  Value pack(Value whole, uint64_t dim, Order order) {
+    Cut cut = cutOf(whole, dim, order);
+    if (cut.isPacked())
+      return whole;
+    return rearrange("pack", cut)
+        .input("source", whole)
+        .output("target", cut.packedType())
+        .scalar("first_piece", 0)
+        .scalar("pieces", members)
+        .build()
+        ->front();
+  }
+
+  exec::CollectiveOp collective(CollectiveKind kind, Value source, Type type) {
+    return exec::CollectiveOp::create(
+        builder, op->getLoc(), type, kind, source,
+        createDestination(builder, op->getLoc(), type), group, ReductionAttr(),
+        FlatSymbolRefAttr(), IntegerAttr());
+  }
+
+  /// Runs a collective that delivers the pieces of `cut`, and joins them.
+  Value receive(CollectiveKind kind, Value source, const Cut &cut) {
+    if (cut.isPacked())
+      return collective(kind, source, cut.whole).getResult();
+    Value pieces = collective(kind, source, cut.packedType()).getResult();
+    return rearrange("unpack", cut)
+        .input("source", pieces)
+        .output("target", cut.whole)
+        .build()
+        ->front();
+  }
+
+  Value reduce(CollectiveKind kind, Value source, RankedTensorType type,
+               ReductionAttr reduction) {
+    FlatSymbolRefAttr combine = table.declare(
+        op, {{"kind", builder.getStringAttr("combine")},
+             {"type", TypeAttr::get(type.getElementType())},
+             {"reduction", builder.getStringAttr(
+                               stringifyReduction(reduction.getValue()))}});
+    if (!combine)
+      return {};
+    exec::CollectiveOp flat = collective(kind, source, type);
+    flat.setReductionAttr(reduction);
+    flat.setCombineAttr(combine);
+    return flat.getResult();
+  }
+
+  KernelTable &table;
+  Operation *op;
+  GroupAttr group;
+  OpBuilder builder;
+  int64_t members;
+};
+
+struct ConvertSpmdToExecPass
+    : impl::ConvertSpmdToExecPassBase<ConvertSpmdToExecPass> {
+  void runOnOperation() override {
+    KernelTable table(getOperation());
+    Mesh mesh = Mesh::of(getOperation());
+    WalkResult walk = getOperation().walk([&](Operation *op) {
+      return TypeSwitch<Operation *, WalkResult>(op)
+          .Case<SliceOp, AllGatherOp, AllToAllOp, AllReduceOp, ReduceScatterOp,
+                PermuteOp>([&](auto op) {
+            Value flat =
+                GroupOpConverter(table, mesh, op, op.getGroup()).convert(op);
+            if (!flat)
+              return WalkResult::interrupt();
+            op.replaceAllUsesWith(flat);
+            op.erase();
+            return WalkResult::advance();
+          })
+          .Default(WalkResult::advance());
+    });
+    if (walk.wasInterrupted())
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace meshattn

@@ -1,0 +1,197 @@
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+using namespace meshattn;
+using namespace meshattn::exec;
+
+/// `(name = %value : type, ...)`
+static ParseResult
+parseNamed(OpAsmParser &parser, ArrayAttr &names,
+           SmallVectorImpl<OpAsmParser::UnresolvedOperand> &values,
+           SmallVectorImpl<Type> &types) {
+  SmallVector<StringRef> parsed;
+  ParseResult result =
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Paren, [&] {
+        return failure(parser.parseKeyword(&parsed.emplace_back()) ||
+                       parser.parseEqual() ||
+                       parser.parseOperand(values.emplace_back()) ||
+                       parser.parseColonType(types.emplace_back()));
+      });
+  names = parser.getBuilder().getStrArrayAttr(parsed);
+  return result;
+}
+
+static void printNamed(OpAsmPrinter &printer, Operation *, ArrayAttr names,
+                       ValueRange values, TypeRange) {
+  printer << "(";
+  llvm::interleaveComma(llvm::zip(names.getAsValueRange<StringAttr>(), values),
+                        printer, [&](auto entry) {
+                          auto [name, value] = entry;
+                          printer << name << " = " << value << " : "
+                                  << value.getType();
+                        });
+  printer << ")";
+}
+
+#include "meshattn/Dialect/Exec/IR/ExecDialect.cpp.inc"
+#include "meshattn/Dialect/Exec/IR/ExecEnums.cpp.inc"
+#define GET_OP_CLASSES
+#include "meshattn/Dialect/Exec/IR/ExecOps.cpp.inc"
+
+void ExecDialect::initialize() {
+  addOperations<
+#define GET_OP_LIST
+#include "meshattn/Dialect/Exec/IR/ExecOps.cpp.inc"
+      >();
+}
+
+int64_t exec::elementBytes(Type shaped) {
+  return llvm::divideCeil(cast<ShapedType>(shaped).getElementTypeBitWidth(), 8);
+}
+
+int64_t exec::bufferBytes(Type shaped) {
+  return cast<ShapedType>(shaped).getNumElements() * elementBytes(shaped);
+}
+
+int64_t exec::workspaceBytes(Operation *root) {
+  int64_t extent = 0;
+  root->walk([&](WorkspaceOp op) {
+    extent = std::max(extent,
+                      op.getOffsetAttr().getInt() + bufferBytes(op.getType()));
+  });
+  return extent;
+}
+
+using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
+
+static void addBufferEffects(DestinationStyleOpInterface op, Effects &effects) {
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isa<MemRefType>(operand.get().getType()))
+      continue;
+    effects.emplace_back(MemoryEffects::Read::get(), &operand);
+    if (op.isDpsInit(&operand))
+      effects.emplace_back(MemoryEffects::Write::get(), &operand);
+  }
+}
+
+static KernelOp lookupKernel(SymbolTableCollection &symbols, Operation *user,
+                             FlatSymbolRefAttr name) {
+  auto kernel = symbols.lookupNearestSymbolFrom<KernelOp>(user, name);
+  if (!kernel)
+    user->emitOpError() << "names " << name << ", which is no kernel";
+  return kernel;
+}
+
+std::unique_ptr<kernels::Kernel> KernelOp::getKernel() {
+  return kernels::Kernel::get(getDescriptor(), [&] { return emitError(); });
+}
+
+LogicalResult KernelOp::verify() { return success(getKernel() != nullptr); }
+
+OpFoldResult LaunchOp::lookup(const kernels::Parameter &parameter) {
+  auto find = [&](ArrayAttr names, ValueRange values) -> OpFoldResult {
+    for (auto [name, value] :
+         llvm::zip(names.getAsValueRange<StringAttr>(), values))
+      if (name == parameter.name)
+        return value;
+    return {};
+  };
+  Attribute constant = getConstants().get(parameter.name);
+  switch (parameter.kind) {
+  case kernels::Parameter::Kind::Input:
+    return find(getInputNames(), getInputs());
+  case kernels::Parameter::Kind::Output:
+    return find(getOutputNames(), getOutputs());
+  case kernels::Parameter::Kind::Integer:
+    if (auto integer = dyn_cast_or_null<IntegerAttr>(constant))
+      return integer.getType().isSignlessInteger(64) ? integer : OpFoldResult();
+    return find(getScalarNames(), getScalars());
+  case kernels::Parameter::Kind::Real:
+    return dyn_cast_or_null<FloatAttr>(constant);
+  }
+  llvm_unreachable("unknown kind of parameter");
+}
+
+LogicalResult LaunchOp::verify() {
+  if (getInputNames().size() != getInputs().size() ||
+      getOutputNames().size() != getOutputs().size() ||
+      getScalarNames().size() != getScalars().size())
+    return emitOpError() << "needs one name for each operand";
+  return success();
+}
+
+LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  KernelOp declaration = lookupKernel(symbols, *this, getCalleeAttr());
+  if (!declaration)
+    return failure();
+  std::vector<kernels::Parameter> parameters =
+      declaration.getKernel()->parameters();
+  for (const kernels::Parameter &parameter : parameters)
+    if (!lookup(parameter))
+      return emitOpError() << "does not give parameter '" << parameter.name
+                           << "' of " << getCalleeAttr();
+  size_t given = getNumOperands() + getConstants().size();
+  if (given != parameters.size())
+    return emitOpError() << "gives " << given << " parameters, but "
+                         << getCalleeAttr() << " takes " << parameters.size();
+  return success();
+}
+
+void LaunchOp::getEffects(Effects &effects) {
+  addBufferEffects(*this, effects);
+}
+
+LogicalResult CollectiveOp::verify() {
+  spmd::Mesh mesh = spmd::Mesh::of(*this);
+  if (failed(mesh.verify(getGroup(), [&] { return emitError(); })))
+    return failure();
+  int64_t members = mesh.resolve(getGroup()).size();
+  ShapedType source = getSource().getType();
+  ShapedType target = getTarget().getType();
+  int64_t sent = source.getNumElements();
+  int64_t received = target.getNumElements();
+  using enum CollectiveKind;
+  CollectiveKind kind = getKind();
+  if (source.getElementType() != target.getElementType() ||
+      sent * (kind == AllGather ? members : 1) !=
+          received * (kind == ReduceScatter ? members : 1) ||
+      (kind == AllToAll && sent % members != 0))
+    return emitOpError() << "cannot turn " << source << " into " << target
+                         << " in a group of " << members;
+  bool reduces = kind == AllReduce || kind == ReduceScatter;
+  if (getReduction().has_value() != reduces ||
+      getCombine().has_value() != reduces)
+    return emitOpError()
+           << "takes 'reduction' and 'combine' exactly when it reduces";
+  if (getShift().has_value() != (kind == Permute))
+    return emitOpError() << "takes 'shift' exactly when it permutes";
+  return success();
+}
+
+LogicalResult CollectiveOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return success(!getCombine() ||
+                 lookupKernel(symbols, *this, getCombineAttr()));
+}
+
+void CollectiveOp::getEffects(Effects &effects) {
+  addBufferEffects(*this, effects);
+}
+
+int64_t CollectiveOp::getBytesSent() {
+  int64_t members = spmd::Mesh::of(*this).resolve(getGroup()).size();
+  int64_t bytes = bufferBytes(getSource().getType());
+  switch (getKind()) {
+  case CollectiveKind::AllGather:
+    return bytes * (members - 1);
+  case CollectiveKind::AllReduce:
+    return 2 * bytes * (members - 1) / members;
+  case CollectiveKind::ReduceScatter:
+  case CollectiveKind::AllToAll:
+    return bytes / members * (members - 1);
+  case CollectiveKind::Permute:
+    return getShift() == 0 ? 0 : bytes;
+  }
+  llvm_unreachable("unknown kind of collective");
+}

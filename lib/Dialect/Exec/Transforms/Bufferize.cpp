@@ -1,0 +1,94 @@
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
+#include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
+#include "mlir/Dialect/Bufferization/Transforms/FuncBufferizableOpInterfaceImpl.h"
+#include "mlir/Dialect/Bufferization/Transforms/OneShotAnalysis.h"
+#include "mlir/Dialect/Bufferization/Transforms/OneShotModuleBufferize.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Tensor/Transforms/BufferizableOpInterfaceImpl.h"
+
+using namespace mlir;
+using namespace mlir::bufferization;
+
+namespace meshattn::exec {
+
+#define GEN_PASS_DEF_BUFFERIZEPASS
+#include "meshattn/Dialect/Exec/Transforms/Passes.h.inc"
+
+namespace {
+
+/// The same op on buffers, and without results.
+template <typename Op>
+struct CommandModel
+    : DstBufferizableOpInterfaceExternalModel<CommandModel<Op>, Op> {
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &options,
+                          BufferizationState &state) const {
+    SmallVector<Value> operands;
+    for (Value operand : op->getOperands()) {
+      FailureOr<Value> buffer = operand;
+      if (isa<TensorType>(operand.getType()))
+        buffer = getBuffer(rewriter, operand, options, state);
+      if (failed(buffer))
+        return failure();
+      operands.push_back(*buffer);
+    }
+    auto command = cast<DestinationStyleOpInterface>(
+        Op::create(rewriter, op->getLoc(), TypeRange(), operands,
+                   cast<Op>(op).getProperties())
+            .getOperation());
+    replaceOpWithBufferizedValues(rewriter, op, command.getDpsInits());
+    return success();
+  }
+};
+
+struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    // An `alloc_tensor` is where a buffer's life starts.
+    IRRewriter rewriter(&getContext());
+    module.walk([&](tensor::EmptyOp op) {
+      rewriter.setInsertionPoint(op);
+      rewriter.replaceOpWithNewOp<AllocTensorOp>(op, op.getType(),
+                                                 op.getDynamicSizes());
+    });
+    for (auto function : module.getOps<func::FuncOp>()) {
+      auto setWritable = [&](unsigned argument, bool writable) {
+        if (!function.isExternal())
+          function.setArgAttr(argument, BufferizationDialect::kWritableAttrName,
+                              rewriter.getBoolAttr(writable));
+      };
+      for (unsigned i = 0; i < function.getNumArguments(); ++i)
+        setWritable(i, false);
+      for (unsigned i = 0; i < function.getNumResults(); ++i)
+        if (std::optional<unsigned> alias = spmd::aliasedArgument(function, i))
+          setWritable(*alias, true);
+    }
+
+    OneShotBufferizationOptions options;
+    options.bufferizeFunctionBoundaries = true;
+    options.setFunctionBoundaryTypeConversion(
+        LayoutMapOption::IdentityLayoutMap);
+    BufferizationState state;
+    if (failed(runOneShotModuleBufferize(module, options, state)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+
+void registerBufferizationModels(DialectRegistry &registry) {
+  func_ext::registerBufferizableOpInterfaceExternalModels(registry);
+  tensor::registerBufferizableOpInterfaceExternalModels(registry);
+  registry.addExtension(+[](MLIRContext *context, ExecDialect *) {
+    LaunchOp::attachInterface<CommandModel<LaunchOp>>(*context);
+    CollectiveOp::attachInterface<CommandModel<CollectiveOp>>(*context);
+  });
+}
+
+} // namespace meshattn::exec

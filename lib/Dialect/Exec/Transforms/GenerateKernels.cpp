@@ -1,0 +1,37 @@
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+
+using namespace mlir;
+
+namespace meshattn::exec {
+
+#define GEN_PASS_DEF_GENERATEKERNELSPASS
+#include "meshattn/Dialect/Exec/Transforms/Passes.h.inc"
+
+namespace {
+
+struct GenerateKernelsPass
+    : impl::GenerateKernelsPassBase<GenerateKernelsPass> {
+  using Base::Base;
+
+  LogicalResult initialize(MLIRContext *context) override {
+    kernels::loadKernelDialects(context);
+    return success();
+  }
+
+  void runOnOperation() override {
+    llvm::Expected<kernels::Target> machine =
+        kernels::Target::get(target, processor);
+    if (!machine) {
+      getOperation().emitError(llvm::toString(machine.takeError()));
+      return signalPassFailure();
+    }
+    for (auto op : getOperation().getOps<KernelOp>())
+      if (op.getCode().empty())
+        op.getCode().emplaceBlock().push_back(
+            op.getKernel()->generate(&getContext(), *machine).release());
+  }
+};
+
+} // namespace
+} // namespace meshattn::exec

@@ -1,0 +1,187 @@
+#include "meshattn/Dialect/Spmd/IR/Sharding.h"
+
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
+using namespace mlir;
+using namespace meshattn::spmd;
+
+#include "meshattn/Dialect/Spmd/IR/SpmdDialect.cpp.inc"
+
+void SpmdDialect::initialize() {
+  registerAttributes();
+  addOperations<
+#define GET_OP_LIST
+#include "meshattn/Dialect/Spmd/IR/SpmdOps.cpp.inc"
+      >();
+}
+
+static LogicalResult reportUnknown(InFlightDiagnostic error, StringRef name,
+                                   ArrayRef<StringRef> known) {
+  error << "has no attribute '" << name << "'";
+  const StringRef *nearest =
+      llvm::min_element(known, [&](StringRef left, StringRef right) {
+        return name.edit_distance(left) < name.edit_distance(right);
+      });
+  if (nearest != known.end() && name.edit_distance(*nearest) <= 3)
+    error << "; did you mean '" << *nearest << "'?";
+  return error;
+}
+
+LogicalResult meshattn::spmd::verifyAttributeNames(Operation *op) {
+  for (NamedAttribute attribute : op->getDiscardableAttrs())
+    if (!attribute.getNameDialect())
+      return reportUnknown(
+          op->emitOpError(), attribute.getName(),
+          llvm::to_vector_of<StringRef>(op->getName().getAttributeNames()));
+  return success();
+}
+
+LogicalResult SpmdDialect::verifyOperationAttribute(Operation *op,
+                                                    NamedAttribute attribute) {
+  if (attribute.getName() == kPerDevice && isa<FunctionOpInterface>(op))
+    return success();
+  if (attribute.getName() == kSharding)
+    return op->emitOpError()
+           << "cannot carry '" << kSharding << "', which is for arguments and "
+           << "results; inside a function use 'spmd.constraint'";
+  if (attribute.getName() != kShardings)
+    return reportUnknown(op->emitOpError(), attribute.getName(),
+                         {kShardings, kPerDevice});
+
+  auto shardings = dyn_cast<ArrayAttr>(attribute.getValue());
+  if (!shardings || shardings.size() != op->getNumResults() ||
+      !llvm::all_of(shardings, llvm::IsaPred<ShardingAttr>))
+    return op->emitOpError()
+           << "needs one sharding for each result in '" << kShardings << "'";
+  Mesh mesh = Mesh::of(op);
+  for (auto [sharding, type] :
+       llvm::zip(shardings.getAsRange<ShardingAttr>(), op->getResultTypes()))
+    if (failed(mesh.verify(sharding, type, [&] { return op->emitError(); })))
+      return failure();
+  return success();
+}
+
+namespace {
+
+/// An argument or a result of a function.
+struct Port {
+  FunctionOpInterface function;
+  bool isResult;
+  unsigned index;
+
+  Type type() {
+    return (isResult ? function.getResultTypes()
+                     : function.getArgumentTypes())[index];
+  }
+  template <typename T>
+  T get(StringRef name) {
+    return isResult ? function.getResultAttrOfType<T>(index, name)
+                    : function.getArgAttrOfType<T>(index, name);
+  }
+  Type globalType() {
+    auto global = get<TypeAttr>(SpmdDialect::kGlobalType);
+    return global ? global.getValue() : type();
+  }
+  InFlightDiagnostic emitError() {
+    Location location = isResult || function.isExternal()
+                            ? function.getLoc()
+                            : function.getArgument(index).getLoc();
+    return mlir::emitError(location)
+           << (isResult ? "result " : "argument ") << index << " of @"
+           << function.getName() << ": ";
+  }
+};
+
+} // namespace
+
+static LogicalResult verifyShardType(Port port) {
+  Type global = port.globalType();
+  Mesh mesh = Mesh::of(port.function);
+  auto sharding = port.get<ShardingAttr>(SpmdDialect::kSharding);
+  if (sharding &&
+      failed(mesh.verify(sharding, global, [&] { return port.emitError(); })))
+    return failure();
+  if (!port.function->hasAttr(SpmdDialect::kPerDevice)) {
+    if (!port.get<TypeAttr>(SpmdDialect::kGlobalType))
+      return success();
+    return port.emitError() << "only a per-device function has '"
+                            << SpmdDialect::kGlobalType << "'";
+  }
+  // Bufferization keeps the shape and the element type, but not the container.
+  auto expected =
+      dyn_cast<ShapedType>(localType(global, mesh.resolve(sharding, global)));
+  auto actual = dyn_cast<ShapedType>(port.type());
+  if (global == port.type() && !sharding)
+    return success();
+  if (expected && actual && expected.hasRank() && actual.hasRank() &&
+      expected.getShape() == actual.getShape() &&
+      expected.getElementType() == actual.getElementType())
+    return success();
+  return port.emitError() << port.type() << " is not a shard of " << global
+                          << " under its sharding";
+}
+
+static LogicalResult verifyAlias(Port port, Attribute value) {
+  auto number = dyn_cast<IntegerAttr>(value);
+  unsigned arguments = port.function.getNumArguments();
+  if (!number || !number.getType().isSignlessInteger() ||
+      number.getValue().uge(arguments))
+    return port.emitError()
+           << "'" << SpmdDialect::kAlias << "' must be the number of one of "
+           << "its " << arguments << " arguments, but is " << value;
+  Port argument{port.function, false, static_cast<unsigned>(number.getInt())};
+  if (argument.globalType() != port.globalType())
+    return port.emitError()
+           << "it has type " << port.globalType() << ", so it cannot alias "
+           << "argument " << argument.index << " of type "
+           << argument.globalType();
+  auto ours = port.get<ShardingAttr>(SpmdDialect::kSharding);
+  auto theirs = argument.get<ShardingAttr>(SpmdDialect::kSharding);
+  if (ours != theirs &&
+      ((ours && theirs) || port.function->hasAttr(SpmdDialect::kPerDevice)))
+    return port.emitError() << "it is not sharded like argument "
+                            << argument.index << ", so it cannot alias it";
+  for (unsigned earlier = 0; earlier < port.index; ++earlier) {
+    auto other = port.function.getResultAttrOfType<IntegerAttr>(
+        earlier, SpmdDialect::kAlias);
+    if (other && other.getValue() == argument.index)
+      return port.emitError() << "result " << earlier
+                              << " already aliases argument " << argument.index;
+  }
+  return success();
+}
+
+static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
+                                NamedAttribute attribute) {
+  auto function = dyn_cast<FunctionOpInterface>(op);
+  if (!function)
+    return op->emitOpError() << "is no function, so it cannot carry '"
+                             << attribute.getName().getValue() << "'";
+  Port port{function, isResult, index};
+  StringRef name = attribute.getName();
+  if (name == SpmdDialect::kAlias && isResult)
+    return verifyAlias(port, attribute.getValue());
+  if (name == SpmdDialect::kAlias)
+    return port.emitError() << "'" << name << "' belongs on the result";
+  bool isSharding = name == SpmdDialect::kSharding;
+  if (!isSharding && name != SpmdDialect::kGlobalType)
+    return reportUnknown(port.emitError() << "the spmd dialect ", name,
+                         {SpmdDialect::kSharding, SpmdDialect::kAlias,
+                          SpmdDialect::kGlobalType});
+  if (isSharding ? !isa<ShardingAttr>(attribute.getValue())
+                 : !isa<TypeAttr>(attribute.getValue()))
+    return port.emitError() << "'" << name << "' must be a "
+                            << (isSharding ? "#spmd.sharding" : "type");
+  return verifyShardType(port);
+}
+
+LogicalResult SpmdDialect::verifyRegionArgAttribute(Operation *op, unsigned,
+                                                    unsigned index,
+                                                    NamedAttribute attribute) {
+  return verifyPort(op, /*isResult=*/false, index, attribute);
+}
+
+LogicalResult SpmdDialect::verifyRegionResultAttribute(
+    Operation *op, unsigned, unsigned index, NamedAttribute attribute) {
+  return verifyPort(op, /*isResult=*/true, index, attribute);
+}

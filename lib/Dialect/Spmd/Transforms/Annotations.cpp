@@ -1,0 +1,58 @@
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+
+using namespace mlir;
+
+namespace meshattn::spmd {
+
+ShardingAttr writtenSharding(Value value) {
+  if (auto argument = dyn_cast<BlockArgument>(value)) {
+    auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
+    return function.getArgAttrOfType<ShardingAttr>(argument.getArgNumber(),
+                                                   SpmdDialect::kSharding);
+  }
+  if (auto constraint = value.getDefiningOp<ConstraintOp>())
+    return constraint.getSharding();
+  auto shardings =
+      value.getDefiningOp()->getAttrOfType<ArrayAttr>(SpmdDialect::kShardings);
+  if (!shardings)
+    return {};
+  return cast<ShardingAttr>(shardings[cast<OpResult>(value).getResultNumber()]);
+}
+
+ShardingAttr writtenSharding(func::FuncOp function, unsigned result) {
+  return function.getResultAttrOfType<ShardingAttr>(result,
+                                                    SpmdDialect::kSharding);
+}
+
+std::optional<unsigned> aliasedArgument(func::FuncOp function,
+                                        unsigned result) {
+  if (auto number = function.getResultAttrOfType<IntegerAttr>(
+          result, SpmdDialect::kAlias))
+    return number.getInt();
+  return std::nullopt;
+}
+
+SmallVector<Sharding> writtenShardings(const Mesh &mesh, Operation *op) {
+  SmallVector<Sharding> shardings;
+  for (ValueRange values :
+       {ValueRange(op->getOperands()), ValueRange(op->getResults())})
+    for (Value value : values)
+      shardings.push_back(
+          mesh.resolve(writtenSharding(value), value.getType()));
+  return shardings;
+}
+
+FailureOr<SmallVector<func::FuncOp>> globalFunctions(ModuleOp module) {
+  SmallVector<func::FuncOp> functions;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (function.isExternal() || function->hasAttr(SpmdDialect::kPerDevice))
+      continue;
+    if (!function.getBody().hasOneBlock())
+      return function.emitOpError()
+             << "has several blocks, but a global program has no branches";
+    functions.push_back(function);
+  }
+  return functions;
+}
+
+} // namespace meshattn::spmd

@@ -1,0 +1,40 @@
+// RUN: split-file %s %t
+// RUN: not meshattn-compile %t/1.mlir --explain 2>&1 | FileCheck %t/1.mlir
+// RUN: not meshattn-compile %t/2.mlir --explain 2>&1 | FileCheck %t/2.mlir
+// RUN: not meshattn-compile %t/3.mlir --explain 2>&1 | FileCheck %t/3.mlir
+// RUN: not meshattn-compile %t/4.mlir --explain 2>&1 | FileCheck %t/4.mlir
+// RUN: not meshattn-compile %t/5.mlir --explain 2>&1 | FileCheck %t/5.mlir
+// RUN: not meshattn-compile %t/6.mlir --explain 2>&1 | FileCheck %t/6.mlir
+// RUN: not meshattn-compile %t/7.mlir --explain 2>&1 | FileCheck %t/7.mlir
+
+//--- 1.mlir
+// CHECK: error: the program defines no function @main
+func.func @other() { return }
+
+//--- 2.mlir
+// CHECK: error: 'tensor<?xf32>' is not a plain tensor with a static shape
+func.func @main(%x: tensor<?xf32>) { return }
+
+//--- 3.mlir
+// CHECK: error: 'tensor<2xf64>' has an element type other than
+func.func @main(%x: tensor<2xf64>) { return }
+
+//--- 4.mlir
+// CHECK: error: {{.*}} has more than 2^42 elements
+func.func @main(%x: tensor<4294967296x4294967296xf32>) { return }
+
+//--- 5.mlir
+// CHECK: error: unknown attribute 'spdm.sharding'
+spmd.mesh @mesh = <["x"=2]>
+func.func @main(%x: tensor<2xf32> {spdm.sharding = #spmd.sharding<@mesh, [{"x"}]>}) { return }
+
+//--- 6.mlir
+// CHECK: error: 'arith.negf' op has no kernel
+func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+  %y = arith.negf %x : tensor<2xf32>
+  return %y : tensor<2xf32>
+}
+
+//--- 7.mlir
+// CHECK: error: {{.*}} has more than 8 dimensions
+func.func @main(%x: tensor<1x1x1x1x1x1x1x1x1xf32>) { return }

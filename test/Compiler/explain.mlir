@@ -1,0 +1,14 @@
+// RUN: meshattn-compile %examples/causal_gqa.mlir --explain | FileCheck %s
+// RUN: meshattn-compile %examples/causal_gqa.mlir --explain=json | FileCheck %s --check-prefix=JSON
+
+// CHECK: 4 devices: cp=2 x tp=2
+// CHECK: queries over cp, keys over cp, heads over tp
+// CHECK: all_gather, contiguous order
+// CHECK: each device sends 512.0 KiB
+
+// JSON: "bytes_sent": 524288
+// JSON: "devices": 4
+
+// What --emit=partitioned prints is a program that compiles.
+// RUN: meshattn-compile %examples/causal_gqa.mlir --emit=partitioned -o %t.mlir
+// RUN: meshattn-compile %t.mlir --explain=json | FileCheck %s --check-prefix=JSON

@@ -1,0 +1,35 @@
+// RUN: meshattn-opt %s --split-input-file --verify-diagnostics
+
+exec.kernel @bounds {kind = "bounds"}
+func.func @f(%tags: memref<1x3x16xi32>, %bounds: memref<1x1x4xi32>) {
+  // expected-error @+1 {{does not give parameter 'tokens' of @bounds}}
+  exec.launch "" @bounds ins(tags = %tags : memref<1x3x16xi32>)
+      outs(bounds = %bounds : memref<1x1x4xi32>) scalars() constants {rows = 1}
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{names @missing, which is no kernel}}
+  exec.launch "" @missing ins() outs() scalars() constants {}
+  return
+}
+
+// -----
+
+spmd.mesh @mesh = <["x"=4]>
+func.func @f(%a: memref<8xf32>, %b: memref<16xf32>) {
+  // expected-error @+1 {{cannot turn 'memref<8xf32>' into 'memref<16xf32>' in a group of 4}}
+  exec.collective all_gather %a into %b over <@mesh, ["x"]> : memref<8xf32>, memref<16xf32>
+  return
+}
+
+// -----
+
+spmd.mesh @mesh = <["x"=4]>
+func.func @f(%a: memref<8xf32>, %b: memref<8xf32>) {
+  // expected-error @+1 {{takes 'reduction' and 'combine' exactly when it reduces}}
+  exec.collective all_reduce %a into %b over <@mesh, ["x"]> : memref<8xf32>, memref<8xf32>
+  return
+}

@@ -1,0 +1,58 @@
+// RUN: meshattn-opt %s --meshattn-partition | FileCheck %s
+
+spmd.mesh @mesh = <["a"=2, "b"=4]>
+!t = tensor<16x16xf32>
+!odd = tensor<9x16xf32>
+#whole = #spmd.sharding<@mesh, [{}, {}]>
+#a = #spmd.sharding<@mesh, [{"a"}, {}]>
+#b = #spmd.sharding<@mesh, [{"b"}, {}]>
+#ab = #spmd.sharding<@mesh, [{"a", "b"}, {}]>
+#b_zigzag = #spmd.sharding<@mesh, [{"b" zigzag}, {}]>
+#b_columns = #spmd.sharding<@mesh, [{}, {"b"}]>
+#a_columns = #spmd.sharding<@mesh, [{}, {"a"}]>
+
+// CHECK-LABEL: @split(%{{.*}}: tensor<16x16xf32>
+// CHECK-NEXT: spmd.slice {{.*}} ["b"]> dim 0 zigzag : tensor<16x16xf32> -> tensor<4x16xf32>
+// CHECK-NEXT: return
+func.func @split(%x: !t {spmd.sharding = #whole}) -> (!t {spmd.sharding = #b_zigzag}) {
+  return %x : !t
+}
+
+// CHECK-LABEL: @transpose_the_split
+// CHECK-NEXT: spmd.all_to_all {{.*}} ["b"]> split 1 join 0 zigzag : tensor<4x16xf32> -> tensor<16x4xf32>
+// CHECK-NEXT: return
+func.func @transpose_the_split(%x: !t {spmd.sharding = #b_zigzag}) -> (!t {spmd.sharding = #b_columns}) {
+  return %x : !t
+}
+
+// CHECK-LABEL: @gather_the_minor_axis
+// CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 0 : tensor<2x16xf32> -> tensor<8x16xf32>
+// CHECK-NEXT: return
+func.func @gather_the_minor_axis(%x: !t {spmd.sharding = #ab}) -> (!t {spmd.sharding = #a}) {
+  return %x : !t
+}
+
+// Four shards of 2 rows are not one shard of 5.
+// CHECK-LABEL: @shards_do_not_nest
+// CHECK-NEXT: spmd.all_gather {{.*}} ["a", "b"]> dim 0 : tensor<2x16xf32> -> tensor<9x16xf32>
+// CHECK-NEXT: spmd.slice {{.*}} ["a"]> dim 0 : tensor<9x16xf32> -> tensor<5x16xf32>
+func.func @shards_do_not_nest(%x: !odd {spmd.sharding = #ab}) -> (!odd {spmd.sharding = #a}) {
+  return %x : !odd
+}
+
+// CHECK-LABEL: @slice_before_gathering
+// CHECK-NEXT: spmd.slice {{.*}} ["a"]> dim 1
+// CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 0 : tensor<4x8xf32> -> tensor<16x8xf32>
+func.func @slice_before_gathering(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #a_columns}) {
+  return %x : !t
+}
+
+// An op with no rule runs whole, and both of its uses share one gather.
+// CHECK-LABEL: @no_rule
+// CHECK-NEXT: %[[X:.*]] = spmd.all_gather
+// CHECK-NEXT: %[[Y:.*]] = arith.addf %[[X]], %[[X]] : tensor<16x16xf32>
+// CHECK-NEXT: spmd.slice %[[Y]]
+func.func @no_rule(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #b}) {
+  %y = arith.addf %x, %x : !t
+  return %y : !t
+}

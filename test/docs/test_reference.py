@@ -1,0 +1,64 @@
+"""The reference pages are current, and the example of every op parses and verifies."""
+
+import re
+import subprocess
+
+from devtool import reference
+from devtool.environment import BUILD
+
+# The values that the examples use without defining them.
+PROGRAM = """
+!q = tensor<1x64x8x32xf16>
+!kv = tensor<1x64x2x32xf16>
+{declarations}
+func.func @examples(%x: tensor<8x6xf32>, %q: !q, %k: !kv, %v: !kv,
+                    %empty: tensor<1x4x4xi32>, %twice: tensor<2x3x64xi32>) {{
+  %c0 = arith.constant 0 : index
+  {body}
+  return
+}}
+"""
+
+
+def test_pages_are_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, f"{path.name} is stale: run tools/dev docs"
+
+
+def in_order_of_use(examples):
+    defined = {
+        name: example
+        for example in examples
+        for name in re.findall(r"%\w+", example.split(" = ")[0])
+    }
+    ordered = {}
+
+    def visit(example):
+        for name in re.findall(r"%\w+", example.split(" = ", 1)[1]):
+            if name in defined:
+                visit(defined[name])
+        ordered[example] = None
+
+    for example in examples:
+        visit(example)
+    return list(ordered)
+
+
+def test_every_op_has_an_example_that_verifies():
+    examples = []
+    for text in reference.pages().values():
+        for name, section in re.findall(
+            r"^### `(\w+\.\w+)`$(.*?)(?=^##? |^### |\Z)", text, re.M | re.S
+        ):
+            example = re.search(r"```mlir\n(.*?)```", section, re.S)
+            assert example and name in example[1], f"{name} has no example"
+            examples.append(example[1])
+    assert len(examples) >= 19
+    program = PROGRAM.format(
+        declarations="".join(example for example in examples if not example.startswith("%")),
+        body="".join(in_order_of_use([e for e in examples if e.startswith("%")])),
+    )
+    opt = subprocess.run(
+        [BUILD / "bin/meshattn-opt"], input=program, text=True, capture_output=True
+    )
+    assert opt.returncode == 0, opt.stderr

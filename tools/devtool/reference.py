@@ -1,0 +1,37 @@
+"""Writes docs/reference from the pages that the build generates out of TableGen."""
+
+import argparse
+import re
+from pathlib import Path
+
+from devtool.build import build
+from devtool.environment import BUILD, ROOT
+
+NOTICE = "<!-- Generated from TableGen by `tools/dev docs`; edit the .td files instead. -->\n\n"
+PASSES = ["Dialect/Spmd/Transforms", "Conversion", "Dialect/Exec/Transforms"]
+
+
+def tidy(page: str) -> str:
+    """Drops what matters only to someone reading the C++ classes."""
+    page = re.sub(r"^(<!--.*-->|\[TOC\]|(Traits|Interfaces|Effects): .*)$", "", page, flags=re.M)
+    page = re.sub(r" \(::meshattn::.*\)$", "", page, flags=re.M)
+    page = re.sub(r"^## Enums$.*", "", page, flags=re.M | re.S)
+    return re.sub(r"\n{3,}", "\n\n", page).strip() + "\n"
+
+
+def pages() -> dict[Path, str]:
+    generated = BUILD / "include" / "meshattn"
+    texts = {path.stem.lower(): path.read_text() for path in generated.glob("Dialect/*/IR/*.md")}
+    passes = "".join((generated / folder / "Passes.md").read_text() for folder in PASSES)
+    texts["passes"] = "# Passes\n\n" + passes.replace("### `-", "## `--")
+    folder = ROOT / "docs" / "reference"
+    return {folder / f"{name}.md": NOTICE + tidy(text) for name, text in texts.items()}
+
+
+def main(arguments: list[str]) -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args(arguments)
+    build("MeshAttnTableGen")
+    for path, text in pages().items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    return 0

@@ -1,0 +1,158 @@
+//===- Main.cpp - The meshattn-compile command ----------------------------===//
+
+#include "meshattn/Compiler/Compile.h"
+#include "meshattn/Compiler/Registration.h"
+#include "mlir/IR/Diagnostics.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/SourceMgr.h"
+
+#include <csignal>
+
+using namespace meshattn;
+namespace cl = llvm::cl;
+
+namespace {
+
+enum class Explain : uint8_t { No, Text, Json };
+
+struct Flags {
+  cl::OptionCategory category{"meshattn-compile options"};
+  cl::opt<std::string> input{cl::Positional, cl::Required,
+                             cl::desc("<program.mlir>"), cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::value_desc("file"),
+                              cl::desc("Where the artifact, or --emit, goes"),
+                              cl::cat(category)};
+  cl::opt<std::string> target{"target", cl::init("cpu"),
+                              cl::desc("cpu (the default), sm_80 or sm_90"),
+                              cl::cat(category)};
+  cl::opt<std::string> processor{
+      "cpu", cl::value_desc("name"),
+      cl::desc(
+          "Processor to compile for, such as x86-64-v3; default: this one"),
+      cl::cat(category)};
+  cl::opt<Stage> stage{
+      "emit", cl::init(Stage::Artifact),
+      cl::desc("Print a stage instead of writing an artifact"),
+      cl::values(clEnumValN(Stage::Partitioned, "partitioned",
+                            "the per-device program"),
+                 clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
+                 clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX")),
+      cl::cat(category)};
+  cl::opt<Explain> explain{
+      "explain",
+      cl::ValueOptional,
+      cl::init(Explain::No),
+      cl::desc("Print the plan"),
+      cl::values(clEnumValN(Explain::Text, "", "as text"),
+                 clEnumValN(Explain::Json, "json", "as JSON")),
+      cl::cat(category)};
+};
+
+int fail(const llvm::Twine &message) {
+  llvm::errs() << "meshattn-compile: error: " << message << "\n";
+  return 1;
+}
+
+std::error_code send(llvm::raw_fd_ostream &stream, llvm::StringRef bytes) {
+  stream << bytes;
+  stream.flush();
+  std::error_code error = stream.error();
+  stream.clear_error();
+  return error;
+}
+
+/// A regular file appears whole or not at all.
+std::error_code write(const std::string &path, llvm::StringRef bytes) {
+  namespace fs = llvm::sys::fs;
+  std::error_code error;
+  if (path == "-" || (fs::exists(path) && !fs::is_regular_file(path))) {
+    llvm::raw_fd_ostream stream(path, error);
+    if (error)
+      return error;
+    return send(stream, bytes);
+  }
+  llvm::Expected<fs::TempFile> file = fs::TempFile::create(path + ".%%%%%%");
+  if (!file)
+    return llvm::errorToErrorCode(file.takeError());
+  llvm::raw_fd_ostream stream(file->FD, /*shouldClose=*/false);
+  error = send(stream, bytes);
+  std::error_code closed =
+      llvm::errorToErrorCode(error ? file->discard() : file->keep(path));
+  return error ? error : closed;
+}
+
+int deliver(const std::string &path, llvm::StringRef bytes) {
+  if (std::error_code error = write(path, bytes))
+    return fail("cannot write " + (path == "-" ? "the output" : path) + ": " +
+                error.message());
+  return 0;
+}
+
+int run(const Flags &flags) {
+  llvm::Expected<kernels::Target> target =
+      kernels::Target::get(flags.target, flags.processor);
+  if (!target)
+    return fail(llvm::toString(target.takeError()));
+  CompileOptions options{.target = *target, .stage = flags.stage};
+  if (options.stage == Stage::Artifact && flags.output.empty()) {
+    if (flags.explain == Explain::No)
+      return fail("nothing to do: give -o FILE, --emit or --explain");
+    options.stage = Stage::Plan;
+  }
+
+  auto file = llvm::MemoryBuffer::getFileOrSTDIN(flags.input);
+  if (!file)
+    return fail("cannot read " + flags.input + ": " +
+                file.getError().message());
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(*file), llvm::SMLoc());
+
+  mlir::DialectRegistry registry;
+  registerDialects(registry);
+  mlir::MLIRContext context(registry, mlir::MLIRContext::Threading::DISABLED);
+  context.printOpOnDiagnostic(false);
+  mlir::SourceMgrDiagnosticHandler printer(sources, &context);
+  // Later errors follow from the first.
+  bool hasFailed = false;
+  mlir::ScopedDiagnosticHandler firstOnly(
+      &context, [&](mlir::Diagnostic &next) {
+        bool isError = next.getSeverity() == mlir::DiagnosticSeverity::Error;
+        return mlir::success(std::exchange(hasFailed, hasFailed || isError));
+      });
+
+  auto module = mlir::parseSourceFile<mlir::ModuleOp>(sources, &context);
+  if (!module)
+    return 1;
+  mlir::FailureOr<Compiled> compiled = compile(*module, options);
+  if (mlir::failed(compiled))
+    return 1;
+
+  if (flags.explain != Explain::No) {
+    std::string plan = flags.explain == Explain::Text
+                           ? compiled->plan.toText()
+                           : llvm::formatv("{0:2}\n", compiled->plan.toJson());
+    if (int status = deliver("-", plan))
+      return status;
+  }
+  return deliver(flags.output.empty() ? "-" : flags.output.getValue(),
+                 compiled->output);
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  // A closed pipe or a full quota is then an error from `write`.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  Flags flags;
+  cl::HideUnrelatedOptions(flags.category);
+  cl::SetVersionPrinter(
+      [](llvm::raw_ostream &out) { out << "meshattn " MESHATTN_VERSION "\n"; });
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Compiles @main to a .mattn artifact\n");
+  return run(flags);
+}
