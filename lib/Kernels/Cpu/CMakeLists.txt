@@ -1,3 +1,10 @@
 target_sources(MeshAttnCompiler PRIVATE Backend.cpp Forward.cpp Link.cpp
                                         Vectors.cpp)
 target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
+
+# See Link.cpp.
+set(reset _ZN4llvm2cl25ResetAllOptionOccurrencesEv)
+set(parse _ZN4llvm2cl23ParseCommandLineOptionsEiPKPKcNS_9StringRefEPNS_11raw_ostreamEPNS_3vfs10FileSystemES2_b)
+target_link_options(MeshAttnCompiler PRIVATE
+  LINKER:--wrap=${reset},--defsym=__wrap_${reset}=meshattnKeepOptions
+  LINKER:--wrap=${parse},--defsym=__wrap_${parse}=meshattnSkipOptions)

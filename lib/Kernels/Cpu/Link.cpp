@@ -10,6 +10,11 @@
 
 LLD_HAS_DRIVER(elf)
 
+// LLD resets and reparses LLVM's command-line options, which belong to the
+// program that we are part of. The build sends its two calls here instead.
+extern "C" void meshattnKeepOptions() {}
+extern "C" bool meshattnSkipOptions() { return true; }
+
 using namespace llvm;
 
 namespace meshattn::kernels::cpu {
