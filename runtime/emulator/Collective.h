@@ -1,0 +1,84 @@
+// NCCL's communicators, and the operations that their ranks meet in.
+//
+// The n-th collective that each rank calls on a communicator is one operation,
+// and so are the n-th send from one rank to another and the n-th receive there.
+// An operation moves no data until all its members have reached it on their
+// streams: a send is never buffered.
+
+#ifndef MESHATTN_RUNTIME_EMULATOR_COLLECTIVE_H
+#define MESHATTN_RUNTIME_EMULATOR_COLLECTIVE_H
+
+#include "cuda/NcclApi.h"
+#include "emulator/Machine.h"
+
+#include <string_view>
+
+namespace meshattn::emulator {
+
+struct NcclFailure : std::runtime_error {
+  NcclFailure(cuda::ncclResult_t status, const std::string &message)
+      : std::runtime_error(message), status(status) {}
+  cuda::ncclResult_t status;
+};
+
+template <typename... Parts>
+[[noreturn]] void fail(cuda::ncclResult_t status, const Parts &...parts) {
+  throw NcclFailure(status, concat(parts...));
+}
+
+struct Team;
+class Operation;
+
+/// One rank's end of a communicator.
+struct Communicator {
+  Device &device;
+  std::shared_ptr<Team> team;
+  int rank = 0;
+  uint64_t splits = 0;
+  bool closed = false; // Destroyed or aborted.
+  std::optional<NcclFailure> failure;
+  WorkRef lastWork;
+};
+
+/// What the ranks of a communicator share.
+struct Team {
+  /// Collectives, or the messages from one rank to another.
+  struct Channel {
+    std::vector<uint64_t> calls;                         // By member.
+    std::map<uint64_t, std::shared_ptr<Operation>> open; // By sequence number.
+  };
+  std::vector<std::weak_ptr<Communicator>> ranks;
+  Channel collectives;
+  std::map<std::pair<int, int>, Channel> messages;
+
+  int size() const { return static_cast<int>(ranks.size()); }
+};
+
+struct Call {
+  enum Kind : uint8_t {
+    AllGather,
+    AllReduce,
+    ReduceScatter,
+    AllToAll,
+    Send,
+    Receive
+  };
+  Kind kind;
+  uint64_t source, target, count;
+  cuda::ncclDataType_t type;
+  cuda::ncclRedOp_t reduction = cuda::ncclSum;
+  int peer = 0;
+  std::shared_ptr<Communicator> communicator;
+  cuda::CUstream stream = nullptr;
+
+  const char *name() const;
+  /// Checks all that one rank can tell by itself.
+  void validate() const;
+};
+
+/// Queues the calls of one group.
+void issueGroup(std::span<const Call> calls);
+
+} // namespace meshattn::emulator
+
+#endif // MESHATTN_RUNTIME_EMULATOR_COLLECTIVE_H

@@ -1,0 +1,354 @@
+// NCCL's entry points: groups, and making and ending communicators.
+
+#include "emulator/Collective.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+using namespace meshattn::cuda;
+using namespace meshattn::emulator;
+
+#define MESHATTN_EXPORT(result, name, parameters)                              \
+  extern "C" [[gnu::visibility("default")]] result name parameters;
+MESHATTN_NCCL_FUNCTIONS(MESHATTN_EXPORT)
+MESHATTN_NCCL_OPTIONAL_FUNCTIONS(MESHATTN_EXPORT)
+#undef MESHATTN_EXPORT
+
+namespace {
+
+/// One rank's part in making communicators. Initialising is a split in which
+/// all ranks have one colour.
+struct Request {
+  /// The unique id's number and no team, or the split's number and its parent.
+  using Occasion = std::pair<uint64_t, std::shared_ptr<Team>>;
+  Occasion occasion;
+  int size, rank, color, key;
+  Device *device;
+  ncclComm_t *result;
+};
+
+/// The ranks that have come to make communicators together.
+struct Formation {
+  std::map<int, Request> requests;
+  std::map<int, std::shared_ptr<Communicator>> made;
+  std::optional<NcclFailure> failure;
+  bool done = false;
+};
+
+struct Group {
+  unsigned depth = 0;
+  std::vector<Call> calls;
+  std::vector<Request> requests;
+  std::optional<NcclFailure> failure;
+};
+
+struct Library {
+  Handles<Communicator> communicators{"communicator"};
+  std::map<Request::Occasion, std::shared_ptr<Formation>> formations;
+  std::set<uint64_t> unusedIds;
+  uint64_t nextId = 1;
+  std::string lastError;
+};
+
+Library &library() {
+  static auto *state = new Library; // Lives as long as the machine.
+  return *state;
+}
+
+/// Null outside a group. A plain pointer is safe to use while a thread exits.
+thread_local Group *openGroup = nullptr;
+
+template <typename Body>
+ncclResult_t enter(const char *name, Body body) {
+  Machine &machine = Machine::get();
+  std::scoped_lock lock(machine.mutex);
+  auto report = [](ncclResult_t status, const char *text) {
+    library().lastError = text;
+    if (openGroup && !openGroup->failure)
+      openGroup->failure.emplace(status, text);
+    return status;
+  };
+  try {
+    if (name)
+      ++machine.counts.nccl[name];
+    body(machine);
+    return ncclSuccess;
+  } catch (const NcclFailure &failure) {
+    return report(failure.status, failure.what());
+  } catch (const Failure &failure) {
+    return report(failure.status == CUDA_ERROR_INVALID_HANDLE
+                      ? ncclInvalidArgument
+                      : ncclUnhandledCudaError,
+                  failure.what());
+  } catch (const std::exception &error) {
+    return report(ncclSystemError, error.what());
+  }
+}
+
+void requirePointer(const void *pointer) {
+  if (!pointer)
+    fail(ncclInvalidArgument, "a pointer argument is null");
+}
+
+void makeCommunicators(Formation &formation) {
+  std::map<int, std::map<std::pair<int, int>, Device *>> byColor;
+  for (const auto &[rank, request] : formation.requests)
+    if (request.color >= 0)
+      byColor[request.color][{request.key, rank}] = request.device;
+  for (const auto &[color, ordered] : byColor) {
+    auto team = std::make_shared<Team>();
+    for (const auto &[place, device] : ordered) {
+      auto communicator = std::make_shared<Communicator>(
+          Communicator{*device, team, team->size()});
+      team->ranks.push_back(communicator);
+      formation.made[place.second] = communicator;
+    }
+  }
+}
+
+std::shared_ptr<Formation> submit(const Request &request) {
+  std::shared_ptr<Formation> &slot = library().formations[request.occasion];
+  if (!slot)
+    slot = std::make_shared<Formation>();
+  std::shared_ptr<Formation> formation = slot;
+  for (const auto &[rank, other] : formation->requests) {
+    if (other.size != request.size || rank == request.rank)
+      formation->failure.emplace(ncclInvalidArgument,
+                                 concat("rank ", request.rank, " of ",
+                                        request.size, " conflicts with rank ",
+                                        rank, " of ", other.size));
+    else if (other.device == request.device)
+      formation->failure.emplace(ncclInvalidUsage,
+                                 concat("ranks ", rank, " and ", request.rank,
+                                        " are both on device ",
+                                        request.device->ordinal));
+  }
+  formation->requests.emplace(request.rank, request);
+  if (std::ssize(formation->requests) == request.size) {
+    makeCommunicators(*formation);
+    formation->done = true;
+    library().formations.erase(request.occasion);
+    if (!request.occasion.second)
+      library().unusedIds.erase(request.occasion.first);
+  }
+  return formation;
+}
+
+void form(Machine &machine, const std::vector<Request> &requests) {
+  std::vector<std::shared_ptr<Formation>> formations;
+  formations.reserve(requests.size());
+  for (const Request &request : requests)
+    formations.push_back(submit(request));
+  machine.wake();
+  for (size_t i = 0; i < requests.size(); ++i) {
+    Formation &formation = *formations[i];
+    if (!machine.waitForOtherThreads(
+            [&] { return formation.done || formation.failure; })) {
+      formation.failure.emplace(
+          ncclInvalidUsage,
+          concat("NCCL deadlock: only ", formation.requests.size(), " of ",
+                 requests[i].size,
+                 " ranks came to make a communicator. A thread that drives "
+                 "several "
+                 "devices must put their calls in one group"));
+      machine.wake();
+    }
+    if (formation.failure)
+      throw NcclFailure(*formation.failure);
+  }
+  for (size_t i = 0; i < requests.size(); ++i) {
+    std::shared_ptr<Communicator> made = formations[i]->made[requests[i].rank];
+    *requests[i].result =
+        made ? library().communicators.add<ncclComm_t>(made) : nullptr;
+  }
+}
+
+void addRequest(Machine &machine, const Request &request) {
+  requirePointer(request.result);
+  if (openGroup)
+    openGroup->requests.push_back(request);
+  else
+    form(machine, {request});
+}
+
+ncclResult_t addCall(Call call, ncclComm_t comm, CUstream stream) {
+  return enter(call.name(), [&](Machine &) {
+    call.communicator = library().communicators.at(comm);
+    call.stream = stream;
+    call.validate();
+    if (openGroup)
+      openGroup->calls.push_back(call);
+    else
+      issueGroup({&call, 1});
+  });
+}
+
+uint64_t address(const void *pointer) {
+  return reinterpret_cast<uintptr_t>(pointer);
+}
+
+void close(Machine &machine, ncclComm_t comm) {
+  std::shared_ptr<Communicator> communicator =
+      library().communicators.remove(comm);
+  communicator->closed = true;
+  machine.wake();
+}
+
+} // namespace
+
+const char *ncclGetErrorString(ncclResult_t result) {
+#define MESHATTN_NAME(name, value) #name,
+  static constexpr const char *kNames[] = {
+      MESHATTN_NCCL_RESULTS(MESHATTN_NAME)};
+#undef MESHATTN_NAME
+  return result < std::size(kNames) ? kNames[result] : "unknown result code";
+}
+
+const char *ncclGetLastError(ncclComm_t) {
+  thread_local std::string text;
+  std::scoped_lock lock(Machine::get().mutex);
+  text = library().lastError;
+  return text.c_str();
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  return enter(__func__, [&](Machine &) {
+    requirePointer(id);
+    uint64_t number = library().nextId++;
+    library().unusedIds.insert(number);
+    *id = {};
+    std::memcpy(id->internal, &number, sizeof number);
+  });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
+                              int rank) {
+  return enter(__func__, [&](Machine &machine) {
+    uint64_t number = 0;
+    std::memcpy(&number, id.internal, sizeof number);
+    if (!library().unusedIds.contains(number))
+      fail(ncclInvalidArgument,
+           "the unique id is used up, or was not made in this process");
+    if (rank < 0 || rank >= ranks)
+      fail(ncclInvalidArgument, "there is no rank ", rank, " of ", ranks);
+    addRequest(
+        machine,
+        {{number, nullptr}, ranks, rank, 0, 0, &machine.currentDevice(), comm});
+  });
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
+                           ncclComm_t *part, ncclConfig_t *) {
+  return enter(__func__, [&](Machine &machine) {
+    Communicator &parent = *library().communicators.at(comm);
+    addRequest(machine, {{parent.splits++, parent.team},
+                         parent.team->size(),
+                         parent.rank,
+                         color,
+                         key,
+                         &parent.device,
+                         part});
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return enter(__func__, [&](Machine &machine) {
+    if (!comm)
+      return;
+    WorkRef last = library().communicators.at(comm)->lastWork;
+    if (last && !last->finished)
+      machine.synchronize(last);
+    close(machine, comm);
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return enter(__func__, [&](Machine &machine) {
+    if (comm)
+      close(machine, comm);
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
+  // Not counted: how often it is polled depends on timing.
+  return enter(nullptr, [&](Machine &) {
+    requirePointer(error);
+    const std::optional<NcclFailure> &failure =
+        library().communicators.at(comm)->failure;
+    *error = failure ? failure->status : ncclSuccess;
+    if (failure)
+      library().lastError = failure->what();
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  return enter(__func__, [](Machine &) {
+    if (!openGroup)
+      openGroup = new Group;
+    ++openGroup->depth;
+  });
+}
+
+ncclResult_t ncclGroupEnd() {
+  return enter(__func__, [](Machine &machine) {
+    if (!openGroup)
+      fail(ncclInvalidUsage, "ncclGroupEnd has no ncclGroupStart");
+    if (--openGroup->depth)
+      return;
+    std::unique_ptr<Group> group(std::exchange(openGroup, nullptr));
+    if (group->failure)
+      throw NcclFailure(*group->failure);
+    if (!group->calls.empty() && !group->requests.empty())
+      fail(ncclInvalidUsage,
+           "a group cannot both make a communicator and communicate");
+    form(machine, group->requests);
+    issueGroup(group->calls);
+  });
+}
+
+ncclResult_t ncclAllGather(const void *source, void *target, size_t sourceCount,
+                           ncclDataType_t type, ncclComm_t comm,
+                           CUstream stream) {
+  return addCall(
+      {Call::AllGather, address(source), address(target), sourceCount, type},
+      comm, stream);
+}
+
+ncclResult_t ncclAllReduce(const void *source, void *target, size_t count,
+                           ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                           CUstream stream) {
+  return addCall(
+      {Call::AllReduce, address(source), address(target), count, type, op},
+      comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *source, void *target,
+                               size_t targetCount, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm,
+                               CUstream stream) {
+  return addCall({Call::ReduceScatter, address(source), address(target),
+                  targetCount, type, op},
+                 comm, stream);
+}
+
+ncclResult_t ncclAlltoAll(const void *source, void *target, size_t pieceCount,
+                          ncclDataType_t type, ncclComm_t comm,
+                          CUstream stream) {
+  return addCall(
+      {Call::AllToAll, address(source), address(target), pieceCount, type},
+      comm, stream);
+}
+
+ncclResult_t ncclSend(const void *source, size_t count, ncclDataType_t type,
+                      int peer, ncclComm_t comm, CUstream stream) {
+  return addCall({Call::Send, address(source), 0, count, type, ncclSum, peer},
+                 comm, stream);
+}
+
+ncclResult_t ncclRecv(void *target, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, CUstream stream) {
+  return addCall(
+      {Call::Receive, 0, address(target), count, type, ncclSum, peer}, comm,
+      stream);
+}

@@ -1,0 +1,263 @@
+#include "emulator/ptx/Warp.h"
+
+#include <atomic>
+#include <mutex>
+#include <random>
+#include <thread>
+
+namespace meshattn::emulator {
+
+void Warp::branch(LaneMask lanes, uint32_t target) {
+  if (lanes == path.lanes) {
+    path.pc = target;
+    return;
+  }
+  path.lanes &= ~lanes;
+  otherPaths.push_back({target, lanes});
+}
+
+void Warp::exit(LaneMask lanes) {
+  live &= ~lanes;
+  path.lanes &= ~lanes;
+  for (Path &other : otherPaths)
+    other.parked = false;
+  if (!live) {
+    blocked = true;
+    block->releaseBarriers();
+  }
+}
+
+void Block::releaseBarriers() {
+  auto liveWarps = static_cast<unsigned>(
+      std::ranges::count_if(warps, [](const Warp &warp) { return warp.live; }));
+  for (Barrier &barrier : barriers) {
+    unsigned needed = barrier.expectedWarps ? barrier.expectedWarps : liveWarps;
+    if (barrier.arrivedWarps == 0 || barrier.arrivedWarps < needed)
+      continue;
+    // Exiting counts as arriving at a barrier of the whole block.
+    for (const Warp &warp : warps)
+      if (!warp.live && !barrier.expectedWarps)
+        barrier.clock.join(warp.clock);
+    for (auto &[warp, resume] : barrier.waiters) {
+      warp->clock.join(barrier.clock);
+      warp->blocked = false;
+      if (resume)
+        resume(barrier.threads, barrier.votes);
+    }
+    barrier = {};
+  }
+}
+
+namespace {
+
+Dim3 coordinates(uint64_t linear, const Dim3 &size) {
+  return {static_cast<uint32_t>(linear % size[0]),
+          static_cast<uint32_t>(linear / size[0] % size[1]),
+          static_cast<uint32_t>(linear / size[0] / size[1])};
+}
+
+/// Makes the unparked path with the least program counter current, merged with
+/// all others at the same place.
+void choosePath(Warp &warp) {
+  std::vector<Warp::Path> &paths = warp.otherPaths;
+  if (warp.path.lanes)
+    paths.push_back(warp.path);
+  Warp::Path next =
+      *std::ranges::min_element(paths, {}, [](const Warp::Path &path) {
+        return std::pair(path.parked, path.pc);
+      });
+  if (next.parked)
+    fail(CUDA_ERROR_LAUNCH_FAILED, "warp deadlock: lanes ",
+         hex(warp.path.lanes), " wait here for lanes that wait elsewhere");
+  std::erase_if(paths, [&](const Warp::Path &path) {
+    if (path.pc == next.pc)
+      next.lanes |= path.lanes;
+    return path.pc == next.pc;
+  });
+  warp.path = next;
+}
+
+/// Whether the lanes that `lanes` name in their member masks are all here.
+bool haveConverged(Warp &warp, Reg members, LaneMask lanes) {
+  if (lanes == kAllLanes)
+    return true;
+  LaneMask needed = 0;
+  forEachLane(lanes, [&](unsigned lane) { needed |= warp.row(members)[lane]; });
+  needed &= warp.live;
+  if (needed & ~warp.path.lanes)
+    return false;
+  if (needed & ~lanes)
+    fail(CUDA_ERROR_LAUNCH_FAILED, "warp deadlock: lanes ",
+         hex(needed & ~lanes), " must take part, but their guard is false");
+  return true;
+}
+
+/// Runs blocks one after another, reusing their storage.
+class BlockRunner {
+public:
+  explicit BlockRunner(const Launch &launch)
+      : counts(launch.kernel.code.size()), launch(launch),
+        kernel(launch.kernel), block{launch} {
+    block.warps.resize((volume(launch.blockSize) + kLanes - 1) / kLanes);
+  }
+
+  void run(uint64_t linear) {
+    position = coordinates(linear, launch.gridSize);
+    block.shared.reset(kernel.staticSharedBytes + launch.dynamicSharedBytes,
+                       block.warps.size());
+    block.barriers = {};
+    for (unsigned index = 0; index < block.warps.size(); ++index)
+      resetWarp(index);
+
+    // A turn is bounded so that a warp may poll for another's work.
+    constexpr unsigned kLongTurn = 1 << 16, kShortTurn = 1 << 9;
+    std::minstd_rand random(launch.seed * 0x9e3779b9 + linear);
+    for (size_t next = 0;;) {
+      Warp *warp = findRunnable(launch.seed ? random() : next);
+      if (!warp)
+        break;
+      next = warp->index + 1;
+      try {
+        runWarp(*warp, launch.seed ? 1 + random() % kShortTurn : kLongTurn);
+      } catch (const Failure &failure) {
+        failAt(*warp, failure.status, failure.what());
+      }
+    }
+    checkAllExited();
+  }
+
+  std::vector<uint64_t> counts;
+
+private:
+  void resetWarp(unsigned index) {
+    Warp &warp = block.warps[index];
+    warp = {&block, index, std::move(warp.registers), std::move(warp.local)};
+    warp.registers.resize(kernel.registerBytes);
+    warp.local.resize(size_t{kernel.localBytes} * kLanes);
+    poison(warp.registers);
+    poison(warp.local);
+    for (const Kernel::Constant &constant : kernel.constants)
+      for (unsigned lane = 0; lane < kLanes; ++lane)
+        warp.set(constant.reg, lane, constant.value);
+    for (unsigned lane = 0; lane < kLanes; ++lane) {
+      uint32_t linear = index * kLanes + lane;
+      if (linear >= volume(launch.blockSize))
+        break;
+      warp.live |= 1U << lane;
+      ThreadPosition thread{coordinates(linear, launch.blockSize),
+                            launch.blockSize,
+                            position,
+                            launch.gridSize,
+                            linear,
+                            launch.dynamicSharedBytes};
+      for (const Kernel::Special &special : kernel.specials)
+        warp.set(special.reg, lane, special.value(thread));
+    }
+    warp.path = {0, warp.live};
+    warp.tick();
+  }
+
+  Warp *findRunnable(size_t first) {
+    for (size_t step = 0; step < block.warps.size(); ++step) {
+      Warp &warp = block.warps[(first + step) % block.warps.size()];
+      if (!warp.blocked)
+        return &warp;
+    }
+    return nullptr;
+  }
+
+  void runWarp(Warp &warp, unsigned turn) {
+    for (; turn && !warp.blocked; --turn) {
+      if (!warp.otherPaths.empty())
+        choosePath(warp);
+      warp.current = warp.path.pc;
+      const Instruction &instruction = kernel.code[warp.current];
+      LaneMask lanes = warp.path.lanes;
+      if (instruction.guard)
+        lanes &= warp.ballot(*instruction.guard) ^
+                 (instruction.guardNegated ? kAllLanes : 0);
+      if (instruction.members &&
+          !haveConverged(warp, *instruction.members, lanes)) {
+        warp.path.parked = true;
+        continue;
+      }
+      ++warp.path.pc;
+      if (lanes) {
+        ++counts[warp.current];
+        instruction.action(warp, lanes);
+      }
+    }
+  }
+
+  void checkAllExited() const {
+    const Warp *first = nullptr;
+    std::string waits;
+    for (const Warp &warp : block.warps) {
+      if (!warp.live)
+        continue;
+      waits += concat(first ? ", " : "", "warp ", warp.index, " waits at line ",
+                      warp.line());
+      first = first ? first : &warp;
+    }
+    if (first)
+      failAt(*first, CUDA_ERROR_LAUNCH_FAILED, "barrier deadlock: " + waits);
+  }
+
+  [[noreturn]] void failAt(const Warp &warp, cuda::CUresult status,
+                           const std::string &message) const {
+    const SourceLine &line = kernel.lines[warp.current];
+    fail(status,
+         concat("kernel '", kernel.name, "', PTX line ", line.number, " (",
+                line.opcode, "), block (", position[0], ", ", position[1], ", ",
+                position[2], "), warp ", warp.index, ": ", message));
+  }
+
+  const Launch &launch;
+  const Kernel &kernel;
+  Block block;
+  Dim3 position{};
+};
+
+} // namespace
+
+std::vector<uint64_t> runGrid(const Launch &launch) {
+  const uint64_t blockCount = volume(launch.gridSize);
+  std::atomic<uint64_t> nextBlock = 0;
+  std::mutex mutex;
+  std::vector<uint64_t> counts(launch.kernel.code.size());
+  // The least block's failure wins, so the message does not depend on timing.
+  std::exception_ptr failure;
+  uint64_t failedBlock = blockCount;
+
+  auto work = [&] {
+    uint64_t block = 0;
+    try {
+      BlockRunner runner(launch);
+      while ((block = nextBlock++) < blockCount)
+        runner.run(launch.seed % 2 ? blockCount - 1 - block : block);
+      std::scoped_lock lock(mutex);
+      std::ranges::transform(counts, runner.counts, counts.begin(),
+                             std::plus());
+    } catch (...) {
+      nextBlock = blockCount;
+      std::scoped_lock lock(mutex);
+      if (block < failedBlock) {
+        failedBlock = block;
+        failure = std::current_exception();
+      }
+    }
+  };
+  {
+    constexpr uint64_t kMaxThreads = 16;
+    static const uint64_t kCores = std::thread::hardware_concurrency();
+    std::vector<std::jthread> threads;
+    while (threads.size() + 1 < std::min({blockCount, kCores, kMaxThreads}))
+      threads.emplace_back(work);
+    work();
+  }
+  if (failure)
+    std::rethrow_exception(failure);
+  return counts;
+}
+
+} // namespace meshattn::emulator
