@@ -1,0 +1,61 @@
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from devtool.environment import BUILD
+from harness.commands import Commands
+
+
+@dataclass
+class Machine:
+    """Compiles and runs programs for one target. GPU targets run in the emulator."""
+
+    commands: Commands
+    target: str
+    folder: Path
+
+    def __post_init__(self):
+        self.is_gpu = self.target != "cpu"
+        # f32 bypasses the tensor cores, so on a GPU exact cases run in f16 too.
+        self.exact_types = ("f32", "f16") if self.is_gpu else ("f32",)
+        self._numbers = itertools.count()
+
+    def compile(self, source, *options):
+        artifact = self.folder / f"program{next(self._numbers)}.mattn"
+        return self.commands.compile(source, self.target, artifact, *options)
+
+    def run(self, artifact, inputs, result_count, *options, **keywords):
+        return self.commands.run(
+            artifact, inputs, result_count, "--poison", *options, emulate=self.is_gpu, **keywords
+        )
+
+    def check(self, program, inputs=None, artifact=None, **keywords):
+        """Runs a program, on random inputs by default, and holds it to the reference."""
+        inputs = inputs or program.random_inputs()
+        run = self.run(artifact or self.compile(program), inputs, program.result_count, **keywords)
+        verdicts = program.verdicts(inputs, run.results)
+        wrong = {name: str(verdict) for name, verdict in verdicts.items() if not verdict.holds}
+        assert not wrong, f"{wrong} in\n{program}"
+        return run
+
+
+@pytest.fixture
+def commands():
+    return Commands(BUILD / "bin", timeout=600)
+
+
+@pytest.fixture(params=["cpu", "sm_80"])
+def machine(request, commands, tmp_path):
+    return Machine(commands, request.param, tmp_path)
+
+
+def only_on(target):
+    return pytest.fixture(name=target)(
+        lambda commands, tmp_path: Machine(commands, target, tmp_path)
+    )
+
+
+cpu = only_on("cpu")
+sm_80 = only_on("sm_80")

@@ -1,0 +1,83 @@
+"""meshattn-compile refuses bad input with one message, a plain status and no output file."""
+
+import subprocess
+
+import pytest
+
+from devtool.environment import BUILD, EXAMPLE
+from harness.program import Attention, Program, sharded
+
+GOOD = EXAMPLE.read_text()
+
+
+def edited(old, new):
+    assert old in GOOD
+    return GOOD.replace(old, new)
+
+
+def one_op(mesh=None, **sizes):
+    return str(Program([Attention(**{"queries": 8, **sizes})], mesh))
+
+
+# A source, and what the message must mention.
+SOURCES = {
+    "unknown axis": (edited('{"cp"}', '{"ctx"}'), '"ctx"'),
+    "axis used twice": (edited('{"tp"}', '{"cp"}'), '"cp"'),
+    "axis declared twice": (edited('"tp"=2', '"cp"=2'), '"cp"'),
+    "axis of size 0": (edited('"tp"=2', '"tp"=0'), '"tp"'),
+    "unknown mesh": (edited("<@mesh,", "<@grid,"), "@grid"),
+    "unknown order": (edited('{"cp"}', '{"cp" zagzig}'), "zagzig"),
+    "sharding of another rank": (edited('{"tp"}, {}]', '{"tp"}]'), "dimensions"),
+    "misspelt op attribute": (edited("{causal}", "{casual}"), "casual"),
+    "misspelt sharding attribute": (edited("%q: !q {spmd.sharding", "%q: !q {spmd.shard"), "shard"),
+    "heads that do not group": (one_op(heads=6, kv_heads=4), "6 query heads"),
+    "head size too large": (one_op(head_size=257), "256"),
+    "too many devices": (one_op({"cp": 1 << 20}, shardings=sharded(tokens="cp")), "65536"),
+    "too many elements": (one_op(batch=1 << 40, queries=1 << 30), "limit"),
+    "dynamic shape": (edited("1x4096x2x64", "1x?x2x64"), "static"),
+    "integer tensors": (edited("bf16", "i32"), "i32"),
+    "alias of another type": (one_op(keys=9, alias="k"), "alias"),
+    "no main": (edited("@main", "@other"), "@main"),
+    "empty file": ("", "@main"),
+    "cut short": (GOOD[: GOOD.index("return")], "expected"),
+}
+
+
+def expect_refusal(folder, arguments, mention):
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    command = [BUILD / "bin" / "meshattn-compile", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    assert 1 <= done.returncode <= 125, done.stderr
+    errors = [line for line in done.stderr.splitlines() if "error:" in line]
+    assert len(errors) == 1, done.stderr
+    assert mention in errors[0]
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("case", SOURCES)
+def test_bad_source(tmp_path, case):
+    source, mention = SOURCES[case]
+    (tmp_path / "in.mlir").write_text(source)
+    expect_refusal(tmp_path, ["in.mlir", "--target=cpu", "-o", "out.mattn"], mention)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "mention"),
+    [
+        (["absent.mlir", "--target=cpu", "-o", "out.mattn"], "absent.mlir"),
+        ([EXAMPLE, "--target=sm_70", "-o", "out.mattn"], "sm_70"),
+        ([EXAMPLE, "--target=cpu", "--cpu=z80", "-o", "out.mattn"], "z80"),
+        ([EXAMPLE, "--target=cpu", "-o", "absent/out.mattn"], "absent/out.mattn"),
+        ([EXAMPLE, "--target=cpu"], "-o"),
+    ],
+    ids=["no source", "target", "processor", "no folder", "no output"],
+)
+def test_bad_arguments(tmp_path, arguments, mention):
+    expect_refusal(tmp_path, arguments, mention)
+
+
+def test_failure_keeps_the_previous_output(tmp_path):
+    source, mention = SOURCES["unknown axis"]
+    (tmp_path / "in.mlir").write_text(source)
+    (tmp_path / "out.mattn").write_text("the previous artifact")
+    expect_refusal(tmp_path, ["in.mlir", "--target=cpu", "-o", "out.mattn"], mention)

@@ -1,0 +1,95 @@
+"""Seeded random programs against the reference. `--long` runs many more seeds."""
+
+import math
+import random
+
+from harness.program import ORDERS, Attention, Program, Split
+
+SEEDS, LONG_SEEDS = 12, 150
+TYPES = ("f32", "f16", "bf16")
+# Sizes at which kernels change their tiling or their vector width.
+HEAD_SIZES = (1, 256, 64, 128, 3, 96, 8, 255, 32, 129, 80, 192)
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", range(LONG_SEEDS if metafunc.config.option.long else SEEDS))
+
+
+def random_mesh(rng, rank):
+    if rank == 0:
+        return rng.choice([None, {}])
+    while True:
+        mesh = {name: rng.choice([1, 2, 2, 3, 4, 5]) for name in "abc"[:rank]}
+        if 1 < math.prod(mesh.values()) <= 12:
+            return mesh
+
+
+def random_sharding(rng, mesh, weights):
+    """Gives each axis to one dimension or, with the last weight, to none."""
+    axes = [[] for _ in weights]
+    for axis in rng.sample(list(mesh), len(mesh)):
+        rng.choices(axes, weights)[0].append(axis)
+    return tuple(Split(tuple(names), rng.choice(ORDERS)) for names in axes[:-1])
+
+
+def random_shardings(rng, mesh):
+    """Mostly one sharding for all tensors, as in real models, with strays and omissions."""
+    if mesh is None:
+        return {}
+    weights = (2, 6, 3, 0.5, 1)
+    common = batch, tokens, heads, _ = random_sharding(rng, mesh, weights)
+    stray = rng.choice([0, 0.3, 1])
+    shardings = {
+        tensor: random_sharding(rng, mesh, weights) if rng.random() < stray else common
+        for tensor in ("q", "k", "v", "out")
+    }
+    stray_lse = random_sharding(rng, mesh, (2, 3, 6, 1))
+    shardings["lse"] = stray_lse if rng.random() < stray else (batch, heads, tokens)
+    return {tensor: value for tensor, value in shardings.items() if rng.random() > stray / 4}
+
+
+def random_length(rng, longest):
+    edge = rng.choice([size for size in (16, 32, 64, 128, 256, 512) if size < longest])
+    return rng.choice([rng.randint(1, 9), edge + rng.randint(-1, 1), rng.randint(1, longest)])
+
+
+def random_program(seed, longest):
+    """The ops share two kernels, which are what a compile costs."""
+    rng = random.Random(seed)
+    mesh = random_mesh(rng, seed % 4)
+    head_sizes = (HEAD_SIZES[seed] if seed < len(HEAD_SIZES) else None, None)
+    ops = []
+    for i, head_size in enumerate(head_sizes):
+        kernel = {
+            "dtype": TYPES[(seed + i) % 3],
+            "head_size": head_size or rng.randint(1, 256),
+            "value_size": rng.choice([None, None, rng.randint(1, 256)]),
+            "causal": rng.random() < 0.6,
+        }
+        for _ in range(3):
+            kv_heads = rng.randint(1, 3)
+            ops.append(
+                Attention(
+                    batch=rng.choice([1, 1, 2, 3]),
+                    queries=random_length(rng, longest),
+                    keys=rng.choice([None, random_length(rng, longest)]),
+                    heads=kv_heads * rng.choice([1, 1, 2, 3]),
+                    kv_heads=kv_heads,
+                    scale=rng.choice([None, None, None, 1.0, 0.3125, 0.0, -0.125]),
+                    shardings=random_shardings(rng, mesh),
+                    **kernel,
+                )
+            )
+    return Program(ops, mesh)
+
+
+def test_random_program(machine, seed):
+    program = random_program(seed, longest=160 if machine.is_gpu else 700)
+    inputs = program.random_inputs(seed)
+    artifact = machine.compile(program)
+    first = machine.check(program, inputs, artifact)
+
+    # Neither the schedule, the thread count nor the communicator may change a bit.
+    options = ["--communicator=in-process"] if machine.is_gpu else ["--threads=3"]
+    again = machine.run(artifact, inputs, program.result_count, *options, schedule_seed=seed + 1)
+    assert again.equals(first)
