@@ -223,9 +223,17 @@ private:
     span.forEachVector([&](Expr item, int64_t lanes) {
       Expr left = target.load(item, lanes).to(wide);
       Expr right = source.load(item, lanes).to(wide);
-      Expr result = sums && !isBool ? left + right : max(left, right);
+      Expr result = sums && !isBool ? left + right : greater(left, right);
       target.store(item, result.to(stored));
     });
+  }
+
+  /// As `max`, which LLVM would narrow back to 16 bits and then call libm for.
+  Expr greater(Expr left, Expr right) const {
+    if (!type.isFloat())
+      return max(left, right);
+    Expr isNumber = left >= -std::numeric_limits<double>::infinity();
+    return select(isNumber, select(left < right, right, left), right);
   }
 
   Type type;
