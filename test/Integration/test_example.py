@@ -32,7 +32,7 @@ def test_causal_gqa(machine):
         # A rank sends its K and V to its one peer along "cp", and nothing else moves.
         gathers = named("spmd.all_gather")
         assert sum(gather.get("bytes_sent", 0) for gather in gathers) == 2 * KV_BYTES
-        (kernel,) = named("attn.partial")
+        (kernel,) = named("attn.partial_attention")
         # Its own queries and outputs, against all the tokens of its own KV head.
         assert kernel["buffer_bytes"][:3] == [Q_BYTES, 2 * KV_BYTES, 2 * KV_BYTES]
         assert max(kernel["buffer_bytes"]) == Q_BYTES
