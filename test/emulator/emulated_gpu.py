@@ -1,0 +1,78 @@
+"""Runs PTX on NumPy arrays through the emulator's driver API."""
+
+import ctypes
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", Path(__file__).parents[2] / "build"))
+
+
+class DriverError(Exception):
+    pass
+
+
+@functools.cache
+def library():
+    emulator = ctypes.CDLL(str(BUILD / "lib" / "libmeshattn_emulator.so"))
+    emulator.meshattnEmulatorInstructionCount.restype = ctypes.c_uint64
+    return emulator
+
+
+def call(name, *arguments):
+    if status := getattr(library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        library().cuGetErrorString(status, ctypes.byref(text))
+        raise DriverError(text.value.decode())
+
+
+def create(name, *arguments):
+    handle = ctypes.c_void_p()
+    call(name, ctypes.byref(handle), *arguments)
+    return handle
+
+
+def executed(prefix):
+    """How often the last launch ran opcodes that start with `prefix`."""
+    return library().meshattnEmulatorInstructionCount(prefix.encode())
+
+
+def launch(ptx, name, arguments, grid=1, threads=32, shared=0):
+    """Arrays are copied in and back out. Integers are passed by value."""
+    library().meshattnEmulatorResetCounts()
+    call("cuInit", 0)
+    call("cuCtxSetCurrent", create("cuDevicePrimaryCtxRetain", 0))
+    try:
+        module = create("cuModuleLoadDataEx", ptx.encode(), 0, None, None)
+        function = create("cuModuleGetFunction", module, name.encode())
+        call("cuFuncSetAttribute", function, 8, shared)
+        values, buffers = [], []
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                host, size = ctypes.c_void_p(argument.ctypes.data), ctypes.c_size_t(argument.nbytes)
+                values.append(create("cuMemAlloc_v2", size))
+                call("cuMemcpyHtoDAsync_v2", values[-1], host, size, None)
+                buffers.append((host, values[-1], size))
+            else:
+                values.append(ctypes.c_int64(argument))
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        call("cuLaunchKernel", function, grid, 1, 1, threads, 1, 1, shared, None, pointers, None)
+        for buffer in buffers:
+            call("cuMemcpyDtoHAsync_v2", *buffer, None)
+        call("cuStreamSynchronize", None)
+    finally:
+        call("cuDevicePrimaryCtxRelease_v2", 0)
+
+
+def cached(key, produce):
+    """The text that `produce` returns, kept in the build folder under a hash of `key`."""
+    path = BUILD / "ptx-cache" / hashlib.sha256(repr(key).encode()).hexdigest()
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(produce())
+        partial.replace(path)
+    return path.read_text()
