@@ -157,7 +157,9 @@ void destroyContext(Machine &machine, Device &device) {
   objects().functions.removeIf(
       [&](const Function &function) { return isOwned(*function.module); });
   device.failure.reset();
-  device.peers.clear();
+  std::erase_if(machine.memory.peerAccess, [&](std::pair<int, int> pair) {
+    return pair.first == device.ordinal || pair.second == device.ordinal;
+  });
 }
 
 void freeVariables(Machine &machine, const Module &module) {
@@ -360,10 +362,10 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     if (flags || &other == &device)
       fail(CUDA_ERROR_INVALID_VALUE,
            "peer access needs another device and no flags");
-    if (std::ranges::count(device.peers, other.ordinal))
+    if (!machine.memory.peerAccess.emplace(device.ordinal, other.ordinal)
+             .second)
       fail(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
            "peer access is already enabled");
-    device.peers.push_back(other.ordinal);
   });
 }
 

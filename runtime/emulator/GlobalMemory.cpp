@@ -68,7 +68,7 @@ void GlobalMemory::reject(uint64_t address, uint64_t size, int device) const {
       " of an allocation of ", allocation.size, " bytes");
   if (!allocation.bytes)
     fail(CUDA_ERROR_ILLEGAL_ADDRESS, "use after free: ", access);
-  if (device != kAnyDevice && device != allocation.device)
+  if (!reaches(device, allocation.device))
     fail(CUDA_ERROR_ILLEGAL_ADDRESS, "device ", device,
          " uses memory of device ", allocation.device, ": ", access);
   fail(CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds access: ", access);

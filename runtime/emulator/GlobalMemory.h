@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,9 @@ public:
   void freeAll(int device);
   uint64_t bytesInUse(int device) const;
 
+  /// (device, owner) where the device's kernels may use the owner's memory.
+  std::set<std::pair<int, int>> peerAccess;
+
   /// The host bytes behind `size` bytes at `address`, as seen from `device`.
   std::byte *resolve(uint64_t address, uint64_t size, int device) const {
     uint64_t number = (address >> kWindowBits) - 1;
@@ -37,7 +41,7 @@ public:
       uint64_t offset = address - baseOf(number);
       if (allocation.bytes && offset <= allocation.size &&
           size <= allocation.size - offset &&
-          (device == allocation.device || device == kAnyDevice))
+          reaches(device, allocation.device))
         return allocation.bytes.get() + offset;
     }
     reject(address, size, device);
@@ -58,6 +62,10 @@ private:
   /// aligned to the 256 bytes that CUDA promises but no more.
   static uint64_t baseOf(uint64_t number) {
     return ((2 * number + 3) << (kWindowBits - 1)) + 256;
+  }
+  bool reaches(int device, int owner) const {
+    return device == owner || device == kAnyDevice ||
+           peerAccess.contains({device, owner});
   }
   void release(Allocation &allocation);
   [[noreturn]] void reject(uint64_t address, uint64_t size, int device) const;

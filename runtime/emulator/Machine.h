@@ -65,7 +65,6 @@ struct Device {
   std::vector<WorkRef> beforeDefault; // From streams that follow the default.
   Stream communication{*this}; // Orders NCCL calls, across communicators.
   std::map<uint64_t, WorkRef> pending; // By serial.
-  std::vector<int> peers;
 
   /// Throws unless the context is alive and has not failed.
   void checkUsable() const;
