@@ -1,5 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE Backend.cpp Forward.cpp Link.cpp
-                                        Vectors.cpp)
+                                        Panels.cpp Vectors.cpp)
 target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
 
 # See Link.cpp.

@@ -1,0 +1,120 @@
+#include "Kernels/Cpu/Panels.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::cpu {
+
+Tile Panels::filled(unsigned vectors, unsigned columns, double value) const {
+  return Tile::filled(vectors, columns, emit.f32(value).broadcast(block.lanes));
+}
+
+Tile Panels::load(Pointer panel, unsigned vectors, unsigned columns) const {
+  return {vectors, columns, [&](unsigned row, unsigned column) {
+            return panel.load(column * block.rows() + row * block.lanes,
+                              block.lanes, block.lanes * sizeof(float));
+          }};
+}
+
+void Panels::store(Pointer panel, const Tile &tile) const {
+  for (unsigned column = 0; column < tile.columns(); ++column)
+    for (unsigned row = 0; row < tile.rows(); ++row)
+      panel.store(column * block.rows() + row * block.lanes,
+                  tile.at(row, column), block.lanes * sizeof(float));
+}
+
+void Panels::inPieces(int64_t begin, int64_t end, int64_t width,
+                      function_ref<void(Expr, int64_t)> body) const {
+  int64_t whole = end - (end - begin) % width;
+  if (begin < whole)
+    emit.loop(begin, whole, width, [&](Expr first) { body(first, width); });
+  if (whole < end)
+    body(emit.i64(whole), end - whole);
+}
+
+void Panels::convertRow(Pointer to, Pointer from, int64_t size) const {
+  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
+    to.store(first, from.load(first, width).to(to.element));
+  });
+}
+
+void Panels::clearRow(Pointer to, int64_t size) const {
+  emit.loop(0, size, block.lanes,
+            [&](Expr first) { store(to + first, filled(1, 1, 0)); });
+}
+
+void Panels::read(Pointer panel, int64_t size,
+                  function_ref<void(Expr, Pointer)> fill) const {
+  emit.loop(0, block.lanes, 1,
+            [&](Expr lane) { fill(lane, staging + lane * stagingStride); });
+  emit.loop(0, size, block.lanes, [&](Expr first) {
+    Tile rows(1, block.lanes, [&](unsigned, unsigned lane) {
+      return load(staging + first + lane * stagingStride, 1).at(0);
+    });
+    store(panel + first * block.rows(), rows.with(transpose(rows.values())));
+  });
+}
+
+void Panels::write(Pointer panel, int64_t size, Expr count,
+                   function_ref<Tile(const Tile &)> transform,
+                   function_ref<Pointer(Expr)> row) const {
+  emit.loop(0, size, block.lanes, [&](Expr first) {
+    Tile square = transform(load(panel + first * block.rows(), 1, block.lanes));
+    for (auto [lane, values] : llvm::enumerate(transpose(square.values())))
+      staging.store(first + lane * stagingStride, values);
+  });
+  emit.loop(0, min(count, block.lanes), 1, [&](Expr lane) {
+    convertRow(row(lane), staging + lane * stagingStride, size);
+  });
+}
+
+Tile Panels::addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,
+                      int64_t steps) const {
+  panel = panel + first * block.rows();
+  Pointer elements = right.first + first * right.stepStride;
+  for (int64_t step = 0; step < steps; ++step) {
+    Tile rows = load(panel + step * block.rows(), block.vectors);
+    Exprs next = sums.values();
+    // A column at a time, so that only one broadcast is live.
+    for (unsigned column = 0; column < sums.columns(); ++column) {
+      Expr element =
+          elements.load(step * right.stepStride + column * right.columnStride)
+              .broadcast(block.lanes);
+      for (unsigned row = 0; row < sums.rows(); ++row)
+        next[row * sums.columns() + column] =
+            fma(rows.at(row), element, sums.at(row, column));
+    }
+    sums = sums.with(next);
+  }
+  return sums;
+}
+
+Tile Panels::dot(Pointer panel, const Factor &right, unsigned columns,
+                 Expr begin, Expr end) const {
+  Tile sums = filled(block.vectors, columns, 0);
+  auto turn = [&](Expr step, const Exprs &known) {
+    return addSteps(sums.with(known), panel, right, step, kUnroll).values();
+  };
+  return sums.with(emit.loop(begin, end, kUnroll, sums.values(), turn));
+}
+
+Tile Panels::dot(Pointer panel, const Factor &right, unsigned columns,
+                 int64_t steps) const {
+  Expr whole = emit.i64(steps - steps % kUnroll);
+  return addSteps(dot(panel, right, columns, emit.i64(0), whole), panel, right,
+                  whole, steps % kUnroll);
+}
+
+void Panels::forEachBlock(int64_t size,
+                          function_ref<void(Expr, int64_t)> body) const {
+  // Fewer than four columns cannot hide an FMA's latency, so a short last block
+  // shares with the one before.
+  constexpr int64_t kColumns = RegisterBlock::kColumns;
+  int64_t rest = size % kColumns;
+  int64_t shared =
+      size > kColumns && rest > 0 && rest < 4 ? rest + kColumns : 0;
+  inPieces(0, size - shared, kColumns, body);
+  if (shared)
+    inPieces(size - shared, size, (shared + 1) / 2, body);
+}
+
+} // namespace meshattn::kernels::cpu
