@@ -31,15 +31,15 @@ struct Entry {
 
 /// Returns a module with the entry point of `kernel`, whose body is what `body`
 /// emits. Conversions to and from f16 and bf16 may be written as `Expr::to`.
-[[gnu::weak]] mlir::OwningOpRef<mlir::ModuleOp>
+mlir::OwningOpRef<mlir::ModuleOp>
 buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
             llvm::function_ref<void(Emitter &, const Entry &)> body);
 
 /// Lowers `code` in place and links it. It needs the arith, cf, func, llvm,
 /// scf, ub and vector dialects loaded, and the translations to LLVM IR of the
 /// builtin and llvm dialects.
-[[gnu::weak]] mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code,
-                                                        const Target &target);
+mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code,
+                                          const Target &target);
 
 } // namespace meshattn::kernels::cpu
 
