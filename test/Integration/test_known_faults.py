@@ -149,8 +149,9 @@ def test_transposed_values(machine):
     assert machine.run(artifact, [q, k, np.asfortranarray(v)], 2).equals(dense)
 
 
-def test_batch_past_the_grid_limit(cpu):
-    cpu.check(Program([Attention(batch=65536, queries=1, keys=2, head_size=8)]))
+def test_batch_past_the_grid_limit(machine):
+    op = Attention(batch=65536, queries=1, keys=2, heads=1, head_size=8, dtype="f16")
+    machine.check(Program([op]))
 
 
 def test_no_state_outlives_an_op(machine):
