@@ -172,7 +172,16 @@ void addRequest(Machine &machine, const Request &request) {
     form(machine, {request});
 }
 
-ncclResult_t addCall(Call call, ncclComm_t comm, CUstream stream) {
+ncclResult_t addCall(Call::Kind kind, const void *source, void *target,
+                     size_t count, ncclDataType_t type, ncclComm_t comm,
+                     CUstream stream, ncclRedOp_t op = ncclSum, int peer = 0) {
+  Call call{kind,
+            reinterpret_cast<uintptr_t>(source),
+            reinterpret_cast<uintptr_t>(target),
+            count,
+            type,
+            op,
+            peer};
   return enter(call.name(), [&](Machine &) {
     call.communicator = library().communicators.at(comm);
     call.stream = stream;
@@ -182,10 +191,6 @@ ncclResult_t addCall(Call call, ncclComm_t comm, CUstream stream) {
     else
       issueGroup({&call, 1});
   });
-}
-
-uint64_t address(const void *pointer) {
-  return reinterpret_cast<uintptr_t>(pointer);
 }
 
 void close(Machine &machine, ncclComm_t comm) {
@@ -310,45 +315,40 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllGather(const void *source, void *target, size_t sourceCount,
                            ncclDataType_t type, ncclComm_t comm,
                            CUstream stream) {
-  return addCall(
-      {Call::AllGather, address(source), address(target), sourceCount, type},
-      comm, stream);
+  return addCall(Call::AllGather, source, target, sourceCount, type, comm,
+                 stream);
 }
 
 ncclResult_t ncclAllReduce(const void *source, void *target, size_t count,
                            ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
                            CUstream stream) {
-  return addCall(
-      {Call::AllReduce, address(source), address(target), count, type, op},
-      comm, stream);
+  return addCall(Call::AllReduce, source, target, count, type, comm, stream,
+                 op);
 }
 
 ncclResult_t ncclReduceScatter(const void *source, void *target,
                                size_t targetCount, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm,
                                CUstream stream) {
-  return addCall({Call::ReduceScatter, address(source), address(target),
-                  targetCount, type, op},
-                 comm, stream);
+  return addCall(Call::ReduceScatter, source, target, targetCount, type, comm,
+                 stream, op);
 }
 
 ncclResult_t ncclAlltoAll(const void *source, void *target, size_t pieceCount,
                           ncclDataType_t type, ncclComm_t comm,
                           CUstream stream) {
-  return addCall(
-      {Call::AllToAll, address(source), address(target), pieceCount, type},
-      comm, stream);
+  return addCall(Call::AllToAll, source, target, pieceCount, type, comm,
+                 stream);
 }
 
 ncclResult_t ncclSend(const void *source, size_t count, ncclDataType_t type,
                       int peer, ncclComm_t comm, CUstream stream) {
-  return addCall({Call::Send, address(source), 0, count, type, ncclSum, peer},
-                 comm, stream);
+  return addCall(Call::Send, source, nullptr, count, type, comm, stream,
+                 ncclSum, peer);
 }
 
 ncclResult_t ncclRecv(void *target, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, CUstream stream) {
-  return addCall(
-      {Call::Receive, 0, address(target), count, type, ncclSum, peer}, comm,
-      stream);
+  return addCall(Call::Receive, nullptr, target, count, type, comm, stream,
+                 ncclSum, peer);
 }
