@@ -1,6 +1,7 @@
 #include "Kernels/Common/Simple.h"
 
 #include "Kernels/Common/Parallel.h"
+#include "Kernels/Common/Visibility.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <limits>
@@ -9,8 +10,6 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 namespace {
-
-constexpr int64_t kRunTokens = 16;
 
 using Names = std::initializer_list<const char *>;
 
@@ -56,9 +55,9 @@ struct Chunk {
   Expr length, real;
 };
 
-class Tags final : public ParallelKernel {
+class PieceTags final : public ParallelKernel {
 public:
-  Tags() : ParallelKernel(3 * sizeof(int32_t)) {}
+  PieceTags() : ParallelKernel(3 * sizeof(int32_t)) {}
   std::string name() const override { return "tags"; }
   std::vector<Parameter> parameters() const override {
     return signature(nullptr, "tags",
@@ -90,9 +89,9 @@ private:
   }
 };
 
-class Bounds final : public ParallelKernel {
+class RunBounds final : public ParallelKernel {
 public:
-  Bounds() : ParallelKernel(2 * kRunTokens * sizeof(int32_t)) {}
+  RunBounds() : ParallelKernel(2 * kRunLength * sizeof(int32_t)) {}
   std::string name() const override { return "bounds"; }
   std::vector<Parameter> parameters() const override {
     return signature("tags", "bounds", {{"rows", "tokens"}});
@@ -100,11 +99,11 @@ public:
 
 private:
   Exprs extents(const Arguments &arguments) const override {
-    return {arguments["rows"], ceilDiv(arguments["tokens"], kRunTokens)};
+    return {arguments["rows"], ceilDiv(arguments["tokens"], kRunLength)};
   }
   int64_t itemCount(IntegerLookup integer) const override {
     return integer("rows") *
-           llvm::divideCeilSigned(integer("tokens"), kRunTokens);
+           llvm::divideCeilSigned(integer("tokens"), kRunLength);
   }
 
   void emitRun(Emitter &emit, const Arguments &arguments,
@@ -114,15 +113,15 @@ private:
     Pointer positions = arguments.buffer("tags", i32) + (row * 3 + 1) * tokens;
     Pointer segments = positions + tokens;
     Pointer bounds =
-        arguments.buffer("bounds", i32) + row * ceilDiv(tokens, kRunTokens) * 4;
+        arguments.buffer("bounds", i32) + row * ceilDiv(tokens, kRunLength) * 4;
     span.forEach([&](Expr run) {
       Expr top = emit.i32(std::numeric_limits<int32_t>::max());
       Expr bottom = emit.i32(std::numeric_limits<int32_t>::min());
-      Expr first = run * kRunTokens, end = min(first + kRunTokens, tokens);
+      Expr first = run * kRunLength, end = min(first + kRunLength, tokens);
       Expr padding = emit.i32(-1);
       Exprs found = emit.loop(
           first, end, 1,
-          {top, bottom, select(end - first < kRunTokens, padding, top),
+          {top, bottom, select(end - first < kRunLength, padding, top),
            padding},
           [&](Expr token, Exprs seen) {
             Expr position = positions.load(token);
@@ -255,11 +254,11 @@ std::unique_ptr<Kernel> getReorder(bool packs, DictionaryAttr descriptor,
 } // namespace
 
 std::unique_ptr<Kernel> getTags(DictionaryAttr, ErrorEmitter) {
-  return std::make_unique<Tags>();
+  return std::make_unique<PieceTags>();
 }
 
 std::unique_ptr<Kernel> getBounds(DictionaryAttr, ErrorEmitter) {
-  return std::make_unique<Bounds>();
+  return std::make_unique<RunBounds>();
 }
 
 std::unique_ptr<Kernel> getPack(DictionaryAttr descriptor,

@@ -100,7 +100,21 @@ void lowerView(RewriterBase &rewriter, UnrealizedConversionCastOp op,
   op->setOperand(0, descriptor);
 }
 
-/// Replaces the ops that upstream lowers wrongly or through libdevice.
+/// LLVM would select once for each term of a conjunction, though a GPU's
+/// comparisons combine for free.
+void lowerMasking(RewriterBase &rewriter, arith::SelectOp op) {
+  if (!op.getType().isF32() ||
+      !op.getCondition().getDefiningOp<arith::AndIOp>())
+    return;
+  rewriter.replaceOpWithNewOp<LLVM::InlineAsmOp>(
+      op, op.getType(),
+      ValueRange{op.getTrueValue(), op.getFalseValue(), op.getCondition()},
+      "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", /*has_side_effects=*/false,
+      /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
+      LLVM::AsmDialectAttr(), ArrayAttr());
+}
+
+/// Replaces the ops that upstream lowers badly, or through libdevice.
 void lowerSpecialOps(Operation *root, const LLVMTypeConverter &converter) {
   IRRewriter rewriter(root->getContext());
   auto call = [&](StringRef name, Value operand) {
@@ -115,6 +129,8 @@ void lowerSpecialOps(Operation *root, const LLVMTypeConverter &converter) {
       lowerProduct(rewriter, product);
     } else if (auto view = dyn_cast<UnrealizedConversionCastOp>(op)) {
       lowerView(rewriter, view, converter);
+    } else if (auto selection = dyn_cast<arith::SelectOp>(op)) {
+      lowerMasking(rewriter, selection);
     } else if (isa<math::Exp2Op>(op)) {
       rewriter.replaceOp(
           op, call("llvm.nvvm.ex2.approx.ftz.f32", op->getOperand(0)));

@@ -32,6 +32,8 @@ constexpr int64_t kCacheBytes = 16 << 20;
 /// A token's staged tags are its position and its segment.
 constexpr int64_t kTagFields = 2;
 constexpr int64_t kWordBytes = 4;
+/// The size of `Notes`, rounded up to keep what follows aligned.
+constexpr int64_t kNoteWords = 8;
 
 struct Tiling {
   /// The greatest head or value size that the registers have room for.
@@ -58,13 +60,14 @@ struct SharedPlan {
     v = k + tiling.keys * keyPitch;
     queryTags = v + tiling.keys * valuePitch;
     keyTags = queryTags + tiling.queries() * kTagFields * kWordBytes;
-    visits = keyTags + tiling.keys * kTagFields * kWordBytes;
+    notes = keyTags + tiling.keys * kTagFields * kWordBytes;
+    visits = notes + kNoteWords * kWordBytes;
     counts = visits + tiling.threads() * kWordBytes;
     bytes = std::max(counts + tiling.warps * kWordBytes,
                      config.finalizes ? tiling.queries() * valuePitch : 0);
   }
 
-  int64_t k, v, queryTags, keyTags, visits, counts, bytes;
+  int64_t k, v, queryTags, keyTags, notes, visits, counts, bytes;
 };
 
 Tiling tilingFor(const ForwardConfig &config) {
@@ -76,7 +79,7 @@ Tiling tilingFor(const ForwardConfig &config) {
       });
 }
 
-/// A block's batch row and head, as i64, and its first query, as i32.
+/// A block's batch row, head and first query, as i32.
 struct Assignment {
   Expr batch, head, firstQuery;
 };
@@ -103,10 +106,28 @@ Assignment assign(const ForwardConfig &config, const Tiling &tiling,
   Expr place = entry.block - firstHead * tiles;
   Expr width = min(section, allHeads - firstHead);
   Expr head = firstHead + place % width;
-  return {(head / size("heads")).to(emit.getI64Type()),
-          (head % size("heads")).to(emit.getI64Type()),
+  return {head / size("heads"), head % size("heads"),
           (tiles - 1 - place / width) * tiling.queries()};
 }
+
+/// What a block needs only before and after its main loop. The loop has no
+/// register to spare, so this waits in shared memory.
+struct Notes {
+  static Notes read(Pointer words) {
+    return {{words.load(0), words.load(1), words.load(2)},
+            {words.load(3), words.load(4), words.load(5), words.load(6)}};
+  }
+  void write(Pointer words) const {
+    int64_t index = 0;
+    for (Expr word : {work.batch, work.head, work.firstQuery,
+                      queries.minPosition, queries.maxPosition,
+                      queries.minSegment, queries.maxSegment})
+      words.store(index++, word);
+  }
+
+  Assignment work;
+  Bounds queries;
+};
 
 /// A visible tile of keys, in a word: its first key, and flags in the low bits.
 struct Visit {
@@ -144,11 +165,11 @@ class Block {
 public:
   Block(Emitter &emit, const Entry &entry, const ForwardConfig &config,
         const Tiling &tiling)
-      : emit(emit), config(config), tiling(tiling), plan(config, tiling),
+      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling), plan(config, tiling),
         scratch(entry.scratch), team{entry.thread, tiling.threads()},
         work(assign(config, tiling, entry)),
         warp(entry.thread, tiling.warpRows, config.type),
-        head(config, entry.arguments, warp, work.batch, work.head),
+        head(headOf(work)),
         q(scratch, config.type, tiling.queries(), config.headSize),
         k(scratch + plan.k, config.type, tiling.keys, config.headSize),
         v(scratch + plan.v, config.type, tiling.keys, config.valueSize) {}
@@ -156,10 +177,14 @@ public:
   void run();
 
 private:
-  Expr listVisits(const Bounds &queryBounds, Expr firstKey);
+  Expr listVisits(Expr firstKey);
   Running attend(Running state, Expr index, Expr count);
   void finish(const Running &state);
 
+  ForwardHead headOf(const Assignment &which) const {
+    Type i64 = emit.getI64Type();
+    return {config, arguments, warp, which.batch.to(i64), which.head.to(i64)};
+  }
   Pointer words(int64_t offset) const {
     return (scratch + offset).as(emit.getI32Type());
   }
@@ -175,6 +200,7 @@ private:
   Tags stagedKeyTags();
 
   Emitter &emit;
+  const Arguments &arguments;
   const ForwardConfig &config;
   Tiling tiling;
   SharedPlan plan;
@@ -192,6 +218,8 @@ void Block::run() {
           queryBounds.minSegment < 0);
   stageTags(plan.queryTags, readTags(head.queries, work.firstQuery),
             team.thread < tiling.queries());
+  emit.when(team.thread == 0, [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
+  mlir::gpu::BarrierOp::create(emit);
 
   Running state{config.accumulates
                     ? warp.load(head.acc, config.valueSize, work.firstQuery,
@@ -199,7 +227,7 @@ void Block::run() {
                     : warp.zeros(config.valueSize),
                 head.start(warp.rows(work.firstQuery))};
   auto attendToList = [&](Expr firstKey, const Exprs &before) {
-    Expr count = listVisits(queryBounds, firstKey);
+    Expr count = listVisits(firstKey);
     fetchKeys(emit.i32(0), count);
     return emit.loop(0, count, 1, before, [&](Expr index, const Exprs &held) {
       return attend(state.with(held), index, count).values();
@@ -211,10 +239,11 @@ void Block::run() {
 
 /// Each thread classes one of the tiles from `firstKey` on, and the visible
 /// ones are listed in order. Returns how many there are.
-Expr Block::listVisits(const Bounds &queryBounds, Expr firstKey) {
+Expr Block::listVisits(Expr firstKey) {
+  Notes notes = Notes::read(words(plan.notes));
   Expr ownKey = firstKey + team.thread * tiling.keys;
-  Bounds keyBounds = head.keys.bounds(ownKey, tiling.keys);
-  TileClass pair = head.classify(queryBounds, keyBounds);
+  Bounds keyBounds = headOf(notes.work).keys.bounds(ownKey, tiling.keys);
+  TileClass pair = head.classify(notes.queries, keyBounds);
 
   Expr lane = team.thread % kWarpSize, ownWarp = team.thread / kWarpSize;
   Expr ballot =
@@ -276,19 +305,21 @@ Running Block::attend(Running state, Expr index, Expr count) {
 }
 
 void Block::finish(const Running &state) {
+  Assignment noted = Notes::read(words(plan.notes)).work;
+  ForwardHead steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
-  SoftmaxState total = head.finish(state.softmax, warp.rows(work.firstQuery));
-  Tile output = head.output(total, state.accumulator);
+  SoftmaxState total = steps.finish(state.softmax, warp.rows(noted.firstQuery));
+  Tile output = steps.output(total, state.accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
-    warp.store(output, head.result, config.valueSize, work.firstQuery, end);
+    warp.store(output, steps.result, config.valueSize, noted.firstQuery, end);
     return;
   }
   SharedTile staged(scratch, config.type, tiling.queries(), config.valueSize);
   warp.stage(output, staged);
   mlir::gpu::BarrierOp::create(emit);
-  staged.write(team, head.result, work.firstQuery, end);
+  staged.write(team, steps.result, noted.firstQuery, end);
 }
 
 /// The tags of this thread's token in the tile from `first` on, as a vector.
