@@ -45,9 +45,10 @@ struct Tiling {
 };
 
 // In order of preference. With 32 rows a warp uses each operand that it loads
-// twice, and two blocks of four warps share a multiprocessor.
+// twice, and two blocks of four warps share a multiprocessor. With more keys
+// than these, ptxas spills.
 constexpr Tiling kTensorCoreTilings[] = {
-    {64, 4, 32, 128}, {128, 4, 32, 64}, {256, 8, 16, 64}, {256, 8, 16, 32}};
+    {96, 4, 32, 64}, {128, 4, 32, 32}, {256, 8, 16, 64}, {256, 8, 16, 32}};
 constexpr Tiling kFmaTilings[] = {
     {64, 4, 32, 32}, {256, 8, 16, 32}, {256, 4, 16, 32}, {256, 4, 16, 16}};
 
@@ -119,9 +120,9 @@ struct Notes {
   }
   void write(Pointer words) const {
     int64_t index = 0;
-    for (Expr word : {work.batch, work.head, work.firstQuery,
-                      queries.minPosition, queries.maxPosition,
-                      queries.minSegment, queries.maxSegment})
+    for (Expr word :
+         {work.batch, work.head, work.firstQuery, queries.minPosition,
+          queries.maxPosition, queries.minSegment, queries.maxSegment})
       words.store(index++, word);
   }
 
@@ -165,11 +166,11 @@ class Block {
 public:
   Block(Emitter &emit, const Entry &entry, const ForwardConfig &config,
         const Tiling &tiling)
-      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling), plan(config, tiling),
-        scratch(entry.scratch), team{entry.thread, tiling.threads()},
+      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
+        plan(config, tiling), scratch(entry.scratch),
+        team{entry.thread, tiling.threads()},
         work(assign(config, tiling, entry)),
-        warp(entry.thread, tiling.warpRows, config.type),
-        head(headOf(work)),
+        warp(entry.thread, tiling.warpRows, config.type), head(headOf(work)),
         q(scratch, config.type, tiling.queries(), config.headSize),
         k(scratch + plan.k, config.type, tiling.keys, config.headSize),
         v(scratch + plan.v, config.type, tiling.keys, config.valueSize) {}
@@ -179,6 +180,7 @@ public:
 private:
   Expr listVisits(Expr firstKey);
   Running attend(Running state, Expr index, Expr count);
+  Tile weigh(SoftmaxState &state, const Tile &scores) const;
   void finish(const Running &state);
 
   ForwardHead headOf(const Assignment &which) const {
@@ -218,7 +220,8 @@ void Block::run() {
           queryBounds.minSegment < 0);
   stageTags(plan.queryTags, readTags(head.queries, work.firstQuery),
             team.thread < tiling.queries());
-  emit.when(team.thread == 0, [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
+  emit.when(team.thread == 0,
+            [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
   mlir::gpu::BarrierOp::create(emit);
 
   Running state{config.accumulates
@@ -298,10 +301,30 @@ Running Block::attend(Running state, Expr index, Expr count) {
   Tile scores = head.score(
       products, [&] { return std::pair{stagedQueryTags(), stagedKeyTags()}; },
       !visit.isPartial());
-  auto [weights, correction] = head.softmax.update(state.softmax, scores);
-  state.accumulator =
-      warp.accumulate(state.accumulator, correction, weights, v);
+  Tile correction =
+      head.softmax.raise(state.softmax, head.softmax.peak(scores));
+  Tile earlier = warp.rescale(state.accumulator, correction);
+  state.accumulator = warp.accumulate(earlier, weigh(state.softmax, scores), v);
   return state;
+}
+
+/// `Softmax::weigh`, for 16 keys at a time. Left alone, ptxas puts off the row
+/// sums until the end, and spills to keep their terms. So one score of each
+/// slice has zero times the sum so far added to it.
+Tile Block::weigh(SoftmaxState &state, const Tile &scores) const {
+  constexpr unsigned kSlice = 4;
+  SmallVector<Tile> slices;
+  for (unsigned first = 0; first < scores.columns(); first += kSlice) {
+    Tile slice(scores.rows(), kSlice, [&](unsigned row, unsigned column) {
+      Expr score = scores.at(row, first + column);
+      return first > 0 && column == 0 ? fma(state.sum.at(row), 0, score)
+                                      : score;
+    });
+    slices.push_back(head.softmax.weigh(state, slice));
+  }
+  return {scores.rows(), scores.columns(), [&](unsigned row, unsigned column) {
+            return slices[column / kSlice].at(row, column % kSlice);
+          }};
 }
 
 void Block::finish(const Running &state) {

@@ -2,6 +2,7 @@
 
 #include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
@@ -16,6 +17,17 @@ constexpr int64_t kLineBytes = kLineChunks * kChunkBytes;
 
 static int64_t bytesOf(Type element) {
   return element.getIntOrFloatBitWidth() / 8;
+}
+
+/// Stops ptxas from unrolling the loop that was emitted last.
+static void keepLastLoopRolled(Emitter &emit) {
+  MLIRContext *context = emit.getContext();
+  auto unroll = LLVM::LoopUnrollAttr::get(
+      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
+  std::prev(emit.getInsertionPoint())
+      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       context, {}, {}, {}, unroll, {}, {}, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}));
 }
 
 SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width)
@@ -98,6 +110,8 @@ void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
                    isReal & inside);
       });
     });
+    // This is the rare path. Unrolled, it would take the main loop's registers.
+    keepLastLoopRolled(emit);
   };
   auto unrolled = [&] {
     Place own = place(share.row, share.column);

@@ -2,6 +2,7 @@
 
 #include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
@@ -245,10 +246,21 @@ Tile Warp::dot(const SharedTile &queries, const SharedTile &keys) const {
                            : dotWithFmas(queries, keys);
 }
 
-Tile Warp::accumulate(const Tile &accumulator, const Tile &correction,
-                      const Tile &weights, const SharedTile &values) const {
+Tile Warp::rescale(const Tile &accumulator, const Tile &correction) const {
+  Expr changes = emit.boolean(false);
+  for (Expr factor : correction.values())
+    changes = changes | (factor != 1);
+  return accumulator.with(emit.choose(
+      emit.make<NVVM::VoteSyncOp>(emit.getI1Type(), emit.i32(-1), changes,
+                                  NVVM::VoteSyncKind::any),
+      [&] { return (accumulator * correction).values(); },
+      [&] { return accumulator.values(); }));
+}
+
+Tile Warp::accumulate(const Tile &accumulator, const Tile &weights,
+                      const SharedTile &values) const {
   if (usesTensorCores())
-    return addOnTensorCores(accumulator * correction, weights, values);
+    return addOnTensorCores(accumulator, weights, values);
   // Summing a tile of keys apart from the rest keeps the rounding error of long
   // rows small. Registers allow that for so many columns at a time.
   constexpr int64_t kWidth = 64;
@@ -259,8 +271,8 @@ Tile Warp::accumulate(const Tile &accumulator, const Tile &correction,
   return {accumulator.rows(), accumulator.columns(),
           [&](unsigned row, unsigned index) {
             unsigned held = heldColumns(kWidth);
-            return fma(accumulator.at(row, index), correction.at(row),
-                       parts[index / held].at(row, index % held));
+            return accumulator.at(row, index) +
+                   parts[index / held].at(row, index % held);
           }};
 }
 

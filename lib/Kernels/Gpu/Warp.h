@@ -36,9 +36,12 @@ public:
   Tile zeros(int64_t width) const;
   /// `queries * transpose(keys)`.
   Tile dot(const SharedTile &queries, const SharedTile &keys) const;
-  /// `accumulator * correction + weights * values`.
-  Tile accumulate(const Tile &accumulator, const Tile &correction,
-                  const Tile &weights, const SharedTile &values) const;
+  /// `accumulator * correction`. Once the rows' maxima have settled, every
+  /// correction is 1 and this takes only a vote.
+  Tile rescale(const Tile &accumulator, const Tile &correction) const;
+  /// `accumulator + weights * values`.
+  Tile accumulate(const Tile &accumulator, const Tile &weights,
+                  const SharedTile &values) const;
 
   /// Rounds a tile to the type of `target` and stores it there.
   void stage(const Tile &tile, const SharedTile &target) const;
