@@ -28,8 +28,7 @@ constexpr To sameCase(From value) {
 }
 static_assert(sameCase<format::Order>(spmd::Order::Striped) ==
               format::Order::Striped);
-static_assert(sameCase<format::Target>(kernels::Target::Kind::Sm90) ==
-              format::Target::Sm90);
+
 static_assert(sameCase<format::Reduction>(spmd::Reduction::Max) ==
               format::Reduction::Max);
 static_assert(sameCase<format::CollectiveKind>(exec::CollectiveKind::Permute) ==
@@ -61,7 +60,9 @@ public:
         mesh(spmd::Mesh::of(entry)), expressions(program.expressions, mesh) {}
 
   FailureOr<std::string> emit(const Plan &plan) {
-    program.target = sameCase<format::Target>(target.kind);
+    // What the images need: every GPU target has the sm_80 kernels.
+    program.target =
+        target.isGpu() ? format::Target::Sm80 : format::Target::Cpu;
     if (!target.isGpu()) {
       program.cpu_architecture = llvm::Triple(target.triple).getArchName();
       program.cpu_features = target.features;

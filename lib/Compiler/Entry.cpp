@@ -36,38 +36,40 @@ static LogicalResult verifyTensor(Type type, Location location) {
 
 /// MLIR checks an attribute only if its prefix is a dialect's name, so a slip
 /// in the prefix would leave the tensor unsharded without a word.
-static LogicalResult verifyPort(Type type, ArrayRef<NamedAttribute> attributes,
-                                Location location) {
-  for (NamedAttribute attribute : attributes) {
-    if (!attribute.getNameDialect() ||
-        (isa<spmd::ShardingAttr>(attribute.getValue()) &&
-         attribute.getName() != spmd::SpmdDialect::kSharding))
-      return emitError(location)
-             << "unknown attribute '" << attribute.getName().getValue()
-             << "'; a sharding is written 'spmd.sharding'";
-    if (attribute.getName() == spmd::SpmdDialect::kGlobalType &&
-        failed(verifyTensor(cast<TypeAttr>(attribute.getValue()).getValue(),
-                            location)))
-      return failure();
+static LogicalResult verifyAttributes(func::FuncOp function, ArrayAttr ports) {
+  if (!ports)
+    return success();
+  for (auto port : ports.getAsRange<DictionaryAttr>()) {
+    for (NamedAttribute attribute : port) {
+      if (!attribute.getNameDialect() ||
+          (isa<spmd::ShardingAttr>(attribute.getValue()) &&
+           attribute.getName() != spmd::SpmdDialect::kSharding))
+        return function.emitError()
+               << "unknown attribute '" << attribute.getName().getValue()
+               << "'; a sharding is written 'spmd.sharding'";
+      if (attribute.getName() == spmd::SpmdDialect::kGlobalType &&
+          failed(verifyTensor(cast<TypeAttr>(attribute.getValue()).getValue(),
+                              function.getLoc())))
+        return failure();
+    }
   }
-  return verifyTensor(type, location);
+  return success();
 }
 
 FailureOr<func::FuncOp> findEntry(ModuleOp module) {
+  for (auto function : module.getOps<func::FuncOp>())
+    if (failed(verifyAttributes(function, function.getArgAttrsAttr())) ||
+        failed(verifyAttributes(function, function.getResAttrsAttr())))
+      return failure();
   auto entry = module.lookupSymbol<func::FuncOp>("main");
   if (!entry || entry.isExternal())
     return emitError(module.getLoc())
            << "the program defines no function @main";
   for (BlockArgument argument : entry.getArguments())
-    if (failed(verifyPort(argument.getType(),
-                          function_interface_impl::getArgAttrs(
-                              entry, argument.getArgNumber()),
-                          argument.getLoc())))
+    if (failed(verifyTensor(argument.getType(), argument.getLoc())))
       return failure();
-  for (auto [number, type] : llvm::enumerate(entry.getResultTypes()))
-    if (failed(verifyPort(
-            type, function_interface_impl::getResultAttrs(entry, number),
-            entry.getLoc())))
+  for (Type type : entry.getResultTypes())
+    if (failed(verifyTensor(type, entry.getLoc())))
       return failure();
   return entry;
 }

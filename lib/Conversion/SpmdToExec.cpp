@@ -151,6 +151,9 @@ private:
 
   Value reduce(CollectiveKind kind, Value source, RankedTensorType type,
                ReductionAttr reduction) {
+    // A sum of booleans is their "or", but a transport would add up the bytes.
+    if (type.getElementType().isInteger(1))
+      reduction = builder.getAttr<ReductionAttr>(Reduction::Max);
     FlatSymbolRefAttr combine = table.declare(
         op, {{"kind", builder.getStringAttr("combine")},
              {"type", TypeAttr::get(type.getElementType())},

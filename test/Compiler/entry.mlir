@@ -26,7 +26,7 @@ func.func @main(%x: tensor<4294967296x4294967296xf32>) { return }
 //--- 5.mlir
 // CHECK: error: unknown attribute 'spdm.sharding'
 spmd.mesh @mesh = <["x"=2]>
-func.func @main(%x: tensor<2xf32> {spdm.sharding = #spmd.sharding<@mesh, [{"x"}]>}) { return }
+func.func private @callee(%x: tensor<2xf32> {spdm.sharding = #spmd.sharding<@mesh, [{"x"}]>}) { return }
 
 //--- 6.mlir
 // CHECK: error: 'arith.negf' op has no kernel

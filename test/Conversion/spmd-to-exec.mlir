@@ -36,3 +36,10 @@ func.func @slice(%x: tensor<8x6xf32>) -> tensor<2x6xf32> {
   %y = spmd.slice %x over <@mesh, ["cp"]> dim 0 : tensor<8x6xf32> -> tensor<2x6xf32>
   return %y : tensor<2x6xf32>
 }
+
+// CHECK-LABEL: func.func @sum_of_booleans
+// CHECK: exec.collective all_reduce {{.*}} reduction = #spmd.reduction<max>
+func.func @sum_of_booleans(%x: tensor<8xi1>) -> tensor<8xi1> {
+  %y = spmd.all_reduce <sum> %x over <@mesh, ["cp"]> : tensor<8xi1>
+  return %y : tensor<8xi1>
+}

@@ -75,13 +75,17 @@ std::error_code write(const std::string &path, llvm::StringRef bytes) {
       return error;
     return send(stream, bytes);
   }
-  llvm::Expected<fs::TempFile> file = fs::TempFile::create(path + ".%%%%%%");
+  // A link is written through, not replaced.
+  llvm::SmallString<128> place;
+  if (fs::real_path(path, place))
+    place = path;
+  llvm::Expected<fs::TempFile> file = fs::TempFile::create(place + ".%%%%%%");
   if (!file)
     return llvm::errorToErrorCode(file.takeError());
   llvm::raw_fd_ostream stream(file->FD, /*shouldClose=*/false);
   error = send(stream, bytes);
   std::error_code closed =
-      llvm::errorToErrorCode(error ? file->discard() : file->keep(path));
+      llvm::errorToErrorCode(error ? file->discard() : file->keep(place));
   return error ? error : closed;
 }
 
@@ -104,6 +108,8 @@ int run(const Flags &flags) {
     options.stage = Stage::Plan;
   }
 
+  if (llvm::sys::fs::equivalent(flags.input, flags.output))
+    return fail("-o names the program itself, " + flags.input);
   auto file = llvm::MemoryBuffer::getFileOrSTDIN(flags.input);
   if (!file)
     return fail("cannot read " + flags.input + ": " +

@@ -44,3 +44,15 @@ func.func @groups_straddle_devices(%q: !q6 {spmd.sharding = #heads}, %k: !kv3 {s
   %out, %lse = attn.attention %q, %k, %k : !q6, !kv3, !kv3 -> !q6, tensor<1x6x8xf32>
   return %out : !q6
 }
+
+// Of two tensors that disagree, the smaller one moves.
+!few = tensor<1x4x2x16xf32>
+!many = tensor<1x4096x2x16xf32>
+// CHECK-LABEL: @queries_go_to_the_keys
+// CHECK-NEXT: spmd.all_to_all {{.*}} tensor<1x2x2x16xf32> -> tensor<1x4x1x16xf32>
+// CHECK-NOT:  spmd.all_gather
+func.func @queries_go_to_the_keys(%q: !few {spmd.sharding = #spmd.sharding<@mesh, [{}, {"tp"}, {}, {}]>},
+                                  %k: !many {spmd.sharding = #heads}) -> !few {
+  %out, %lse = attn.attention %q, %k, %k : !few, !many, !many -> !few, tensor<1x2x4xf32>
+  return %out : !few
+}

@@ -14,8 +14,17 @@ static bool mayShareAxes(Factor::Kind left, Factor::Kind right) {
 
 Sharding ShardingRule::assign(ArrayRef<Sharding> shardings) const {
   Sharding assigned(factors.size());
-  for (auto [dims, sharding] : llvm::zip_equal(tensors, shardings)) {
-    for (auto [number, dim] : llvm::zip_equal(dims, sharding)) {
+  SmallVector<std::pair<double, size_t>> largestFirst;
+  for (auto [tensor, dims] : llvm::enumerate(tensors)) {
+    double size = 1;
+    for (unsigned number : dims)
+      size *= static_cast<double>(factors[number].size);
+    largestFirst.emplace_back(-size, tensor);
+  }
+  llvm::sort(largestFirst);
+  for (size_t tensor : llvm::make_second_range(largestFirst)) {
+    for (auto [number, dim] :
+         llvm::zip_equal(tensors[tensor], shardings[tensor])) {
       Factor::Kind kind = factors[number].kind;
       if (kind == Factor::Kind::Whole)
         continue;

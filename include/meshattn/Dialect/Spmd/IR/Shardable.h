@@ -40,7 +40,8 @@ struct ShardingRule {
   using Dims = llvm::SmallVector<unsigned, 4>;
 
   /// Picks a sharding for each factor from the shardings that the operands and
-  /// then the results have. Where they disagree the earlier tensor wins.
+  /// then the results have. Where they disagree the larger tensor wins, as it
+  /// would cost more to move, and then the earlier.
   Sharding assign(llvm::ArrayRef<Sharding> tensors) const;
 
   /// The sharding that `assigned` implies for tensor number `tensor`.
