@@ -10,6 +10,8 @@
 
 #include "cuda/DriverApi.h"
 
+#include <climits>
+
 #define MESHATTN_NCCL_RESULTS(X)                                               \
   X(ncclSuccess, 0)                                                            \
   X(ncclUnhandledCudaError, 1)                                                 \
@@ -41,6 +43,9 @@
   X(ncclResult_t, ncclGetUniqueId, (ncclUniqueId *id))                         \
   X(ncclResult_t, ncclCommInitRank,                                            \
     (ncclComm_t *comm, int ranks, ncclUniqueId id, int rank))                  \
+  X(ncclResult_t, ncclCommInitRankConfig,                                      \
+    (ncclComm_t *comm, int ranks, ncclUniqueId id, int rank,                   \
+     ncclConfig_t *config))                                                    \
   X(ncclResult_t, ncclCommSplit,                                               \
     (ncclComm_t comm, int color, int key, ncclComm_t *part,                    \
      ncclConfig_t *config))                                                    \
@@ -81,8 +86,15 @@ using ncclComm_t = ncclComm *;
 struct ncclUniqueId {
   char internal[128];
 };
-/// Only ever passed as a null pointer.
-struct ncclConfig_t;
+/// As in NCCL 2.17. Later releases read `size` bytes and default the rest.
+struct ncclConfig_t {
+  static constexpr int kUnset = INT_MIN;
+  size_t size = sizeof(ncclConfig_t);
+  unsigned magic = 0xcafebeef, version = 21700;
+  int blocking = kUnset, cgaClusterSize = kUnset, minCTAs = kUnset,
+      maxCTAs = kUnset;
+  const char *netName = nullptr;
+};
 
 #define MESHATTN_ENUMERATOR(name, value) name = (value),
 enum ncclResult_t : unsigned { MESHATTN_NCCL_RESULTS(MESHATTN_ENUMERATOR) };

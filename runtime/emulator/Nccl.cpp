@@ -243,6 +243,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
   });
 }
 
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
+                                    ncclUniqueId id, int rank, ncclConfig_t *) {
+  // A non-blocking communicator may finish any call at once, and here all do.
+  return ncclCommInitRank(comm, ranks, id, rank);
+}
+
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
                            ncclComm_t *part, ncclConfig_t *) {
   return enter(__func__, [&](Machine &machine) {

@@ -40,6 +40,13 @@ LAYOUT(CUresult) LAYOUT(CUdevice_attribute) LAYOUT(CUfunction_attribute) LAYOUT(
 LAYOUT(ncclResult_t) LAYOUT(ncclDataType_t) LAYOUT(ncclRedOp_t) LAYOUT(ncclUniqueId)
 NAME(ncclConfig_t)
 
+constexpr ours::ncclConfig_t ourConfig;
+constexpr ncclConfig_t theirConfig = NCCL_CONFIG_INITIALIZER;
+#define FIELD(name) static_assert(ourConfig.name == theirConfig.name && \
+  offsetof(ours::ncclConfig_t, name) == offsetof(ncclConfig_t, name));
+FIELD(magic) FIELD(blocking) FIELD(cgaClusterSize) FIELD(minCTAs) FIELD(maxCTAs) FIELD(netName)
+static_assert(ourConfig.size == offsetof(ncclConfig_t, splitShare));
+
 #define VALUE(name, value) static_assert(static_cast<int>(::name) == (value), #name);
 MESHATTN_CUDA_RESULTS(VALUE) MESHATTN_CUDA_DEVICE_ATTRIBUTES(VALUE)
 MESHATTN_CUDA_FUNCTION_ATTRIBUTES(VALUE) MESHATTN_CUDA_JIT_OPTIONS(VALUE)
