@@ -263,6 +263,7 @@ meshattnSessionGetInfo(const MeshAttnSession *session,
                        MeshAttnSessionInfo *info);
 /// Sends later work to the caller's CUstreams, by local rank, or with a null
 /// array back to the session's own. The caller orders the old and the new.
+/// CU_STREAM_PER_THREAD is refused if there are several local ranks.
 MESHATTN_API MeshAttnStatus *meshattnSessionSetStreams(MeshAttnSession *session,
                                                        void *const *streams);
 /// Waits for all work issued so far, and reports its failure.
@@ -352,8 +353,9 @@ MESHATTN_API MeshAttnStatus *meshattnProgramCreate(
     MeshAttnSession *session, const MeshAttnArtifact *artifact,
     const MeshAttnProgramOptions *options, MeshAttnProgram **program);
 /// On the CPU, returns when the work is done. On CUDA, returns when it is
-/// issued, and neither allocates device memory nor synchronises. A result that
-/// aliases an argument is given as that argument's buffer, or as null.
+/// issued, and neither allocates device memory nor synchronises, though NCCL
+/// may in a program's first run. A result that aliases an argument is given as
+/// that argument's buffer, or as null.
 MESHATTN_API MeshAttnStatus *
 meshattnProgramRun(MeshAttnProgram *program, MeshAttnBuffer *const *arguments,
                    size_t argumentCount, MeshAttnBuffer *const *results,

@@ -10,10 +10,9 @@
 #define MESHATTN_RUNTIME_COMM_COMMUNICATOR_H
 
 #include "core/Device.h"
-#include "core/Layout.h"
+#include "core/Schedule.h"
 
 #include <array>
-#include <set>
 
 namespace meshattn::runtime {
 
@@ -31,8 +30,8 @@ public:
   virtual ~Communicator() = default;
 
   virtual const char *name() const = 0;
-  /// Called before a program runs collectives over these groups.
-  virtual void prepare(const std::set<Digits> &groups) {}
+  /// Called once for a program, with the schedule of each local rank.
+  virtual void prepare(std::span<const Schedule> schedules) {}
   /// `combine` is the artifact's kernel for a reduction.
   virtual void issue(const MeshAttnCollective &collective,
                      const format::Collective &stored,

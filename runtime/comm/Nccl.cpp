@@ -3,19 +3,28 @@
 // Each rank has a communicator over all ranks, which also carries permutes, and
 // one split from it for each kind of group that a program uses.
 //
+// NCCL connects and allocates in the first call of each kind, and a kernel that
+// another thread has launched can block that for ever. So `prepare` makes those
+// calls for all ranks in one group, where NCCL connects before it launches.
+//
+// Aborting frees a communicator, so no thread may be inside NCCL then. The
+// communicators are non-blocking: every wait is a poll here, which an
+// interruption ends.
+//
 //===----------------------------------------------------------------------===//
 
 #include "comm/Communicator.h"
 #include "core/Artifact.h"
 #include "core/Error.h"
+#include "core/Polling.h"
 #include "cuda/CudaDevice.h"
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <future>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace meshattn::runtime {
 using namespace cuda;
@@ -36,9 +45,19 @@ public:
     world.append(1, count);
     ncclUniqueId id{};
     check(nccl.ncclGetUniqueId(&id));
-    create(world, [&](int rank, ncclComm_t *comm) {
-      return nccl.ncclCommInitRank(comm, count, id, rank);
-    });
+    for (const Rank &rank : ranks)
+      scratch.push_back(rank.device->allocate(2 * scratchHalf()));
+    ncclConfig_t config{.blocking = 0};
+    Members &members = comms[world] = Members(count);
+    try {
+      forAllRanks(members, [&](int rank) {
+        check(nccl.ncclCommInitRankConfig(&members[rank], count, id, rank,
+                                          &config));
+      });
+    } catch (...) {
+      endAll(nccl.ncclCommAbort);
+      throw;
+    }
   }
 
   ~NcclCommunicator() override {
@@ -48,99 +67,63 @@ public:
 
   const char *name() const override { return "nccl"; }
 
-  void prepare(const std::set<Digits> &groups) override {
+  void prepare(std::span<const Schedule> schedules) override {
     Use use(*this);
-    for (const Digits &group : groups)
-      if (!comms.contains(group))
-        create(group, [&](int rank, ncclComm_t *comm) {
-          return nccl.ncclCommSplit(comms.at(world)[rank],
-                                    group.withValue(rank, 0),
-                                    group.valueAt(rank), comm, nullptr);
-        });
+    std::set<Variant> variants;
+    std::set<Link> links;
+    for (const Schedule &schedule : schedules)
+      for (const Step &step : schedule.steps) {
+        const format::Collective *stored = step.command->action_as_Collective();
+        if (!stored || !movesData(schedule.collectives[step.value]))
+          continue;
+        const MeshAttnCollective &call = schedule.collectives[step.value];
+        if (call.kind != MeshAttnCollectivePermute)
+          variants.insert(
+              {groupOf(*stored), call.kind, call.type, call.reduction});
+        else if (call.sendTo >= 0)
+          links.emplace(call.rank, call.sendTo);
+      }
+    for (const Variant &variant : variants) {
+      if (!comms.contains(variant.group))
+        split(variant.group);
+      if (warmVariants.insert(variant).second)
+        warmUp(variant);
+    }
+    std::erase_if(links,
+                  [&](Link link) { return !warmLinks.insert(link).second; });
+    if (!links.empty())
+      warmUp(links);
   }
 
   void issue(const MeshAttnCollective &collective,
              const format::Collective &stored, const Kernel *) override {
     Use use(*this);
     CudaDevice::Scope scope(deviceOf(collective.rank));
-    const auto *source = static_cast<const std::byte *>(collective.source);
-    auto *target = static_cast<std::byte *>(collective.target);
-    auto *stream = static_cast<CUstream>(collective.stream);
     ncclComm_t comm = comms.at(collective.kind == MeshAttnCollectivePermute
                                    ? world
                                    : groupOf(stored))[collective.rank];
-    ncclDataType_t type = toNccl(collective.type);
-    ncclRedOp_t op =
-        collective.reduction == MeshAttnReductionSum ? ncclSum : ncclMax;
-    size_t count = collective.sourceBytes / elementBytes(collective.type),
-           pieceCount = count / collective.memberCount;
-
-    switch (collective.kind) {
-    case MeshAttnCollectiveAllGather:
-      return check(
-          nccl.ncclAllGather(source, target, count, type, comm, stream), comm);
-    case MeshAttnCollectiveAllReduce:
-      return check(
-          nccl.ncclAllReduce(source, target, count, type, op, comm, stream),
-          comm);
-    case MeshAttnCollectiveReduceScatter:
-      return check(nccl.ncclReduceScatter(source, target, pieceCount, type, op,
-                                          comm, stream),
-                   comm);
-    case MeshAttnCollectiveAllToAll:
-      if (nccl.ncclAlltoAll)
-        return check(
-            nccl.ncclAlltoAll(source, target, pieceCount, type, comm, stream),
-            comm);
-      return grouped([&] {
-        for (int peer = 0; peer < collective.memberCount; ++peer) {
-          size_t offset =
-              collective.sourceBytes / collective.memberCount * peer;
-          check(nccl.ncclSend(source + offset, pieceCount, type, peer, comm,
-                              stream),
-                comm);
-          check(nccl.ncclRecv(target + offset, pieceCount, type, peer, comm,
-                              stream),
-                comm);
-        }
-      });
-    case MeshAttnCollectivePermute:
-      return grouped([&] {
-        if (collective.sendTo >= 0)
-          check(nccl.ncclSend(source, count, type, collective.sendTo, comm,
-                              stream),
-                comm);
-        if (collective.receiveFrom >= 0)
-          check(nccl.ncclRecv(target, count, type, collective.receiveFrom, comm,
-                              stream),
-                comm);
-      });
-    }
+    // Only once this returns is the kernel on its stream.
+    grouped({&comm, 1}, [&] { enqueue(collective, comm); });
   }
 
   void poll() override {
     Use use(*this);
     for (const auto &[group, members] : comms)
-      for (ncclComm_t comm : members) {
-        ncclResult_t state = ncclSuccess;
-        check(nccl.ncclCommGetAsyncError(comm, &state), comm);
-        if (state != ncclInProgress)
-          check(state, comm);
-      }
+      areReady(members);
   }
 
   void interrupt() override {
     std::unique_lock lock(mutex);
-    if (std::exchange(aborted, true))
+    if (aborted.exchange(true))
       return;
-    // Aborting frees the communicators, so calls under way get time to return.
-    // One that does not is waiting for a failed peer, and only this can end it.
-    unused.wait_for(lock, std::chrono::seconds(2), [&] { return users == 0; });
+    unused.wait(lock, [&] { return users == 0; });
+    endAll(nccl.ncclCommAbort);
+    // A split cannot outlast its parent, so by now it has given all it will.
+    comms = {{world, std::move(splitting)}};
     endAll(nccl.ncclCommAbort);
   }
 
   void resume() override {
-    std::lock_guard lock(mutex);
     if (aborted)
       fail(MeshAttnCodeCommunication,
            "the session's NCCL communicators were aborted when an earlier run "
@@ -148,6 +131,19 @@ public:
   }
 
 private:
+  /// By rank.
+  using Members = std::vector<ncclComm_t>;
+  /// A sender and its receiver.
+  using Link = std::pair<int, int>;
+  /// What, apart from its size, decides a collective's connections and kernel.
+  struct Variant {
+    Digits group;
+    MeshAttnCollectiveKind kind;
+    MeshAttnType type;
+    MeshAttnReduction reduction;
+    auto operator<=>(const Variant &) const = default;
+  };
+
   /// Marks a thread as using the communicators.
   class Use {
   public:
@@ -173,7 +169,7 @@ private:
   }
 
   void check(ncclResult_t result, ncclComm_t comm = nullptr) const {
-    if (result == ncclSuccess)
+    if (result == ncclSuccess || result == ncclInProgress)
       return;
     const char *detail = nccl.ncclGetLastError(comm);
     fail(MeshAttnCodeCommunication,
@@ -181,8 +177,23 @@ private:
          detail && *detail ? concat(": ", detail) : "");
   }
 
+  /// Whether their calls are complete. Fails if one has failed.
+  bool areReady(std::span<const ncclComm_t> members) const {
+    if (aborted)
+      failCancelled();
+    bool ready = true;
+    for (ncclComm_t comm : members) {
+      ncclResult_t state = ncclSuccess;
+      check(nccl.ncclCommGetAsyncError(comm, &state), comm);
+      check(state, comm);
+      ready &= state == ncclSuccess;
+    }
+    return ready;
+  }
+
+  /// Makes `calls` on `members` as one group, and waits until it is complete.
   template <typename Calls>
-  void grouped(const Calls &calls) const {
+  void grouped(std::span<const ncclComm_t> members, const Calls &calls) const {
     check(nccl.ncclGroupStart());
     try {
       calls();
@@ -191,19 +202,130 @@ private:
       throw;
     }
     check(nccl.ncclGroupEnd());
+    pollUntil([&] { return areReady(members); });
   }
 
-  template <typename Make>
-  void create(const Digits &group, const Make &make) {
-    std::vector<ncclComm_t> members(ranks.size());
-    grouped([&] {
+  template <typename Call>
+  void forAllRanks(const Members &members, const Call &call) const {
+    grouped(members, [&] {
       for (const Rank &rank : ranks) {
         CudaDevice::Scope scope(deviceOf(rank.number));
-        check(make(rank.number, &members[rank.number]));
+        call(rank.number);
       }
     });
-    std::lock_guard lock(mutex);
-    comms.emplace(group, std::move(members));
+  }
+
+  /// Inside a group.
+  void enqueue(const MeshAttnCollective &collective, ncclComm_t comm) const {
+    const auto *source = static_cast<const std::byte *>(collective.source);
+    auto *target = static_cast<std::byte *>(collective.target);
+    auto *stream = static_cast<CUstream>(collective.stream);
+    ncclDataType_t type = toNccl(collective.type);
+    ncclRedOp_t op =
+        collective.reduction == MeshAttnReductionSum ? ncclSum : ncclMax;
+    size_t count = collective.sourceBytes / elementBytes(collective.type),
+           pieceCount = count / collective.memberCount;
+
+    switch (collective.kind) {
+    case MeshAttnCollectiveAllGather:
+      return check(
+          nccl.ncclAllGather(source, target, count, type, comm, stream), comm);
+    case MeshAttnCollectiveAllReduce:
+      return check(
+          nccl.ncclAllReduce(source, target, count, type, op, comm, stream),
+          comm);
+    case MeshAttnCollectiveReduceScatter:
+      return check(nccl.ncclReduceScatter(source, target, pieceCount, type, op,
+                                          comm, stream),
+                   comm);
+    case MeshAttnCollectiveAllToAll:
+      if (nccl.ncclAlltoAll)
+        return check(
+            nccl.ncclAlltoAll(source, target, pieceCount, type, comm, stream),
+            comm);
+      for (int peer = 0; peer < collective.memberCount; ++peer) {
+        size_t offset = collective.sourceBytes / collective.memberCount * peer;
+        check(nccl.ncclSend(source + offset, pieceCount, type, peer, comm,
+                            stream),
+              comm);
+        check(nccl.ncclRecv(target + offset, pieceCount, type, peer, comm,
+                            stream),
+              comm);
+      }
+      return;
+    case MeshAttnCollectivePermute:
+      if (collective.sendTo >= 0)
+        check(
+            nccl.ncclSend(source, count, type, collective.sendTo, comm, stream),
+            comm);
+      if (collective.receiveFrom >= 0)
+        check(nccl.ncclRecv(target, count, type, collective.receiveFrom, comm,
+                            stream),
+              comm);
+      return;
+    }
+  }
+
+  void split(const Digits &group) {
+    const Members &parents = comms.at(world);
+    splitting.assign(ranks.size(), nullptr);
+    forAllRanks(parents, [&](int rank) {
+      check(nccl.ncclCommSplit(parents[rank], group.withValue(rank, 0),
+                               group.valueAt(rank), &splitting[rank], nullptr),
+            parents[rank]);
+    });
+    pollUntil([&] { return areReady(splitting); });
+    comms.emplace(group, std::exchange(splitting, {}));
+  }
+
+  /// Holds an element of any type for each rank.
+  size_t scratchHalf() const { return ranks.size() * sizeof(int64_t); }
+
+  /// Issues `calls(rank, stream)` for all ranks, and waits for the GPUs. The
+  /// transfer streams are never the caller's.
+  template <typename Calls>
+  void runOnAllRanks(const Members &members, const Calls &calls) const {
+    forAllRanks(members, [&](int rank) {
+      calls(rank,
+            static_cast<CUstream>(ranks[rank].streams[kTransfer]->handle()));
+    });
+    for (const Rank &rank : ranks)
+      pollUntil([&] {
+        return areReady(members) && rank.streams[kTransfer]->isIdle();
+      });
+  }
+
+  void warmUp(const Variant &variant) const {
+    const Members &members = comms.at(variant.group);
+    int count = variant.group.count();
+    size_t elements = variant.kind == MeshAttnCollectiveAllGather ? 1 : count;
+    runOnAllRanks(members, [&](int rank, CUstream stream) {
+      enqueue({.kind = variant.kind,
+               .type = variant.type,
+               .reduction = variant.reduction,
+               .memberCount = count,
+               .source = scratch[rank].get(),
+               .sourceBytes = elements * elementBytes(variant.type),
+               .target = scratch[rank].get() + scratchHalf(),
+               .stream = stream},
+              members[rank]);
+    });
+  }
+
+  void warmUp(const std::set<Link> &links) const {
+    const Members &members = comms.at(world);
+    runOnAllRanks(members, [&](int rank, CUstream stream) {
+      std::byte *source = scratch[rank].get(),
+                *targets = source + scratchHalf();
+      ncclComm_t comm = members[rank];
+      for (auto [from, to] : links) {
+        if (from == rank)
+          check(nccl.ncclSend(source, 1, ncclUint8, to, comm, stream), comm);
+        if (to == rank)
+          check(nccl.ncclRecv(targets + from, 1, ncclUint8, from, comm, stream),
+                comm);
+      }
+    });
   }
 
   /// All at once, since ending one may wait for work that another holds up.
@@ -211,7 +333,8 @@ private:
     std::vector<std::future<ncclResult_t>> results;
     for (const auto &[group, members] : comms)
       for (ncclComm_t comm : members)
-        results.push_back(std::async(end, comm));
+        if (comm)
+          results.push_back(std::async(end, comm));
     for (std::future<ncclResult_t> &result : results)
       result.wait();
   }
@@ -219,12 +342,17 @@ private:
   std::span<const Rank> ranks;
   const NcclApi &nccl;
   Digits world;
-  /// By kind of group, then by rank.
-  std::map<Digits, std::vector<ncclComm_t>> comms;
+  std::map<Digits, Members> comms;
+  /// NCCL writes these from its own threads, at the end of a split.
+  Members splitting;
+  std::set<Variant> warmVariants;
+  std::set<Link> warmLinks;
+  /// By rank, for warming up: a source half, then a target half.
+  std::vector<Memory> scratch;
   std::mutex mutex;
   std::condition_variable unused;
   int users = 0;
-  bool aborted = false;
+  std::atomic<bool> aborted = false;
 };
 
 } // namespace

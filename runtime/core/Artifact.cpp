@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <set>
 #include <system_error>
 
 namespace meshattn::runtime {
@@ -311,8 +312,6 @@ private:
       verify(collective.shift() > -members && collective.shift() < members,
              "a permute shifts by ", collective.shift(), " among ", members,
              " ranks");
-    else
-      artifact.groups.insert(std::move(group));
   }
 
   void checkCommands(Commands commands, size_t depth) {

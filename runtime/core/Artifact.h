@@ -12,8 +12,6 @@
 #include "artifact_generated.h"
 #include "core/Layout.h"
 
-#include <set>
-
 /// An argument or result, with the arrays that MeshAttnTensorInfo points into.
 struct MeshAttnTensor {
   std::string name, description;
@@ -71,8 +69,6 @@ public:
   std::vector<MeshAttnTensor> arguments, results;
   /// For each expression, how many enclosing loops it needs.
   std::vector<uint8_t> loopLevels;
-  /// Those that collectives other than permutes run over.
-  std::set<Digits> groups;
 
 private:
   std::vector<uint8_t> bytes;

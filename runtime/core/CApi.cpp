@@ -329,7 +329,16 @@ MeshAttnStatus *meshattnSessionGetInfo(const MeshAttnSession *handle,
 MeshAttnStatus *meshattnSessionSetStreams(MeshAttnSession *handle,
                                           void *const *streams) {
   return withSession(handle, [&](Session &session) {
-    for (size_t i = 0; i < session.ranks().size(); ++i)
+    constexpr uintptr_t kPerThreadStream = 0x2;
+    size_t count = session.ranks().size();
+    if (streams && count > 1)
+      for (size_t i = 0; i < count; ++i)
+        require(reinterpret_cast<uintptr_t>(streams[i]) != kPerThreadStream,
+                "CU_STREAM_PER_THREAD names another stream on each thread, and "
+                "each of the session's ",
+                count,
+                " ranks has its own thread; pass streams that you created");
+    for (size_t i = 0; i < count; ++i)
       session.ranks()[i].streams[kCompute]->redirect(
           streams ? std::optional(streams[i]) : std::nullopt);
   });

@@ -1,6 +1,7 @@
 #include "core/Program.h"
 
 #include "core/Error.h"
+#include "core/Polling.h"
 
 #include <algorithm>
 
@@ -95,7 +96,9 @@ Program::Program(std::shared_ptr<Session> owner,
   }
   if (!callerWorkspace)
     workspace = session->shareWorkspace(program.workspace_bytes());
-  session->prepare(artifact->groups);
+  session->prepare(schedules);
+  if (session->communicatorKind() == MeshAttnCommunicatorNccl)
+    rounds = findRounds(schedules);
 }
 
 Program::~Program() { session->drain(); }
@@ -198,6 +201,7 @@ void Program::run(std::span<const Buffer *const> buffers,
     profile.reset();
     throw;
   }
+  rounds.clear();
   for (size_t i = 0; i < schedules.size(); ++i)
     session->bytesSent[i] += schedules[i].bytesSent;
 }
@@ -287,11 +291,12 @@ void Program::issue(size_t rank, size_t index) {
       collective.target = address(1);
       collective.stream = stream.handle();
       int combine = stored->combine_kernel();
-      if (collective.sourceBytes > 0 &&
-          (!sendersOf(collective).empty() || !receiversOf(collective).empty()))
+      keepInStep(rank, step.value, /*issued=*/false);
+      if (movesData(collective))
         session->communicator().issue(
             collective, *stored,
             combine < 0 ? nullptr : state.code->kernels[combine].get());
+      keepInStep(rank, step.value, /*issued=*/true);
     } else {
       stream.copy(address(1), address(0), ranges[0].bytes);
     }
@@ -301,6 +306,23 @@ void Program::issue(size_t rank, size_t index) {
   }
   if (traced)
     profile->mark(rank, index, true, stream);
+}
+
+void Program::keepInStep(size_t rank, size_t collective, bool issued) {
+  if (rounds.empty() || collective >= rounds[rank].size())
+    return;
+  auto await = [&](uint64_t count) {
+    pollUntil([&] {
+      if (session->isStopped())
+        failCancelled();
+      return arrivals >= count;
+    });
+  };
+  const Round &round = rounds[rank][collective];
+  uint64_t start = 2 * round.before + (issued ? round.size : 0);
+  await(start);
+  ++arrivals;
+  await(start + round.size);
 }
 
 const Profile &Program::finishedProfile(MeshAttnRunFlag flag) {

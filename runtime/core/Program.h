@@ -8,6 +8,11 @@
 // the CPU issuing is doing, so each stream has a thread, and a Wait holds its
 // thread until the other has passed the Record.
 //
+// NCCL and the driver connect, allocate and load code on first use, and that
+// can wait for another GPU's NCCL kernel, which may itself wait for this rank.
+// So in the first run over NCCL, the threads start and leave each round of
+// collectives together.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_RUNTIME_CORE_PROGRAM_H
@@ -44,6 +49,9 @@ private:
   void runOneStream(size_t rank, size_t stream);
   /// Issues a launch, a copy or a collective.
   void issue(size_t rank, size_t index);
+  /// Waits for the other ranks of the collective's round, if it has one, to
+  /// come as far.
+  void keepInStep(size_t rank, size_t collective, bool issued);
 
   std::vector<Schedule> schedules;
   std::map<Device *, Code> code;
@@ -51,6 +59,9 @@ private:
   std::shared_ptr<Shards> workspace;
   bool usesTransfer = false;
   std::unique_ptr<Profile> profile;
+  /// By rank, until the first run ends. Each call adds to `arrivals` twice.
+  std::vector<std::vector<Round>> rounds;
+  std::atomic<uint64_t> arrivals = 0;
 };
 
 } // namespace meshattn::runtime

@@ -302,6 +302,11 @@ std::span<const int32_t> receiversOf(const MeshAttnCollective &collective) {
   return peersOf(collective, collective.sendTo);
 }
 
+bool movesData(const MeshAttnCollective &collective) {
+  return collective.sourceBytes > 0 &&
+         (!sendersOf(collective).empty() || !receiversOf(collective).empty());
+}
+
 Schedule::Schedule(const Artifact &artifact, int rank, uint64_t stepLimit)
     : rank(rank) {
   Unroller(artifact, *this, stepLimit)
@@ -316,6 +321,46 @@ std::span<const Range> Schedule::rangesOf(const Step &step) const {
 
 // Plays the collectives through, each rank in its order of issue. A group goes
 // on when all its members have arrived; a permute pairs each send on its own.
+std::vector<std::vector<Round>>
+findRounds(std::span<const Schedule> schedules) {
+  std::vector<std::vector<Round>> rounds(schedules.size());
+  // Each rank's next call, or null if it sits this round out.
+  std::vector<const MeshAttnCollective *> calls(schedules.size());
+  auto isAnswered = [&](const MeshAttnCollective &call) {
+    auto answers = [&](int32_t MeshAttnCollective::*partner) {
+      return [&, partner](int peer) {
+        return calls[peer] && agree(call, *calls[peer]) &&
+               (call.kind != MeshAttnCollectivePermute ||
+                calls[peer]->*partner == call.rank);
+      };
+    };
+    return std::ranges::all_of(sendersOf(call),
+                               answers(&MeshAttnCollective::sendTo)) &&
+           std::ranges::all_of(receiversOf(call),
+                               answers(&MeshAttnCollective::receiveFrom));
+  };
+  for (uint64_t before = 0;;) {
+    for (size_t rank = 0; rank < calls.size(); ++rank) {
+      const auto &all = schedules[rank].collectives;
+      size_t next = rounds[rank].size();
+      calls[rank] = next < all.size() ? &all[next] : nullptr;
+    }
+    for (bool dropped = true; std::exchange(dropped, false);)
+      for (const MeshAttnCollective *&call : calls)
+        if (call && !isAnswered(*call)) {
+          call = nullptr;
+          dropped = true;
+        }
+    uint64_t size = calls.size() - std::ranges::count(calls, nullptr);
+    if (size == 0)
+      return rounds;
+    for (size_t rank = 0; rank < calls.size(); ++rank)
+      if (calls[rank])
+        rounds[rank].push_back({before, size});
+    before += size;
+  }
+}
+
 void checkCollectivesMatch(std::span<const Schedule> schedules) {
   struct Cursor {
     size_t next = 0;

@@ -39,6 +39,8 @@ uint64_t bytesSentBy(const MeshAttnCollective &collective);
 /// too, in member order.
 std::span<const int32_t> sendersOf(const MeshAttnCollective &collective);
 std::span<const int32_t> receiversOf(const MeshAttnCollective &collective);
+/// Whether a communicator has anything to do for it.
+bool movesData(const MeshAttnCollective &collective);
 
 struct Schedule {
   /// Fails if it takes over `stepLimit` commands and loop iterations.
@@ -57,6 +59,18 @@ struct Schedule {
   bool usesTransfer = false;
   uint64_t bytesSent = 0;
 };
+
+/// A set of calls of collectives that need no others to finish: at most one of
+/// each rank.
+struct Round {
+  /// The number of calls in earlier rounds, and in this one.
+  uint64_t before, size;
+};
+
+/// Given every rank's schedule, which must match, the round of each collective
+/// by rank. Rounds end early if a permute's two halves are answered by calls
+/// that cannot be made together.
+std::vector<std::vector<Round>> findRounds(std::span<const Schedule> schedules);
 
 /// For all the ranks of a process together.
 inline constexpr uint64_t kMaxSteps = 1 << 24;

@@ -2,13 +2,14 @@
 
 #include "core/Artifact.h"
 #include "core/Error.h"
+#include "core/Polling.h"
 #include "cpu/CpuDevice.h"
 #include "cpu/Host.h"
 #include "cuda/CudaDevice.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
+#include <set>
 
 namespace meshattn::runtime {
 namespace {
@@ -235,8 +236,8 @@ void Session::runTogether(size_t count,
   end();
 }
 
-void Session::prepare(const std::set<Digits> &groups) {
-  runTogether(1, [&](size_t) { comm->prepare(groups); });
+void Session::prepare(std::span<const Schedule> schedules) {
+  runTogether(1, [&](size_t) { comm->prepare(schedules); });
 }
 
 void Session::synchronize() {
@@ -244,20 +245,17 @@ void Session::synchronize() {
     std::rethrow_exception(std::exchange(unreported, nullptr));
   if (!busy)
     return;
-  // Streams are polled, since a blocking wait would see neither a failed peer
-  // nor a cancellation. Naps are a tenth of the time waited, up to 1 ms.
   runTogether(1, [&](size_t) {
-    using Clock = std::chrono::steady_clock;
-    Clock::time_point start = Clock::now();
     for (const Rank &rank : localRanks)
       for (const auto &stream : rank.streams)
-        while (!stream->isIdle()) {
+        pollUntil([&] {
+          if (stream->isIdle())
+            return true;
           if (isStopped())
-            return;
+            failCancelled();
           comm->poll();
-          std::this_thread::sleep_for(std::min<Clock::duration>(
-              (Clock::now() - start) / 10, std::chrono::milliseconds(1)));
-        }
+          return false;
+        });
     comm->poll();
   });
   busy = false;

@@ -56,8 +56,8 @@ public:
   /// Calls `work(0)` to `work(count - 1)`, each on its own thread. The first to
   /// fail stops the others, and its error is thrown.
   void runTogether(size_t count, const std::function<void(size_t)> &work);
-  /// Readies the communicator for collectives over `groups`.
-  void prepare(const std::set<Digits> &groups);
+  /// Readies the communicator for a program's collectives.
+  void prepare(std::span<const Schedule> schedules);
   /// Notes that streams were given work.
   void markBusy() { busy = isAsynchronous(); }
   void synchronize();

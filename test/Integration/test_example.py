@@ -43,7 +43,9 @@ def test_causal_gqa(machine):
     assert {event["args"]["communicator"] for event in collectives} == {communicator}
 
     if machine.is_gpu:
-        assert run.emulator["nccl"]["ncclAllGather"] == len(collectives)
+        # Each rank makes one more call, to warm up.
+        ranks = {event["pid"] for event in collectives}
+        assert run.emulator["nccl"]["ncclAllGather"] == len(collectives) + len(ranks)
         assert run.executed("ldmatrix") > 0
         assert run.executed("cp.async.cg") > 0
         # An m16n8k16 product is 4,096 operations. Tensor cores did all the work, and only once.

@@ -26,6 +26,20 @@ meshattn_add_unittest(
   SOURCES ArtifactTest.cpp ConformanceTest.cpp SessionTest.cpp
   LIBRARIES RuntimeTestHarness nlohmann_json::nlohmann_json)
 
+# It takes the driver's name, so its tests have a process of their own.
+add_library(RuntimeTestGpu SHARED MockGpu.cpp)
+target_link_libraries(RuntimeTestGpu PUBLIC MeshAttnEmulator ${CMAKE_DL_LIBS})
+target_link_options(RuntimeTestGpu PRIVATE LINKER:--no-as-needed)
+set_target_properties(
+  RuntimeTestGpu
+  PROPERTIES OUTPUT_NAME cuda
+             SUFFIX .so.1
+             LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock)
+meshattn_add_unittest(
+  RuntimeMockGpuTests
+  SOURCES MockGpuTest.cpp
+  LIBRARIES RuntimeTestHarness RuntimeTestGpu)
+
 # Writes artifacts for the tests of meshattn-run.
 add_executable(write-test-artifact WriteArtifact.cpp)
 target_link_libraries(write-test-artifact PRIVATE RuntimeTestHarness)

@@ -1,0 +1,115 @@
+#include "MockGpu.h"
+
+#include "cuda/NcclApi.h"
+
+#include <dlfcn.h>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+using namespace meshattn::cuda;
+using meshattn::test::MockGpu;
+
+namespace {
+
+std::mutex callsMutex;
+std::string calls;
+std::atomic<int> threadsPolling = 0;
+/// How many more polls the thread's latest group stays in progress for.
+thread_local int pollsLeft = 0;
+
+void note(char call) {
+  std::lock_guard lock(callsMutex);
+  calls += call;
+}
+
+void requireComplete() { MockGpu::get().misuses += pollsLeft > 0; }
+
+} // namespace
+
+MockGpu &MockGpu::get() {
+  static MockGpu mock;
+  return mock;
+}
+
+std::string MockGpu::takeCalls() {
+  std::lock_guard lock(callsMutex);
+  return std::exchange(calls, {});
+}
+
+#define EMULATED(name)                                                         \
+  reinterpret_cast<decltype(&(name))>(dlsym(RTLD_NEXT, #name))
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
+                              CUdevice device) {
+  CUresult result = EMULATED(cuDeviceGetAttribute)(value, attribute, device);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    *value = MockGpu::get().computeMajor;
+  return result;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY,
+                        unsigned gridZ, unsigned blockX, unsigned blockY,
+                        unsigned blockZ, unsigned sharedBytes, CUstream stream,
+                        void **parameters, void **extra) {
+  requireComplete();
+  note('k');
+  return EMULATED(cuLaunchKernel)(function, gridX, gridY, gridZ, blockX, blockY,
+                                  blockZ, sharedBytes, stream, parameters,
+                                  extra);
+}
+
+// A function that resolves to null hides the emulator's from dlsym.
+void *resolveToNull() { return nullptr; }
+[[gnu::ifunc("resolveToNull")]] void ncclAlltoAll();
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
+                                    ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+  MockGpu::get().misuses += config->blocking != 0;
+  return EMULATED(ncclCommInitRankConfig)(comm, ranks, id, rank, config);
+}
+
+ncclResult_t ncclAllReduce(const void *source, void *target, size_t count,
+                           ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                           CUstream stream) {
+  requireComplete();
+  note('r');
+  return EMULATED(ncclAllReduce)(source, target, count, type, op, comm, stream);
+}
+
+ncclResult_t ncclGroupEnd() {
+  requireComplete();
+  ncclResult_t result = EMULATED(ncclGroupEnd)();
+  if (result != ncclSuccess)
+    return result;
+  pollsLeft = 2;
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
+  MockGpu &mock = MockGpu::get();
+  ++threadsPolling;
+  ncclResult_t result = EMULATED(ncclCommGetAsyncError)(comm, error);
+  if (mock.stalled) {
+    pollsLeft = 0;
+    *error = ncclInProgress;
+    ++mock.stalledPolls;
+    // Gives a hasty abort its chance.
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  } else if (pollsLeft > 0 && --pollsLeft > 0) {
+    *error = ncclInProgress;
+  }
+  --threadsPolling;
+  return result;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  MockGpu::get().misuses += threadsPolling;
+  return EMULATED(ncclCommAbort)(comm);
+}
+}
+#pragma GCC visibility pop

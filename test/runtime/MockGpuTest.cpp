@@ -1,0 +1,151 @@
+// What only a real driver or NCCL would bring about, played by MockGpu.
+
+#include "MockGpu.h"
+#include "Harness.h"
+#include "emulator/Counts.h"
+
+#include <thread>
+
+namespace meshattn::test {
+namespace {
+
+using enum CollectiveKind;
+using testing::ElementsAre;
+
+class MockedGpu : public testing::Test {
+protected:
+  void SetUp() override {
+    setenv("MESHATTN_NCCL_LIBRARY", "libcuda.so.1", /*replace=*/1);
+    meshattnEmulatorResetCounts();
+    MockGpu::takeCalls();
+  }
+
+  void TearDown() override {
+    mock.computeMajor = 8;
+    mock.stalled = false;
+    mock.stalledPolls = 0;
+    EXPECT_EQ(mock.misuses.exchange(0), 0);
+  }
+
+  static SessionPtr open(int ranks) {
+    return openSession({.device = MeshAttnDeviceCuda, .rankCount = ranks});
+  }
+
+  /// Stalls NCCL, and cancels from another thread once `body` waits for it.
+  void expectCancelled(const SessionPtr &session,
+                       const std::function<void()> &body) {
+    mock.stalled = true;
+    std::jthread canceller([&](const std::stop_token &ended) {
+      while (mock.stalledPolls == 0 && !ended.stop_requested())
+        std::this_thread::yield();
+      meshattnSessionCancel(session.get());
+    });
+    expectFailure(body, MeshAttnCodeCancelled, "cancelled");
+  }
+
+  MockGpu &mock = MockGpu::get();
+};
+
+/// Sums over pairs of four ranks, with a kernel before and after.
+Builder sumPairs() {
+  Builder b(4, Target::Sm80);
+  Buffer source = b.argument(b.rows(1)), doubled = b.workspace(1),
+         sum = b.workspace(1);
+  b.launch("scale", 1, {source, doubled}, {2, 0});
+  b.collective(AllReduce, {{1, 2}}, doubled, sum);
+  b.launch("scale", 1, {sum, b.result(b.rows(1))}, {1, 1});
+  return b;
+}
+
+TEST_F(MockedGpu, RefusesAnUnsuitableComputeCapability) {
+  auto expect = [&](int major, Target target, const char *message) {
+    mock.computeMajor = major;
+    expectFailure([&] { Loaded(Builder(1, target), open(1)); },
+                  MeshAttnCodeUnsupported, message);
+  };
+  expect(7, Target::Sm80, "needs compute capability 8.0 or later");
+  expect(7, Target::Sm90, "has 7.0; compile it for cpu");
+  expect(8, Target::Sm90, "has 8.0; compile it for sm_80");
+  expect(10, Target::Sm90, "needs compute capability 9.0");
+  EXPECT_NO_THROW(Loaded(Builder(1, Target::Sm80), open(1)));
+}
+
+TEST_F(MockedGpu, AllToAllFallsBackToSendsAndReceives) {
+  Builder b(4, Target::Sm80);
+  Buffer source = b.argument(b.rows(4));
+  b.collective(AllToAll, {{2, 2}}, source, b.result(b.rows(4)));
+  Loaded loaded(b, open(4));
+  meshattnEmulatorResetCounts();
+  EXPECT_THAT(loaded(iota(16)), ElementsAre(0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 10,
+                                            11, 6, 7, 14, 15));
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclAlltoAll"), 0);
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclSend"), 8);
+}
+
+TEST_F(MockedGpu, CreatingAProgramWarmsUpWhatIsNew) {
+  Builder b = sumPairs();
+  CollectiveT &permute =
+      b.collective(Permute, {{1, 4}}, b.workspace(1), b.workspace(1));
+  permute.shift = 1;
+  permute.wraps = true;
+  SessionPtr session = open(4);
+  for (int program = 0; program < 2; ++program) {
+    Loaded loaded(b, session);
+    for (const char *call : {"ncclAllReduce", "ncclSend", "ncclRecv"})
+      EXPECT_EQ(meshattnEmulatorNcclCount(call), 4) << call;
+  }
+}
+
+TEST_F(MockedGpu, TheFirstRunKeepsRanksInStep) {
+  SessionPtr session = open(4);
+  for (int program = 0; program < 5; ++program) {
+    Loaded loaded(sumPairs(), session);
+    MockGpu::takeCalls();
+    EXPECT_THAT(loaded({1, 2, 3, 4}), ElementsAre(7, 7, 15, 15));
+    EXPECT_EQ(MockGpu::takeCalls(), "kkkkrrrrkkkk");
+    EXPECT_THAT(loaded({0, 1, 0, 2}), ElementsAre(3, 3, 5, 5));
+  }
+}
+
+TEST_F(MockedGpu, RanksThatAreAheadWaitForTheirRound) {
+  Builder b(4, Target::Sm80);
+  Buffer source = b.argument(b.rows(1)), result = b.result(b.rows(1));
+  b.loop(b.apply(Operator::Div, b.rank(), 2), [&](Value) {
+    b.collective(AllReduce, {{1, 2}}, source, result);
+    b.launch("scale", 1, {result, result}, {1, 0});
+  });
+  b.collective(AllReduce, {{1, 4}}, source, result);
+  Loaded loaded(b, open(4));
+  MockGpu::takeCalls();
+  EXPECT_EQ(loaded({1, 2, 3, 4}), Floats(4, 10));
+  EXPECT_EQ(MockGpu::takeCalls(), "rrkkrrrr");
+}
+
+TEST_F(MockedGpu, CancelEndsARunThatWaitsInNccl) {
+  Loaded loaded(sumPairs(), open(4));
+  expectCancelled(loaded.session, [&] { loaded.run(); });
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclCommAbort"), 8);
+  expectFailure([&] { loaded.run(); }, MeshAttnCodeCommunication,
+                "create a new session");
+}
+
+TEST_F(MockedGpu, CancelDuringASplitLeavesNoCommunicator) {
+  SessionPtr session = open(4);
+  expectCancelled(session, [&] { Loaded(sumPairs(), session); });
+  session = nullptr;
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclCommSplit"), 4);
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclCommAbort"), 8);
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclCommDestroy"), 0);
+}
+
+TEST_F(MockedGpu, OnlyASingleRankMayUseThePerThreadStream) {
+  void *streams[] = {nullptr, reinterpret_cast<void *>(0x2)};
+  Loaded loaded(Builder(2, Target::Sm80), open(2));
+  expectFailure(
+      [&] { ok(meshattnSessionSetStreams(loaded.session.get(), streams)); },
+      MeshAttnCodeInvalidArgument, "CU_STREAM_PER_THREAD");
+  EXPECT_NO_THROW(ok(meshattnSessionSetStreams(open(1).get(), &streams[1])));
+}
+
+} // namespace
+} // namespace meshattn::test
