@@ -187,7 +187,7 @@ TEST_P(Conformance, DoubleBufferedRingOnTwoStreams) {
     b.wait(1);
   });
   Loaded loaded(b, open(kRanks));
-  for (float run = 0; run < 3; ++run) {
+  for (float run : iota(3)) {
     Floats input = {run, 1, 2, 3, 4}, expected;
     for (float rank : iota(kRanks))
       for (float value : input)

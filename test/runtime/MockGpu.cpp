@@ -2,6 +2,7 @@
 
 #include "cuda/NcclApi.h"
 
+#include <algorithm>
 #include <dlfcn.h>
 #include <mutex>
 #include <thread>
@@ -100,7 +101,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
     ++mock.stalledPolls;
     // Gives a hasty abort its chance.
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  } else if (pollsLeft > 0 && --pollsLeft > 0) {
+  } else if (std::exchange(pollsLeft, std::max(pollsLeft - 1, 0)) > 1) {
     *error = ncclInProgress;
   }
   --threadsPolling;

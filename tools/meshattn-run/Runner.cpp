@@ -112,6 +112,7 @@ void scatterFile(MeshAttnBuffer *buffer, const Tensor &argument,
   if (!usable)
     converted = convert(view.data, view.encoding, argument.encoding);
   std::vector<int64_t> strides;
+  strides.reserve(view.shape.size());
   auto stride = static_cast<int64_t>(argument.elementBytes);
   for (int64_t size : view.shape)
     strides.push_back(std::exchange(stride, stride * size));
