@@ -24,14 +24,14 @@ namespace meshattn::kernels::cpu {
 namespace {
 
 /// Enough rows to pay for copying each tile of K and V.
-constexpr int64_t kTaskRows = 256;
+constexpr int64_t kTaskRows = 512;
 /// Whole runs of bounds, and whole register blocks.
-constexpr int64_t kTileKeys = 96;
+constexpr int64_t kTileKeys = 192;
 constexpr int64_t kColumns = RegisterBlock::kColumns;
 constexpr int64_t kLineFloats = 16;
 constexpr int64_t kUnroll = Panels::kUnroll;
 /// How many keys the recent sums take in before they are settled.
-constexpr int64_t kRecentKeys = 32 * kTileKeys;
+constexpr int64_t kRecentKeys = 16 * kTileKeys;
 static_assert(kTileKeys % kRunLength == 0 && kTileKeys % kColumns == 0 &&
               kRunLength % kUnroll == 0);
 
@@ -251,6 +251,17 @@ private:
     });
   }
 
+  /// Asks for one key of the next tile. A strip asks for one with each register
+  /// block, so the strips between them ask for all, a few lines at a time.
+  void prefetch(Expr row, Expr firstKey, Expr key) const {
+    Expr strip = row / block.rows();
+    emit.when(strip < kColumns, [&] {
+      Expr token = firstKey + kTileKeys + key + strip;
+      panels.prefetchRow(head.k[token], config.headSize);
+      panels.prefetchRow(head.v[token], config.valueSize);
+    });
+  }
+
   void attendTile(const Bounds &taskBounds, Expr firstKey) const {
     whenVisible(taskBounds, firstKey, [&](const KeyRange &needed) {
       copyTile(firstKey, needed);
@@ -284,6 +295,7 @@ private:
     Tile peak = panels.filled(block.vectors, 1, kMinusInfinity);
     auto turn = [&](Expr key, const Exprs &known) {
       Factor k{at(scratch.k, key), 1, scratch.k.stride};
+      prefetch(row, firstKey, key);
       Tile products = panels.dot(q, k, kColumns, config.headSize);
       Coordinates columns{Tile(1, kColumns, [&](unsigned, unsigned column) {
         return firstKey + key + column;
@@ -298,18 +310,18 @@ private:
         emit.loop(keys.firstBlock(), keys.end, kColumns, peak.values(), turn));
   }
 
-  /// Turns the scores in scratch into weights, and returns their sum.
+  /// Turns the scores in scratch into weights, and returns their sum. One key
+  /// a turn, as more would spill the polynomial.
   Tile weighScores(const Tile &max, const KeyRange &keys) const {
     Tile sum = panels.filled(block.vectors, 1, 0);
     auto turn = [&](Expr key, const Exprs &known) {
       SoftmaxState state{max, sum.with(known)};
       Pointer scores = at(scratch.scores, key);
-      Tile loaded = panels.load(scores, block.vectors, kUnroll);
+      Tile loaded = panels.load(scores, block.vectors);
       panels.store(scores, head.softmax.weigh(state, loaded));
       return state.sum.values();
     };
-    return sum.with(
-        emit.loop(keys.begin, keys.end, kUnroll, sum.values(), turn));
+    return sum.with(emit.loop(keys.begin, keys.end, 1, sum.values(), turn));
   }
 
   Emitter &emit;

@@ -1,5 +1,7 @@
 #include "Kernels/Cpu/Panels.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -35,6 +37,14 @@ void Panels::convertRow(Pointer to, Pointer from, int64_t size) const {
   inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
     to.store(first, from.load(first, width).to(to.element));
   });
+}
+
+void Panels::prefetchRow(Pointer from, int64_t size) const {
+  constexpr int64_t kLineBits = 512;
+  int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
+  for (int64_t first = 0; first < size; first += step)
+    LLVM::Prefetch::create(emit, (from + first).address.value(), /*rw=*/0,
+                           /*hint=*/2, /*cache=*/1);
 }
 
 void Panels::clearRow(Pointer to, int64_t size) const {

@@ -41,6 +41,9 @@ public:
 
   /// Copies `size` elements, converting them to the type of `to`.
   void convertRow(Pointer to, Pointer from, int64_t size) const;
+  /// Starts `size` elements on their way to the second-level cache. They need
+  /// not exist.
+  void prefetchRow(Pointer from, int64_t size) const;
   /// Zeros `size` floats, rounded up to whole vectors.
   void clearRow(Pointer to, int64_t size) const;
 
