@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -46,12 +47,19 @@ int main(int argc, char **argv) {
     std::fputs("usage: fma-peak THREADS\n", stderr);
     return 2;
   }
-  auto start = std::chrono::steady_clock::now();
-  std::vector<std::thread> workers(threads);
-  for (std::thread &worker : workers)
-    worker = std::thread(multiplyAndAdd);
-  for (std::thread &worker : workers)
-    worker.join();
-  std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  std::printf("%g\n", 2.0 * kLanes * kChains * kSteps * threads / time.count());
+  // The best of several, as another library's threads may still be spinning.
+  double best = 0;
+  for (int attempt = 0; attempt < 4; ++attempt) {
+    auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> workers(threads);
+    for (std::thread &worker : workers)
+      worker = std::thread(multiplyAndAdd);
+    for (std::thread &worker : workers)
+      worker.join();
+    std::chrono::duration<double> time =
+        std::chrono::steady_clock::now() - start;
+    best = std::max(best,
+                    2.0 * kLanes * kChains * kSteps * threads / time.count());
+  }
+  std::printf("%g\n", best);
 }
