@@ -1,0 +1,105 @@
+//===- Compiler.h - The compiler's C interface ----------------------------===//
+//
+// A compiler object holds what makes later compilations quick: the kernels that
+// it has built. Any number of threads may use one at once. Nothing here exits,
+// prints or throws, and two compilers share nothing but the cache on disk.
+//
+// Every struct starts with its own `size`, and only ever grows at the end. Zero
+// is each field's default, and a null pointer to options means defaults.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_C_COMPILER_H
+#define MESHATTN_C_COMPILER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define MESHATTN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct MeshAttnCompiler MeshAttnCompiler;
+
+typedef struct MeshAttnCompilerOptions {
+  size_t size;
+  /// Where kernels are kept between processes; "" for nowhere. The default is
+  /// $MESHATTN_CACHE_DIR if that is set, or else "meshattn" in the user's cache.
+  const char *cacheDirectory;
+  /// The most that the directory holds. The default is $MESHATTN_CACHE_BYTES,
+  /// or else 256 MiB.
+  uint64_t cacheBytes;
+} MeshAttnCompilerOptions;
+
+/// Where the kernels of all compilations so far came from.
+typedef struct MeshAttnCacheCounts {
+  size_t size;
+  uint64_t built;
+  uint64_t fromMemory;
+  uint64_t fromDisk;
+} MeshAttnCacheCounts;
+
+MESHATTN_API const char *meshattnCompilerVersion(void);
+MESHATTN_API MeshAttnCompiler *
+meshattnCompilerCreate(const MeshAttnCompilerOptions *options);
+MESHATTN_API void meshattnCompilerGetCacheCounts(MeshAttnCompiler *compiler,
+                                                 MeshAttnCacheCounts *counts);
+MESHATTN_API void meshattnCompilerDestroy(MeshAttnCompiler *compiler);
+
+/// How far to go, and so what the output is.
+typedef enum MeshAttnStage {
+  MeshAttnStageArtifact = 0,
+  /// No output but the plan. No kernel is generated.
+  MeshAttnStagePlan = 1,
+  /// These three are text.
+  MeshAttnStagePartitioned = 2,
+  MeshAttnStageKernels = 3,
+  MeshAttnStagePtx = 4,
+} MeshAttnStage;
+
+typedef enum MeshAttnSeverity {
+  MeshAttnSeverityError = 0,
+  MeshAttnSeverityWarning = 1,
+  MeshAttnSeverityRemark = 2,
+} MeshAttnSeverity;
+
+typedef struct MeshAttnCompileOptions {
+  size_t size;
+  /// "cpu" (the default), "sm_80" or "sm_90".
+  const char *target;
+  /// For "cpu", an LLVM processor name; by default the host.
+  const char *processor;
+  MeshAttnStage stage;
+  /// The file name that diagnostics give.
+  const char *sourceName;
+  /// Called on the compiling thread, with at most one error. `location` is
+  /// "file:line:column", or "". The strings last until it returns.
+  void (*diagnose)(void *context, MeshAttnSeverity severity,
+                   const char *location, const char *message);
+  void *context;
+} MeshAttnCompileOptions;
+
+typedef struct MeshAttnCompiled MeshAttnCompiled;
+
+/// Compiles `@main` of an MLIR module, in text or bytecode. Returns null, after
+/// one error through `diagnose`, if it cannot.
+MESHATTN_API MeshAttnCompiled *
+meshattnCompile(MeshAttnCompiler *compiler, const char *source, size_t size,
+                const MeshAttnCompileOptions *options);
+/// These are valid until `compiled` is destroyed, and end with a zero byte that
+/// `size` does not count.
+MESHATTN_API const char *
+meshattnCompiledGetOutput(const MeshAttnCompiled *compiled, size_t *size);
+MESHATTN_API const char *
+meshattnCompiledGetPlanText(const MeshAttnCompiled *compiled);
+MESHATTN_API const char *
+meshattnCompiledGetPlanJson(const MeshAttnCompiled *compiled);
+MESHATTN_API void meshattnCompiledDestroy(MeshAttnCompiled *compiled);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif // MESHATTN_C_COMPILER_H
