@@ -20,6 +20,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
 endif()
 
 add_subdirectory(Artifact)
+add_subdirectory(CAPI)
 add_subdirectory(Compiler)
 add_subdirectory(Conversion)
 add_subdirectory(Dialect)

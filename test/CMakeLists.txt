@@ -15,3 +15,8 @@ endfunction()
 
 add_subdirectory(runtime)
 add_subdirectory(emulator)
+
+if(MESHATTN_BUILD_COMPILER)
+  meshattn_add_unittest(CompilerTests SOURCES Compiler/CompilerTest.cpp
+                        LIBRARIES MeshAttn::Compiler)
+endif()

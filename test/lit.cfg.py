@@ -19,4 +19,5 @@ config.test_exec_root = str(build / "lit")
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), llvm_tools, config.environment["PATH"]]
 )
+config.environment["MESHATTN_CACHE_DIR"] = str(build / "kernel-cache")
 config.substitutions.append(("%examples", str(source.parent / "examples")))

@@ -42,7 +42,7 @@ static FailureOr<std::string> generate(ModuleOp module, func::FuncOp entry,
   }
 
   FailureOr<llvm::StringMap<std::string>> images =
-      buildKernelImages(module, target);
+      buildKernelImages(module, target, options.cache);
   if (failed(images))
     return failure();
   if (options.stage == Stage::Artifact)

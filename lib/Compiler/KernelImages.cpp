@@ -13,6 +13,7 @@ namespace {
 struct Job {
   exec::KernelOp op;
   std::string descriptor;
+  std::string key;
   FailureOr<std::string> image = failure();
   std::string error;
 };
@@ -39,10 +40,20 @@ void build(Job &job, const kernels::Target &target) {
 } // namespace
 
 FailureOr<llvm::StringMap<std::string>>
-buildKernelImages(ModuleOp module, const kernels::Target &target) {
+buildKernelImages(ModuleOp module, const kernels::Target &target,
+                  KernelCache *cache) {
+  llvm::StringMap<std::string> images;
   std::vector<Job> jobs;
-  for (auto op : module.getOps<exec::KernelOp>())
-    jobs.push_back({op, debugString(op.getDescriptor())});
+  for (auto op : module.getOps<exec::KernelOp>()) {
+    std::string descriptor = debugString(op.getDescriptor());
+    std::string key = KernelCache::key(descriptor, target);
+    if (auto image = cache ? cache->lookup(key) : std::nullopt)
+      images[op.getSymName()] = std::move(*image);
+    else
+      jobs.push_back({op, descriptor, key});
+  }
+  if (jobs.empty())
+    return images;
 
   // The longest descriptors are attention's, which take longest to build.
   llvm::sort(jobs, [](const Job &left, const Job &right) {
@@ -53,11 +64,12 @@ buildKernelImages(ModuleOp module, const kernels::Target &target) {
     pool.async([&] { build(job, target); });
   pool.wait();
 
-  llvm::StringMap<std::string> images;
   for (Job &job : jobs) {
     if (failed(job.image))
       return job.op.emitError() << "cannot build kernel " << job.op.getSymName()
                                 << ": " << job.error;
+    if (cache)
+      cache->store(job.key, *job.image);
     images[job.op.getSymName()] = std::move(*job.image);
   }
   return images;

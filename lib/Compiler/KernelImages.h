@@ -3,16 +3,17 @@
 #ifndef MESHATTN_LIB_COMPILER_KERNELIMAGES_H
 #define MESHATTN_LIB_COMPILER_KERNELIMAGES_H
 
-#include "meshattn/Kernels/Target.h"
+#include "meshattn/Compiler/KernelCache.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/StringMap.h"
 
 namespace meshattn {
 
-/// Builds the image of each `exec.kernel` in `module`, several at a time, and
-/// returns them by symbol.
+/// The image of each `exec.kernel` in `module`, by symbol. Those that the
+/// cache, if any, lacks are built, several at a time.
 mlir::FailureOr<llvm::StringMap<std::string>>
-buildKernelImages(mlir::ModuleOp module, const kernels::Target &target);
+buildKernelImages(mlir::ModuleOp module, const kernels::Target &target,
+                  KernelCache *cache);
 
 } // namespace meshattn
 

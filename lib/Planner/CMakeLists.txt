@@ -1,2 +1,3 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Plan.cpp)
+  Plan.cpp
+  Work.cpp)

@@ -1,5 +1,6 @@
 #include "meshattn/Planner/Plan.h"
 
+#include "Planner/Work.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
@@ -36,19 +37,11 @@ static std::string describeBytes(int64_t bytes) {
     return llvm::formatv("{0} B", bytes);
   auto amount = static_cast<double>(bytes) / 1024;
   StringRef prefixes = "KMGTPE";
-  for (; amount >= 1024; amount /= 1024)
+  while (amount >= 1024) {
+    amount /= 1024;
     prefixes = prefixes.drop_front();
+  }
   return llvm::formatv("{0:f1} {1}iB", amount, prefixes.front());
-}
-
-/// Two products for each pair of a query and a key that it sees.
-static double countFlops(attn::AttentionOp op) {
-  attn::Sizes n = attn::Sizes::of(op.getQ(), op.getK(), op.getV());
-  int64_t rows = std::min(n.queries, n.keys);
-  int64_t pairs = op.getCausal() ? rows * n.keys - rows * (rows - 1) / 2
-                                 : n.queries * n.keys;
-  return 2 * static_cast<double>(pairs) *
-         static_cast<double>(n.batch * n.heads * (n.headSize + n.valueSize));
 }
 
 void Plan::describeAttention(func::FuncOp global) {
@@ -65,12 +58,25 @@ void Plan::describeAttention(func::FuncOp global) {
       if (!factors[factor].axes.empty())
         splits.push_back(std::string(name) + " over " +
                          describe(grid.groupAttr(factors[factor].axes)));
+    attn::Sizes n = attn::Sizes::of(op.getQ(), op.getK(), op.getV());
+    spmd::Placement batch = factors[attn::kBatch].place(n.batch);
+    spmd::Placement heads = factors[attn::kHeads].place(n.heads);
+    spmd::Placement queries = factors[attn::kQueries].place(n.queries);
+    Work work =
+        Work::of(queries, n.keys,
+                 {.last = op.getCausal() ? n.keys - n.queries : Reach::kFar});
+    double pairs = work.total * static_cast<double>(n.batch * n.heads);
+    double busiest =
+        work.busiest *
+        static_cast<double>(batch.local() * heads.local() * batch.devices *
+                            heads.devices * queries.devices);
     attention.push_back(
         {.location = describe(op.getLoc()),
          .strategy = "all_gather",
          .order = spmd::stringifyOrder(factors[attn::kQueries].order).str(),
          .split = splits.empty() ? "nothing" : llvm::join(splits, ", "),
-         .flops = countFlops(op)});
+         .flops = 2 * pairs * static_cast<double>(n.headSize + n.valueSize),
+         .imbalance = pairs > 0 ? busiest / pairs : 1});
   }
 }
 
@@ -96,6 +102,13 @@ double Plan::flops() const {
   for (const AttentionPlan &op : attention)
     total += op.flops;
   return total;
+}
+
+double Plan::imbalance() const {
+  double worst = 1;
+  for (const AttentionPlan &op : attention)
+    worst = std::max(worst, op.imbalance);
+  return worst;
 }
 
 int64_t Plan::bytesSent() const {
@@ -136,10 +149,13 @@ llvm::json::Value Plan::toJson() const {
     messages.push_back(Object{{"kind", op.kind},
                               {"group", llvm::json::fixUTF8(op.group)},
                               {"bytes_sent", op.bytesSent}});
-  return Object{
-      {"devices", devices},          {"workspace_bytes", workspaceBytes},
-      {"bytes_sent", bytesSent()},   {"flops", flops()},
-      {"attention", std::move(ops)}, {"collectives", std::move(messages)}};
+  return Object{{"devices", devices},
+                {"workspace_bytes", workspaceBytes},
+                {"bytes_sent", bytesSent()},
+                {"flops", flops()},
+                {"imbalance", imbalance()},
+                {"attention", std::move(ops)},
+                {"collectives", std::move(messages)}};
 }
 
 } // namespace meshattn

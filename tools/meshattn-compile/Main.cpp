@@ -1,6 +1,7 @@
 //===- Main.cpp - The meshattn-compile command ----------------------------===//
 
 #include "meshattn/Compiler/Compile.h"
+#include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Compiler/Registration.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Parser/Parser.h"
@@ -101,7 +102,9 @@ int run(const Flags &flags) {
       kernels::Target::get(flags.target, flags.processor);
   if (!target)
     return fail(llvm::toString(target.takeError()));
-  CompileOptions options{.target = *target, .stage = flags.stage};
+  KernelCache cache(CacheOptions::fromEnvironment());
+  CompileOptions options{
+      .target = *target, .stage = flags.stage, .cache = &cache};
   if (options.stage == Stage::Artifact && flags.output.empty()) {
     if (flags.explain == Explain::No)
       return fail("nothing to do: give -o FILE, --emit or --explain");

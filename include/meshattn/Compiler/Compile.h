@@ -9,6 +9,8 @@
 
 namespace meshattn {
 
+class KernelCache;
+
 /// How far to go, and so what `Compiled::output` holds.
 enum class Stage : uint8_t {
   /// Nothing. No kernel is generated.
@@ -26,6 +28,8 @@ enum class Stage : uint8_t {
 struct CompileOptions {
   kernels::Target target;
   Stage stage = Stage::Artifact;
+  /// With none, every kernel is built.
+  KernelCache *cache = nullptr;
 };
 
 struct Compiled {

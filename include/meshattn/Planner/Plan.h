@@ -18,6 +18,8 @@ struct AttentionPlan {
   /// The axes that split batch, queries, keys and heads.
   std::string split;
   double flops = 0;
+  /// The busiest device's work over the mean.
+  double imbalance = 1;
 };
 
 struct CollectivePlan {
@@ -34,6 +36,8 @@ struct Plan {
   void describeCommands(mlir::func::FuncOp planned);
 
   double flops() const;
+  /// That of the least balanced attention.
+  double imbalance() const;
   int64_t bytesSent() const;
   std::string toText() const;
   llvm::json::Value toJson() const;

@@ -1,0 +1,85 @@
+#include "meshattn/Compiler/Compiler.h"
+
+#include "meshattn/Compiler/Registration.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SourceMgr.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+static constexpr unsigned kUsesOfAContext = 128;
+
+Compiler::Context Compiler::borrow() {
+  {
+    std::scoped_lock lock(mutex);
+    if (!idle.empty()) {
+      Context context = std::move(idle.back());
+      idle.pop_back();
+      return context;
+    }
+  }
+  DialectRegistry registry;
+  registerDialects(registry);
+  auto context =
+      std::make_unique<MLIRContext>(registry, MLIRContext::Threading::DISABLED);
+  context->printOpOnDiagnostic(false);
+  return {std::move(context)};
+}
+
+void Compiler::giveBack(Context context) {
+  if (++context.uses == kUsesOfAContext)
+    return;
+  std::scoped_lock lock(mutex);
+  idle.push_back(std::move(context));
+}
+
+static Message toMessage(const Diagnostic &diagnostic) {
+  Message message{Message::Severity::Remark, "", diagnostic.str()};
+  if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
+    message.severity = Message::Severity::Error;
+  if (diagnostic.getSeverity() == DiagnosticSeverity::Warning)
+    message.severity = Message::Severity::Warning;
+  if (auto place = diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+    message.location =
+        llvm::formatv("{0}:{1}:{2}", place.getFilename().getValue(),
+                      place.getLine(), place.getColumn());
+  return message;
+}
+
+static std::optional<Compiled>
+compileIn(MLIRContext *context, StringRef source, StringRef name,
+          const CompileOptions &options,
+          function_ref<void(const Message &)> report) {
+  // Later errors follow from the first.
+  bool hasFailed = false;
+  ScopedDiagnosticHandler handler(context, [&](Diagnostic &diagnostic) {
+    Message message = toMessage(diagnostic);
+    if (report && !hasFailed)
+      report(message);
+    hasFailed |= message.severity == Message::Severity::Error;
+  });
+  // The copy ends with the zero byte that the lexer needs.
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(source, name),
+                             SMLoc());
+  auto module = parseSourceFile<ModuleOp>(sources, context);
+  if (!module)
+    return std::nullopt;
+  return meshattn::compile(*module, options);
+}
+
+std::optional<Compiled>
+Compiler::compile(StringRef source, StringRef name, CompileOptions options,
+                  function_ref<void(const Message &)> report) {
+  if (!options.cache)
+    options.cache = &kernelCache;
+  Context context = borrow();
+  std::optional<Compiled> compiled =
+      compileIn(context.mlir.get(), source, name, options, report);
+  giveBack(std::move(context));
+  return compiled;
+}
+
+} // namespace meshattn

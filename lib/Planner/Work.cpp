@@ -1,0 +1,59 @@
+#include "Planner/Work.h"
+
+#include "llvm/Support/MathExtras.h"
+
+namespace meshattn {
+namespace {
+
+/// The `count` numbers `start`, `start + step`, ...
+struct Progression {
+  /// The sum of `clamp(x + offset, 0, limit)` over them.
+  double clampedSum(int64_t offset, int64_t limit) const {
+    auto countBelow = [&](int64_t bound) {
+      return std::clamp<int64_t>(
+          llvm::divideCeilSigned(bound - offset - start, step), 0, count);
+    };
+    int64_t low = countBelow(0);
+    int64_t high = countBelow(limit);
+    double middle = static_cast<double>(start + offset) +
+                    static_cast<double>(step * (low + high - 1)) / 2;
+    return middle * static_cast<double>(high - low) +
+           static_cast<double>(limit * (count - high));
+  }
+
+  int64_t start, step, count;
+};
+
+/// The real items of one device.
+llvm::SmallVector<Progression, 2> itemsOf(const spmd::Placement &rows,
+                                          int64_t device) {
+  if (rows.order == spmd::Order::Striped)
+    return {{device, rows.devices,
+             llvm::divideCeilSigned(rows.size - device, rows.devices)}};
+  llvm::SmallVector<Progression, 2> chunks;
+  for (int64_t item = 0; item < rows.local(); item += rows.chunk()) {
+    int64_t start = rows.index(device, item);
+    chunks.push_back(
+        {start, 1, std::clamp<int64_t>(rows.size - start, 0, rows.chunk())});
+  }
+  return chunks;
+}
+
+} // namespace
+
+Work Work::of(const spmd::Placement &rows, int64_t columns, Reach reach,
+              int64_t team) {
+  Work work;
+  for (int64_t leader = 0; leader < rows.devices; leader += team) {
+    double pairs = 0;
+    for (int64_t device = leader; device < leader + team; ++device)
+      for (Progression items : itemsOf(rows, device))
+        pairs += items.clampedSum(reach.last + 1, columns) -
+                 items.clampedSum(reach.first, columns);
+    work.total += pairs;
+    work.busiest = std::max(work.busiest, pairs);
+  }
+  return work;
+}
+
+} // namespace meshattn
