@@ -3,6 +3,11 @@ project(MeshAttn VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHATTN_BUILD_COMPILER "Build the compiler, which needs MLIR 22" ON)
 option(MESHATTN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+# The package needs nanobind, which a wheel's build and tools/dev's .venv have.
+if(SKBUILD OR EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+  set(has_nanobind ON)
+endif()
+option(MESHATTN_BUILD_PYTHON "Build the Python package" ${has_nanobind})
 
 include(tools/cmake/Settings.cmake)
 
@@ -11,6 +16,9 @@ if(MESHATTN_BUILD_COMPILER)
   include(tools/cmake/Mlir.cmake)
   add_subdirectory(include/meshattn)
   add_subdirectory(lib)
+  if(MESHATTN_BUILD_PYTHON)
+    add_subdirectory(python)
+  endif()
 endif()
 add_subdirectory(tools)
 if(MESHATTN_BUILD_TESTS)

@@ -13,6 +13,8 @@ from typing import Any
 
 ROOT = Path(__file__).absolute().parents[2]
 BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", ROOT / "build")).absolute()
+# The build puts the package `meshattn` together here.
+PACKAGE_PARENT = BUILD / "python"
 EXAMPLE = ROOT / "examples" / "causal_gqa.mlir"
 CORES = len(os.sched_getaffinity(0))
 
@@ -52,5 +54,6 @@ def prepare(group: str) -> None:
     # The path is relative, so that the checkout can move.
     packages = Path(sysconfig.get_path("purelib"))
     link = packages / "meshattn-checkout.pth"
-    if not link.exists():
-        link.write_text(os.path.relpath(ROOT / "python", packages) + "\n")
+    line = os.path.relpath(PACKAGE_PARENT, packages) + "\n"
+    if not link.exists() or link.read_text() != line:
+        link.write_text(line)

@@ -1,0 +1,125 @@
+"""Checks of single arguments. Each takes the argument's name, for its message."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from meshattn._native import Error
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+# The IR's name for each of NumPy's types, in the order of MeshAttnType.
+ELEMENTS = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int32": "i32",
+    "bool": "i1",
+    "int8": "i8",
+    "int64": "i64",
+}
+FLOATS = ("float32", "float16", "bfloat16")
+_LARGEST_FLOAT32 = 3.4028234663852886e38
+
+
+class Shaped(Protocol):
+    """An array, or any description of one."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def dtype(self) -> object: ...
+
+
+def either(choices: Collection[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def wrong_type(name: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, (int, np.bool_)) and value in (False, True):
+        return bool(value)
+    raise wrong_type(name, "True or False", value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    kind = ValueError if isinstance(value, str) else TypeError
+    raise kind(f"{name} must be {either([repr(each) for each in choices])}, not {value!r}")
+
+
+def float32(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+        raise wrong_type(name, "a number", value)
+    number = value.item() if isinstance(value, np.generic) else value
+    if not abs(number) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite as a float32, but is {value}")
+    return float(number)
+
+
+def array(name: str, value: object) -> Array:
+    """`value` as the runtime can read it: in any layout, but in the machine's byte order."""
+    if not isinstance(value, np.ndarray):
+        raise wrong_type(name, "a NumPy array", value)
+    if value.dtype.isnative:
+        return value
+    swapped = allocate(name, value.shape, value.dtype.newbyteorder("="))
+    swapped[...] = value
+    return swapped
+
+
+def shape(name: str, value: Shaped) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, value.shape))
+    except (AttributeError, TypeError):
+        raise wrong_type(name, "an array with a shape of integers", value) from None
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"{name} has a negative size in its shape, {sizes}")
+    return sizes
+
+
+def dtype(name: str, value: Shaped, allowed: Collection[str]) -> str:
+    """NumPy's name for the type of `value`'s elements."""
+    try:
+        found = _dtype_name(value.dtype)
+    except (AttributeError, TypeError):
+        raise wrong_type(name, "an array with a dtype", value) from None
+    if found not in allowed:
+        raise TypeError(f"{name} must be of type {either(allowed)}, not {found}")
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _dtype_name(dtype: Any) -> str:
+    try:
+        return str(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        # Another framework's, such as torch.bfloat16.
+        return str(dtype).rpartition(".")[2]
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Error("bfloat16 arrays need the package ml_dtypes; install it") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def allocate(name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise Error(f"not enough memory for {name}: {error}") from None

@@ -1,0 +1,143 @@
+"""Compiled programs: made from IR, saved, loaded and called."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from meshattn import _arguments, _native, _sessions
+from meshattn._arguments import Array
+from meshattn._compiler import build_artifact
+from meshattn._native import Error
+
+
+class Executable:
+    """A compiled program, from `compile` or `load`. It needs no device until it is called."""
+
+    def __init__(self, data: bytes, emulate: bool) -> None:
+        self._data = data
+        self._emulate = emulate
+        self._artifact = _native.Artifact(data)
+        dtypes = list(_arguments.ELEMENTS)
+        self._arguments, self._results = (
+            [(name, dtypes[element], tuple(shape)) for name, element, shape in tensors]
+            for tensors in (self._artifact.arguments, self._artifact.results)
+        )
+        self._loaded: tuple[_sessions.Session, _native.Program] | None = None
+
+    @property
+    def target(self) -> str:
+        return _sessions.TARGETS[self._artifact.target]
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds between calls: its code, and the workspace of all its devices."""
+        return len(self._data) + self._artifact.workspace_bytes * self._artifact.rank_count
+
+    def __call__(self, *arguments: Array) -> Any:
+        """Takes and returns global arrays: one if the program has one result, or else a tuple."""
+        if len(arguments) != len(self._arguments):
+            raise TypeError(
+                f"the program takes {len(self._arguments)} arguments, but got {len(arguments)}"
+            )
+        arrays = []
+        for number, (name, dtype, shape) in enumerate(self._arguments):
+            label = f"argument {number} ({name})"
+            array = _arguments.array(label, arguments[number])
+            _arguments.dtype(label, array, (dtype,))
+            if array.shape != shape:
+                raise ValueError(f"{label} must have shape {shape}, not {array.shape}")
+            arrays.append(array)
+        results = self._run(arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the artifact, for `load`, meshattn-run or the C interface."""
+        file = _path("path", path)
+        try:
+            file.write_bytes(self._data)
+        except OSError as error:
+            raise Error(f"cannot write {file}: {error.strerror}") from error
+
+    def __reduce__(self) -> tuple[type["Executable"], tuple[bytes, bool]]:
+        return Executable, (self._data, self._emulate)
+
+    def _run(self, arguments: Sequence[Array]) -> list[Array]:
+        """The arguments have been checked."""
+        results = [
+            _arguments.allocate(name, shape, _arguments.numpy_dtype(dtype))
+            for name, dtype, shape in self._results
+        ]
+        while True:
+            session, program = self._load()
+            with session.turn:
+                if session.retired:
+                    continue
+                try:
+                    program.run([*arguments, *results])
+                except BaseException:
+                    # NCCL cannot go on after a run that failed or was interrupted.
+                    session.retired = session.device != _sessions.CPU
+                    raise
+                return results
+
+    def _load(self) -> tuple[_sessions.Session, _native.Program]:
+        if self._loaded is None or self._loaded[0].retired:
+            gpu = _sessions.EMULATED_CUDA if self._emulate else _sessions.CUDA
+            device = _sessions.CPU if self.target == "cpu" else gpu
+            session = _sessions.open_session(device, self._artifact.rank_count)
+            with session.turn:
+                self._loaded = session, _native.Program(session.native, self._artifact)
+        return self._loaded
+
+
+def _path(name: str, path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise _arguments.wrong_type(name, "a string or a path", path)
+    return Path(path)
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {file}: {error.strerror}") from error
+
+
+def compile(
+    mlir_text_or_path: str | bytes | os.PathLike[str],
+    target: str | None = None,
+    emulate: bool = False,
+    grad: bool = False,
+) -> Executable:
+    """Compiles `@main` of an MLIR module: a file, its text, or its text or bytecode as bytes.
+
+    A string is a path unless it has a line break or a brace and names no file. `target` and
+    `emulate` are as for `attention`.
+    """
+    target = _sessions.choose_target(target, emulate)
+    if _arguments.flag("grad", grad):
+        raise Error("grad=True is not supported: this version compiles only the forward pass")
+    given = mlir_text_or_path
+    if isinstance(given, str) and {"\n", "{"} & set(given) and not os.path.isfile(given):  # noqa: PTH113
+        given = given.encode(errors="surrogateescape")
+    if isinstance(given, bytes):
+        source, name = given, "<text>"
+    else:
+        file = _path("mlir_text_or_path", given)
+        source, name = _read(file), os.fsencode(file).decode(errors="replace")
+    return Executable(build_artifact(source, name, target), emulate)
+
+
+def load(path: str | os.PathLike[str], *, emulate: bool = False) -> Executable:
+    """Reads an artifact. It holds native code: trust it as you would a shared library.
+
+    With `emulate`, an artifact for a GPU runs on the CPU.
+    """
+    emulate = _arguments.flag("emulate", emulate)
+    file = _path("path", path)
+    data = _read(file)
+    try:
+        return Executable(data, emulate)
+    except Error as error:
+        raise Error(f"{file}: {error}") from None

@@ -1,0 +1,87 @@
+"""A program of one op, as a value that is quick to build and to hash, and as IR."""
+
+from typing import NamedTuple, TypeAlias
+
+from meshattn._arguments import ELEMENTS
+from meshattn._mesh import Mesh, Splits
+
+# True is a unit attribute. An attribute that is False or None is left out.
+Attribute: TypeAlias = bool | float | str | None
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    # None leaves the sharding to the compiler.
+    splits: Splits | None = None
+    # The dimension to which the program's order applies.
+    token_dimension: int | None = None
+
+    @property
+    def type(self) -> str:
+        return f"tensor<{'x'.join([*map(str, self.shape), ELEMENTS[self.dtype]])}>"
+
+
+class Call(NamedTuple):
+    """`@main` passes its arguments to `op`, and returns the first `returned` of its results."""
+
+    op: str
+    operands: tuple[Tensor, ...]
+    attributes: tuple[tuple[str, Attribute], ...]
+    results: tuple[Tensor, ...]
+    returned: int
+    mesh: Mesh | None
+    order: str
+
+    def source(self) -> bytes:
+        returned = self.results[: self.returned]
+        arguments = ", ".join(
+            f'%{tensor.name}: {self._annotated(tensor)} loc("{tensor.name}")'
+            for tensor in self.operands
+        )
+        attributes = ", ".join(
+            _attribute(name, value)
+            for name, value in self.attributes
+            if value is not None and value is not False
+        )
+        lines = [
+            f"func.func @main({arguments}) -> ({', '.join(map(self._annotated, returned))}) {{",
+            f"  {_values(self.results)} = {self.op} {_values(self.operands)} {{{attributes}}}",
+            f"      : {_types(self.operands)} -> {_types(self.results)}",
+            f"  return {_values(returned)} : {_types(returned)}",
+            "}",
+        ]
+        if self.mesh is not None:
+            axes = ", ".join(f"{_string(name)}={size}" for name, size in self.mesh.shape.items())
+            lines.insert(0, f"spmd.mesh @mesh = <[{axes}]>")
+        return "\n".join(lines).encode()
+
+    def _annotated(self, tensor: Tensor) -> str:
+        if self.mesh is None or tensor.splits is None:
+            return tensor.type
+        dimensions = []
+        for dimension, axes in enumerate(tensor.splits):
+            order = f" {self.order}" if axes and dimension == tensor.token_dimension else ""
+            dimensions.append(f"{{{', '.join(map(_string, axes))}{order}}}")
+        return f"{tensor.type} {{spmd.sharding = #spmd.sharding<@mesh, [{', '.join(dimensions)}]>}}"
+
+
+def _values(tensors: tuple[Tensor, ...]) -> str:
+    return ", ".join(f"%{tensor.name}" for tensor in tensors)
+
+
+def _types(tensors: tuple[Tensor, ...]) -> str:
+    return ", ".join(tensor.type for tensor in tensors)
+
+
+def _string(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _attribute(name: str, value: Attribute) -> str:
+    if value is True:
+        return name
+    if isinstance(value, str):
+        return f"{name} = {_string(value)}"
+    return f"{name} = {value:.17e} : f32"

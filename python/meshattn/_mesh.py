@@ -1,0 +1,74 @@
+"""Meshes, and the specs that split a tensor over one."""
+
+import math
+from collections.abc import Sequence
+from typing import SupportsIndex, TypeAlias
+
+from meshattn._arguments import wrong_type
+
+# For each dimension None, an axis name, or several names, major first.
+Spec: TypeAlias = Sequence[str | Sequence[str] | None]
+# A checked spec: each dimension's axes.
+Splits: TypeAlias = tuple[tuple[str, ...], ...]
+
+
+class Mesh:
+    """Devices on named axes, as in `Mesh(dp=2, cp=4)`. Ranks are row-major over the axes."""
+
+    __slots__ = ("_axes",)
+
+    def __init__(self, /, **axes: SupportsIndex) -> None:
+        self._axes = tuple((name, _axis_size(name, size)) for name, size in axes.items())
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """Each axis's size."""
+        return dict(self._axes)
+
+    @property
+    def size(self) -> int:
+        """How many devices there are."""
+        return math.prod(size for _, size in self._axes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._axes == other._axes
+
+    def __hash__(self) -> int:
+        return hash(self._axes)
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self._axes)})"
+
+
+def _axis_size(name: str, size: SupportsIndex) -> int:
+    if not name or not name.isprintable():
+        raise ValueError(f"{name!r} cannot be the name of a mesh axis")
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise wrong_type(f"the size of mesh axis {name!r}", "an integer", size)
+    count = size.__index__()
+    if count < 1:
+        raise ValueError(f"mesh axis {name!r} has size {count}, but needs at least one device")
+    return count
+
+
+def check_spec(name: str, spec: Spec | None, mesh: Mesh | None, rank: int) -> Splits | None:
+    if spec is None:
+        return None
+    if not isinstance(spec, (tuple, list)):
+        raise wrong_type(name, "a tuple with an entry for each dimension", spec)
+    if len(spec) != rank:
+        raise ValueError(f"{name} must have {rank} entries, one a dimension, but has {len(spec)}")
+    splits = []
+    unused = {} if mesh is None else mesh.shape
+    for entry in spec:
+        axes = () if entry is None else entry if isinstance(entry, (tuple, list)) else (entry,)
+        for axis in axes:
+            if not isinstance(axis, str):
+                raise wrong_type(f"an axis in {name}", "a name", axis)
+            if mesh is None:
+                raise ValueError(f"{name} names axis {axis!r}, but no mesh is given")
+            if unused.pop(axis, None) is None:
+                reason = " twice" if axis in mesh.shape else f", which {mesh} does not have"
+                raise ValueError(f"{name} names axis {axis!r}{reason}")
+        splits.append(tuple(axes))
+    return tuple(splits)

@@ -1,0 +1,50 @@
+"""The C interfaces of the compiler and the runtime. Integers stand for their enumerators."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from numpy.typing import NDArray
+
+# Whether it is an error, its location, and its message.
+_Diagnostic = tuple[bool, str, str]
+# Its name, element type and global shape.
+_Tensor = tuple[str, int, list[int]]
+
+class Error(Exception): ...
+
+class Compiler:
+    @overload
+    def compile(
+        self, source: bytes, name: str, target: str, plan_only: Literal[False], /
+    ) -> tuple[bytes | None, list[_Diagnostic]]:
+        """The artifact, or None after an error."""
+
+    @overload
+    def compile(
+        self, source: bytes, name: str, target: str, plan_only: Literal[True], /
+    ) -> tuple[str | None, list[_Diagnostic]]:
+        """The plan as JSON, or None after an error."""
+
+    def cache_counts(self) -> tuple[int, int, int]:
+        """How many kernels were built, found in memory and found on disk."""
+
+class Artifact:
+    def __init__(self, data: bytes, /) -> None: ...
+    @property
+    def target(self) -> int: ...
+    @property
+    def rank_count(self) -> int: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def arguments(self) -> list[_Tensor]: ...
+    @property
+    def results(self) -> list[_Tensor]: ...
+
+class Session:
+    def __init__(self, device: int, rank_count: int, /) -> None: ...
+
+class Program:
+    def __init__(self, session: Session, artifact: Artifact, /) -> None: ...
+    def run(self, arrays: Sequence[NDArray[Any]], /) -> int:
+        """Takes the arguments, then the results. Returns how many of them it had to copy."""
