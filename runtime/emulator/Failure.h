@@ -32,8 +32,9 @@ inline std::string hex(uint64_t value) { return concat("0x", std::hex, value); }
 
 /// Out of line and by value, so that a check costs a hot loop only its branch.
 template <typename... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(cuda::CUresult status,
-                                                 Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void
+fail(cuda::CUresult status,
+     Parts... parts) { // NOLINT(performance-*)
   throw Failure(status, concat(parts...));
 }
 

@@ -304,6 +304,7 @@ void Machine::synchronize(WorkRef work) {
 void Machine::synchronize(Device &device) {
   Stream all{device};
   std::vector<WorkRef> earlier;
+  earlier.reserve(device.pending.size());
   for (const auto &[serial, work] : device.pending)
     earlier.push_back(work);
   WorkRef marker = enqueue(all);

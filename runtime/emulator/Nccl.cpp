@@ -165,7 +165,7 @@ void form(Machine &machine, const std::vector<Request> &requests) {
 }
 
 void addRequest(Machine &machine, const Request &request) {
-  requirePointer(request.result);
+  requirePointer(static_cast<const void *>(request.result));
   if (openGroup)
     openGroup->requests.push_back(request);
   else
