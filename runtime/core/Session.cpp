@@ -211,11 +211,15 @@ void Session::stop(std::exception_ptr cause) noexcept {
 }
 
 void Session::cancel() {
+  // Handing over the only reference orders the exception's end by `stopMutex`.
+  // ThreadSanitizer cannot see the standard library's own reference count.
+  std::exception_ptr cause;
   try {
     failCancelled();
   } catch (...) {
-    stop(std::current_exception());
+    cause = std::current_exception();
   }
+  stop(std::move(cause));
 }
 
 void Session::runTogether(size_t count,
