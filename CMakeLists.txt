@@ -10,6 +10,7 @@ endif()
 option(MESHATTN_BUILD_PYTHON "Build the Python package" ${has_nanobind})
 
 include(tools/cmake/Settings.cmake)
+include(tools/cmake/Sanitizers.cmake)
 
 add_subdirectory(runtime)
 if(MESHATTN_BUILD_COMPILER)

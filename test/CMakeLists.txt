@@ -1,5 +1,7 @@
 find_package(GTest REQUIRED CONFIG)
 
+add_custom_target(unit-tests)
+
 # meshattn_add_unittest(name SOURCES ... LIBRARIES ...)
 # Every GoogleTest program lands in build/unittests, where the test runner
 # finds it.
@@ -11,6 +13,7 @@ function(meshattn_add_unittest name)
   target_compile_options(${name} PRIVATE -O0)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                            ${PROJECT_BINARY_DIR}/unittests)
+  add_dependencies(unit-tests ${name})
 endfunction()
 
 add_subdirectory(runtime)
@@ -19,4 +22,9 @@ add_subdirectory(emulator)
 if(MESHATTN_BUILD_COMPILER)
   meshattn_add_unittest(CompilerTests SOURCES Compiler/CompilerTest.cpp
                         LIBRARIES MeshAttn::Compiler)
+endif()
+
+# libFuzzer comes with Clang, and its sanitizers exclude ThreadSanitizer.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND NOT MESHATTN_THREAD_SANITIZER)
+  add_subdirectory(fuzz)
 endif()

@@ -12,6 +12,7 @@ from devtool import environment
 COMMANDS = {
     "build": ("devtool.build", "test"),
     "test": ("devtool.suites", "test"),
+    "fuzz": ("devtool.fuzz", "demo"),
     "lint": ("devtool.lint", "lint"),
     "demo": ("devtool.demo", "demo"),
     "docs": ("devtool.reference", "demo"),

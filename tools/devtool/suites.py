@@ -1,4 +1,4 @@
-"""Builds, then runs the lit, GoogleTest and pytest suites and adds up their results."""
+"""Builds, then runs the test suites and adds up their results."""
 
 import argparse
 import os
@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-from devtool.build import build
+from devtool.build import build, build_with_thread_sanitizer
 from devtool.environment import BUILD, CORES, ROOT, announce
 
 REPORTS = BUILD / "reports"
-SUITES = ("lit", "unit", "pytest")
+SUITES = ("lit", "unit", "tsan", "pytest")
 # Far above what any suite takes: it only turns a hang into a failure.
 TIMEOUT_SECONDS = 1800
 
@@ -55,10 +55,14 @@ def _runners(suite: str, long: bool) -> Iterator[tuple[str, list[str], str]]:
     if suite == "lit":
         lit = str(Path(sys.executable).with_name("lit"))
         yield "lit", [lit, "-sv", "--no-progress-bar", f"-j{CORES}", "test"], "--xunit-xml-output="
-    elif suite == "unit":
-        for program in sorted((BUILD / "unittests").iterdir()):
-            yield program.name, [str(program), "--gtest_brief=1"], "--gtest_output=xml:"
+    elif suite in ("unit", "tsan"):
+        # A race fails no test, but sets the exit status.
+        folder = BUILD if suite == "unit" else build_with_thread_sanitizer()
+        for program in sorted((folder / "unittests").iterdir()):
+            name = f"{suite}-{program.name}"
+            yield name, [str(program), "--gtest_brief=1"], "--gtest_output=xml:"
     else:
+        build("fuzzers")
         command = [sys.executable, "-m", "pytest", "-q", "-n2", "--dist=worksteal"]
         yield "pytest", [*command, *(["--long"] if long else [])], "--junitxml="
 

@@ -1,0 +1,82 @@
+// An input that starts with the magic is a whole artifact. Any other is a
+// payload, and is sealed here so that it passes the checksum.
+
+#include "Fuzzer.h"
+#include "core/Error.h"
+#include "core/Schedule.h"
+#include "format/Container.h"
+
+#include <algorithm>
+
+using namespace meshattn;
+using namespace meshattn::runtime;
+using fuzz::check;
+
+// Far below the runtime's limits, so that no input takes long.
+constexpr int kScheduledRanks = 16;
+constexpr uint64_t kSteps = 256;
+constexpr uint64_t kPackedBytes = 1 << 12;
+
+static void checkPacking(const MeshAttnTensor &tensor) {
+  const Layout &layout = tensor.layout;
+  uint64_t bytes = elementBytes(layout.type);
+  for (int64_t size : tensor.shape)
+    bytes *= size;
+  if (std::max(bytes, layout.shardBytes()) > kPackedBytes)
+    return;
+  std::vector<uint8_t> global(bytes), gathered(bytes),
+      shard(layout.shardBytes());
+  for (size_t i = 0; i < bytes; ++i)
+    global[i] = i % 251 + 1;
+  for (int rank = 0; rank < layout.rankCount; ++rank) {
+    layout.pack(rank, global.data(), nullptr, shard.data());
+    layout.unpack(rank, shard.data(), gathered.data(), nullptr);
+  }
+  check(gathered == global, "the shards make up the tensor");
+}
+
+static void checkSchedule(const Artifact &artifact, const Schedule &schedule) {
+  for (const Range &range : schedule.ranges) {
+    uint64_t size = range.slot == artifact.workspaceSlot()
+                        ? artifact.program->workspace_bytes()
+                        : artifact.tensorAt(range.slot).layout.shardBytes();
+    check(static_cast<__int128>(range.offset) + range.bytes <= size,
+          "a range lies inside its buffer");
+  }
+  for (const MeshAttnCollective &collective : schedule.collectives) {
+    check(collective.members[collective.memberIndex] == schedule.rank,
+          "a rank is a member of its group");
+    for (auto peers : {sendersOf(collective), receiversOf(collective)})
+      for (int peer : peers)
+        check(peer >= 0 && peer < artifact.rankCount, "a peer exists");
+  }
+}
+
+static void load(std::vector<uint8_t> bytes) {
+  Artifact artifact(std::move(bytes));
+  if (artifact.rankCount > kScheduledRanks) {
+    checkSchedule(artifact, Schedule(artifact, artifact.rankCount - 1, kSteps));
+    return;
+  }
+  for (size_t slot = 0; slot < artifact.workspaceSlot(); ++slot)
+    checkPacking(artifact.tensorAt(slot));
+  std::vector<Schedule> schedules;
+  schedules.reserve(artifact.rankCount);
+  for (int rank = 0; rank < artifact.rankCount; ++rank)
+    checkSchedule(artifact, schedules.emplace_back(artifact, rank, kSteps));
+  checkCollectivesMatch(schedules);
+  findRounds(schedules);
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  bool isSealed =
+      size >= format::kMagic.size() &&
+      std::equal(format::kMagic.begin(), format::kMagic.end(), data);
+  try {
+    load(isSealed ? std::vector(data, data + size)
+                  : format::seal({data, size}));
+  } catch (const Error &error) {
+    fuzz::noteRefusal(error.what());
+  }
+  return 0;
+}
