@@ -18,13 +18,18 @@ std::string calls;
 std::atomic<int> threadsPolling = 0;
 /// How many more polls the thread's latest group stays in progress for.
 thread_local int pollsLeft = 0;
+/// An abort ends every thread's group, whether or not the thread polls again.
+std::atomic<int> aborts = 0;
+thread_local int abortsBeforeGroup = 0;
 
 void note(char call) {
   std::lock_guard lock(callsMutex);
   calls += call;
 }
 
-void requireComplete() { MockGpu::get().misuses += pollsLeft > 0; }
+void requireComplete() {
+  MockGpu::get().misuses += pollsLeft > 0 && abortsBeforeGroup == aborts;
+}
 
 } // namespace
 
@@ -88,6 +93,7 @@ ncclResult_t ncclGroupEnd() {
   if (result != ncclSuccess)
     return result;
   pollsLeft = 2;
+  abortsBeforeGroup = aborts;
   return ncclInProgress;
 }
 
@@ -110,6 +116,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   MockGpu::get().misuses += threadsPolling;
+  ++aborts;
   return EMULATED(ncclCommAbort)(comm);
 }
 }
