@@ -60,7 +60,7 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 def float32(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise wrong_type(name, "a number", value)
-    number = value.item() if isinstance(value, np.generic) else value
+    number: Any = value.item() if isinstance(value, np.generic) else value
     if not abs(number) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite as a float32, but is {value}")
     return float(number)
@@ -115,7 +115,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise Error("bfloat16 arrays need the package ml_dtypes; install it") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def allocate(name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

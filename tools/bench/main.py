@@ -7,13 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compile_time, forward
+from bench import compile_time, forward, latency
 from bench.session import Session
 from devtool.build import build_commands
 from devtool.environment import BUILD, CORES
 from harness.commands import Commands
 
-SUITES = {"forward": forward.run, "compile": compile_time.run}
+SUITES = {"forward": forward.run, "compile": compile_time.run, "latency": latency.run}
 
 
 def _processor() -> str:

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from devtool.environment import BUILD, PACKAGE_PARENT
+
+# This build's package, whichever one .venv points at.
+sys.path.insert(0, str(PACKAGE_PARENT))
+os.environ["MESHATTN_CACHE_DIR"] = str(BUILD / "kernel-cache")
+
+PRELUDE = """
+import os, signal, sys, threading, time
+import numpy as np
+import meshattn as ma
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+ONE = {"target": "cpu"}
+FOUR = {"target": "cpu", "mesh": ma.Mesh(cp=4), "q_spec": (None, "cp", None, None)}
+"""
+
+
+@pytest.fixture
+def python():
+    """Runs a file, or a script after PRELUDE, in a new process, and returns its output."""
+
+    def run(script, **variables):
+        command = ["-c", PRELUDE + textwrap.dedent(script)] if isinstance(script, str) else [script]
+        done = subprocess.run(
+            [sys.executable, *command],
+            env=os.environ | {"PYTHONPATH": str(PACKAGE_PARENT)} | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    return run

@@ -1,0 +1,108 @@
+"""Bad arguments, and plans."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import meshattn as ma
+
+Q, KV = np.zeros((2, 8, 4, 16), np.float32), np.zeros((2, 6, 2, 16), np.float32)
+MESH = ma.Mesh(dp=2, cp=4)
+
+
+@pytest.mark.parametrize("function", [ma.attention, ma.plan])
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"q": Q[0]}, ValueError, r"q must be \[batch, tokens, heads, dim\]"),
+        ({"v": KV[None]}, ValueError, "v must be .* but has shape"),
+        ({"k": KV.tolist()}, TypeError, "k must be .*array.*, not list"),
+        ({"q": Q.astype(np.float64)}, TypeError, "q must be of type float32, .* not float64"),
+        ({"k": KV.astype(object)}, TypeError, "k must be of type .* not object"),
+        ({"v": KV.astype(np.float16)}, TypeError, "v must be of q's type, float32, not float16"),
+        ({"k": KV[:1]}, ValueError, "k must have q's batch"),
+        ({"k": KV[..., :8]}, ValueError, "k must have q's batch and head size"),
+        ({"v": KV[:, :5]}, ValueError, "v must have k's batch, tokens and heads"),
+        ({"q": Q[:, :, :3]}, ValueError, "q has 3 heads, which is not a multiple of k's 2"),
+        ({"k": KV[:, :, :0], "v": KV[:, :, :0]}, ValueError, "not a multiple of k's 0"),
+        ({"mesh": {"cp": 2}}, TypeError, "mesh must be a meshattn.Mesh, not dict"),
+        ({"q_spec": "cp"}, TypeError, "q_spec must be a tuple"),
+        ({"q_spec": ("dp", "cp")}, ValueError, "q_spec must have 4 entries"),
+        ({"q_spec": (0, None, None, None)}, TypeError, "an axis in q_spec must be a name"),
+        ({"kv_spec": (None, "ctx", None, None)}, ValueError, r"kv_spec .*'ctx'.*\(dp=2, cp=4\)"),
+        ({"q_spec": ("cp", "cp", None, None)}, ValueError, "q_spec names axis 'cp' twice"),
+        ({"mesh": None, "q_spec": ("dp", None, None, None)}, ValueError, "q_spec .* no mesh"),
+        ({"order": "spiral"}, ValueError, "order must be 'auto', .* not 'spiral'"),
+        ({"strategy": None}, TypeError, "strategy must be 'auto'"),
+        ({"target": "cuda"}, ValueError, "target must be 'cpu', 'sm_80' or 'sm_90'"),
+        ({"causal": "no"}, TypeError, "causal must be True or False"),
+        ({"return_lse": 2}, TypeError, "return_lse must be True or False"),
+        ({"emulate": None}, TypeError, "emulate must be True or False"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": 10**400}, ValueError, "scale must be finite"),
+        ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),
+    ],
+)
+def test_a_bad_argument_is_named(function, change, kind, message):
+    with pytest.raises(kind, match=message):
+        function(**{"q": Q, "k": KV, "v": KV, "mesh": MESH} | change)
+
+
+def test_meshes():
+    assert (MESH.shape, MESH.size, repr(MESH)) == ({"dp": 2, "cp": 4}, 8, "Mesh(dp=2, cp=4)")
+    assert len({MESH, ma.Mesh(dp=np.int64(2), cp=4), ma.Mesh(cp=4, dp=2)}) == 2
+    for size, kind in (0, ValueError), (2.0, TypeError), (True, TypeError):
+        with pytest.raises(kind, match="mesh axis 'cp'"):
+            ma.Mesh(cp=size)
+    with pytest.raises(ValueError, match="cannot be the name"):
+        ma.Mesh(**{"": 2})
+
+
+def test_a_result_too_large_for_memory():
+    q = np.broadcast_to(Q[:1, :1, :1], (2**9, 2**20, 2**8, 16))
+    k = q[:, :0]
+    with pytest.raises(ma.Error, match="memory"):
+        ma.attention(q, k, k, target="cpu")
+
+
+def shaped(*shape, dtype="bfloat16"):
+    return SimpleNamespace(shape=shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "torch.bfloat16", np.float16])
+def test_a_plan_needs_only_shapes_and_types(dtype):
+    q, kv = shaped(2, 2**20, 8, 64, dtype=dtype), shaped(2, 2**20, 2, 64, dtype=dtype)
+    keywords = {"mesh": MESH, "q_spec": ("dp", "cp", None, None), "target": "sm_80"}
+    plan = ma.plan(q, kv, kv, causal=True, **keywords)
+    assert plan[:4] == (True, "", "all_gather", "zigzag")
+    # Its K and V go to each of three peers.
+    assert plan.bytes_sent == 3 * 2 * (2**18 * 2 * 64 * 2) <= plan.workspace_bytes
+    assert plan.imbalance == pytest.approx(1)
+    assert f"bytes sent       {plan.bytes_sent:,}" in str(plan)
+
+    # The last of four devices has 7 of the triangle's 16 parts.
+    contiguous = ma.plan(q, kv, kv, causal=True, order="contiguous", **keywords)
+    assert contiguous.imbalance == pytest.approx(7 / 4, rel=1e-3)
+    assert ma.plan(q, kv, kv, **keywords).order == "contiguous"
+
+
+def test_what_a_plan_refuses_attention_refuses_for_the_same_reason():
+    x = np.zeros((1, 2, 1, 512), np.float32)
+    plan = ma.plan(x, x, x, target="cpu")
+    assert not plan.supported
+    assert "256" in plan.reason
+    assert plan.reason in str(plan)
+    with pytest.raises(ma.Error) as error:
+        ma.attention(x, x, x, target="cpu")
+    assert str(error.value) == plan.reason
+
+
+def test_plans_of_odd_shapes():
+    assert ma.plan(*[shaped(0, 0, 0, 8)] * 3, target="cpu").imbalance == 1
+    assert "limit" in ma.plan(*[shaped(1, 2**31, 1, 8)] * 3, target="cpu").reason
+    with pytest.raises(ValueError, match="q has a negative size"):
+        ma.plan(*[shaped(1, -1, 1, 8)] * 3)
+    with pytest.raises(TypeError, match="q must be an array with a shape of integers"):
+        ma.plan(*[shaped(None, 4, 1, 8)] * 3)

@@ -1,0 +1,151 @@
+"""Threads, signals, forks, caches and memory. Most need a process of their own."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import meshattn as ma
+from harness.reference import Meaning, Oracle
+from meshattn._attention import _describe
+from meshattn._cache import ExecutableCache
+
+
+def test_threads():
+    def work(seed):
+        x = np.random.default_rng(seed).standard_normal((1, 9 + seed % 80, 2, 32), np.float32)
+        mesh = ma.Mesh(cp=1 + seed % 3)
+        spec = (None, "cp", None, None)
+        out = ma.attention(x, x, x, mesh=mesh, q_spec=spec, causal=True, target="cpu")
+        return Oracle(x, x, x, Meaning(causal=True), "f32").out(out).holds
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(150)))
+
+
+@pytest.mark.parametrize("where", ["ONE", "FOUR"])
+def test_ctrl_c_ends_a_run_that_would_outlast_the_timeout(python, where):
+    # The thread that sends the signal cannot run unless the GIL is released.
+    python(f"""
+        x = normal(1, 40, 1, 16)
+        before = ma.attention(x, x, x, **{where})
+        long = np.broadcast_to(x[:, :1], (1, 1 << 21, 1, 16))
+
+        def interrupt(start=time.process_time()):
+            while time.process_time() < start + 1:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        try:
+            ma.attention(long, long[:, ::4], long[:, ::4], **{where})
+            sys.exit("the run was not interrupted")
+        except KeyboardInterrupt:
+            assert np.array_equal(ma.attention(x, x, x, **{where}), before)
+    """)
+
+
+def test_fork_and_exit_while_other_threads_work(python):
+    python("""
+        import itertools, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = normal(1, 300, 4, 32)
+        expected = ma.attention(x, x, x, **FOUR)
+
+        def work():
+            for n in itertools.cycle(range(1, 300)):
+                ma.attention(x[:, :n], x, x, **FOUR)
+
+        for _ in range(2):
+            threading.Thread(target=work, daemon=True).start()
+        for head_size in 8, 16, 24:
+            time.sleep(0.02)
+            if os.fork() == 0:
+                signal.alarm(120)
+                assert np.array_equal(ma.attention(x, x, x, **FOUR), expected)
+                y = np.ones((1, 5, 1, head_size), np.float32)
+                assert np.allclose(ma.attention(y, y, y, **ONE), 1)
+                sys.exit()
+            assert os.wait()[1] == 0
+    """, MESHATTN_CACHE_DIR="")  # fmt: skip
+
+
+def test_a_child_is_told_that_the_parents_gpu_is_gone(python):
+    assert "survives a fork" in python("""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = normal(1, 4, 2, 32)
+        ma.attention(x, x, x, emulate=True)
+        if os.fork() == 0:
+            try:
+                ma.attention(x, x, x, emulate=True)
+            except ma.Error as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+
+
+def test_with_no_gpu(python):
+    output = python("""
+        x = normal(1, 4, 2, 32)
+        assert np.array_equal(ma.attention(x, x, x), ma.attention(x, x, x, target="cpu"))
+        assert not {"ml_dtypes", "json"} & set(sys.modules)
+        try:
+            ma.attention(x, x, x, target="sm_80")
+        except ma.Error as error:
+            print(error)
+    """, CUDA_VISIBLE_DEVICES="")  # fmt: skip
+    assert "emulate=True" in output
+
+
+def test_kernels_serve_new_lengths_and_new_processes(python, tmp_path):
+    script = """
+        for batch, length in (1, 16), (3, 16), (2, 333):
+            x = normal(batch, length, 2, 32)
+            ma.attention(x, x, x, **ONE)
+            print(ma._compiler.compiler().cache_counts()[0])
+    """
+    first, *later = python(script, MESHATTN_CACHE_DIR=str(tmp_path)).split()
+    assert int(first) > 0
+    assert later == [first, first]
+    assert python(script, MESHATTN_CACHE_DIR=str(tmp_path)).split() == ["0"] * 3
+
+
+def test_the_cache_drops_the_least_recently_used():
+    def get(length):
+        x = np.empty((1, length, 2, 32), np.float32)
+        return cache.get(*_describe("attention", x, x, x, target="cpu"))
+
+    cache = ExecutableCache(max_count=2, max_bytes=1 << 20)
+    first, second = get(1), get(2)
+    assert get(1) is first
+    get(3)
+    assert get(1) is first
+    assert get(2) is not second
+
+    large = get(1 << 17)
+    assert len(cache) == 1
+    assert get(1 << 17) is large
+    get(1)
+    assert cache.nbytes <= cache.max_bytes < large.nbytes
+
+
+def test_memory_stays_flat(python, request):
+    calls = 10_000 if request.config.getoption("--long") else 1000
+    output = python(f"""
+        x = normal(1, 128, 2, 32)
+        # No pair of lengths comes twice.
+        lengths = np.random.default_rng(0).permutation(np.argwhere(np.ones((127, 127)))) + 1
+        for calls in lengths[:400], lengths[400 : 400 + {calls}]:
+            for queries, keys in calls:
+                where = FOUR if queries % 4 == 0 else ONE
+                ma.attention(x[:, :queries], x[:, :keys], x[:, :keys], causal=True, **where)
+            pages = int(open("/proc/self/statm").read().split()[1])
+            print(pages * os.sysconf("SC_PAGESIZE"), len(os.listdir("/proc/self/task")))
+    """)
+    before, threads_before, after, threads_after = map(int, output.split())
+    print(f"resident bytes: {before:,} before {calls} calls and {after:,} after")
+    assert after - before < 2 << 20
+    assert threads_after == threads_before
