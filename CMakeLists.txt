@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
+include(tools/cmake/Prerequisites.cmake)
+meshattn_choose_compilers()
 project(MeshAttn VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHATTN_BUILD_COMPILER "Build the compiler, which needs MLIR 22" ON)
@@ -9,6 +11,7 @@ if(SKBUILD OR EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
 option(MESHATTN_BUILD_PYTHON "Build the Python package" ${has_nanobind})
 
+meshattn_check_packages()
 include(tools/cmake/Settings.cmake)
 include(tools/cmake/Sanitizers.cmake)
 
@@ -25,3 +28,4 @@ add_subdirectory(tools)
 if(MESHATTN_BUILD_TESTS)
   add_subdirectory(test)
 endif()
+include(tools/cmake/Install.cmake)

@@ -1,6 +1,9 @@
 # The compiler is one library, so that one precompiled header serves all of it.
 add_library(MeshAttnCompiler SHARED)
 add_library(MeshAttn::Compiler ALIAS MeshAttnCompiler)
+set_target_properties(MeshAttnCompiler PROPERTIES OUTPUT_NAME meshattn_compiler
+                                                  EXPORT_NAME Compiler)
+target_compile_features(MeshAttnCompiler INTERFACE cxx_std_20)
 add_dependencies(MeshAttnCompiler MeshAttnTableGen)
 target_include_directories(MeshAttnCompiler
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

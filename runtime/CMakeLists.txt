@@ -27,6 +27,11 @@ target_include_directories(
 target_link_libraries(
   MeshAttnRuntime PRIVATE MeshAttnFormat nlohmann_json::nlohmann_json
                           Threads::Threads ${CMAKE_DL_LIBS})
+if(MESHATTN_EMULATOR_X86_64_V3)
+  set_source_files_properties(
+    cuda/Libraries.cpp PROPERTIES COMPILE_DEFINITIONS
+                                  MESHATTN_EMULATOR_X86_64_V3)
+endif()
 # The standard library's templates ignore hidden visibility; the map hides them.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
 target_link_options(MeshAttnRuntime PRIVATE LINKER:--version-script=${exports})

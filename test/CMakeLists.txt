@@ -28,3 +28,5 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND NOT MESHATTN_THREAD_SANITIZER)
   add_subdirectory(fuzz)
 endif()
+
+add_subdirectory(packaging)

@@ -21,3 +21,4 @@ config.environment["PATH"] = os.pathsep.join(
 )
 config.environment["MESHATTN_CACHE_DIR"] = str(build / "kernel-cache")
 config.substitutions.append(("%examples", str(source.parent / "examples")))
+config.substitutions.append(("%plugin", str(build / "lib" / "libmeshattn_plugin.so")))

@@ -1,9 +1,14 @@
 add_subdirectory(meshattn-run)
-add_subdirectory(bench)
+if(NOT SKBUILD)
+  add_subdirectory(bench)
+endif()
 
 if(MESHATTN_BUILD_COMPILER)
-  foreach(tool meshattn-compile meshattn-opt)
-    add_executable(${tool} ${tool}/Main.cpp)
+  add_executable(meshattn-compile meshattn-compile/Main.cpp)
+  add_executable(meshattn-opt meshattn-opt/Main.cpp)
+  add_library(MeshAttnPlugin MODULE plugin/Plugin.cpp)
+  set_target_properties(MeshAttnPlugin PROPERTIES OUTPUT_NAME meshattn_plugin)
+  foreach(tool meshattn-compile meshattn-opt MeshAttnPlugin)
     target_link_libraries(${tool} PRIVATE MeshAttn::Compiler)
     target_compile_options(${tool} PRIVATE -O1)
     target_compile_definitions(${tool} PRIVATE

@@ -37,6 +37,13 @@ private:
 };
 
 Library openEmulator() {
+#ifdef MESHATTN_EMULATOR_X86_64_V3
+  // Checked here, since merely loading the library runs its code.
+  if (!__builtin_cpu_supports("x86-64-v3"))
+    fail(MeshAttnCodeUnsupported,
+         "this build of the emulator needs a processor with AVX2, FMA and F16C "
+         "(x86-64-v3); build meshattn from source on this machine");
+#endif
   Dl_info self{};
   dladdr(reinterpret_cast<void *>(&openEmulator), &self);
   auto directory =

@@ -15,8 +15,9 @@ endif()
 # Only the shared libraries are linked. Mixing in the static archives gives two
 # copies of LLVM's registries, and the second is empty.
 add_library(MeshAttnMlir INTERFACE)
-target_include_directories(MeshAttnMlir SYSTEM INTERFACE ${MLIR_INCLUDE_DIRS}
-                           ${LLVM_INCLUDE_DIRS})
+target_include_directories(MeshAttnMlir SYSTEM INTERFACE
+  "$<BUILD_INTERFACE:${MLIR_INCLUDE_DIRS};${LLVM_INCLUDE_DIRS}>")
+set_target_properties(MeshAttnMlir PROPERTIES EXPORT_NAME Mlir)
 target_link_libraries(MeshAttnMlir INTERFACE MLIR LLVM)
 
 # meshattn_tablegen(Input.td  Output -gen-flag[,-flag...]  ...)

@@ -17,6 +17,7 @@ COMMANDS = {
     "demo": ("devtool.demo", "demo"),
     "docs": ("devtool.reference", "demo"),
     "bench": ("bench.main", "torch"),
+    "wheel": ("devtool.wheel", "wheel"),
     "gpu-kit": ("gpu_kit.assemble", "demo"),
 }
 

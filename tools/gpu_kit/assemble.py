@@ -2,28 +2,19 @@
 
 import argparse
 import json
-import re
 import shutil
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import meshattn
 from devtool.build import build_commands
+from devtool.bundle import needed_libraries
 from devtool.environment import BUILD, CORES, ROOT, announce
 from gpu_kit import cases
 from harness.commands import Commands
 
 MOST_BYTES = 50_000_000
-# Every host has these, and they must match its own loader and driver.
-SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))\.so")
-
-
-def _libraries(binary: Path) -> dict[str, Path]:
-    listing = subprocess.check_output(["ldd", binary], text=True)
-    found = re.findall(r"(\S+) => (/.*) \(0x", listing)
-    return {name: Path(file) for name, file in found if not SYSTEM_LIBRARY.match(name)}
 
 
 def _copy_runtime(kit: Path) -> None:
@@ -31,7 +22,7 @@ def _copy_runtime(kit: Path) -> None:
     for folder in ("bin", "lib"):
         (kit / folder).mkdir()
     shutil.copy(runner, kit / "bin")
-    libraries = _libraries(runner) | _libraries(emulator) | {emulator.name: emulator}
+    libraries = needed_libraries(runner) | needed_libraries(emulator) | {emulator.name: emulator}
     for name, file in libraries.items():
         shutil.copy(file, kit / "lib" / name)
 

@@ -1,0 +1,30 @@
+"""The console scripts: each one becomes the native command of its name."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+
+def _become(name: str) -> NoReturn:
+    command = Path(__file__).parent / "bin" / name
+    # Python ignores these, and a new program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(command, [command, *sys.argv[1:]])
+    except OSError as error:
+        sys.exit(f"{name}: cannot run {command}: {error.strerror}; reinstall meshattn")
+
+
+def meshattn_compile() -> NoReturn:
+    _become("meshattn-compile")
+
+
+def meshattn_opt() -> NoReturn:
+    _become("meshattn-opt")
+
+
+def meshattn_run() -> NoReturn:
+    _become("meshattn-run")
