@@ -70,7 +70,7 @@ def _runners(suite: str, long: bool) -> Iterator[tuple[str, list[str], str]]:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SUITES, action="append", help="run only this suite")
-    parser.add_argument("--long", action="store_true", help="run the random sweeps at full length")
+    parser.add_argument("--long", action="store_true", help="add the slow tests and longer sweeps")
     options = parser.parse_args(arguments)
 
     build()
