@@ -16,10 +16,16 @@ target_link_options(MeshAttnCompiler PRIVATE -Wl,-z,defs)
 # The compiler's own speed comes from LLVM's libraries, and -O1 builds faster.
 target_compile_options(MeshAttnCompiler PRIVATE -fno-exceptions
                        $<$<CONFIG:Release>:-O1>)
-target_precompile_headers(MeshAttnCompiler PRIVATE Precompiled.h)
+target_precompile_headers(MeshAttnCompiler PRIVATE <Precompiled.h>)
+# A precompiled header holds its own path. ccache hashes this file in its place,
+# so that the wheel's build and other clones reuse our objects.
+configure_file(Precompiled.h
+               CMakeFiles/MeshAttnCompiler.dir/cmake_pch.hxx.pch.sum COPYONLY)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   target_compile_options(MeshAttnCompiler PRIVATE
                          "SHELL:-Xclang -fno-pch-timestamp")
+  # CMake would also name the header, by a path that ccache leaves absolute.
+  set(CMAKE_CXX_COMPILE_OPTIONS_USE_PCH -Xclang -include-pch -Xclang <PCH_FILE>)
 endif()
 
 add_subdirectory(Artifact)

@@ -52,7 +52,14 @@ static FailureOr<std::string> generate(ModuleOp module, func::FuncOp entry,
   return text;
 }
 
-FailureOr<Compiled> compile(ModuleOp original, const CompileOptions &options) {
+FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
+  if (!options.target.isGpu() && options.target.triple.empty()) {
+    llvm::Expected<kernels::Target> target =
+        kernels::Target::get("cpu", options.target.processor);
+    if (!target)
+      return emitError(original.getLoc()) << llvm::toString(target.takeError());
+    options.target = std::move(*target);
+  }
   if (options.stage == Stage::Ptx && !options.target.isGpu())
     return emitError(original.getLoc())
            << "PTX is for GPU targets, not the CPU";

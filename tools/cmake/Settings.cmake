@@ -23,6 +23,7 @@ if(MESHATTN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # asks for with a precompiled header.
   set(CMAKE_CXX_COMPILER_LAUNCHER
       env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+      CCACHE_PCH_EXTSUM=1
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
       ${MESHATTN_CCACHE})
 endif()

@@ -26,6 +26,7 @@ enum class Stage : uint8_t {
 };
 
 struct CompileOptions {
+  /// By default the host's processor.
   kernels::Target target;
   Stage stage = Stage::Artifact;
   /// With none, every kernel is built.
@@ -40,7 +41,7 @@ struct Compiled {
 /// Compiles `@main`. The module is left as it was. Its context needs
 /// `registerDialects`, and receives the diagnostics.
 mlir::FailureOr<Compiled> compile(mlir::ModuleOp module,
-                                  const CompileOptions &options);
+                                  CompileOptions options);
 
 } // namespace meshattn
 
