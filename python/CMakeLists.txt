@@ -32,6 +32,7 @@ set_target_properties(
   MeshAttnPython
   PROPERTIES OUTPUT_NAME _native
              LIBRARY_OUTPUT_DIRECTORY ${package}
-             INSTALL_RPATH $ORIGIN/lib)
+             INSTALL_RPATH $ORIGIN/lib
+             INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS MeshAttnPython LIBRARY DESTINATION meshattn COMPONENT python
         EXCLUDE_FROM_ALL)

@@ -13,7 +13,7 @@ def _become(name: str) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command, [command, *sys.argv[1:]])
+        os.execv(command, [str(command), *sys.argv[1:]])
     except OSError as error:
         sys.exit(f"{name}: cannot run {command}: {error.strerror}; reinstall meshattn")
 

@@ -92,8 +92,7 @@ def bundle(package: Path, licences: Path) -> None:
     for binary in binaries + copies:
         path = Path("$ORIGIN", os.path.relpath(lib, binary.parent))
         soname = ["--set-soname", binary.name] if binary in copies else []
-        subprocess.run(["patchelf", *renames, *soname, binary], check=True)
-        subprocess.run(["patchelf", "--set-rpath", path, binary], check=True)
+        subprocess.run(["patchelf", *renames, *soname, "--set-rpath", path, binary], check=True)
     _copy_notices(foreign | _compiled_in(), licences)
     _copy_nanobind_notice(licences)
 
