@@ -21,34 +21,10 @@ class ForwardKernel final : public Kernel {
 public:
   explicit ForwardKernel(const ForwardConfig &config) : config(config) {}
 
-  std::string name() const override {
-    return llvm::formatv("forward_{0}_d{1}_v{2}{3}{4}{5}", config.type,
-                         config.headSize, config.valueSize,
-                         config.visibility.causal ? "_causal" : "",
-                         config.accumulates ? "_resumed" : "",
-                         config.finalizes ? "" : "_partial");
-  }
+  std::string name() const override { return "forward" + config.suffix(); }
 
   std::vector<Parameter> parameters() const override {
-    using enum Parameter::Kind;
-    std::vector<Parameter> all;
-    auto add = [&](Parameter::Kind kind, ArrayRef<std::string> names) {
-      for (const std::string &name : names)
-        all.push_back({name, kind});
-    };
-    add(Input, {"q", "k", "v", "q_tags", "kv_tags", "q_bounds", "kv_bounds"});
-    if (config.accumulates || !config.finalizes)
-      add(config.finalizes ? Input : Output, {"acc", "max", "sum"});
-    if (config.finalizes)
-      add(Output, {"out", "lse"});
-    add(Integer, {"batch", "queries", "keys", "heads", "kv_heads", "group",
-                  "head_offset", "kv_head_offset", "batch_offset"});
-    for (const std::string tensor : {"q", "k", "v", "out"})
-      add(Integer, {tensor + "_batch_stride", tensor + "_token_stride",
-                    tensor + "_head_stride"});
-    add(Integer, {"q_tag_rows", "kv_tag_rows"});
-    add(Real, {"scale"});
-    return all;
+    return config.parameters();
   }
 
   Resources resources(const Target &target) const override {
@@ -75,9 +51,38 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel>
-getForwardKernel(DictionaryAttr descriptor,
-                 function_ref<InFlightDiagnostic()> emitError) {
+std::string ForwardConfig::suffix() const {
+  return llvm::formatv("_{0}_d{1}_v{2}{3}{4}{5}", type, headSize, valueSize,
+                       visibility.causal ? "_causal" : "",
+                       accumulates ? "_resumed" : "",
+                       finalizes ? "" : "_partial");
+}
+
+std::vector<Parameter> ForwardConfig::parameters() const {
+  using enum Parameter::Kind;
+  std::vector<Parameter> all;
+  auto add = [&](Parameter::Kind kind, ArrayRef<std::string> names) {
+    for (const std::string &name : names)
+      all.push_back({name, kind});
+  };
+  add(Input, {"q", "k", "v", "q_tags", "kv_tags", "q_bounds", "kv_bounds"});
+  if (accumulates || !finalizes)
+    add(finalizes ? Input : Output, {"acc", "max", "sum"});
+  if (finalizes)
+    add(Output, {"out", "lse"});
+  add(Integer, {"batch", "queries", "keys", "heads", "kv_heads", "group",
+                "head_offset", "kv_head_offset", "batch_offset"});
+  for (const std::string tensor : {"q", "k", "v", "out"})
+    add(Integer, {tensor + "_batch_stride", tensor + "_token_stride",
+                  tensor + "_head_stride"});
+  add(Integer, {"q_tag_rows", "kv_tag_rows"});
+  add(Real, {"scale"});
+  return all;
+}
+
+std::optional<ForwardConfig>
+ForwardConfig::parse(DictionaryAttr descriptor,
+                     function_ref<InFlightDiagnostic()> emitError) {
   NamedAttrList unread(descriptor);
   unread.erase("kind");
   auto expected = [&](StringRef name, const Twine &what) {
@@ -95,8 +100,7 @@ getForwardKernel(DictionaryAttr descriptor,
   auto readSize = [&](StringRef name, int64_t &size) {
     auto entry = dyn_cast_or_null<IntegerAttr>(unread.erase(name));
     size = entry ? entry.getValue().trySExtValue().value_or(0) : 0;
-    return (size >= 1 && size <= kMaxHeadSize) ||
-           expected(name, "an integer from 1 to " + Twine(kMaxHeadSize));
+    return size >= 1 || expected(name, "a positive integer");
   };
   auto readFlag = [&](StringRef name, bool &flag) {
     auto entry = dyn_cast_or_null<BoolAttr>(unread.erase(name));
@@ -111,13 +115,29 @@ getForwardKernel(DictionaryAttr descriptor,
       !readFlag("causal", config.visibility.causal) ||
       !readFlag("accumulates", config.accumulates) ||
       !readFlag("finalizes", config.finalizes))
-    return nullptr;
+    return std::nullopt;
   if (!unread.empty()) {
     emitError() << "a forward kernel has no '"
                 << unread.begin()->getName().getValue() << "'";
+    return std::nullopt;
+  }
+  return config;
+}
+
+std::unique_ptr<Kernel>
+getForwardKernel(DictionaryAttr descriptor,
+                 function_ref<InFlightDiagnostic()> emitError) {
+  std::optional<ForwardConfig> config =
+      ForwardConfig::parse(descriptor, emitError);
+  if (!config)
+    return nullptr;
+  if (std::max(config->headSize, config->valueSize) > kMaxHeadSize) {
+    emitError()
+        << "a forward kernel's 'head_size' and 'value_size' must be at most "
+        << kMaxHeadSize;
     return nullptr;
   }
-  return std::make_unique<ForwardKernel>(config);
+  return std::make_unique<ForwardKernel>(*config);
 }
 
 //===----------------------------------------------------------------------===//

@@ -31,6 +31,17 @@ namespace meshattn::kernels {
 
 /// What specialises a forward kernel: its descriptor, checked.
 struct ForwardConfig {
+  /// Reads a descriptor of any `kind` and any head size. Gives nothing after a
+  /// diagnostic.
+  static std::optional<ForwardConfig>
+  parse(mlir::DictionaryAttr descriptor,
+        llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
+
+  /// What follows the kind in a kernel's name, with its underscore.
+  std::string suffix() const;
+  /// Those of the `forward` kernel: inputs, outputs and then scalars.
+  std::vector<Parameter> parameters() const;
+
   /// f32, f16 or bf16.
   mlir::Type type;
   int64_t headSize = 0;
