@@ -1,14 +1,25 @@
 """Programs of independent attention ops on one mesh: their IR, their inputs and their verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
+from harness import operands
 from harness.floats import Array, FloatType, random_normal
+from harness.functions import Function
 from harness.reference import Meaning, Oracle, Verdict
 
 ORDERS = ("contiguous", "zigzag", "striped")
+STRATEGIES = ("all_gather", "ring", "ulysses", "hybrid", "split_kv")
+# The op's optional groups of operands, each with its tensors.
+GROUPS = {
+    "positions": ("q_positions", "kv_positions"),
+    "segments": ("q_segments", "kv_segments"),
+    **{name: (name,) for name in ("kv_lengths", "bias", "mask", "alibi_slopes", "sinks")},
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,8 @@ def sharded(
     """Shards all of an op's tensors alike. Each argument lists its axes, separated by spaces."""
     b, h = Split(tuple(batch.split())), Split(tuple(heads.split()))
     s = Split(tuple(tokens.split()), order)
-    return dict.fromkeys(("q", "k", "v", "out"), (b, s, h, Split())) | {"lse": (b, h, s)}
+    tags = dict.fromkeys(GROUPS["positions"] + GROUPS["segments"], (b, s))
+    return dict.fromkeys(("q", "k", "v", "out"), (b, s, h, Split())) | {"lse": (b, h, s), **tags}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +61,50 @@ class Attention:
     dtype: FloatType = "f32"
     causal: bool = False
     scale: float | None = None
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    # Which optional operands the op has.
+    positions: bool = False
+    segments: bool = False
+    kv_lengths: bool = False
+    alibi_slopes: bool = False
+    sinks: bool = False
+    # The dimensions that the tensor has, out of "bhqk". It broadcasts over the others.
+    bias: str | None = None
+    mask: str | None = None
+    bias_type: FloatType = "f32"
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    strategy: str = "auto"
     # By tensor name. A tensor with no entry has no annotation.
     shardings: dict[str, Sharding] = field(default_factory=dict)
     # The argument in whose buffer `out` is left.
     alias: str | None = None
 
     @property
-    def meaning(self) -> Meaning:
-        return Meaning(self.causal, self.scale)
+    def groups(self) -> list[str]:
+        return [group for group in GROUPS if getattr(self, group) not in (None, False)]
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the tensors that the op takes, in order."""
+        return [*"qkv", *(tensor for group in self.groups for tensor in GROUPS[group])]
+
+    def meaning(self, inputs: Sequence[Array]) -> Meaning:
+        given: dict[str, Any] = dict(zip(self.inputs[3:], inputs[3:], strict=True))
+        given |= {name: function.evaluate for name, function in self._functions().items()}
+        return Meaning(self.causal, self.scale, self.window, self.softcap, **given)
+
+    def _functions(self) -> dict[str, Function]:
+        functions = {"score_mod": self.score_mod, "mask_mod": self.mask_mod}
+        return {name: function for name, function in functions.items() if function}
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        kv = (self.batch, self.keys or self.queries, self.kv_heads or self.heads)
+        keys = self.keys or self.queries
+        if tensor in ("bias", "mask"):
+            sizes = {"b": self.batch, "h": self.heads, "q": self.queries, "k": keys}
+            return tuple(sizes[dim] if dim in getattr(self, tensor) else 1 for dim in sizes)
+        kv = (self.batch, keys, self.kv_heads or self.heads)
         value_size = self.value_size or self.head_size
         return {
             "q": (self.batch, self.queries, self.heads, self.head_size),
@@ -67,26 +112,91 @@ class Attention:
             "v": (*kv, value_size),
             "out": (self.batch, self.queries, self.heads, value_size),
             "lse": (self.batch, self.heads, self.queries),
+            **dict.fromkeys(("q_positions", "q_segments"), (self.batch, self.queries)),
+            **dict.fromkeys(("kv_positions", "kv_segments"), (self.batch, keys)),
+            **dict.fromkeys(("alibi_slopes", "sinks"), (self.heads,)),
+            "kv_lengths": (self.batch,),
         }[tensor]
 
     def type(self, tensor: str) -> str:
-        element = "f32" if tensor == "lse" else self.dtype
+        element = {
+            **dict.fromkeys(("q", "k", "v", "out"), self.dtype),
+            **dict.fromkeys(("lse", "alibi_slopes", "sinks"), "f32"),
+            "bias": self.bias_type,
+            "mask": "i1",
+        }.get(tensor, "i32")
         return f"tensor<{'x'.join(map(str, self.shape(tensor)))}x{element}>"
+
+    def text(self, suffix: int) -> str:
+        """The op, on values that are named as its tensors, with a suffix."""
+
+        def values(tensors: Sequence[str]) -> str:
+            return ", ".join(f"%{tensor}{suffix}" for tensor in tensors)
+
+        def types(tensors: Sequence[str]) -> str:
+            return ", ".join(map(self.type, tensors))
+
+        options = ["causal"] if self.causal else []
+        if self.window:
+            options.append(f"window = array<i64: {self.window[0]}, {self.window[1]}>")
+        for name, real in (("scale", self.scale), ("softcap", self.softcap)):
+            if real is not None:
+                options.append(f"{name} = {real:.9e} : f32")
+        if self.strategy != "auto":
+            options.append(f'strategy = "{self.strategy}"')
+        parts = [
+            f"{values(('out', 'lse'))} = attn.attention {values('qkv')}",
+            *(
+                f"{group}({values(GROUPS[group])} : {types(GROUPS[group])})"
+                for group in self.groups
+            ),
+            *(f"{name} {{ {function.region} }}" for name, function in self._functions().items()),
+        ]
+        signature = f"{types('qkv')} -> {types(('out', 'lse'))}"
+        return "\n      ".join(parts) + f"{_attributes(options)} : {signature}"
 
     @property
     def flops(self) -> int:
-        """Those of the two matrix products, over the visible pairs of query and key."""
+        """Those of the two matrix products, over the pairs that `causal` leaves visible."""
         keys = self.shape("k")[1]
         rows = min(self.queries, keys)
         pairs = rows * (2 * keys - rows + 1) // 2 if self.causal else self.queries * keys
         return 2 * self.batch * self.heads * pairs * (self.head_size + self.shape("v")[3])
 
     def random_inputs(self, random: np.random.Generator) -> list[Array]:
-        return [random_normal(random, self.dtype, self.shape(tensor)) for tensor in "qkv"]
+        """Padding holds NaN."""
+        inputs = [random_normal(random, self.dtype, self.shape(tensor)) for tensor in "qkv"]
+        sizes = (self.batch, self.queries, self.shape("k")[1])
+        makers: dict[str, Callable[[], list[Array]]] = {
+            "positions": lambda: operands.positions(random, *sizes),
+            "segments": lambda: operands.segments(random, *sizes),
+            "kv_lengths": lambda: [operands.lengths(random, self.batch, sizes[2])],
+            "bias": lambda: [operands.bias(random, self.bias_type, self.shape("bias"))],
+            "mask": lambda: [random.random(self.shape("mask")) < 0.8],
+            "alibi_slopes": lambda: [np.exp2(-1 - 7 * random.random(self.heads, np.float32))],
+            "sinks": lambda: [2 * random_normal(random, "f32", (self.heads,))],
+        }
+        inputs += [tensor for group in self.groups for tensor in makers[group]()]
+        return self.padded_with(inputs, np.nan)
+
+    def padded_with(self, inputs: Sequence[Array], value: float) -> list[Array]:
+        """The inputs, with `value` wherever q, k, v or the bias belongs to padding alone."""
+        meaning = self.meaning(inputs)
+        queries = meaning.padded_queries(self.batch, self.queries)
+        keys = meaning.padded_keys(self.batch, self.shape("k")[1])
+        padding = {"q": queries[..., None, None], **dict.fromkeys("kv", keys[..., None, None])}
+        if self.bias is not None:
+            shared = tuple(i for i, dim in enumerate("bhqk") if dim not in self.bias)
+            pairs = queries[:, None, :, None] | keys[:, None, None, :]
+            padding["bias"] = np.all(pairs, axis=shared, keepdims=True)
+        return [
+            np.where(padding[name], np.float32(value), tensor) if name in padding else tensor
+            for name, tensor in zip(self.inputs, inputs, strict=True)
+        ]
 
     def oracle(self, inputs: Sequence[Array], sample: int | None = None) -> Oracle:
-        q, k, v = inputs
-        return Oracle(q, k, v, self.meaning, self.dtype, sample)
+        q, k, v = inputs[:3]
+        return Oracle(q, k, v, self.meaning(inputs), self.dtype, sample)
 
 
 def _attributes(entries: list[str]) -> str:
@@ -95,11 +205,13 @@ def _attributes(entries: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """`@main` takes q, k and v for each op, and returns out and lse for each."""
+    """`@main` takes the inputs of each op, and returns out and lse for each."""
 
     ops: Sequence[Attention]
     # Axis sizes by name, or None for a program that declares no mesh.
     mesh: dict[str, int] | None = None
+    # Whether the compiler may choose the token order of arguments and results.
+    any_order: bool = False
 
     @property
     def result_count(self) -> int:
@@ -108,23 +220,17 @@ class Program:
     def __str__(self) -> str:
         arguments, results, body, returned, returned_types = [], [], [], [], []
         for i, op in enumerate(self.ops):
-            arguments += [f"%{tensor}{i}: {self._annotated(i, tensor)}" for tensor in "qkv"]
+            arguments += [f"%{tensor}{i}: {self._annotated(i, tensor)}" for tensor in op.inputs]
             results += [self._annotated(i, "out"), self._annotated(i, "lse")]
-            options = ["causal"] if op.causal else []
-            if op.scale is not None:
-                options.append(f"scale = {op.scale:.9e} : f32")
             returned.append(f"%out{i}, %lse{i}")
             returned_types.append(f"{op.type('out')}, {op.type('lse')}")
-            body.append(
-                f"  {returned[-1]} = attn.attention %q{i}, %k{i}, %v{i}{_attributes(options)}"
-                f" : {', '.join(map(op.type, 'qkv'))} -> {returned_types[-1]}"
-            )
+            body.append(f"  {op.text(i)}")
         axes = ", ".join(f'"{name}"={size}' for name, size in (self.mesh or {}).items())
         lines = [
             *([] if self.mesh is None else [f"spmd.mesh @mesh = <[{axes}]>"]),
             "func.func @main(\n    " + ",\n    ".join(arguments),
             ") -> (\n    " + ",\n    ".join(results),
-            ") {",
+            ") attributes {spmd.any_order} {" if self.any_order else ") {",
             *body,
             f"  return {', '.join(returned)} : {', '.join(returned_types)}",
             "}\n",
@@ -138,18 +244,24 @@ class Program:
             splits = ", ".join(map(str, op.shardings[tensor]))
             entries.append(f"spmd.sharding = #spmd.sharding<@mesh, [{splits}]>")
         if tensor == "out" and op.alias:
-            entries.append(f"spmd.alias = {3 * index + 'qkv'.index(op.alias)}")
+            earlier = sum(len(other.inputs) for other in self.ops[:index])
+            entries.append(f"spmd.alias = {earlier + op.inputs.index(op.alias)}")
         return op.type(tensor) + _attributes(entries)
 
     def random_inputs(self, seed: int = 0) -> list[Array]:
         random = np.random.default_rng(seed)
         return [tensor for op in self.ops for tensor in op.random_inputs(random)]
 
+    def by_op(self, inputs: Sequence[Array]) -> Iterator[tuple[Attention, list[Array]]]:
+        """Each op with its own inputs."""
+        remaining = iter(inputs)
+        return ((op, list(islice(remaining, len(op.inputs)))) for op in self.ops)
+
     def verdicts(self, inputs: Sequence[Array], results: Sequence[Array]) -> dict[str, Verdict]:
         """Judges every result, under its name in the IR."""
         verdicts = {}
-        for i, op in enumerate(self.ops):
-            oracle = op.oracle(inputs[3 * i : 3 * i + 3])
+        for i, (op, own) in enumerate(self.by_op(inputs)):
+            oracle = op.oracle(own)
             verdicts[f"out{i}"] = oracle.out(results[2 * i])
             verdicts[f"lse{i}"] = oracle.lse(results[2 * i + 1])
         return verdicts

@@ -18,22 +18,109 @@ from harness.floats import EPSILON, Array, FloatType, round_to
 CHUNK_SCORES = 1 << 21
 
 
-@dataclass(frozen=True)
+class Pairs(NamedTuple):
+    """Pairs of query and key. Each field broadcasts to [batch, heads, queries, keys]."""
+
+    batch: Array
+    head: Array
+    query: Array
+    key: Array
+    query_position: Array
+    key_position: Array
+
+    def select(self, tensor: Array) -> Array:
+        """Their entries in a tensor that broadcasts to all pairs."""
+        tensor = tensor.reshape((1,) * (4 - tensor.ndim) + tensor.shape)
+        indices = (self.batch, self.head, self.query, self.key)
+        entries: Array = tensor[tuple(i % n for i, n in zip(indices, tensor.shape, strict=True))]
+        return entries
+
+    def call(self, function: Callable[..., Array], *leading: Array) -> Array:
+        return function(*leading, self.batch, self.head, self.query_position, self.key_position)
+
+
+@dataclass(frozen=True, eq=False)
 class Meaning:
+    """The fields are the keywords of `meshattn.attention`. The functions take NumPy arrays."""
+
     causal: bool = False
     scale: float | None = None
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    q_positions: Array | None = None
+    kv_positions: Array | None = None
+    q_segments: Array | None = None
+    kv_segments: Array | None = None
+    kv_lengths: Array | None = None
+    bias: Array | None = None
+    mask: Array | None = None
+    alibi_slopes: Array | None = None
+    sinks: Array | None = None
+    score_mod: Callable[..., Array] | None = None
+    mask_mod: Callable[..., Array] | None = None
 
-    def visible(self, query_positions: Array, key_positions: Array) -> Array:
-        """A [queries, keys] mask."""
-        mask = np.ones((len(query_positions), len(key_positions)), dtype=bool)
+    def _lengths(self, keys: int) -> Array:
+        given = keys if self.kv_lengths is None else self.kv_lengths
+        return np.clip(given, 0, keys).astype(np.int64).reshape(-1, 1)
+
+    def padded_queries(self, batch: int, queries: int) -> Array:
+        """A [batch, queries] mask."""
+        padded = False if self.q_segments is None else self.q_segments < 0
+        return np.broadcast_to(padded, (batch, queries))
+
+    def padded_keys(self, batch: int, keys: int) -> Array:
+        """A [batch, keys] mask."""
+        padded = np.arange(keys) >= self._lengths(keys)
+        if self.kv_segments is not None:
+            padded = padded | (self.kv_segments < 0)
+        return np.broadcast_to(padded, (batch, keys))
+
+    def pairs(self, shape: tuple[int, int, int, int], rows: Array, columns: Array) -> Pairs:
+        """The queries `rows` with the keys `columns`, out of [batch, heads, queries, keys]."""
+        batch, heads, queries, keys = shape
+        pq = rows + self._lengths(keys) - queries
+        if self.q_positions is not None:
+            pq = self.q_positions[:, rows].astype(np.int64)
+        pk = columns[None]
+        if self.kv_positions is not None:
+            pk = self.kv_positions[:, columns].astype(np.int64)
+        b, h, i, j = np.ix_(np.arange(batch), np.arange(heads), rows, columns)
+        return Pairs(b, h, i, j, pq[:, None, :, None], pk[:, None, None, :])
+
+    def visible(self, pairs: Pairs, keys: int) -> Array:
+        """A mask that broadcasts to the pairs. A score of -inf hides a key too."""
+        pq, pk = pairs.query_position, pairs.key_position
+        mask: Array = pairs.key < self._lengths(keys)[:, :, None, None]
+        if self.q_segments is not None and self.kv_segments is not None:
+            segment = self.q_segments[pairs.batch, pairs.query]
+            mask = mask & (segment >= 0) & (segment == self.kv_segments[pairs.batch, pairs.key])
         if self.causal:
-            mask &= key_positions <= query_positions[:, None]
+            mask = mask & (pk <= pq)
+        left, right = self.window or (-1, -1)
+        if left != -1:
+            mask = mask & (pq - left <= pk)
+        if right != -1:
+            mask = mask & (pk <= pq + right)
+        if self.mask is not None:
+            mask = mask & pairs.select(self.mask)
+        if self.mask_mod is not None:
+            mask = mask & pairs.call(self.mask_mod)
         return mask
 
-    def scores(self, products: Array, head_size: int) -> Array:
-        """Turns the [batch, heads, queries, keys] products of q and k into scores."""
-        scale: float = head_size**-0.5 if self.scale is None else self.scale
-        return products * scale
+    def scores(self, products: Array, head_size: int, pairs: Pairs) -> Array:
+        """Turns the pairs' products of q and k into scores, of the same type."""
+        working = products.dtype
+        scores: Array = products * (head_size**-0.5 if self.scale is None else self.scale)
+        if self.softcap:
+            scores = self.softcap * np.tanh(scores / self.softcap)
+        if self.bias is not None:
+            scores = scores + pairs.select(self.bias).astype(working)
+        if self.alibi_slopes is not None:
+            distance = np.abs(pairs.query_position - pairs.key_position).astype(working)
+            scores = scores - self.alibi_slopes[pairs.head].astype(working) * distance
+        if self.score_mod is not None:
+            scores = np.broadcast_to(pairs.call(self.score_mod, scores), products.shape)
+        return scores.astype(working, copy=False)
 
 
 class Result(NamedTuple):
@@ -62,26 +149,35 @@ def attention(
         grouped = tensor.reshape(*tensor.shape[:2], kv_heads, -1, tensor.shape[3])
         return np.ascontiguousarray(grouped.transpose(0, 2, 3, 1, 4), dtype=working)
 
-    q, k, v = by_head(q[:, rows]), by_head(k), by_head(v)
+    q = np.where(meaning.padded_queries(batch, queries)[:, rows, None, None], 0, q[:, rows])
+    k, v = (np.where(meaning.padded_keys(batch, keys)[..., None, None], 0, x) for x in (k, v))
+    q, k, v = by_head(q), by_head(k), by_head(v)
+    sinks = np.full(heads, -np.inf) if meaning.sinks is None else meaning.sinks
+    sinks = sinks.astype(working).reshape(heads, 1, 1)
+
+    shape = (batch, heads, queries, keys)
     out = np.zeros((batch, heads, len(rows), value_size), working)
-    lse = np.full((batch, heads, len(rows)), -np.inf, working)
+    lse = np.broadcast_to(sinks[..., 0], (batch, heads, len(rows))).copy()
     step = max(1, CHUNK_SCORES // (batch * heads * keys))
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
-        visible = meaning.visible(rows[chunk] + keys - queries, np.arange(keys))
-        (seen,) = np.nonzero(visible.any(axis=0))
+        visible = meaning.visible(meaning.pairs(shape, rows[chunk], np.arange(keys)), keys)
+        (seen,) = np.nonzero(visible.any(axis=(0, 1, 2)))
         if not len(seen):
             continue
         span = slice(seen[0], seen[-1] + 1)
+        pairs = meaning.pairs(shape, rows[chunk], np.arange(keys)[span])
 
         products = store(q[..., chunk, :] @ k[..., span, :].swapaxes(-1, -2))
-        scores = meaning.scores(products.reshape(batch, heads, *products.shape[-2:]), head_size)
-        scores = np.where(visible[:, span], store(scores), -np.inf)
         # Rows that see no key take the log of 0, and in f16 the products can overflow.
         with np.errstate(divide="ignore", invalid="ignore"):
-            peak = scores.max(axis=-1, keepdims=True)
-            weights = np.exp(scores - np.where(np.isneginf(peak), 0, peak))
-            total = weights.sum(axis=-1, keepdims=True)
+            scores = products.reshape(batch, heads, *products.shape[-2:])
+            scores = store(meaning.scores(scores, head_size, pairs))
+            scores = np.where(visible[..., span], scores, -np.inf)
+            peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+            shift = np.where(np.isneginf(peak), 0, peak)
+            weights = np.exp(scores - shift)
+            total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - shift)
             lse[..., chunk] = (peak + np.log(total))[..., 0]
             weights = store(weights / np.where(total == 0, 1, total))
             mixed = weights.reshape(products.shape) @ v[..., span, :]

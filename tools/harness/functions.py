@@ -1,0 +1,45 @@
+"""Score and mask functions, each stated twice: as a region, and in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.floats import Array
+
+
+@dataclass(frozen=True)
+class Function:
+    region: str
+    evaluate: Callable[..., Array]
+
+
+# Both use every argument, so that a local batch, head or position shows.
+SCORE_FUNCTION = Function(
+    """^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):
+        %three = arith.constant 3 : i32
+        %seven = arith.constant 7 : i32
+        %quarter = arith.constant 0.25 : f32
+        %factor = arith.constant 0.75 : f32
+        %0 = arith.muli %pk, %three : i32
+        %1 = arith.addi %0, %h : i32
+        %2 = arith.subi %pq, %b : i32
+        %3 = arith.xori %1, %2 : i32
+        %4 = arith.andi %3, %seven : i32
+        %5 = arith.sitofp %4 : i32 to f32
+        %6 = arith.mulf %5, %quarter : f32
+        %7 = arith.mulf %score, %factor : f32
+        %8 = arith.addf %6, %7 : f32
+        attn.yield %8 : f32""",
+    lambda score, b, h, pq, pk: 0.75 * score + 0.25 * (((3 * pk + h) ^ (pq - b)) & 7),
+)
+MASK_FUNCTION = Function(
+    """^bb0(%b: i32, %h: i32, %pq: i32, %pk: i32):
+        %zero = arith.constant 0 : i32
+        %five = arith.constant 5 : i32
+        %0 = arith.addi %pq, %h : i32
+        %1 = arith.subi %pk, %b : i32
+        %2 = arith.xori %0, %1 : i32
+        %3 = arith.remsi %2, %five : i32
+        %4 = arith.cmpi ne, %3, %zero : i32
+        attn.yield %4 : i1""",
+    lambda b, h, pq, pk: ((pq + h) ^ (pk - b)) % 5 != 0,
+)
