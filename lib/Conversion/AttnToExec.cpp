@@ -34,6 +34,8 @@ LogicalResult convert(KernelTable &table, TagsOp op) {
                          .scalar("piece", op.getPiece())
                          .scalar("position_offset",
                                  static_cast<int64_t>(op.getPositionOffset()))
+                         .scalar("block", 1)
+                         .scalar("padded_block", 1)
                          .order(op.getPlacement()));
 }
 

@@ -1,6 +1,7 @@
 #include "meshattn/Kernels/Kernel.h"
 
 #include "Kernels/Common/Forward.h"
+#include "Kernels/Common/Merge.h"
 #include "Kernels/Common/Simple.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Gpu/Backend.h"
@@ -30,9 +31,10 @@ struct Kind {
 };
 
 constexpr Kind kKinds[] = {
-    {"tags", getTags},       {"bounds", getBounds},
-    {"pack", getPack},       {"unpack", getUnpack},
-    {"combine", getCombine}, {"forward", getForwardKernel},
+    {"tags", getTags},     {"bounds", getBounds},
+    {"pack", getPack},     {"unpack", getUnpack},
+    {"spread", getSpread}, {"combine", getCombine},
+    {"merge", getMerge},   {"forward", getForwardKernel},
 };
 
 template <typename... Dialects>

@@ -1,7 +1,9 @@
 #include "Kernels/Common/Parallel.h"
 
 #include "Kernels/Cpu/Backend.h"
+#include "Kernels/Cpu/Vectors.h"
 #include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/Warp.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
@@ -16,6 +18,16 @@ constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kThreadItems = 4;
 /// Threads stride over the grid, so more blocks than this gain nothing.
 constexpr int64_t kMaxGpuBlocks = 1 << 20;
+
+const Layout &Span::layout() const {
+  static const cpu::VectorLayout kTask;
+  static const gpu::ThreadLayout kThread;
+  if (step)
+    return kThread;
+  return kTask;
+}
+
+int64_t Span::lanes() const { return step ? 1 : kVectorLanes; }
 
 void Span::forEach(function_ref<void(Expr)> body) const {
   Emitter &emit = begin.emitter();
@@ -62,6 +74,23 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
   });
 }
 
+void Span::withTable(Expr count, Table compute,
+                     function_ref<void(Table)> use) const {
+  if (step) {
+    use(compute);
+    return;
+  }
+  Emitter &emit = begin.emitter();
+  Type address = LLVM::LLVMPointerType::get(emit.getContext());
+  Type f32 = emit.getF32Type();
+  Expr stack = emit.make<LLVM::StackSaveOp>(address);
+  Pointer table{emit.make<LLVM::AllocaOp>(address, f32, count.value()), f32};
+  emit.loop(0, count, 1,
+            [&](Expr index) { table.store(index, compute(index)); });
+  use([&](Expr index) { return table.load(index); });
+  LLVM::StackRestoreOp::create(emit, stack.value());
+}
+
 /// Splits `index` into its digits in the mixed radix `extents`, major first.
 static Exprs digitsOf(Expr index, ArrayRef<Expr> extents) {
   Exprs digits(extents.size());
@@ -86,7 +115,8 @@ Resources ParallelKernel::resources(const Target &target) const {
 }
 
 int64_t ParallelKernel::itemsPerBlock(const Target &target) const {
-  return target.isGpu() ? kBlockThreads * kThreadItems : kTaskBytes / itemBytes;
+  return target.isGpu() ? kBlockThreads * kThreadItems
+                        : llvm::divideCeilSigned(kTaskBytes, itemBytes);
 }
 
 int64_t ParallelKernel::blockCount(const Target &target,

@@ -10,7 +10,7 @@
 #ifndef MESHATTN_LIB_KERNELS_COMMON_PARALLEL_H
 #define MESHATTN_LIB_KERNELS_COMMON_PARALLEL_H
 
-#include "Kernels/Common/Emit.h"
+#include "Kernels/Common/Tile.h"
 #include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels {
@@ -25,6 +25,11 @@ public:
   /// Leaves out the items from `limit` on.
   Span below(Expr limit) const { return {begin, min(end, limit), step}; }
 
+  /// The target's arithmetic, where one task or thread holds a whole row.
+  const Layout &layout() const;
+  /// How many consecutive elements one instruction of the target takes.
+  int64_t lanes() const;
+
   void forEach(llvm::function_ref<void(Expr item)> body) const;
   /// Passes `lanes` items at once where they are consecutive.
   void
@@ -32,6 +37,13 @@ public:
   /// Copies items of `bytes` each, which are aligned to their size. Those from
   /// `present` on are not read, and become zero.
   void copy(Expr target, Expr source, unsigned bytes, Expr present) const;
+
+  using Table = llvm::function_ref<Expr(Expr index)>;
+  /// Gives `use` a few f32 values that all items share. A task, which has many
+  /// items, computes each of the `count` once; a thread computes them on
+  /// demand.
+  void withTable(Expr count, Table compute,
+                 llvm::function_ref<void(Table)> use) const;
 
 private:
   Expr begin, end;
@@ -49,7 +61,7 @@ public:
 
 protected:
   /// `itemBytes`, the memory that an item stands for, sets the size of a task.
-  explicit ParallelKernel(unsigned itemBytes) : itemBytes(itemBytes) {}
+  explicit ParallelKernel(int64_t itemBytes) : itemBytes(itemBytes) {}
 
   /// The extents of the grid, major first, and then the items in a run.
   virtual Exprs extents(const Arguments &arguments) const = 0;
@@ -71,7 +83,7 @@ private:
   void emitThread(Emitter &emit, const Arguments &arguments, Expr thread,
                   Expr threads) const;
 
-  unsigned itemBytes;
+  int64_t itemBytes;
 };
 
 } // namespace meshattn::kernels

@@ -55,13 +55,37 @@ struct Chunk {
   Expr length, real;
 };
 
+/// Which side of attention the lengths of the keys act on.
+enum class Lengths : uint8_t { None, Queries, Keys };
+
 class PieceTags final : public ParallelKernel {
 public:
-  PieceTags() : ParallelKernel(3 * sizeof(int32_t)) {}
-  std::string name() const override { return "tags"; }
+  PieceTags(bool hasPositions, bool hasSegments, Lengths lengths)
+      : ParallelKernel(3 * sizeof(int32_t)), hasPositions(hasPositions),
+        hasSegments(hasSegments), lengths(lengths) {}
+  std::string name() const override {
+    return llvm::formatv("tags{0}{1}{2}{3}", hasPositions ? "_positions" : "",
+                         hasSegments ? "_segments" : "",
+                         lengths == Lengths::Queries ? "_shifted" : "",
+                         lengths == Lengths::Keys ? "_cut" : "");
+  }
   std::vector<Parameter> parameters() const override {
-    return signature(nullptr, "tags",
-                     {{"rows", "piece", "position_offset"}, kOrder});
+    std::vector<Parameter> all = signature(
+        nullptr, "tags",
+        {{"rows", "piece", "position_offset", "block", "padded_block"},
+         kOrder});
+    auto addInput = [&](const char *name) {
+      all.insert(all.begin(), {name, Parameter::Kind::Input});
+    };
+    if (lengths != Lengths::None) {
+      addInput("lengths");
+      all.push_back({"keys", Parameter::Kind::Integer});
+    }
+    if (hasSegments)
+      addInput("segments");
+    if (hasPositions)
+      addInput("positions");
+    return all;
   }
 
 private:
@@ -75,18 +99,42 @@ private:
   void emitRun(Emitter &emit, const Arguments &arguments,
                ArrayRef<Expr> coordinates, const Span &span) const override {
     Type i32 = emit.getI32Type();
-    Chunk chunk(arguments, arguments["piece"], coordinates[1]);
+    Expr row = coordinates[0], piece = arguments["piece"];
+    Chunk chunk(arguments, piece, coordinates[1]);
     Expr plane = arguments["local"];
-    Pointer tags = arguments.buffer("tags", i32) +
-                   (coordinates[0] * 3 * plane + chunk.local);
+    Expr offset = arguments["position_offset"], end = arguments["size"];
+    if (lengths != Lengths::None) {
+      Expr length = arguments.buffer("lengths", i32).load(row).to(end.type());
+      length = min(max(length, 0), arguments["keys"]);
+      if (lengths == Lengths::Keys)
+        end = min(end, length);
+      else
+        offset = offset + length - arguments["keys"];
+    }
+    Expr exists = (piece >= 0) & (piece < arguments["devices"]);
+    Pointer tags =
+        arguments.buffer("tags", i32) + (row * 3 * plane + chunk.local);
     span.below(chunk.length).forEach([&](Expr item) {
-      Expr index = chunk.global + item;
-      Expr isReal = item < chunk.real;
+      auto given = [&](StringRef name) {
+        return arguments.buffer(name, i32).load(row * plane + chunk.local +
+                                                item);
+      };
+      Expr slot = chunk.global + item;
+      Expr block = slot / arguments["padded_block"];
+      Expr within = slot - block * arguments["padded_block"];
+      Expr index = block * arguments["block"] + within;
+      Expr segment = hasSegments ? given("segments") : emit.i32(0);
+      Expr isReal = exists & (within < arguments["block"]) & (index < end) &
+                    (segment >= 0);
       tags.store(item, select(isReal, index.to(i32), -1));
-      tags.store(plane + item, (index + arguments["position_offset"]).to(i32));
-      tags.store(2 * plane + item, select(isReal, emit.i32(0), -1));
+      tags.store(plane + item,
+                 hasPositions ? given("positions") : (index + offset).to(i32));
+      tags.store(2 * plane + item, select(isReal, segment, -1));
     });
   }
+
+  bool hasPositions, hasSegments;
+  Lengths lengths;
 };
 
 class RunBounds final : public ParallelKernel {
@@ -185,6 +233,50 @@ private:
   unsigned unit;
 };
 
+class Spread final : public ParallelKernel {
+public:
+  explicit Spread(unsigned unit) : ParallelKernel(unit), unit(unit) {}
+  std::string name() const override {
+    return llvm::formatv("spread_{0}", unit);
+  }
+  std::vector<Parameter> parameters() const override {
+    return signature(
+        "source", "target",
+        {{"outer", "inner", "kv_heads", "pieces", "width", "heads_per_piece",
+          "group", "head_offset", "kv_head_offset"}});
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["outer"], arguments["pieces"], arguments["width"],
+            arguments["inner"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("outer") * integer("pieces") * integer("width") *
+           integer("inner");
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    Expr outer = coordinates[0], piece = coordinates[1], place = coordinates[2];
+    Expr inner = arguments["inner"], heads = arguments["kv_heads"];
+    Expr firstQuery =
+        arguments["head_offset"] + piece * arguments["heads_per_piece"];
+    Expr head =
+        firstQuery / arguments["group"] - arguments["kv_head_offset"] + place;
+    auto at = [&](StringRef buffer, Expr row) {
+      return (arguments.buffer(buffer, emit.getI8Type()) + row * inner * unit)
+          .address;
+    };
+    Expr group = outer * arguments["pieces"] + piece;
+    span.copy(at("target", group * arguments["width"] + place),
+              at("source", outer * heads + max(min(head, heads - 1), 0)), unit,
+              inner);
+  }
+
+  unsigned unit;
+};
+
 class Combine final : public ParallelKernel {
 public:
   Combine(Type type, bool sums)
@@ -239,8 +331,10 @@ private:
   bool sums;
 };
 
-std::unique_ptr<Kernel> getReorder(bool packs, DictionaryAttr descriptor,
-                                   ErrorEmitter emitError) {
+/// Makes a kernel that copies units of the size that its descriptor gives.
+template <typename Copy, typename... Options>
+std::unique_ptr<Kernel> getCopy(DictionaryAttr descriptor,
+                                ErrorEmitter emitError, Options... options) {
   auto attribute = descriptor.getAs<IntegerAttr>("unit");
   uint64_t unit = attribute ? attribute.getValue().getLimitedValue() : 0;
   if (!llvm::isPowerOf2_64(unit) || unit > 16) {
@@ -248,13 +342,41 @@ std::unique_ptr<Kernel> getReorder(bool packs, DictionaryAttr descriptor,
                 << " needs a 'unit' of 1, 2, 4, 8 or 16 bytes";
     return nullptr;
   }
-  return std::make_unique<Reorder>(packs, unit);
+  return std::make_unique<Copy>(options..., unit);
 }
 
 } // namespace
 
-std::unique_ptr<Kernel> getTags(DictionaryAttr, ErrorEmitter) {
-  return std::make_unique<PieceTags>();
+std::optional<bool> readOption(DictionaryAttr descriptor, StringRef name,
+                               ErrorEmitter emitError) {
+  if (!descriptor.contains(name))
+    return false;
+  if (auto flag = descriptor.getAs<BoolAttr>(name))
+    return flag.getValue();
+  emitError() << "kernel " << descriptor << " needs '" << name
+              << "' to be true or false";
+  return std::nullopt;
+}
+
+std::unique_ptr<Kernel> getTags(DictionaryAttr descriptor,
+                                ErrorEmitter emitError) {
+  std::optional positions = readOption(descriptor, "positions", emitError);
+  if (!positions)
+    return nullptr;
+  std::optional segments = readOption(descriptor, "segments", emitError);
+  if (!segments)
+    return nullptr;
+  Lengths lengths = Lengths::None;
+  if (descriptor.contains("lengths")) {
+    auto side = descriptor.getAs<StringAttr>("lengths");
+    if (!side || (side != "queries" && side != "keys")) {
+      emitError() << "kernel " << descriptor
+                  << R"( needs 'lengths' to be "queries" or "keys")";
+      return nullptr;
+    }
+    lengths = side == "keys" ? Lengths::Keys : Lengths::Queries;
+  }
+  return std::make_unique<PieceTags>(*positions, *segments, lengths);
 }
 
 std::unique_ptr<Kernel> getBounds(DictionaryAttr, ErrorEmitter) {
@@ -263,12 +385,17 @@ std::unique_ptr<Kernel> getBounds(DictionaryAttr, ErrorEmitter) {
 
 std::unique_ptr<Kernel> getPack(DictionaryAttr descriptor,
                                 ErrorEmitter emitError) {
-  return getReorder(/*packs=*/true, descriptor, emitError);
+  return getCopy<Reorder>(descriptor, emitError, /*packs*/ true);
 }
 
 std::unique_ptr<Kernel> getUnpack(DictionaryAttr descriptor,
                                   ErrorEmitter emitError) {
-  return getReorder(/*packs=*/false, descriptor, emitError);
+  return getCopy<Reorder>(descriptor, emitError, /*packs*/ false);
+}
+
+std::unique_ptr<Kernel> getSpread(DictionaryAttr descriptor,
+                                  ErrorEmitter emitError) {
+  return getCopy<Spread>(descriptor, emitError);
 }
 
 std::unique_ptr<Kernel> getCombine(DictionaryAttr descriptor,

@@ -14,11 +14,16 @@ namespace meshattn::kernels {
 
 using ErrorEmitter = llvm::function_ref<mlir::InFlightDiagnostic()>;
 
+/// A boolean entry that is false if absent. Fails after a diagnostic.
+std::optional<bool> readOption(mlir::DictionaryAttr descriptor,
+                               llvm::StringRef name, ErrorEmitter emitError);
+
 // Each returns null, after a diagnostic, if the descriptor is wrong.
 std::unique_ptr<Kernel> getTags(mlir::DictionaryAttr, ErrorEmitter);
 std::unique_ptr<Kernel> getBounds(mlir::DictionaryAttr, ErrorEmitter);
 std::unique_ptr<Kernel> getPack(mlir::DictionaryAttr, ErrorEmitter);
 std::unique_ptr<Kernel> getUnpack(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getSpread(mlir::DictionaryAttr, ErrorEmitter);
 std::unique_ptr<Kernel> getCombine(mlir::DictionaryAttr, ErrorEmitter);
 
 } // namespace meshattn::kernels

@@ -70,11 +70,13 @@ Expr Warp::reduceAcrossThreads(Expr value, Combiner combine) const {
   return value;
 }
 
-Expr Warp::exp2(Expr x, double factor) const {
-  return emit.make<math::Exp2Op>((x * factor).value());
+Expr ThreadLayout::exp2(Expr x, double factor) const {
+  return x.emitter().make<math::Exp2Op>((x * factor).value());
 }
 
-Expr Warp::log(Expr x) const { return emit.make<math::LogOp>(x.value()); }
+Expr ThreadLayout::log(Expr x) const {
+  return x.emitter().make<math::LogOp>(x.value());
+}
 
 //===----------------------------------------------------------------------===//
 // Products on tensor cores

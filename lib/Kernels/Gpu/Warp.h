@@ -22,7 +22,19 @@
 
 namespace meshattn::kernels::gpu {
 
-class Warp final : public Layout {
+/// The GPU's arithmetic, for a thread that holds whole rows.
+class ThreadLayout : public Layout {
+public:
+  Expr reduceAcrossThreads(Expr value, Combiner) const override {
+    return value;
+  }
+  Expr leadsRow(Emitter &emit) const override { return emit.boolean(true); }
+  bool fusesScale() const override { return false; }
+  Expr exp2(Expr x, double factor) const override;
+  Expr log(Expr x) const override;
+};
+
+class Warp final : public ThreadLayout {
 public:
   /// Each warp has `rows` rows, a multiple of 16, and multiplies `type`.
   Warp(Expr thread, int64_t rows, mlir::Type type);
@@ -54,8 +66,6 @@ public:
   Expr reduceAcrossThreads(Expr value, Combiner combine) const override;
   Expr leadsRow(Emitter &) const override { return (lane & 3) == 0; }
   bool fusesScale() const override { return usesTensorCores(); }
-  Expr exp2(Expr x, double factor) const override;
-  Expr log(Expr x) const override;
 
 private:
   bool usesTensorCores() const { return !type.isF32(); }
