@@ -3,6 +3,7 @@
 #include "Kernels/Common/Forward.h"
 #include "Kernels/Common/Merge.h"
 #include "Kernels/Common/Simple.h"
+#include "Kernels/Common/Unfused.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -35,6 +36,7 @@ constexpr Kind kKinds[] = {
     {"pack", getPack},     {"unpack", getUnpack},
     {"spread", getSpread}, {"combine", getCombine},
     {"merge", getMerge},   {"forward", getForwardKernel},
+    {"scores", getScores}, {"mix", getMix},
 };
 
 template <typename... Dialects>

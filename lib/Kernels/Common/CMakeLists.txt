@@ -1,2 +1,2 @@
 target_sources(MeshAttnCompiler PRIVATE MachineCode.cpp Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)
-target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp Simple.cpp)
+target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp Simple.cpp Unfused.cpp)

@@ -9,8 +9,6 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-Tile single(Expr value) { return Tile::filled(1, 1, value); }
-
 class Merge final : public ParallelKernel {
 public:
   Merge(Type type, bool hasSinks)
@@ -54,16 +52,13 @@ private:
     Expr first = ((batch * queries + query) * heads + head) * width;
     auto stateOf = [&](Expr part) -> SoftmaxState {
       Expr at = part * rows + statistic;
-      return {single(arguments.buffer("max", f32).load(at)),
-              single(arguments.buffer("sum", f32).load(at))};
+      return {Tile::of(arguments.buffer("max", f32).load(at)),
+              Tile::of(arguments.buffer("sum", f32).load(at))};
     };
 
     Softmax softmax(span.layout(), std::nullopt);
-    Tile peak = single(emit.f32(kMinusInfinity));
-    peak = peak.with(
-        emit.loop(0, parts, 1, peak.values(), [&](Expr part, const Exprs &so) {
-          return softmax.peak(stateOf(part).max, peak.with(so)).values();
-        }));
+    Tile peak =
+        softmax.peak(parts, [&](Expr part) { return stateOf(part).max; });
     // No weight is negative, so -1 can mark a part that saw no key.
     auto weigh = [&](Expr part) {
       SoftmaxState state = stateOf(part);
@@ -74,7 +69,7 @@ private:
     span.withTable(parts, weigh, [&](Span::Table weightOf) {
       auto addUp = [&](int64_t lanes, function_ref<Expr(Expr, Expr)> term) {
         Expr zero = emit.f32(0).broadcast(lanes);
-        return single(emit.loop(0, parts, 1, zero, [&](Expr part, Exprs sum) {
+        return Tile::of(emit.loop(0, parts, 1, zero, [&](Expr part, Exprs sum) {
           return Exprs{sum[0] + term(part, weightOf(part))};
         })[0]);
       };
@@ -82,12 +77,12 @@ private:
       SoftmaxState total{peak, addUp(1, [&](Expr part, Expr weight) {
                            return weight * stateOf(part).sum.at(0);
                          })};
-      Tile correction = single(emit.f32(1));
+      Tile correction = Tile::of(emit.f32(1));
       if (hasSinks) {
         Expr sink = arguments.buffer("sinks", f32)
                         .load(min(arguments["head_offset"] + head,
                                   arguments["total_heads"] - 1));
-        correction = softmax.update(total, single(sink)).correction;
+        correction = softmax.update(total, Tile::of(sink)).correction;
       }
       span.below(emit.i64(1)).forEach([&](Expr) {
         arguments.buffer("lse", f32)

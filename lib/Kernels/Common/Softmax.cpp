@@ -46,6 +46,14 @@ Tile Softmax::peak(const Tile &scores,
   return earlier ? map(maximum, greatest, *earlier) : greatest;
 }
 
+Tile Softmax::peak(Expr count, function_ref<Tile(Expr)> score) const {
+  Emitter &emit = count.emitter();
+  return Tile::of(emit.loop(
+      0, count, 1, emit.f32(kMinusInfinity), [&](Expr index, Exprs earlier) {
+        return peak(score(index), Tile::of(earlier[0])).values();
+      })[0]);
+}
+
 Tile Softmax::raise(SoftmaxState &state, const Tile &peak) const {
   auto maximum = [&](Expr a, Expr b) { return layout.maximum(a, b); };
   auto raised = [&](Expr max, Expr share) {

@@ -48,6 +48,8 @@ public:
 
   /// The greatest score of each row that this thread holds, or `earlier`.
   Tile peak(const Tile &scores, const std::optional<Tile> &earlier = {}) const;
+  /// The greatest of `count` scores of one row, which `score` gives in turn.
+  Tile peak(Expr count, llvm::function_ref<Tile(Expr)> score) const;
   /// Raises the maximum to a block's peak, and returns the correction.
   Tile raise(SoftmaxState &state, const Tile &peak) const;
   /// Returns the weights of some of the block's scores, and adds them to `sum`.

@@ -30,6 +30,7 @@ public:
   Tile(unsigned rows, unsigned columns,
        llvm::function_ref<Expr(unsigned, unsigned)> value);
   static Tile filled(unsigned rows, unsigned columns, Expr value);
+  static Tile of(Expr value) { return filled(1, 1, value); }
 
   unsigned rows() const { return rowCount; }
   unsigned columns() const { return columnCount; }

@@ -1,0 +1,236 @@
+#include "Kernels/Common/Unfused.h"
+
+#include "Kernels/Common/Forward.h"
+#include "Kernels/Common/Parallel.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+namespace {
+
+/// How many vectors of a row of V share one computation of its weight.
+constexpr int64_t kGroupVectors = 8;
+/// Terms are added in f32 over this many keys, and those sums in f64, so that
+/// the error does not grow with the length.
+constexpr int64_t kBlockKeys = 64;
+
+/// The row of `scores` for one query of one head.
+Pointer scoresOf(const Arguments &arguments, Expr batch, Expr head,
+                 Expr query) {
+  Expr row = (batch * arguments["heads"] + head) * arguments["queries"] + query;
+  return arguments.buffer("scores", query.emitter().getF32Type()) +
+         row * arguments["keys"];
+}
+
+/// The dot product of two rows, in f32.
+Expr dot(Pointer left, Pointer right, int64_t size, int64_t lanes) {
+  Emitter &emit = left.address.emitter();
+  Type f32 = emit.getF32Type();
+  auto addProducts = [&](int64_t begin, int64_t end, Expr initial) {
+    int64_t step = initial.lanes();
+    return emit.loop(begin, end, step, initial, [&](Expr at, Exprs sum) {
+      return Exprs{fma(left.load(at, step).to(f32),
+                       right.load(at, step).to(f32), sum[0])};
+    })[0];
+  };
+  int64_t whole = size - size % lanes;
+  Expr sums = addProducts(0, whole, emit.f32(0).broadcast(lanes));
+  Tile shares(1, lanes, [&](unsigned, unsigned lane) {
+    return lanes == 1 ? sums : sums.lane(lane);
+  });
+  Tile total = reduceRows(shares, [](Expr a, Expr b) { return a + b; });
+  return addProducts(whole, size, total.at(0));
+}
+
+class Scores final : public ParallelKernel {
+public:
+  explicit Scores(const ForwardConfig &config)
+      : ParallelKernel(config.headSize), config(config) {}
+  std::string name() const override { return "scores" + config.suffix(); }
+  std::vector<Parameter> parameters() const override {
+    std::vector<Parameter> all = config.parameters();
+    auto isOutput = [](const Parameter &parameter) {
+      return parameter.kind == Parameter::Kind::Output;
+    };
+    auto first = llvm::find_if(all, isOutput);
+    first->name = "scores";
+    all.erase(first + 1, std::find_if_not(first, all.end(), isOutput));
+    return all;
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["batch"], arguments["heads"], arguments["queries"],
+            arguments["keys"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("batch") * integer("heads") * integer("queries") *
+           integer("keys");
+  }
+
+  void emitRun(Emitter &emit, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    Expr batch = coordinates[0], query = coordinates[2];
+    // ForwardHead finds the partial's rows, which nothing here touches.
+    Arguments withPartial = arguments;
+    withPartial.add("acc", arguments["scores"]);
+    ForwardHead head(config, withPartial, span.layout(), batch, coordinates[1]);
+    Pointer scores = scoresOf(arguments, batch, coordinates[1], query);
+    Bounds queryBounds = head.queries.bounds(query, 1);
+    span.forEach([&](Expr key) {
+      TileClass pair = head.classify(queryBounds, head.keys.bounds(key, 1));
+      auto compute = [&] {
+        Expr product =
+            dot(head.q[query], head.k[key], config.headSize, span.lanes());
+        return head
+            .score(Tile::of(product), {Tile::of(query)}, {Tile::of(key)},
+                   pair.full)
+            .values();
+      };
+      auto hidden = [&] { return Exprs{emit.f32(kMinusInfinity)}; };
+      scores.store(key, emit.choose(pair.visible, compute, hidden)[0]);
+    });
+  }
+
+  ForwardConfig config;
+};
+
+/// Adds up `term`, which has the shape of `zeros`, over the keys of a row that
+/// have a score. It does not run for the others, which include all padding.
+Tile sumOverKeys(Pointer scores, Expr keys, const Tile &zeros,
+                 function_ref<Tile(Expr key, const Tile &score)> term) {
+  Emitter &emit = keys.emitter();
+  auto as = [](Type type, const Tile &tile) {
+    return map([&](Expr value) { return value.to(type); }, tile);
+  };
+  auto addKey = [&](Expr key, const Exprs &sums) {
+    Expr score = scores.load(key);
+    return emit.choose(
+        score != kMinusInfinity,
+        [&] {
+          return (zeros.with(sums) + term(key, Tile::of(score))).values();
+        },
+        [&] { return sums; });
+  };
+  Type f64 = emit.getF64Type();
+  auto addBlock = [&](Expr first, const Exprs &sums) {
+    Exprs block = emit.loop(first, min(first + kBlockKeys, keys), 1,
+                            zeros.values(), addKey);
+    return (zeros.with(sums) + as(f64, zeros.with(block))).values();
+  };
+  Exprs sums =
+      emit.loop(0, keys, kBlockKeys, as(f64, zeros).values(), addBlock);
+  return as(emit.getF32Type(), zeros.with(sums));
+}
+
+/// An item is a whole row, as its maximum and sum are updated in place.
+class Mix final : public ParallelKernel {
+public:
+  explicit Mix(const ForwardConfig &config)
+      : ParallelKernel(config.valueSize * kBlockKeys), config(config) {}
+  std::string name() const override { return "mix" + config.suffix(); }
+  std::vector<Parameter> parameters() const override {
+    std::vector<Parameter> all = config.parameters();
+    all.insert(all.begin(), {"scores", Parameter::Kind::Input});
+    return all;
+  }
+
+private:
+  Exprs extents(const Arguments &arguments) const override {
+    return {arguments["batch"], arguments["heads"], arguments["queries"]};
+  }
+  int64_t itemCount(IntegerLookup integer) const override {
+    return integer("batch") * integer("heads") * integer("queries");
+  }
+
+  void emitRun(Emitter &, const Arguments &arguments,
+               ArrayRef<Expr> coordinates, const Span &span) const override {
+    ForwardHead head(config, arguments, span.layout(), coordinates[0],
+                     coordinates[1]);
+    span.forEach([&](Expr query) {
+      emitRow(head, query,
+              scoresOf(arguments, coordinates[0], coordinates[1], query),
+              span.lanes());
+    });
+  }
+
+  void emitRow(const ForwardHead &head, Expr query, Pointer scores,
+               int64_t vectorLanes) const {
+    Emitter &emit = query.emitter();
+    Expr keys = head.keys.count();
+    Coordinates row{Tile::of(query)};
+    SoftmaxState state = head.start(row);
+    Tile correction =
+        head.softmax.raise(state, head.softmax.peak(keys, [&](Expr key) {
+          return Tile::of(scores.load(key));
+        }));
+    auto weigh = [&](Expr, const Tile &score) {
+      SoftmaxState copy = state;
+      return head.softmax.weigh(copy, score);
+    };
+    state.sum =
+        state.sum + sumOverKeys(scores, keys, Tile::of(emit.f32(0)), weigh);
+    SoftmaxState total = head.finish(state, row);
+
+    auto mixColumns = [&](Expr first, unsigned vectors, int64_t lanes) {
+      auto load = [&](Pointer from) {
+        return Tile(1, vectors, [&](unsigned, unsigned vector) {
+          return from.load(first + vector * lanes, lanes).to(emit.getF32Type());
+        });
+      };
+      Tile sums = sumOverKeys(
+          scores, keys, Tile::filled(1, vectors, emit.f32(0).broadcast(lanes)),
+          [&](Expr key, const Tile &score) {
+            return weigh(key, score) * load(head.v[key]);
+          });
+      if (config.accumulates)
+        sums = sums + load(head.acc[query]) * correction;
+      Tile result = head.output(total, sums);
+      for (unsigned vector = 0; vector < vectors; ++vector)
+        head.result[query].store(first + vector * lanes, result.at(0, vector));
+    };
+    // Whole groups of vectors, then the other vectors, and likewise scalars.
+    int64_t done = 0;
+    for (int64_t lanes : {vectorLanes, int64_t{1}}) {
+      int64_t vectors = (config.valueSize - done) / lanes;
+      int64_t rest = vectors % kGroupVectors;
+      int64_t grouped = done + (vectors - rest) * lanes;
+      if (grouped > done)
+        emit.loop(done, grouped, kGroupVectors * lanes,
+                  [&](Expr first) { mixColumns(first, kGroupVectors, lanes); });
+      if (rest > 0)
+        mixColumns(emit.i64(grouped), rest, lanes);
+      done += vectors * lanes;
+    }
+  }
+
+  ForwardConfig config;
+};
+
+template <typename Pass>
+std::unique_ptr<Kernel> getPass(DictionaryAttr descriptor,
+                                ErrorEmitter emitError) {
+  std::optional config = ForwardConfig::parse(descriptor, emitError);
+  if (!config)
+    return nullptr;
+  if (config->finalizes) {
+    emitError() << "kernel " << descriptor
+                << " makes a partial, and needs 'finalizes' to be false";
+    return nullptr;
+  }
+  return std::make_unique<Pass>(*config);
+}
+
+} // namespace
+
+std::unique_ptr<Kernel> getScores(DictionaryAttr descriptor,
+                                  ErrorEmitter emitError) {
+  return getPass<Scores>(descriptor, emitError);
+}
+
+std::unique_ptr<Kernel> getMix(DictionaryAttr descriptor,
+                               ErrorEmitter emitError) {
+  return getPass<Mix>(descriptor, emitError);
+}
+
+} // namespace meshattn::kernels
