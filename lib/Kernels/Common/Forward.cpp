@@ -1,152 +1,25 @@
 #include "Kernels/Common/Forward.h"
 
-#include "Kernels/Cpu/Forward.h"
-#include "Kernels/Gpu/Forward.h"
+#include "Kernels/Common/Elementary.h"
 #include "mlir/IR/Matchers.h"
-#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
 
-//===----------------------------------------------------------------------===//
-// The kernel
-//===----------------------------------------------------------------------===//
-
-namespace {
-
-constexpr int64_t kMaxHeadSize = 256;
-
-class ForwardKernel final : public Kernel {
-public:
-  explicit ForwardKernel(const ForwardConfig &config) : config(config) {}
-
-  std::string name() const override { return "forward" + config.suffix(); }
-
-  std::vector<Parameter> parameters() const override {
-    return config.parameters();
-  }
-
-  Resources resources(const Target &target) const override {
-    return target.isGpu() ? gpu::forwardResources(config, target)
-                          : cpu::forwardResources(config, target);
-  }
-
-  int64_t blockCount(const Target &target,
-                     IntegerLookup integer) const override {
-    return target.isGpu() ? gpu::forwardBlockCount(config, target, integer)
-                          : cpu::forwardBlockCount(config, target, integer);
-  }
-
-  OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &target) const override {
-    return target.isGpu()
-               ? gpu::generateForward(context, *this, config, target)
-               : cpu::generateForward(context, *this, config, target);
-  }
-
-private:
-  ForwardConfig config;
-};
-
-} // namespace
-
-std::string ForwardConfig::suffix() const {
-  return llvm::formatv("_{0}_d{1}_v{2}{3}{4}{5}", type, headSize, valueSize,
-                       visibility.causal ? "_causal" : "",
-                       accumulates ? "_resumed" : "",
-                       finalizes ? "" : "_partial");
+static Expr real(const Arguments &arguments, StringRef name) {
+  Expr value = arguments[name];
+  return value.to(value.emitter().getF32Type());
 }
-
-std::vector<Parameter> ForwardConfig::parameters() const {
-  using enum Parameter::Kind;
-  std::vector<Parameter> all;
-  auto add = [&](Parameter::Kind kind, ArrayRef<std::string> names) {
-    for (const std::string &name : names)
-      all.push_back({name, kind});
-  };
-  add(Input, {"q", "k", "v", "q_tags", "kv_tags", "q_bounds", "kv_bounds"});
-  if (accumulates || !finalizes)
-    add(finalizes ? Input : Output, {"acc", "max", "sum"});
-  if (finalizes)
-    add(Output, {"out", "lse"});
-  add(Integer, {"batch", "queries", "keys", "heads", "kv_heads", "group",
-                "head_offset", "kv_head_offset", "batch_offset"});
-  for (const std::string tensor : {"q", "k", "v", "out"})
-    add(Integer, {tensor + "_batch_stride", tensor + "_token_stride",
-                  tensor + "_head_stride"});
-  add(Integer, {"q_tag_rows", "kv_tag_rows"});
-  add(Real, {"scale"});
-  return all;
-}
-
-std::optional<ForwardConfig>
-ForwardConfig::parse(DictionaryAttr descriptor,
-                     function_ref<InFlightDiagnostic()> emitError) {
-  NamedAttrList unread(descriptor);
-  unread.erase("kind");
-  auto expected = [&](StringRef name, const Twine &what) {
-    emitError() << "a forward kernel's '" << name << "' must be " << what;
-    return false;
-  };
-  auto readType = [&](StringRef name, Type &type) {
-    auto entry = dyn_cast_or_null<TypeAttr>(unread.erase(name));
-    if (!entry ||
-        !isa<Float32Type, Float16Type, BFloat16Type>(entry.getValue()))
-      return expected(name, "f32, f16 or bf16");
-    type = entry.getValue();
-    return true;
-  };
-  auto readSize = [&](StringRef name, int64_t &size) {
-    auto entry = dyn_cast_or_null<IntegerAttr>(unread.erase(name));
-    size = entry ? entry.getValue().trySExtValue().value_or(0) : 0;
-    return size >= 1 || expected(name, "a positive integer");
-  };
-  auto readFlag = [&](StringRef name, bool &flag) {
-    auto entry = dyn_cast_or_null<BoolAttr>(unread.erase(name));
-    flag = entry && entry.getValue();
-    return entry || expected(name, "true or false");
-  };
-
-  ForwardConfig config;
-  if (!readType("type", config.type) ||
-      !readSize("head_size", config.headSize) ||
-      !readSize("value_size", config.valueSize) ||
-      !readFlag("causal", config.visibility.causal) ||
-      !readFlag("accumulates", config.accumulates) ||
-      !readFlag("finalizes", config.finalizes))
-    return std::nullopt;
-  if (!unread.empty()) {
-    emitError() << "a forward kernel has no '"
-                << unread.begin()->getName().getValue() << "'";
-    return std::nullopt;
-  }
-  return config;
-}
-
-std::unique_ptr<Kernel>
-getForwardKernel(DictionaryAttr descriptor,
-                 function_ref<InFlightDiagnostic()> emitError) {
-  std::optional<ForwardConfig> config =
-      ForwardConfig::parse(descriptor, emitError);
-  if (!config)
-    return nullptr;
-  if (std::max(config->headSize, config->valueSize) > kMaxHeadSize) {
-    emitError()
-        << "a forward kernel's 'head_size' and 'value_size' must be at most "
-        << kMaxHeadSize;
-    return nullptr;
-  }
-  return std::make_unique<ForwardKernel>(*config);
-}
-
-//===----------------------------------------------------------------------===//
-// The steps
-//===----------------------------------------------------------------------===//
 
 static Expr scaleOf(const Arguments &arguments) {
-  Expr scale = arguments["scale"];
-  return scale.to(scale.emitter().getF32Type());
+  return real(arguments, "scale");
+}
+
+/// Other terms come after the scale. They also rule out a fused exponent, since
+/// a bias such as -1e30 is a common way to mask.
+static bool fusesScale(const ForwardConfig &config, const Layout &layout) {
+  return layout.fusesScale() && !config.altersScores();
 }
 
 /// The softmax can apply the scale only if it keeps the order of scores, and
@@ -155,9 +28,10 @@ static Expr canDeferScale(const Arguments &arguments) {
   return scaleOf(arguments) >= std::numeric_limits<float>::min();
 }
 
-static std::optional<Expr> pendingScale(const Arguments &arguments,
+static std::optional<Expr> pendingScale(const ForwardConfig &config,
+                                        const Arguments &arguments,
                                         const Layout &layout) {
-  if (!layout.fusesScale())
+  if (!fusesScale(config, layout))
     return std::nullopt;
   return select(canDeferScale(arguments), scaleOf(arguments), 1);
 }
@@ -167,7 +41,7 @@ ForwardHead::ForwardHead(const ForwardConfig &config,
                          Expr batch, Expr head)
     : queries(arguments, "q", arguments["queries"], batch),
       keys(arguments, "kv", arguments["keys"], batch),
-      softmax(layout, pendingScale(arguments, layout)), config(config),
+      softmax(layout, pendingScale(config, arguments, layout)), config(config),
       arguments(arguments), layout(layout), batch(batch), head(head) {
   auto rowsOf = [&](const std::string &name, Expr which) -> Rows {
     return {arguments.buffer(name, config.type) +
@@ -189,6 +63,15 @@ ForwardHead::ForwardHead(const ForwardConfig &config,
            heads * config.valueSize};
   }
   result = config.finalizes ? rowsOf("out", head) : acc;
+  if (config.alibi)
+    slope = perHead("alibi_slopes");
+  if (config.softcap)
+    capScale = scaleOf(arguments) / real(arguments, "softcap");
+}
+
+Expr ForwardHead::perHead(StringRef name) const {
+  return arguments.buffer(name, batch.emitter().getF32Type())
+      .load(min(arguments["head_offset"] + head, arguments["total_heads"] - 1));
 }
 
 Pointer ForwardHead::statistic(StringRef name) const {
@@ -213,31 +96,61 @@ SoftmaxState ForwardHead::start(const Coordinates &rows) const {
 
 TileClass ForwardHead::classify(const Bounds &queryBounds,
                                 const Bounds &keyBounds) const {
-  TileClass pair = config.visibility.classify(queryBounds, keyBounds);
-  if (layout.fusesScale())
+  TileClass pair =
+      config.visibility.classify(arguments, queryBounds, keyBounds);
+  if (fusesScale(config, layout))
     pair.full = pair.full & canDeferScale(arguments);
   return pair;
 }
 
 Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
                         const Coordinates &columns, Expr full) const {
-  auto tags = [&] { return std::pair{queries.tags(rows), keys.tags(columns)}; };
-  return score(products, tags, full);
+  auto tags = [&] {
+    return std::pair{queries.tags(rows),
+                     keys.tags(columns, config.needsKeyIndices())};
+  };
+  return score(products, rows, tags, full);
 }
 
-Tile ForwardHead::score(const Tile &products,
+Tile ForwardHead::alter(Tile scores, const Pairs &pairs) const {
+  Type f32 = batch.emitter().getF32Type();
+  if (config.bias)
+    scores = map([&](Expr score, Expr bias) { return score + bias.to(f32); },
+                 scores, pairs.read("bias", config.bias));
+  // The one difference that overflows, 2^31, keeps its size.
+  auto penalize = [&](Expr score, Expr query, Expr key) {
+    return fma(elementary::abs((query - key).to(f32)), -slope, score);
+  };
+  if (config.alibi)
+    scores = map(penalize, scores, pairs.queries.position, pairs.keys.position);
+  return config.scoreFunction ? pairs.apply(*config.scoreFunction, scores)
+                              : scores;
+}
+
+Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
                         function_ref<std::pair<Tags, Tags>()> tags,
                         Expr full) const {
-  auto scaled = [&](Expr by) { return products * Tile::filled(1, 1, by); };
+  auto pairs = [&]() -> Pairs {
+    auto [queryTags, keyTags] = tags();
+    return {arguments, layout, batch, head, rows, queryTags, keyTags};
+  };
+  auto scaled = [&](Expr by) { return products * Tile::of(by); };
+  auto capped = [&](Expr product) {
+    return elementary::tanh(product * capScale, layout) *
+           real(arguments, "softcap");
+  };
   Expr scale = scaleOf(arguments);
-  Tile scores = layout.fusesScale() ? products : scaled(scale);
+  bool isFused = fusesScale(config, layout);
+  Tile scores = products;
+  if (!isFused)
+    scores = config.softcap ? map(capped, products) : scaled(scale);
+  if (config.scoresNeedTags())
+    scores = alter(scores, pairs());
 
   auto masked = [&] {
-    Tile unmasked = layout.fusesScale()
-                        ? scaled(select(canDeferScale(arguments), 1, scale))
-                        : scores;
-    auto [queryTags, keyTags] = tags();
-    Tile mask = config.visibility.mask(queryTags, keyTags);
+    Tile unmasked =
+        isFused ? scaled(select(canDeferScale(arguments), 1, scale)) : scores;
+    Tile mask = config.visibility.mask(pairs());
     auto hide = [](Expr visible, Expr score) {
       return select(visible, score, kMinusInfinity);
     };
@@ -255,9 +168,21 @@ SoftmaxState ForwardHead::finish(const SoftmaxState &state,
                                  const Coordinates &rows) const {
   Emitter &emit = batch.emitter();
   SoftmaxState total = softmax.total(state);
+  SoftmaxState withSink = total;
+  if (config.sinks) {
+    Tile correction = Softmax(layout, std::nullopt)
+                          .update(withSink, Tile::of(perHead("sinks")))
+                          .correction;
+    // The divisor grows, perhaps to infinity, to spare the accumulator.
+    auto restore = [](Expr before, Expr after, Expr by) {
+      return select(before == 0, 0, after / by);
+    };
+    total.sum = map(restore, total.sum, withSink.sum, correction);
+  }
   emit.when(layout.leadsRow(emit), [&] {
     if (config.finalizes) {
-      rows.store(statistic("lse"), queries.count(), softmax.logSumExp(total));
+      rows.store(statistic("lse"), queries.count(),
+                 softmax.logSumExp(withSink));
     } else {
       rows.store(statistic("max"), queries.count(), total.max);
       rows.store(statistic("sum"), queries.count(), total.sum);

@@ -23,38 +23,10 @@
 #ifndef MESHATTN_LIB_KERNELS_COMMON_FORWARD_H
 #define MESHATTN_LIB_KERNELS_COMMON_FORWARD_H
 
+#include "Kernels/Common/ForwardConfig.h"
 #include "Kernels/Common/Softmax.h"
-#include "Kernels/Common/Visibility.h"
-#include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels {
-
-/// What specialises a forward kernel: its descriptor, checked.
-struct ForwardConfig {
-  /// Reads a descriptor of any `kind` and any head size. Gives nothing after a
-  /// diagnostic.
-  static std::optional<ForwardConfig>
-  parse(mlir::DictionaryAttr descriptor,
-        llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
-
-  /// What follows the kind in a kernel's name, with its underscore.
-  std::string suffix() const;
-  /// Those of the `forward` kernel: inputs, outputs and then scalars.
-  std::vector<Parameter> parameters() const;
-
-  /// f32, f16 or bf16.
-  mlir::Type type;
-  int64_t headSize = 0;
-  int64_t valueSize = 0;
-  Visibility visibility;
-  bool accumulates = false;
-  bool finalizes = false;
-};
-
-/// Returns the `forward` kernel of a descriptor, or null after a diagnostic.
-std::unique_ptr<Kernel>
-getForwardKernel(mlir::DictionaryAttr descriptor,
-                 llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
 
 /// One head's rows of a tensor. A row's elements are consecutive.
 struct Rows {
@@ -84,8 +56,9 @@ public:
   Tile score(const Tile &products, const Coordinates &rows,
              const Coordinates &columns, Expr full) const;
   /// Likewise, for a target that keeps its own copy of the tags. `tags` gives
-  /// the rows' and the columns', and runs only where the mask does.
-  Tile score(const Tile &products,
+  /// the rows' and the columns'. Unless `config.scoresNeedTags()`, it runs only
+  /// where the mask does.
+  Tile score(const Tile &products, const Coordinates &rows,
              llvm::function_ref<std::pair<Tags, Tags>()> tags, Expr full) const;
 
   /// Stores the log-sum-exp, or the partial's maximum and sum, and returns the
@@ -105,11 +78,17 @@ public:
 private:
   /// This head's part of `lse`, `max` or `sum`.
   Pointer statistic(llvm::StringRef name) const;
+  /// This head's element of `alibi_slopes` or `sinks`.
+  Expr perHead(llvm::StringRef name) const;
+  /// Adds the terms of a score that depend on its tokens.
+  Tile alter(Tile scores, const Pairs &pairs) const;
 
   const ForwardConfig &config;
   const Arguments &arguments;
   const Layout &layout;
   Expr batch, head;
+  /// ALiBi's slope, and the scale over the softcap, where there are such.
+  Expr slope, capScale;
 };
 
 } // namespace meshattn::kernels

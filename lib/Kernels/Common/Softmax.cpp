@@ -90,7 +90,8 @@ Tile Softmax::normalize(const SoftmaxState &total,
                         const Tile &accumulator) const {
   // An empty row's accumulator is NaN if a key that it cannot see holds one.
   auto divide = [&](Expr value, Expr sum) {
-    return select(sum == 0, 0, pendingScale ? value * (1 / sum) : value / sum);
+    return select(sum == 0, 0,
+                  layout.fusesScale() ? value * (1 / sum) : value / sum);
   };
   return map(divide, accumulator, total.sum);
 }

@@ -34,7 +34,7 @@ struct SoftmaxState {
 class Softmax {
 public:
   /// `pendingScale` is a positive f32 that scores have yet to be multiplied by.
-  /// There is one exactly if the layout fuses the scale.
+  /// There can be one only if the layout fuses the scale.
   Softmax(const Layout &layout, std::optional<Expr> pendingScale)
       : layout(layout), pendingScale(pendingScale) {}
 
@@ -61,7 +61,7 @@ public:
   Tile logSumExp(const SoftmaxState &total) const;
 
 private:
-  /// Exponents are in base 2 if the scale is fused, and otherwise natural.
+  /// Exponents are in base 2 if a scale is pending, and otherwise natural.
   Expr toExponent(Expr score) const;
   Expr power(Expr exponent) const;
   /// What is subtracted from a row's exponents.

@@ -89,8 +89,8 @@ public:
 
   /// Whether to save an operation for each score by folding the scale into the
   /// exponent's FMA, and to multiply outputs by a reciprocal. The exponent is
-  /// then off by a rounding of the row's maximum, which cancels but overflows
-  /// for scores past 2^31.
+  /// then off by a rounding of the row's maximum, which cancels, but takes
+  /// weights out of f16's range for scores past 2^24.
   virtual bool fusesScale() const = 0;
 
   /// `2^(x * factor)`: exactly 1 at 0, 0 at -inf and NaN at NaN. The exponent
@@ -98,6 +98,8 @@ public:
   virtual Expr exp2(Expr x, double factor) const = 0;
   /// The natural logarithm of a positive, normal number. NaN gives NaN.
   virtual Expr log(Expr x) const = 0;
+  /// Within one unit in the last place, for a number near 1 or -1.
+  virtual Expr reciprocal(Expr x) const { return 1 / x; }
   /// Where one operand is NaN it may return either.
   virtual Expr maximum(Expr left, Expr right) const { return max(left, right); }
 };

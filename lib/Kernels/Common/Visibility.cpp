@@ -1,5 +1,9 @@
 #include "Kernels/Common/Visibility.h"
 
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+#include <limits>
+
 using namespace mlir;
 
 namespace meshattn::kernels {
@@ -7,6 +11,32 @@ namespace meshattn::kernels {
 namespace {
 enum TagPlane : uint8_t { kIndex, kPosition, kSegment, kPlaneCount };
 constexpr int64_t kBoundsPerRun = 4;
+
+/// The first and last positions that a query can see, which saturate.
+class Window {
+public:
+  explicit Window(const Arguments &arguments)
+      : left(reach(arguments["window_left"])),
+        right(reach(arguments["window_right"])) {}
+
+  Expr first(Expr position) const {
+    return max(position, kLeast + left) - left;
+  }
+  Expr last(Expr position) const {
+    return min(position, kGreatest - right) + right;
+  }
+
+private:
+  static constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
+  static constexpr int32_t kGreatest = std::numeric_limits<int32_t>::max();
+
+  /// As an unsigned i32, whose greatest value spans all positions.
+  static Expr reach(Expr size) {
+    return select(size < kGreatest, size, -1).to(size.emitter().getI32Type());
+  }
+
+  Expr left, right;
+};
 } // namespace
 
 Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
@@ -28,9 +58,10 @@ Expr Tokens::isReal(Expr token) const {
   return segments({Tile::filled(1, 1, token)}).at(0) >= 0;
 }
 
-Tags Tokens::tags(const Coordinates &tokens) const {
+Tags Tokens::tags(const Coordinates &tokens, bool withIndex) const {
   return {tokens.load(tagPlanes + tokenCount * int{kPosition}, tokenCount, 0),
-          segments(tokens)};
+          segments(tokens),
+          withIndex ? tokens.load(tagPlanes, tokenCount, -1) : Tile()};
 }
 
 Bounds Tokens::bounds(Expr first, int64_t length) const {
@@ -56,7 +87,55 @@ Bounds Tokens::bounds(Expr first, int64_t length) const {
   return {all[0], all[1], all[2], all[3]};
 }
 
-TileClass Visibility::classify(const Bounds &queries,
+Tile Pairs::read(const std::string &name, Type element) const {
+  Emitter &emit = batch.emitter();
+  Type i64 = emit.getI64Type();
+  auto stride = [&](const char *dimension) {
+    return arguments[name + "_" + dimension + "_stride"];
+  };
+  // A processor may have no way to move a narrow float but as an integer.
+  Type bits = emit.getIntegerType(element.getIntOrFloatBitWidth());
+  Pointer plane = arguments.buffer(name, bits) +
+                  (batch * stride("batch") + head * stride("head"));
+  SmallVector<Pointer> starts;
+  for (Expr first : rows.indices.values())
+    for (int64_t lane = 0; lane < rows.lanes; ++lane)
+      starts.push_back(plane +
+                       min((first + lane).to(i64), arguments["queries"] - 1) *
+                           stride("query"));
+  Tile offsets =
+      map([&](Expr index) { return max(index, 0).to(i64) * stride("key"); },
+          keys.index);
+  auto gather = [&](unsigned row, unsigned column) {
+    SmallVector<Value> lanes;
+    for (Pointer start : ArrayRef(starts).slice(row * rows.lanes, rows.lanes))
+      lanes.push_back(start.load(offsets.at(0, column)));
+    Expr all = rows.lanes == 1 ? emit.wrap(lanes.front())
+                               : emit.make<vector::FromElementsOp>(
+                                     withLanes(bits, rows.lanes), lanes);
+    return all.bitcast(element);
+  };
+  return {rows.indices.rows(), offsets.columns(), gather};
+}
+
+Tile Pairs::apply(const UserFunction &function,
+                  const std::optional<Tile> &scores) const {
+  Type i32 = batch.emitter().getI32Type();
+  Expr globalBatch = (arguments["batch_offset"] + batch).to(i32);
+  Expr globalHead = (arguments["head_offset"] + head).to(i32);
+  auto call = [&](unsigned row, unsigned column) {
+    Exprs given;
+    if (scores)
+      given.push_back(scores->at(row, column));
+    given.append({globalBatch, globalHead, queries.position.at(row),
+                  keys.position.at(0, column)});
+    return function(layout, given).broadcast(rows.lanes);
+  };
+  return {queries.position.rows(), keys.position.columns(), call};
+}
+
+TileClass Visibility::classify(const Arguments &arguments,
+                               const Bounds &queries,
                                const Bounds &keys) const {
   Expr lowest = max(max(queries.minSegment, keys.minSegment), 0);
   Expr visible = lowest <= min(queries.maxSegment, keys.maxSegment);
@@ -66,10 +145,20 @@ TileClass Visibility::classify(const Bounds &queries,
     visible = visible & (keys.minPosition <= queries.maxPosition);
     full = full & (keys.maxPosition <= queries.minPosition);
   }
+  if (window) {
+    Window reach(arguments);
+    visible = visible & (keys.maxPosition >= reach.first(queries.minPosition)) &
+              (keys.minPosition <= reach.last(queries.maxPosition));
+    full = full & (keys.minPosition >= reach.first(queries.maxPosition)) &
+           (keys.maxPosition <= reach.last(queries.minPosition));
+  }
+  if (tensor || function)
+    full = full.emitter().boolean(false);
   return {visible, full};
 }
 
-Tile Visibility::mask(const Tags &queries, const Tags &keys) const {
+Tile Visibility::mask(const Pairs &pairs) const {
+  const Tags &queries = pairs.queries, &keys = pairs.keys;
   // Padded queries and padded keys get segments that cannot be equal, which
   // leaves one comparison for each pair.
   Tile querySegments =
@@ -83,7 +172,25 @@ Tile Visibility::mask(const Tags &queries, const Tags &keys) const {
       visible = visible & (keyPosition <= queryPosition);
     return visible;
   };
-  return map(sees, querySegments, keySegments, queries.position, keys.position);
+  Tile mask =
+      map(sees, querySegments, keySegments, queries.position, keys.position);
+  auto require = [&](const Tile &condition) {
+    mask = map([](Expr a, Expr b) { return a & b; }, mask, condition);
+  };
+  if (window) {
+    Window reach(pairs.arguments);
+    auto isInside = [&](Expr query, Expr key) {
+      Expr inside = key >= reach.first(query);
+      return causal ? inside : inside & (key <= reach.last(query));
+    };
+    require(map(isInside, queries.position, keys.position));
+  }
+  if (tensor)
+    require(map([](Expr byte) { return byte != 0; },
+                pairs.read("mask", pairs.batch.emitter().getI8Type())));
+  if (function)
+    require(pairs.apply(*function));
+  return mask;
 }
 
 } // namespace meshattn::kernels

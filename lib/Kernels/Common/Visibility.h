@@ -10,7 +10,9 @@
 #ifndef MESHATTN_LIB_KERNELS_COMMON_VISIBILITY_H
 #define MESHATTN_LIB_KERNELS_COMMON_VISIBILITY_H
 
-#include "Kernels/Common/Tile.h"
+#include "Kernels/Common/UserFunction.h"
+
+#include <optional>
 
 namespace meshattn::kernels {
 
@@ -25,6 +27,8 @@ struct Bounds {
 
 struct Tags {
   Tile position, segment;
+  /// Only for keys, and only where a tensor is indexed by it.
+  Tile index;
 };
 
 /// The queries or the keys of one batch row. Its members read memory, so they
@@ -38,7 +42,7 @@ public:
   Expr count() const { return tokenCount; }
   /// Whether `token` is neither padding nor past the end.
   Expr isReal(Expr token) const;
-  Tags tags(const Coordinates &tokens) const;
+  Tags tags(const Coordinates &tokens, bool withIndex = false) const;
   /// Covers `length` tokens from `first` on, which are whole runs or lie within
   /// one. They may reach past the end.
   Bounds bounds(Expr first, int64_t length) const;
@@ -51,6 +55,24 @@ private:
   Pointer runBounds;
 };
 
+/// A tile of one head's queries, each paired with each of a tile of keys.
+struct Pairs {
+  /// Reads the parameter `name`, which has strides for batch, head, query and
+  /// key. What is no token gets some other pair's element.
+  Tile read(const std::string &name, mlir::Type element) const;
+  /// A function of (batch, head, query position, key position), after the score
+  /// if there are `scores`.
+  Tile apply(const UserFunction &function,
+             const std::optional<Tile> &scores = {}) const;
+
+  const Arguments &arguments;
+  const Layout &layout;
+  /// Local indices, as i64.
+  Expr batch, head;
+  Coordinates rows;
+  Tags queries, keys;
+};
+
 /// A pair of tiles is skipped unless `visible`, needs no mask if `full`, and is
 /// otherwise partial. Both are i1, and err towards partial.
 struct TileClass {
@@ -59,10 +81,15 @@ struct TileClass {
 
 struct Visibility {
   bool causal = false;
+  bool window = false;
+  /// Whether there is a mask tensor.
+  bool tensor = false;
+  std::optional<UserFunction> function;
 
-  TileClass classify(const Bounds &queries, const Bounds &keys) const;
+  TileClass classify(const Arguments &arguments, const Bounds &queries,
+                     const Bounds &keys) const;
   /// A tile of i1.
-  Tile mask(const Tags &queries, const Tags &keys) const;
+  Tile mask(const Pairs &pairs) const;
 };
 
 } // namespace meshattn::kernels

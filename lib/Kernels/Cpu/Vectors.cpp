@@ -1,16 +1,17 @@
 #include "Kernels/Cpu/Vectors.h"
 
+#include "Kernels/Common/Elementary.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
-#include <numbers>
+#include <bit>
 
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 
+using namespace elementary;
+
 namespace {
-constexpr int64_t kMantissaBits = 23;
-constexpr int64_t kExponentBias = 127;
 constexpr int64_t kInfinityBits = 0x7f800000;
 /// How much shorter an f16's mantissa is, and its bias less, as f32 bits.
 constexpr int64_t kF16Shift = 13;
@@ -26,17 +27,6 @@ RegisterBlock::RegisterBlock(const Target &target) {
   int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
   lanes = isAvx512 ? 16 : narrower;
   vectors = isAvx512 || hasFeature(target, "neon") ? 4 : 2;
-}
-
-static Expr bitsOf(Expr x) { return x.bitcast(x.emitter().getI32Type()); }
-static Expr floatOf(Expr x) { return x.bitcast(x.emitter().getF32Type()); }
-
-/// Coefficients run from the highest power down.
-static Expr polynomial(Expr x, ArrayRef<double> coefficients) {
-  Expr sum = x.emitter().constant(x.type(), coefficients.front());
-  for (double coefficient : coefficients.drop_front())
-    sum = fma(sum, x, coefficient);
-  return sum;
 }
 
 Expr VectorLayout::exp2(Expr x, double factor) const {
@@ -55,20 +45,7 @@ Expr VectorLayout::exp2(Expr x, double factor) const {
   return select(x < kLeast / factor, 0, power);
 }
 
-Expr VectorLayout::log(Expr x) const {
-  // With x = 2^e m and m within a factor of sqrt(2) of 1,
-  // log(m) = 2 atanh((m - 1) / (m + 1)), whose series converges fast.
-  static constexpr double kSeries[] = {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2};
-  constexpr auto kOffset =
-      std::bit_cast<int32_t>(1.0F) -
-      std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
-  Expr e = ((bitsOf(x) + kOffset) >> kMantissaBits) - kExponentBias;
-  Expr m = floatOf(bitsOf(x) - (e << kMantissaBits));
-  Expr z = (m - 1) / (m + 1);
-  Expr result = fma(e.to(x.elementType()), std::numbers::ln2,
-                    z * polynomial(z * z, kSeries));
-  return select(x > 0, result, x);
-}
+Expr VectorLayout::log(Expr x) const { return elementary::log(x); }
 
 Exprs transpose(Exprs vectors) {
   // Each round swaps one bit of the vector's index with that of the lane's.

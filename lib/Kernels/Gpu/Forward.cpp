@@ -29,8 +29,6 @@ namespace {
 constexpr int64_t kMaxSharedBytes = 99 << 10;
 /// How many bytes of K and V the running blocks should share in the L2 cache.
 constexpr int64_t kCacheBytes = 16 << 20;
-/// A token's staged tags are its position and its segment.
-constexpr int64_t kTagFields = 2;
 constexpr int64_t kWordBytes = 4;
 /// The size of `Notes`, rounded up to keep what follows aligned.
 constexpr int64_t kNoteWords = 8;
@@ -52,6 +50,14 @@ constexpr Tiling kTensorCoreTilings[] = {
 constexpr Tiling kFmaTilings[] = {
     {64, 4, 32, 32}, {256, 8, 16, 32}, {256, 4, 16, 32}, {256, 4, 16, 16}};
 
+/// A token's staged tags are its position, its segment and perhaps its index,
+/// in a vector of a size that one instruction can move.
+constexpr int64_t kShortTags = 2, kLongTags = 4;
+
+int64_t keyTagFields(const ForwardConfig &config) {
+  return config.needsKeyIndices() ? kLongTags : kShortTags;
+}
+
 /// Offsets in shared memory. Q is at 0, and at the end the output is.
 struct SharedPlan {
   SharedPlan(const ForwardConfig &config, const Tiling &tiling) {
@@ -60,8 +66,8 @@ struct SharedPlan {
     k = tiling.queries() * keyPitch;
     v = k + tiling.keys * keyPitch;
     queryTags = v + tiling.keys * valuePitch;
-    keyTags = queryTags + tiling.queries() * kTagFields * kWordBytes;
-    notes = keyTags + tiling.keys * kTagFields * kWordBytes;
+    keyTags = queryTags + tiling.queries() * kShortTags * kWordBytes;
+    notes = keyTags + tiling.keys * keyTagFields(config) * kWordBytes;
     visits = notes + kNoteWords * kWordBytes;
     counts = visits + tiling.threads() * kWordBytes;
     bytes = std::max(counts + tiling.warps * kWordBytes,
@@ -196,10 +202,9 @@ private:
   Visit visitAt(Expr index) const { return {words(plan.visits).load(index)}; }
   void fetchKeys(Expr index, Expr count);
 
-  Expr readTags(const Tokens &tokens, Expr first);
+  Expr readTags(const Tokens &tokens, Expr first, int64_t fields);
   void stageTags(int64_t offset, Expr tags, Expr condition);
-  Tags stagedQueryTags();
-  Tags stagedKeyTags();
+  Tags stagedTags(int64_t offset, const Coordinates &tokens, int64_t fields);
 
   Emitter &emit;
   const Arguments &arguments;
@@ -218,7 +223,7 @@ void Block::run() {
   Bounds queryBounds = head.queries.bounds(work.firstQuery, tiling.queries());
   q.fetch(team, head.q, head.queries, work.firstQuery,
           queryBounds.minSegment < 0);
-  stageTags(plan.queryTags, readTags(head.queries, work.firstQuery),
+  stageTags(plan.queryTags, readTags(head.queries, work.firstQuery, kShortTags),
             team.thread < tiling.queries());
   emit.when(team.thread == 0,
             [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
@@ -285,22 +290,28 @@ Running Block::attend(Running state, Expr index, Expr count) {
   Visit visit = visitAt(index);
   awaitCopies(emit);
   v.fetch(team, head.v, head.keys, visit.firstKey(), visit.isPadded());
-  // The tags of a partial tile also arrive under the first product.
-  Expr bringsTags = visit.isPartial() & (team.thread < tiling.keys);
+  // Tags also arrive under the first product, if this tile needs them.
+  int64_t fields = keyTagFields(config);
+  Expr bringsTags = (visit.isPartial() | config.scoresNeedTags()) &
+                    (team.thread < tiling.keys);
   Exprs tags = emit.choose(
-      bringsTags, [&] { return Exprs{readTags(head.keys, visit.firstKey())}; },
+      bringsTags,
+      [&] { return Exprs{readTags(head.keys, visit.firstKey(), fields)}; },
       [&] {
-        return Exprs{
-            emit.constant(withLanes(emit.getI32Type(), kTagFields), 0)};
+        return Exprs{emit.constant(withLanes(emit.getI32Type(), fields), 0)};
       });
   Tile products = warp.dot(q, k);
   stageTags(plan.keyTags, tags[0], bringsTags);
 
   awaitCopies(emit);
   fetchKeys(index + 1, count);
-  Tile scores = head.score(
-      products, [&] { return std::pair{stagedQueryTags(), stagedKeyTags()}; },
-      !visit.isPartial());
+  auto staged = [&] {
+    return std::pair{
+        stagedTags(plan.queryTags, warp.rows(emit.i32(0)), kShortTags),
+        stagedTags(plan.keyTags, warp.columns(tiling.keys), fields)};
+  };
+  Tile scores = head.score(products, warp.rows(work.firstQuery), staged,
+                           !visit.isPartial());
   Tile correction =
       head.softmax.raise(state.softmax, head.softmax.peak(scores));
   Tile earlier = warp.rescale(state.accumulator, correction);
@@ -346,39 +357,33 @@ void Block::finish(const Running &state) {
 }
 
 /// The tags of this thread's token in the tile from `first` on, as a vector.
-Expr Block::readTags(const Tokens &tokens, Expr first) {
-  Tags tags = tokens.tags({Tile::filled(1, 1, first + team.thread)});
-  return emit.make<vector::FromElementsOp>(
-      withLanes(emit.getI32Type(), kTagFields),
-      ValueRange{tags.position.at(0), tags.segment.at(0)});
+Expr Block::readTags(const Tokens &tokens, Expr first, int64_t fields) {
+  bool isLong = fields == kLongTags;
+  Tags tags = tokens.tags({Tile::of(first + team.thread)}, isLong);
+  SmallVector<Value> all = {tags.position.at(0), tags.segment.at(0)};
+  if (isLong)
+    all.resize(fields, tags.index.at(0));
+  return emit.make<vector::FromElementsOp>(withLanes(emit.getI32Type(), fields),
+                                           all);
 }
 
 void Block::stageTags(int64_t offset, Expr tags, Expr condition) {
   emit.when(condition, [&] {
-    words(offset).store(team.thread * kTagFields, tags,
-                        kTagFields * kWordBytes);
+    words(offset).store(team.thread * tags.lanes(), tags,
+                        tags.lanes() * kWordBytes);
   });
 }
 
-Tags splitTags(const Tile &tags) {
-  return {map([](Expr both) { return both.lane(0); }, tags),
-          map([](Expr both) { return both.lane(1); }, tags)};
-}
-
-Tags Block::stagedQueryTags() {
-  auto load = [&](Expr row) {
-    return words(plan.queryTags)
-        .load(row * kTagFields, kTagFields, kTagFields * kWordBytes);
+Tags Block::stagedTags(int64_t offset, const Coordinates &tokens,
+                       int64_t fields) {
+  auto load = [&](Expr token) {
+    return words(offset).load(token * fields, fields, fields * kWordBytes);
   };
-  return splitTags(map(load, warp.rows(emit.i32(0)).indices));
-}
-
-Tags Block::stagedKeyTags() {
-  auto load = [&](Expr column) {
-    return words(plan.keyTags)
-        .load(column * kTagFields, kTagFields, kTagFields * kWordBytes);
+  Tile tags = map(load, tokens.indices);
+  auto field = [&](int64_t index) {
+    return map([&](Expr all) { return all.lane(index); }, tags);
   };
-  return splitTags(map(load, warp.columns(tiling.keys).indices));
+  return {field(0), field(1), fields == kLongTags ? field(2) : Tile()};
 }
 
 } // namespace

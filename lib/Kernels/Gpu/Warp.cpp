@@ -78,6 +78,10 @@ Expr ThreadLayout::log(Expr x) const {
   return x.emitter().make<math::LogOp>(x.value());
 }
 
+Expr ThreadLayout::reciprocal(Expr x) const {
+  return x.emitter().make<NVVM::RcpApproxFtzF32Op>(x.type(), x.value());
+}
+
 //===----------------------------------------------------------------------===//
 // Products on tensor cores
 //===----------------------------------------------------------------------===//

@@ -32,6 +32,7 @@ public:
   bool fusesScale() const override { return false; }
   Expr exp2(Expr x, double factor) const override;
   Expr log(Expr x) const override;
+  Expr reciprocal(Expr x) const override;
 };
 
 class Warp final : public ThreadLayout {

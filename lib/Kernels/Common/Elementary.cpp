@@ -1,0 +1,163 @@
+#include "Kernels/Common/Elementary.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+#include <bit>
+#include <limits>
+#include <numbers>
+
+using namespace mlir;
+
+namespace meshattn::kernels::elementary {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+/// Adding these to an f32 or an f64 rounds it to an integer, which is then in
+/// the low bits of the sum.
+constexpr double kRound = 0x1.8p23, kRoundWide = 0x1.8p52;
+
+Expr bitsOf(Expr x) { return x.bitcast(x.emitter().getI32Type()); }
+Expr floatOf(Expr bits) { return bits.bitcast(bits.emitter().getF32Type()); }
+
+static Expr widen(Expr x) { return x.to(x.emitter().getF64Type()); }
+static Expr narrow(Expr x) { return x.to(x.emitter().getF32Type()); }
+static Expr wideBitsOf(Expr x) { return x.bitcast(x.emitter().getI64Type()); }
+
+static Expr signOf(Expr x) {
+  return bitsOf(x) & std::numeric_limits<int32_t>::min();
+}
+
+/// NaN stays NaN.
+static Expr clamp(Expr x, double limit) {
+  return select(x > limit, limit, select(x < -limit, -limit, x));
+}
+
+Expr polynomial(Expr x, ArrayRef<double> coefficients) {
+  Expr sum = x.emitter().constant(x.type(), coefficients.front());
+  for (double coefficient : coefficients.drop_front())
+    sum = fma(sum, x, coefficient);
+  return sum;
+}
+
+Expr abs(Expr x) {
+  return x.elementType().isFloat() ? x.emitter().make<LLVM::FAbsOp>(x.value())
+                                   : max(x, -x);
+}
+
+Expr floor(Expr x) {
+  Expr hasFraction = abs(x) < 0x1p23;
+  Expr whole = narrow(select(hasFraction, x, 0).to(x.emitter().getI32Type()));
+  return select(hasFraction & (whole != x), select(whole > x, whole - 1, whole),
+                x);
+}
+
+Expr sqrt(Expr x) { return x.emitter().make<LLVM::SqrtOp>(x.value()); }
+
+/// e^x for |x| up to log(2) / 2, by its series.
+static Expr expNearZero(Expr x) {
+  SmallVector<double> series = {1};
+  for (int power = 1; power <= (x.elementType().isF64() ? 10 : 7); ++power)
+    series.insert(series.begin(), series.front() / power);
+  return polynomial(x, series);
+}
+
+/// `x * 2^n`, for `rounded = n + kRound`. Two factors reach both the subnormal
+/// numbers and infinity.
+static Expr timesPowerOfTwo(Expr x, Expr rounded) {
+  Expr biased = bitsOf(rounded) -
+                (std::bit_cast<int32_t>(float{kRound}) - 2 * kExponentBias);
+  Expr half = biased >> 1;
+  return x * floatOf(half << kMantissaBits) *
+         floatOf((biased - half) << kMantissaBits);
+}
+
+Expr exp(Expr x) {
+  // Its multiples are exact.
+  constexpr double kShortLn2 = 355. / 512;
+  x = clamp(x, 110);
+  Expr rounded = fma(x, std::numbers::log2e, kRound);
+  Expr n = rounded - kRound;
+  Expr rest = fma(n, kShortLn2 - std::numbers::ln2, fma(n, -kShortLn2, x));
+  return timesPowerOfTwo(expNearZero(rest), rounded);
+}
+
+Expr exp2(Expr x) {
+  x = clamp(x, 160);
+  Expr rounded = x + kRound;
+  Expr rest = (x - (rounded - kRound)) * std::numbers::ln2;
+  return timesPowerOfTwo(expNearZero(rest), rounded);
+}
+
+/// `log2(x) * factor`, worked out in `type`.
+static Expr logarithm(Expr x, double factor, Type type) {
+  // With x = 2^e m and m within a factor of sqrt(2) of 1,
+  // log(m) = 2 atanh((m - 1) / (m + 1)), whose series converges fast.
+  constexpr auto kOffset =
+      std::bit_cast<int32_t>(1.0F) -
+      std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  Expr isSubnormal = x < std::numeric_limits<float>::min();
+  Expr bits = bitsOf(select(isSubnormal, x * 0x1p24, x));
+  Expr e = ((bits + kOffset) >> kMantissaBits) - kExponentBias;
+  Expr m = floatOf(bits - (e << kMantissaBits)).to(type);
+  Expr z = (m - 1) / (m + 1);
+  SmallVector<double> series;
+  for (int power = type.isF64() ? 15 : 9; power > 0; power -= 2)
+    series.push_back(2 * std::numbers::log2e * factor / power);
+  Expr result = fma(select(isSubnormal, e - 24, e).to(type), factor,
+                    z * polynomial(z * z, series));
+  Expr special = select(x == 0, -kInfinity, select(x < 0, kNaN, x));
+  return select((x > 0) & (x < kInfinity), result, special.to(type));
+}
+
+Expr log(Expr x) { return logarithm(x, std::numbers::ln2, x.elementType()); }
+Expr log2(Expr x) { return logarithm(x, 1, x.elementType()); }
+
+// The exponent magnifies the logarithm's error, so both are in f64. That also
+// makes a power exact where f32 can hold it.
+Expr pow(Expr x, Expr y) {
+  Type f64 = x.emitter().getF64Type();
+  Expr exponent = clamp(logarithm(abs(x), 1, f64) * widen(y), 160);
+  Expr rounded = exponent + (kRoundWide + 1023);
+  Expr rest = (exponent - (rounded - (kRoundWide + 1023))) * std::numbers::ln2;
+  Expr size =
+      narrow(expNearZero(rest) * (wideBitsOf(rounded) << 52).bitcast(f64));
+  size = select((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1, size);
+
+  Expr isWhole = floor(y) == y;
+  Expr isOdd = isWhole & (floor(y * 0.5) != y * 0.5);
+  Expr result = floatOf(bitsOf(size) | select(isOdd, signOf(x), 0));
+  return select((x < 0) & (x > -kInfinity) & !isWhole, kNaN, result);
+}
+
+/// `sin(x + phase * pi)`. In f64, taking away the whole half turns loses
+/// nothing that f32 would show.
+static Expr sine(Expr x, double phase) {
+  static constexpr double kSeries[] = {1. / 6227020800, -1. / 39916800,
+                                       1. / 362880,     -1. / 5040,
+                                       1. / 120,        -1. / 6};
+  Expr turns = fma(widen(select(abs(x) < 0x1p52, x, x * 0)),
+                   std::numbers::inv_pi, phase);
+  Expr rounded = turns + kRoundWide;
+  Expr rest = narrow((turns - (rounded - kRoundWide)) * std::numbers::pi);
+  Expr square = rest * rest;
+  Expr size = fma(rest * square, polynomial(square, kSeries), rest);
+  Expr sign = wideBitsOf(rounded).to(x.emitter().getI32Type()) << 31;
+  return floatOf(bitsOf(clamp(size, 1)) ^ sign);
+}
+
+Expr sin(Expr x) { return sine(x, 0); }
+Expr cos(Expr x) { return select(x == 0, 1, sine(x, 0.5)); }
+
+Expr tanh(Expr x, const Layout &layout) {
+  // A fit of (tanh(x) - x) / x^3 in x^2, for |x| up to kSmall.
+  static constexpr double kFit[] = {-0.00570494262, 0.020639048, -0.0537397032,
+                                    0.133314421, -0.333332819};
+  constexpr double kSmall = 0.625;
+  Expr square = x * x;
+  Expr small = fma(x * square, polynomial(square, kFit), x);
+  Expr decay = layout.exp2(-abs(x), 2 * std::numbers::log2e);
+  Expr large = fma(decay, layout.reciprocal(fma(decay, -0.5, -0.5)), 1);
+  return select(abs(x) < kSmall, small, floatOf(bitsOf(large) | signOf(x)));
+}
+
+} // namespace meshattn::kernels::elementary

@@ -1,0 +1,45 @@
+//===- Elementary.h - Elementary functions, without a library -------------===//
+//
+// A kernel may call neither libm nor libdevice, so these are written out in
+// operations that every target has. They take f32 scalars or vectors, never
+// branch, follow C on infinities and NaN, and are within two or three units in
+// the last place. Upstream's approximations lose more than that on large
+// arguments, and positions are large.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_COMMON_ELEMENTARY_H
+#define MESHATTN_LIB_KERNELS_COMMON_ELEMENTARY_H
+
+#include "Kernels/Common/Tile.h"
+
+namespace meshattn::kernels::elementary {
+
+constexpr int64_t kMantissaBits = 23;
+constexpr int64_t kExponentBias = 127;
+
+/// Between a float and the i32 with its bits.
+Expr bitsOf(Expr x);
+Expr floatOf(Expr bits);
+
+/// Coefficients run from the highest power down.
+Expr polynomial(Expr x, llvm::ArrayRef<double> coefficients);
+
+/// Also for integers.
+Expr abs(Expr x);
+Expr floor(Expr x);
+Expr sqrt(Expr x);
+Expr exp(Expr x);
+Expr exp2(Expr x);
+Expr log(Expr x);
+Expr log2(Expr x);
+Expr pow(Expr x, Expr y);
+/// The error of these two grows past |x| = 2^30.
+Expr sin(Expr x);
+Expr cos(Expr x);
+/// Softcap puts this in the main loop, so it takes the target's fast steps.
+Expr tanh(Expr x, const Layout &layout);
+
+} // namespace meshattn::kernels::elementary
+
+#endif // MESHATTN_LIB_KERNELS_COMMON_ELEMENTARY_H
