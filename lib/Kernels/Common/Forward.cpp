@@ -64,13 +64,13 @@ ForwardHead::ForwardHead(const ForwardConfig &config,
   }
   result = config.finalizes ? rowsOf("out", head) : acc;
   if (config.alibi)
-    slope = perHead("alibi_slopes");
+    slope = perHead(arguments, "alibi_slopes", head);
   if (config.softcap)
     capScale = scaleOf(arguments) / real(arguments, "softcap");
 }
 
-Expr ForwardHead::perHead(StringRef name) const {
-  return arguments.buffer(name, batch.emitter().getF32Type())
+Expr perHead(const Arguments &arguments, StringRef name, Expr head) {
+  return arguments.buffer(name, head.emitter().getF32Type())
       .load(min(arguments["head_offset"] + head, arguments["total_heads"] - 1));
 }
 
@@ -168,17 +168,9 @@ SoftmaxState ForwardHead::finish(const SoftmaxState &state,
                                  const Coordinates &rows) const {
   Emitter &emit = batch.emitter();
   SoftmaxState total = softmax.total(state);
-  SoftmaxState withSink = total;
-  if (config.sinks) {
-    Tile correction = Softmax(layout, std::nullopt)
-                          .update(withSink, Tile::of(perHead("sinks")))
-                          .correction;
-    // The divisor grows, perhaps to infinity, to spare the accumulator.
-    auto restore = [](Expr before, Expr after, Expr by) {
-      return select(before == 0, 0, after / by);
-    };
-    total.sum = map(restore, total.sum, withSink.sum, correction);
-  }
+  SoftmaxState withSink =
+      config.sinks ? softmax.addSink(total, perHead(arguments, "sinks", head))
+                   : total;
   emit.when(layout.leadsRow(emit), [&] {
     if (config.finalizes) {
       rows.store(statistic("lse"), queries.count(),

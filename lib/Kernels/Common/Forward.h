@@ -39,6 +39,9 @@ struct Rows {
   }
 };
 
+/// The element of `alibi_slopes` or `sinks` for a local query head.
+Expr perHead(const Arguments &arguments, llvm::StringRef name, Expr head);
+
 /// The steps for one query head of one batch row.
 class ForwardHead {
 public:
@@ -78,8 +81,6 @@ public:
 private:
   /// This head's part of `lse`, `max` or `sum`.
   Pointer statistic(llvm::StringRef name) const;
-  /// This head's element of `alibi_slopes` or `sinks`.
-  Expr perHead(llvm::StringRef name) const;
   /// Adds the terms of a score that depend on its tokens.
   Tile alter(Tile scores, const Pairs &pairs) const;
 

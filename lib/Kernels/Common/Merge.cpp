@@ -1,7 +1,7 @@
 #include "Kernels/Common/Merge.h"
 
+#include "Kernels/Common/Forward.h"
 #include "Kernels/Common/Parallel.h"
-#include "Kernels/Common/Softmax.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -77,16 +77,12 @@ private:
       SoftmaxState total{peak, addUp(1, [&](Expr part, Expr weight) {
                            return weight * stateOf(part).sum.at(0);
                          })};
-      Tile correction = Tile::of(emit.f32(1));
-      if (hasSinks) {
-        Expr sink = arguments.buffer("sinks", f32)
-                        .load(min(arguments["head_offset"] + head,
-                                  arguments["total_heads"] - 1));
-        correction = softmax.update(total, Tile::of(sink)).correction;
-      }
+      SoftmaxState withSink =
+          hasSinks ? softmax.addSink(total, perHead(arguments, "sinks", head))
+                   : total;
       span.below(emit.i64(1)).forEach([&](Expr) {
         arguments.buffer("lse", f32)
-            .store(statistic, softmax.logSumExp(total).at(0));
+            .store(statistic, softmax.logSumExp(withSink).at(0));
       });
       Pointer partials = arguments.buffer("acc", f32) + first;
       Pointer out = arguments.buffer("out", type) + first;
@@ -95,8 +91,7 @@ private:
           Expr values = partials.load(part * rows * width + item, lanes);
           return select(weight < 0, 0, weight * values);
         });
-        out.store(item,
-                  softmax.normalize(total, sum * correction).at(0).to(type));
+        out.store(item, softmax.normalize(total, sum).at(0).to(type));
       });
     });
   }

@@ -86,6 +86,18 @@ SoftmaxState Softmax::total(const SoftmaxState &state) const {
   return {state.max, map(whole, state.sum)};
 }
 
+SoftmaxState Softmax::addSink(SoftmaxState &total, Expr sink) const {
+  SoftmaxState withSink = total;
+  Tile correction =
+      Softmax(layout, std::nullopt).update(withSink, Tile::of(sink)).correction;
+  // The divisor grows, perhaps to infinity, to spare the accumulator.
+  auto restore = [](Expr before, Expr after, Expr by) {
+    return select(before == 0, 0, after / by);
+  };
+  total.sum = map(restore, total.sum, withSink.sum, correction);
+  return withSink;
+}
+
 Tile Softmax::normalize(const SoftmaxState &total,
                         const Tile &accumulator) const {
   // An empty row's accumulator is NaN if a key that it cannot see holds one.

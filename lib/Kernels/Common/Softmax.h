@@ -57,6 +57,9 @@ public:
 
   /// Adds up the threads' shares. What follows takes the result.
   SoftmaxState total(const SoftmaxState &state) const;
+  /// Adds a key that has no value. Returns the state for `logSumExp`, and
+  /// leaves in `total` that for `normalize`.
+  SoftmaxState addSink(SoftmaxState &total, Expr sink) const;
   Tile normalize(const SoftmaxState &total, const Tile &accumulator) const;
   Tile logSumExp(const SoftmaxState &total) const;
 
