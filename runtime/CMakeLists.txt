@@ -7,6 +7,8 @@ find_package(nlohmann_json REQUIRED)
 add_library(
   MeshAttnRuntime SHARED
   comm/InProcess.cpp
+  comm/Job.cpp
+  comm/Mpi.cpp
   comm/Nccl.cpp
   core/Artifact.cpp
   core/Buffer.cpp

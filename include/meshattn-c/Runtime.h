@@ -13,6 +13,9 @@
 // - Any thread may make any call. Calls on one session take turns, except
 //   meshattnSessionCancel.
 // - Arrays "by local rank" have an entry for each rank in this process.
+// - In an MPI job, every process makes the same calls in the same order to
+//   create sessions and programs, run them, get their times and traces, and
+//   gather to a root.
 //
 //===----------------------------------------------------------------------===//
 
@@ -218,12 +221,14 @@ typedef enum MeshAttnDeviceKind {
 } MeshAttnDeviceKind;
 
 typedef enum MeshAttnCommunicatorKind {
-  /// The callbacks if given; NCCL for several ranks that each have a GPU;
-  /// otherwise in-process.
+  /// The callbacks if given; in an MPI job, MPI on the CPU and NCCL on GPUs;
+  /// NCCL for several ranks that each have a GPU; otherwise in-process.
   MeshAttnCommunicatorAuto = 0,
   MeshAttnCommunicatorInProcess = 1,
   MeshAttnCommunicatorNccl = 2,
   MeshAttnCommunicatorCaller = 3,
+  /// For the CPU. Implies `mpiJob`.
+  MeshAttnCommunicatorMpi = 4,
 } MeshAttnCommunicatorKind;
 
 typedef struct MeshAttnSession MeshAttnSession;
@@ -237,11 +242,20 @@ typedef struct MeshAttnSessionOptions {
   /// The ranks in this process; by default all from `firstRank` on.
   int32_t firstRank;
   int32_t localRankCount;
-  /// Threads that run CPU kernels; by default one for each allowed core.
+  /// Threads that run CPU kernels; by default one for each allowed core, or
+  /// in an MPI job this process's share of them.
   int32_t threadCount;
   /// CUDA device ordinals by local rank; by default ranks take GPUs in turn.
   const int32_t *deviceOrdinals;
   const MeshAttnCommunicatorCallbacks *callbacks;
+  /// How long a rank waits for others while nothing moves; by default
+  /// MESHATTN_TIMEOUT, or else 300. The caller's callbacks keep their own time.
+  double timeoutSeconds;
+  /// Nonzero: each process of the Open MPI job is one rank. MPI is started, and
+  /// ended at exit, unless the caller has started it.
+  uint64_t mpiJob;
+  /// Points to an MPI_Comm to use for MPI_COMM_WORLD. Implies `mpiJob`.
+  const void *mpiCommunicator;
 } MeshAttnSessionOptions;
 
 /// Pointers are valid as long as the session.
@@ -253,6 +267,7 @@ typedef struct MeshAttnSessionInfo {
   const char *communicatorName;
   /// Of the first local rank.
   const char *deviceName;
+  int32_t firstRank;
 } MeshAttnSessionInfo;
 
 MESHATTN_API MeshAttnStatus *
@@ -271,7 +286,7 @@ MESHATTN_API MeshAttnStatus *
 meshattnSessionSynchronize(MeshAttnSession *session);
 /// Makes the run or wait in progress, if any, return MeshAttnCodeCancelled.
 /// What it was writing is undefined. The session stays usable, unless it uses
-/// NCCL. Not for signal handlers.
+/// NCCL or MPI. Not for signal handlers.
 MESHATTN_API void meshattnSessionCancel(MeshAttnSession *session);
 /// What `rank` has sent to other ranks in all runs so far.
 MESHATTN_API MeshAttnStatus *
@@ -316,6 +331,19 @@ MESHATTN_API MeshAttnStatus *meshattnBufferScatter(MeshAttnBuffer *buffer,
 MESHATTN_API MeshAttnStatus *meshattnBufferGather(MeshAttnBuffer *buffer,
                                                   void *host,
                                                   const int64_t *byteStrides);
+/// Writes to `target` the `bytes` that a host tensor would have at `offset`.
+typedef MeshAttnStatus *(*MeshAttnReader)(void *context, int64_t offset,
+                                          int64_t bytes, void *target);
+/// Scatters a tensor that need not exist: `read` is asked for just the elements
+/// of the local ranks, a run at a time.
+MESHATTN_API MeshAttnStatus *
+meshattnBufferScatterFrom(MeshAttnBuffer *buffer, MeshAttnReader read,
+                          void *context, const int64_t *byteStrides);
+/// Gathers the parts of all ranks in the process that has rank `root`. The
+/// others of an MPI job ignore `host`.
+MESHATTN_API MeshAttnStatus *meshattnBufferGatherTo(MeshAttnBuffer *buffer,
+                                                    int32_t root, void *host,
+                                                    const int64_t *byteStrides);
 /// Waits for work in flight if the buffer owns its memory.
 MESHATTN_API void meshattnBufferDestroy(MeshAttnBuffer *buffer);
 
@@ -365,7 +393,8 @@ meshattnProgramRun(MeshAttnProgram *program, MeshAttnBuffer *const *arguments,
 MESHATTN_API MeshAttnStatus *meshattnProgramGetSeconds(MeshAttnProgram *program,
                                                        double *seconds);
 /// Waits for the latest run, which was traced, and gives its Perfetto JSON,
-/// valid until the next call on the program.
+/// valid until the next call on the program. In an MPI job rank 0 gets every
+/// rank's events, and the others their own.
 MESHATTN_API MeshAttnStatus *meshattnProgramGetTrace(MeshAttnProgram *program,
                                                      const char **json);
 MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);

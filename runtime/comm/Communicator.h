@@ -10,11 +10,14 @@
 #define MESHATTN_RUNTIME_COMM_COMMUNICATOR_H
 
 #include "core/Device.h"
+#include "core/Patience.h"
 #include "core/Schedule.h"
 
 #include <array>
 
 namespace meshattn::runtime {
+
+class Job;
 
 inline constexpr size_t kCompute = 0, kTransfer = 1;
 
@@ -31,7 +34,8 @@ public:
 
   virtual const char *name() const = 0;
   /// Called once for a program, with the schedule of each local rank.
-  virtual void prepare(std::span<const Schedule> schedules) {}
+  virtual void prepare(const Artifact &artifact,
+                       std::span<const Schedule> schedules) {}
   /// `combine` is the artifact's kernel for a reduction.
   virtual void issue(const MeshAttnCollective &collective,
                      const format::Collective &stored,
@@ -44,11 +48,19 @@ public:
   virtual void resume() {}
 };
 
-/// `ranks` outlives the communicator. These two need all the ranks.
+/// A step of a reduction. The first has no `combine`, and copies.
+void fold(Stream &stream, const Kernel *combine, MeshAttnType type,
+          const void *addend, void *total, uint64_t bytes, bool onGpu);
+
+/// The arguments outlive the communicator. Without a job, `ranks` are all.
 std::unique_ptr<Communicator>
-createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu);
+createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu,
+                            const Pulse &pulse);
 std::unique_ptr<Communicator>
-createNcclCommunicator(std::span<const Rank> ranks, bool emulated);
+createNcclCommunicator(std::span<const Rank> ranks, bool emulated,
+                       const Pulse &pulse, const Job *job);
+std::unique_ptr<Communicator> createMpiCommunicator(const Rank &rank,
+                                                    const Job &job);
 
 } // namespace meshattn::runtime
 

@@ -39,14 +39,20 @@ public:
       complete.notify_one();
   }
 
-  void collect(std::span<const int32_t> peers) {
+  void collect(std::span<const int32_t> peers, const Pulse &pulse) {
     std::unique_lock lock(mutex);
     for (int peer : peers)
       if (flags[peer] == Flag::Lowered) {
         flags[peer] = Flag::Wanted;
         ++missing;
       }
-    complete.wait(lock, [&] { return missing == 0 || interrupted; });
+    Patience patience(pulse);
+    while (!complete.wait_for(lock, std::chrono::milliseconds(100),
+                              [&] { return missing == 0 || interrupted; }))
+      patience.check([&] {
+        return concat("rank ",
+                      std::ranges::find(flags, Flag::Wanted) - flags.begin());
+      });
     if (interrupted)
       failCancelled();
     for (int peer : peers)
@@ -79,8 +85,9 @@ struct Lane {
 
 class InProcessCommunicator : public Communicator {
 public:
-  InProcessCommunicator(std::span<const Rank> ranks, bool onGpu)
-      : lanes(2 * ranks.size()), elementsPerBlock(onGpu ? 1 << 11 : 1 << 16) {
+  InProcessCommunicator(std::span<const Rank> ranks, bool onGpu,
+                        const Pulse &pulse)
+      : lanes(2 * ranks.size()), onGpu(onGpu), pulse(pulse) {
     for (const Rank &rank : ranks)
       for (size_t stream : {kCompute, kTransfer}) {
         Lane &lane = laneOf(rank.number, stream);
@@ -107,7 +114,7 @@ public:
     for (int receiver : receivers)
       lane(receiver).offers.raise(collective.rank);
 
-    mine.offers.collect(senders);
+    mine.offers.collect(senders, pulse);
     for (size_t i = 0; i < senders.size(); ++i) {
       const Lane &sender = lane(senders[i]);
       mine.stream->wait(*sender.sourceReady);
@@ -119,7 +126,7 @@ public:
 
     // A receiver may have recorded its event again by now. That record comes
     // later on the same stream, so it still covers this pull.
-    mine.releases.collect(receivers);
+    mine.releases.collect(receivers, pulse);
     for (int receiver : receivers)
       mine.stream->wait(*lane(receiver).pullsDone);
   }
@@ -156,27 +163,36 @@ private:
     if (kind == MeshAttnCollectiveAllGather ||
         kind == MeshAttnCollectiveAllToAll)
       return stream.copy(target + position * bytes, source, bytes);
-    if (position == 0)
-      return stream.copy(target, source, bytes);
-
-    constexpr int64_t kMaxBlocks = 1024;
-    auto count = static_cast<int64_t>(bytes / elementBytes(collective.type));
-    int64_t blocks =
-        std::clamp<int64_t>(count / elementsPerBlock, 1, kMaxBlocks);
-    std::array parameters = {reinterpret_cast<int64_t>(source),
-                             reinterpret_cast<int64_t>(target), count, blocks};
-    stream.launch(*combine, blocks, parameters);
+    fold(stream, position == 0 ? nullptr : combine, collective.type, source,
+         target, bytes, onGpu);
   }
 
   std::vector<Lane> lanes;
-  int64_t elementsPerBlock;
+  bool onGpu;
+  const Pulse &pulse;
 };
 
 } // namespace
 
+void fold(Stream &stream, const Kernel *combine, MeshAttnType type,
+          const void *addend, void *total, uint64_t bytes, bool onGpu) {
+  if (bytes == 0)
+    return;
+  if (!combine)
+    return stream.copy(total, addend, bytes);
+  constexpr int64_t kMaxBlocks = 1024;
+  int64_t elementsPerBlock = onGpu ? 1 << 11 : 1 << 16;
+  auto count = static_cast<int64_t>(bytes / elementBytes(type));
+  int64_t blocks = std::clamp<int64_t>(count / elementsPerBlock, 1, kMaxBlocks);
+  std::array parameters = {reinterpret_cast<int64_t>(addend),
+                           reinterpret_cast<int64_t>(total), count, blocks};
+  stream.launch(*combine, blocks, parameters);
+}
+
 std::unique_ptr<Communicator>
-createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu) {
-  return std::make_unique<InProcessCommunicator>(ranks, onGpu);
+createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu,
+                            const Pulse &pulse) {
+  return std::make_unique<InProcessCommunicator>(ranks, onGpu, pulse);
 }
 
 } // namespace meshattn::runtime

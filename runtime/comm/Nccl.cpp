@@ -5,7 +5,8 @@
 //
 // NCCL connects and allocates in the first call of each kind, and a kernel that
 // another thread has launched can block that for ever. So `prepare` makes those
-// calls for all ranks in one group, where NCCL connects before it launches.
+// calls for all local ranks in one group, where NCCL connects before it
+// launches.
 //
 // Aborting frees a communicator, so no thread may be inside NCCL then. The
 // communicators are non-blocking: every wait is a poll here, which an
@@ -14,6 +15,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "comm/Communicator.h"
+#include "comm/Job.h"
 #include "core/Artifact.h"
 #include "core/Error.h"
 #include "core/Polling.h"
@@ -39,20 +41,24 @@ ncclDataType_t toNccl(MeshAttnType type) {
 
 class NcclCommunicator : public Communicator {
 public:
-  NcclCommunicator(std::span<const Rank> ranks, const NcclApi &nccl)
-      : ranks(ranks), nccl(nccl) {
-    int count = static_cast<int>(ranks.size());
+  NcclCommunicator(std::span<const Rank> ranks, const NcclApi &nccl,
+                   const Pulse &pulse, const Job *job)
+      : ranks(ranks), nccl(nccl), pulse(pulse) {
+    int count = job ? job->size : static_cast<int>(ranks.size());
     world.append(1, count);
     ncclUniqueId id{};
-    check(nccl.ncclGetUniqueId(&id));
+    if (ranks.front().number == 0)
+      check(nccl.ncclGetUniqueId(&id));
+    if (job)
+      id = job->allGather(id).front();
     for (const Rank &rank : ranks)
       scratch.push_back(rank.device->allocate(2 * scratchHalf()));
     ncclConfig_t config{.blocking = 0};
-    Members &members = comms[world] = Members(count);
+    Members &members = comms[world] = Members(ranks.size());
     try {
       forAllRanks(members, [&](int rank) {
-        check(nccl.ncclCommInitRankConfig(&members[rank], count, id, rank,
-                                          &config));
+        check(nccl.ncclCommInitRankConfig(&members[local(rank)], count, id,
+                                          rank, &config));
       });
     } catch (...) {
       endAll(nccl.ncclCommAbort);
@@ -67,21 +73,21 @@ public:
 
   const char *name() const override { return "nccl"; }
 
-  void prepare(std::span<const Schedule> schedules) override {
+  void prepare(const Artifact &artifact,
+               std::span<const Schedule> schedules) override {
     Use use(*this);
+    // Every process must make these calls, even if its rank skips the command.
     std::set<Variant> variants;
+    findVariants(Commands(artifact.program->commands()), variants);
     std::set<Link> links;
     for (const Schedule &schedule : schedules)
-      for (const Step &step : schedule.steps) {
-        const format::Collective *stored = step.command->action_as_Collective();
-        if (!stored || !movesData(schedule.collectives[step.value]))
+      for (const MeshAttnCollective &call : schedule.collectives) {
+        if (call.kind != MeshAttnCollectivePermute || !movesData(call))
           continue;
-        const MeshAttnCollective &call = schedule.collectives[step.value];
-        if (call.kind != MeshAttnCollectivePermute)
-          variants.insert(
-              {groupOf(*stored), call.kind, call.type, call.reduction});
-        else if (call.sendTo >= 0)
+        if (call.sendTo >= 0)
           links.emplace(call.rank, call.sendTo);
+        if (call.receiveFrom >= 0)
+          links.emplace(call.receiveFrom, call.rank);
       }
     for (const Variant &variant : variants) {
       if (!comms.contains(variant.group))
@@ -101,7 +107,7 @@ public:
     CudaDevice::Scope scope(deviceOf(collective.rank));
     ncclComm_t comm = comms.at(collective.kind == MeshAttnCollectivePermute
                                    ? world
-                                   : groupOf(stored))[collective.rank];
+                                   : groupOf(stored))[local(collective.rank)];
     // Only once this returns is the kernel on its stream.
     grouped({&comm, 1}, [&] { enqueue(collective, comm); });
   }
@@ -131,7 +137,7 @@ public:
   }
 
 private:
-  /// By rank.
+  /// By local rank.
   using Members = std::vector<ncclComm_t>;
   /// A sender and its receiver.
   using Link = std::pair<int, int>;
@@ -164,8 +170,34 @@ private:
     NcclCommunicator &owner;
   };
 
+  static void findVariants(Commands commands, std::set<Variant> &variants) {
+    for (const format::Command *command : commands) {
+      if (const format::Loop *loop = command->action_as_Loop())
+        findVariants(Commands(loop->body()), variants);
+      const format::Collective *call = command->action_as_Collective();
+      if (call && call->kind() != format::CollectiveKind::Permute)
+        variants.insert({groupOf(*call),
+                         static_cast<MeshAttnCollectiveKind>(call->kind()),
+                         static_cast<MeshAttnType>(call->type()),
+                         static_cast<MeshAttnReduction>(call->reduction())});
+    }
+  }
+
+  size_t local(int rank) const { return rank - ranks.front().number; }
+
+  template <typename IsDone>
+  void await(const IsDone &isDone) const {
+    Patience patience(pulse);
+    pollUntil([&] {
+      if (isDone())
+        return true;
+      patience.check([] { return "NCCL to reach the other ranks"; });
+      return false;
+    });
+  }
+
   const CudaDevice &deviceOf(int rank) const {
-    return static_cast<const CudaDevice &>(*ranks[rank].device);
+    return static_cast<const CudaDevice &>(*ranks[local(rank)].device);
   }
 
   void check(ncclResult_t result, ncclComm_t comm = nullptr) const {
@@ -202,7 +234,7 @@ private:
       throw;
     }
     check(nccl.ncclGroupEnd());
-    pollUntil([&] { return areReady(members); });
+    await([&] { return areReady(members); });
   }
 
   template <typename Call>
@@ -270,27 +302,28 @@ private:
     const Members &parents = comms.at(world);
     splitting.assign(ranks.size(), nullptr);
     forAllRanks(parents, [&](int rank) {
-      check(nccl.ncclCommSplit(parents[rank], group.withValue(rank, 0),
-                               group.valueAt(rank), &splitting[rank], nullptr),
-            parents[rank]);
+      check(nccl.ncclCommSplit(parents[local(rank)], group.withValue(rank, 0),
+                               group.valueAt(rank), &splitting[local(rank)],
+                               nullptr),
+            parents[local(rank)]);
     });
-    pollUntil([&] { return areReady(splitting); });
+    await([&] { return areReady(splitting); });
     comms.emplace(group, std::exchange(splitting, {}));
   }
 
   /// Holds an element of any type for each rank.
-  size_t scratchHalf() const { return ranks.size() * sizeof(int64_t); }
+  size_t scratchHalf() const { return world.count() * sizeof(int64_t); }
 
   /// Issues `calls(rank, stream)` for all ranks, and waits for the GPUs. The
   /// transfer streams are never the caller's.
   template <typename Calls>
   void runOnAllRanks(const Members &members, const Calls &calls) const {
     forAllRanks(members, [&](int rank) {
-      calls(rank,
-            static_cast<CUstream>(ranks[rank].streams[kTransfer]->handle()));
+      calls(rank, static_cast<CUstream>(
+                      ranks[local(rank)].streams[kTransfer]->handle()));
     });
     for (const Rank &rank : ranks)
-      pollUntil([&] {
+      await([&] {
         return areReady(members) && rank.streams[kTransfer]->isIdle();
       });
   }
@@ -304,20 +337,20 @@ private:
                .type = variant.type,
                .reduction = variant.reduction,
                .memberCount = count,
-               .source = scratch[rank].get(),
+               .source = scratch[local(rank)].get(),
                .sourceBytes = elements * elementBytes(variant.type),
-               .target = scratch[rank].get() + scratchHalf(),
+               .target = scratch[local(rank)].get() + scratchHalf(),
                .stream = stream},
-              members[rank]);
+              members[local(rank)]);
     });
   }
 
   void warmUp(const std::set<Link> &links) const {
     const Members &members = comms.at(world);
     runOnAllRanks(members, [&](int rank, CUstream stream) {
-      std::byte *source = scratch[rank].get(),
+      std::byte *source = scratch[local(rank)].get(),
                 *targets = source + scratchHalf();
-      ncclComm_t comm = members[rank];
+      ncclComm_t comm = members[local(rank)];
       for (auto [from, to] : links) {
         if (from == rank)
           check(nccl.ncclSend(source, 1, ncclUint8, to, comm, stream), comm);
@@ -341,13 +374,14 @@ private:
 
   std::span<const Rank> ranks;
   const NcclApi &nccl;
+  const Pulse &pulse;
   Digits world;
   std::map<Digits, Members> comms;
   /// NCCL writes these from its own threads, at the end of a split.
   Members splitting;
   std::set<Variant> warmVariants;
   std::set<Link> warmLinks;
-  /// By rank, for warming up: a source half, then a target half.
+  /// By local rank, for warming up: a source half, then a target half.
   std::vector<Memory> scratch;
   std::mutex mutex;
   std::condition_variable unused;
@@ -358,8 +392,10 @@ private:
 } // namespace
 
 std::unique_ptr<Communicator>
-createNcclCommunicator(std::span<const Rank> ranks, bool emulated) {
-  return std::make_unique<NcclCommunicator>(ranks, getNccl(emulated));
+createNcclCommunicator(std::span<const Rank> ranks, bool emulated,
+                       const Pulse &pulse, const Job *job) {
+  return std::make_unique<NcclCommunicator>(ranks, getNccl(emulated), pulse,
+                                            job);
 }
 
 } // namespace meshattn::runtime

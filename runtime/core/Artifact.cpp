@@ -367,6 +367,12 @@ Artifact::Artifact(std::vector<uint8_t> bytes) : bytes(std::move(bytes)) {
   Validator(*this).run();
 }
 
+uint64_t Artifact::checksum() const {
+  format::Header header;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  return header.checksum;
+}
+
 std::vector<uint8_t> Artifact::readFile(const char *path) {
   std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path, "rbe"),
                                               std::fclose);

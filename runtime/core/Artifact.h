@@ -64,6 +64,8 @@ public:
                                    : results[slot - arguments.size()];
   }
 
+  uint64_t checksum() const;
+
   const format::Program *program = nullptr;
   int rankCount = 1;
   std::vector<MeshAttnTensor> arguments, results;

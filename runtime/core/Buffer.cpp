@@ -47,9 +47,18 @@ void Buffer::fill(uint8_t byte) {
 }
 
 void Buffer::scatter(const void *host, const int64_t *strides) {
+  require(host || shardBytes == 0, "the host tensor is null");
+  scatter(
+      [host](int64_t offset, int64_t bytes, void *target) {
+        std::memcpy(target, static_cast<const std::byte *>(host) + offset,
+                    bytes);
+      },
+      strides);
+}
+
+void Buffer::scatter(const Reader &read, const int64_t *strides) {
   if (shardBytes == 0)
     return;
-  require(host != nullptr, "the host tensor is null");
   auto lock = session->lock();
   session->synchronize();
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -57,7 +66,7 @@ void Buffer::scatter(const void *host, const int64_t *strides) {
     rank.streams[kCompute]->upload(shards[i], shardBytes, [&](void *shard) {
       if (layout.hasPadding())
         std::memset(shard, padding, shardBytes);
-      layout.pack(rank.number, host, strides, shard);
+      layout.pack(rank.number, read, strides, shard);
     });
   }
 }
@@ -72,16 +81,57 @@ void Buffer::gather(void *host, const int64_t *strides) {
   std::set<int> piecesRead;
   for (size_t i = 0; i < shards.size(); ++i) {
     const Rank &rank = session->ranks()[i];
-    int piece = 0;
-    for (const Dimension &dimension : layout.dimensions)
-      piece = piece * dimension.digits.count() +
-              dimension.digits.valueAt(rank.number);
-    if (piecesRead.insert(piece).second)
+    if (piecesRead.insert(pieceOf(rank.number)).second)
       rank.streams[kCompute]->download(
           shards[i], shardBytes, [&](const void *shard) {
             layout.unpack(rank.number, shard, host, strides);
           });
   }
+}
+
+void Buffer::gatherTo(int root, void *host, const int64_t *strides) {
+  require(root >= 0 && root < layout.rankCount, "rank ", root, " is not among ",
+          layout.rankCount);
+  auto lock = session->lock();
+  require(session->job() || std::ssize(shards) == layout.rankCount,
+          "only a session in an MPI job can gather from other processes");
+  if (!session->job() || session->job()->rank == root)
+    gather(host, strides);
+  if (!session->job())
+    return;
+  session->confer("gather a tensor", [&](const Job &job) {
+    std::set<int> piecesRead = {pieceOf(root)};
+    std::vector<std::byte> arrival(job.rank == root ? shardBytes : 0);
+    for (int rank = 0; rank < job.size; ++rank) {
+      // A replica sends an empty message, which shows that its run ended.
+      uint64_t bytes = piecesRead.insert(pieceOf(rank)).second ? shardBytes : 0;
+      if (rank == root)
+        continue;
+      auto send = [&](const void *shard) {
+        Job::Messages messages(job, Job::kHostChannel);
+        messages.send(root, shard, bytes);
+        messages.finish();
+      };
+      if (job.rank == root) {
+        Job::Messages messages(job, Job::kHostChannel);
+        messages.receive(rank, arrival.data(), bytes);
+        messages.finish();
+        if (bytes > 0)
+          layout.unpack(rank, arrival.data(), host, strides);
+      } else if (job.rank == rank && bytes > 0) {
+        session->ranks()[0].streams[kCompute]->download(shards[0], bytes, send);
+      } else if (job.rank == rank) {
+        send(nullptr);
+      }
+    }
+  });
+}
+
+int Buffer::pieceOf(int rank) const {
+  int piece = 0;
+  for (const Dimension &dimension : layout.dimensions)
+    piece = piece * dimension.digits.count() + dimension.digits.valueAt(rank);
+  return piece;
 }
 
 } // namespace meshattn::runtime

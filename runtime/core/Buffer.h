@@ -20,7 +20,10 @@ public:
 
   void fill(uint8_t byte);
   void scatter(const void *host, const int64_t *strides);
+  void scatter(const Reader &read, const int64_t *strides);
   void gather(void *host, const int64_t *strides);
+  /// Brings the shards of all a job's processes to `root`.
+  void gatherTo(int root, void *host, const int64_t *strides);
 
   const std::shared_ptr<Session> session;
   const Layout layout;
@@ -29,6 +32,9 @@ public:
   std::vector<std::byte *> shards;
 
 private:
+  /// The same for ranks that hold the same items.
+  int pieceOf(int rank) const;
+
   Shards owned;
   uint8_t padding = 0;
 };

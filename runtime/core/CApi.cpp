@@ -135,6 +135,13 @@ void checkEnum(const Enum &value, Enum last, const char *what) {
           " ", number);
 }
 
+void checkCallback(MeshAttnStatus *returned) {
+  std::unique_ptr<MeshAttnStatus, void (*)(MeshAttnStatus *)> status(
+      returned, meshattnStatusDestroy);
+  if (status)
+    throw Error(status->code, status->message);
+}
+
 class CallerCommunicator : public Communicator {
 public:
   explicit CallerCommunicator(const MeshAttnCommunicatorCallbacks *given)
@@ -147,11 +154,7 @@ public:
 
   void issue(const MeshAttnCollective &collective, const format::Collective &,
              const Kernel *) override {
-    std::unique_ptr<MeshAttnStatus, void (*)(MeshAttnStatus *)> status(
-        callbacks.collective(callbacks.context, &collective),
-        meshattnStatusDestroy);
-    if (status)
-      throw Error(status->code, status->message);
+    checkCallback(callbacks.collective(callbacks.context, &collective));
   }
 
   void interrupt() override {
@@ -304,7 +307,7 @@ MeshAttnStatus *meshattnSessionCreate(const MeshAttnSessionOptions *given,
   return create(session, [&] {
     MeshAttnSessionOptions options = readStruct(given);
     checkEnum(options.device, MeshAttnDeviceEmulatedCuda, "device kind");
-    checkEnum(options.communicator, MeshAttnCommunicatorCaller,
+    checkEnum(options.communicator, MeshAttnCommunicatorMpi,
               "communicator kind");
     auto callers = options.callbacks
                        ? std::make_unique<CallerCommunicator>(options.callbacks)
@@ -322,7 +325,8 @@ MeshAttnStatus *meshattnSessionGetInfo(const MeshAttnSession *handle,
                 {.communicator = session.communicatorKind(),
                  .localRankCount = static_cast<int32_t>(session.ranks().size()),
                  .communicatorName = session.communicator().name(),
-                 .deviceName = session.ranks().front().device->name().c_str()});
+                 .deviceName = session.ranks().front().device->name().c_str(),
+                 .firstRank = session.ranks().front().number});
   });
 }
 
@@ -410,6 +414,26 @@ MeshAttnStatus *meshattnBufferScatter(MeshAttnBuffer *buffer, const void *host,
 MeshAttnStatus *meshattnBufferGather(MeshAttnBuffer *buffer, void *host,
                                      const int64_t *byteStrides) {
   return guard([&] { deref(buffer, "buffer").gather(host, byteStrides); });
+}
+
+MeshAttnStatus *meshattnBufferScatterFrom(MeshAttnBuffer *buffer,
+                                          MeshAttnReader read, void *context,
+                                          const int64_t *byteStrides) {
+  return guard([&] {
+    require(read != nullptr, "'read' is null");
+    deref(buffer, "buffer")
+        .scatter(
+            [&](int64_t offset, int64_t bytes, void *target) {
+              checkCallback(read(context, offset, bytes, target));
+            },
+            byteStrides);
+  });
+}
+
+MeshAttnStatus *meshattnBufferGatherTo(MeshAttnBuffer *buffer, int32_t root,
+                                       void *host, const int64_t *byteStrides) {
+  return guard(
+      [&] { deref(buffer, "buffer").gatherTo(root, host, byteStrides); });
 }
 
 void meshattnBufferDestroy(MeshAttnBuffer *buffer) { delete buffer; }

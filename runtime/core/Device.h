@@ -72,6 +72,8 @@ struct Device : DeviceObject {
   virtual std::unique_ptr<Image> loadImage(const std::string &code) = 0;
   virtual std::unique_ptr<Stream> createStream() = 0;
   virtual std::unique_ptr<Event> createEvent(bool timed) = 0;
+  /// Whether work before the event's latest record is no longer pending.
+  virtual bool isReached(const Event &event) const = 0;
   /// Both are timed, and have been reached.
   virtual double secondsBetween(const Event &start, const Event &end) const = 0;
 };

@@ -63,6 +63,11 @@ inline void checkLimit(uint64_t count, uint64_t limit, const char *what) {
   fail(MeshAttnCodeCancelled, "the run was cancelled");
 }
 
+[[noreturn]] inline void failIn(int rank, const char *label,
+                                const Error &cause) {
+  fail(cause.code, "rank ", rank, " failed in '", label, "': ", cause.what());
+}
+
 /// Fails unless `place` has the bytes. They are real numbers, as sums of sizes
 /// may not fit 64 bits.
 inline void checkFits(double needed, double available,

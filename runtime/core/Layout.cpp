@@ -170,12 +170,11 @@ private:
 
 } // namespace
 
-void Layout::pack(int rank, const void *global, const int64_t *strides,
+void Layout::pack(int rank, const Reader &read, const int64_t *strides,
                   void *shard) const {
   RunWalker(*this, rank, strides)
       .walk([&](int64_t to, int64_t from, int64_t bytes) {
-        std::memcpy(static_cast<char *>(shard) + to,
-                    static_cast<const char *>(global) + from, bytes);
+        read(from, bytes, static_cast<char *>(shard) + to);
       });
 }
 

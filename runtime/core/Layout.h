@@ -14,6 +14,7 @@
 
 #include <compare>
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -56,13 +57,16 @@ struct Dimension {
 
 uint64_t elementBytes(MeshAttnType type);
 
+/// Writes `bytes` from `offset` in a global tensor to `target`.
+using Reader = std::function<void(int64_t offset, int64_t bytes, void *target)>;
+
 struct Layout {
   uint64_t shardBytes() const;
   bool hasPadding() const;
   std::string describe() const;
   /// Copies a rank's items out of a global tensor, leaving padding as it is.
   /// Strides count bytes; null means dense.
-  void pack(int rank, const void *global, const int64_t *strides,
+  void pack(int rank, const Reader &read, const int64_t *strides,
             void *shard) const;
   void unpack(int rank, const void *shard, void *global,
               const int64_t *strides) const;

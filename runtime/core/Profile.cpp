@@ -85,6 +85,10 @@ double Profile::seconds() const {
   double longest = 0;
   for (size_t rank = 0; rank < ends.size(); ++rank)
     longest = std::max(longest, secondsAt(rank, *ends[rank]));
+  if (session.job())
+    session.confer("compare times", [&](const Job &job) {
+      longest = std::ranges::max(job.allGather(longest));
+    });
   return longest;
 }
 
@@ -133,6 +137,11 @@ std::string Profile::trace(const Artifact &artifact) const {
       add(event);
     }
   }
+  if (session.job())
+    session.confer("gather the trace", [&](const Job &job) {
+      for (const std::string &part : job.gather(std::exchange(events, "")))
+        events += (events.empty() ? "" : ",") + part;
+    });
   return "{\"traceEvents\": [" + events + "\n]}\n";
 }
 

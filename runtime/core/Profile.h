@@ -29,7 +29,7 @@ public:
   /// Once a local rank has issued all its work.
   void finish(size_t rank);
 
-  /// These need the work to be done.
+  /// These need the work to be done. In a job, all processes call them.
   double seconds() const;
   std::string trace(const Artifact &artifact) const;
 

@@ -29,6 +29,19 @@ private:
   int64_t reached = kNotStarted;
 };
 
+/// Resolving every rank's commands in every process is cheap only for a few. In
+/// a larger job a mismatch shows as a timeout.
+void checkSmallMesh(const Artifact &artifact) {
+  constexpr int kMostRanks = 64;
+  if (artifact.rankCount > kMostRanks)
+    return;
+  std::vector<Schedule> all;
+  all.reserve(artifact.rankCount);
+  for (int rank = 0; rank < artifact.rankCount; ++rank)
+    all.emplace_back(artifact, rank, kMaxSteps / artifact.rankCount);
+  checkCollectivesMatch(all);
+}
+
 bool overlap(const Buffer &a, const Buffer &b) {
   for (size_t i = 0; i < a.shards.size(); ++i) {
     auto first = reinterpret_cast<uintptr_t>(a.shards[i]),
@@ -76,8 +89,11 @@ Program::Program(std::shared_ptr<Session> owner,
     usesTransfer |=
         schedules.emplace_back(*artifact, rank.number, kMaxSteps / ranks.size())
             .usesTransfer;
-  if (std::ssize(ranks) == artifact->rankCount)
+  bool hasAllRanks = std::ssize(ranks) == artifact->rankCount;
+  if (hasAllRanks)
     checkCollectivesMatch(schedules);
+  else if (session->job())
+    checkSmallMesh(*artifact);
 
   for (auto &[device, loaded] : code)
     for (const format::Kernel *kernel : Items(program.kernels())) {
@@ -96,8 +112,8 @@ Program::Program(std::shared_ptr<Session> owner,
   }
   if (!callerWorkspace)
     workspace = session->shareWorkspace(program.workspace_bytes());
-  session->prepare(schedules);
-  if (session->communicatorKind() == MeshAttnCommunicatorNccl)
+  session->prepare(*artifact, schedules);
+  if (hasAllRanks && session->communicatorKind() == MeshAttnCommunicatorNccl)
     rounds = findRounds(schedules);
 }
 
@@ -181,6 +197,10 @@ void Program::run(std::span<const Buffer *const> buffers,
     profile = std::make_unique<Profile>(
         *session, schedules, (options.flags & MeshAttnRunTrace) != 0);
   try {
+    // Processes have no common clock, so their times count from a barrier.
+    if (profile && session->job())
+      session->confer("start a timed run",
+                      [](const Job &job) { job.allGather(0); });
     session->markBusy();
     if (options.flags & MeshAttnRunPoison)
       poison();
@@ -292,17 +312,19 @@ void Program::issue(size_t rank, size_t index) {
       collective.stream = stream.handle();
       int combine = stored->combine_kernel();
       keepInStep(rank, step.value, /*issued=*/false);
-      if (movesData(collective))
+      if (movesData(collective)) {
         session->communicator().issue(
             collective, *stored,
             combine < 0 ? nullptr : state.code->kernels[combine].get());
+        if (session->isAsynchronous())
+          session->watch(rank, stream, labelOf(*step.command));
+      }
       keepInStep(rank, step.value, /*issued=*/true);
     } else {
       stream.copy(address(1), address(0), ranges[0].bytes);
     }
   } catch (const Error &error) {
-    fail(error.code, "rank ", schedule.rank, " failed in '",
-         labelOf(*step.command), "': ", error.what());
+    failIn(schedule.rank, labelOf(*step.command), error);
   }
   if (traced)
     profile->mark(rank, index, true, stream);

@@ -1,13 +1,14 @@
 #include "core/Session.h"
 
 #include "core/Artifact.h"
-#include "core/Error.h"
+#include "core/Library.h"
 #include "core/Polling.h"
 #include "cpu/CpuDevice.h"
 #include "cpu/Host.h"
 #include "cuda/CudaDevice.h"
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <set>
 
@@ -16,18 +17,38 @@ namespace {
 
 constexpr int kMaxThreads = 4096;
 
-/// Gives each of `rankCount` ranks a GPU.
+double chooseTimeout(double given) {
+  constexpr double kForEver = 1e9;
+  if (given == 0) {
+    std::string_view text = getSetting("MESHATTN_TIMEOUT", "300");
+    auto [end, error] = std::from_chars(text.begin(), text.end(), given);
+    require(error == std::errc() && end == text.end() && given > 0,
+            "MESHATTN_TIMEOUT is '", text,
+            "', not a positive number of seconds");
+  }
+  require(given > 0, "the timeout is ", given, " seconds");
+  return std::min(given, kForEver);
+}
+
+/// Gives each of `rankCount` ranks a GPU, by default from `first` on.
 std::vector<int> placeRanks(const Driver &driver, const int32_t *chosen,
-                            int rankCount) {
+                            int rankCount, int first) {
   int gpuCount = driver.deviceCount();
   std::vector<int> ordinals;
   for (int i = 0; i < rankCount; ++i) {
-    int ordinal = chosen ? chosen[i] : i % gpuCount;
+    int ordinal = chosen ? chosen[i] : (first + i) % gpuCount;
     require(ordinal >= 0 && ordinal < gpuCount, "there is no GPU ", ordinal,
             ": the driver sees ", gpuCount);
     ordinals.push_back(ordinal);
   }
   return ordinals;
+}
+
+std::string describeFirstCollective(const Schedule &schedule) {
+  for (const Step &step : schedule.steps)
+    if (step.command->action_as_Collective())
+      return concat("'", labelOf(*step.command), "'");
+  return "their results";
 }
 
 bool allReachEachOther(const Driver &driver, const std::set<int> &ordinals) {
@@ -52,30 +73,32 @@ Session::Session(const MeshAttnSessionOptions &options,
           " on are not among ", totalRanks, " ranks");
   require(options.threadCount >= 0, "the thread count is ",
           options.threadCount);
-  int localCount = options.localRankCount ? options.localRankCount
-                                          : totalRanks - options.firstRank;
   checkLimit(totalRanks, kMaxRanks, "ranks");
-  checkLimit(localCount, kMaxLocalRanks, "ranks in one process");
   checkLimit(options.threadCount, kMaxThreads, "threads");
+  pulse.timeoutSeconds = chooseTimeout(options.timeoutSeconds);
   if (comm && chosenKind == MeshAttnCommunicatorAuto)
     chosenKind = MeshAttnCommunicatorCaller;
   require((chosenKind == MeshAttnCommunicatorCaller) == (comm != nullptr),
           "callbacks go with the caller's communicator, and with no other");
-  require(comm || localCount == totalRanks,
-          "ranks in other processes need the caller's communicator; give its "
-          "callbacks");
+  require(isAsynchronous() || chosenKind != MeshAttnCommunicatorNccl,
+          "NCCL needs GPUs, but this runs on the CPU; leave the choice of "
+          "communicator open");
+  require(!isAsynchronous() || chosenKind != MeshAttnCommunicatorMpi,
+          "the MPI communicator is for the CPU; GPUs in an MPI job use NCCL");
+  if (options.mpiJob || options.mpiCommunicator ||
+      chosenKind == MeshAttnCommunicatorMpi)
+    joinJob(options);
+  else
+    chooseRanks(options);
 
-  for (int i = 0; i < localCount; ++i)
-    localRanks.push_back({options.firstRank + i});
-  bytesSent.resize(localCount);
+  bytesSent.resize(localRanks.size());
+  watched.resize(localRanks.size());
   if (isAsynchronous()) {
     openGpus(options);
   } else {
-    require(chosenKind != MeshAttnCommunicatorNccl,
-            "NCCL needs GPUs, but this runs on the CPU; choose the in-process "
-            "communicator");
+    int share = std::max(1, allowedCores() / (job() ? job()->coreSharers : 1));
     devices.push_back(createCpuDevice(
-        options.threadCount ? options.threadCount : allowedCores(), stopped));
+        options.threadCount ? options.threadCount : share, pulse));
     for (Rank &rank : localRanks)
       rank.device = devices.front().get();
   }
@@ -83,12 +106,46 @@ Session::Session(const MeshAttnSessionOptions &options,
     rank.streams = {rank.device->createStream(), rank.device->createStream()};
 
   if (chosenKind == MeshAttnCommunicatorNccl) {
-    comm = createNcclCommunicator(localRanks,
-                                  deviceKind == MeshAttnDeviceEmulatedCuda);
+    comm = createNcclCommunicator(
+        localRanks, deviceKind == MeshAttnDeviceEmulatedCuda, pulse, job());
+  } else if (chosenKind == MeshAttnCommunicatorMpi) {
+    comm = createMpiCommunicator(localRanks.front(), *job());
   } else if (!comm) {
     chosenKind = MeshAttnCommunicatorInProcess;
-    comm = createInProcessCommunicator(localRanks, isAsynchronous());
+    comm = createInProcessCommunicator(localRanks, isAsynchronous(), pulse);
   }
+}
+
+void Session::chooseRanks(const MeshAttnSessionOptions &options) {
+  int localCount = options.localRankCount ? options.localRankCount
+                                          : totalRanks - options.firstRank;
+  checkLimit(localCount, kMaxLocalRanks, "ranks in one process");
+  require(comm || localCount == totalRanks,
+          "ranks in other processes need the caller's communicator, or an MPI "
+          "job; give its callbacks, or set 'mpiJob'");
+  for (int i = 0; i < localCount; ++i)
+    localRanks.push_back({options.firstRank + i});
+}
+
+void Session::joinJob(const MeshAttnSessionOptions &options) {
+  require(options.firstRank == 0 && options.localRankCount == 0,
+          "in an MPI job each process has the rank that MPI gave it; leave "
+          "'firstRank' and 'localRankCount' unset");
+  require(
+      chosenKind != MeshAttnCommunicatorInProcess,
+      "the in-process communicator cannot join the processes of an MPI job");
+  if (chosenKind == MeshAttnCommunicatorAuto)
+    chosenKind =
+        isAsynchronous() ? MeshAttnCommunicatorNccl : MeshAttnCommunicatorMpi;
+  processes = std::make_unique<Job>(
+      pulse, static_cast<const mpi::Comm *>(options.mpiCommunicator),
+      totalRanks);
+  localRanks.push_back({job()->rank});
+  std::vector<MeshAttnDeviceKind> kinds = job()->allGather(deviceKind);
+  if (std::ranges::count(kinds, deviceKind) != totalRanks)
+    fail(MeshAttnCodeCommunication,
+         "the processes use different kinds of device, so no collective could "
+         "match; give each the same artifact and options");
 }
 
 Session::~Session() { drain(); }
@@ -96,7 +153,8 @@ Session::~Session() { drain(); }
 void Session::openGpus(const MeshAttnSessionOptions &options) {
   const Driver &driver = Driver::get(deviceKind == MeshAttnDeviceEmulatedCuda);
   std::vector<int> ordinals = placeRanks(driver, options.deviceOrdinals,
-                                         static_cast<int>(localRanks.size()));
+                                         static_cast<int>(localRanks.size()),
+                                         job() ? job()->nodeRank : 0);
   std::set<int> distinct(ordinals.begin(), ordinals.end());
   bool shared = distinct.size() < ordinals.size();
   if (chosenKind == MeshAttnCommunicatorAuto)
@@ -188,9 +246,13 @@ std::shared_ptr<Image> Session::shareImage(Device &device,
 
 void Session::begin() {
   std::lock_guard guard(stopMutex);
-  if (stopped)
+  if (isStopped() && job())
+    fail(MeshAttnCodeCommunication,
+         "the processes fell out of step when an earlier call failed or was "
+         "cancelled; start the job again");
+  if (isStopped())
     comm->resume();
-  stopped = false;
+  pulse.stopped = false;
   active = true;
 }
 
@@ -201,12 +263,19 @@ void Session::end() {
     std::rethrow_exception(std::exchange(failure, nullptr));
 }
 
-void Session::stop(std::exception_ptr cause) noexcept {
+void Session::stop(std::exception_ptr cause, bool isRequest) noexcept {
   std::lock_guard guard(stopMutex);
-  if (!active || failure)
+  if (!active || (failure && isRequest))
     return;
+  if (failure) {
+    // The first thread that notices a cancellation can say where it was.
+    if (std::exchange(cancelled, false))
+      failure = std::move(cause);
+    return;
+  }
+  cancelled = isRequest;
   failure = std::move(cause);
-  stopped = true;
+  pulse.stopped = true;
   comm->interrupt();
 }
 
@@ -219,7 +288,7 @@ void Session::cancel() {
   } catch (...) {
     cause = std::current_exception();
   }
-  stop(std::move(cause));
+  stop(std::move(cause), /*isRequest=*/true);
 }
 
 void Session::runTogether(size_t count,
@@ -240,8 +309,79 @@ void Session::runTogether(size_t count,
   end();
 }
 
-void Session::prepare(std::span<const Schedule> schedules) {
-  runTogether(1, [&](size_t) { comm->prepare(schedules); });
+void Session::confer(const char *purpose,
+                     const std::function<void(const Job &)> &talk) {
+  synchronize();
+  runTogether(1, [&](size_t) {
+    try {
+      talk(*job());
+    } catch (const Error &error) {
+      fail(error.code, "rank ", job()->rank, " failed to ", purpose, ": ",
+           error.what());
+    }
+  });
+}
+
+void Session::prepare(const Artifact &artifact,
+                      std::span<const Schedule> schedules) {
+  std::vector<uint64_t> checksums;
+  if (job())
+    confer("compare artifacts", [&](const Job &job) {
+      checksums = job.allGather(artifact.checksum());
+    });
+  for (size_t other = 0; other < checksums.size(); ++other)
+    if (checksums[other] != artifact.checksum())
+      fail(MeshAttnCodeCommunication, "rank ", other,
+           " holds a different artifact than rank ", job()->rank, ", so ",
+           describeFirstCollective(schedules.front()),
+           " could not match; give every process the same file");
+  runTogether(1, [&](size_t) { comm->prepare(artifact, schedules); });
+}
+
+void Session::watch(size_t rank, Stream &stream, const char *label) {
+  // A caller that waits on its own streams never lets the events be reused.
+  constexpr size_t kMostWatched = 4096;
+  Watched &mine = watched[rank];
+  size_t index = mine.issued++;
+  if (index >= kMostWatched)
+    return;
+  if (index == mine.marks.size())
+    mine.marks.emplace_back("", localRanks[rank].device->createEvent(false));
+  mine.marks[index].first = label;
+  stream.record(*mine.marks[index].second);
+}
+
+void Session::awaitStreams(size_t index) {
+  const Rank &rank = localRanks[index];
+  Watched &mine = watched[index];
+  auto isNamed = [&] {
+    return mine.passed < std::min(mine.issued, mine.marks.size());
+  };
+  Patience patience(pulse);
+  try {
+    pollUntil([&] {
+      if (std::ranges::all_of(rank.streams, &Stream::isIdle))
+        return true;
+      // Stopping aborts NCCL, whose collectives then seem to pass.
+      if (isStopped())
+        failCancelled();
+      while (isNamed() &&
+             rank.device->isReached(*mine.marks[mine.passed].second)) {
+        ++mine.passed;
+        pulse.beat();
+      }
+      comm->poll();
+      if (mine.passed < mine.issued)
+        patience.check([] { return "the other ranks"; });
+      return false;
+    });
+    comm->poll();
+  } catch (const Error &error) {
+    if (error.code == MeshAttnCodeDevice || !isNamed())
+      throw;
+    failIn(rank.number, mine.marks[mine.passed].first.c_str(), error);
+  }
+  mine.issued = mine.passed = 0;
 }
 
 void Session::synchronize() {
@@ -250,17 +390,8 @@ void Session::synchronize() {
   if (!busy)
     return;
   runTogether(1, [&](size_t) {
-    for (const Rank &rank : localRanks)
-      for (const auto &stream : rank.streams)
-        pollUntil([&] {
-          if (stream->isIdle())
-            return true;
-          if (isStopped())
-            failCancelled();
-          comm->poll();
-          return false;
-        });
-    comm->poll();
+    for (size_t rank = 0; rank < localRanks.size(); ++rank)
+      awaitStreams(rank);
   });
   busy = false;
 }

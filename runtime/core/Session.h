@@ -10,6 +10,7 @@
 #define MESHATTN_RUNTIME_CORE_SESSION_H
 
 #include "comm/Communicator.h"
+#include "comm/Job.h"
 #include "core/ThreadTeam.h"
 
 #include <atomic>
@@ -46,6 +47,13 @@ public:
   MeshAttnCommunicatorKind communicatorKind() const { return chosenKind; }
   Communicator &communicator() const { return *comm; }
 
+  /// Null unless the ranks are the processes of an MPI job.
+  const Job *job() const { return processes.get(); }
+  /// Waits for work in flight, then lets `talk` use the job's host channel.
+  /// `purpose` completes "failed to".
+  void confer(const char *purpose,
+              const std::function<void(const Job &)> &talk);
+
   void checkMemory(uint64_t bytesPerRank, uint64_t hostBytes) const;
   Shards allocate(uint64_t bytes) const;
   /// Runs take turns on the streams, so programs can share a workspace.
@@ -57,7 +65,10 @@ public:
   /// fail stops the others, and its error is thrown.
   void runTogether(size_t count, const std::function<void(size_t)> &work);
   /// Readies the communicator for a program's collectives.
-  void prepare(std::span<const Schedule> schedules);
+  void prepare(const Artifact &artifact, std::span<const Schedule> schedules);
+  /// From a local rank's thread: notes a collective just issued on a GPU, so
+  /// that a wait can see it pass, or name it.
+  void watch(size_t rank, Stream &stream, const char *label);
   /// Notes that streams were given work.
   void markBusy() { busy = isAsynchronous(); }
   void synchronize();
@@ -65,17 +76,27 @@ public:
   /// kept for the next `synchronize`.
   void drain() noexcept;
   /// From any thread: ends the run in progress with `cause`, if it is the
-  /// first.
-  void stop(std::exception_ptr cause) noexcept;
+  /// first. `isRequest` is for `cancel`.
+  void stop(std::exception_ptr cause, bool isRequest = false) noexcept;
   void cancel();
-  bool isStopped() const { return stopped.load(std::memory_order_relaxed); }
+  bool isStopped() const {
+    return pulse.stopped.load(std::memory_order_relaxed);
+  }
 
   /// By local rank.
   std::vector<uint64_t> bytesSent;
 
 private:
   struct LoadedImage;
+  /// A rank's collectives since the last wait. The events are reused.
+  struct Watched {
+    std::vector<std::pair<std::string, std::unique_ptr<Event>>> marks;
+    size_t issued = 0, passed = 0;
+  };
 
+  void chooseRanks(const MeshAttnSessionOptions &options);
+  void joinJob(const MeshAttnSessionOptions &options);
+  void awaitStreams(size_t rank);
   void openGpus(const MeshAttnSessionOptions &options);
   /// Bracket what `cancel` applies to. `end` throws the first failure.
   void begin();
@@ -85,18 +106,20 @@ private:
   MeshAttnCommunicatorKind chosenKind;
   int totalRanks;
   std::recursive_mutex turn;
-  std::atomic<bool> stopped = false;
+  Pulse pulse;
+  std::unique_ptr<Job> processes;
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<Rank> localRanks;
   std::unique_ptr<Communicator> comm;
   std::unordered_multimap<size_t, std::weak_ptr<LoadedImage>> images;
   std::weak_ptr<Shards> workspace;
   bool busy = false;
+  std::vector<Watched> watched;
   std::exception_ptr unreported;
 
-  /// Guards `active` and `failure`, which other threads set.
+  /// Guards the next three, which other threads set.
   std::mutex stopMutex;
-  bool active = false;
+  bool active = false, cancelled = false;
   std::exception_ptr failure;
   ThreadTeam team;
 };

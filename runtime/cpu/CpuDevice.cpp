@@ -135,10 +135,10 @@ private:
 
 class CpuDevice : public Device {
 public:
-  CpuDevice(int threadCount, const std::atomic<bool> &stopped)
+  CpuDevice(int threadCount, Pulse &pulse)
       : description(concat("CPU (", threadCount,
                            threadCount == 1 ? " thread)" : " threads)")),
-        pool(threadCount, stopped) {}
+        pool(threadCount, pulse) {}
 
   const std::string &name() const override { return description; }
 
@@ -186,6 +186,8 @@ public:
     return std::make_unique<CpuEvent>();
   }
 
+  bool isReached(const Event &) const override { return true; }
+
   double secondsBetween(const Event &start, const Event &end) const override {
     return std::chrono::duration<double>(
                static_cast<const CpuEvent &>(end).time -
@@ -200,9 +202,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> createCpuDevice(int threadCount,
-                                        const std::atomic<bool> &stopped) {
-  return std::make_unique<CpuDevice>(threadCount, stopped);
+std::unique_ptr<Device> createCpuDevice(int threadCount, Pulse &pulse) {
+  return std::make_unique<CpuDevice>(threadCount, pulse);
 }
 
 } // namespace meshattn::runtime

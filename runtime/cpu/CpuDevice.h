@@ -9,14 +9,12 @@
 #define MESHATTN_RUNTIME_CPU_CPUDEVICE_H
 
 #include "core/Device.h"
-
-#include <atomic>
+#include "core/Patience.h"
 
 namespace meshattn::runtime {
 
-/// Kernels end early, and their launch fails, while `stopped` is set.
-std::unique_ptr<Device> createCpuDevice(int threadCount,
-                                        const std::atomic<bool> &stopped);
+/// Kernels end early, and their launch fails, while the pulse is stopped.
+std::unique_ptr<Device> createCpuDevice(int threadCount, Pulse &pulse);
 
 } // namespace meshattn::runtime
 

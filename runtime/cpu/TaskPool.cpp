@@ -17,8 +17,8 @@ struct TaskPool::Job {
   std::condition_variable finished;
 };
 
-TaskPool::TaskPool(int seatCount, const std::atomic<bool> &stopped)
-    : stopped(stopped), seats(seatCount) {
+TaskPool::TaskPool(int seatCount, Pulse &pulse)
+    : pulse(pulse), seats(seatCount) {
   for (int seat = 0; seat < seatCount; ++seat)
     freeSeats.push_back(seat);
 }
@@ -49,11 +49,12 @@ void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock) {
   ++job.seated;
   void *scratch = seats[seat].data();
   lock.unlock();
-  while (!stopped.load(std::memory_order_relaxed)) {
+  while (!pulse.stopped.load(std::memory_order_relaxed)) {
     int64_t task = job.nextTask.fetch_add(1, std::memory_order_relaxed);
     if (task >= job.taskCount)
       break;
     job.function(job.parameters, task, scratch);
+    pulse.beat();
   }
   lock.lock();
   freeSeats.push_back(seat);

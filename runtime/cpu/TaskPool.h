@@ -11,7 +11,8 @@
 #ifndef MESHATTN_RUNTIME_CPU_TASKPOOL_H
 #define MESHATTN_RUNTIME_CPU_TASKPOOL_H
 
-#include <atomic>
+#include "core/Patience.h"
+
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -26,8 +27,8 @@ using TaskFunction = void (*)(const int64_t *parameters, int64_t task,
 
 class TaskPool {
 public:
-  /// No task starts while `stopped` is set.
-  TaskPool(int seatCount, const std::atomic<bool> &stopped);
+  /// No task starts while the pulse is stopped.
+  TaskPool(int seatCount, Pulse &pulse);
   ~TaskPool();
 
   /// Gives every seat at least this much. Not while tasks run.
@@ -44,7 +45,7 @@ private:
   void work(Job &job, std::unique_lock<std::mutex> &lock);
   void serve();
 
-  const std::atomic<bool> &stopped;
+  Pulse &pulse;
   std::vector<std::vector<CacheLine>> seats;
   std::mutex mutex;
   std::condition_variable wanted;

@@ -280,6 +280,10 @@ std::unique_ptr<Event> CudaDevice::createEvent(bool timed) {
   return std::make_unique<CudaEvent>(*this, timed);
 }
 
+bool CudaDevice::isReached(const Event &event) const {
+  return Scope(*this)->cuEventQuery(handleOf(event)) != CUDA_ERROR_NOT_READY;
+}
+
 double CudaDevice::secondsBetween(const Event &start, const Event &end) const {
   float milliseconds = 0;
   driver.check(Scope(*this)->cuEventElapsedTime(&milliseconds, handleOf(start),

@@ -43,6 +43,7 @@ public:
   std::unique_ptr<Image> loadImage(const std::string &code) override;
   std::unique_ptr<Stream> createStream() override;
   std::unique_ptr<Event> createEvent(bool timed) override;
+  bool isReached(const Event &event) const override;
   double secondsBetween(const Event &start, const Event &end) const override;
 
   const Driver &driver;

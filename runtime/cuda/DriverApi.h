@@ -103,6 +103,7 @@
   X(cuEventCreate, (CUevent *event, unsigned flags))                           \
   X(cuEventDestroy_v2, (CUevent event))                                        \
   X(cuEventRecord, (CUevent event, CUstream stream))                           \
+  X(cuEventQuery, (CUevent event))                                             \
   X(cuEventSynchronize, (CUevent event))                                       \
   X(cuEventElapsedTime, (float *milliseconds, CUevent start, CUevent end))
 // clang-format on

@@ -1,9 +1,7 @@
 #include "cuda/Libraries.h"
 
-#include "core/Error.h"
+#include "core/Library.h"
 
-#include <cstdlib>
-#include <dlfcn.h>
 #include <filesystem>
 
 namespace meshattn::runtime {
@@ -12,29 +10,6 @@ namespace {
 
 constexpr const char *kUseEmulator =
     "to run without a GPU, use the emulator (--emulate)";
-
-class Library {
-public:
-  Library(std::string path, const char *what, const std::string &remedy)
-      : path(std::move(path)),
-        handle(dlopen(this->path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (!handle)
-      fail(MeshAttnCodeUnavailable, "cannot load ", what, " (", dlerror(),
-           "); ", remedy);
-  }
-
-  template <typename Function>
-  void bind(Function &function, const char *name, bool required) const {
-    function = reinterpret_cast<Function>(dlsym(handle, name));
-    if (!function && required)
-      fail(MeshAttnCodeUnavailable, path, " has no function ", name,
-           "; install a newer release");
-  }
-
-private:
-  std::string path;
-  void *handle;
-};
 
 Library openEmulator() {
 #ifdef MESHATTN_EMULATOR_X86_64_V3
@@ -122,9 +97,8 @@ const NcclApi &getNccl(bool emulated) {
     static const NcclApi emulator = bindNccl(openEmulator());
     return emulator;
   }
-  const char *named = std::getenv("MESHATTN_NCCL_LIBRARY");
   static const NcclApi nccl =
-      bindNccl({named && *named ? named : "libnccl.so.2", "NCCL",
+      bindNccl({getSetting("MESHATTN_NCCL_LIBRARY", "libnccl.so.2"), "NCCL",
                 "set MESHATTN_NCCL_LIBRARY to its path, or choose the "
                 "in-process communicator"});
   return nccl;

@@ -1,7 +1,7 @@
 //===- Libraries.h - The CUDA driver and NCCL, opened on first use --------===//
 //
-// One build runs with or without them. The emulator exports the same symbols
-// as both, so it is only another file to open. None is ever closed.
+// The emulator exports the same symbols as both, so it is only another file to
+// open.
 //
 //===----------------------------------------------------------------------===//
 

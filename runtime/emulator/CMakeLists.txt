@@ -8,6 +8,7 @@ add_library(MeshAttnEmulator SHARED
   Driver.cpp
   GlobalMemory.cpp
   Machine.cpp
+  Mailroom.cpp
   Nccl.cpp
   ptx/ControlInstructions.cpp
   ptx/ConversionInstructions.cpp

@@ -101,6 +101,12 @@ std::string format(const Call &call) {
                 ")");
 }
 
+/// What the members of an operation must agree on.
+std::string signatureOf(const Call &call) {
+  return concat(isMessage(call) ? "message" : call.name(), " ", call.count, " ",
+                call.type, " ", call.reduction);
+}
+
 /// Unlike `std::thread::id`, never reused.
 uint64_t threadNumber() {
   static uint64_t next = 0;
@@ -132,14 +138,14 @@ public:
           "that drives several devices must put their calls in one group");
     if (!first)
       first = call;
-    else if ((!isMessage(call) && call.kind != first->kind) ||
-             call.count != first->count || call.type != first->type ||
-             call.reduction != first->reduction)
+    else if (signatureOf(call) != signatureOf(*first))
       brokenRule = concat(format(call), " does not match ", format(*first));
     return brokenRule;
   }
 
-  bool isFull() const { return !std::ranges::count(members, nullptr); }
+  bool awaitsOthers() const override {
+    return std::ranges::count(members, nullptr) > 0;
+  }
 
   std::string describe() const override {
     auto missing = std::ranges::find(members, nullptr);
@@ -255,6 +261,102 @@ void Call::validate() const {
 
 namespace {
 
+/// This process's part in an operation whose other members are elsewhere. When
+/// its stream comes to it, it writes each peer a letter: a line of signature, a
+/// line for people, and that peer's share of the source. It ends when it has
+/// every peer's, so a send still waits for its receive.
+class RemoteOperation : public Meeting {
+public:
+  RemoteOperation(const Call &call, const WorkRef &work, std::string subject)
+      : call(call), team(*call.communicator->team),
+        subject(std::move(subject)) {
+    members = {work};
+    for (int rank = 0; rank < team.size(); ++rank)
+      if (!isMessage(call) || rank == call.peer)
+        missing.push_back(rank);
+  }
+
+  std::string describe() const override {
+    return concat(format(call), " waits for rank ", missing.front());
+  }
+  bool awaitsOthers() const override { return true; }
+  bool isCancelled() override { return call.communicator->closed; }
+  void noteFailure(const Failure &failure) override {
+    call.communicator->failure.emplace(ncclInvalidUsage, failure.what());
+  }
+
+  bool meetElsewhere() override {
+    if (!std::exchange(written, true))
+      for (int peer : missing)
+        team.mailroom->put(team.addresses[peer], subjectFrom(call.kind),
+                           letterTo(peer));
+    std::erase_if(missing, [&](int peer) { return readLetter(peer); });
+    return missing.empty();
+  }
+
+  void transfer() override {
+    std::span<std::byte> target = targetOf(call);
+    bool reduces =
+        call.kind == Call::AllReduce || call.kind == Call::ReduceScatter;
+    size_t offset = 0;
+    for (const auto &[peer, share] : shares) {
+      const auto *bytes = reinterpret_cast<const std::byte *>(share.data());
+      if (reduces && offset > 0)
+        reduceInto(target, bytes, call);
+      else
+        std::copy_n(bytes, share.size(), target.data() + offset);
+      offset += share.size();
+    }
+  }
+
+private:
+  std::string subjectFrom(Call::Kind kind) const {
+    return kind == Call::Send      ? subject + "-send"
+           : kind == Call::Receive ? subject + "-receive"
+                                   : subject;
+  }
+
+  std::string letterTo(int peer) const {
+    std::span<std::byte> share = sourceOf(call);
+    if (call.kind == Call::ReduceScatter || call.kind == Call::AllToAll)
+      share = share.subspan(peer * pieceBytes(call), pieceBytes(call));
+    return concat(signatureOf(call), "\n", format(call), "\n",
+                  std::string_view(reinterpret_cast<const char *>(share.data()),
+                                   share.size()));
+  }
+
+  bool readLetter(int peer) {
+    // A rank may write and then go, so the questions come in the other order.
+    bool gone = team.mailroom->hasGone(team.addresses[peer]);
+    Call::Kind answer = call.kind == Call::Send      ? Call::Receive
+                        : call.kind == Call::Receive ? Call::Send
+                                                     : call.kind;
+    std::optional<std::string> letter =
+        team.mailroom->take(team.addresses[peer], subjectFrom(answer));
+    if (!letter) {
+      // As with NCCL, the stream stays blocked until the caller aborts.
+      if (gone)
+        call.communicator->failure.emplace(
+            ncclRemoteError,
+            concat(format(call), " cannot finish: rank ", peer, " has gone"));
+      return false;
+    }
+    size_t first = letter->find('\n'), second = letter->find('\n', first + 1);
+    if (letter->substr(0, first) != signatureOf(call))
+      fail(CUDA_ERROR_LAUNCH_FAILED, format(call), " does not match ",
+           letter->substr(first + 1, second - first - 1));
+    shares[peer] = letter->substr(second + 1);
+    return true;
+  }
+
+  Call call;
+  const Team &team;
+  std::string subject;
+  bool written = false;
+  std::vector<int> missing;
+  std::map<int, std::string> shares;
+};
+
 std::optional<std::string> joinOperation(const Call &call, const WorkRef &work,
                                          uint64_t group) {
   Team &team = *call.communicator->team;
@@ -271,6 +373,11 @@ std::optional<std::string> joinOperation(const Call &call, const WorkRef &work,
   size_t member = isMessage(call) ? call.kind == Call::Receive : rank;
 
   channel.calls.resize(ranks.size());
+  if (team.mailroom) {
+    work->meetings.push_back(std::make_shared<RemoteOperation>(
+        call, work, concat(team.name, "-", channel.calls[member]++)));
+    return std::nullopt;
+  }
   auto [entry, isNew] = channel.open.try_emplace(channel.calls[member]++);
   if (isNew)
     entry->second = std::make_shared<Operation>(team, ranks);
@@ -278,7 +385,7 @@ std::optional<std::string> joinOperation(const Call &call, const WorkRef &work,
   work->meetings.push_back(operation);
   std::optional<std::string> brokenRule =
       operation->join(member, call, work, group);
-  if (operation->isFull())
+  if (!operation->awaitsOthers())
     channel.open.erase(entry);
   return brokenRule;
 }

@@ -3,13 +3,15 @@
 // The n-th collective that each rank calls on a communicator is one operation,
 // and so are the n-th send from one rank to another and the n-th receive there.
 // An operation moves no data until all its members have reached it on their
-// streams: a send is never buffered.
+// streams: a send is never buffered. A communicator's ranks are all in this
+// process, or each in its own.
 
 #ifndef MESHATTN_RUNTIME_EMULATOR_COLLECTIVE_H
 #define MESHATTN_RUNTIME_EMULATOR_COLLECTIVE_H
 
 #include "cuda/NcclApi.h"
 #include "emulator/Machine.h"
+#include "emulator/Mailroom.h"
 
 #include <string_view>
 
@@ -50,6 +52,12 @@ struct Team {
   std::vector<std::weak_ptr<Communicator>> ranks;
   Channel collectives;
   std::map<std::pair<int, int>, Channel> messages;
+
+  /// If each rank has a process: how to reach them, their numbers there, and a
+  /// name that they agree on. `ranks` then holds only this process's.
+  std::shared_ptr<Mailroom> mailroom;
+  std::vector<int> addresses;
+  std::string name;
 
   int size() const { return static_cast<int>(ranks.size()); }
 };

@@ -585,6 +585,14 @@ CUresult cuEventRecord(CUevent eventHandle, CUstream handle) {
   });
 }
 
+CUresult cuEventQuery(CUevent event) {
+  return enter([&](Machine &machine) {
+    WorkRef recorded = objects().events.at(event)->recorded;
+    if (recorded && !machine.poll(recorded))
+      fail(CUDA_ERROR_NOT_READY, "the event waits for another rank");
+  });
+}
+
 CUresult cuEventSynchronize(CUevent event) {
   return enter([&](Machine &machine) {
     if (WorkRef recorded = objects().events.at(event)->recorded)

@@ -216,7 +216,8 @@ bool Machine::step(Meeting &meeting) {
     return false;
   try {
     if (!meeting.isCancelled()) {
-      if (!std::ranges::all_of(meeting.members, hasStarted))
+      if (!std::ranges::all_of(meeting.members, hasStarted) ||
+          !meeting.meetElsewhere())
         return false;
       meeting.transfer();
     }
@@ -274,7 +275,7 @@ bool Machine::advance(const WorkRef &target) {
   if (target->finished)
     return true;
   for (const std::shared_ptr<Meeting> &meeting : openMeetings(order))
-    if (std::ranges::count(meeting->members, nullptr))
+    if (meeting->awaitsOthers())
       return false;
   failDeadlock(target);
   return true;
@@ -324,6 +325,12 @@ bool Machine::waitForOtherThreads(const std::function<bool()> &isReady) {
   constexpr std::chrono::milliseconds kRecount(250);
   Time start = now();
   while (!isReady()) {
+    if (spansProcesses) {
+      if (now() > deadline(start))
+        return false;
+      changed.wait_for(mutex, std::chrono::milliseconds(1));
+      continue;
+    }
     ++stalledThreads;
     for (uint64_t seen = generation; seen == generation;
          changed.wait_for(mutex, kRecount))

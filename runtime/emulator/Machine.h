@@ -35,6 +35,10 @@ struct Meeting {
   /// Whether an abort has called the meeting off. Throws if it cannot succeed.
   virtual bool isCancelled() = 0;
   virtual void noteFailure(const Failure &failure) = 0;
+  /// Once the members here have started: whether those in other processes have.
+  virtual bool meetElsewhere() { return true; }
+  /// Whether it needs something from another thread or process.
+  virtual bool awaitsOthers() const = 0;
 
   std::vector<WorkRef> members; // Null until that member has made its call.
   bool done = false;
@@ -152,6 +156,8 @@ public:
   GlobalMemory memory;
   Handles<Stream> streams{"stream"};
   Counts counts;
+  /// Other processes may help too, and they wake nobody.
+  bool spansProcesses = false;
 
 private:
   std::vector<WorkRef> schedule(const WorkRef &target);

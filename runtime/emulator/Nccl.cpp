@@ -17,6 +17,13 @@ MESHATTN_NCCL_OPTIONAL_FUNCTIONS(MESHATTN_EXPORT)
 
 namespace {
 
+/// What a unique id holds.
+struct Id {
+  /// Tells the process that made it from all others, and `number` is its count.
+  uint64_t maker, number;
+  uint64_t token() const { return maker + number; }
+};
+
 /// One rank's part in making communicators. Initialising is a split in which
 /// all ranks have one colour.
 struct Request {
@@ -26,6 +33,8 @@ struct Request {
   int size, rank, color, key;
   Device *device;
   ncclComm_t *result;
+  /// For an initialisation.
+  Id id{};
 };
 
 /// The ranks that have come to make communicators together.
@@ -48,6 +57,8 @@ struct Library {
   std::map<Request::Occasion, std::shared_ptr<Formation>> formations;
   std::set<uint64_t> unusedIds;
   uint64_t nextId = 1;
+  uint64_t process =
+      uint64_t{std::random_device()()} << 32 | std::random_device()();
   std::string lastError;
 };
 
@@ -135,7 +146,74 @@ std::shared_ptr<Formation> submit(const Request &request) {
   return formation;
 }
 
+/// Makes this process's end of a communicator whose ranks each have a process.
+void formAcrossProcesses(Machine &machine, const Request &request) {
+  machine.spansProcesses = true;
+  const std::shared_ptr<Team> &parent = request.occasion.second;
+  auto team = std::make_shared<Team>();
+  team->mailroom =
+      parent ? parent->mailroom
+             : std::make_shared<Mailroom>(request.id.token(), request.rank);
+  team->name =
+      parent ? concat(parent->name, ".", request.occasion.first) : "team";
+  auto addressOf = [&](int rank) {
+    return parent ? parent->addresses[rank] : rank;
+  };
+  for (int rank = 0; rank < request.size; ++rank)
+    team->mailroom->put(addressOf(rank), team->name,
+                        concat(request.size, " ", request.color, " ",
+                               request.key, " ", request.device->ordinal));
+
+  std::set<std::pair<int, int>> places;
+  std::set<int> ordinals;
+  for (int rank = 0; rank < request.size; ++rank) {
+    std::optional<std::string> letter;
+    bool gone = false;
+    machine.waitForOtherThreads([&] {
+      gone = parent && team->mailroom->hasGone(addressOf(rank));
+      letter = team->mailroom->take(addressOf(rank), team->name);
+      return letter || gone;
+    });
+    if (!letter)
+      fail(ncclRemoteError, "rank ", rank,
+           " did not come to make a communicator");
+    int size = 0, color = 0, key = 0, ordinal = 0;
+    std::istringstream(*letter) >> size >> color >> key >> ordinal;
+    if (size != request.size)
+      fail(ncclInvalidArgument, "rank ", request.rank, " of ", request.size,
+           " conflicts with rank ", rank, " of ", size);
+    if (!ordinals.insert(ordinal).second)
+      fail(ncclInvalidUsage, "rank ", rank, " and another are both on device ",
+           ordinal);
+    if (color == request.color)
+      places.emplace(key, rank);
+  }
+
+  *request.result = nullptr;
+  if (request.color < 0)
+    return;
+  auto communicator =
+      std::make_shared<Communicator>(Communicator{*request.device, team});
+  for (auto [key, rank] : places) {
+    if (rank == request.rank)
+      communicator->rank = team->size();
+    team->addresses.push_back(addressOf(rank));
+    team->ranks.emplace_back(rank == request.rank ? communicator : nullptr);
+  }
+  *request.result = library().communicators.add<ncclComm_t>(communicator);
+}
+
+bool isAcrossProcesses(const Request &request) {
+  if (request.occasion.second)
+    return request.occasion.second->mailroom != nullptr;
+  // The id's maker cannot tell from the call, but a launcher's process has no
+  // other ranks.
+  return request.id.maker != library().process || std::getenv("PMIX_RANK");
+}
+
 void form(Machine &machine, const std::vector<Request> &requests) {
+  if (requests.size() == 1 && isAcrossProcesses(requests.front()))
+    return formAcrossProcesses(machine, requests.front());
   std::vector<std::shared_ptr<Formation>> formations;
   formations.reserve(requests.size());
   for (const Request &request : requests)
@@ -220,26 +298,33 @@ const char *ncclGetLastError(ncclComm_t) {
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   return enter(__func__, [&](Machine &) {
     requirePointer(id);
-    uint64_t number = library().nextId++;
-    library().unusedIds.insert(number);
+    Id made{library().process, library().nextId++};
+    library().unusedIds.insert(made.number);
     *id = {};
-    std::memcpy(id->internal, &number, sizeof number);
+    std::memcpy(id->internal, &made, sizeof made);
   });
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
                               int rank) {
   return enter(__func__, [&](Machine &machine) {
-    uint64_t number = 0;
-    std::memcpy(&number, id.internal, sizeof number);
-    if (!library().unusedIds.contains(number))
+    Id given{};
+    std::memcpy(&given, id.internal, sizeof given);
+    if (given.maker == library().process
+            ? !library().unusedIds.contains(given.number)
+            : given.number == 0)
       fail(ncclInvalidArgument,
-           "the unique id is used up, or was not made in this process");
+           "the unique id is used up, or is not from ncclGetUniqueId");
     if (rank < 0 || rank >= ranks)
       fail(ncclInvalidArgument, "there is no rank ", rank, " of ", ranks);
-    addRequest(
-        machine,
-        {{number, nullptr}, ranks, rank, 0, 0, &machine.currentDevice(), comm});
+    addRequest(machine, {{given.number, nullptr},
+                         ranks,
+                         rank,
+                         0,
+                         0,
+                         &machine.currentDevice(),
+                         comm,
+                         given});
   });
 }
 

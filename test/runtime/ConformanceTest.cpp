@@ -1,6 +1,8 @@
-// What every device and communicator must do alike.
+// What every device and communicator must do alike. Under mpirun, with eight
+// processes, the platforms are those of an MPI job.
 
 #include "Harness.h"
+#include "Transports.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -21,8 +23,13 @@ struct Platform {
 };
 
 std::vector<Platform> platforms() {
+  if (isLaunched())
+    return {{"Mpi", MeshAttnDeviceCpu, MeshAttnCommunicatorMpi},
+            {"EmulatedNcclInJob", MeshAttnDeviceEmulatedCuda,
+             MeshAttnCommunicatorNccl}};
   std::vector<Platform> all = {
       {"Cpu", MeshAttnDeviceCpu, MeshAttnCommunicatorInProcess},
+      {"Callers", MeshAttnDeviceCpu, MeshAttnCommunicatorCaller},
       {"EmulatedNccl", MeshAttnDeviceEmulatedCuda, MeshAttnCommunicatorNccl},
       {"EmulatedPeers", MeshAttnDeviceEmulatedCuda,
        MeshAttnCommunicatorInProcess},
@@ -46,11 +53,19 @@ protected:
 
   static SessionPtr open(int ranks) {
     std::vector<int32_t> first(ranks);
-    return openSession(
-        {.device = GetParam().device,
-         .communicator = GetParam().communicator,
-         .rankCount = ranks,
-         .deviceOrdinals = GetParam().sharesOneGpu ? first.data() : nullptr});
+    MeshAttnSessionOptions options{
+        .device = GetParam().device,
+        .communicator = GetParam().communicator,
+        .rankCount = ranks,
+        .deviceOrdinals = GetParam().sharesOneGpu ? first.data() : nullptr};
+    if (options.communicator == MeshAttnCommunicatorCaller)
+      options.callbacks = unbufferedCallbacks();
+    // A process that is left over runs the test by itself.
+    if (isLaunched())
+      options.mpiCommunicator = firstProcesses(ranks);
+    if (isLaunched() && !options.mpiCommunicator)
+      options.communicator = MeshAttnCommunicatorInProcess;
+    return openSession(options);
   }
 };
 
@@ -165,38 +180,55 @@ TEST_P(Conformance, RanksMaySkipAMatchedPermute) {
   EXPECT_THAT(Loaded(b, open(4))(iota(4)), ElementsAre(1, 0, 2, 3));
 }
 
+void checkRing(Loaded &loaded, float first) {
+  Floats input = iota(loaded.info.rankCount), expected;
+  input[0] = first;
+  for (float rank : iota(input.size()))
+    for (float value : input)
+      expected.push_back(10 * value + rank);
+  EXPECT_EQ(loaded(input), expected);
+}
+
 TEST_P(Conformance, DoubleBufferedRingOnTwoStreams) {
-  constexpr int kRanks = 5;
-  Builder b(kRanks, target());
-  Buffer source = b.argument(b.rows(1)), seen = b.result(b.rows(kRanks)),
-         both = b.workspace(2);
-  b.copy(source, b.slice(both, 0, 1));
-  b.loop(kRanks, [&](Value step) {
-    Value current = b.apply(Mod, step, 2);
-    b.record(0);
-    b.stream = Stream::Transfer;
-    b.wait(0);
-    b.collective(Kind::Permute, {{1, kRanks}}, b.slice(both, current, 1),
-                 b.slice(both, b.apply(Sub, 1, current), 1))
-        .shift = 1;
-    b.record(1);
-    b.stream = Stream::Compute;
-    Value owner = b.apply(Mod, b.apply(Sub, b.rank(), step), kRanks);
-    b.launch("scale", 1, {b.slice(both, current, 1), b.slice(seen, owner, 1)},
-             {10, b.rank()});
-    b.wait(1);
-  });
-  Loaded loaded(b, open(kRanks));
-  for (float run : iota(3)) {
-    Floats input = {run, 1, 2, 3, 4}, expected;
-    for (float rank : iota(kRanks))
-      for (float value : input)
-        expected.push_back(10 * value + rank);
-    EXPECT_EQ(loaded(input), expected);
+  for (int ranks : {2, 3, 5}) {
+    Builder b(ranks, target());
+    b.ring();
+    Loaded loaded(b, open(ranks));
+    for (float run : iota(3))
+      checkRing(loaded, run);
+    for (int rank : localRanks(loaded.session)) {
+      uint64_t sent = 0;
+      ok(meshattnSessionGetBytesSent(loaded.session.get(), rank, &sent));
+      EXPECT_EQ(sent, sizeof(float) * ranks * 3);
+    }
   }
-  uint64_t sent = 0;
-  ok(meshattnSessionGetBytesSent(loaded.session.get(), 4, &sent));
-  EXPECT_EQ(sent, sizeof(float) * kRanks * 3);
+}
+
+TEST_P(Conformance, DelayingEitherStreamChangesNothing) {
+  // The emulator by itself delays all work for as long as it can.
+  for (Stream slow : {Stream::Compute, Stream::Transfer}) {
+    Builder b(3, target());
+    b.ring([&](Value step) {
+      if (b.stream == slow && target() == Target::Cpu)
+        b.launch(
+            "linger", 1, {},
+            {b.apply(Mul, 5, b.apply(Mod, b.apply(Add, b.rank(), step), 3))});
+    });
+    Loaded loaded(b, open(3));
+    checkRing(loaded, 7);
+  }
+}
+
+TEST_P(Conformance, CollectivesOnBothStreamsAtOnce) {
+  // Two elements among three ranks leave one with nothing to reduce.
+  Builder b(3, target());
+  Buffer source = b.argument(b.rows(2)), result = b.result(b.rows(4));
+  b.collective(Kind::AllReduce, {{1, 3}}, source, b.slice(result, 0, 2));
+  b.stream = Stream::Transfer;
+  b.collective(Kind::AllReduce, {{1, 3}}, source, b.slice(result, 2, 2),
+               Reduction::Max);
+  EXPECT_THAT(Loaded(b, open(3))(iota(6)),
+              ElementsAre(6, 9, 4, 5, 6, 9, 4, 5, 6, 9, 4, 5));
 }
 
 TEST_P(Conformance, ASourceMayBeOverwrittenAtOnce) {
@@ -245,9 +277,10 @@ TEST_P(Conformance, UsesTheCallersShardsAndWorkspace) {
   // Another program's buffers stand for the caller's memory.
   Loaded owner(b, loaded.session);
   void *shards[2], *workspaces[2];
-  for (int rank : {0, 1}) {
-    ok(meshattnBufferGetShard(owner.arguments[0].get(), rank, &shards[rank]));
-    ok(meshattnBufferGetShard(owner.results[0].get(), rank, &workspaces[rank]));
+  size_t i = 0;
+  for (int rank : localRanks(loaded.session)) {
+    ok(meshattnBufferGetShard(owner.arguments[0].get(), rank, &shards[i]));
+    ok(meshattnBufferGetShard(owner.results[0].get(), rank, &workspaces[i++]));
   }
   MeshAttnBuffer *wrapped = nullptr;
   ok(meshattnBufferWrap(loaded.session.get(), loaded.info.arguments[0], shards,
@@ -305,7 +338,7 @@ TEST_P(Conformance, TracesEachRank) {
       EXPECT_LE(event["ts"].get<double>() + event["dur"].get<double>(),
                 1e6 * seconds + 1e-3);
   }
-  for (int rank : {0, 1}) {
+  for (int rank = infoOf(loaded.session).firstRank; rank < 2; ++rank) {
     EXPECT_EQ(
         (events[{rank, "shards"}]["args"]),
         R"({"argument_shapes": [[1, 3]], "result_shapes": [[1, 6]], "workspace_bytes": 12})"_json);
@@ -317,9 +350,12 @@ TEST_P(Conformance, TracesEachRank) {
     EXPECT_EQ(gather["tid"], 1);
     EXPECT_EQ(gather["args"]["bytes_sent"], 12);
     EXPECT_EQ(gather["args"]["communicator"],
-              GetParam().communicator == MeshAttnCommunicatorNccl
-                  ? "nccl"
-                  : "in-process");
+              infoOf(loaded.session).communicatorName);
+  }
+  for (int rank : localRanks(loaded.session)) {
+    uint64_t sent = 0;
+    ok(meshattnSessionGetBytesSent(loaded.session.get(), rank, &sent));
+    EXPECT_EQ(sent, 2 * 12) << "two runs, as in the trace";
   }
 }
 
@@ -359,9 +395,7 @@ INSTANTIATE_TEST_SUITE_P(On, Conformance, testing::ValuesIn(platforms()),
 //===----------------------------------------------------------------------===//
 
 std::string communicatorOf(const SessionPtr &session) {
-  MeshAttnSessionInfo info{sizeof info};
-  ok(meshattnSessionGetInfo(session.get(), &info));
-  return info.communicatorName;
+  return infoOf(session).communicatorName;
 }
 
 TEST(Cuda, ChoosesNcclWhenEachRankHasAGpu) {

@@ -179,6 +179,30 @@ void Builder::loop(Operand count, const std::function<void(Value)> &body) {
   open.pop_back();
 }
 
+void Builder::ring(const std::function<void(Value)> &atStep) {
+  Buffer source = argument(rows(1)), seen = result(rows(ranks)),
+         both = workspace(2);
+  copy(source, slice(both, 0, 1));
+  loop(ranks, [&](Value step) {
+    Value current = apply(Operator::Mod, step, 2);
+    record(0);
+    stream = Stream::Transfer;
+    wait(0);
+    atStep(step);
+    collective(CollectiveKind::Permute, {{1, ranks}}, slice(both, current, 1),
+               slice(both, apply(Operator::Sub, 1, current), 1))
+        .shift = 1;
+    record(1);
+    stream = Stream::Compute;
+    atStep(step);
+    Value owner =
+        apply(Operator::Mod, apply(Operator::Sub, rank(), step), ranks);
+    launch("scale", 1, {slice(both, current, 1), slice(seen, owner, 1)},
+           {10, rank()});
+    wait(1);
+  });
+}
+
 std::vector<uint8_t> Builder::bytes() const {
   flatbuffers::FlatBufferBuilder buffer;
   buffer.Finish(Program::Pack(buffer, &program));
@@ -198,10 +222,25 @@ SessionPtr openSession(MeshAttnSessionOptions options) {
   return {session, meshattnSessionDestroy};
 }
 
+MeshAttnSessionInfo infoOf(const SessionPtr &session) {
+  MeshAttnSessionInfo info{sizeof info};
+  ok(meshattnSessionGetInfo(session.get(), &info));
+  return info;
+}
+
+std::vector<int> localRanks(const SessionPtr &session) {
+  std::vector<int> ranks(infoOf(session).localRankCount);
+  std::iota(ranks.begin(), ranks.end(), infoOf(session).firstRank);
+  return ranks;
+}
+
 Loaded::Loaded(const Builder &builder, const SessionPtr &session,
                MeshAttnProgramOptions options)
     : session(session), artifact(load(builder.bytes())) {
   ok(meshattnArtifactGetInfo(artifact.get(), &info));
+  MeshAttnSessionInfo place = infoOf(session);
+  inJob = place.localRankCount < info.rankCount &&
+          place.communicator != MeshAttnCommunicatorCaller;
   MeshAttnProgram *created = nullptr;
   ok(meshattnProgramCreate(session.get(), artifact.get(), &options, &created));
   program = {created, meshattnProgramDestroy};
@@ -238,7 +277,12 @@ Floats Loaded::get(size_t result) {
   ok(meshattnTensorGetInfo(info.results[result], &tensor));
   Floats values(std::reduce(tensor.shape, tensor.shape + tensor.dimensionCount,
                             int64_t{1}, std::multiplies()));
-  ok(meshattnBufferGather(results[result].get(), values.data(), nullptr));
+  MeshAttnBuffer *buffer = results[result].get();
+  if (!inJob)
+    ok(meshattnBufferGather(buffer, values.data(), nullptr));
+  else
+    for (int root = 0; root < info.rankCount; ++root)
+      ok(meshattnBufferGatherTo(buffer, root, values.data(), nullptr));
   return values;
 }
 

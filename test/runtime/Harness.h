@@ -81,6 +81,10 @@ public:
   void wait(uint32_t event);
   void loop(Operand count, const std::function<void(Value)> &body);
 
+  /// Passes each rank's number round a double-buffered ring. Rank r's result is
+  /// 10 times each number, plus r. `atStep` may add commands to either stream.
+  void ring(const std::function<void(Value step)> &atStep = [](Value) {});
+
   std::vector<uint8_t> bytes() const;
 
   const int ranks;
@@ -104,6 +108,9 @@ ArtifactPtr load(const std::vector<uint8_t> &bytes);
 /// Fills in `size`.
 SessionPtr openSession(MeshAttnSessionOptions options);
 
+MeshAttnSessionInfo infoOf(const SessionPtr &session);
+std::vector<int> localRanks(const SessionPtr &session);
+
 /// A program with a buffer for each argument and result.
 class Loaded {
 public:
@@ -121,6 +128,7 @@ public:
   Floats operator()(const Floats &values);
 
   SessionPtr session;
+  bool inJob = false;
   ArtifactPtr artifact;
   MeshAttnArtifactInfo info{sizeof info};
   std::shared_ptr<MeshAttnProgram> program;

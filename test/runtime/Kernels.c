@@ -1,6 +1,7 @@
 // CPU kernels for the runtime's tests. It is built twice, with two values of
 // IMAGE_NUMBER.
 
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <unistd.h>
@@ -66,4 +67,14 @@ void watchOthers(const int64_t *p, int64_t task, void *scratch) {
   if (words[0] != &running || words[511] != &running || (uintptr_t)scratch % 64)
     atomic_fetch_add(&counters[2], 1);
   atomic_fetch_sub(&counters[0], 1);
+}
+
+/// (milliseconds)
+void linger(const int64_t *p, int64_t task, void *scratch) {
+  usleep(1000 * p[0]);
+}
+
+/// (signal): raises it, unless it is 0.
+void raiseSignal(const int64_t *p, int64_t task, void *scratch) {
+  raise((int)p[0]);
 }

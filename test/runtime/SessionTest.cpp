@@ -220,6 +220,31 @@ TEST(Cancel, EndsKernelsAndCollectivesAndLeavesTheSessionUsable) {
   EXPECT_THAT(loaded({1, 2}), ElementsAre(3, 3));
 }
 
+TEST(Timeout, NamesTheCollectiveThatARankStallsBefore) {
+  Builder b(2);
+  b.ring([&](Value step) {
+    if (b.stream == Stream::Transfer)
+      b.launch("linger", b.apply(Operator::Mul, b.rank(), step), {}, {1000});
+  });
+  Loaded loaded(
+      b,
+      openSession({.rankCount = 2, .threadCount = 2, .timeoutSeconds = 0.2}));
+  expectFailure([&] { loaded.run(); }, MeshAttnCodeCommunication,
+                "rank 0 failed in 'test.collective': timed out after 0.2 s of "
+                "waiting for rank 1");
+}
+
+TEST(Timeout, SparesARankThatIsSlowButWorking) {
+  Builder b(2);
+  Buffer source = b.argument(b.rows(1));
+  b.launch("linger", b.apply(Operator::Mul, b.rank(), 100), {}, {10});
+  b.collective(AllReduce, {{1, 2}}, source, b.result(b.rows(1)));
+  Loaded loaded(
+      b,
+      openSession({.rankCount = 2, .threadCount = 1, .timeoutSeconds = 0.5}));
+  EXPECT_THAT(loaded({1, 2}), ElementsAre(3, 3));
+}
+
 TEST(CallersCommunicator, ServesSomeOfTheRanks) {
   MeshAttnCommunicatorCallbacks callbacks{
       sizeof callbacks, nullptr,

@@ -1,12 +1,41 @@
 // write-test-artifact TARGET TYPE ROWS COLUMNS prints an artifact that copies
 // its argument to two results, on two ranks that split the rows in zigzag
 // order.
+//
+// write-test-artifact TARGET ring RANKS SIGNAL prints a ring instead. On the
+// CPU rank 1 raises the signal in its second step. On a GPU the ring is very
+// long.
 
 #include "Harness.h"
 
 #include <iostream>
 
 using namespace meshattn::test;
+
+namespace {
+
+void print(const Builder &b) {
+  for (uint8_t byte : b.bytes())
+    std::cout.put(static_cast<char>(byte));
+}
+
+void printRing(Target target, int ranks, int signal) {
+  Builder b(ranks, target);
+  if (target != Target::Cpu)
+    b.loop(signal ? 20000 : 1, [&](Value) { b.ring(); });
+  else
+    b.ring([&](Value step) {
+      Value both = b.apply(Operator::Mul, b.rank(), step);
+      if (b.stream == Stream::Transfer)
+        b.launch("raiseSignal",
+                 b.apply(Operator::Mul, b.apply(Operator::Less, 0, both),
+                         b.apply(Operator::Less, both, 2)),
+                 {}, {signal});
+    });
+  print(b);
+}
+
+} // namespace
 
 int main(int argc, char **argv) try {
   const std::map<std::string, std::pair<ElementType, int64_t>> types = {
@@ -15,11 +44,16 @@ int main(int argc, char **argv) try {
       {"bool", {ElementType::Bool, 1}}, {"i8", {ElementType::I8, 1}},
       {"i64", {ElementType::I64, 8}}};
   std::vector<std::string> words(argv, argv + argc);
+  Target target = words.at(1) == "cpu" ? Target::Cpu : Target::Sm80;
+  if (words.at(2) == "ring") {
+    printRing(target, std::stoi(words.at(3)), std::stoi(words.at(4)));
+    return 0;
+  }
   auto [type, elementBytes] = types.at(words.at(2));
   std::vector<Axes> shape = {{std::stoll(words.at(3)), {{1, 2}}, Order::Zigzag},
                              {std::stoll(words.at(4))}};
 
-  Builder b(2, words.at(1) == "cpu" ? Target::Cpu : Target::Sm80);
+  Builder b(2, target);
   b.program.flops = 1e6;
   b.program.plan = "two copies";
   auto resize = [&](Buffer floats) {
@@ -35,8 +69,7 @@ int main(int argc, char **argv) try {
   b.program.arguments[0]->type = b.program.results[0]->type =
       b.program.results[1]->type = type;
   b.program.commands[1]->action.AsCollective()->type = type;
-  for (uint8_t byte : b.bytes())
-    std::cout.put(static_cast<char>(byte));
+  print(b);
 } catch (const std::exception &error) {
   std::cerr << error.what() << "\n";
   return 1;

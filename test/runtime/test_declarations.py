@@ -1,4 +1,4 @@
-"""The runtime's declarations of CUDA and NCCL agree with NVIDIA's, and its own C interface is C."""
+"""The runtime's declarations of CUDA, NCCL and MPI are their makers', and its own header is C."""
 
 import os
 import re
@@ -69,6 +69,24 @@ constexpr bool equal(const char *a, const char *b) { return __builtin_strcmp(a, 
 MESHATTN_CUDA_FUNCTIONS(CURRENT)
 """
 
+MPI_COMPARISON = r"""
+#include "comm/MpiApi.h"
+#include <mpi.h>
+#include <string_view>
+#include <type_traits>
+
+using namespace meshattn::mpi;
+#define FUNCTION(name, parameters) static_assert(std::is_same_v<int parameters, decltype(name)>);
+MESHATTN_MPI_FUNCTIONS(FUNCTION)
+#define QUOTE(...) #__VA_ARGS__
+#define HANDLE(type, field, symbol, standard) \
+  static_assert(std::is_same_v<type, decltype(standard)>); \
+  static_assert(std::string_view(QUOTE(standard)).find(#symbol) != std::string_view::npos);
+MESHATTN_MPI_HANDLES(HANDLE)
+static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
+static_assert(kMaxErrorString == MPI_MAX_ERROR_STRING && MPI_SUCCESS == 0);
+"""
+
 
 def check_syntax(source, *flags):
     command = ["clang-22", "-fsyntax-only", *flags, "-"]
@@ -79,6 +97,12 @@ def check_syntax(source, *flags):
 def test_types_constants_and_symbols_are_nvidias():
     headers = [ROOT / "runtime", NVIDIA / "cu13/include", NVIDIA / "nccl/include"]
     check_syntax(COMPARISON, "-xc++", "-std=c++20", *(f"-I{path}" for path in headers))
+
+
+def test_types_constants_and_symbols_are_open_mpis():
+    flags = subprocess.check_output(["mpicc", "--showme:compile"], text=True).split()
+    flags += ["-DOMPI_SKIP_MPICXX", f"-I{ROOT / 'runtime'}"]
+    check_syntax(MPI_COMPARISON, "-xc++", "-std=c++20", *flags)
 
 
 def test_the_header_is_c99():

@@ -13,6 +13,13 @@ import numpy as np
 
 from harness.floats import Array
 
+# For more processes than cores, on this machine alone.
+MPIRUN = (
+    *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,vader"),
+    *("--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1"),
+)
+
 
 class CommandError(subprocess.SubprocessError):
     """A command failed. The message holds what it printed."""
@@ -51,13 +58,15 @@ class Commands:
     folder: Path
     variables: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
+    # Words that go before each command, such as mpirun's.
+    launcher: Sequence[str] = ()
 
     def call(
         self, name: str, *arguments: str | Path, variables: Mapping[str, str] | None = None
     ) -> str:
         """Returns the command's standard output."""
         done = subprocess.run(
-            [self.folder / name, *arguments],
+            [*self.launcher, self.folder / name, *arguments],
             env={**os.environ, **self.variables, **(variables or {})},
             timeout=self.timeout,
             capture_output=True,

@@ -96,7 +96,8 @@ std::string Encoding::name() const {
   return kNames[kind] + (kind == Bool ? "" : std::to_string(8 * bytes));
 }
 
-std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to) {
+std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to,
+                             size_t first) {
   // A mask taken for a bias, or a bias for a mask, would be silently wrong.
   if ((from.kind == Encoding::Bool && to.isFloat()) ||
       (from.isFloat() && to.kind == Encoding::Bool))
@@ -109,7 +110,8 @@ std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to) {
     for (size_t byte = 0; byte < from.bytes; ++byte)
       bits |= uint64_t{elements[i * from.bytes + byte]} << 8 * byte;
     long double value = decode(bits, from);
-    bits = to.isFloat() ? encodeFloat(value, to) : encodeInteger(value, to, i);
+    bits = to.isFloat() ? encodeFloat(value, to)
+                        : encodeInteger(value, to, first + i);
     for (size_t byte = 0; byte < to.bytes; ++byte)
       converted[i * to.bytes + byte] = bits >> 8 * byte;
   }

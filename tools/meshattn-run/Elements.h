@@ -33,8 +33,10 @@ struct Encoding {
 inline constexpr Encoding kFloat32{Encoding::Float, 4},
     kBFloat16{Encoding::BFloat, 2};
 
-/// `to` is little-endian, and neither unsigned nor float64.
-std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to);
+/// `to` is little-endian, and neither unsigned nor float64. Errors number
+/// the elements from `first`.
+std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to,
+                             size_t first = 0);
 
 } // namespace meshattn::run
 

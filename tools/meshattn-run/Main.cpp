@@ -10,6 +10,7 @@
 #include <CLI/CLI.hpp>
 #include <atomic>
 #include <csignal>
+#include <cstdio>
 #include <iostream>
 #include <unistd.h>
 
@@ -50,19 +51,26 @@ void addOptions(CLI::App &app, Options &options) {
       "--trace", [&](const std::string &path) { options.trace = path; },
       "Write a Perfetto JSON trace to this file");
   app.add_option("--threads", options.threads,
-                 "Threads for CPU kernels; by default one a core")
+                 "Threads for CPU kernels; by default one a core, or under "
+                 "mpirun a share of them")
       ->check(CLI::Range(1, 4096));
   static const std::map<std::string, MeshAttnCommunicatorKind> kCommunicators =
       {{"auto", MeshAttnCommunicatorAuto},
        {"in-process", MeshAttnCommunicatorInProcess},
+       {"mpi", MeshAttnCommunicatorMpi},
        {"nccl", MeshAttnCommunicatorNccl}};
   app.add_option_function<std::string>(
          "--communicator",
          [&](const std::string &name) {
            options.communicator = kCommunicators.at(name);
          },
-         "By default NCCL if each of several ranks has a GPU")
+         "By default NCCL if each of several ranks has a GPU, and MPI for CPU "
+         "ranks under mpirun")
       ->check(CLI::IsMember(kCommunicators));
+  app.add_option("--timeout", options.timeout,
+                 "Seconds to wait for a silent rank; by default "
+                 "MESHATTN_TIMEOUT, or 300")
+      ->check(CLI::Range(1e-3, 1e9));
   app.add_flag("--plan", options.plan, "Print the signature and the plan");
   app.add_flag("--poison", options.poison,
                "Start the workspace, results and padding as NaNs");
@@ -87,7 +95,8 @@ void handleSignals() {
 }
 
 int report(const char *message, int status) {
-  std::cerr << "meshattn-run: error: " << message << "\n";
+  // In one piece, as other processes may be writing too.
+  std::fprintf(stderr, "meshattn-run: error: %s\n", message);
   return status;
 }
 
@@ -96,9 +105,9 @@ int report(const char *message, int status) {
 int main(int argc, char **argv) try {
   handleSignals();
   Options options;
-  CLI::App app(
-      "Runs a compiled meshattn program, with all its ranks in this process.",
-      "meshattn-run");
+  CLI::App app("Runs a compiled meshattn program, with all its ranks in this "
+               "process, or one in each under mpirun.",
+               "meshattn-run");
   addOptions(app, options);
   try {
     app.parse(argc, argv);

@@ -1,10 +1,13 @@
 #include "Runner.h"
 
 #include "Files.h"
+#include "Launcher.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <iostream>
-#include <random>
+#include <numbers>
 #include <set>
 #include <sstream>
 #include <utility>
@@ -88,37 +91,83 @@ Input openInput(const std::string &text, const Tensor &argument) {
   return input;
 }
 
+/// Gives `count` of an argument's elements, from number `first` on.
+using Source =
+    std::function<std::vector<uint8_t>(uint64_t first, uint64_t count)>;
+
+/// Asks `source` for this process's elements alone, a few at a time.
+void scatter(MeshAttnBuffer *buffer, const Tensor &argument,
+             const Source &source, const int64_t *strides) {
+  std::pair context(&source, argument.elementBytes);
+  auto read = [](void *opaque, int64_t offset, int64_t bytes,
+                 void *target) -> MeshAttnStatus * {
+    constexpr int64_t kBatchBytes = 1 << 18;
+    auto [source, unit] = *static_cast<decltype(context) *>(opaque);
+    try {
+      for (int64_t done = 0; done < bytes; done += kBatchBytes)
+        std::ranges::copy((*source)((offset + done) / unit,
+                                    std::min(kBatchBytes, bytes - done) / unit),
+                          static_cast<uint8_t *>(target) + done);
+      return nullptr;
+    } catch (const std::exception &error) {
+      return meshattnStatusCreate(MeshAttnCodeInvalidArgument, error.what());
+    }
+  };
+  check(meshattnBufferScatterFrom(buffer, read, &context, strides));
+}
+
+/// Output number `index` of SplitMix64, which needs none of those before it.
+uint64_t randomBits(uint64_t seed, uint64_t index) {
+  uint64_t bits = seed + (index + 1) * 0x9E3779B97F4A7C15;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+  return bits ^ bits >> 31;
+}
+
+/// The Box-Muller transform, on 24 bits from each half.
+float toNormal(uint64_t bits) {
+  float radius = static_cast<float>((bits >> 40) + 1) * 0x1p-24F,
+        turn = static_cast<float>(bits & 0xFFFFFF) * 0x1p-24F;
+  return std::sqrt(-2 * std::log(radius)) *
+         std::cos(2 * std::numbers::pi_v<float> * turn);
+}
+
 /// Floats are standard normal. Integers are 0 or 1, which suits any index.
-std::vector<uint8_t> randomElements(const Tensor &argument,
-                                    std::mt19937_64 &generator) {
-  std::normal_distribution<float> normal;
-  std::vector<float> values(argument.count);
-  for (float &value : values)
-    value = argument.encoding.isFloat() ? normal(generator)
-                                        : static_cast<float>(generator() & 1);
-  Bytes bytes(reinterpret_cast<const uint8_t *>(values.data()),
-              values.size() * sizeof(float));
-  return convert(bytes, kFloat32,
-                 argument.encoding.isFloat()
-                     ? argument.encoding
-                     : Encoding{Encoding::Signed, argument.elementBytes});
+void scatterRandom(MeshAttnBuffer *buffer, const Tensor &argument,
+                   uint64_t seed) {
+  bool isFloat = argument.encoding.isFloat();
+  auto source = [&](uint64_t first, uint64_t count) {
+    std::vector<float> values(count);
+    for (float &value : values) {
+      uint64_t bits = randomBits(seed, first++);
+      value = isFloat ? toNormal(bits) : static_cast<float>(bits & 1);
+    }
+    return convert({reinterpret_cast<const uint8_t *>(values.data()),
+                    count * sizeof(float)},
+                   kFloat32,
+                   isFloat ? argument.encoding
+                           : Encoding{Encoding::Signed, argument.elementBytes});
+  };
+  scatter(buffer, argument, source, nullptr);
 }
 
 void scatterFile(MeshAttnBuffer *buffer, const Tensor &argument,
                  const TensorView &view) {
-  std::vector<uint8_t> converted;
-  bool usable = view.encoding == argument.encoding &&
-                view.encoding.kind != Encoding::Bool;
-  if (!usable)
-    converted = convert(view.data, view.encoding, argument.encoding);
-  std::vector<int64_t> strides;
-  strides.reserve(view.shape.size());
+  std::vector<int64_t> columnMajor;
+  columnMajor.reserve(view.shape.size());
   auto stride = static_cast<int64_t>(argument.elementBytes);
   for (int64_t size : view.shape)
-    strides.push_back(std::exchange(stride, stride * size));
-  check(meshattnBufferScatter(buffer,
-                              usable ? view.data.data() : converted.data(),
-                              view.fortranOrder ? strides.data() : nullptr));
+    columnMajor.push_back(std::exchange(stride, stride * size));
+  const int64_t *strides = view.fortranOrder ? columnMajor.data() : nullptr;
+  if (view.encoding == argument.encoding &&
+      view.encoding.kind != Encoding::Bool)
+    return check(meshattnBufferScatter(buffer, view.data.data(), strides));
+  auto source = [&](uint64_t first, uint64_t count) {
+    size_t unit = view.encoding.bytes;
+    return convert(view.data.subspan(first * unit, count * unit), view.encoding,
+                   argument.encoding, first);
+  };
+  scatter(buffer, argument, source, strides);
 }
 
 class Runner {
@@ -135,6 +184,8 @@ public:
   }
 
   void printPlan() const {
+    if (!isLeader())
+      return;
     constexpr const char *kTargets[] = {"cpu", "sm_80", "sm_90"};
     std::cout << "target: " << kTargets[info.target]
               << "\nranks: " << info.rankCount;
@@ -162,7 +213,8 @@ public:
     checkCounts();
     for (size_t i = 0; i < options.inputs.size(); ++i)
       inputs.push_back(openInput(options.inputs[i], arguments[i]));
-    checkOutputs();
+    if (isLeader())
+      checkOutputs();
     openSession();
     placeBuffers();
 
@@ -178,7 +230,8 @@ public:
         runOnce(traceFlag);
       const char *json = nullptr;
       check(meshattnProgramGetTrace(program.get(), &json));
-      files[traceFile] = {json};
+      if (isLeader())
+        files[traceFile] = {json};
     }
     if (!std::cout.flush())
       throw std::runtime_error("cannot write to standard output");
@@ -186,6 +239,12 @@ public:
   }
 
 private:
+  bool isInJob() const {
+    return launchedRank() &&
+           options.communicator != MeshAttnCommunicatorInProcess;
+  }
+  bool isLeader() const { return !isInJob() || launchedRank() == "0"; }
+
   void checkCounts() const {
     auto refuse = [](const std::vector<Tensor> &tensors, const char *role,
                      size_t given, const char *advice) {
@@ -251,21 +310,17 @@ private:
         .device = info.target == MeshAttnTargetCpu ? MeshAttnDeviceCpu : gpu,
         .communicator = options.communicator,
         .rankCount = info.rankCount,
-        .threadCount = options.threads};
+        .threadCount = options.threads,
+        .timeoutSeconds = options.timeout,
+        .mpiJob = isInJob()};
     session = make(meshattnSessionCreate, meshattnSessionDestroy, &wanted);
+    if (wanted.mpiJob)
+      termination.emplace(session.get());
 
-    // The host holds every output, and one tensor's copies at a time besides.
-    uint64_t rankBytes = info.workspaceBytes, outputBytes = 0, copyBytes = 0;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      const Tensor &argument = arguments[i];
+    // The leader's host holds every output.
+    uint64_t rankBytes = info.workspaceBytes, outputBytes = 0;
+    for (const Tensor &argument : arguments)
       addBytes(rankBytes, argument.shardBytes);
-      bool isCopied =
-          i >= inputs.size() || inputs[i].view.encoding != argument.encoding;
-      copyBytes = std::max(
-          copyBytes,
-          isCopied ? argument.count * (argument.elementBytes + sizeof(float))
-                   : 0);
-    }
     for (const Tensor &result : results) {
       addBytes(rankBytes, result.alias < 0 ? result.shardBytes : 0);
       bool isWidened = result.encoding.isFloat() && result.encoding != kFloat32;
@@ -275,8 +330,7 @@ private:
                    : result.count * (result.elementBytes +
                                      (isWidened ? sizeof(float) : 0)));
     }
-    check(meshattnSessionCheckMemory(session.get(), rankBytes,
-                                     std::max(outputBytes, copyBytes)));
+    check(meshattnSessionCheckMemory(session.get(), rankBytes, outputBytes));
     program = make(meshattnProgramCreate, meshattnProgramDestroy, session.get(),
                    artifact.get(), nullptr);
   }
@@ -288,7 +342,6 @@ private:
                              session.get(), tensor.handle))
           .get();
     };
-    std::mt19937_64 generator(options.seed);
     for (size_t i = 0; i < arguments.size(); ++i) {
       MeshAttnBuffer *buffer =
           argumentBuffers.emplace_back(create(arguments[i]));
@@ -298,8 +351,7 @@ private:
         withContext(inputs[i].context,
                     [&] { scatterFile(buffer, arguments[i], inputs[i].view); });
       else
-        check(meshattnBufferScatter(
-            buffer, randomElements(arguments[i], generator).data(), nullptr));
+        scatterRandom(buffer, arguments[i], randomBits(options.seed, i));
     }
     inputs.clear();
     for (const Tensor &result : results)
@@ -317,11 +369,15 @@ private:
 
   void collectResults() {
     std::map<std::filesystem::path, std::map<std::string, TensorView>> named;
-    for (size_t i = 0; i < outputs.size(); ++i) {
+    for (size_t i = 0; i < options.outputs.size(); ++i) {
+      if (!isLeader()) {
+        check(meshattnBufferGatherTo(resultBuffers[i], 0, nullptr, nullptr));
+        continue;
+      }
       Output &output = outputs[i];
       output.data.resize(results[i].count * results[i].elementBytes);
-      check(
-          meshattnBufferGather(resultBuffers[i], output.data.data(), nullptr));
+      check(meshattnBufferGatherTo(resultBuffers[i], 0, output.data.data(),
+                                   nullptr));
       TensorView view{results[i].encoding, results[i].sizes, output.data};
       if (!output.name.empty()) {
         named[output.file].emplace(output.name, view);
@@ -349,6 +405,8 @@ private:
       check(meshattnProgramGetSeconds(program.get(), &time));
       json << (&time == seconds.data() ? "" : ", ") << time;
     }
+    if (!isLeader())
+      return;
     std::ranges::sort(seconds);
     double median =
         (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
@@ -383,6 +441,7 @@ private:
   std::map<std::filesystem::path, FileContents> files;
 
   Handle<MeshAttnSession> session{nullptr, nullptr};
+  std::optional<CancelOnTermination> termination;
   Handle<MeshAttnProgram> program{nullptr, nullptr};
   std::vector<Handle<MeshAttnBuffer>> buffers;
   std::vector<MeshAttnBuffer *> argumentBuffers, resultBuffers;

@@ -25,6 +25,7 @@ struct Options {
        poison = false;
   uint64_t seed = 0;
   int repeat = 10, warmup = 1, threads = 0;
+  double timeout = 0;
   MeshAttnCommunicatorKind communicator = MeshAttnCommunicatorAuto;
 };
 

@@ -1,0 +1,35 @@
+//===- Launcher.h - Running as one of mpirun's processes ------------------===//
+//
+// Each process has one rank. The first, the leader, alone prints and writes
+// files.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
+#define MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
+
+#include "meshattn-c/Runtime.h"
+
+#include <optional>
+#include <string_view>
+#include <thread>
+
+namespace meshattn::run {
+
+/// As the launcher spells it, if there is one.
+std::optional<std::string_view> launchedRank();
+
+/// When a process dies, mpirun sends the others SIGTERM. While this lives, that
+/// cancels the session, whose error says where the rank was.
+class CancelOnTermination {
+public:
+  explicit CancelOnTermination(MeshAttnSession *session);
+  ~CancelOnTermination();
+
+private:
+  std::jthread watcher;
+};
+
+} // namespace meshattn::run
+
+#endif // MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
