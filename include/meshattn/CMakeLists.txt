@@ -1,6 +1,8 @@
 add_subdirectory(Conversion)
 add_subdirectory(Dialect/Attn/IR)
+add_subdirectory(Dialect/Attn/Transforms)
 add_subdirectory(Dialect/Exec/IR)
 add_subdirectory(Dialect/Exec/Transforms)
 add_subdirectory(Dialect/Spmd/IR)
 add_subdirectory(Dialect/Spmd/Transforms)
+add_subdirectory(Planner)

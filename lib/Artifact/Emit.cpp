@@ -72,7 +72,7 @@ public:
     program.plan = plan.toText();
     emitSignature();
     emitKernels();
-    if (failed(emitCommands(entry.front(), program.commands)))
+    if (failed(emitCommands(entry.front(), program.commands, /*depth=*/0)))
       return failure();
 
     flatbuffers::FlatBufferBuilder builder;
@@ -212,6 +212,7 @@ private:
     collective.target =
         std::make_unique<format::Buffer>(buffer(op.getTarget()));
     collective.shift = static_cast<int32_t>(op.getShift().value_or(0));
+    collective.wraps = !op.getOpen();
     if (op.getReduction()) {
       collective.reduction = sameCase<format::Reduction>(*op.getReduction());
       collective.combine_kernel =
@@ -231,22 +232,77 @@ private:
     return success();
   }
 
-  LogicalResult emitCommands(Block &block, Commands &commands) {
-    for (Operation &op : block.without_terminator()) {
-      if (isa<exec::WorkspaceOp, exec::ResultOp>(op) || expressions.define(&op))
-        continue;
-      auto &command =
-          *commands.emplace_back(std::make_unique<format::CommandT>());
-      LogicalResult emitted =
-          TypeSwitch<Operation *, LogicalResult>(&op)
-              .Case<exec::LaunchOp, exec::CollectiveOp, memref::CopyOp>(
-                  [&](auto op) { return emit(op, command); })
-              .Default([](Operation *op) {
-                return op->emitOpError() << "is no command of an artifact";
-              });
-      if (failed(emitted))
+  static format::CommandT &
+  append(Commands &commands, format::Stream stream = format::Stream::Compute) {
+    commands.push_back(std::make_unique<format::CommandT>());
+    commands.back()->stream = stream;
+    return *commands.back();
+  }
+
+  /// Event 2n says that collective n's source is ready, and 2n + 1 that it is
+  /// over.
+  LogicalResult emitStart(exec::CollectiveOp op, Commands &commands) {
+    using format::Stream;
+    uint32_t ready = 2 * *op.getEvent();
+    program.event_count = std::max(program.event_count, ready + 2);
+    append(commands).action.Set(format::RecordT{.event = ready});
+    append(commands, Stream::Transfer)
+        .action.Set(format::WaitT{.event = ready});
+    LogicalResult emitted = emit(op, append(commands, Stream::Transfer));
+    append(commands, Stream::Transfer)
+        .action.Set(format::RecordT{.event = ready + 1});
+    return emitted;
+  }
+
+  LogicalResult emitLoop(Region &body, uint32_t count, Commands &commands,
+                         unsigned depth) {
+    format::LoopT loop;
+    loop.count = count;
+    if (!body.empty() &&
+        failed(emitCommands(body.front(), loop.body, depth + 1)))
+      return failure();
+    if (!loop.body.empty())
+      append(commands).action.Set(std::move(loop));
+    return success();
+  }
+
+  LogicalResult emitCommand(Operation *op, Commands &commands, unsigned depth) {
+    if (isa<exec::WorkspaceOp, exec::ResultOp>(op) || expressions.define(op))
+      return success();
+    if (op->getNumResults() > 0)
+      return op->emitOpError()
+             << "gives a value that an artifact cannot compute";
+    if (auto start = dyn_cast<exec::CollectiveOp>(op);
+        start && start.getEvent())
+      return emitStart(start, commands);
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case<exec::LaunchOp, exec::CollectiveOp, memref::CopyOp>(
+            [&](auto op) { return emit(op, append(commands)); })
+        .Case([&](exec::WaitOp wait) {
+          append(commands).action.Set(
+              format::WaitT{.event = 2 * wait.getEvent() + 1});
+          return success();
+        })
+        .Case([&](scf::ForOp loop) {
+          return emitLoop(loop.getRegion(), expressions.enterLoop(loop, depth),
+                          commands, depth);
+        })
+        .Case([&](scf::IfOp branch) {
+          uint32_t holds = expressions.of(branch.getCondition());
+          if (failed(emitLoop(branch.getThenRegion(), holds, commands, depth)))
+            return failure();
+          return emitLoop(branch.getElseRegion(), expressions.negation(holds),
+                          commands, depth);
+        })
+        .Default([](Operation *op) {
+          return op->emitOpError() << "is no command of an artifact";
+        });
+  }
+
+  LogicalResult emitCommands(Block &block, Commands &commands, unsigned depth) {
+    for (Operation &op : block.without_terminator())
+      if (failed(emitCommand(&op, commands, depth)))
         return failure();
-    }
     return success();
   }
 

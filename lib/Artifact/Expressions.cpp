@@ -34,10 +34,53 @@ uint32_t Expressions::memberIndex(spmd::GroupAttr group) {
   return index;
 }
 
+uint32_t Expressions::negation(uint32_t condition) {
+  return add(Operator::Equal, condition, constant(0));
+}
+
+uint32_t Expressions::enterLoop(scf::ForOp loop, unsigned depth) {
+  uint32_t start = of(loop.getLowerBound());
+  uint32_t step = of(loop.getStep());
+  values[loop.getInductionVar()] =
+      add(Operator::Add, start,
+          add(Operator::Mul, add(Operator::LoopIndex, depth), step));
+  // Division rounds down, so this is minus the quotient rounded up.
+  uint32_t turns = add(
+      Operator::Div, add(Operator::Sub, start, of(loop.getUpperBound())), step);
+  uint32_t zero = constant(0);
+  return add(Operator::Max, add(Operator::Sub, zero, turns), zero);
+}
+
+std::optional<uint32_t> Expressions::compare(arith::CmpIOp op) {
+  uint32_t left = of(op.getLhs());
+  uint32_t right = of(op.getRhs());
+  using enum arith::CmpIPredicate;
+  if (!op.getLhs().getType().isIndex())
+    return std::nullopt;
+  switch (op.getPredicate()) {
+  case eq:
+    return add(Operator::Equal, left, right);
+  case ne:
+    return negation(add(Operator::Equal, left, right));
+  case slt:
+    return add(Operator::Less, left, right);
+  case sge:
+    return negation(add(Operator::Less, left, right));
+  case sgt:
+    return add(Operator::Less, right, left);
+  case sle:
+    return negation(add(Operator::Less, right, left));
+  default:
+    return std::nullopt;
+  }
+}
+
 bool Expressions::define(Operation *op) {
-  if (op->getNumResults() != 1 || !op->getResult(0).getType().isIndex())
+  if (op->getNumResults() != 1)
     return false;
   Value result = op->getResult(0);
+  if (!result.getType().isIndex() && !isa<arith::CmpIOp>(op))
+    return false;
   auto binary = [&](Operator kind) {
     return add(kind, of(op->getOperand(0)), of(op->getOperand(1)));
   };
@@ -50,6 +93,8 @@ bool Expressions::define(Operation *op) {
           .Case([&](arith::AddIOp) { return binary(Operator::Add); })
           .Case([&](arith::SubIOp) { return binary(Operator::Sub); })
           .Case([&](arith::MulIOp) { return binary(Operator::Mul); })
+          .Case([&](arith::FloorDivSIOp) { return binary(Operator::Div); })
+          .Case([&](arith::CmpIOp op) { return compare(op); })
           .Default(std::nullopt);
   if (expression)
     values[result] = *expression;

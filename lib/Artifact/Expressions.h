@@ -5,6 +5,8 @@
 
 #include "artifact_generated.h"
 #include "meshattn/Dialect/Spmd/IR/Sharding.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 #include <map>
 
@@ -25,8 +27,15 @@ public:
   /// defined values.
   bool define(mlir::Operation *op);
 
+  /// Defines the variable of a loop that lies within `depth` others, and
+  /// returns the number of its turns.
+  uint32_t enterLoop(mlir::scf::ForOp loop, unsigned depth);
+  /// 1 where a condition is false, and 0 where it is true.
+  uint32_t negation(uint32_t condition);
+
 private:
   uint32_t add(format::Operator op, int64_t left = 0, uint32_t right = 0);
+  std::optional<uint32_t> compare(mlir::arith::CmpIOp op);
   uint32_t memberIndex(spmd::GroupAttr group);
 
   std::vector<format::Expression> &table;

@@ -6,6 +6,7 @@
 #include "meshattn/Compiler/Registration.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Planner/Planner.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Support/DebugStringHelper.h"
 
@@ -78,14 +79,23 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
   if (failed(run(*module, buildShardingPipeline)) ||
       failed(verifyCompilable(*entry)))
     return failure();
-  compiled.plan.describeAttention(*entry);
-  if (failed(run(*module, buildPartitionPipeline)))
+  FailureOr<Machine> machine = Machine::of(*module, options.target.isGpu());
+  if (failed(machine) ||
+      failed(planAttention(*entry, *machine,
+                           options.explain || options.stage == Stage::Plan,
+                           compiled.plan)) ||
+      failed(run(*module, buildPartitionPipeline)))
     return failure();
   if (options.stage == Stage::Partitioned)
     compiled.output = debugString(*module->getOperation());
   if (failed(run(*module, buildLoweringPipeline)))
     return failure();
   compiled.plan.describeCommands(*entry);
+  if (compiled.plan.workspaceBytes > machine->memoryBudget)
+    return entry->emitError()
+           << "@main needs " << compiled.plan.workspaceBytes
+           << " bytes of workspace, but the memory budget is "
+           << machine->memoryBudget;
   if (options.stage == Stage::Plan || options.stage == Stage::Partitioned)
     return compiled;
 

@@ -3,6 +3,7 @@
 #include "meshattn/Artifact/Emit.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
 
@@ -74,12 +75,19 @@ FailureOr<func::FuncOp> findEntry(ModuleOp module) {
   return entry;
 }
 
-LogicalResult verifyCompilable(func::FuncOp entry) {
-  for (Operation &op : entry.front().without_terminator()) {
+static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
+  for (Operation &op : block.without_terminator()) {
     // Index arithmetic is checked as it is emitted.
     if (isa<arith::ArithDialect>(op.getDialect()) || isa<spmd::IndexOp>(op))
-      if (op.getResult(0).getType().isIndex())
+      if (op.getResult(0).getType().isIntOrIndex())
         continue;
+    if (isPerDevice && isa<scf::ForOp, scf::IfOp>(op)) {
+      for (Region &region : op.getRegions())
+        if (!region.empty() &&
+            failed(verifyCompilable(region.front(), isPerDevice)))
+          return failure();
+      continue;
+    }
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()))
       return op.emitOpError() << "has no kernel; a program is made of attn and "
                                  "spmd ops, and calls";
@@ -88,6 +96,11 @@ LogicalResult verifyCompilable(func::FuncOp entry) {
         return failure();
   }
   return success();
+}
+
+LogicalResult verifyCompilable(func::FuncOp entry) {
+  return verifyCompilable(entry.front(),
+                          entry->hasAttr(spmd::SpmdDialect::kPerDevice));
 }
 
 } // namespace meshattn

@@ -3,10 +3,12 @@
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "meshattn/Dialect/Attn/Transforms/Passes.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
+#include "meshattn/Planner/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -29,6 +31,7 @@ void registerDialects(DialectRegistry &registry) {
 
 void buildShardingPipeline(OpPassManager &passes) {
   passes.addPass(spmd::createInlinePass());
+  passes.addPass(attn::createExpandBoundsPass());
   passes.addPass(spmd::createPropagatePass());
 }
 
@@ -42,17 +45,22 @@ void buildLoweringPipeline(OpPassManager &passes) {
   passes.addPass(createConvertAttnToExecPass());
   passes.addPass(createConvertSpmdToExecPass());
   passes.addPass(exec::createBufferizePass());
+  passes.addPass(exec::createOverlapPass());
+  passes.addPass(exec::createVerifyCollectivesPass());
   passes.addPass(exec::createPlanBuffersPass());
 }
 
 void registerPasses() {
   spmd::registerSpmdPasses();
+  attn::registerAttnPasses();
   exec::registerExecPasses();
+  registerPlannerPasses();
   registerConversionPasses();
   PassPipelineRegistration<>("meshattn-partition",
                              "From a global program to a per-device program",
                              [](OpPassManager &passes) {
                                buildShardingPipeline(passes);
+                               passes.addPass(createPlanPass());
                                buildPartitionPipeline(passes);
                              });
   PassPipelineRegistration<>("meshattn-lower",

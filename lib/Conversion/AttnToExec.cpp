@@ -3,7 +3,12 @@
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Support/DebugStringHelper.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -28,15 +33,49 @@ LogicalResult replace(Operation *op, Launch &launch) {
 }
 
 LogicalResult convert(KernelTable &table, TagsOp op) {
-  return replace(op, Launch(table, op, "tags")
-                         .output("tags", op.getType())
-                         .scalar("rows", op.getType().getDimSize(0))
-                         .scalar("piece", op.getPiece())
-                         .scalar("position_offset",
-                                 static_cast<int64_t>(op.getPositionOffset()))
-                         .scalar("block", 1)
-                         .scalar("padded_block", 1)
-                         .order(op.getPlacement()));
+  Launch launch(table, op, "tags");
+  launch.output("tags", op.getType())
+      .scalar("rows", op.getType().getDimSize(0))
+      .scalar("local", op.getType().getDimSize(2))
+      .scalar("piece", op.getPiece())
+      .scalar("mirrored", op.getMirrored() ? 1 : 0);
+  for (auto [name, value] :
+       {std::pair("size", op.getSize()), std::pair("devices", op.getDevices()),
+        std::pair("chunk", op.getChunk()), std::pair("block", op.getBlock()),
+        std::pair("padded_block", op.getPaddedBlock()),
+        std::pair("position_offset", op.getPositionOffset())})
+    launch.scalar(name, static_cast<int64_t>(value));
+  if (op.getPositions())
+    launch.enable("positions").input("positions", op.getPositions());
+  if (op.getSegments())
+    launch.enable("segments").input("segments", op.getSegments());
+  if (op.getLengths())
+    launch
+        .specialize(
+            "lengths",
+            StringAttr::get(op.getContext(), op.getKeys() ? "queries" : "keys"))
+        .input("lengths", op.getLengths())
+        .scalar("keys",
+                static_cast<int64_t>(op.getKeys().value_or(op.getSize())));
+  return replace(op, launch);
+}
+
+LogicalResult convert(KernelTable &table, SpreadHeadsOp op) {
+  RankedTensorType input = op.getInput().getType();
+  int64_t pieces = op.getPiecesAttr().getInt();
+  return replace(
+      op, Launch(table, op, "spread")
+              .input("source", op.getInput())
+              .output("target", op.getType())
+              .runs(input.getDimSize(kBatchDim) * input.getDimSize(kTokenDim),
+                    input.getDimSize(kFeatureDim) * exec::elementBytes(input))
+              .scalar("kv_heads", input.getDimSize(kHeadDim))
+              .scalar("pieces", pieces)
+              .scalar("width", op.getType().getDimSize(kHeadDim) / pieces)
+              .scalar("heads_per_piece", op.getHeadsPerPieceAttr().getInt())
+              .scalar("group", op.getGroupAttr().getInt())
+              .scalar("head_offset", op.getHeadOffset())
+              .scalar("kv_head_offset", op.getKvHeadOffset()));
 }
 
 LogicalResult convert(KernelTable &table, TileBoundsOp op) {
@@ -56,24 +95,68 @@ void addStrides(Launch &launch, StringRef name, RankedTensorType type) {
       .scalar(name + "_batch_stride", token * type.getDimSize(kTokenDim));
 }
 
+/// A dimension of 1 is broadcast.
+void addScoreTensor(Launch &launch, StringRef name,
+                    TypedValue<RankedTensorType> tensor) {
+  launch.input(name, tensor);
+  int64_t stride = 1;
+  for (auto [dim, size] :
+       llvm::zip_equal(std::array{"key", "query", "head", "batch"},
+                       llvm::reverse(tensor.getType().getShape()))) {
+    launch.scalar(name + "_" + dim + "_stride", size == 1 ? 0 : stride);
+    stride *= size;
+  }
+}
+
+/// A score or mask function goes into the descriptor as text, so that equal
+/// functions share a kernel, and a cached one.
+void addFunction(Launch &launch, StringRef name, Region &body) {
+  if (body.empty())
+    return;
+  OpBuilder builder(body.getContext());
+  OwningOpRef<func::FuncOp> function = func::FuncOp::create(
+      body.getLoc(), "f",
+      builder.getFunctionType(body.getArgumentTypes(),
+                              body.front().back().getOperandTypes()));
+  IRMapping mapping;
+  body.cloneInto(&function->getBody(), mapping);
+  Operation &yield = function->front().back();
+  builder.setInsertionPoint(&yield);
+  func::ReturnOp::create(builder, yield.getLoc(), yield.getOperands());
+  yield.erase();
+  launch.specialize(
+      name, builder.getStringAttr(debugString(*function->getOperation())));
+}
+
 /// The `attn.finalize` that a forward kernel can do in its epilogue.
 FinalizeOp fusedFinalize(PartialAttentionOp op) {
-  if (!llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
+  if (!Sizes::of(op.getQ(), op.getK(), op.getV()).isFused() ||
+      !llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
     return {};
   auto finalize = dyn_cast<FinalizeOp>(*op->user_begin());
-  if (!finalize || !llvm::equal(finalize->getOperands(), op.getResults()) ||
-      finalize.getOut().getType().getElementType() !=
-          op.getQ().getType().getElementType())
+  if (!finalize || finalize.getParts() != 1 ||
+      finalize->getBlock() != op->getBlock() ||
+      !llvm::equal(finalize->getOperands().take_front(3), op.getResults()) ||
+      getElementTypeOrSelf(finalize.getOut()) !=
+          getElementTypeOrSelf(op.getQ()))
     return {};
+  // The launch takes the partial's place, where the sinks must already be.
+  if (Value sinks = finalize.getSinks())
+    if (finalize.getHeadOffset() != op.getHeadOffset() ||
+        !DominanceInfo().properlyDominates(sinks, op) ||
+        (op.getAlibiSlopes() &&
+         op.getAlibiSlopes().getType() != sinks.getType()))
+      return {};
   return finalize;
 }
 
-LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
+/// A launch of `kind` with all that attention's kernels take but their outputs.
+Launch describeAttention(KernelTable &table, PartialAttentionOp op,
+                         StringRef kind, FinalizeOp finalize = {}) {
   Builder builder(op);
   Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
-  FinalizeOp finalize = fusedFinalize(op);
-  Launch launch(table, op, "forward");
-  launch.specialize("type", TypeAttr::get(op.getQ().getType().getElementType()))
+  Launch launch(table, op, kind);
+  launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getQ())))
       .specialize("head_size", builder.getI64IntegerAttr(n.headSize))
       .specialize("value_size", builder.getI64IntegerAttr(n.valueSize))
       .specialize("causal", builder.getBoolAttr(op.getCausal()))
@@ -103,11 +186,62 @@ LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
   addStrides(launch, "v", op.getV().getType());
   addStrides(launch, "out", op.getAcc().getType());
 
+  if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {
+    auto bounded = [](int64_t size) {
+      constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
+      return size < 0 ? kUnbounded : std::min(size, kUnbounded);
+    };
+    launch.enable("window")
+        .scalar("window_left", bounded(window->front()))
+        .scalar("window_right", bounded(window->back()));
+  }
+  if (FloatAttr cap = op.getSoftcapAttr())
+    launch.enable("softcap").real("softcap", cap.getValueAsDouble());
+  if (op.getBias()) {
+    launch.specialize("bias",
+                      TypeAttr::get(getElementTypeOrSelf(op.getBias())));
+    addScoreTensor(launch, "bias", op.getBias());
+  }
+  if (op.getMask())
+    addScoreTensor(launch.enable("mask"), "mask", op.getMask());
+  addFunction(launch, "score_mod", op.getScoreMod());
+  addFunction(launch, "mask_mod", op.getMaskMod());
+
+  TypedValue<RankedTensorType> perHead = op.getAlibiSlopes();
+  if (perHead)
+    launch.enable("alibi").input("alibi_slopes", perHead);
+  if (finalize && finalize.getSinks()) {
+    perHead = finalize.getSinks();
+    launch.enable("sinks").input("sinks", perHead);
+  }
+  if (perHead)
+    launch.scalar("total_heads", perHead.getType().getDimSize(0));
+  return launch;
+}
+
+Launch &addResults(Launch &launch, FinalizeOp op) {
+  return launch.output("out", op.getOut().getType())
+      .output("lse", op.getLse().getType());
+}
+
+LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
+  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+  FinalizeOp finalize = fusedFinalize(op);
+  Launch launch =
+      describeAttention(table, op, n.isFused() ? "forward" : "mix", finalize);
   if (finalize) {
     for (auto [name, value] : llvm::zip(kPartialNames, op.getAfter()))
       launch.input(name, value);
-    return replace(finalize, launch.output("out", finalize.getOut().getType())
-                                 .output("lse", finalize.getLse().getType()));
+    return replace(finalize, addResults(launch, finalize));
+  }
+  if (!n.isFused()) {
+    Type type =
+        op.getAcc().getType().clone({n.batch, n.heads, n.queries, n.keys});
+    FailureOr<ValueRange> scores =
+        describeAttention(table, op, "scores").output("scores", type).build();
+    if (failed(scores))
+      return failure();
+    launch.input("scores", scores->front());
   }
   for (auto [number, name] : llvm::enumerate(kPartialNames)) {
     if (op.getAfter().empty())
@@ -118,11 +252,26 @@ LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
   return replace(op, launch);
 }
 
-LogicalResult convert(KernelTable &, FinalizeOp op) {
+LogicalResult convert(KernelTable &table, FinalizeOp op) {
+  // Its partial's kernel has done the work.
   if (op->use_empty())
     return success();
-  return op.emitOpError() << "must be the only user of one "
-                             "'attn.partial_attention' of its element type";
+  RankedTensorType out = op.getOut().getType();
+  Launch launch(table, op, "merge");
+  launch.specialize("type", TypeAttr::get(out.getElementType()))
+      .scalar("parts", static_cast<int64_t>(op.getParts()));
+  for (auto [name, size] :
+       llvm::zip_equal(std::array{"batch", "queries", "heads", "value_size"},
+                       out.getShape()))
+    launch.scalar(name, size);
+  for (auto [name, value] : llvm::zip(kPartialNames, op->getOperands()))
+    launch.input(name, value);
+  if (op.getSinks())
+    launch.enable("sinks")
+        .input("sinks", op.getSinks())
+        .scalar("head_offset", op.getHeadOffset())
+        .scalar("total_heads", op.getSinks().getType().getDimSize(0));
+  return replace(op, addResults(launch, op));
 }
 
 struct ConvertAttnToExecPass
@@ -131,14 +280,14 @@ struct ConvertAttnToExecPass
     KernelTable table(getOperation());
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {
-      if (isa_and_present<AttnDialect>(op->getDialect()))
+      if (isa_and_present<AttnDialect>(op->getDialect()) && !isa<YieldOp>(op))
         ops.push_back(op);
     });
     for (Operation *op : ops) {
       LogicalResult converted =
           TypeSwitch<Operation *, LogicalResult>(op)
-              .Case<TagsOp, TileBoundsOp, PartialAttentionOp, FinalizeOp>(
-                  [&](auto op) { return convert(table, op); })
+              .Case<TagsOp, SpreadHeadsOp, TileBoundsOp, PartialAttentionOp,
+                    FinalizeOp>([&](auto op) { return convert(table, op); })
               .Default([](Operation *op) {
                 return op->emitOpError() << "must be partitioned first";
               });

@@ -3,6 +3,8 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace meshattn {
@@ -77,12 +79,15 @@ Launch &Launch::real(StringRef name, double value) {
   return *this;
 }
 
-Launch &Launch::order(const spmd::Placement &placement) {
-  return scalar("size", placement.size)
-      .scalar("devices", placement.devices)
-      .scalar("chunk", placement.chunk())
-      .scalar("mirrored", placement.isMirrored() ? 1 : 0)
-      .scalar("local", placement.local());
+Launch &Launch::enable(StringRef name) {
+  return specialize(name, builder.getBoolAttr(true));
+}
+
+Launch &Launch::runs(int64_t outer, int64_t innerBytes) {
+  int64_t unit = std::gcd(innerBytes, 16);
+  return specialize("unit", builder.getI64IntegerAttr(unit))
+      .scalar("outer", outer)
+      .scalar("inner", innerBytes / unit);
 }
 
 FailureOr<ValueRange> Launch::build() {

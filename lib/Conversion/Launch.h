@@ -30,6 +30,7 @@ public:
 
   /// Adds an entry to the kernel's descriptor.
   Launch &specialize(llvm::StringRef name, mlir::Attribute value);
+  Launch &enable(llvm::StringRef name);
   Launch &input(llvm::StringRef name, mlir::Value buffer);
   /// An output that starts as `initial`.
   Launch &output(llvm::StringRef name, mlir::Value initial);
@@ -38,8 +39,8 @@ public:
   Launch &scalar(const llvm::Twine &name, int64_t value);
   Launch &scalar(llvm::StringRef name, mlir::Value value);
   Launch &real(llvm::StringRef name, double value);
-  /// The five scalars that describe a token order.
-  Launch &order(const spmd::Placement &placement);
+  /// For a kernel that copies runs of bytes, in the widest units it can.
+  Launch &runs(int64_t outer, int64_t innerBytes);
 
   mlir::FailureOr<mlir::ValueRange> build();
 

@@ -2,10 +2,9 @@
 #include "meshattn/Conversion/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
-
-#include <numeric>
 
 using namespace mlir;
 
@@ -97,6 +96,18 @@ public:
     exec::CollectiveOp flat = collective(CollectiveKind::Permute,
                                          permute.getInput(), permute.getType());
     flat.setShiftAttr(permute.getShiftAttr());
+    flat.setOpen(permute.getOpen());
+    // What a loop carries to its next turn must land in the buffer it came in.
+    auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
+    for (OpOperand &use : permute->getUses()) {
+      if (!loop || use.getOwner() != loop.getBody()->getTerminator())
+        continue;
+      Operation *fresh = flat.getTarget().getDefiningOp();
+      flat.getTargetMutable().set(
+          loop.getRegionIterArg(use.getOperandNumber()));
+      fresh->erase();
+      break;
+    }
     return flat.getResult();
   }
 
@@ -106,14 +117,15 @@ private:
     return {type, dim, {type.getDimSize(dim), members, order}};
   }
 
-  /// A launch of `pack` or `unpack` that moves the widest units it can.
+  /// A launch of `pack` or `unpack`.
   Launch rearrange(StringRef kind, const Cut &cut) {
-    int64_t unit = std::gcd(cut.innerBytes(), 16);
     Launch launch(table, op, kind);
-    launch.specialize("unit", builder.getI64IntegerAttr(unit))
-        .scalar("outer", cut.outer())
-        .scalar("inner", cut.innerBytes() / unit)
-        .order(cut.placement);
+    launch.runs(cut.outer(), cut.innerBytes())
+        .scalar("size", cut.placement.size)
+        .scalar("devices", cut.placement.devices)
+        .scalar("chunk", cut.placement.chunk())
+        .scalar("mirrored", cut.placement.isMirrored() ? 1 : 0)
+        .scalar("local", cut.placement.local());
     return launch;
   }
 
@@ -134,7 +146,7 @@ private:
     return exec::CollectiveOp::create(
         builder, op->getLoc(), type, kind, source,
         createDestination(builder, op->getLoc(), type), group, ReductionAttr(),
-        FlatSymbolRefAttr(), IntegerAttr());
+        FlatSymbolRefAttr(), IntegerAttr(), /*open=*/false, IntegerAttr());
   }
 
   /// Runs a collective that delivers the pieces of `cut`, and joins them.

@@ -1,10 +1,15 @@
 target_sources(MeshAttnCompiler PRIVATE
   Attn/IR/AttnOps.cpp
+  Attn/Transforms/ExpandBounds.cpp
+  Attn/Transforms/LocalAttention.cpp
   Attn/Transforms/Partition.cpp
+  Attn/Transforms/Roles.cpp
   Exec/IR/ExecOps.cpp
   Exec/Transforms/Bufferize.cpp
   Exec/Transforms/GenerateKernels.cpp
+  Exec/Transforms/Overlap.cpp
   Exec/Transforms/PlanBuffers.cpp
+  Exec/Transforms/VerifyCollectives.cpp
   Spmd/IR/Shardable.cpp
   Spmd/IR/Sharding.cpp
   Spmd/IR/SpmdAttrs.cpp

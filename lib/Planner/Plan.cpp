@@ -1,26 +1,15 @@
 #include "meshattn/Planner/Plan.h"
 
-#include "Planner/Work.h"
-#include "meshattn/Dialect/Attn/IR/Attn.h"
-#include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "Planner/Describe.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "meshattn/Dialect/Spmd/IR/Shardable.h"
-#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace meshattn {
 
-static std::string describe(Location location) {
-  auto place = location->findInstanceOf<FileLineColLoc>();
-  if (!place)
-    return "an unknown place";
-  return llvm::formatv("{0}:{1}", place.getFilename().getValue(),
-                       place.getLine());
-}
-
-static std::string describe(spmd::GroupAttr group) {
+std::string describe(spmd::GroupAttr group) {
   return llvm::join(llvm::map_range(group.getAxes(),
                                     [](spmd::AxisAttr axis) -> std::string {
                                       if (axis.getSize() == 0)
@@ -32,7 +21,7 @@ static std::string describe(spmd::GroupAttr group) {
                     " x ");
 }
 
-static std::string describeBytes(int64_t bytes) {
+std::string describeBytes(int64_t bytes) {
   if (bytes < 1024)
     return llvm::formatv("{0} B", bytes);
   auto amount = static_cast<double>(bytes) / 1024;
@@ -44,40 +33,13 @@ static std::string describeBytes(int64_t bytes) {
   return llvm::formatv("{0:f1} {1}iB", amount, prefixes.front());
 }
 
-void Plan::describeAttention(func::FuncOp global) {
-  spmd::Mesh grid = spmd::Mesh::of(global);
-  for (auto op : global.getOps<attn::AttentionOp>()) {
-    spmd::Sharding factors =
-        cast<spmd::ShardableOpInterface>(*op).getShardingRule().assign(
-            spmd::writtenShardings(grid, op));
-    SmallVector<std::string> splits;
-    for (auto [factor, name] :
-         {std::pair(attn::kBatch, "batch"),
-          std::pair(attn::kQueries, "queries"), std::pair(attn::kKeys, "keys"),
-          std::pair(attn::kHeads, "heads")})
-      if (!factors[factor].axes.empty())
-        splits.push_back(std::string(name) + " over " +
-                         describe(grid.groupAttr(factors[factor].axes)));
-    attn::Sizes n = attn::Sizes::of(op.getQ(), op.getK(), op.getV());
-    spmd::Placement batch = factors[attn::kBatch].place(n.batch);
-    spmd::Placement heads = factors[attn::kHeads].place(n.heads);
-    spmd::Placement queries = factors[attn::kQueries].place(n.queries);
-    Work work =
-        Work::of(queries, n.keys,
-                 {.last = op.getCausal() ? n.keys - n.queries : Reach::kFar});
-    double pairs = work.total * static_cast<double>(n.batch * n.heads);
-    double busiest =
-        work.busiest *
-        static_cast<double>(batch.local() * heads.local() * batch.devices *
-                            heads.devices * queries.devices);
-    attention.push_back(
-        {.location = describe(op.getLoc()),
-         .strategy = "all_gather",
-         .order = spmd::stringifyOrder(factors[attn::kQueries].order).str(),
-         .split = splits.empty() ? "nothing" : llvm::join(splits, ", "),
-         .flops = 2 * pairs * static_cast<double>(n.headSize + n.valueSize),
-         .imbalance = pairs > 0 ? busiest / pairs : 1});
-  }
+int64_t timesRun(Operation *op) {
+  int64_t count = 1;
+  for (auto loop = op->getParentOfType<scf::ForOp>(); loop;
+       loop = loop->getParentOfType<scf::ForOp>())
+    if (std::optional<APInt> turns = loop.getStaticTripCount())
+      count *= turns->getSExtValue();
+  return count;
 }
 
 void Plan::describeCommands(func::FuncOp planned) {
@@ -92,8 +54,13 @@ void Plan::describeCommands(func::FuncOp planned) {
                     " x ");
   workspaceBytes = exec::workspaceBytes(planned);
   planned.walk([&](exec::CollectiveOp op) {
-    collectives.push_back({exec::stringifyCollectiveKind(op.getKind()).str(),
-                           describe(op.getGroup()), op.getBytesSent()});
+    CollectivePlan next{exec::stringifyCollectiveKind(op.getKind()).str(),
+                        describe(op.getGroup()), 0, 0};
+    if (collectives.empty() || collectives.back().kind != next.kind ||
+        collectives.back().group != next.group)
+      collectives.push_back(next);
+    collectives.back().count += timesRun(op);
+    collectives.back().bytesSent += timesRun(op) * op.getBytesSent();
   });
 }
 
@@ -107,7 +74,7 @@ double Plan::flops() const {
 double Plan::imbalance() const {
   double worst = 1;
   for (const AttentionPlan &op : attention)
-    worst = std::max(worst, op.imbalance);
+    worst = std::max(worst, op.chosen.imbalance);
   return worst;
 }
 
@@ -118,6 +85,55 @@ int64_t Plan::bytesSent() const {
   return total;
 }
 
+static void print(llvm::raw_ostream &out, const AttentionPlan &op) {
+  out << "attention at " << op.location << "\n  splits    " << op.split
+      << "\n  strategy  " << op.chosen.strategy << ", " << op.chosen.order
+      << " order";
+  if (!op.chosen.roles.empty())
+    out << ": " << op.chosen.roles;
+  out << (op.isFused ? "\n" : "\n  kernels   unfused\n");
+  if (op.candidates.size() < 2)
+    return;
+  constexpr const char *kRow =
+      "  {0,-10} {1,-10} {2,10} {3,10} {4,9} {5,12}  {6}\n";
+  out << llvm::formatv(kRow, "candidate", "order", "sends", "workspace",
+                       "imbalance", "predicted", "verdict");
+  for (const Candidate &row : op.candidates)
+    out << llvm::formatv(
+        kRow, row.strategy, row.order, describeBytes(row.bytesSent),
+        describeBytes(row.workspaceBytes),
+        llvm::formatv("{0:f3}", row.imbalance),
+        llvm::formatv("{0:f3} ms", row.seconds * 1e3),
+        row.strategy == "hybrid" ? row.verdict + " (" + row.roles + ")"
+                                 : row.verdict);
+}
+
+static llvm::json::Object asObject(const Candidate &candidate) {
+  return llvm::json::Object{{"strategy", candidate.strategy},
+                            {"order", candidate.order},
+                            {"roles", llvm::json::fixUTF8(candidate.roles)},
+                            {"ring_steps", candidate.ringSteps},
+                            {"imbalance", candidate.imbalance},
+                            {"seconds", candidate.seconds}};
+}
+
+static llvm::json::Object asObject(const AttentionPlan &op) {
+  llvm::json::Array candidates;
+  for (const Candidate &candidate : op.candidates) {
+    llvm::json::Object row = asObject(candidate);
+    row["bytes_sent"] = candidate.bytesSent;
+    row["workspace_bytes"] = candidate.workspaceBytes;
+    row["verdict"] = candidate.verdict;
+    candidates.push_back(std::move(row));
+  }
+  llvm::json::Object object = asObject(op.chosen);
+  object["location"] = llvm::json::fixUTF8(op.location);
+  object["flops"] = op.flops;
+  object["fused"] = op.isFused;
+  object["candidates"] = std::move(candidates);
+  return object;
+}
+
 std::string Plan::toText() const {
   std::string text;
   llvm::raw_string_ostream out(text);
@@ -126,10 +142,9 @@ std::string Plan::toText() const {
   else
     out << devices << " devices: " << mesh << "\n";
   for (const AttentionPlan &op : attention)
-    out << "attention at " << op.location << "\n  splits    " << op.split
-        << "\n  strategy  " << op.strategy << ", " << op.order << " order\n";
+    print(out, op);
   for (const CollectivePlan &op : collectives)
-    out << op.kind << " over " << op.group << " sends "
+    out << op.count << " x " << op.kind << " over " << op.group << " sends "
         << describeBytes(op.bytesSent) << "\n";
   out << "each device sends " << describeBytes(bytesSent()) << " and needs "
       << describeBytes(workspaceBytes) << " of workspace\n";
@@ -140,14 +155,12 @@ llvm::json::Value Plan::toJson() const {
   using llvm::json::Object;
   llvm::json::Array ops;
   for (const AttentionPlan &op : attention)
-    ops.push_back(Object{{"location", llvm::json::fixUTF8(op.location)},
-                         {"strategy", op.strategy},
-                         {"order", op.order},
-                         {"flops", op.flops}});
+    ops.push_back(asObject(op));
   llvm::json::Array messages;
   for (const CollectivePlan &op : collectives)
     messages.push_back(Object{{"kind", op.kind},
                               {"group", llvm::json::fixUTF8(op.group)},
+                              {"count", op.count},
                               {"bytes_sent", op.bytesSent}});
   return Object{{"devices", devices},
                 {"workspace_bytes", workspaceBytes},

@@ -41,7 +41,7 @@ llvm::SmallVector<Progression, 2> itemsOf(const spmd::Placement &rows,
 
 } // namespace
 
-Work Work::of(const spmd::Placement &rows, int64_t columns, Reach reach,
+Work Work::of(const spmd::Placement &rows, int64_t columns, attn::Reach reach,
               int64_t team) {
   Work work;
   for (int64_t leader = 0; leader < rows.devices; leader += team) {

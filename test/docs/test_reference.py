@@ -10,8 +10,9 @@ from devtool.environment import BUILD
 PROGRAM = """
 !q = tensor<1x64x8x32xf16>
 !kv = tensor<1x64x2x32xf16>
+!ids = tensor<1x64xi32>
 {declarations}
-func.func @examples(%x: tensor<8x6xf32>, %q: !q, %k: !kv, %v: !kv,
+func.func @examples(%x: tensor<8x6xf32>, %q: !q, %k: !kv, %v: !kv, %ids: !ids,
                     %empty: tensor<1x4x4xi32>, %twice: tensor<2x3x64xi32>) {{
   %c0 = arith.constant 0 : index
   {body}
@@ -34,7 +35,7 @@ def in_order_of_use(examples):
     ordered = {}
 
     def visit(example):
-        for name in re.findall(r"%\w+", example.split(" = ", 1)[1]):
+        for name in re.findall(r"%\w+", example.partition(" = ")[2]):
             if name in defined:
                 visit(defined[name])
         ordered[example] = None
@@ -55,8 +56,8 @@ def test_every_op_has_an_example_that_verifies():
             examples.append(example[1])
     assert len(examples) >= 19
     program = PROGRAM.format(
-        declarations="".join(example for example in examples if not example.startswith("%")),
-        body="".join(in_order_of_use([e for e in examples if e.startswith("%")])),
+        declarations="".join(example for example in examples if "@" in example.split()[1]),
+        body="".join(in_order_of_use([e for e in examples if "@" not in e.split()[1]])),
     )
     opt = subprocess.run(
         [BUILD / "bin/meshattn-opt"], input=program, text=True, capture_output=True

@@ -8,7 +8,13 @@ from devtool.build import build
 from devtool.environment import BUILD, ROOT
 
 NOTICE = "<!-- Generated from TableGen by `tools/dev docs`; edit the .td files instead. -->\n\n"
-PASSES = ["Dialect/Spmd/Transforms", "Conversion", "Dialect/Exec/Transforms"]
+PASSES = [
+    "Dialect/Spmd/Transforms",
+    "Dialect/Attn/Transforms",
+    "Planner",
+    "Conversion",
+    "Dialect/Exec/Transforms",
+]
 
 
 def tidy(page: str) -> str:

@@ -3,8 +3,10 @@
 #include "meshattn/Compiler/Compile.h"
 #include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Compiler/Registration.h"
+#include "mlir/IR/Builders.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Parser/Parser.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -43,6 +45,13 @@ struct Flags {
                  clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
                  clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX")),
       cl::cat(category)};
+  cl::list<std::string> links{"link", cl::value_desc("AXIS=KIND"),
+                              cl::desc("An axis's link: nvlink, infiniband, "
+                                       "shared_memory, or bytes a second"),
+                              cl::cat(category)};
+  cl::opt<uint64_t> memoryBudget{
+      "memory-budget", cl::value_desc("bytes"),
+      cl::desc("The most workspace that a device may use"), cl::cat(category)};
   cl::opt<Explain> explain{
       "explain",
       cl::ValueOptional,
@@ -97,14 +106,41 @@ int deliver(const std::string &path, llvm::StringRef bytes) {
   return 0;
 }
 
+/// The flags take precedence over what the module says.
+void describeMachine(mlir::ModuleOp module, const Flags &flags) {
+  constexpr llvm::StringLiteral kMachine = "attn.machine";
+  if (flags.links.empty() && flags.memoryBudget.getNumOccurrences() == 0)
+    return;
+  mlir::Builder builder(module);
+  mlir::NamedAttrList machine(
+      module->getAttrOfType<mlir::DictionaryAttr>(kMachine));
+  mlir::NamedAttrList links(
+      mlir::dyn_cast_or_null<mlir::DictionaryAttr>(machine.get("links")));
+  for (llvm::StringRef link : flags.links) {
+    auto [axis, kind] = link.rsplit('=');
+    double bandwidth = 0;
+    mlir::Attribute value = builder.getStringAttr(kind);
+    if (llvm::to_float(kind, bandwidth))
+      value = builder.getF64FloatAttr(bandwidth);
+    links.set(axis.empty() ? link : axis, value);
+  }
+  machine.set("links", links.getDictionary(module.getContext()));
+  if (flags.memoryBudget.getNumOccurrences() > 0)
+    machine.set("memory_budget", builder.getI64IntegerAttr(
+                                     static_cast<int64_t>(flags.memoryBudget)));
+  module->setAttr(kMachine, machine.getDictionary(module.getContext()));
+}
+
 int run(const Flags &flags) {
   llvm::Expected<kernels::Target> target =
       kernels::Target::get(flags.target, flags.processor);
   if (!target)
     return fail(llvm::toString(target.takeError()));
   KernelCache cache(CacheOptions::fromEnvironment());
-  CompileOptions options{
-      .target = *target, .stage = flags.stage, .cache = &cache};
+  CompileOptions options{.target = *target,
+                         .stage = flags.stage,
+                         .explain = flags.explain != Explain::No,
+                         .cache = &cache};
   if (options.stage == Stage::Artifact && flags.output.empty()) {
     if (flags.explain == Explain::No)
       return fail("nothing to do: give -o FILE, --emit or --explain");
@@ -136,6 +172,7 @@ int run(const Flags &flags) {
   auto module = mlir::parseSourceFile<mlir::ModuleOp>(sources, &context);
   if (!module)
     return 1;
+  describeMachine(*module, flags);
   mlir::FailureOr<Compiled> compiled = compile(*module, options);
   if (mlir::failed(compiled))
     return 1;

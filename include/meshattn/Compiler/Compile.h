@@ -29,6 +29,8 @@ struct CompileOptions {
   /// By default the host's processor.
   kernels::Target target;
   Stage stage = Stage::Artifact;
+  /// Prices every candidate for the plan. Stage::Plan implies it.
+  bool explain = false;
   /// With none, every kernel is built.
   KernelCache *cache = nullptr;
 };

@@ -18,7 +18,8 @@ void registerPasses();
 /// Gives every value of a global program a sharding.
 void buildShardingPipeline(mlir::OpPassManager &passes);
 
-/// Turns a global program whose shardings are known into a per-device one.
+/// Turns a global program whose shardings and strategies are known into a
+/// per-device one.
 void buildPartitionPipeline(mlir::OpPassManager &passes);
 
 /// Turns a per-device program into commands on planned buffers.

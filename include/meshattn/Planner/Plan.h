@@ -11,27 +11,45 @@
 
 namespace meshattn {
 
+/// One way to run an attention op. Bytes are those of the busiest device.
+struct Candidate {
+  std::string strategy;
+  /// The token order at the kernel.
+  std::string order;
+  /// What each axis of the keys does.
+  std::string roles;
+  int64_t ringSteps = 0;
+  int64_t bytesSent = 0;
+  int64_t workspaceBytes = 0;
+  /// The busiest device's work over the mean.
+  double imbalance = 1;
+  /// As the cost model predicts.
+  double seconds = 0;
+  /// "chosen", or why it lost.
+  std::string verdict;
+};
+
 struct AttentionPlan {
   std::string location;
-  std::string strategy;
-  std::string order;
   /// The axes that split batch, queries, keys and heads.
   std::string split;
   double flops = 0;
-  /// The busiest device's work over the mean.
-  double imbalance = 1;
+  bool isFused = true;
+  Candidate chosen;
+  /// All of them, if the plan is to be explained.
+  std::vector<Candidate> candidates;
 };
 
 struct CollectivePlan {
   std::string kind;
   std::string group;
+  /// How often it runs, and what it sends in all.
+  int64_t count = 1;
   int64_t bytesSent = 0;
 };
 
 /// Bytes are those of the busiest device.
 struct Plan {
-  /// Reads the attention ops of a global program whose shardings are known.
-  void describeAttention(mlir::func::FuncOp global);
   /// Reads the collectives and the workspace of a program on planned buffers.
   void describeCommands(mlir::func::FuncOp planned);
 

@@ -195,3 +195,27 @@ int64_t CollectiveOp::getBytesSent() {
   }
   llvm_unreachable("unknown kind of collective");
 }
+
+Operation *CollectiveOp::getWait() {
+  if (getEvent())
+    for (Operation *op = (*this)->getNextNode(); op; op = op->getNextNode())
+      if (auto wait = dyn_cast<WaitOp>(op);
+          wait && wait.getEvent() == getEvent())
+        return wait;
+  return nullptr;
+}
+
+bool CollectiveOp::conflictsWith(Operation *op) {
+  return op
+      ->walk([&](Operation *user) {
+        bool writesSource =
+            llvm::is_contained(user->getOperands(), getSource()) &&
+            (!isa<MemoryEffectOpInterface>(user) ||
+             hasEffect<MemoryEffects::Write>(user, getSource()));
+        return writesSource ||
+                       llvm::is_contained(user->getOperands(), getTarget())
+                   ? WalkResult::interrupt()
+                   : WalkResult::advance();
+      })
+      .wasInterrupted();
+}

@@ -9,8 +9,11 @@
 #include "mlir/Dialect/Bufferization/Transforms/OneShotAnalysis.h"
 #include "mlir/Dialect/Bufferization/Transforms/OneShotModuleBufferize.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/SCF/Transforms/BufferizableOpInterfaceImpl.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Tensor/Transforms/BufferizableOpInterfaceImpl.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 using namespace mlir;
 using namespace mlir::bufferization;
@@ -76,7 +79,16 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
         LayoutMapOption::IdentityLayoutMap);
     BufferizationState state;
     if (failed(runOneShotModuleBufferize(module, options, state)))
-      signalPassFailure();
+      return signalPassFailure();
+
+    // Loops and conditions now pass on the very buffers that they were given.
+    if (!module.walk([](scf::YieldOp) { return WalkResult::interrupt(); })
+             .wasInterrupted())
+      return;
+    RewritePatternSet patterns(&getContext());
+    scf::ForOp::getCanonicalizationPatterns(patterns, &getContext());
+    scf::IfOp::getCanonicalizationPatterns(patterns, &getContext());
+    (void)applyPatternsGreedily(module, std::move(patterns));
   }
 };
 
@@ -84,6 +96,7 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
 
 void registerBufferizationModels(DialectRegistry &registry) {
   func_ext::registerBufferizableOpInterfaceExternalModels(registry);
+  scf::registerBufferizableOpInterfaceExternalModels(registry);
   tensor::registerBufferizableOpInterfaceExternalModels(registry);
   registry.addExtension(+[](MLIRContext *context, ExecDialect *) {
     LaunchOp::attachInterface<CommandModel<LaunchOp>>(*context);

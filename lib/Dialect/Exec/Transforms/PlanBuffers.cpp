@@ -37,11 +37,15 @@ public:
   }
 
   /// A buffer that is used in a loop and defined outside lives all through it.
+  /// One that a collective has started on lives until the wait.
   Lifetime of(Value buffer) const {
     Lifetime lifetime;
     for (Operation *user : buffer.getUsers()) {
       Lifetime span =
           spans.lookup(buffer.getParentBlock()->findAncestorOpInBlock(*user));
+      if (auto collective = dyn_cast<CollectiveOp>(user))
+        span.last =
+            std::max(span.last, spans.lookup(collective.getWait()).last);
       lifetime.first = std::min(lifetime.first, span.first);
       lifetime.last = std::max(lifetime.last, span.last);
     }

@@ -67,6 +67,13 @@ std::optional<Axes> Axes::after(const Axes &major) const {
   return std::nullopt;
 }
 
+std::optional<Axes> Axes::before(const Axes &minor) const {
+  for (auto &[head, tail] : cuts())
+    if (tail == minor)
+      return head;
+  return std::nullopt;
+}
+
 Axes Axes::freePrefix(const Axes &used) const {
   if (isIndependentOf(used))
     return *this;

@@ -38,7 +38,8 @@ LogicalResult meshattn::spmd::verifyAttributeNames(Operation *op) {
 
 LogicalResult SpmdDialect::verifyOperationAttribute(Operation *op,
                                                     NamedAttribute attribute) {
-  if (attribute.getName() == kPerDevice && isa<FunctionOpInterface>(op))
+  if ((attribute.getName() == kPerDevice || attribute.getName() == kAnyOrder) &&
+      isa<FunctionOpInterface>(op))
     return success();
   if (attribute.getName() == kSharding)
     return op->emitOpError()
@@ -46,7 +47,7 @@ LogicalResult SpmdDialect::verifyOperationAttribute(Operation *op,
            << "results; inside a function use 'spmd.constraint'";
   if (attribute.getName() != kShardings)
     return reportUnknown(op->emitOpError(), attribute.getName(),
-                         {kShardings, kPerDevice});
+                         {kShardings, kPerDevice, kAnyOrder});
 
   auto shardings = dyn_cast<ArrayAttr>(attribute.getValue());
   if (!shardings || shardings.size() != op->getNumResults() ||

@@ -4,6 +4,7 @@
 #include "meshattn/Dialect/Spmd/Transforms/Reshard.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -35,9 +36,10 @@ public:
     for (Operation &op : global.without_terminator()) {
       if (auto constraint = dyn_cast<ConstraintOp>(op))
         partition(constraint);
-      else if (auto shardable = dyn_cast<ShardableOpInterface>(op))
-        partition(shardable);
-      else if (isa<SpmdDialect>(op.getDialect()))
+      else if (auto shardable = dyn_cast<ShardableOpInterface>(op)) {
+        if (failed(partition(shardable)))
+          return failure();
+      } else if (isa<SpmdDialect>(op.getDialect()))
         return op.emitOpError() << "belongs in a per-device function, but @"
                                 << function.getName() << " is not marked '"
                                 << SpmdDialect::kPerDevice << "'";
@@ -63,6 +65,10 @@ public:
                                              ValueRange(results).getTypes()));
     function->setAttr(SpmdDialect::kPerDevice, builder.getUnitAttr());
     global.erase();
+    // A result that nothing uses need not be moved.
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*local)))
+      if (isOpTriviallyDead(&op))
+        op.erase();
     return success();
   }
 
@@ -90,7 +96,7 @@ private:
     shards[op].emplace_back(sharding, local);
   }
 
-  void partition(ShardableOpInterface op) {
+  LogicalResult partition(ShardableOpInterface op) {
     ShardingRule rule = op.getShardingRule();
     Sharding factors = rule.assign(writtenShardings(mesh, op));
     SmallVector<Value> operands;
@@ -99,13 +105,16 @@ private:
       shardings.push_back(rule.project(factors, number, operand.getType()));
       operands.push_back(shard(operand, shardings.back(), op.getLoc()));
     }
-    SmallVector<Value> locals =
+    FailureOr<SmallVector<Value>> locals =
         op.partition({builder, mesh, factors, operands, shardings});
+    if (failed(locals))
+      return failure();
     for (auto [number, result, local] :
-         llvm::enumerate(op->getResults(), locals))
+         llvm::enumerate(op->getResults(), *locals))
       shards[result].emplace_back(
           rule.project(factors, operands.size() + number, result.getType()),
           local);
+    return success();
   }
 
   /// Runs an op that has no rule whole, on every device.

@@ -6,6 +6,8 @@
 #include "meshattn/Dialect/Spmd/IR/Sharding.h"
 
 #include "meshattn/Dialect/Attn/IR/AttnDialect.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "meshattn/Dialect/Attn/IR/AttnTypes.h.inc"
 #define GET_OP_CLASSES
 #include "meshattn/Dialect/Attn/IR/AttnOps.h.inc"
 
@@ -13,6 +15,16 @@ namespace meshattn::attn {
 
 /// Tags are 32-bit, and differences of positions must fit too.
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
+
+/// Larger heads have no fused kernel.
+inline constexpr int64_t kMaxFusedHeadSize = 256;
+
+enum class Strategy : uint8_t { AllGather, Ring, Ulysses, Hybrid, SplitKv };
+inline constexpr std::array<llvm::StringLiteral, 5> kStrategyNames = {
+    "all_gather", "ring", "ulysses", "hybrid", "split_kv"};
+
+/// Nothing for "auto".
+std::optional<Strategy> strategyOf(AttentionOp op);
 
 /// The dimensions of q, k, v and the output.
 inline constexpr unsigned kBatchDim = 0;
@@ -24,6 +36,9 @@ inline constexpr unsigned kFeatureDim = 3;
 struct Sizes {
   static Sizes of(mlir::Value q, mlir::Value k, mlir::Value v);
 
+  bool isFused() const {
+    return std::max(headSize, valueSize) <= kMaxFusedHeadSize;
+  }
   /// Query heads for each KV head.
   int64_t group() const { return heads == 0 ? 1 : heads / kvHeads; }
   llvm::SmallVector<int64_t> outputShape() const {

@@ -1,6 +1,8 @@
 meshattn_tablegen(AttnOps.td
   AttnDialect.h.inc -gen-dialect-decls,-dialect=attn
   AttnDialect.cpp.inc -gen-dialect-defs,-dialect=attn
+  AttnTypes.h.inc -gen-typedef-decls,-typedefs-dialect=attn
+  AttnTypes.cpp.inc -gen-typedef-defs,-typedefs-dialect=attn
   AttnOps.h.inc -gen-op-decls
   AttnOps.cpp.inc -gen-op-defs
   Attn.md -gen-dialect-doc,-dialect=attn)

@@ -16,7 +16,13 @@ enum AttentionFactor : uint8_t {
   kKeys,
   kHeads,
   kHeadSize,
-  kValueSize
+  kValueSize,
+  /// The keys of a bias or mask, which kernels index by their global number.
+  kAllKeys,
+  /// Likewise the heads of slopes and sinks.
+  kAllHeads,
+  /// A dimension of 1 that is broadcast.
+  kBroadcast
 };
 
 /// Gives `attn.attention` its sharding rule and its per-device form.

@@ -98,7 +98,8 @@ def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
   let description = [{
     Shapes do not matter here: a buffer is cut into equal pieces, one for each
     member in order. A reduction names the kernel that combines two buffers, for
-    communicators that have no arithmetic of their own.
+    communicators that have no arithmetic of their own. With an `event`, the op
+    only starts the collective, and an `exec.wait` later in its block ends it.
 
     ```mlir
     %all = exec.collective all_gather %tags into %twice over <@mesh, ["dp"]>
@@ -109,7 +110,8 @@ def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
                        Exec_Buffer:$target, Spmd_GroupAttr:$group,
                        OptionalAttr<Spmd_ReductionAttr>:$reduction,
                        OptionalAttr<FlatSymbolRefAttr>:$combine,
-                       OptionalAttr<SI64Attr>:$shift);
+                       OptionalAttr<SI64Attr>:$shift, UnitAttr:$open,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$event);
   let results = (outs Optional<AnyRankedTensor>:$result);
   let assemblyFormat = [{
     $kind $source `into` $target `over` $group attr-dict
@@ -122,7 +124,22 @@ def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
     }
     /// What one member sends to the others.
     int64_t getBytesSent();
+    /// The `exec.wait` that ends it, or null.
+    ::mlir::Operation *getWait();
+    /// Whether `op`, or one within it, touches the target or writes the source.
+    bool conflictsWith(::mlir::Operation *op);
   }];
+}
+
+def Exec_WaitOp : Exec_Op<"wait"> {
+  let summary = "Waits for the collective that was started with this event";
+  let description = [{
+    ```mlir
+    exec.wait 0
+    ```
+  }];
+  let arguments = (ins I32Attr:$event);
+  let assemblyFormat = "$event attr-dict";
 }
 
 def Exec_WorkspaceOp : Exec_Op<"workspace", [Pure]> {

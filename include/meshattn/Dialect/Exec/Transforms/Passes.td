@@ -23,6 +23,32 @@ def BufferizePass : Pass<"exec-bufferize", "::mlir::ModuleOp"> {
                            "::mlir::memref::MemRefDialect"];
 }
 
+def OverlapPass : Pass<"exec-overlap", "::mlir::ModuleOp"> {
+  let summary = "Lets permutes run under the kernels that follow them";
+  let description = [{
+    A permute becomes a start, and its wait goes just before the first op that
+    needs it to be over. The runtime issues it on a stream of its own.
+
+    ```mlir
+    exec.collective permute %k into %next over ... {event = 0 : i32, ...}
+    exec.launch "attn.partial_attention" ... ins(k = %k ...)
+    exec.wait 0
+    ```
+  }];
+  let dependentDialects = ["::meshattn::exec::ExecDialect"];
+}
+
+def VerifyCollectivesPass : Pass<"exec-verify-collectives", "::mlir::ModuleOp"> {
+  let summary = "Refuses a program whose collectives could hang or race";
+  let description = [{
+    All devices run one program, so the members of a group issue matching
+    collectives in one order unless their control flow differs. It is an error
+    for a collective to be under a condition or a loop bound that depends on an
+    axis of its group. Each start needs its wait, each wait its start, and
+    nothing between them may touch the target or write the source.
+  }];
+}
+
 def PlanBuffersPass : Pass<"exec-plan-buffers", "::mlir::ModuleOp"> {
   let summary = "Places every buffer in a result, an argument or the workspace";
   let description = [{

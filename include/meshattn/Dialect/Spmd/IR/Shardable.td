@@ -16,9 +16,9 @@ def Spmd_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
       "::meshattn::spmd::ShardingRule", "getShardingRule">,
     InterfaceMethod<[{
         Builds one device's share of the op. Its results are sharded as the
-        rule and `site.factors` say.
+        rule and `site.factors` say. Reports failure as a diagnostic.
       }],
-      "::llvm::SmallVector<::mlir::Value>", "partition",
+      "::mlir::FailureOr<::llvm::SmallVector<::mlir::Value>>", "partition",
       (ins "const ::meshattn::spmd::PartitionSite &":$site)>
   ];
 }

@@ -46,6 +46,8 @@ public:
   std::vector<std::pair<Axes, Axes>> cuts() const;
   /// What follows `major`, if the sequence starts with it.
   std::optional<Axes> after(const Axes &major) const;
+  /// What precedes `minor`, if the sequence ends with it.
+  std::optional<Axes> before(const Axes &minor) const;
   /// The longest major part that is independent of `used`.
   Axes freePrefix(const Axes &used) const;
 

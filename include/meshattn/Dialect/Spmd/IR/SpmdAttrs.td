@@ -24,6 +24,7 @@ def Spmd_Dialect : Dialect {
     | `spmd.alias` | result | the number of the argument whose buffer it is left in |
     | `spmd.shardings` | op | the sharding of each result, written by propagation |
     | `spmd.per_device` | function | the body is a per-device program |
+    | `spmd.any_order` | function | the compiler may change the token order of arguments and results |
     | `spmd.global_type` | argument, result | in a per-device program, the type that this is a shard of |
 
     Every device's shard of a tensor has the same shape. Where a size does not
@@ -38,6 +39,7 @@ def Spmd_Dialect : Dialect {
     static constexpr ::llvm::StringLiteral kAlias = "spmd.alias";
     static constexpr ::llvm::StringLiteral kShardings = "spmd.shardings";
     static constexpr ::llvm::StringLiteral kPerDevice = "spmd.per_device";
+    static constexpr ::llvm::StringLiteral kAnyOrder = "spmd.any_order";
     static constexpr ::llvm::StringLiteral kGlobalType = "spmd.global_type";
 
     void registerAttributes();

@@ -149,13 +149,14 @@ def Spmd_PermuteOp
   let summary = "Passes each member's tensor round a ring";
   let description = [{
     Of n members, member i's input becomes the result of member
-    `(i + shift) mod n`. The shift lies between -n and n.
+    `(i + shift) mod n`. The shift lies between -n and n. On an `open` ring
+    nothing wraps around, and a member with no sender gets an undefined result.
 
     ```mlir
     %p = spmd.permute %x over <@mesh, ["cp"]> shift 1 : tensor<8x6xf32>
     ```
   }];
-  let arguments = !con(common, (ins SI64Attr:$shift));
+  let arguments = !con(common, (ins SI64Attr:$shift, UnitAttr:$open));
   let assemblyFormat =
       "$input `over` $group `shift` $shift attr-dict `:` type($result)";
 }

@@ -52,7 +52,8 @@ def PartitionPass : Pass<"spmd-partition", "::mlir::ModuleOp"> {
     ```
   }];
   let dependentDialects = ["::meshattn::spmd::SpmdDialect",
-                           "::mlir::arith::ArithDialect"];
+                           "::mlir::arith::ArithDialect",
+                           "::mlir::scf::SCFDialect"];
 }
 
 #endif // MESHATTN_DIALECT_SPMD_TRANSFORMS_PASSES_TD

@@ -1,0 +1,97 @@
+//===- Roles.h - A strategy as a role for each axis -----------------------===//
+//
+// Every axis that splits the keys has one role:
+//
+//   gather    K and V move, all at once            all-gather
+//   rotate    K and V move a step at a time        ring
+//   exchange  tokens are traded for heads          Ulysses
+//   keep      only queries and partials move       split-KV
+//
+// A hybrid is a mixture of roles, not further code. Partitioning builds what
+// `Roles` says, and the planner prices the same.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_DIALECT_ATTN_TRANSFORMS_ROLES_H
+#define MESHATTN_DIALECT_ATTN_TRANSFORMS_ROLES_H
+
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+
+namespace meshattn::attn {
+
+/// Query i can see the keys from `i + first` to `i + last`, and no others.
+struct Reach {
+  /// Beyond any difference of indices.
+  static constexpr int64_t kFar = int64_t{1} << 32;
+
+  /// What is known of `op`'s mask before any data is.
+  static Reach of(AttentionOp op);
+
+  bool isBounded() const { return first > -kFar || last < kFar; }
+  /// The same relation, from a key's side.
+  Reach transposed() const { return {-last, -first}; }
+
+  int64_t first = -kFar;
+  int64_t last = kFar;
+};
+
+/// Which tokens each device holds when it computes, in `attn.tags`'s terms.
+/// Unlike a sharding, this can describe what is left once the minor devices
+/// have pooled their shards: the same order, with chunks that many times as
+/// long.
+struct Layout {
+  static Layout of(const spmd::DimSharding &sharding, int64_t size);
+
+  /// After each device has dealt its contiguous shard to all, item by item.
+  Layout restriped() const;
+  /// After the devices along `minor` have joined their shards.
+  Layout pooled(const spmd::Axes &minor) const;
+
+  spmd::Axes axes;
+  spmd::Order order;
+  int64_t size;
+  int64_t chunk;
+  int64_t local;
+  int64_t block = 1;
+  int64_t paddedBlock = 1;
+};
+
+/// How far K and V travel. Steps that the mask makes useless are left out.
+struct Ring {
+  int64_t steps() const { return forward + backward; }
+
+  /// Steps towards higher, and then towards lower, devices.
+  int64_t forward = 0;
+  int64_t backward = 0;
+  /// Whether the last device and the first are neighbours.
+  bool wraps = false;
+};
+
+struct Roles {
+  /// `factors` are those of the op's sharding rule. "auto" gathers.
+  static Roles of(AttentionOp op, const spmd::Sharding &factors);
+
+  /// The layouts after restriping, and at the kernel.
+  Layout dealtQueries() const;
+  Layout dealtKeys() const;
+  Layout localQueries() const { return dealtQueries().pooled(poolsQueries); }
+  Layout localKeys() const { return dealtKeys().pooled(gather + exchange); }
+  /// Query heads at the kernel.
+  int64_t localHeads() const;
+  Ring ring() const;
+
+  Sizes global;
+  Reach reach;
+  /// The shardings that the roles start from. Queries that rotating or
+  /// exchanged keys visit are first split along the keys' axes too.
+  spmd::DimSharding batch, heads, queries, keys;
+  spmd::Axes gather, rotate, exchange, keep;
+  /// The minor axes of the queries whose shards are joined for the kernel.
+  spmd::Axes poolsQueries;
+  bool restripesQueries = false;
+  bool restripesKeys = false;
+};
+
+} // namespace meshattn::attn
+
+#endif // MESHATTN_DIALECT_ATTN_TRANSFORMS_ROLES_H

@@ -1,0 +1,20 @@
+//===- Planner.h - Choosing how each attention runs -----------------------===//
+
+#ifndef MESHATTN_PLANNER_PLANNER_H
+#define MESHATTN_PLANNER_PLANNER_H
+
+#include "meshattn/Planner/Machine.h"
+#include "meshattn/Planner/Plan.h"
+
+namespace meshattn {
+
+/// Writes a strategy on each attention op of a global function whose shardings
+/// are known, and adds them to `plan`. To `explain` is to price the candidates
+/// that cannot win too. Fails, naming what would work, if none fits the budget.
+mlir::LogicalResult planAttention(mlir::func::FuncOp function,
+                                  const Machine &machine, bool explain,
+                                  Plan &plan);
+
+} // namespace meshattn
+
+#endif // MESHATTN_PLANNER_PLANNER_H

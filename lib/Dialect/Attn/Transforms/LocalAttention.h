@@ -1,0 +1,18 @@
+//===- LocalAttention.h - One device's share of an attention --------------===//
+
+#ifndef MESHATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOCALATTENTION_H
+#define MESHATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOCALATTENTION_H
+
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Dialect/Spmd/IR/Shardable.h"
+
+namespace meshattn::attn {
+
+/// Builds the per-device ops of `op` under its strategy, and returns the shards
+/// of its output and log-sum-exp.
+llvm::SmallVector<mlir::Value>
+buildLocalAttention(AttentionOp op, const spmd::PartitionSite &site);
+
+} // namespace meshattn::attn
+
+#endif // MESHATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOCALATTENTION_H

@@ -1,0 +1,160 @@
+#include "meshattn/Dialect/Attn/Transforms/Roles.h"
+
+#include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "llvm/Support/MathExtras.h"
+
+using llvm::divideCeilSigned;
+
+namespace meshattn::attn {
+
+using spmd::Axes;
+using spmd::Order;
+
+Reach Reach::of(AttentionOp op) {
+  Reach reach;
+  if (op.getQPositions())
+    return reach;
+  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+  int64_t offset = n.keys - n.queries;
+  if (op.getCausal())
+    reach.last = offset;
+  if (std::optional<llvm::ArrayRef<int64_t>> window = op.getWindow()) {
+    int64_t left = window->front();
+    int64_t right = window->back();
+    // A shorter request moves its queries back, by who knows how much.
+    if (left >= 0 && left < n.keys && !op.getKvLengths())
+      reach.first = offset - left;
+    if (right >= 0 && right < n.queries + n.keys)
+      reach.last = std::min(reach.last, offset + right);
+  }
+  return reach;
+}
+
+Layout Layout::of(const spmd::DimSharding &sharding, int64_t size) {
+  spmd::Placement placement = sharding.place(size);
+  return {sharding.axes, sharding.order, size, placement.chunk(),
+          placement.local()};
+}
+
+Layout Layout::restriped() const {
+  int64_t padded = divideCeilSigned(local, axes.size()) * axes.size();
+  if (padded == local)
+    return {axes, Order::Striped, size, 1, local};
+  return {axes, Order::Striped, size, 1, padded, local, padded};
+}
+
+Layout Layout::pooled(const Axes &minor) const {
+  Layout result = *this;
+  result.axes = *axes.before(minor);
+  if (result.axes.empty() && block == paddedBlock)
+    return of({}, size);
+  result.chunk *= minor.size();
+  result.local *= minor.size();
+  return result;
+}
+
+Roles Roles::of(AttentionOp op, const spmd::Sharding &factors) {
+  Roles roles{.global = Sizes::of(op.getQ(), op.getK(), op.getV()),
+              .reach = Reach::of(op),
+              .batch = factors[kBatch],
+              .heads = factors[kHeads],
+              .queries = factors[kQueries],
+              .keys = factors[kKeys]};
+  const Axes &keyAxes = roles.keys.axes;
+  spmd::DimSharding &queries = roles.queries;
+  bool endsWithKeyAxes = queries.axes.before(keyAxes).has_value();
+  Strategy strategy = strategyOf(op).value_or(Strategy::AllGather);
+
+  if (strategy == Strategy::AllGather) {
+    roles.gather = keyAxes;
+  } else if (strategy == Strategy::SplitKv) {
+    roles.keep = keyAxes;
+    if (endsWithKeyAxes)
+      roles.poolsQueries = keyAxes;
+    else
+      queries = {queries.axes.freePrefix(keyAxes), queries.order};
+  } else {
+    if (!endsWithKeyAxes)
+      queries = {queries.axes.freePrefix(keyAxes) + keyAxes,
+                 queries.axes.empty() ? roles.keys.order : queries.order};
+    // The minor devices exchange, as their links are usually the faster.
+    uint64_t most = strategy == Strategy::Ulysses ? keyAxes.size() : 1;
+    if (strategy == Strategy::Hybrid)
+      most = op.getExchange().value_or(1);
+    for (auto &[major, minor] : keyAxes.cuts())
+      if (static_cast<uint64_t>(minor.size()) <= most)
+        std::tie(roles.rotate, roles.exchange) = std::tie(major, minor);
+    roles.poolsQueries = roles.exchange;
+  }
+
+  auto restripes = [&](const spmd::DimSharding &tokens) {
+    return op.getRestripe() && roles.keep.empty() && !tokens.axes.empty() &&
+           tokens.order == Order::Contiguous;
+  };
+  roles.restripesQueries = restripes(queries);
+  roles.restripesKeys = restripes(roles.keys) && !roles.rotate.empty();
+  return roles;
+}
+
+Layout Roles::dealtQueries() const {
+  Layout layout = Layout::of(queries, global.queries);
+  return restripesQueries ? layout.restriped() : layout;
+}
+
+Layout Roles::dealtKeys() const {
+  Layout layout = Layout::of(keys, global.keys);
+  return restripesKeys ? layout.restriped() : layout;
+}
+
+int64_t Roles::localHeads() const {
+  return divideCeilSigned(heads.place(global.heads).local(), exchange.size());
+}
+
+/// For orders of one or two chunks a device: how far the owners of the keys
+/// that each chunk of queries can see lie from it.
+static Ring openRing(const Layout &queries, const Layout &keys, Reach reach) {
+  int64_t members = keys.axes.size();
+  int64_t devices = queries.axes.size();
+  // Zigzag deals its chunks up the devices and back down.
+  auto owner = [](int64_t chunk, int64_t count) {
+    return std::min(chunk, 2 * count - 1 - chunk);
+  };
+  Ring ring;
+  for (int64_t start = 0; start < queries.size; start += queries.chunk) {
+    int64_t end = std::min(start + queries.chunk, queries.size) - 1;
+    int64_t low = std::max<int64_t>(start + reach.first, 0);
+    int64_t high = std::min(end + reach.last, keys.size - 1);
+    if (low > high)
+      continue;
+    low /= keys.chunk;
+    high /= keys.chunk;
+    int64_t least = std::min(owner(low, members), owner(high, members));
+    int64_t greatest = owner(std::clamp(members, low, high), members);
+    int64_t here = owner(start / queries.chunk, devices) % members;
+    ring.forward = std::max(ring.forward, here - least);
+    ring.backward = std::max(ring.backward, greatest - here);
+  }
+  return ring;
+}
+
+Ring Roles::ring() const {
+  Ring full{.forward = rotate.size() - 1, .wraps = true};
+  if (rotate.empty())
+    return full;
+  Layout q = localQueries();
+  Layout k = localKeys();
+  Ring ring = full;
+  if (q.order != Order::Striped && k.order != Order::Striped) {
+    ring = openRing(q, k, reach);
+    if (ring.forward == 0 || ring.backward == 0)
+      return ring;
+  } else if (q.order == k.order && q.block == q.paddedBlock &&
+             k.block == k.paddedBlock) {
+    ring.forward =
+        std::max<int64_t>(divideCeilSigned(-reach.first, k.chunk), 0);
+    ring.backward = std::max<int64_t>(divideCeilSigned(reach.last, k.chunk), 0);
+  }
+  return ring.steps() < full.steps() ? ring : full;
+}
+
+} // namespace meshattn::attn

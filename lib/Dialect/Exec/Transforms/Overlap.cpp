@@ -1,0 +1,57 @@
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+
+namespace meshattn::exec {
+
+#define GEN_PASS_DEF_OVERLAPPASS
+#include "meshattn/Dialect/Exec/Transforms/Passes.h.inc"
+
+namespace {
+
+template <typename Op>
+bool contains(Operation *root) {
+  return root->walk([](Op) { return WalkResult::interrupt(); })
+      .wasInterrupted();
+}
+
+bool isPermute(Operation *op) {
+  auto collective = dyn_cast<CollectiveOp>(op);
+  return collective && collective.getKind() == CollectiveKind::Permute;
+}
+
+struct OverlapPass : impl::OverlapPassBase<OverlapPass> {
+  void runOnOperation() override {
+    SmallVector<CollectiveOp> permutes;
+    uint32_t events = 0;
+    getOperation().walk([&](CollectiveOp op) {
+      if (op.getEvent())
+        events = std::max(events, *op.getEvent() + 1);
+      else if (isPermute(op) && !op.getResult())
+        permutes.push_back(op);
+    });
+    for (CollectiveOp op : permutes) {
+      // Permutes that are issued together share the stream. Any other
+      // collective waits, so that two never use one communicator at once.
+      bool hides = false;
+      Operation *end = op->getNextNode();
+      for (; end->getNextNode() && !op.conflictsWith(end);
+           end = end->getNextNode()) {
+        if (contains<CollectiveOp>(end) && (hides || !isPermute(end)))
+          break;
+        hides |= contains<LaunchOp>(end);
+      }
+      if (!hides)
+        continue;
+      op.setEvent(events);
+      OpBuilder builder(end);
+      WaitOp::create(builder, op.getLoc(), events++);
+    }
+  }
+};
+
+} // namespace
+} // namespace meshattn::exec

@@ -1,0 +1,21 @@
+//===- Describe.h - What the planner and its report share -----------------===//
+
+#ifndef MESHATTN_LIB_PLANNER_DESCRIBE_H
+#define MESHATTN_LIB_PLANNER_DESCRIBE_H
+
+#include "meshattn/Dialect/Spmd/IR/Spmd.h"
+
+namespace meshattn {
+
+/// "dp x cp".
+std::string describe(spmd::GroupAttr group);
+
+/// "1.5 MiB".
+std::string describeBytes(int64_t bytes);
+
+/// The turns of the loops around `op`. One with no static count counts once.
+int64_t timesRun(mlir::Operation *op);
+
+} // namespace meshattn
+
+#endif // MESHATTN_LIB_PLANNER_DESCRIBE_H

@@ -1,0 +1,302 @@
+#include "meshattn/Planner/Planner.h"
+
+#include "Planner/Describe.h"
+#include "Planner/Trial.h"
+#include "meshattn/Compiler/Registration.h"
+#include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "meshattn/Dialect/Attn/Transforms/Roles.h"
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "meshattn/Kernels/Target.h"
+#include "meshattn/Planner/Passes.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+#define GEN_PASS_DEF_PLANPASS
+#include "meshattn/Planner/Passes.h.inc"
+
+namespace {
+
+using namespace attn;
+using spmd::Order;
+
+/// Under a plain causal mask, a candidate less even than this must give way.
+constexpr double kBalanced = 1.02;
+/// The model cannot tell times this close apart, so the least workspace wins
+/// among the few fastest.
+constexpr double kTie = 1.02;
+constexpr size_t kMostTied = 6;
+
+bool hasFreeOrder(func::FuncOp function) {
+  for (unsigned result = 0; result < function.getNumResults(); ++result)
+    if (spmd::aliasedArgument(function, result))
+      return false;
+  return function->hasAttr(spmd::SpmdDialect::kAnyOrder);
+}
+
+/// Every way to run `op`. Earlier ones win exact ties.
+SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
+  const spmd::Axes &keyAxes = factors[kKeys].axes;
+  std::optional<Strategy> asked = strategyOf(op);
+  SmallVector<Choice> strategies = {{asked.value_or(Strategy::AllGather)}};
+  if (!keyAxes.empty()) {
+    strategies = {{Strategy::AllGather},
+                  {Strategy::Ring},
+                  {Strategy::Ulysses},
+                  {Strategy::SplitKv}};
+    if (op.getExchange()) {
+      strategies.push_back({Strategy::Hybrid, op.getExchangeAttr().getInt()});
+    } else {
+      // On a prime axis a hybrid can only be one of its two roles.
+      auto cuts = keyAxes.cuts();
+      for (auto &[major, minor] : cuts)
+        if ((!major.empty() && !minor.empty()) ||
+            (cuts.size() == 2 && asked == Strategy::Hybrid))
+          strategies.push_back({Strategy::Hybrid, minor.size()});
+    }
+  }
+
+  // The order matters only if the mask is known to be uneven.
+  const spmd::DimSharding &queries = factors[kQueries];
+  bool isUneven = Reach::of(op).isBounded();
+  bool isFree = hasFreeOrder(op->getParentOfType<func::FuncOp>()) &&
+                !(queries.axes.empty() && keyAxes.empty());
+  SmallVector<Choice> choices;
+  for (Choice choice : strategies) {
+    bool poolsAll = choice.strategy == Strategy::Ulysses &&
+                    queries.axes == keyAxes && !keyAxes.empty();
+    choice.restripes = op.getRestripe();
+    if (isFree && isUneven && !poolsAll) {
+      for (Order order : {Order::Contiguous, Order::Zigzag, Order::Striped}) {
+        choice.order = order;
+        choices.push_back(choice);
+      }
+      continue;
+    }
+    // Positions hide the mask's shape, but a causal one is likely a triangle.
+    if (isFree && op.getCausal() && !poolsAll)
+      choice.order = Order::Zigzag;
+    choices.push_back(choice);
+    if (!asked && !isFree && isUneven && !poolsAll && !choice.restripes &&
+        choice.strategy != Strategy::SplitKv && !queries.axes.empty() &&
+        queries.order == Order::Contiguous) {
+      choice.restripes = true;
+      choices.push_back(choice);
+    }
+  }
+  return choices;
+}
+
+/// Holds the candidates for one op, and strikes them out until one is left.
+class Contest {
+public:
+  Contest(AttentionOp op, ArrayRef<Choice> choices, const Machine &machine,
+          bool explain)
+      : op(op), machine(machine), explain(explain),
+        measuresAll(explain || machine.memoryBudget !=
+                                   std::numeric_limits<int64_t>::max()) {
+    for (const Choice &choice : choices)
+      if (measuresAll || isAskedFor(choice))
+        trials.emplace_back(op, choice, machine);
+  }
+
+  FailureOr<Choice> decide(AttentionPlan &plan) {
+    for (Trial &trial : trials) {
+      if (failed(trial.price()) ||
+          (measuresAll && failed(trial.measureWorkspace())))
+        return failure();
+      running.push_back(&trial);
+    }
+    llvm::sort(running, [](const Trial *left, const Trial *right) {
+      return std::pair(left->candidate.seconds, left) <
+             std::pair(right->candidate.seconds, right);
+    });
+    strike("not the strategy asked for",
+           [&](const Trial &trial) { return !isAskedFor(trial.choice); });
+    if (!strike("over the memory budget",
+                [&](const Trial &trial) { return !fits(trial); }))
+      return refuse();
+    if (op.getCausal() && !op.getWindow())
+      strike("unbalanced", [](const Trial &trial) {
+        return trial.candidate.imbalance > kBalanced;
+      });
+
+    double best = running.front()->candidate.seconds;
+    for (auto [place, trial] : llvm::enumerate(running))
+      if (place >= kMostTied || trial->candidate.seconds > best * kTie)
+        trial->candidate.verdict = llvm::formatv(
+            "{0:f2} times as slow", trial->candidate.seconds / best);
+    llvm::erase_if(running, [](Trial *trial) {
+      return !trial->candidate.verdict.empty();
+    });
+    for (Trial *trial : running) {
+      if (!measuresAll && running.size() > 1 &&
+          failed(trial->measureWorkspace()))
+        return failure();
+      trial->candidate.verdict = "about as fast, with no less workspace";
+    }
+    Trial *winner = *llvm::min_element(running, [](const Trial *left,
+                                                   const Trial *right) {
+      return left->candidate.workspaceBytes < right->candidate.workspaceBytes;
+    });
+    winner->candidate.verdict = "chosen";
+    plan.chosen = winner->candidate;
+    if (explain)
+      for (const Trial &trial : trials)
+        plan.candidates.push_back(trial.candidate);
+    return winner->choice;
+  }
+
+private:
+  bool isAskedFor(const Choice &choice) const {
+    return strategyOf(op).value_or(choice.strategy) == choice.strategy;
+  }
+  bool fits(const Trial &trial) const {
+    return trial.candidate.workspaceBytes <= machine.memoryBudget;
+  }
+
+  /// Does nothing, and returns false, if it would leave no candidate.
+  bool strike(StringRef verdict, function_ref<bool(const Trial &)> loses) {
+    auto isOut = [&](Trial *trial) { return loses(*trial); };
+    if (llvm::all_of(running, isOut))
+      return false;
+    for (Trial *trial : llvm::make_filter_range(running, isOut))
+      trial->candidate.verdict = verdict;
+    llvm::erase_if(running, isOut);
+    return true;
+  }
+
+  InFlightDiagnostic refuse() {
+    const Candidate *least = &running.front()->candidate;
+    for (const Trial *trial : running)
+      if (trial->candidate.workspaceBytes < least->workspaceBytes)
+        least = &trial->candidate;
+    InFlightDiagnostic error = op.emitOpError();
+    error << "needs " << describeBytes(least->workspaceBytes)
+          << " of workspace under " << least->strategy
+          << ", but the memory budget is "
+          << describeBytes(machine.memoryBudget) << "; ";
+    SetVector<StringRef> others;
+    for (const Trial &trial : trials)
+      if (fits(trial))
+        others.insert(trial.candidate.strategy);
+    if (!others.empty())
+      error << "strategy " << llvm::join(others, " or ")
+            << " would fit, and so would ";
+    error << "a budget of " << least->workspaceBytes << " bytes"
+          << (others.empty() ? " would fit" : "");
+    return error;
+  }
+
+  AttentionOp op;
+  const Machine &machine;
+  bool explain;
+  bool measuresAll;
+  std::vector<Trial> trials;
+  /// Those still in, fastest first.
+  SmallVector<Trial *> running;
+};
+
+std::string describeSplit(const spmd::Mesh &mesh,
+                          const spmd::Sharding &factors) {
+  SmallVector<std::string> splits;
+  for (auto [factor, name] :
+       {std::pair(kBatch, "batch"), std::pair(kQueries, "queries"),
+        std::pair(kKeys, "keys"), std::pair(kHeads, "heads")})
+    if (!factors[factor].axes.empty())
+      splits.push_back(std::string(name) + " over " +
+                       describe(mesh.groupAttr(factors[factor].axes)));
+  return splits.empty() ? "nothing" : llvm::join(splits, ", ");
+}
+
+std::string describeLocation(Location location) {
+  auto place = location->findInstanceOf<FileLineColLoc>();
+  if (!place)
+    return "an unknown place";
+  return llvm::formatv("{0}:{1}", place.getFilename().getValue(),
+                       place.getLine());
+}
+
+/// All that the choice for `op` depends on, so that like layers are planned
+/// once.
+Attribute signatureOf(AttentionOp op) {
+  Builder builder(op);
+  SmallVector<Attribute> parts = {
+      op->getAttrDictionary(),
+      builder.getBoolArrayAttr(
+          {op.getOut().use_empty(), op.getLse().use_empty()})};
+  for (Value operand : op->getOperands()) {
+    parts.push_back(TypeAttr::get(operand.getType()));
+    if (spmd::ShardingAttr sharding = spmd::writtenSharding(operand))
+      parts.push_back(sharding);
+  }
+  return builder.getArrayAttr(parts);
+}
+
+struct PlanPass : impl::PlanPassBase<PlanPass> {
+  using Base::Base;
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    OpPassManager trials(ModuleOp::getOperationName());
+    buildPartitionPipeline(trials);
+    buildLoweringPipeline(trials);
+    trials.getDependentDialects(registry);
+  }
+
+  void runOnOperation() override {
+    llvm::Expected<kernels::Target> device = kernels::Target::get(target);
+    if (!device) {
+      getOperation().emitError(llvm::toString(device.takeError()));
+      return signalPassFailure();
+    }
+    FailureOr<Machine> machine = Machine::of(getOperation(), device->isGpu());
+    Plan plan;
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (failed(machine) ||
+          failed(planAttention(function, *machine, /*explain=*/false, plan)))
+        return signalPassFailure();
+  }
+};
+
+} // namespace
+
+LogicalResult planAttention(func::FuncOp function, const Machine &machine,
+                            bool explain, Plan &plan) {
+  spmd::Mesh mesh = spmd::Mesh::of(function);
+  bool hasBudget = machine.memoryBudget != std::numeric_limits<int64_t>::max();
+  DenseMap<Attribute, std::pair<Choice, AttentionPlan>> known;
+  for (auto op : function.getOps<AttentionOp>()) {
+    auto [entry, isNew] = known.try_emplace(signatureOf(op));
+    auto &[choice, report] = entry->second;
+    if (isNew) {
+      spmd::Sharding factors = factorsOf(op);
+      Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+      report = {.split = describeSplit(mesh, factors),
+                .flops = countFlops(op),
+                .isFused = n.isFused()};
+      if (!n.isFused())
+        mlir::emitRemark(op.getLoc())
+            << "no fused kernel takes a head size of "
+            << std::max(n.headSize, n.valueSize) << ", above "
+            << kMaxFusedHeadSize
+            << ", so this attention runs unfused and stores its scores";
+      SmallVector<Choice> choices = listChoices(op, factors);
+      FailureOr<Choice> winner = choices.front();
+      if (choices.size() > 1 || explain || hasBudget)
+        winner = Contest(op, choices, machine, explain).decide(report);
+      if (failed(winner))
+        return failure();
+      choice = *winner;
+    }
+    choice.applyTo(op);
+    if (report.chosen.strategy.empty())
+      report.chosen = describeChoice(op, machine);
+    report.location = describeLocation(op.getLoc());
+    plan.attention.push_back(report);
+  }
+  return success();
+}
+
+} // namespace meshattn

@@ -1,0 +1,223 @@
+#include "Planner/Trial.h"
+
+#include "Planner/Describe.h"
+#include "Planner/Work.h"
+#include "meshattn/Compiler/Registration.h"
+#include "meshattn/Conversion/Passes.h"
+#include "meshattn/Dialect/Attn/Transforms/Partition.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Spmd/IR/Shardable.h"
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+using namespace attn;
+using spmd::Order;
+using spmd::SpmdDialect;
+
+/// Half a tile of queries: what a kernel computes past each edge of the mask.
+static constexpr int64_t kTileWaste = 64;
+
+spmd::Sharding factorsOf(AttentionOp op) {
+  return cast<spmd::ShardableOpInterface>(*op).getShardingRule().assign(
+      spmd::writtenShardings(spmd::Mesh::of(op), op));
+}
+
+/// Gives the token dimensions of the arguments and results at `op` an order.
+static void reorderSignature(AttentionOp op, Order order) {
+  spmd::Mesh mesh = spmd::Mesh::of(op);
+  auto function = op->getParentOfType<func::FuncOp>();
+  spmd::ShardingRule rule =
+      cast<spmd::ShardableOpInterface>(*op).getShardingRule();
+  auto reordered = [&](spmd::ShardingAttr written, Type type, unsigned tensor) {
+    spmd::Sharding sharding = mesh.resolve(written, type);
+    for (auto [dim, factor] : llvm::zip_equal(sharding, rule.tensors[tensor]))
+      if (factor == kQueries || factor == kKeys)
+        dim = {dim.axes, order};
+    return mesh.shardingAttr(sharding);
+  };
+  for (OpOperand &operand : op->getOpOperands())
+    if (auto argument = dyn_cast<BlockArgument>(operand.get()))
+      function.setArgAttr(argument.getArgNumber(), SpmdDialect::kSharding,
+                          reordered(spmd::writtenSharding(argument),
+                                    argument.getType(),
+                                    operand.getOperandNumber()));
+  SmallVector<Attribute> shardings;
+  for (OpResult result : op->getResults()) {
+    unsigned tensor = op->getNumOperands() + result.getResultNumber();
+    shardings.push_back(
+        reordered(spmd::writtenSharding(result), result.getType(), tensor));
+    for (OpOperand &use : result.getUses())
+      if (isa<func::ReturnOp>(use.getOwner()))
+        function.setResultAttr(
+            use.getOperandNumber(), SpmdDialect::kSharding,
+            reordered(spmd::writtenSharding(function, use.getOperandNumber()),
+                      result.getType(), tensor));
+  }
+  op->setAttr(SpmdDialect::kShardings,
+              ArrayAttr::get(op.getContext(), shardings));
+}
+
+void Choice::applyTo(AttentionOp op) const {
+  op.setStrategy(kStrategyNames[static_cast<size_t>(strategy)]);
+  op.setExchange(strategy == Strategy::Hybrid
+                     ? std::optional<uint64_t>(exchange)
+                     : std::nullopt);
+  op.setRestripe(restripes);
+  if (order)
+    reorderSignature(op, *order);
+}
+
+static double flopsPerPair(const Sizes &n) {
+  return 2 * static_cast<double>(n.headSize + n.valueSize);
+}
+
+double countFlops(AttentionOp op) {
+  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+  return Work::of({n.queries, 1, Order::Contiguous}, n.keys, Reach::of(op))
+             .total *
+         static_cast<double>(n.batch * n.heads) * flopsPerPair(n);
+}
+
+/// The pairs that the busiest device scores, if queries reach as far as
+/// `reach`.
+static double busiestPairs(const Roles &roles, Reach reach) {
+  const Sizes &n = roles.global;
+  auto slices = static_cast<double>(roles.batch.place(n.batch).local() *
+                                    roles.localHeads());
+  if (roles.keep.empty())
+    return slices * Work::of({n.queries, roles.queries.axes.size(),
+                              roles.dealtQueries().order},
+                             n.keys, reach, roles.exchange.size())
+                        .busiest;
+  return slices *
+         Work::of(roles.keys.place(n.keys), n.queries, reach.transposed())
+             .busiest /
+         static_cast<double>(roles.localQueries().axes.size());
+}
+
+Candidate describeChoice(AttentionOp op, const Machine &machine) {
+  spmd::Mesh mesh = spmd::Mesh::of(op);
+  Roles roles = Roles::of(op, factorsOf(op));
+  Layout queries = roles.localQueries();
+  Order order =
+      roles.keep.empty() ? roles.dealtQueries().order : roles.keys.order;
+  Candidate candidate{.strategy = op.getStrategy()->str(),
+                      .order = spmd::stringifyOrder(order).str(),
+                      .ringSteps = roles.ring().steps()};
+  for (auto [name, axes] : {std::pair("gather ", &roles.gather),
+                            std::pair("rotate ", &roles.rotate),
+                            std::pair("exchange ", &roles.exchange),
+                            std::pair("keep ", &roles.keep)})
+    if (!axes->empty())
+      candidate.roles += (candidate.roles.empty() ? "" : ", ") +
+                         (name + describe(mesh.groupAttr(*axes)));
+
+  int64_t sharing = (roles.batch.axes + roles.heads.axes + queries.axes +
+                     roles.exchange + roles.keep)
+                        .size();
+  if (double flops = countFlops(op); flops > 0)
+    candidate.imbalance = busiestPairs(roles, roles.reach) *
+                          flopsPerPair(roles.global) *
+                          static_cast<double>(sharing) / flops;
+
+  // A tile of striped tokens spans that many more positions.
+  int64_t waste = kTileWaste;
+  if (order == Order::Striped)
+    waste *= roles.keep.empty() ? queries.axes.size() : roles.keep.size();
+  candidate.seconds =
+      busiestPairs(roles,
+                   {roles.reach.first - waste, roles.reach.last + waste}) *
+      flopsPerPair(roles.global) /
+      (op.getQ().getType().getElementType().isF32() ? machine.singleRate
+                                                    : machine.halfRate);
+  return candidate;
+}
+
+Trial::Trial(AttentionOp op, const Choice &choice, const Machine &machine)
+    : choice(choice), machine(&machine),
+      scratch(ModuleOp::create(op.getLoc())) {
+  auto builder = OpBuilder::atBlockBegin(scratch->getBody());
+  for (auto mesh : op->getParentOfType<ModuleOp>().getOps<spmd::MeshOp>())
+    builder.clone(*mesh);
+  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  SmallVector<Value> outputs =
+      llvm::filter_to_vector(SmallVector<Value>(op->getResults()),
+                             [](Value result) { return !result.use_empty(); });
+  auto function = func::FuncOp::create(
+      builder, op.getLoc(), "trial",
+      builder.getFunctionType(ValueRange(inputs.getArrayRef()).getTypes(),
+                              ValueRange(outputs).getTypes()));
+  builder.setInsertionPointToStart(function.addEntryBlock());
+  IRMapping mapping;
+  for (auto [number, input] : llvm::enumerate(inputs)) {
+    mapping.map(input, function.getArgument(number));
+    if (spmd::ShardingAttr sharding = spmd::writtenSharding(input))
+      function.setArgAttr(number, SpmdDialect::kSharding, sharding);
+  }
+  auto copy = cast<AttentionOp>(builder.clone(*op, mapping));
+  for (auto [number, output] : llvm::enumerate(outputs)) {
+    if (spmd::ShardingAttr sharding = spmd::writtenSharding(output))
+      function.setResultAttr(number, SpmdDialect::kSharding, sharding);
+    output = mapping.lookup(output);
+  }
+  func::ReturnOp::create(builder, op.getLoc(), outputs);
+  choice.applyTo(copy);
+  candidate = describeChoice(copy, machine);
+}
+
+static LogicalResult run(ModuleOp module,
+                         function_ref<void(OpPassManager &)> build) {
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  build(passes);
+  return passes.run(module);
+}
+
+LogicalResult Trial::price() {
+  if (failed(run(*scratch, [](OpPassManager &passes) {
+        buildPartitionPipeline(passes);
+        passes.addPass(createConvertSpmdToExecPass());
+      })))
+    return failure();
+  spmd::Mesh mesh = spmd::Mesh::of(*scratch);
+  double rotating = 0;
+  double exposed = 0;
+  scratch->walk([&](Operation *op) {
+    auto times = static_cast<double>(timesRun(op));
+    if (auto collective = dyn_cast<exec::CollectiveOp>(op)) {
+      spmd::Axes axes = mesh.resolve(collective.getGroup());
+      Link link = machine->link(axes);
+      double transfer =
+          static_cast<double>(collective.getBytesSent()) / link.bandwidth;
+      candidate.bytesSent += timesRun(op) * collective.getBytesSent();
+      if (collective.getKind() == exec::CollectiveKind::Permute)
+        rotating += times * (transfer + link.latency);
+      else
+        exposed +=
+            times * (transfer + link.latency * llvm::Log2_64_Ceil(axes.size()));
+      return;
+    }
+    // A kernel is taken to read about as much as it writes.
+    if (!isa<exec::LaunchOp, PartialAttentionOp, SpreadHeadsOp>(op))
+      return;
+    auto bytes =
+        static_cast<double>(2 * exec::bufferBytes(op->getResult(0).getType()));
+    (isa<PartialAttentionOp>(op) ? candidate.seconds : exposed) +=
+        times * (machine->launchSeconds + bytes / machine->memoryBandwidth);
+  });
+  candidate.seconds = std::max(candidate.seconds, rotating) + exposed;
+  return success();
+}
+
+LogicalResult Trial::measureWorkspace() {
+  if (failed(run(*scratch, buildLoweringPipeline)))
+    return failure();
+  candidate.workspaceBytes = exec::workspaceBytes(*scratch);
+  return success();
+}
+
+} // namespace meshattn

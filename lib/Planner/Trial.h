@@ -1,0 +1,60 @@
+//===- Trial.h - Pricing one way to run an attention ----------------------===//
+//
+// A candidate is not described a second time for the cost model. It is built,
+// alone in a scratch module, by the passes that will build the winner, and its
+// bytes and workspace are read from the result.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_PLANNER_TRIAL_H
+#define MESHATTN_LIB_PLANNER_TRIAL_H
+
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Planner/Machine.h"
+#include "meshattn/Planner/Plan.h"
+
+namespace meshattn {
+
+/// The decisions that the planner makes for an op.
+struct Choice {
+  /// Writes them on `op`, and an order on its function's signature.
+  void applyTo(attn::AttentionOp op) const;
+
+  attn::Strategy strategy;
+  /// For a hybrid.
+  int64_t exchange = 1;
+  bool restripes = false;
+  /// For arguments and results, where their order is free.
+  std::optional<spmd::Order> order;
+};
+
+/// The sharding of each factor of an op whose shardings are known.
+spmd::Sharding factorsOf(attn::AttentionOp op);
+
+/// The operations that `op` needs, as far as its mask is known.
+double countFlops(attn::AttentionOp op);
+
+/// All of a candidate that needs no trial: its names, imbalance and compute
+/// time.
+Candidate describeChoice(attn::AttentionOp chosen, const Machine &machine);
+
+class Trial {
+public:
+  Trial(attn::AttentionOp op, const Choice &choice, const Machine &machine);
+
+  /// Fills in the candidate's bytes and time.
+  mlir::LogicalResult price();
+  /// Then its workspace, which takes longer to find.
+  mlir::LogicalResult measureWorkspace();
+
+  Choice choice;
+  Candidate candidate;
+
+private:
+  const Machine *machine;
+  mlir::OwningOpRef<mlir::ModuleOp> scratch;
+};
+
+} // namespace meshattn
+
+#endif // MESHATTN_LIB_PLANNER_TRIAL_H
