@@ -32,7 +32,9 @@ std::string formatReport() {
 
 [[gnu::destructor]] void writeReport() {
   const char *path = std::getenv("MESHATTN_EMULATOR_REPORT");
-  if (path && *path &&
+  const char *rank = std::getenv("PMIX_RANK");
+  bool isFirst = !rank || std::string_view(rank) == "0";
+  if (isFirst && path && *path &&
       !(std::ofstream(path) << formatReport() << '\n'
                             << std::flush))
     std::cerr << "error: cannot write the emulator's report to " << path

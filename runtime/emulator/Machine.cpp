@@ -287,7 +287,8 @@ Time Machine::deadline(Time since) const {
 }
 
 bool Machine::poll(const WorkRef &work) {
-  if (!advance(work)) {
+  // Another process's work cannot be seen, so a caller that polls keeps time.
+  if (!advance(work) && !spansProcesses) {
     work->stalledSince = work->stalledSince.value_or(now());
     if (now() > deadline(*work->stalledSince))
       failDeadlock(work);

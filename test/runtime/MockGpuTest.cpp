@@ -129,6 +129,16 @@ TEST_F(MockedGpu, CancelEndsARunThatWaitsInNccl) {
                 "create a new session");
 }
 
+TEST_F(MockedGpu, AStallInNcclTimesOut) {
+  Loaded loaded(sumPairs(), openSession({.device = MeshAttnDeviceCuda,
+                                         .rankCount = 4,
+                                         .timeoutSeconds = 0.2}));
+  mock.stalled = true;
+  expectFailure([&] { loaded.run(); }, MeshAttnCodeCommunication,
+                "failed in 'test.collective': timed out after 0.2 s");
+  EXPECT_EQ(meshattnEmulatorNcclCount("ncclCommAbort"), 8);
+}
+
 TEST_F(MockedGpu, CancelDuringASplitLeavesNoCommunicator) {
   SessionPtr session = open(4);
   expectCancelled(session, [&] { Loaded(sumPairs(), session); });

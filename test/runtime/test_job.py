@@ -134,6 +134,12 @@ def test_a_rank_that_dies_or_stalls_in_a_ring_step(fate, cause):
     assert re.search(f"rank [02] failed in 'test.collective': {cause}", message)
 
 
+def test_a_dead_rank_times_out_where_the_launcher_ends_nobody():
+    write("cpu", "ring", 2, int(signal.SIGKILL))
+    done = launch(*KEEP_GOING, "-n", 2, RUN, "p.mattn", "--random", "--timeout", 2)
+    assert "rank 0 failed in 'test.collective': timed out after 2 s" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("fate", "cause"),
     [(signal.SIGKILL, "rank 1 has gone"), (signal.SIGSTOP, "timed out after 2 s")],
