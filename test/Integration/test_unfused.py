@@ -1,0 +1,57 @@
+"""Head sizes above 256, whose scores pass through memory."""
+
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import STRATEGIES, Attention, Program, sharded
+
+WIDE = Attention(queries=9, keys=21, head_size=257, value_size=19, causal=True)
+
+
+def test_sizes_and_types(machine):
+    ops = [
+        Attention(queries=5, keys=70, head_size=257, kv_heads=1),
+        Attention(queries=17, batch=2, head_size=320, dtype="bf16", causal=True),
+        # The first rows see no key, and only V is wide.
+        Attention(queries=7, keys=4, head_size=8, value_size=301, dtype="f16", causal=True),
+    ]
+    machine.check(Program(ops))
+
+
+def test_features(machine):
+    op = replace(WIDE, batch=2)
+    ops = [
+        replace(op, window=(5, 0), softcap=2.0, alibi_slopes=True, sinks=True, kv_lengths=True),
+        replace(op, causal=False, positions=True, segments=True, bias="bhqk", mask="qk"),
+        replace(op, scale=-0.1, score_mod=SCORE_FUNCTION, mask_mod=MASK_FUNCTION),
+    ]
+    machine.check(Program(ops))
+
+
+def test_sharded(machine):
+    shardings = sharded(tokens="cp", order="zigzag")
+    op = replace(WIDE, heads=4, kv_heads=2, segments=True, sinks=True, shardings=shardings)
+    ops = [replace(op, strategy=strategy) for strategy in STRATEGIES]
+    machine.check(Program(ops, {"cp": 4}))
+
+
+def test_long_sums_do_not_drift(cpu):
+    # Equal terms round the same way each time, which is the worst case for a running sum.
+    op = Attention(queries=1, keys=1 << 16, heads=1, head_size=1, value_size=257)
+    q, k, v = (np.full(op.shape(tensor), 0.7, np.float32) for tensor in "qkv")
+    k[0, 0] = 2
+    out, _ = cpu.check(Program([op]), [q, k, v]).results
+    np.testing.assert_allclose(out, 0.7, rtol=2e-6)
+
+
+@pytest.mark.parametrize("head_size", [256, 257])
+def test_remark(commands, tmp_path, head_size):
+    source = tmp_path / "program.mlir"
+    source.write_text(str(Program([replace(WIDE, head_size=head_size)])))
+    command = [commands.folder / "meshattn-compile", source, "-o", tmp_path / "program.mattn"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert ("remark" in printed and "unfused" in printed) == (head_size > 256)
