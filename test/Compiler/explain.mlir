@@ -3,10 +3,12 @@
 
 // CHECK: 4 devices: cp=2 x tp=2
 // CHECK: queries over cp, keys over cp, heads over tp
-// CHECK: all_gather, contiguous order
-// CHECK: each device sends 512.0 KiB
+// CHECK: candidate order sends workspace imbalance predicted verdict
+// CHECK: all_gather contiguous 512.0 KiB {{.*}} 1.500 {{.*}} ms unbalanced
+// CHECK: 1.000 {{.*}} ms chosen
+// CHECK: each device sends 1.5 MiB
 
-// JSON: "bytes_sent": 524288
+// JSON: {{^}}  "bytes_sent": 1572864
 // JSON: "devices": 4
 
 // What --emit=partitioned prints is a program that compiles.

@@ -19,7 +19,7 @@ func.func @two_blocks_of_keys(%q: !t, %k: !t, %k2: !t, %tags: !tags, %bounds: !b
   %a2, %m2, %s2 = attn.partial_attention %q, %k2, %k2 tags(%tags, %tags : !tags, !tags)
       bounds(%bounds, %bounds : !bounds, !bounds) offsets(%c0, %c0, %c0)
       after(%a, %m, %s : !acc, !row, !row) {group = 1, scale = 1.0 : f32} : !t, !t, !t -> !acc, !row
-  %out, %lse = attn.finalize %a2, %m2, %s2 : !acc -> !t, !row
+  %out, %lse = attn.finalize %a2, %m2, %s2 : !acc, !row -> !t, !row
   return %out : !t
 }
 

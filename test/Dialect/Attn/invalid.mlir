@@ -145,8 +145,8 @@ func.func @f(%q: tensor<1x8x4x16xf32>, %k: tensor<1x1073741825x2x16xf32>, %v: te
 // -----
 
 func.func @f(%i: index) {
-  // expected-error @+1 {{needs tags of shape [rows, 3, tokens] = [1, 3, 4]}}
-  %0 = attn.tags %i {size = 5, devices = 2, order = #spmd.order<zigzag>} : tensor<1x3x3xi32>
+  // expected-error @+1 {{needs tags of shape [rows, 3, tokens] = [1, 3, 4], but it is [1, 2, 4]}}
+  %0 = attn.tags %i {size = 5, devices = 2, chunk = 2} : tensor<1x2x4xi32>
   return
 }
 
@@ -155,5 +155,129 @@ func.func @f(%i: index) {
 func.func @f(%tags: tensor<1x3x17xi32>) {
   // expected-error @+1 {{needs bounds of shape [rows, runs, 4] = [1, 2, 4]}}
   %0 = attn.tile_bounds %tags : tensor<1x3x17xi32> -> tensor<1x1x4xi32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<1x7xi32>) {
+  // expected-error @+1 {{needs query positions of shape [B, Sq] = [1, 8]}}
+  %out, %lse = attn.attention %q, %q, %q positions(%x, %x : tensor<1x7xi32>, tensor<1x7xi32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<2x8xi32>) {
+  // expected-error @+1 {{needs query segments of shape [B, Sq] = [1, 8]}}
+  %out, %lse = attn.attention %q, %q, %q segments(%x, %x : tensor<2x8xi32>, tensor<2x8xi32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<2xi32>) {
+  // expected-error @+1 {{needs kv_lengths of shape [B] = [1]}}
+  %out, %lse = attn.attention %q, %q, %q kv_lengths(%x : tensor<2xi32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<1x2x8x8xf32>) {
+  // expected-error @+1 {{has a bias of shape [1, 2, 8, 8], which does not broadcast to [B, H, Sq, Sk] = [1, 4, 8, 8]}}
+  %out, %lse = attn.attention %q, %q, %q bias(%x : tensor<1x2x8x8xf32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<1x1x1x9xi1>) {
+  // expected-error @+1 {{has a mask of shape [1, 1, 1, 9], which does not broadcast}}
+  %out, %lse = attn.attention %q, %q, %q mask(%x : tensor<1x1x1x9xi1>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<1xf32>) {
+  // expected-error @+1 {{needs alibi_slopes of shape [H] = [4]}}
+  %out, %lse = attn.attention %q, %q, %q alibi_slopes(%x : tensor<1xf32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<8xf32>) {
+  // expected-error @+1 {{needs sinks of shape [H] = [4]}}
+  %out, %lse = attn.attention %q, %q, %q sinks(%x : tensor<8xf32>) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t) {
+  // expected-error @+1 {{needs a window of two sizes}}
+  %out, %lse = attn.attention %q, %q, %q {window = array<i64: 3>} : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t) {
+  // expected-error @+1 {{needs a window of two sizes}}
+  %out, %lse = attn.attention %q, %q, %q {window = array<i64: -2, 0>} : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t) {
+  // expected-error @+1 {{needs a softcap that is positive and finite}}
+  %out, %lse = attn.attention %q, %q, %q {softcap = 0.0 : f32} : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t, %x: tensor<1xi32>, %shared: !attn.bounds) {
+  // expected-error @+1 {{so it cannot have its own}}
+  %out, %lse = attn.attention %q, %q, %q kv_lengths(%x : tensor<1xi32>) bounds(%shared) : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t) {
+  // expected-error @+1 {{needs its score_mod to take}}
+  %out, %lse = attn.attention %q, %q, %q score_mod {
+  ^bb0(%s: f32):
+    attn.yield %s : f32
+  } : !t, !t, !t -> !t, tensor<1x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x8x4x16xf32>
+func.func @f(%q: !t) {
+  // expected-error @+3 {{cannot be part of a mask_mod}}
+  %out, %lse = attn.attention %q, %q, %q mask_mod {
+  ^bb0(%b: i32, %h: i32, %pq: i32, %pk: i32):
+    %x = ub.poison : i1
+    attn.yield %x : i1
+  } : !t, !t, !t -> !t, tensor<1x4x8xf32>
   return
 }

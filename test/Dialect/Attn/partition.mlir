@@ -9,17 +9,16 @@ spmd.mesh @mesh = <["cp"=2, "tp"=2]>
 
 // CHECK-LABEL: @tokens_and_heads
 // CHECK-SAME: (%[[Q:[^:]*]]: tensor<1x14x4x16xf16>
+// CHECK:      %[[QTAGS:.*]] = attn.tags %{{.*}} {chunk = 7 : i64, devices = 2 : i64, mirrored, position_offset = 24 : i64, size = 26 : i64}
 // CHECK:      %[[K:.*]] = spmd.all_gather {{.*}} ["cp"]> dim 1 zigzag : tensor<1x26x1x16xf16> -> tensor<1x50x1x16xf16>
 // CHECK:      %[[V:.*]] = spmd.all_gather
-// CHECK:      %[[PIECE:.*]] = spmd.index <@mesh, ["cp"]>
-// CHECK:      %[[QTAGS:.*]] = attn.tags %[[PIECE]] {devices = 2 : i64, order = #spmd.order<zigzag>, position_offset = 24 : i64, size = 26 : i64}
-// CHECK:      %[[KVTAGS:.*]] = attn.tags %{{.*}} {devices = 1 : i64, size = 50 : i64}
+// CHECK:      %[[KVTAGS:.*]] = attn.tags %{{.*}} {chunk = 50 : i64, devices = 1 : i64, size = 50 : i64}
 // CHECK:      attn.partial_attention %[[Q]], %[[K]], %[[V]] tags(%[[QTAGS]], %[[KVTAGS]]
 // CHECK-SAME:   {causal, group = 4 : i64, scale = 2.500000e-01 : f32}
 // CHECK:      attn.finalize {{.*}} -> tensor<1x14x4x16xf16>, tensor<1x4x14xf32>
 func.func @tokens_and_heads(%q: !q {spmd.sharding = #tokens}, %k: !kv {spmd.sharding = #tokens},
                             %v: !kv {spmd.sharding = #tokens}) -> !q {
-  %out, %lse = attn.attention %q, %k, %v {causal} : !q, !kv, !kv -> !q, !lse
+  %out, %lse = attn.attention %q, %k, %v {causal, strategy = "all_gather"} : !q, !kv, !kv -> !q, !lse
   return %out : !q
 }
 

@@ -65,7 +65,7 @@ def Exec_LaunchOp : Exec_CommandOp<"launch", [AttrSizedOperandSegments]> {
     The label names the op that the launch came from.
 
     ```mlir
-    %b = exec.launch "attn.tile_bounds" @bounds
+    %runs = exec.launch "attn.tile_bounds" @bounds
         ins(tags = %tags : tensor<1x3x64xi32>) outs(bounds = %empty : tensor<1x4x4xi32>)
         scalars() constants {rows = 1, tokens = 64} -> tensor<1x4x4xi32>
     ```
