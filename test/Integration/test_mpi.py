@@ -1,0 +1,57 @@
+"""Compiled programs with one rank in each MPI process give the bits that one process does."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from devtool.environment import EXAMPLE
+from harness.collectives import Collectives
+from harness.commands import MPIRUN
+from harness.program import Attention
+
+
+def in_processes(machine, count):
+    commands = replace(machine.commands, launcher=(*MPIRUN, "-n", str(count)))
+    return replace(machine, commands=commands)
+
+
+def traffic(run):
+    return sorted((e["pid"], e["name"], e["args"]["bytes_sent"]) for e in run.spans("collective"))
+
+
+def test_every_collective(machine):
+    program = Collectives(ranks=3)
+    inputs, artifact = program.random_inputs(), machine.compile(program)
+    run = in_processes(machine, 3).check(program, inputs, artifact)
+    assert run.equals(machine.run(artifact, inputs, program.result_count))
+
+
+def test_packed_ring(machine):
+    sizes = {"batch": 2, "queries": 1001, "heads": 8, "kv_heads": 2, "head_size": 128}
+    op = Attention(
+        **sizes,
+        dtype="f16",
+        causal=True,
+        window=(255, 0),
+        scale=0.125,
+        positions=True,
+        segments=True,
+    )
+    random = np.random.default_rng(0)
+    q, k, v = Attention(**sizes, dtype="f16").random_inputs(random)
+    documents = ([400, 1, 600], [30, 671, 300])
+    positions = np.int32([np.concatenate([np.arange(n) for n in row]) for row in documents])
+    segments = np.int32([np.repeat(range(len(row)), row) for row in documents])
+    inputs = [q, k, v, positions, segments]
+    artifact = machine.compile(EXAMPLE.with_name("packed_ring.mlir"))
+
+    many = in_processes(machine, 8).run(artifact, inputs, 1, trace=True)
+    one = machine.run(artifact, inputs, 1, trace=True)
+    assert many.equals(one)
+    verdict = op.oracle([q, k, v, positions, positions, segments, segments]).out(many.results[0])
+    assert verdict.holds, str(verdict)
+
+    assert traffic(many) == traffic(one)
+    permutes = [event for event in many.spans("collective") if event["name"] == "spmd.permute"]
+    seen = {(event["pid"], event["tid"], event["args"]["communicator"]) for event in permutes}
+    assert seen == {(rank, 1, "nccl" if machine.is_gpu else "mpi") for rank in range(8)}
