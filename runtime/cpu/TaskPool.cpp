@@ -82,7 +82,8 @@ void TaskPool::run(TaskFunction function, const int64_t *parameters,
   bool hasSeat = !freeSeats.empty();
   size_t helpers =
       hasSeat ? std::min<size_t>(taskCount, freeSeats.size()) - 1 : 0;
-  if (helpers > 0 || !hasSeat) {
+  // Seats that are taken now may come free before the tasks run out.
+  if (!hasSeat || (taskCount > 1 && seats.size() > 1)) {
     while (workers.size() < seats.size())
       workers.emplace_back([this] { serve(); });
     jobs.push_back(&job);

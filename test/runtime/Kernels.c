@@ -44,6 +44,14 @@ void meet(const int64_t *p, int64_t task, void *scratch) {
     usleep(100);
 }
 
+/// (two counters' addresses): adds one to the first, then waits until the
+/// second is not 0.
+void relay(const int64_t *p, int64_t task, void *scratch) {
+  atomic_fetch_add((atomic_int *)p[0], 1);
+  while (atomic_load((atomic_int *)p[1]) == 0)
+    usleep(100);
+}
+
 /// (counter's address): each task waits for the one before it.
 void takeTurns(const int64_t *p, int64_t task, void *scratch) {
   atomic_int *counter = (atomic_int *)p[0];

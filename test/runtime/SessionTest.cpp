@@ -179,6 +179,20 @@ TEST(Threads, TheTwoStreamsOverlap) {
   EXPECT_EQ(met, 2);
 }
 
+TEST(Threads, ASeatThatComesFreeJoinsARunningKernel) {
+  // Rank 0 holds one of two seats until rank 1's kernel has started, and that
+  // kernel ends only if both its tasks run at once.
+  std::atomic<int> started = 0, met = 0;
+  Builder b(2);
+  Value isFirst = b.apply(Operator::Sub, 1, b.rank());
+  b.launch("relay", isFirst, {}, {addressOf(&started), addressOf(&met)});
+  b.launch("meet", b.rank(), {}, {addressOf(&started), 2});
+  b.launch("meet", b.apply(Operator::Mul, b.rank(), 2), {},
+           {addressOf(&met), 2});
+  Loaded(b, openSession({.rankCount = 2, .threadCount = 2})).run();
+  EXPECT_EQ(met, 2);
+}
+
 TEST(Threads, CallersTakeTurnsOnASession) {
   Builder b(2);
   Buffer source = b.argument(b.rows(1)), scratch = b.workspace(1);
