@@ -1,5 +1,6 @@
 """Checks of single arguments. Each takes the argument's name, for its message."""
 
+import contextlib
 import functools
 import numbers
 import operator
@@ -23,6 +24,7 @@ ELEMENTS = {
     "int64": "i64",
 }
 FLOATS = ("float32", "float16", "bfloat16")
+_LEAST_FLOAT32 = 2.0**-126
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
@@ -66,6 +68,20 @@ def float32(name: str, value: Any) -> float:
     return float(number)
 
 
+def positive(name: str, value: object) -> float:
+    number = float32(name, value)
+    if number < _LEAST_FLOAT32:
+        raise ValueError(f"{name} must be positive, but is {value}")
+    return number
+
+
+def integer(name: str, value: Any) -> int:
+    if not isinstance(value, (bool, np.bool_)):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise wrong_type(name, "an integer", value)
+
+
 def array(name: str, value: object) -> Array:
     """`value` as the runtime can read it: in any layout, but in the machine's byte order."""
     if not isinstance(value, np.ndarray):
@@ -87,13 +103,13 @@ def shape(name: str, value: Shaped) -> tuple[int, ...]:
     return sizes
 
 
-def dtype(name: str, value: Shaped, allowed: Collection[str]) -> str:
+def dtype(name: str, value: Shaped, allowed: Collection[str] = ()) -> str:
     """NumPy's name for the type of `value`'s elements."""
     try:
         found = _dtype_name(value.dtype)
     except (AttributeError, TypeError):
         raise wrong_type(name, "an array with a dtype", value) from None
-    if found not in allowed:
+    if allowed and found not in allowed:
         raise TypeError(f"{name} must be of type {either(allowed)}, not {found}")
     return found
 

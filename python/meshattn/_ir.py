@@ -1,12 +1,13 @@
 """A program of one op, as a value that is quick to build and to hash, and as IR."""
 
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from meshattn._arguments import ELEMENTS
 from meshattn._mesh import Mesh, Splits
 
 # True is a unit attribute. An attribute that is False or None is left out.
-Attribute: TypeAlias = bool | float | str | None
+Attribute: TypeAlias = bool | float | str | tuple[int, ...] | None
 
 
 class Tensor(NamedTuple):
@@ -17,6 +18,8 @@ class Tensor(NamedTuple):
     splits: Splits | None = None
     # The dimension to which the program's order applies.
     token_dimension: int | None = None
+    # An optional operand is written after this keyword, with its neighbours of the same group.
+    group: str = ""
 
     @property
     def type(self) -> str:
@@ -32,7 +35,12 @@ class Call(NamedTuple):
     results: tuple[Tensor, ...]
     returned: int
     mesh: Mesh | None
+    # "auto" leaves the order of the arguments' and results' tokens to the compiler.
     order: str
+    # Each region's keyword and text.
+    regions: tuple[tuple[str, str], ...] = ()
+    links: tuple[tuple[str, str | float], ...] = ()
+    memory_budget: int | None = None
 
     def source(self) -> bytes:
         returned = self.results[: self.returned]
@@ -45,24 +53,46 @@ class Call(NamedTuple):
             for name, value in self.attributes
             if value is not None and value is not False
         )
+        groups = {
+            group: tuple(tensors)
+            for group, tensors in groupby(self.operands, lambda tensor: tensor.group)
+        }
+        required = groups.pop("")
+        freedom = " attributes {spmd.any_order}" if self.mesh and self.order == "auto" else ""
         lines = [
-            f"func.func @main({arguments}) -> ({', '.join(map(self._annotated, returned))}) {{",
-            f"  {_values(self.results)} = {self.op} {_values(self.operands)} {{{attributes}}}",
-            f"      : {_types(self.operands)} -> {_types(self.results)}",
+            f"func.func @main({arguments})",
+            f"    -> ({', '.join(map(self._annotated, returned))}){freedom} {{",
+            f"  {_values(self.results)} = {self.op} {_values(required)}",
+            *(f"      {name}({_values(each)} : {_types(each)})" for name, each in groups.items()),
+            *(f"      {name} {text}" for name, text in self.regions),
+            f"      {{{attributes}}} : {_types(required)} -> {_types(self.results)}",
             f"  return {_values(returned)} : {_types(returned)}",
             "}",
         ]
         if self.mesh is not None:
             axes = ", ".join(f"{_string(name)}={size}" for name, size in self.mesh.shape.items())
             lines.insert(0, f"spmd.mesh @mesh = <[{axes}]>")
+        if machine := self._machine():
+            lines = [f"module attributes {{attn.machine = {{{machine}}}}} {{", *lines, "}"]
         return "\n".join(lines).encode()
+
+    def _machine(self) -> str:
+        links = ", ".join(
+            f"{_string(axis)} = {_string(link) if isinstance(link, str) else f'{link:.17e}'}"
+            for axis, link in self.links
+        )
+        entries = [f"links = {{{links}}}"] if links else []
+        if self.memory_budget is not None:
+            entries.append(f"memory_budget = {self.memory_budget}")
+        return ", ".join(entries)
 
     def _annotated(self, tensor: Tensor) -> str:
         if self.mesh is None or tensor.splits is None:
             return tensor.type
         dimensions = []
         for dimension, axes in enumerate(tensor.splits):
-            order = f" {self.order}" if axes and dimension == tensor.token_dimension else ""
+            ordered = axes and dimension == tensor.token_dimension and self.order != "auto"
+            order = f" {self.order}" if ordered else ""
             dimensions.append(f"{{{', '.join(map(_string, axes))}{order}}}")
         return f"{tensor.type} {{spmd.sharding = #spmd.sharding<@mesh, [{', '.join(dimensions)}]>}}"
 
@@ -84,4 +114,6 @@ def _attribute(name: str, value: Attribute) -> str:
         return name
     if isinstance(value, str):
         return f"{name} = {_string(value)}"
+    if isinstance(value, tuple):
+        return f"{name} = array<i64: {', '.join(map(str, value))}>"
     return f"{name} = {value:.17e} : f32"

@@ -1,15 +1,19 @@
-"""Meshes, and the specs that split a tensor over one."""
+"""Meshes, and the specs that split a tensor over one, and the links between its devices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import SupportsIndex, TypeAlias
 
-from meshattn._arguments import wrong_type
+from meshattn._arguments import choice, integer, positive, wrong_type
 
 # For each dimension None, an axis name, or several names, major first.
 Spec: TypeAlias = Sequence[str | Sequence[str] | None]
 # A checked spec: each dimension's axes.
 Splits: TypeAlias = tuple[tuple[str, ...], ...]
+# A kind of link or its bytes per second, for all axes or by axis.
+Links: TypeAlias = str | float | Mapping[str, str | float]
+
+LINK_KINDS = ("nvlink", "infiniband")
 
 
 class Mesh:
@@ -43,9 +47,7 @@ class Mesh:
 def _axis_size(name: str, size: SupportsIndex) -> int:
     if not name or not name.isprintable():
         raise ValueError(f"{name!r} cannot be the name of a mesh axis")
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise wrong_type(f"the size of mesh axis {name!r}", "an integer", size)
-    count = size.__index__()
+    count = integer(f"the size of mesh axis {name!r}", size)
     if count < 1:
         raise ValueError(f"mesh axis {name!r} has size {count}, but needs at least one device")
     return count
@@ -72,3 +74,19 @@ def check_spec(name: str, spec: Spec | None, mesh: Mesh | None, rank: int) -> Sp
                 raise ValueError(f"{name} names axis {axis!r}{reason}")
         splits.append(tuple(axes))
     return tuple(splits)
+
+
+def check_links(links: Links, mesh: Mesh | None) -> tuple[tuple[str, str | float], ...]:
+    axes = {} if mesh is None else mesh.shape
+    if not isinstance(links, Mapping):
+        link = _check_link("links", links)
+        return tuple((axis, link) for axis in axes)
+    for axis in links:
+        if axis not in axes:
+            reason = "but no mesh is given" if mesh is None else f"which {mesh} does not have"
+            raise ValueError(f"links names axis {axis!r}, {reason}")
+    return tuple((axis, _check_link(f"links[{axis!r}]", link)) for axis, link in links.items())
+
+
+def _check_link(name: str, link: object) -> str | float:
+    return choice(name, link, LINK_KINDS) if isinstance(link, str) else positive(name, link)

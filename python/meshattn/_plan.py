@@ -1,10 +1,26 @@
 """What the compiler would do with a call."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from meshattn._compiler import build_plan
 from meshattn._ir import Call
 from meshattn._native import Error
+
+
+class Candidate(NamedTuple):
+    """A way to run the call that the planner weighed. The figures are as in `Plan`."""
+
+    strategy: str
+    order: str
+    # What each mesh axis, or factor of one, does.
+    roles: str
+    bytes_sent: int
+    workspace_bytes: int
+    imbalance: float
+    seconds: float
+    # That it was chosen, or why it lost.
+    verdict: str
 
 
 class Plan(NamedTuple):
@@ -19,20 +35,44 @@ class Plan(NamedTuple):
     workspace_bytes: int = 0
     # The busiest device's work over the mean.
     imbalance: float = 0.0
+    # The cost model's prediction.
+    seconds: float = 0.0
+    roles: str = ""
+    ring_steps: int = 0
+    fused: bool = False
+    candidates: tuple[Candidate, ...] = ()
 
     def __str__(self) -> str:
-        rows = {"supported": "no", "reason": self.reason}
-        if self.supported:
-            rows = {
-                "supported": "yes",
-                "strategy": self.strategy,
-                "order": self.order,
-                "bytes sent": f"{self.bytes_sent:,}",
-                "workspace bytes": f"{self.workspace_bytes:,}",
-                "imbalance": f"{self.imbalance:.2f}",
-            }
-        width = max(map(len, rows))
-        return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
+        if not self.supported:
+            return _table([("supported", "no"), ("reason", self.reason)])
+        chosen = [("supported", "yes"), *zip(_HEADINGS, _cells(self), strict=True)]
+        chosen.append(("fused", "yes" if self.fused else "no"))
+        rows = [(*_cells(each), each.verdict) for each in self.candidates]
+        weighed = _table([(*_HEADINGS, "verdict"), *rows], right=range(3, 7))
+        return f"{_table(chosen)}\n\n{weighed}"
+
+
+_HEADINGS = "strategy", "order", "roles", "bytes sent", "workspace bytes", "imbalance", "time"
+
+
+def _cells(way: Plan | Candidate) -> tuple[str, ...]:
+    return (
+        way.strategy,
+        way.order,
+        way.roles or "-",
+        f"{way.bytes_sent:,}",
+        f"{way.workspace_bytes:,}",
+        f"{way.imbalance:.2f}",
+        f"{way.seconds * 1e3:,.3f} ms",
+    )
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
+    formats = [
+        f"{{:{'>' if number in right else '<'}{max(map(len, column))}}}"
+        for number, column in enumerate(zip(*rows, strict=True))
+    ]
+    return "\n".join("  ".join(formats).format(*row).rstrip() for row in rows)
 
 
 def make_plan(call: Call, target: str) -> Plan:
@@ -40,15 +80,14 @@ def make_plan(call: Call, target: str) -> Plan:
     import json
 
     try:
-        plan = json.loads(build_plan(call.source(), target))
+        program = json.loads(build_plan(call.source(), target))
     except Error as error:
         return Plan(supported=False, reason=str(error))
-    (op,) = plan["attention"]
-    return Plan(
-        supported=True,
-        strategy=op["strategy"],
-        order=op["order"],
-        bytes_sent=plan["bytes_sent"],
-        workspace_bytes=plan["workspace_bytes"],
-        imbalance=float(plan["imbalance"]),
-    )
+    (op,) = program["attention"]
+
+    def pick(kind: type[Plan | Candidate], entries: dict[str, Any]) -> dict[str, Any]:
+        picked = {name: entries[name] for name in kind._fields if name in entries}
+        return picked | {name: float(picked[name]) for name in ("imbalance", "seconds")}
+
+    candidates = tuple(Candidate(**pick(Candidate, each)) for each in op["candidates"])
+    return Plan(**pick(Plan, op | program | {"supported": True, "candidates": candidates}))

@@ -42,12 +42,49 @@ MESH = ma.Mesh(dp=2, cp=4)
         ({"scale": "1"}, TypeError, "scale must be a number"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
         ({"scale": 10**400}, ValueError, "scale must be finite"),
+        ({"window": 3}, TypeError, "window must be a pair"),
+        ({"window": (1, 2, 3)}, ValueError, "window must be a pair"),
+        ({"window": (1.0, 2)}, TypeError, "a side of window must be an integer"),
+        ({"window": (-2, 0)}, ValueError, "a side of window must be 0 or more"),
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"q_segments": [0] * 8}, ValueError, "q_segments needs kv_segments"),
+        ({"kv_segments": [0] * 6}, ValueError, "kv_segments needs q_segments"),
+        ({"q_positions": [0] * 6}, ValueError, r"q_positions must be .* \(2, 8\), but .* \(6,\)"),
+        ({"kv_positions": np.zeros(6)}, TypeError, "kv_positions must be of an integer type"),
+        ({"kv_lengths": [1]}, ValueError, r"kv_lengths must be \[batch\]"),
+        ({"kv_lengths": [1, [2]]}, ValueError, "kv_lengths cannot be read as an array"),
+        ({"bias": np.zeros((6, 8))}, ValueError, r"bias must broadcast .* \(2, 4, 8, 6\)"),
+        ({"bias": np.zeros((1,) * 5)}, ValueError, "bias must broadcast"),
+        ({"bias": True}, TypeError, "bias must be of a float or integer type, not bool"),
+        ({"mask": np.zeros(6)}, TypeError, "mask must be of type bool.* as bias"),
+        ({"alibi_slopes": [1, 2]}, ValueError, r"alibi_slopes must be \[heads\]"),
+        ({"sinks": "none"}, TypeError, "sinks must be of a float"),
+        ({"links": {"tp": "nvlink"}}, ValueError, "links names axis 'tp'"),
+        ({"links": {"cp": "wifi"}}, ValueError, r"links\['cp'\] must be 'nvlink' or"),
+        ({"links": 0}, ValueError, "links must be positive"),
+        ({"memory_budget": -1}, ValueError, "memory_budget must be positive"),
+        ({"memory_budget": "1G"}, TypeError, "memory_budget must be a number"),
         ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),
     ],
 )
 def test_a_bad_argument_is_named(function, change, kind, message):
     with pytest.raises(kind, match=message):
         function(**{"q": Q, "k": KV, "v": KV, "mesh": MESH} | change)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"kv_lengths": [6, 7]}, r"kv_lengths must lie within \[0, 6\], but holds 7"),
+        ({"kv_lengths": -1}, "kv_lengths .* holds -1"),
+        ({"q_positions": [-(2**30) - 1] * 8}, "q_positions must lie within"),
+        ({"kv_positions": [0] * 5 + [2**32], "kv_lengths": [1, 6]}, "kv_positions .* 4294967296"),
+        ({"q_segments": [2**31] * 8, "kv_segments": [0] * 6}, "q_segments must lie within"),
+    ],
+)
+def test_a_value_out_of_range_is_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        ma.attention(Q, KV, KV, target="cpu", **keywords)
 
 
 def test_meshes():
@@ -75,6 +112,7 @@ def shaped(*shape, dtype="bfloat16"):
 def test_a_plan_needs_only_shapes_and_types(dtype):
     q, kv = shaped(2, 2**20, 8, 64, dtype=dtype), shaped(2, 2**20, 2, 64, dtype=dtype)
     keywords = {"mesh": MESH, "q_spec": ("dp", "cp", None, None), "target": "sm_80"}
+    keywords["strategy"] = "all_gather"
     plan = ma.plan(q, kv, kv, causal=True, **keywords)
     assert plan[:4] == (True, "", "all_gather", "zigzag")
     # Its K and V go to each of three peers.
@@ -88,14 +126,53 @@ def test_a_plan_needs_only_shapes_and_types(dtype):
     assert ma.plan(q, kv, kv, **keywords).order == "contiguous"
 
 
+def long_plan(**keywords):
+    x = shaped(2, 2**16, 8, 64)
+    spec = "dp", "cp", None, None
+    return ma.plan(x, x, x, mesh=MESH, q_spec=spec, causal=True, target="sm_80", **keywords)
+
+
+def test_a_plan_reads_no_optional_array_either():
+    tags = shaped(2, 2**16, dtype="torch.int64")
+    arrays = dict.fromkeys(["q_positions", "kv_positions", "q_segments", "kv_segments"], tags)
+    arrays |= dict.fromkeys(["alibi_slopes", "sinks"], shaped(8, dtype=np.float64))
+    arrays |= {"bias": shaped(2**16), "mask": shaped(2**16, 1, dtype=bool)}
+    assert long_plan(**arrays, kv_lengths=shaped(2, dtype="uint32")).supported
+
+
+def test_a_plan_shows_every_candidate():
+    plan = long_plan()
+    assert plan.imbalance <= 1.02
+    assert {each.strategy for each in plan.candidates} >= {"all_gather", "ring", "ulysses"}
+    rows = str(plan).splitlines()[-len(plan.candidates) :]
+    for each, row in zip(plan.candidates, rows, strict=True):
+        assert row.split()[:2] == [each.strategy, each.order]
+        assert f"{each.bytes_sent:,}" in row
+        assert f"{each.workspace_bytes:,}" in row
+        assert each.verdict
+        assert row.endswith(each.verdict)
+
+
+def test_slower_links_take_longer():
+    links = ["nvlink", {"cp": "infiniband"}, {"dp": "nvlink", "cp": 1e6}]
+    fast, slow, slowest = (long_plan(links=each, strategy="all_gather").seconds for each in links)
+    assert fast < slow < slowest
+
+
+def test_a_memory_budget_changes_the_plan():
+    budget = long_plan().workspace_bytes - 1
+    plan = long_plan(memory_budget=budget)
+    assert 0 < plan.workspace_bytes <= budget
+
+
 def test_what_a_plan_refuses_attention_refuses_for_the_same_reason():
-    x = np.zeros((1, 2, 1, 512), np.float32)
-    plan = ma.plan(x, x, x, target="cpu")
+    keywords = {"mesh": MESH, "q_spec": (None, "cp", None, None), "memory_budget": 1}
+    plan = ma.plan(Q, KV, KV, target="cpu", **keywords)
     assert not plan.supported
-    assert "256" in plan.reason
+    assert "budget" in plan.reason
     assert plan.reason in str(plan)
     with pytest.raises(ma.Error) as error:
-        ma.attention(x, x, x, target="cpu")
+        ma.attention(Q, KV, KV, target="cpu", **keywords)
     assert str(error.value) == plan.reason
 
 
