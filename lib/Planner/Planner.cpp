@@ -24,9 +24,10 @@ using spmd::Order;
 
 /// Under a plain causal mask, a candidate less even than this must give way.
 constexpr double kBalanced = 1.02;
-/// The model cannot tell times this close apart, so the least workspace wins
-/// among the few fastest.
+/// The model cannot tell times this close apart, so among the few fastest one
+/// that needs clearly more workspace than another gives way.
 constexpr double kTie = 1.02;
+constexpr double kClearlyMore = 1.05;
 constexpr size_t kMostTied = 6;
 
 bool hasFreeOrder(func::FuncOp function) {
@@ -131,16 +132,18 @@ public:
     llvm::erase_if(running, [](Trial *trial) {
       return !trial->candidate.verdict.empty();
     });
+    auto least = std::numeric_limits<double>::infinity();
     for (Trial *trial : running) {
       if (!measuresAll && running.size() > 1 &&
           failed(trial->measureWorkspace()))
         return failure();
-      trial->candidate.verdict = "about as fast, with no less workspace";
+      least = std::min<double>(least, trial->candidate.workspaceBytes);
+      trial->candidate.verdict = "no faster";
     }
-    Trial *winner = *llvm::min_element(running, [](const Trial *left,
-                                                   const Trial *right) {
-      return left->candidate.workspaceBytes < right->candidate.workspaceBytes;
+    strike("about as fast, but needs more workspace", [&](const Trial &trial) {
+      return trial.candidate.workspaceBytes > least * kClearlyMore;
     });
+    Trial *winner = running.front();
     winner->candidate.verdict = "chosen";
     plan.chosen = winner->candidate;
     if (explain)
