@@ -69,6 +69,7 @@ struct Scratch {
     v = take(kTileKeys, spread(config.valueSize));
     scores = take(kTileKeys, block.rows());
     staging = take(block.lanes, std::max(k.stride, v.stride));
+    cursor = take(1, 2);
   }
 
   int64_t floats = 0;
@@ -78,6 +79,8 @@ struct Scratch {
   /// A row of these is a key.
   Region k, v, scores;
   Region staging;
+  /// An i64: how many keys of the next tile have been prefetched.
+  Region cursor;
 };
 
 /// Which keys of a tile some queries need.
@@ -111,18 +114,37 @@ public:
     Expr paddedRows = ceilDiv(rowCount, block.rows()) * block.rows();
     emit.loop(0, paddedRows, block.lanes, [&](Expr row) { start(row); });
     Bounds bounds = head.queries.bounds(firstRow, kTaskRows);
-    emit.loop(0, head.keys.count(), kRecentKeys, [&](Expr first) {
-      Expr end = min(first + kRecentKeys, head.keys.count());
-      emit.when(
-          head.classify(bounds, head.keys.bounds(first, kRecentKeys)).visible,
-          [&] {
-            emit.loop(first, end, kTileKeys,
-                      [&](Expr key) { attendTile(bounds, key); });
-            emit.loop(0, rowCount, block.rows(),
-                      [&](Expr row) { settle(row); });
-          });
-    });
-    emit.loop(0, rowCount, block.lanes, [&](Expr row) { finish(row); });
+    // A group of keys is settled only when another comes, so short rows never
+    // touch the settled accumulator.
+    auto attendGroup = [&](Expr first, const Exprs &before) -> Exprs {
+      Expr groups = before[0];
+      Expr visible =
+          head.classify(bounds, head.keys.bounds(first, kRecentKeys)).visible;
+      emit.when(visible, [&] {
+        emit.when(groups > 0, [&] { settleAll(groups); });
+        emit.loop(first, min(first + kRecentKeys, head.keys.count()), kTileKeys,
+                  [&](Expr key) { attendTile(bounds, key); });
+      });
+      return {select(visible, groups + 1, groups)};
+    };
+    Expr groups = emit.loop(0, head.keys.count(), kRecentKeys, emit.i64(0),
+                            attendGroup)[0];
+    auto finishAll = [&](const Partial &partial) {
+      emit.loop(0, rowCount, block.lanes,
+                [&](Expr row) { finish(partial, row); });
+    };
+    if (config.accumulates) {
+      emit.when(groups > 0, [&] { settleAll(groups); });
+      finishAll(scratch.settled);
+      return;
+    }
+    emit.when(
+        groups > 1,
+        [&] {
+          settleAll(groups);
+          finishAll(scratch.settled);
+        },
+        [&] { finishAll(scratch.recent); });
   }
 
 private:
@@ -154,41 +176,59 @@ private:
     return {Tile(vectors, 1, first), block.lanes};
   }
 
+  /// Zeros one vector of a panel's rows.
+  void clear(Region region, Expr row) const {
+    Pointer first = panel(region, row);
+    emit.loop(0, region.stride, block.rows(), [&](Expr offset) {
+      panels.store(first + offset, panels.filled(1, 1, 0));
+    });
+  }
+
   /// Brings one vector of queries into scratch.
   void start(Expr row) const {
     auto read = [&](Region region, const Rows &from, int64_t size) {
       panels.read(panel(region, row), size, [&](Expr lane, Pointer staged) {
         Expr token = firstRow + row + lane;
+        panels.prefetchRow(from[token + block.lanes], size);
         emit.when(
             head.queries.isReal(token),
             [&] { panels.convertRow(staged, from[token], size); },
             [&] { panels.clearRow(staged, size); });
       });
     };
-    auto clear = [&](Region region) {
-      Pointer first = panel(region, row);
-      emit.loop(0, region.stride, block.rows(), [&](Expr offset) {
-        panels.store(first + offset, panels.filled(1, 1, 0));
-      });
-    };
     read(scratch.q, head.q, config.headSize);
     if (config.accumulates)
       read(scratch.settled.acc, head.acc, config.valueSize);
-    else
-      clear(scratch.settled.acc);
-    clear(scratch.recent.acc);
+    clear(scratch.recent.acc, row);
     SoftmaxState state = head.start(rowsFrom(row, 1));
     storeState(scratch.settled, row, state);
     storeState(scratch.recent, row, {state.max, panels.filled(1, 1, 0)});
   }
 
-  void finish(Expr row) const {
+  void finish(const Partial &partial, Expr row) const {
     SoftmaxState total =
-        head.finish(loadState(scratch.settled, row, 1), rowsFrom(row, 1));
+        head.finish(loadState(partial, row, 1), rowsFrom(row, 1));
     panels.write(
-        panel(scratch.settled.acc, row), config.valueSize, rowCount - row,
+        panel(partial.acc, row), config.valueSize, rowCount - row,
         [&](const Tile &acc) { return head.output(total, acc); },
-        [&](Expr lane) { return head.result[firstRow + row + lane]; });
+        [&](Expr lane) {
+          Expr token = firstRow + row + lane;
+          panels.prefetchRow(head.result[token + block.lanes],
+                             config.valueSize);
+          return head.result[token];
+        });
+  }
+
+  /// Settles the last of `groups` groups of keys.
+  void settleAll(Expr groups) const {
+    emit.loop(0, rowCount, block.rows(), [&](Expr row) {
+      if (!config.accumulates)
+        emit.when(groups == 1, [&] {
+          emit.loop(row, row + block.rows(), block.lanes,
+                    [&](Expr first) { clear(scratch.settled.acc, first); });
+        });
+      settle(row);
+    });
   }
 
   /// Moves a strip's recent sums into the settled ones. The recent maximum
@@ -251,12 +291,18 @@ private:
     });
   }
 
-  /// Asks for one key of the next tile. A strip asks for one with each register
-  /// block, so the strips between them ask for all, a few lines at a time.
-  void prefetch(Expr row, Expr firstKey, Expr key) const {
-    Expr strip = row / block.rows();
-    emit.when(strip < kColumns, [&] {
-      Expr token = firstKey + kTileKeys + key + strip;
+  Pointer cursor() const {
+    return (base + scratch.cursor.offset).as(emit.getI64Type());
+  }
+
+  /// Asks for one more key of the next tile. Each register block of scores
+  /// does, so the tile arrives a few lines at a time, whichever strips are
+  /// visible.
+  void prefetch(Expr firstKey) const {
+    Expr key = cursor().load();
+    emit.when(key < kTileKeys, [&] {
+      cursor().store(0, key + 1);
+      Expr token = firstKey + kTileKeys + key;
       panels.prefetchRow(head.k[token], config.headSize);
       panels.prefetchRow(head.v[token], config.valueSize);
     });
@@ -265,6 +311,7 @@ private:
   void attendTile(const Bounds &taskBounds, Expr firstKey) const {
     whenVisible(taskBounds, firstKey, [&](const KeyRange &needed) {
       copyTile(firstKey, needed);
+      cursor().store(0, emit.i64(0));
       emit.loop(0, rowCount, block.rows(), [&](Expr row) {
         whenVisible(
             head.queries.bounds(firstRow + row, block.rows()), firstKey,
@@ -295,7 +342,7 @@ private:
     Tile peak = panels.filled(block.vectors, 1, kMinusInfinity);
     auto turn = [&](Expr key, const Exprs &known) {
       Factor k{at(scratch.k, key), 1, scratch.k.stride};
-      prefetch(row, firstKey, key);
+      prefetch(firstKey);
       Tile products = panels.dot(q, k, kColumns, config.headSize);
       Coordinates columns{Tile(1, kColumns, [&](unsigned, unsigned column) {
         return firstKey + key + column;
