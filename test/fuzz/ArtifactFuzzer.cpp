@@ -28,8 +28,11 @@ static void checkPacking(const MeshAttnTensor &tensor) {
       shard(layout.shardBytes());
   for (size_t i = 0; i < bytes; ++i)
     global[i] = i % 251 + 1;
+  Reader read = [&](int64_t offset, int64_t count, void *target) {
+    std::copy_n(global.data() + offset, count, static_cast<uint8_t *>(target));
+  };
   for (int rank = 0; rank < layout.rankCount; ++rank) {
-    layout.pack(rank, global.data(), nullptr, shard.data());
+    layout.pack(rank, read, nullptr, shard.data());
     layout.unpack(rank, shard.data(), gathered.data(), nullptr);
   }
   check(gathered == global, "the shards make up the tensor");
