@@ -26,6 +26,11 @@ class Machine:
         artifact = self.folder / f"program{next(self._numbers)}.mattn"
         return self.commands.compile(source, self.target, artifact, *options)
 
+    def plan(self, program):
+        source = self.folder / "planned.mlir"
+        source.write_text(str(program))
+        return self.commands.plan(source, self.target)
+
     def run(self, artifact, inputs, result_count, *options, **keywords):
         return self.commands.run(
             artifact, inputs, result_count, "--poison", *options, emulate=self.is_gpu, **keywords

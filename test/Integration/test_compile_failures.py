@@ -31,7 +31,7 @@ SOURCES = {
     "misspelt op attribute": (edited("{causal}", "{casual}"), "casual"),
     "misspelt sharding attribute": (edited("%q: !q {spmd.sharding", "%q: !q {spmd.shard"), "shard"),
     "heads that do not group": (one_op(heads=6, kv_heads=4), "6 query heads"),
-    "head size too large": (one_op(head_size=257), "256"),
+    "unknown strategy": (one_op(strategy="rign"), "rign"),
     "too many devices": (one_op({"cp": 1 << 20}, shardings=sharded(tokens="cp")), "65536"),
     "too many elements": (one_op(batch=1 << 40, queries=1 << 30), "limit"),
     "dynamic shape": (edited("1x4096x2x64", "1x?x2x64"), "static"),

@@ -1,11 +1,12 @@
-"""examples/causal_gqa.mlir as it stands: the right result, reached the intended way."""
+"""The examples as they stand: the right result, reached the intended way."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from devtool.environment import EXAMPLE
-from harness.program import CAUSAL_GQA
+from harness.program import CAUSAL_GQA, Attention
 
 RANKS = range(4)
 Q_SHARD, KV_SHARD = [1, 2048, 4, 64], [1, 2048, 1, 64]
@@ -29,24 +30,41 @@ def test_causal_gqa(machine):
         assert shards["argument_shapes"] == [Q_SHARD, KV_SHARD, KV_SHARD]
         assert shards["result_shapes"] == [Q_SHARD]
 
-        # A rank sends its K and V to its one peer along "cp", and nothing else moves.
-        gathers = named("spmd.all_gather")
-        assert sum(gather.get("bytes_sent", 0) for gather in gathers) == 2 * KV_BYTES
-        (kernel,) = named("attn.partial_attention")
-        # Its own queries and outputs, against all the tokens of its own KV head.
-        assert kernel["buffer_bytes"][:3] == [Q_BYTES, 2 * KV_BYTES, 2 * KV_BYTES]
-        assert max(kernel["buffer_bytes"]) == Q_BYTES
+        # Its share of the queries, against no more than the tokens of its own KV head.
+        kernels = named("attn.partial_attention")
+        assert kernels
+        for kernel in kernels:
+            assert kernel["buffer_bytes"][0] == Q_BYTES
+            assert max(kernel["buffer_bytes"][1:3]) <= 2 * KV_BYTES
 
+    assert max(run.bytes_sent().values()) == machine.plan(EXAMPLE.read_text())["bytes_sent"]
     collectives = run.spans("collective")
-    assert {event["name"] for event in collectives} == {"spmd.all_gather"}
+    assert {event["args"]["members"] for event in collectives} == {2}
     communicator = "nccl" if machine.is_gpu else "in-process"
     assert {event["args"]["communicator"] for event in collectives} == {communicator}
 
     if machine.is_gpu:
-        # Each rank makes one more call, to warm up.
-        ranks = {event["pid"] for event in collectives}
-        assert run.emulator["nccl"]["ncclAllGather"] == len(collectives) + len(ranks)
         assert run.executed("ldmatrix") > 0
         assert run.executed("cp.async.cg") > 0
         # An m16n8k16 product is 4,096 operations. Tensor cores did all the work, and only once.
         assert 1 <= run.executed("mma.sync") * 4096 / CAUSAL_GQA.flops < 1.1
+
+
+def test_packed_ring(machine):
+    # Three documents and some padding in one row, and in the other two that outgrow the window.
+    lengths = [[200, 1, 650, 150], [600, 401]]
+    ids = [[0, 1, 2, -1], [5, 3]]
+    segments = np.array([np.repeat(*row) for row in zip(ids, lengths, strict=True)], np.int32)
+    positions = np.array([np.concatenate([np.arange(n) for n in row]) for row in lengths], np.int32)
+    sizes = {"batch": 2, "queries": 1001, "heads": 8, "kv_heads": 2, "head_size": 128}
+    op = Attention(**sizes, dtype="f16", causal=True, window=(255, 0), scale=0.125)
+    tensors = op.random_inputs(np.random.default_rng(0))
+    op = replace(op, positions=True, segments=True)
+    inputs = op.padded_with([*tensors, positions, positions, segments, segments], np.nan)
+
+    artifact = machine.compile(EXAMPLE.with_name("packed_ring.mlir"))
+    run = machine.run(artifact, [*inputs[:3], positions, segments], 1, trace=True)
+    verdict = op.oracle(inputs).out(run.results[0])
+    assert verdict.holds, str(verdict)
+    assert {event["name"] for event in run.spans("collective")} == {"spmd.permute"}
+    assert {event["pid"] for event in run.spans("kernel")} == set(range(8))

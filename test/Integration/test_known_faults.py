@@ -4,11 +4,14 @@ Every run is held to the reference. Where the right answer has a closed form, it
 too, which does not depend on the reference.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 
 from harness.floats import EPSILON
-from harness.program import ORDERS, Attention, Program, sharded
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
 
 
 def by_token(op, tensor, values):
@@ -19,28 +22,71 @@ def by_token(op, tensor, values):
 
 def ramp(op):
     """With Q = 0 and V[j] = j, each output is the mean of the visible keys' positions."""
-    _, k, v = op.random_inputs(np.random.default_rng(0))
+    _, k, v, *_ = op.random_inputs(np.random.default_rng(0))
     return [by_token(op, "q", 0), k, by_token(op, "v", range(v.shape[1]))]
 
 
+def every_way(machine, strategies=STRATEGIES, orders=ORDERS, **sizes):
+    """An op in each exact type, strategy and order, with its tokens split over "cp"."""
+    return [
+        Attention(dtype=dtype, strategy=way, shardings=sharded(tokens="cp", order=order), **sizes)
+        for dtype, way, order in itertools.product(machine.exact_types, strategies, orders)
+    ]
+
+
+def decoding(machine, orders=ORDERS, **sizes):
+    """One query on every device, and a cache that is split over "cp"."""
+    ops = every_way(machine, (*STRATEGIES, "auto"), orders, queries=1, kv_lengths=True, **sizes)
+    for op in ops:
+        op.shardings.update({name: sharded()[name] for name in ("q", "out", "lse")})
+    return ops
+
+
 def expect_rows(machine, program, make_inputs, expected_rows):
+    """`expected_rows` may be a function of the op."""
     run = machine.check(program, [tensor for op in program.ops for tensor in make_inputs(op)])
     for op, out in zip(program.ops, run.results[::2], strict=True):
         precision = max(EPSILON[op.dtype], 2e-6)
-        np.testing.assert_allclose(out, by_token(op, "out", expected_rows), rtol=precision)
+        rows = expected_rows(op) if callable(expected_rows) else expected_rows
+        np.testing.assert_allclose(out, by_token(op, "out", rows), rtol=precision, err_msg=str(op))
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_rows_that_see_no_key(machine, devices):
-    ops = [
-        Attention(queries=8, keys=4, causal=True, dtype=dtype, shardings=sharded(tokens="cp"))
-        for dtype in machine.exact_types
-    ]
+    ops = every_way(machine, queries=8, keys=4, causal=True)
     results = machine.check(Program(ops, {"cp": devices})).results
     for out, lse in zip(results[::2], results[1::2], strict=True):
         assert (out[:, :4] == 0).all()
         assert np.isneginf(lse[..., :4]).all()
         assert np.isfinite(lse[..., 4:]).all()
+
+
+def test_devices_that_hold_no_key(machine):
+    program = Program(decoding(machine, batch=3, keys=64, causal=True), {"cp": 8})
+    # Values of f16 are values of f32 too.
+    q, k, v = Attention(batch=3, queries=1, keys=64, dtype="f16").random_inputs(
+        np.random.default_rng(0)
+    )
+    inputs = [q, k, v, np.array([1, 3, 0], np.int32)]
+    for out in machine.check(program, inputs * len(program.ops)).results[::2]:
+        np.testing.assert_allclose(out[0, 0], v[0, 0], rtol=2e-6)
+        assert (out[2] == 0).all()
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_unused_cache_slots_do_not_leak(machine, devices):
+    program = Program(decoding(machine, batch=3, keys=128, causal=True), {"cp": devices})
+    artifact = machine.compile(program)
+    q, k, v = Attention(batch=3, queries=1, keys=128, dtype="f16").random_inputs(
+        np.random.default_rng(0)
+    )
+    inputs = [q, k, v, np.array([1, 33, 127], np.int32)]
+    zeros, nans, infinities = (
+        machine.check(program, program.ops[0].padded_with(inputs, x) * len(program.ops), artifact)
+        for x in (0, np.nan, np.inf)
+    )
+    assert nans.equals(zeros)
+    assert infinities.equals(zeros)
 
 
 def test_tile_padding_does_not_leak(machine):
@@ -61,29 +107,21 @@ def test_one_key_with_a_very_low_score(machine):
 
 
 def test_length_that_does_not_divide(machine):
-    ops = [
-        Attention(queries=26, causal=True, dtype=dtype, shardings=sharded(tokens="cp", order=order))
-        for dtype in machine.exact_types
-        for order in ORDERS
-    ]
+    ops = every_way(machine, (*STRATEGIES, "auto"), queries=26, causal=True)
     expect_rows(machine, Program(ops, {"cp": 4}), ramp, np.arange(26) / 2)
 
 
 def test_zigzag_with_empty_chunks(machine):
-    zigzag = sharded(tokens="cp", order="zigzag")
     ops = [
-        Attention(queries=tokens, head_size=4, causal=True, dtype=dtype, shardings=zigzag)
-        for dtype in machine.exact_types
+        op
         for tokens in (2, 4, 6)
+        for op in every_way(machine, orders=["zigzag"], queries=tokens, head_size=4, causal=True)
     ]
     machine.check(Program(ops, {"cp": 2}))
 
 
 def test_shards_with_scores_far_apart(machine):
-    ops = [
-        Attention(queries=256, heads=1, dtype=dtype, shardings=sharded(tokens="cp"))
-        for dtype in machine.exact_types
-    ]
+    ops = every_way(machine, ["ring", "split_kv", "all_gather"], ["contiguous"], queries=256)
     for signs, mean in (([-1, 1], 191.5), ([1, -1], 63.5)):
         # Each score is 64 * 1 * 12.5 / 8 = 100, with its shard's sign.
         k = np.repeat(signs, 128) * 12.5
@@ -96,33 +134,90 @@ def test_shards_with_scores_far_apart(machine):
 
 def test_no_finite_stand_in_for_minus_infinity(machine):
     ops = [Attention(queries=70, causal=True, dtype=dtype) for dtype in machine.exact_types]
+    ops += every_way(machine, ["ring", "split_kv"], queries=70, causal=True)
 
     def scores_of_minus_65536(op):
         return [by_token(op, "q", 64), by_token(op, "k", -128), ramp(op)[2]]
 
-    expect_rows(machine, Program(ops), scores_of_minus_65536, np.arange(70) / 2)
+    expect_rows(machine, Program(ops, {"cp": 3}), scores_of_minus_65536, np.arange(70) / 2)
 
 
-def test_one_error_bound_for_every_device_count(machine):
+def test_partials_merge_in_the_right_base(machine):
+    def inputs(op):
+        q, k, _ = ramp(op)
+        return [q, k, by_token(op, "v", np.repeat([0, 1], 96)), np.array([128], np.int32)]
+
+    expect_rows(machine, Program(decoding(machine, keys=192), {"cp": 2}), inputs, 0.25)
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4, 8, 16])
+def test_one_error_bound_for_every_device_count(machine, devices):
+    sizes = {"queries": 512, "heads": 1, "causal": True, "dtype": "bf16"}
     ops = [
-        Attention(queries=512, heads=1, causal=True, dtype="bf16", shardings=sharded(tokens=axes))
-        for axes in ("", "a", "a b", "a b c", "a b c d")
+        Attention(strategy=strategy, shardings=sharded(tokens="cp", order=order), **sizes)
+        for strategy, order in [("ring", "contiguous"), ("ring", "zigzag"), ("split_kv", "striped")]
     ]
+    # The same inputs, and so the same bound, for every count.
     inputs = ops[0].random_inputs(np.random.default_rng(0))
-    machine.check(Program(ops, dict.fromkeys("abcd", 2)), inputs * len(ops))
+    machine.check(Program(ops, {"cp": devices}), inputs * len(ops))
 
 
 def test_positions_are_global(machine):
-    ops = [
-        Attention(queries=4, keys=13, causal=True, dtype=dtype, shardings=sharded(tokens="cp"))
-        for dtype in machine.exact_types
-    ]
+    ops = every_way(machine, queries=4, keys=13, causal=True)
     expect_rows(machine, Program(ops, {"cp": 4}), ramp, [4.5, 5, 5.5, 6])
 
 
-def test_heads_that_do_not_divide(machine):
+@pytest.mark.parametrize(
+    "feature",
+    [{"alibi_slopes": True}, {"score_mod": SCORE_FUNCTION, "mask_mod": MASK_FUNCTION}],
+    ids=["alibi", "functions"],
+)
+def test_scores_see_the_global_batch_head_and_position(machine, feature):
+    sizes = {"batch": 2, "queries": 21, "heads": 4, "dtype": "f16", **feature}
     ops = [
-        Attention(queries=20, dtype="f16", shardings=sharded(heads=axes), **sizes)
+        Attention(strategy=way, shardings=sharded(tokens="cp", order=order, **other), **sizes)
+        for way, order in itertools.product(STRATEGIES, ORDERS)
+        for other in ({"batch": "x"}, {"heads": "x"})
+    ]
+    machine.check(Program(ops, {"x": 2, "cp": 2}))
+
+
+def test_a_sink_counts_once(machine):
+    def inputs(op):
+        return [*ramp(op)[:2], by_token(op, "v", 1), np.zeros(op.heads, np.float32)]
+
+    ops = every_way(machine, queries=7, sinks=True)
+    expect_rows(machine, Program(ops, {"cp": 4}), inputs, 7 / 8)
+
+
+def test_window_across_shards(machine):
+    ops = [
+        op
+        for keys in (1, 8, 9, 40)
+        for op in every_way(
+            machine, ["ring", "hybrid"], queries=32, causal=True, window=(keys - 1, 0)
+        )
+    ]
+    rows = np.arange(32)
+
+    def means(op):
+        return (np.maximum(0, rows - op.window[0]) + rows) / 2
+
+    expect_rows(machine, Program(ops, {"cp": 4}), ramp, means)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "dimension"), [("auto", "heads"), ("ulysses", "tokens"), ("hybrid", "tokens")]
+)
+def test_heads_that_do_not_divide(machine, strategy, dimension):
+    ops = [
+        Attention(
+            queries=20,
+            dtype="f16",
+            strategy=strategy,
+            shardings=sharded(**{dimension: axes}),
+            **sizes,
+        )
         for axes, sizes in [
             ("a", {"batch": 3, "heads": 4}),
             ("a", {"heads": 6, "kv_heads": 3}),
@@ -137,8 +232,11 @@ def test_heads_that_do_not_divide(machine):
 @pytest.mark.parametrize("mesh", [{"dp": 2, "cp": 3}, {"cp": 3, "dp": 2}], ids=["dp-cp", "cp-dp"])
 def test_groups_are_not_the_world(machine, mesh):
     shardings = sharded(batch="dp", tokens="cp")
-    op = Attention(batch=2, queries=30, causal=True, dtype="f16", shardings=shardings)
-    machine.check(Program([op], mesh))
+    ops = [
+        Attention(batch=2, queries=30, causal=True, dtype="f16", strategy=way, shardings=shardings)
+        for way in STRATEGIES
+    ]
+    machine.check(Program(ops, mesh))
 
 
 def test_transposed_values(machine):

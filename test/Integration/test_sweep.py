@@ -3,16 +3,20 @@
 import math
 import random
 
-from harness.program import ORDERS, Attention, Program, Split
+from harness import sweep
+from harness.program import ORDERS, STRATEGIES, Attention, Program, Split
+from harness.sweep import random_length
 
-SEEDS, LONG_SEEDS = 12, 150
+LONG_SEEDS = 150
 TYPES = ("f32", "f16", "bf16")
 # Sizes at which kernels change their tiling or their vector width.
 HEAD_SIZES = (1, 256, 64, 128, 3, 96, 8, 255, 32, 129, 80, 192)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(LONG_SEEDS if metafunc.config.option.long else SEEDS))
+    if "seed" in metafunc.fixturenames:
+        seeds = LONG_SEEDS if metafunc.config.option.long else sweep.SEEDS
+        metafunc.parametrize("seed", range(seeds))
 
 
 def random_mesh(rng, rank):
@@ -48,13 +52,8 @@ def random_shardings(rng, mesh):
     return {tensor: value for tensor, value in shardings.items() if rng.random() > stray / 4}
 
 
-def random_length(rng, longest):
-    edge = rng.choice([size for size in (16, 32, 64, 128, 256, 512) if size < longest])
-    return rng.choice([rng.randint(1, 9), edge + rng.randint(-1, 1), rng.randint(1, longest)])
-
-
 def random_program(seed, longest):
-    """The ops share two kernels, which are what a compile costs."""
+    """Plain ops at any head size, whose tensors may each be sharded in their own way."""
     rng = random.Random(seed)
     mesh = random_mesh(rng, seed % 4)
     head_sizes = (HEAD_SIZES[seed] if seed < len(HEAD_SIZES) else None, None)
@@ -76,14 +75,15 @@ def random_program(seed, longest):
                     heads=kv_heads * rng.choice([1, 1, 2, 3]),
                     kv_heads=kv_heads,
                     scale=rng.choice([None, None, None, 1.0, 0.3125, 0.0, -0.125]),
+                    strategy=rng.choice(["auto", *STRATEGIES]),
                     shardings=random_shardings(rng, mesh),
                     **kernel,
                 )
             )
-    return Program(ops, mesh)
+    return Program(ops, mesh, any_order=mesh is not None and rng.random() < 0.25)
 
 
-def test_random_program(machine, seed):
+def test_head_sizes_and_shardings(machine, seed):
     program = random_program(seed, longest=160 if machine.is_gpu else 700)
     inputs = program.random_inputs(seed)
     artifact = machine.compile(program)
@@ -93,3 +93,18 @@ def test_random_program(machine, seed):
     options = ["--communicator=in-process"] if machine.is_gpu else ["--threads=3"]
     again = machine.run(artifact, inputs, program.result_count, *options, schedule_seed=seed + 1)
     assert again.equals(first)
+
+
+def test_features_under_every_strategy_and_order(machine, seed):
+    program = sweep.random_program(seed)
+    run = machine.check(program, program.random_inputs(seed), schedule_seed=seed, trace=True)
+    plan = machine.plan(program)
+    assert max(run.bytes_sent().values()) == plan["bytes_sent"]
+    for op, planned in zip(program.ops, plan["attention"], strict=True):
+        assert op.strategy in ("auto", planned["strategy"])
+        assert planned["fused"] == (op.head_size <= 256)
+
+
+def test_the_support_table_has_no_empty_cell():
+    rows = sweep.coverage()
+    assert [(row, cell) for row in rows for cell, count in rows[row].items() if not count] == []

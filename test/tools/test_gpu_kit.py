@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from devtool.bundle import needed_libraries
 from devtool.environment import BUILD
 from gpu_kit import assemble, cases
 from harness.commands import Commands
@@ -48,14 +49,15 @@ def failures(report):
 def test_moved_kit_passes(kit):
     assert all(
         file.resolve().parent == kit / "lib" or "meshattn" not in name
-        for name, file in assemble._libraries(kit / "bin" / "meshattn-run").items()
+        for name, file in needed_libraries(kit / "bin" / "meshattn-run").items()
     )
     status, report = run(kit, "--emulate")
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
-    (shape,) = report["timings"]
-    assert set(report["peers"]) == {f"{peer}/{shape}" for peer in ("cudnn", "flash", "flex")}
+    shape, packed = report["timings"]
+    peers = {f"{peer}/{shape}" for peer in ("cudnn", "flash", "flex")}
+    assert set(report["peers"]) == {*peers, f"flex/{packed}"}
 
 
 def test_failures_are_reported_and_the_rest_still_runs(kit):
@@ -70,7 +72,7 @@ def test_failures_are_reported_and_the_rest_still_runs(kit):
     assert (status, report["ok"]) == (1, False)
     assert set(failures(report)) == {"kernels/bf16-d64", "nccl/cp2", *report["peers"]}
     assert all("no torch here" in peer["failure"] for peer in report["peers"].values())
-    assert len(report["timings"]) == 1
+    assert len(report["timings"]) == 2
 
 
 def test_no_gpu_is_said_plainly(kit):

@@ -1,22 +1,30 @@
-"""The whole of meshattn-compile, from start to exit, on the main example."""
+"""The whole of meshattn-compile, from start to exit, on the main example and on a huge mesh."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 
 from bench.session import Session, print_table
 from devtool.environment import EXAMPLE
+from harness.program import HUGE
+
+PROGRAMS = {EXAMPLE.name: EXAMPLE, "16M tokens on 1,024 devices": HUGE}
 
 
 def run(session: Session) -> None:
     rows = []
     uncached = dataclasses.replace(session.commands, variables={"MESHATTN_CACHE_DIR": ""})
-    for target in filter(session.selects, ("cpu", "sm_80")):
+    for name, target in itertools.product(PROGRAMS, ("cpu", "sm_80")):
+        if not session.selects(f"{name}/{target}"):
+            continue
         artifact, seconds = session.folder / "example.mattn", []
         for _ in range(session.rounds):
             start = time.perf_counter()
-            uncached.compile(EXAMPLE, target, artifact)
+            uncached.compile(PROGRAMS[name], target, artifact)
             seconds.append(time.perf_counter() - start)
-        rows.append([target, f"{statistics.median(seconds):.2f}", artifact.stat().st_size // 1024])
+        rows.append(
+            [name, target, f"{statistics.median(seconds):.2f}", artifact.stat().st_size // 1024]
+        )
     if rows:
-        print_table(f"Compiling {EXAMPLE.name}", ["target", "seconds", "artifact, KiB"], rows)
+        print_table("Compiling", ["program", "target", "seconds", "artifact, KiB"], rows)

@@ -57,14 +57,13 @@ def _measure(session: Session, name: str, op: Attention) -> Measurement:
     artifact = session.commands.compile(Program([op]), "cpu", session.folder / "forward.mattn")
     repeat = max(1, int(FLOPS_PER_TURN * session.threads / op.flops))
     warmup = int(repeat > 1)
-    options = (f"--threads={session.threads}", f"--warmup={warmup}")
 
     layouts = peers.layouts(op, inputs, "cpu")
     ours, theirs = [], []
     for _ in range(session.rounds):
-        run = session.commands.run(artifact, inputs, 2, *options, repeat=repeat)
-        ours.append(statistics.median(run.seconds))
-        session.check(f"meshattn on {name}", oracle.out(run.results[0]))
+        median, out = session.time(artifact, inputs, repeat, warmup)
+        ours.append(median)
+        session.check(f"meshattn on {name}", oracle.out(out))
         for layout, tensors in layouts.items():
             seconds, out = peers.times(peers.fused(op, tensors, "FLASH_ATTENTION"), warmup, repeat)
             theirs.append((statistics.median(seconds), layout))

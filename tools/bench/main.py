@@ -7,13 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compile_time, forward, latency
+from bench import compile_time, forward, latency, packed, ranks
 from bench.session import Session
 from devtool.build import build_commands
 from devtool.environment import BUILD, CORES
 from harness.commands import Commands
 
-SUITES = {"forward": forward.run, "compile": compile_time.run, "latency": latency.run}
+SUITES = {
+    "forward": forward.run,
+    "packed": packed.run,
+    "ranks": ranks.run,
+    "compile": compile_time.run,
+    "latency": latency.run,
+}
 
 
 def _processor() -> str:

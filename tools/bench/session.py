@@ -1,11 +1,13 @@
 """What every suite is given, and how it reports."""
 
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.commands import Commands
+from harness.floats import Array
 from harness.reference import Verdict
 
 
@@ -21,6 +23,14 @@ class Session:
 
     def selects(self, case: str) -> bool:
         return self.pattern.search(case) is not None
+
+    def time(
+        self, artifact: Path, inputs: Sequence[Array], repeat: int, warmup: int = 1
+    ) -> tuple[float, Array]:
+        """The median seconds of a program of one op, and its output."""
+        options = (f"--threads={self.threads}", f"--warmup={warmup}")
+        run = self.commands.run(artifact, inputs, 2, *options, repeat=repeat)
+        return statistics.median(run.seconds), run.results[0]
 
     def check(self, case: str, verdict: Verdict) -> None:
         if not verdict.holds:

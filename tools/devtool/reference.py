@@ -1,4 +1,4 @@
-"""Writes docs/reference from the pages that the build generates out of TableGen."""
+"""Writes docs/reference from the pages that TableGen generates, and docs/support.md."""
 
 import argparse
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from devtool.build import build
 from devtool.environment import BUILD, ROOT
+from harness.sweep import support_page
 
 NOTICE = "<!-- Generated from TableGen by `tools/dev docs`; edit the .td files instead. -->\n\n"
 PASSES = [
@@ -31,7 +32,8 @@ def pages() -> dict[Path, str]:
     passes = "".join((generated / folder / "Passes.md").read_text() for folder in PASSES)
     texts["passes"] = "# Passes\n\n" + passes.replace("### `-", "## `--")
     folder = ROOT / "docs" / "reference"
-    return {folder / f"{name}.md": NOTICE + tidy(text) for name, text in texts.items()}
+    tidied = {folder / f"{name}.md": NOTICE + tidy(text) for name, text in texts.items()}
+    return tidied | {ROOT / "docs" / "support.md": support_page()}
 
 
 def main(arguments: list[str]) -> int:

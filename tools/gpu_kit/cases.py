@@ -4,17 +4,30 @@ import itertools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness.collectives import Collectives
 from harness.floats import FloatType
-from harness.program import ORDERS, Attention, Program, Split, sharded
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
 
 Check = Program | Collectives
 
 MANIFEST = "kit.json"
 TARGET = "sm_80"
 # Every kind of kernel that the compiler launches. A kit fails unless its checks ran them all.
-KERNEL_KINDS = ("forward", "tags", "bounds", "pack", "unpack", "combine")
+KERNEL_KINDS = (
+    "forward",
+    "tags",
+    "bounds",
+    "pack",
+    "unpack",
+    "combine",
+    "merge",
+    "spread",
+    "scores",
+    "mix",
+)
 MOST_NCCL_RANKS = 8
 # What the stand-in for NCCL is given, having no GPUs to count.
 EMULATED_RANKS = 2
@@ -65,12 +78,42 @@ class Catalogue:
             programs[f"{dtype}-d{head_size}"] = Program(ops)
         return dict(itertools.islice(programs.items(), 1 if self.quick else None))
 
+    def features(self) -> dict[str, Check]:
+        """One device: each kind of mask and score, fused in each type, and all of them unfused."""
+        plain = Attention(
+            batch=2, queries=self._tokens // 2, keys=self._tokens, heads=4, kv_heads=2
+        )
+        sets: list[dict[str, Any]] = [
+            {"causal": True, "window": (40, 0), "positions": True, "segments": True},
+            {"kv_lengths": True, "softcap": 2.0, "alibi_slopes": True, "sinks": True},
+            {"bias": "bhqk", "mask": "qk"},
+            {"score_mod": SCORE_FUNCTION, "mask_mod": MASK_FUNCTION},
+        ]
+        together = {name: value for each in sets for name, value in each.items()}
+        unfused = replace(plain, dtype="bf16", queries=20, head_size=264, value_size=16, **together)
+        types: tuple[FloatType, ...] = ("bf16",) if self.quick else ("bf16", "f16", "f32")
+        return {
+            "unfused": Program([unfused]),
+            **{
+                f"features-{dtype}": Program(
+                    [
+                        replace(plain, dtype=dtype, **each)
+                        for each in [together, *sets * (not self.quick)]
+                    ]
+                )
+                for dtype in types
+            },
+        }
+
     def _sharded(self, mesh: dict[str, int]) -> Program:
-        """Every token order over "cp", and a result that moves from tokens to heads."""
+        """Every strategy and order over "cp", and a result that moves from tokens to heads."""
         layouts = [sharded(tokens="cp", heads="tp", order=order) for order in ORDERS]
         layouts.append(layouts[1] | {"out": (Split(), Split(), Split(("tp", "cp")), Split())})
         op = Attention(queries=self._tokens, heads=4, kv_heads=2, dtype="bf16", causal=True)
-        return Program([replace(op, shardings=shardings) for shardings in layouts], mesh)
+        ways = itertools.product(STRATEGIES, layouts)
+        # Five strategies and four layouts: every third pair still has each of both.
+        kept = itertools.islice(ways, 0, None, 3 if self.quick else 1)
+        return Program([replace(op, strategy=s, shardings=layout) for s, layout in kept], mesh)
 
     def on_one_gpu(self) -> dict[str, Check]:
         return {"cp3-tp2": self._sharded({"cp": 3, "tp": 2}), "x3": Collectives(3)}
@@ -93,13 +136,19 @@ class Catalogue:
                 dtype="bf16",
                 causal=causal,
             )
-            programs[f"bf16-d{head_size}-s{tokens}-{'causal' if causal else 'full'}"] = Program(
-                [op]
-            )
-        return dict(itertools.islice(programs.items(), 1 if self.quick else None))
+            name = f"bf16-d{head_size}-s{tokens}"
+            programs[f"{name}-{'causal' if causal else 'full'}"] = Program([op])
+            if causal and tokens == total:
+                programs[f"{name}-packed"] = Program([replace(op, segments=True)])
+        return dict(itertools.islice(programs.items(), 2 if self.quick else None))
+
+    def timed_by(self, peer: str) -> dict[str, Program]:
+        """Of the peers, only Flex skips the pairs between packed documents."""
+        programs = self.timed().items()
+        return {name: p for name, p in programs if peer == "flex" or not p.ops[0].segments}
 
     def everything(self) -> dict[str, Check]:
-        programs = self.kernels() | self.on_one_gpu() | self.timed()
+        programs = self.kernels() | self.features() | self.on_one_gpu() | self.timed()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
         return programs

@@ -132,15 +132,18 @@ class Kit:
         lines = printed.splitlines()
         entries = [json.loads(x) for x in lines if x.startswith(b'{"name"') and x.endswith(b"}")]
         by_name = {entry.pop("name"): entry for entry in entries}
-        for name in self.catalogue.timed():
+        for name in self.catalogue.timed_by(peer):
             entry = by_name.get(name, {"ok": False, "failure": failure})
             self.record("peers", f"{peer}/{name}", entry)
 
     def print_rates(self) -> None:
         print(f"\n{'TFLOP/s':28}" + "".join(f"{side:>10}" for side in ("meshattn", *PEERS)))
         for name, ours in self.report["timings"].items():
-            entries = [ours, *(self.report["peers"][f"{peer}/{name}"] for peer in PEERS)]
-            rates = [f"{entry['tflops']:.4g}" if entry["ok"] else "failed" for entry in entries]
+            entries = [ours, *(self.report["peers"].get(f"{peer}/{name}") for peer in PEERS)]
+            rates = [
+                "" if not entry else f"{entry['tflops']:.4g}" if entry["ok"] else "failed"
+                for entry in entries
+            ]
             print(f"{name:28}" + "".join(f"{rate:>10}" for rate in rates))
 
     def do_everything(self) -> None:
@@ -148,6 +151,7 @@ class Kit:
         if not ranks:
             return
         self.check_all("kernels", self.catalogue.kernels(), "in-process")
+        self.check_all("kernels", self.catalogue.features(), "in-process")
         self.check_all("in-process", self.catalogue.on_one_gpu(), "in-process")
         self.step("checks", "coverage", self.coverage)
         self.check_all("nccl", self.catalogue.over_nccl(ranks), "nccl")

@@ -5,10 +5,8 @@ Each peer has a process of its own, so that one that crashes or hangs takes noth
 
 import argparse
 import json
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,29 +17,14 @@ from harness.floats import Array
 from harness.program import Attention
 
 
-def _flex(op: Attention, tensors: Sequence[torch.Tensor], device: str) -> peers.Call:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def causal(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return key <= query
-
-    mask = None
-    if op.causal:
-        mask = create_block_mask(causal, None, None, op.queries, op.queries, device=device)
-    # Past a few shapes, PyTorch would stop compiling and run its slow form.
-    torch.compiler.reset()
-    backend = "inductor" if device == "cuda" else "eager"
-    compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)
-    return partial(compiled, *tensors, block_mask=mask)
-
-
 def _time(
     peer: str, device: str, op: Attention, inputs: list[Array], warmup: int, repeat: int
 ) -> tuple[list[float], Array]:
     """Gives the faster layout's times. Flex would compile for each, so it gets only its own."""
     layouts = peers.layouts(op, inputs, device)
     if peer == "flex":
-        calls = [_flex(op, layouts["BHSD"], device)]
+        compiler = "inductor" if device == "cuda" else "eager"
+        calls = [peers.flex(op, layouts["BHSD"], compiler, inputs[3] if op.segments else None)]
     else:
         # The CPU has no cuDNN, so there the plain kernel stands in for it.
         cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"
@@ -58,7 +41,7 @@ def main() -> None:
     parser.add_argument("device", choices=["cuda", "cpu"])
     options = parser.parse_args()
     small = options.device == "cpu"
-    for name, program in Catalogue.of_kit(options.kit, small).timed().items():
+    for name, program in Catalogue.of_kit(options.kit, small).timed_by(options.peer).items():
         (op,) = program.ops
         try:
             entry = timing.measure(op, partial(_time, options.peer, options.device, op), small)

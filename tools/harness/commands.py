@@ -39,6 +39,14 @@ class Run:
         """The events of one category: "kernel", "collective" or "copy"."""
         return [event for event in self.events if event.get("cat") == category]
 
+    def bytes_sent(self, name: str = "") -> dict[int, int]:
+        """By rank, in the collectives whose name starts with `name`."""
+        sent = {event["pid"]: 0 for event in self.events}
+        for event in self.spans("collective"):
+            if event["name"].startswith(name):
+                sent[event["pid"]] += event["args"]["bytes_sent"]
+        return sent
+
     def executed(self, prefix: str) -> int:
         """How many instructions the emulator ran whose opcode starts with `prefix`."""
         counts = self.emulator["instructions"]
@@ -85,6 +93,11 @@ class Commands:
             source.write_text(text)
         self.call("meshattn-compile", source, f"--target={target}", "-o", artifact, *options)
         return artifact
+
+    def plan(self, source: Path, target: str) -> Any:
+        return json.loads(
+            self.call("meshattn-compile", source, f"--target={target}", "--explain=json")
+        )
 
     def run(
         self,

@@ -28,6 +28,13 @@ def segments(random: np.random.Generator, batch: int, queries: int, keys: int) -
     return _both_sides(np.take_along_axis(ids, documents, axis=1), queries, keys)
 
 
+def documents(batch: int, tokens: int, count: int, spread: float = 0) -> Array:
+    """Segment ids. The documents' lengths go from 1 - `spread` to 1 + `spread` times their mean."""
+    shares = np.random.default_rng(0).permutation(np.linspace(1 - spread, 1 + spread, count))
+    ids = np.searchsorted(shares.cumsum() * tokens / count, np.arange(tokens), side="right")
+    return np.tile(ids.astype(np.int32), (batch, 1))
+
+
 def lengths(random: np.random.Generator, batch: int, keys: int) -> Array:
     extremes = random.choice([0, 1, keys], batch)
     between = random.integers(1, keys + 1, batch)

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,8 +15,8 @@ Call = Callable[[], torch.Tensor]
 
 
 def layouts(op: Attention, inputs: Sequence[Array], device: str) -> dict[str, list[torch.Tensor]]:
-    """The inputs as [batch, heads, tokens, dim] tensors, in each order that memory may have."""
-    views = [torch.from_numpy(x).to(device).to(TYPES[op.dtype]).transpose(1, 2) for x in inputs]
+    """q, k and v as [batch, heads, tokens, dim] tensors, in each order that memory may have."""
+    views = [torch.from_numpy(x).to(device).to(TYPES[op.dtype]).transpose(1, 2) for x in inputs[:3]]
     return {"BSHD": views, "BHSD": [view.contiguous() for view in views]}
 
 
@@ -22,18 +24,53 @@ def to_array(out: torch.Tensor) -> Array:
     return out.transpose(1, 2).float().cpu().numpy()
 
 
-def fused(op: Attention, tensors: Sequence[torch.Tensor], backend: str) -> Call:
+def _visibility(op: Attention, segments: Array | None, device: torch.device) -> Callable[..., Any]:
+    """Flex's mask function for self-attention, over documents that all batch rows share."""
+    ids = None if segments is None else torch.from_numpy(segments[0]).to(device)
+
+    def visible(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        ordered = key <= query if op.causal else key >= 0
+        return ordered if ids is None else ordered & (ids[query] == ids[key])
+
+    return visible
+
+
+def fused(
+    op: Attention, tensors: Sequence[torch.Tensor], backend: str, segments: Array | None = None
+) -> Call:
     """`backend` names an SDPBackend. No other is allowed, so nothing falls back unnoticed."""
     q, k, v = tensors
     allowed = getattr(torch.nn.attention.SDPBackend, backend)
+    mask = None
+    if segments is not None:
+        # Additive, as PyTorch would otherwise convert it in every call.
+        index = torch.arange(op.queries, device=q.device)
+        visible = _visibility(op, segments, q.device)(None, None, index[:, None], index)
+        mask = q.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
     def call() -> torch.Tensor:
         with torch.nn.attention.sdpa_kernel(allowed):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=op.causal, scale=op.scale
+                q, k, v, mask, is_causal=op.causal and mask is None, scale=op.scale
             )
 
     return call
+
+
+def flex(
+    op: Attention, tensors: Sequence[torch.Tensor], backend: str, segments: Array | None = None
+) -> Call:
+    """`backend` is torch.compile's. The block mask is made here, outside the timed call."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask, device = None, tensors[0].device
+    if op.causal or segments is not None:
+        visible = _visibility(op, segments, device)
+        mask = create_block_mask(visible, None, None, op.queries, op.queries, device=device)
+    # Past a few shapes, PyTorch would stop compiling and run its slow form.
+    torch.compiler.reset()
+    compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)
+    return partial(compiled, *tensors, block_mask=mask)
 
 
 def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], Array]:

@@ -1,7 +1,7 @@
 """Programs of independent attention ops on one mesh: their IR, their inputs and their verdicts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -163,6 +163,11 @@ class Attention:
         pairs = rows * (2 * keys - rows + 1) // 2 if self.causal else self.queries * keys
         return 2 * self.batch * self.heads * pairs * (self.head_size + self.shape("v")[3])
 
+    def packed_flops(self, segments: Array) -> int:
+        """Those of self-attention within each document."""
+        lengths = (int(length) for row in segments for length in np.bincount(row))
+        return sum(replace(self, batch=1, queries=length).flops for length in lengths)
+
     def random_inputs(self, random: np.random.Generator) -> list[Array]:
         """Padding holds NaN."""
         inputs = [random_normal(random, self.dtype, self.shape(tensor)) for tensor in "qkv"]
@@ -269,3 +274,17 @@ class Program:
 
 # The op of examples/causal_gqa.mlir, which returns only `out`.
 CAUSAL_GQA = Attention(queries=4096, heads=8, kv_heads=2, dtype="bf16", causal=True)
+# 16M tokens on 1,024 devices.
+HUGE = Program(
+    [
+        replace(
+            CAUSAL_GQA,
+            queries=1 << 24,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+            shardings=sharded(tokens="cp"),
+        )
+    ],
+    {"cp": 1024},
+)

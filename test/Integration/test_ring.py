@@ -1,0 +1,75 @@
+"""What a ring sends, and when, as its trace shows."""
+
+import math
+
+import pytest
+
+from harness.program import ORDERS, Attention, Program, sharded
+
+DEVICES, SHARD = 4, 32
+# A shard of K and one of V: two heads, however many the queries have.
+ROUND_BYTES = 2 * math.prod([SHARD, 2, 64]) * 2
+
+
+def ring(order="contiguous", devices=DEVICES, **features):
+    op = Attention(
+        queries=SHARD * devices,
+        heads=8,
+        kv_heads=2,
+        dtype="f16",
+        strategy="ring",
+        shardings=sharded(tokens="cp", order=order),
+        **features,
+    )
+    return Program([op], {"cp": devices})
+
+
+def issued(run, rank):
+    """A rank's transfers and attention kernels, in the order of issue."""
+    names = ("spmd.permute", "attn.partial_attention")
+    return [event for event in run.events if event["pid"] == rank and event["name"] in names]
+
+
+@pytest.mark.parametrize(
+    ("order", "causal"), [("contiguous", False), ("zigzag", True), ("striped", True)]
+)
+def test_each_shard_goes_round_once_under_compute(machine, order, causal):
+    run = machine.check(ring(order, causal=causal), trace=True)
+    assert run.bytes_sent() == dict.fromkeys(range(DEVICES), (DEVICES - 1) * ROUND_BYTES)
+    for rank in range(DEVICES):
+        sent, sent_before_kernels = 0, []
+        for event in issued(run, rank):
+            assert event["tid"] == (event["cat"] == "collective")
+            if event["cat"] == "collective":
+                sent += event["args"]["bytes_sent"]
+            else:
+                sent_before_kernels.append(sent / ROUND_BYTES)
+        # The next shard is on its way before each kernel but the last.
+        assert sent_before_kernels == [1, 2, 3, 3]
+
+
+def test_a_causal_ring_sends_no_more(machine):
+    run = machine.check(ring(causal=True), trace=True)
+    assert 0 < max(run.bytes_sent("spmd.permute").values()) <= (DEVICES - 1) * ROUND_BYTES
+
+
+@pytest.mark.parametrize(
+    ("left", "steps"), [(0, 0), (1, 1), (SHARD - 1, 1), (SHARD, 1), (SHARD + 1, 2)]
+)
+def test_a_window_takes_only_the_steps_that_it_reaches(machine, left, steps):
+    run = machine.check(ring(devices=6, causal=True, window=(left, 0)), trace=True)
+    assert max(run.bytes_sent().values()) == steps * ROUND_BYTES
+    for rank in range(6):
+        assert sum(event["cat"] == "kernel" for event in issued(run, rank)) <= steps + 1
+
+
+@pytest.mark.parametrize("devices", [2, 3, 5])
+def test_the_schedule_changes_no_bit(sm_80, devices):
+    ops = [ring(order, devices, causal=True, segments=True).ops[0] for order in ORDERS]
+    program = Program(ops, {"cp": devices})
+    artifact, inputs = sm_80.compile(program), program.random_inputs()
+    first = sm_80.check(program, inputs, artifact)
+    for seed, communicator in enumerate(["nccl", "in-process"] * 2, start=1):
+        option = f"--communicator={communicator}"
+        again = sm_80.run(artifact, inputs, program.result_count, option, schedule_seed=seed)
+        assert again.equals(first)

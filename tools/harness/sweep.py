@@ -1,0 +1,179 @@
+"""Seeded random programs that cross features with strategies, and the table of what they cover.
+
+A compile costs about as much as its kernels, and shapes do not specialise those. So a seed draws
+one mesh and one set of features, and then an op for every strategy under every order.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+from harness.floats import EPSILON
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import GROUPS, ORDERS, STRATEGIES, Attention, Program, Sharding, Split, sharded
+
+SEEDS = 12
+Mesh = dict[str, int]
+
+# The axis "a" always splits the tokens.
+MESHES: tuple[Mesh, ...] = (
+    {"a": 4},
+    {"a": 2, "b": 3},
+    {"a": 3},
+    {"b": 2, "a": 2},
+    {"a": 6},
+    {"a": 2, "b": 2, "c": 2},
+    {"a": 2},
+    {"b": 2, "a": 3},
+    {"a": 5},
+    {"a": 4, "b": 2},
+    {"b": 1, "a": 2, "c": 2},
+)
+
+
+def _window(rng: random.Random) -> tuple[int, int]:
+    return rng.choice([0, 1, 7, 16, 40, 1000, -1]), rng.choice([0, 0, 3, 33])
+
+
+def _dimensions(rng: random.Random) -> str:
+    return rng.choice(["bhqk", "bhqk", "qk", "bk", "hqk", "hk", "bq"])
+
+
+# How to draw each field of `Attention` that turns a feature on.
+FEATURES: dict[str, Callable[[random.Random], Any]] = {
+    "causal": lambda _: True,
+    "window": _window,
+    "positions": lambda _: True,
+    "segments": lambda _: True,
+    "kv_lengths": lambda _: True,
+    "softcap": lambda rng: rng.choice([0.5, 2.0, 30.0]),
+    "bias": _dimensions,
+    "mask": _dimensions,
+    "alibi_slopes": lambda _: True,
+    "sinks": lambda _: True,
+    "score_mod": lambda _: SCORE_FUNCTION,
+    "mask_mod": lambda _: MASK_FUNCTION,
+}
+
+
+def random_length(rng: random.Random, longest: int) -> int:
+    """Tiny, next to a tile's edge, or anything."""
+    edge = rng.choice([size for size in (16, 32, 64, 128, 256, 512) if size < longest])
+    return rng.choice([rng.randint(1, 9), edge + rng.randint(-1, 1), rng.randint(1, longest)])
+
+
+def _shardings(rng: random.Random, mesh: Mesh, order: str) -> dict[str, Sharding]:
+    roles: dict[str, list[str]] = {"batch": [], "tokens": ["a"], "heads": [], "none": []}
+    for axis in sorted(set(mesh) - {"a"}):
+        axes = roles[rng.choices(list(roles), (3, 4, 3, 1))[0]]
+        axes.insert(rng.randint(0, len(axes)), axis)
+    del roles["none"]
+    shardings = sharded(**{role: " ".join(axes) for role, axes in roles.items()}, order=order)
+    batch, tokens, heads, whole = shardings["q"]
+    if rng.random() < 0.15:
+        # As in decoding: only the keys are split.
+        shardings["q"] = shardings["out"] = (batch, whole, heads, whole)
+        shardings["lse"] = (batch, heads, whole)
+    for tag in GROUPS["positions"] + GROUPS["segments"]:
+        if rng.random() < 0.25:
+            del shardings[tag]
+    if rng.random() < 0.3:
+        shardings |= {"kv_lengths": (batch,), "alibi_slopes": (heads,), "sinks": (heads,)}
+    if rng.random() < 0.4:
+        pair = rng.sample([tokens, Split()], 2)
+        shardings["bias"] = shardings["mask"] = (batch, heads, *pair)
+    return shardings
+
+
+def random_program(seed: int) -> Program:
+    """Any `len(FEATURES)` seeds in a row have every feature twice."""
+    rng = random.Random(seed)
+    mesh = MESHES[seed % len(MESHES)]
+    certain = (seed % len(FEATURES), (5 * seed + 7) % len(FEATURES))
+    features = [
+        name
+        for i, name in enumerate(FEATURES)
+        if i in certain or rng.random() < (0.5 if name == "causal" else 0.2)
+    ]
+    # Every fourth seed is too wide for a fused kernel, or has values of another size.
+    head_size, value_size = {3: (264, 8), 7: (48, 16), 11: (16, 40)}.get(seed % 12, (32, None))
+    dtype, bias_type = list(EPSILON)[(seed + seed // 3) % 3], rng.choice(list(EPSILON))
+    ops = []
+    for strategy, order in itertools.product((*STRATEGIES, "auto"), ORDERS):
+        kv_heads, longest = rng.randint(1, 3), 40 if head_size > 256 else 140
+        op = Attention(
+            batch=rng.choice([1, 1, 2, 3]),
+            queries=random_length(rng, longest),
+            keys=rng.choice([None, random_length(rng, longest)]),
+            heads=kv_heads * rng.choice([1, 2, 2, 3]),
+            kv_heads=kv_heads,
+            head_size=head_size,
+            value_size=value_size,
+            dtype=dtype,
+            bias_type=bias_type,
+            strategy=strategy,
+            shardings=_shardings(rng, mesh, order),
+            **{name: FEATURES[name](rng) for name in features},
+        )
+        ops.append(op)
+    return Program(ops, mesh)
+
+
+def _traits(op: Attention, mesh: Mesh) -> dict[str, bool]:
+    """The rows of the table, and which of them the op belongs to."""
+    by_batch, by_tokens, by_heads, _ = (
+        math.prod(mesh[axis] for axis in split.axes) for split in op.shardings["k"]
+    )
+    _, keys, kv_heads, value_size = op.shape("v")
+    return {
+        **{f"`{name}`": getattr(op, name) not in (None, False) for name in FEATURES},
+        **{dtype: op.dtype == dtype for dtype in EPSILON},
+        "grouped KV heads": kv_heads < op.heads,
+        "fewer KV heads than devices": kv_heads < by_tokens * by_heads,
+        "heads that the devices do not divide": op.heads % (by_tokens * by_heads) != 0,
+        "a length that the devices do not divide": keys % by_tokens != 0,
+        "more or fewer queries than keys": keys != op.queries,
+        "values of another size": value_size != op.head_size,
+        "head size above 256, unfused": op.head_size > 256,
+        "batch or heads sharded too": by_batch * by_heads > 1,
+    }
+
+
+def coverage() -> dict[str, dict[tuple[str, str], int]]:
+    """For each row, the count of ops by strategy and order."""
+    cells = list(itertools.product((*STRATEGIES, "auto"), ORDERS))
+    rows: dict[str, dict[tuple[str, str], int]] = {}
+    for program in map(random_program, range(SEEDS)):
+        for op in program.ops:
+            for row, applies in _traits(op, program.mesh or {}).items():
+                counts = rows.setdefault(row, dict.fromkeys(cells, 0))
+                counts[op.strategy, op.shardings["k"][1].order] += applies
+    return rows
+
+
+def support_page() -> str:
+    strategies = (*STRATEGIES, "auto")
+    lines = [
+        "<!-- Generated from tools/harness/sweep.py by `tools/dev docs`. -->",
+        "",
+        "# What is supported",
+        "",
+        "Every feature works forward under every strategy and token order, on any mesh.",
+        "`ma.plan` and `meshattn-compile --explain` answer for a particular program.",
+        "",
+        "A cell counts the random attention ops that the tests run with that feature and strategy,",
+        f"with the tokens in {' / '.join(ORDERS)} order. Each op is split over 2 to 8 devices, has",
+        "NaN in its padding, and is held to [the tolerance](development.md#the-reference-and-the-"
+        "tolerance)",
+        "on `cpu` and on `sm_80`. `sm_80` runs in the emulator, not on a GPU.",
+        "",
+        "| | " + " | ".join(f"`{strategy}`" for strategy in strategies) + " |",
+        "|---|" + ":-:|" * len(strategies),
+    ]
+    for row, counts in coverage().items():
+        cells = (" / ".join(str(counts[s, order]) for order in ORDERS) for s in strategies)
+        lines.append(f"| {row} | {' | '.join(cells)} |")
+    lines += ["", "`pytest test/Integration/test_sweep.py` runs them, and many more with `--long`."]
+    return "\n".join(lines) + "\n"
