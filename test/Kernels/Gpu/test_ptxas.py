@@ -9,24 +9,66 @@ import pytest
 
 from devtool.environment import BUILD
 from harness.commands import Commands
-from harness.program import Attention, Program
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import Attention, Program, sharded
 
 PTXAS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
+TERMS = {
+    "window": (255, 0),
+    "mask": "qk",
+    "mask_mod": MASK_FUNCTION,
+    "softcap": 30.0,
+    "bias": "qk",
+    "alibi_slopes": True,
+    "score_mod": SCORE_FUNCTION,
+    "sinks": True,
+}
+
+
+def long(value):
+    return pytest.param(value, marks=pytest.mark.long)
+
+
+def assemble_without_spills(folder, op, mesh=None, architectures=("sm_80", "sm_90")):
+    """Returns the names of the op's forward kernels."""
+    source, ptx = folder / "program.mlir", folder / "forward.ptx"
+    source.write_text(str(Program([op], mesh)))
+    text = Commands(BUILD / "bin").call("meshattn-compile", source, "--target=sm_80", "--emit=ptx")
+    modules = [m for m in re.split(r"(?m)^(?=\.version)", text) if ".entry forward" in m]
+    assert modules
+    for module in modules:
+        assert ("mma.sync" in module) == (op.dtype != "f32")
+        ptx.write_text(module)
+        for architecture in architectures:
+            command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", folder / "forward.cubin"]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    return re.findall(r"\.entry (forward\w+)", text)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 def test_forward_does_not_spill(tmp_path, dtype, head_size, causal):
-    source, ptx = tmp_path / "program.mlir", tmp_path / "forward.ptx"
     op = Attention(queries=1024, head_size=head_size, dtype=dtype, causal=causal)
-    source.write_text(str(Program([op])))
-    text = Commands(BUILD / "bin").call("meshattn-compile", source, "--target=sm_80", "--emit=ptx")
-    [module] = [m for m in re.split(r"(?m)^(?=\.version)", text) if ".entry forward" in m]
-    assert ("mma.sync" in module) == (dtype != "f32")
-    ptx.write_text(module)
+    assemble_without_spills(tmp_path, op)
 
-    for architecture in ("sm_80", "sm_90"):
-        command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", tmp_path / "forward.cubin"]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+
+@pytest.mark.parametrize("causal", [long(False), True])
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("dtype", [long("f16"), "bf16", long("f32")])
+def test_ring_steps_do_not_spill(tmp_path, dtype, head_size, causal):
+    ring = {"strategy": "ring", "shardings": sharded(tokens="cp", order="zigzag")}
+    op = Attention(queries=1024, head_size=head_size, dtype=dtype, causal=causal, **ring)
+    names = assemble_without_spills(tmp_path, op, {"cp": 4})
+    steps = {("_resumed" in name, "_partial" in name) for name in names}
+    assert steps == {(False, True), (True, True), (True, False)}
+
+
+@pytest.mark.parametrize("term", TERMS)
+@pytest.mark.parametrize("head_size", [long(64), 128])
+def test_one_more_term_does_not_spill(tmp_path, head_size, term):
+    op = Attention(
+        queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
+    )
+    assemble_without_spills(tmp_path, op, architectures=["sm_80"])
