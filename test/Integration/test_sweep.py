@@ -64,6 +64,7 @@ def random_program(seed, longest):
             "head_size": head_size or rng.randint(1, 256),
             "value_size": rng.choice([None, None, rng.randint(1, 256)]),
             "causal": rng.random() < 0.6,
+            "strategy": rng.choice(["auto", *STRATEGIES]),
         }
         for _ in range(3):
             kv_heads = rng.randint(1, 3)
@@ -75,7 +76,6 @@ def random_program(seed, longest):
                     heads=kv_heads * rng.choice([1, 1, 2, 3]),
                     kv_heads=kv_heads,
                     scale=rng.choice([None, None, None, 1.0, 0.3125, 0.0, -0.125]),
-                    strategy=rng.choice(["auto", *STRATEGIES]),
                     shardings=random_shardings(rng, mesh),
                     **kernel,
                 )

@@ -70,8 +70,9 @@ ForwardHead::ForwardHead(const ForwardConfig &config,
 }
 
 Expr perHead(const Arguments &arguments, StringRef name, Expr head) {
+  Expr global = max(arguments["head_offset"] + head, 0);
   return arguments.buffer(name, head.emitter().getF32Type())
-      .load(min(arguments["head_offset"] + head, arguments["total_heads"] - 1));
+      .load(min(global, arguments["total_heads"] - 1));
 }
 
 Pointer ForwardHead::statistic(StringRef name) const {
@@ -96,8 +97,8 @@ SoftmaxState ForwardHead::start(const Coordinates &rows) const {
 
 TileClass ForwardHead::classify(const Bounds &queryBounds,
                                 const Bounds &keyBounds) const {
-  TileClass pair =
-      config.visibility.classify(arguments, queryBounds, keyBounds);
+  TileClass pair = config.visibility.classify({arguments, layout, batch, head},
+                                              queryBounds, keyBounds);
   if (fusesScale(config, layout))
     pair.full = pair.full & canDeferScale(arguments);
   return pair;
@@ -132,7 +133,7 @@ Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
                         Expr full) const {
   auto pairs = [&]() -> Pairs {
     auto [queryTags, keyTags] = tags();
-    return {arguments, layout, batch, head, rows, queryTags, keyTags};
+    return {{arguments, layout, batch, head}, rows, queryTags, keyTags};
   };
   auto scaled = [&](Expr by) { return products * Tile::of(by); };
   auto capped = [&](Expr product) {

@@ -9,6 +9,7 @@
 #include "llvm/Support/xxhash.h"
 
 #include <cmath>
+#include <limits>
 
 using namespace mlir;
 
@@ -181,6 +182,148 @@ bool isSupported(Type type) {
 
 std::string textOf(Type type) { return llvm::formatv("{0}", type); }
 
+//===----------------------------------------------------------------------===//
+// Ranges
+//===----------------------------------------------------------------------===//
+
+// Those of i32 and i64 are kept in i64, where nothing here overflows. One that
+// leaves i32 may have wrapped, and becomes the unknown range, which reaches
+// past i32 on both sides.
+constexpr int64_t kLeast = std::numeric_limits<int32_t>::min();
+constexpr int64_t kGreatest = std::numeric_limits<int32_t>::max();
+
+Expr isKnown(const Range &x) {
+  return (x.least >= kLeast) & (x.greatest <= kGreatest);
+}
+
+Range unknownUnless(Expr holds, const Range &x) {
+  return {select(holds, x.least, kLeast - 1),
+          select(holds, x.greatest, kGreatest + 1)};
+}
+
+Range negation(const Range &x) { return {!x.greatest, !x.least}; }
+Range both(const Range &x, const Range &y) {
+  return {x.least & y.least, x.greatest & y.greatest};
+}
+Range either(const Range &x, const Range &y) {
+  return {x.least | y.least, x.greatest | y.greatest};
+}
+Range atMost(const Range &x, const Range &y) {
+  return {x.greatest <= y.least, x.least <= y.greatest};
+}
+
+std::optional<Range> comparison(arith::CmpIOp op, const Range &x,
+                                const Range &y) {
+  if (op.getLhs().getType().isInteger(1))
+    return std::nullopt;
+  using enum arith::CmpIPredicate;
+  switch (op.getPredicate()) {
+  case sle:
+    return atMost(x, y);
+  case sge:
+    return atMost(y, x);
+  case sgt:
+    return negation(atMost(x, y));
+  case slt:
+    return negation(atMost(y, x));
+  case eq:
+    return both(atMost(x, y), atMost(y, x));
+  case ne:
+    return negation(both(atMost(x, y), atMost(y, x)));
+  default:
+    return std::nullopt;
+  }
+}
+
+/// For an op that gives an i1.
+std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
+  if (auto test = dyn_cast<arith::CmpIOp>(op))
+    return comparison(test, x[0], x[1]);
+  if (isa<arith::AndIOp>(op))
+    return both(x[0], x[1]);
+  if (isa<arith::OrIOp>(op))
+    return either(x[0], x[1]);
+  if (isa<arith::XOrIOp>(op))
+    return both(either(x[0], x[1]), negation(both(x[0], x[1])));
+  if (isa<arith::SelectOp>(op))
+    return either(both(x[0], x[1]), both(negation(x[0]), x[2]));
+  return std::nullopt;
+}
+
+/// For a division, a remainder or a right shift, by one positive number.
+Range divisionRange(Step step, const Range &x, const Range &by) {
+  auto at = [&](Expr (*rule)(const Step &), Expr dividend) {
+    step.operands = {dividend.to(step.element()), by.least.to(step.element())};
+    return rule(step).to(dividend.type());
+  };
+  auto *rule = ruleFor(*step.op)->emit;
+  Range ends{at(rule, x.least), at(rule, x.greatest)};
+  if (isa<arith::RemSIOp>(step.op)) {
+    Expr rises = at(quotient, x.least) == at(quotient, x.greatest);
+    ends = {select(rises, ends.least, select(x.least < 0, 1 - by.least, 0)),
+            select(rises, ends.greatest, by.least - 1)};
+  }
+  return unknownUnless(isKnown(x) & (by.least == by.greatest) & (by.least > 0),
+                       ends);
+}
+
+/// For an op that gives an i32 or an i64, before any wrapping.
+std::optional<Range> integerRange(const Step &step, ArrayRef<Range> x) {
+  Operation *op = step.op;
+  if (isa<arith::AddIOp>(op))
+    return Range{x[0].least + x[1].least, x[0].greatest + x[1].greatest};
+  if (isa<arith::SubIOp>(op))
+    return Range{x[0].least - x[1].greatest, x[0].greatest - x[1].least};
+  if (isa<arith::MulIOp>(op)) {
+    Expr a = x[0].least * x[1].least, b = x[0].least * x[1].greatest;
+    Expr c = x[0].greatest * x[1].least, d = x[0].greatest * x[1].greatest;
+    return Range{min(min(a, b), min(c, d)), max(max(a, b), max(c, d))};
+  }
+  if (isa<arith::MinSIOp>(op))
+    return Range{min(x[0].least, x[1].least),
+                 min(x[0].greatest, x[1].greatest)};
+  if (isa<arith::MaxSIOp>(op))
+    return Range{max(x[0].least, x[1].least),
+                 max(x[0].greatest, x[1].greatest)};
+  if (isa<math::AbsIOp>(op))
+    return Range{max(max(x[0].least, -x[0].greatest), 0),
+                 max(-x[0].least, x[0].greatest)};
+  if (isa<arith::DivSIOp, arith::FloorDivSIOp, arith::RemSIOp, arith::ShRSIOp>(
+          op))
+    return divisionRange(step, x[0], x[1]);
+  if (isa<arith::SelectOp>(op)) {
+    auto pick = [&](Expr ifTrue, Expr ifFalse, Expr ifEither) {
+      return select(x[0].least, ifTrue,
+                    select(x[0].greatest, ifEither, ifFalse));
+    };
+    return Range{
+        pick(x[1].least, x[2].least, min(x[1].least, x[2].least)),
+        pick(x[1].greatest, x[2].greatest, max(x[1].greatest, x[2].greatest))};
+  }
+  if (isa<arith::ExtSIOp, arith::TruncIOp>(op) &&
+      !op->getOperand(0).getType().isInteger(1))
+    return x[0];
+  return std::nullopt;
+}
+
+Range rangeOf(const Step &step, ArrayRef<Range> operands) {
+  Emitter &emit = step.emit;
+  bool isTruth = step.element().isInteger(1);
+  std::optional<Range> range;
+  if (isa<arith::ConstantOp>(step.op)) {
+    Expr value =
+        isTruth ? constant(step) : constant(step).to(emit.getI64Type());
+    range = {value, value};
+  } else {
+    range =
+        isTruth ? truthRange(step.op, operands) : integerRange(step, operands);
+  }
+  if (isTruth)
+    return range ? *range : Range{emit.boolean(false), emit.boolean(true)};
+  return range ? unknownUnless(isKnown(*range), *range)
+               : Range{emit.i64(kLeast - 1), emit.i64(kGreatest + 1)};
+}
+
 } // namespace
 
 /// The function has a context of its own, since descriptors are read in passes,
@@ -243,6 +386,26 @@ Expr UserFunction::operator()(const Layout &layout,
     values[op.getResult(0)] = ruleFor(op)->emit(step);
   }
   return values.at(body.getTerminator()->getOperand(0));
+}
+
+Range UserFunction::range(const Layout &layout,
+                          ArrayRef<Range> arguments) const {
+  Emitter &emit = arguments.front().least.emitter();
+  Type i64 = emit.getI64Type();
+  Block &body = parsed->op.get()->getRegion(0).front();
+  // A float has no entry.
+  DenseMap<Value, Range> ranges;
+  for (auto [argument, range] : llvm::zip_equal(body.getArguments(), arguments))
+    ranges[argument] = {range.least.to(i64), range.greatest.to(i64)};
+  for (Operation &op : body.without_terminator()) {
+    if (op.getResult(0).getType().isF32())
+      continue;
+    SmallVector<Range> operands;
+    for (Value operand : op.getOperands())
+      operands.push_back(ranges.lookup(operand));
+    ranges[op.getResult(0)] = rangeOf({emit, layout, &op, {}}, operands);
+  }
+  return ranges.at(body.getTerminator()->getOperand(0));
 }
 
 } // namespace meshattn::kernels

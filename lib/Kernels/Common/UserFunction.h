@@ -20,6 +20,12 @@
 
 namespace meshattn::kernels {
 
+/// Holds every value that an integer takes over a pair of tiles. For an i1,
+/// `least` is whether it must hold and `greatest` whether it may.
+struct Range {
+  Expr least, greatest;
+};
+
 class UserFunction {
 public:
   /// `type` is what the function's must be.
@@ -29,6 +35,9 @@ public:
   /// Of the text.
   uint64_t hash() const;
   Expr operator()(const Layout &layout, llvm::ArrayRef<Expr> arguments) const;
+  /// For a mask function: the range of its result, by interval arithmetic. It
+  /// errs wide, and knows nothing of floats or of integers' bits.
+  Range range(const Layout &layout, llvm::ArrayRef<Range> arguments) const;
 
 private:
   struct Parsed;

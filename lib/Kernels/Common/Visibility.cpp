@@ -87,6 +87,12 @@ Bounds Tokens::bounds(Expr first, int64_t length) const {
   return {all[0], all[1], all[2], all[3]};
 }
 
+std::pair<Expr, Expr> Slice::global() const {
+  Type i32 = batch.emitter().getI32Type();
+  return {(arguments["batch_offset"] + batch).to(i32),
+          (arguments["head_offset"] + head).to(i32)};
+}
+
 Tile Pairs::read(const std::string &name, Type element) const {
   Emitter &emit = batch.emitter();
   Type i64 = emit.getI64Type();
@@ -120,9 +126,7 @@ Tile Pairs::read(const std::string &name, Type element) const {
 
 Tile Pairs::apply(const UserFunction &function,
                   const std::optional<Tile> &scores) const {
-  Type i32 = batch.emitter().getI32Type();
-  Expr globalBatch = (arguments["batch_offset"] + batch).to(i32);
-  Expr globalHead = (arguments["head_offset"] + head).to(i32);
+  auto [globalBatch, globalHead] = global();
   auto call = [&](unsigned row, unsigned column) {
     Exprs given;
     if (scores)
@@ -134,8 +138,7 @@ Tile Pairs::apply(const UserFunction &function,
   return {queries.position.rows(), keys.position.columns(), call};
 }
 
-TileClass Visibility::classify(const Arguments &arguments,
-                               const Bounds &queries,
+TileClass Visibility::classify(const Slice &slice, const Bounds &queries,
                                const Bounds &keys) const {
   Expr lowest = max(max(queries.minSegment, keys.minSegment), 0);
   Expr visible = lowest <= min(queries.maxSegment, keys.maxSegment);
@@ -146,13 +149,23 @@ TileClass Visibility::classify(const Arguments &arguments,
     full = full & (keys.maxPosition <= queries.minPosition);
   }
   if (window) {
-    Window reach(arguments);
+    Window reach(slice.arguments);
     visible = visible & (keys.maxPosition >= reach.first(queries.minPosition)) &
               (keys.minPosition <= reach.last(queries.maxPosition));
     full = full & (keys.minPosition >= reach.first(queries.maxPosition)) &
            (keys.maxPosition <= reach.last(queries.minPosition));
   }
-  if (tensor || function)
+  if (function) {
+    auto [batch, head] = slice.global();
+    Range holds = function->range(slice.layout,
+                                  {{batch, batch},
+                                   {head, head},
+                                   {queries.minPosition, queries.maxPosition},
+                                   {keys.minPosition, keys.maxPosition}});
+    visible = visible & holds.greatest;
+    full = full & holds.least;
+  }
+  if (tensor)
     full = full.emitter().boolean(false);
   return {visible, full};
 }

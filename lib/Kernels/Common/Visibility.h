@@ -55,8 +55,19 @@ private:
   Pointer runBounds;
 };
 
-/// A tile of one head's queries, each paired with each of a tile of keys.
-struct Pairs {
+/// One query head of one batch row.
+struct Slice {
+  /// Its global batch row and head, as i32.
+  std::pair<Expr, Expr> global() const;
+
+  const Arguments &arguments;
+  const Layout &layout;
+  /// Local indices, as i64.
+  Expr batch, head;
+};
+
+/// A tile of a slice's queries, each paired with each of a tile of keys.
+struct Pairs : Slice {
   /// Reads the parameter `name`, which has strides for batch, head, query and
   /// key. What is no token gets some other pair's element.
   Tile read(const std::string &name, mlir::Type element) const;
@@ -65,10 +76,6 @@ struct Pairs {
   Tile apply(const UserFunction &function,
              const std::optional<Tile> &scores = {}) const;
 
-  const Arguments &arguments;
-  const Layout &layout;
-  /// Local indices, as i64.
-  Expr batch, head;
   Coordinates rows;
   Tags queries, keys;
 };
@@ -86,7 +93,7 @@ struct Visibility {
   bool tensor = false;
   std::optional<UserFunction> function;
 
-  TileClass classify(const Arguments &arguments, const Bounds &queries,
+  TileClass classify(const Slice &slice, const Bounds &queries,
                      const Bounds &keys) const;
   /// A tile of i1.
   Tile mask(const Pairs &pairs) const;
