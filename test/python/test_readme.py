@@ -1,0 +1,16 @@
+"""The README's example runs as written."""
+
+import re
+
+import numpy as np
+
+from devtool.environment import ROOT
+
+
+def test_python_example(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+    assert "chosen" in capsys.readouterr().out
+    # The first token of a document sees only itself.
+    np.testing.assert_allclose(names["out"][:, ::300], names["v"][:, ::300], rtol=1e-6)
