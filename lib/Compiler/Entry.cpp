@@ -4,6 +4,7 @@
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
 
@@ -77,6 +78,12 @@ FailureOr<func::FuncOp> findEntry(ModuleOp module) {
 
 static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
   for (Operation &op : block.without_terminator()) {
+    if (isa<scf::ForOp, arith::FloorDivSIOp>(op)) {
+      bool isLoop = isa<scf::ForOp>(op);
+      if (getConstantIntValue(op.getOperand(isLoop ? 2 : 1)).value_or(0) < 1)
+        return op.emitOpError() << "needs a " << (isLoop ? "step" : "divisor")
+                                << " that is a positive constant";
+    }
     // Index arithmetic is checked as it is emitted.
     if (isa<arith::ArithDialect>(op.getDialect()) || isa<spmd::IndexOp>(op))
       if (op.getResult(0).getType().isIntOrIndex())

@@ -97,10 +97,12 @@ public:
                                          permute.getInput(), permute.getType());
     flat.setShiftAttr(permute.getShiftAttr());
     flat.setOpen(permute.getOpen());
-    // What a loop carries to its next turn must land in the buffer it came in.
+    // What a loop carries to its next turn needs no copy if it lands in the
+    // buffer that it came in.
     auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
     for (OpOperand &use : permute->getUses()) {
-      if (!loop || use.getOwner() != loop.getBody()->getTerminator())
+      if (!loop || use.getOwner() != loop.getBody()->getTerminator() ||
+          loop.getRegionIterArg(use.getOperandNumber()) == permute.getInput())
         continue;
       Operation *fresh = flat.getTarget().getDefiningOp();
       flat.getTargetMutable().set(

@@ -30,11 +30,21 @@ constexpr double kTie = 1.02;
 constexpr double kClearlyMore = 1.05;
 constexpr size_t kMostTied = 6;
 
-bool hasFreeOrder(func::FuncOp function) {
+/// Whether the order of `op`'s tokens is the planner's to choose. It is not if
+/// another op would then have to pay for a change of order.
+bool hasFreeOrder(AttentionOp op) {
+  auto function = op->getParentOfType<func::FuncOp>();
   for (unsigned result = 0; result < function.getNumResults(); ++result)
     if (spmd::aliasedArgument(function, result))
       return false;
-  return function->hasAttr(spmd::SpmdDialect::kAnyOrder);
+  auto isOwnArgument = [&](Value operand) {
+    return isa<BlockArgument>(operand) &&
+           llvm::all_of(operand.getUsers(),
+                        [&](Operation *user) { return user == op; });
+  };
+  return function->hasAttr(spmd::SpmdDialect::kAnyOrder) &&
+         llvm::all_of(op->getOperands(), isOwnArgument) &&
+         llvm::all_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>);
 }
 
 /// Every way to run `op`. Earlier ones win exact ties.
@@ -62,8 +72,7 @@ SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
   // The order matters only if the mask is known to be uneven.
   const spmd::DimSharding &queries = factors[kQueries];
   bool isUneven = Reach::of(op).isBounded();
-  bool isFree = hasFreeOrder(op->getParentOfType<func::FuncOp>()) &&
-                !(queries.axes.empty() && keyAxes.empty());
+  bool isFree = hasFreeOrder(op) && !(queries.axes.empty() && keyAxes.empty());
   SmallVector<Choice> choices;
   for (Choice choice : strategies) {
     bool poolsAll = choice.strategy == Strategy::Ulysses &&
@@ -119,10 +128,15 @@ public:
     if (!strike("over the memory budget",
                 [&](const Trial &trial) { return !fits(trial); }))
       return refuse();
-    if (op.getCausal() && !op.getWindow())
-      strike("unbalanced", [](const Trial &trial) {
-        return trial.candidate.imbalance > kBalanced;
+    if (op.getCausal() && !op.getWindow()) {
+      auto least = std::numeric_limits<double>::infinity();
+      for (const Trial *trial : running)
+        least = std::min(least, trial->candidate.imbalance);
+      double bound = least <= kBalanced ? kBalanced : least * kBalanced;
+      strike("unbalanced", [&](const Trial &trial) {
+        return trial.candidate.imbalance > bound;
       });
+    }
 
     double best = running.front()->candidate.seconds;
     for (auto [place, trial] : llvm::enumerate(running))
@@ -190,6 +204,8 @@ private:
             << " would fit, and so would ";
     error << "a budget of " << least->workspaceBytes << " bytes"
           << (others.empty() ? " would fit" : "");
+    if (!llvm::hasSingleElement(op->getBlock()->getOps<AttentionOp>()))
+      error << ", plus the tensors that are live across this op";
     return error;
   }
 
@@ -228,8 +244,11 @@ Attribute signatureOf(AttentionOp op) {
   Builder builder(op);
   SmallVector<Attribute> parts = {
       op->getAttrDictionary(),
-      builder.getBoolArrayAttr(
-          {op.getOut().use_empty(), op.getLse().use_empty()})};
+      builder.getBoolArrayAttr({op.getOut().use_empty(),
+                                op.getLse().use_empty(), hasFreeOrder(op)})};
+  for (Value result : op->getResults())
+    if (spmd::ShardingAttr sharding = wantedSharding(result))
+      parts.push_back(sharding);
   for (Value operand : op->getOperands()) {
     parts.push_back(TypeAttr::get(operand.getType()));
     if (spmd::ShardingAttr sharding = spmd::writtenSharding(operand))

@@ -26,6 +26,16 @@ spmd::Sharding factorsOf(AttentionOp op) {
       spmd::writtenShardings(spmd::Mesh::of(op), op));
 }
 
+spmd::ShardingAttr wantedSharding(Value result) {
+  for (OpOperand &use : result.getUses()) {
+    if (auto constraint = dyn_cast<spmd::ConstraintOp>(use.getOwner()))
+      return constraint.getSharding();
+    if (auto exit = dyn_cast<func::ReturnOp>(use.getOwner()))
+      return spmd::writtenSharding(exit.getParentOp(), use.getOperandNumber());
+  }
+  return spmd::writtenSharding(result);
+}
+
 /// Gives the token dimensions of the arguments and results at `op` an order.
 static void reorderSignature(AttentionOp op, Order order) {
   spmd::Mesh mesh = spmd::Mesh::of(op);
@@ -160,7 +170,7 @@ Trial::Trial(AttentionOp op, const Choice &choice, const Machine &machine)
   }
   auto copy = cast<AttentionOp>(builder.clone(*op, mapping));
   for (auto [number, output] : llvm::enumerate(outputs)) {
-    if (spmd::ShardingAttr sharding = spmd::writtenSharding(output))
+    if (spmd::ShardingAttr sharding = wantedSharding(output))
       function.setResultAttr(number, SpmdDialect::kSharding, sharding);
     output = mapping.lookup(output);
   }

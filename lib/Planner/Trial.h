@@ -31,6 +31,10 @@ struct Choice {
 /// The sharding of each factor of an op whose shardings are known.
 spmd::Sharding factorsOf(attn::AttentionOp op);
 
+/// The sharding that a constraint or the function's signature asks of an op's
+/// result, or else its own.
+spmd::ShardingAttr wantedSharding(mlir::Value result);
+
 /// The operations that `op` needs, as far as its mask is known.
 double countFlops(attn::AttentionOp op);
 

@@ -6,6 +6,7 @@
 // RUN: not meshattn-compile %t/5.mlir --explain 2>&1 | FileCheck %t/5.mlir
 // RUN: not meshattn-compile %t/6.mlir --explain 2>&1 | FileCheck %t/6.mlir
 // RUN: not meshattn-compile %t/7.mlir --explain 2>&1 | FileCheck %t/7.mlir
+// RUN: not meshattn-compile %t/8.mlir --explain 2>&1 | FileCheck %t/8.mlir
 
 //--- 1.mlir
 // CHECK: error: the program defines no function @main
@@ -38,3 +39,11 @@ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 //--- 7.mlir
 // CHECK: error: {{.*}} has more than 8 dimensions
 func.func @main(%x: tensor<1x1x1x1x1x1x1x1x1xf32>) { return }
+
+//--- 8.mlir
+// CHECK: error: 'scf.for' op needs a step that is a positive constant
+func.func @main() attributes {spmd.per_device} {
+  %c0 = arith.constant 0 : index
+  scf.for %i = %c0 to %c0 step %c0 {}
+  return
+}

@@ -10,6 +10,15 @@
 // FREE:     {"node", "gpu" {{zigzag|striped}}}
 // FREE-NOT: restripe
 
+// Two layers cannot each have their own order, so both keep the written one.
+// RUN: sed 's/^  return %out/  %next, %l = attn.attention %out, %k, %v {causal, window = array<i64: 9, 0>} \
+// RUN:   : !t, !t, !t -> !t, tensor<1x2x262144xf32> return %next/' %t/free.mlir \
+// RUN:   | meshattn-opt --spmd-propagate --attn-plan=target=sm_80 | FileCheck %s --check-prefix=FIXED
+
+// Where nothing reaches 1.02, the most even still wins.
+// RUN: sed 's/262144/200/g' %t/free.mlir | meshattn-compile - --target=sm_80 --explain | FileCheck %s --check-prefix=SHORT
+// SHORT: {{ 1\.0[0-9]+ .*}} ms chosen
+
 // A slow link must show in the prediction.
 // RUN: meshattn-compile %t/long.mlir --target=sm_80 --explain --link node=1e3 | FileCheck %s --check-prefix=SLOW
 // SLOW: {{ [0-9]{7,}\.[0-9]+}} ms chosen

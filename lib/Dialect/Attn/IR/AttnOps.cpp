@@ -122,7 +122,7 @@ static LogicalResult verifyFunction(Operation *op, StringRef name, Region &body,
   return success();
 }
 
-/// `keys` is nothing where the op sees only some of them.
+/// `keys` is nothing where their global number is not known.
 template <typename Op>
 static LogicalResult verifyScores(Op op, const Sizes &n,
                                   std::optional<int64_t> keys) {
@@ -280,8 +280,11 @@ LogicalResult TileBoundsOp::verify() {
 
 LogicalResult PartialAttentionOp::verify() {
   Sizes n = Sizes::of(getQ(), getK(), getV());
+  std::optional<int64_t> keys;
+  if (auto tags = getKvTags().getDefiningOp<TagsOp>())
+    keys = tags.getSizeAttr().getInt();
   if (failed(verifyInputs(*this, getQ(), getK(), getV(), getScaleAttr())) ||
-      failed(verifyScores(*this, n, std::nullopt)) ||
+      failed(verifyScores(*this, n, keys)) ||
       failed(verifyTags(*this, getQTags(), getQBounds(), n.batch, n.queries)) ||
       failed(verifyTags(*this, getKvTags(), getKvBounds(), n.batch, n.keys)) ||
       failed(expectShape(*this, "acc", getAcc(), n.outputShape(),

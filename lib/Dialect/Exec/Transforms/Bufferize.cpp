@@ -50,9 +50,54 @@ struct CommandModel
   }
 };
 
+/// The tensor in whose buffer `value` is computed.
+Value destinationOf(Value value) {
+  auto result = dyn_cast<OpResult>(value);
+  if (!result)
+    return value;
+  if (auto command = dyn_cast<DestinationStyleOpInterface>(result.getOwner()))
+    return destinationOf(command.getTiedOpOperand(result)->get());
+  if (auto branch = dyn_cast<scf::IfOp>(result.getOwner()))
+    return destinationOf(
+        branch.thenYield().getOperand(result.getResultNumber()));
+  return value;
+}
+
+/// Buffers have fixed places, so a loop must carry a tensor in one buffer, and
+/// both arms of a condition must leave it in the same one. Adds the copies.
+void pinYieldedTensors(Operation *op) {
+  auto copyInto = [](Operation *yield, unsigned number, Value destination) {
+    OpBuilder builder(yield);
+    yield->setOperand(number, MaterializeInDestinationOp::create(
+                                  builder, yield->getLoc(),
+                                  yield->getOperand(number), destination)
+                                  .getResult());
+  };
+  for (auto [number, type] : llvm::enumerate(op->getResultTypes())) {
+    if (!isa<TensorType>(type))
+      continue;
+    if (auto loop = dyn_cast<scf::ForOp>(op)) {
+      Operation *yield = loop.getBody()->getTerminator();
+      if (destinationOf(yield->getOperand(number)) !=
+          loop.getRegionIterArg(number))
+        copyInto(yield, number, loop.getRegionIterArg(number));
+    } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
+      if (destinationOf(branch.thenYield().getOperand(number)) ==
+          destinationOf(branch.elseYield().getOperand(number)))
+        continue;
+      OpBuilder builder(op);
+      Value shared =
+          tensor::EmptyOp::create(builder, op->getLoc(), type, ValueRange());
+      copyInto(branch.thenYield(), number, shared);
+      copyInto(branch.elseYield(), number, shared);
+    }
+  }
+}
+
 struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    module.walk(pinYieldedTensors);
     // An `alloc_tensor` is where a buffer's life starts.
     IRRewriter rewriter(&getContext());
     module.walk([&](tensor::EmptyOp op) {
