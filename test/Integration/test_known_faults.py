@@ -144,7 +144,8 @@ def test_no_finite_stand_in_for_minus_infinity(machine):
 
 def test_partials_merge_in_the_right_base(machine):
     def inputs(op):
-        q, k, _ = ramp(op)
+        # Random inputs for `op` itself would hold NaN past a length of their own.
+        q, k, _ = ramp(Attention(queries=1, keys=192, dtype=op.dtype))
         return [q, k, by_token(op, "v", np.repeat([0, 1], 96)), np.array([128], np.int32)]
 
     expect_rows(machine, Program(decoding(machine, keys=192), {"cp": 2}), inputs, 0.25)
