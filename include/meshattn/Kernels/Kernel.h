@@ -34,6 +34,9 @@ struct Resources {
   unsigned scratchBytes = 0;
 };
 
+/// The integer parameter that counts a kernel's phases, if it has any.
+constexpr llvm::StringLiteral kPhase = "phase";
+
 /// Looks up an integer parameter of a launch by name.
 using IntegerLookup = llvm::function_ref<int64_t(llvm::StringRef)>;
 
@@ -57,6 +60,10 @@ public:
   /// How many blocks a launch takes. It reads only sizes, never offsets.
   virtual int64_t blockCount(const Target &target,
                              IntegerLookup integer) const = 0;
+
+  /// How many launches in a row do the work, with `kPhase` at 0, 1 and so on.
+  /// It too reads only sizes.
+  virtual int64_t phaseCount(const Target &, IntegerLookup) const { return 1; }
 
   /// Generates the code, in the vector dialect or the gpu and nvgpu dialects.
   virtual mlir::OwningOpRef<mlir::ModuleOp>
