@@ -29,7 +29,7 @@ class Machine:
     def plan(self, program):
         source = self.folder / "planned.mlir"
         source.write_text(str(program))
-        return self.commands.plan(source, self.target)
+        return self.commands.plan(source, self.target, *getattr(program, "compile_options", ()))
 
     def run(self, artifact, inputs, result_count, *options, **keywords):
         return self.commands.run(

@@ -7,14 +7,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compile_time, forward, latency, packed, ranks
+from bench import compile_time, dense, latency, packed, ranks
 from bench.session import Session
 from devtool.build import build_commands
 from devtool.environment import BUILD, CORES
 from harness.commands import Commands
 
 SUITES = {
-    "forward": forward.run,
+    "forward": dense.forward,
+    "training": dense.training,
     "packed": packed.run,
     "ranks": ranks.run,
     "compile": compile_time.run,

@@ -24,7 +24,7 @@ def _measure(session: Session, name: str, dtype: FloatType, spread: float) -> li
     inputs = [*plain.random_inputs(np.random.default_rng(0)), segments, segments]
     oracle = op.oracle(inputs, sample=48)
     artifact = session.commands.compile(Program([op]), "cpu", session.folder / "packed.mattn")
-    tensors = peers.layouts(op, inputs, "cpu")["BHSD"]
+    tensors = peers.layouts(op, inputs[:3], "cpu")["BHSD"]
     # Each with its counts of warm-up and timed runs.
     theirs = {
         "PyTorch": (peers.fused(op, tensors, "FLASH_ATTENTION", segments), 0, 1),
@@ -34,10 +34,10 @@ def _measure(session: Session, name: str, dtype: FloatType, spread: float) -> li
     best = dict.fromkeys(("meshattn", *theirs), float("inf"))
     for side in [*best] * session.rounds:
         if side in theirs:
-            seconds, out = peers.times(*theirs[side])
+            seconds, (out,) = peers.times(*theirs[side])
             median = statistics.median(seconds)
         else:
-            median, out = session.time(artifact, inputs, repeat=15)
+            median, (out, _) = session.time(artifact, inputs, repeat=15)
         best[side] = min(best[side], median)
         session.check(f"{side} on {name}", oracle.out(out))
     ours = best["meshattn"]

@@ -36,7 +36,7 @@ def run(session: Session) -> None:
     }
     best = dict.fromkeys(programs, float("inf"))
     for name in [*programs] * session.rounds:
-        seconds, out = session.time(artifacts[name], inputs, repeat=3)
+        seconds, (out, _) = session.time(artifacts[name], inputs, repeat=3)
         best[name] = min(best[name], seconds)
         session.check(name, oracle.out(out))
 

@@ -25,12 +25,12 @@ class Session:
         return self.pattern.search(case) is not None
 
     def time(
-        self, artifact: Path, inputs: Sequence[Array], repeat: int, warmup: int = 1
-    ) -> tuple[float, Array]:
-        """The median seconds of a program of one op, and its output."""
+        self, artifact: Path, inputs: Sequence[Array], repeat: int, warmup: int = 1, count: int = 2
+    ) -> tuple[float, list[Array]]:
+        """The median seconds of a program, and its `count` results."""
         options = (f"--threads={self.threads}", f"--warmup={warmup}")
-        run = self.commands.run(artifact, inputs, 2, *options, repeat=repeat)
-        return statistics.median(run.seconds), run.results[0]
+        run = self.commands.run(artifact, inputs, count, *options, repeat=repeat)
+        return statistics.median(run.seconds), run.results
 
     def check(self, case: str, verdict: Verdict) -> None:
         if not verdict.holds:

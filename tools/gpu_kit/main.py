@@ -16,6 +16,7 @@ from typing import Any
 from gpu_kit import cases, host, timing
 from harness.commands import Commands, Run
 from harness.floats import Array
+from harness.timed import Workload
 
 KIT = Path(__file__).resolve().parents[2]
 PEERS = ("cudnn", "flash", "flex")
@@ -115,10 +116,10 @@ class Kit:
         return min(len(self.report["gpus"]), cases.MOST_NCCL_RANKS)
 
     def time_ours(
-        self, name: str, inputs: list[Array], warmup: int, repeat: int
-    ) -> tuple[list[float], Array]:
-        run = self.run(name, inputs, 2, f"--warmup={warmup}", repeat=repeat)
-        return run.seconds, run.results[0]
+        self, name: str, results: int, work: Workload, warmup: int, repeat: int
+    ) -> tuple[list[float], list[Array]]:
+        run = self.run(name, work.arguments, results, f"--warmup={warmup}", repeat=repeat)
+        return run.seconds, run.results
 
     def time_peer(self, peer: str, seconds: float) -> None:
         device = "cpu" if self.emulate else "cuda"
@@ -156,8 +157,8 @@ class Kit:
         self.step("checks", "coverage", self.coverage)
         self.check_all("nccl", self.catalogue.over_nccl(ranks), "nccl")
         for name, program in self.catalogue.timed().items():
-            timer = partial(self.time_ours, name)
-            self.step("timings", name, partial(timing.measure, program.ops[0], timer, self.emulate))
+            timer = partial(self.time_ours, name, program.result_count)
+            self.step("timings", name, partial(timing.measure, program, timer, self.emulate))
         ours = [*self.report["checks"].values(), *self.report["timings"].values()]
         self.report["ok"] = all(entry["ok"] for entry in ours)
         # A peer that hangs leaves the later ones their share of the time.

@@ -14,17 +14,17 @@ from gpu_kit import timing
 from gpu_kit.cases import Catalogue
 from harness import peers
 from harness.floats import Array
-from harness.program import Attention
+from harness.timed import Workload
 
 
 def _time(
-    peer: str, device: str, op: Attention, inputs: list[Array], warmup: int, repeat: int
-) -> tuple[list[float], Array]:
+    peer: str, device: str, work: Workload, warmup: int, repeat: int
+) -> tuple[list[float], list[Array]]:
     """Gives the faster layout's times. Flex would compile for each, so it gets only its own."""
-    layouts = peers.layouts(op, inputs, device)
+    op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
     if peer == "flex":
         compiler = "inductor" if device == "cuda" else "eager"
-        calls = [peers.flex(op, layouts["BHSD"], compiler, inputs[3] if op.segments else None)]
+        calls = [peers.flex(op, layouts["BHSD"], compiler, work.inputs[3] if op.segments else None)]
     else:
         # The CPU has no cuDNN, so there the plain kernel stands in for it.
         cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"
@@ -42,9 +42,8 @@ def main() -> None:
     options = parser.parse_args()
     small = options.device == "cpu"
     for name, program in Catalogue.of_kit(options.kit, small).timed_by(options.peer).items():
-        (op,) = program.ops
         try:
-            entry = timing.measure(op, partial(_time, options.peer, options.device, op), small)
+            entry = timing.measure(program, partial(_time, options.peer, options.device), small)
         except Exception as error:
             entry = {"ok": False, "failure": repr(error)}
         print(json.dumps({"name": name, "torch": torch.__version__, **entry}), flush=True)

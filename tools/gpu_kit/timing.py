@@ -10,11 +10,12 @@ import numpy as np
 
 from harness import operands
 from harness.floats import Array, FloatType, random_normal
-from harness.program import Attention
+from harness.program import Program
+from harness.timed import Workload
 
 DOCUMENTS = 12
-# Takes the inputs and the numbers of warm-up and timed runs; gives the times and the output.
-Timer = Callable[[list[Array], int, int], tuple[list[float], Array]]
+# Takes the numbers of warm-up and timed runs too; gives the times and the results.
+Timer = Callable[[Workload, int, int], tuple[list[float], list[Array]]]
 
 
 @functools.cache
@@ -23,23 +24,18 @@ def _values(dtype: FloatType, count: int, seed: int) -> Array:
     return random_normal(np.random.default_rng(seed), dtype, (count,))
 
 
-def measure(op: Attention, timer: Timer, small: bool) -> dict[str, Any]:
-    shapes = [op.shape(tensor) for tensor in "qkv"]
-    inputs = [_values(op.dtype, math.prod(s), seed).reshape(s) for seed, s in enumerate(shapes)]
-    flops = op.flops
+def measure(program: Program, timer: Timer, small: bool) -> dict[str, Any]:
+    (op,) = program.ops
+    shapes = enumerate(map(op.shape, ("q", "k", "v", "out")))
+    *inputs, dout = (_values(op.dtype, math.prod(s), seed).reshape(s) for seed, s in shapes)
     if op.segments:
-        segments = operands.documents(op.batch, op.queries, DOCUMENTS)
-        inputs += [segments, segments]
-        flops = op.packed_flops(segments)
-    seconds, out = timer(inputs, 1, 1) if small else timer(inputs, 10, 30)
-    # A sample of the last head of the last batch row: the far end of every buffer.
-    corner = np.s_[-1:, :, -1:]
-    sampled = [tensor[corner[: tensor.ndim]] for tensor in inputs]
-    verdict = op.oracle(sampled, sample=256).out(out[corner])
-    median = statistics.median(seconds)
+        inputs += [operands.documents(op.batch, op.queries, DOCUMENTS)] * 2
+    work = Workload(op, inputs, dout if program.grad else None, sample=256)
+    seconds, results = timer(work, 1, 1) if small else timer(work, 10, 30)
+    verdicts = work.verdicts(results)
     return {
-        "ok": verdict.holds,
-        "out": str(verdict),
+        "ok": all(verdict.holds for verdict in verdicts.values()),
+        **{name: str(verdict) for name, verdict in verdicts.items()},
         "seconds": seconds,
-        "tflops": flops / median / 1e12,
+        "tflops": work.flops / statistics.median(seconds) / 1e12,
     }

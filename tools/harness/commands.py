@@ -87,16 +87,20 @@ class Commands:
         return done.stdout
 
     def compile(self, source: object, target: str, artifact: Path, *options: str) -> Path:
-        """`source` is a file, or something that prints as IR, which is left beside the artifact."""
+        """`source` is a file, or something that prints as IR, which is left beside the artifact.
+
+        Any `compile_options` that it has are passed too.
+        """
+        options += tuple(getattr(source, "compile_options", ()))
         if not isinstance(source, Path):
             text, source = str(source), artifact.with_suffix(".mlir")
             source.write_text(text)
         self.call("meshattn-compile", source, f"--target={target}", "-o", artifact, *options)
         return artifact
 
-    def plan(self, source: Path, target: str) -> Any:
+    def plan(self, source: Path, target: str, *options: str) -> Any:
         return json.loads(
-            self.call("meshattn-compile", source, f"--target={target}", "--explain=json")
+            self.call("meshattn-compile", source, f"--target={target}", "--explain=json", *options)
         )
 
     def run(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from harness.floats import Array
 
 
@@ -12,7 +14,7 @@ class Function:
     evaluate: Callable[..., Array]
 
 
-# Both use every argument, so that a local batch, head or position shows.
+# All use every argument, so that a local batch, head or position shows.
 SCORE_FUNCTION = Function(
     """^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):
         %three = arith.constant 3 : i32
@@ -42,4 +44,21 @@ MASK_FUNCTION = Function(
         %4 = arith.cmpi ne, %3, %zero : i32
         attn.yield %4 : i1""",
     lambda b, h, pq, pk: ((pq + h) ^ (pk - b)) % 5 != 0,
+)
+# Its derivative depends on the score, and changes sign.
+CURVED_SCORE_FUNCTION = Function(
+    """^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):
+        %three = arith.constant 3 : i32
+        %half = arith.constant 0.5 : f32
+        %0 = arith.addi %pq, %h : i32
+        %1 = arith.subi %pk, %b : i32
+        %2 = arith.xori %0, %1 : i32
+        %3 = arith.andi %2, %three : i32
+        %4 = arith.sitofp %3 : i32 to f32
+        %5 = math.tanh %score : f32
+        %6 = arith.mulf %4, %5 : f32
+        %7 = arith.subf %score, %6 : f32
+        %8 = arith.mulf %7, %half : f32
+        attn.yield %8 : f32""",
+    lambda score, b, h, pq, pk: 0.5 * (score - (((pq + h) ^ (pk - b)) & 3) * np.tanh(score)),
 )

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +10,13 @@ from harness.floats import Array
 from harness.program import Attention
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-Call = Callable[[], torch.Tensor]
+# Gives out, and then any gradients.
+Call = Callable[[], list[torch.Tensor]]
 
 
 def layouts(op: Attention, inputs: Sequence[Array], device: str) -> dict[str, list[torch.Tensor]]:
-    """q, k and v as [batch, heads, tokens, dim] tensors, in each order that memory may have."""
-    views = [torch.from_numpy(x).to(device).to(TYPES[op.dtype]).transpose(1, 2) for x in inputs[:3]]
+    """The inputs as [batch, heads, tokens, dim] tensors, in each order that memory may have."""
+    views = [torch.from_numpy(x).to(device).to(TYPES[op.dtype]).transpose(1, 2) for x in inputs]
     return {"BSHD": views, "BHSD": [view.contiguous() for view in views]}
 
 
@@ -35,11 +35,24 @@ def _visibility(op: Attention, segments: Array | None, device: torch.device) -> 
     return visible
 
 
+def _call(attend: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]) -> Call:
+    """`tensors` are q, k and v, and dout if the backward pass is to run too."""
+    if len(tensors) == 3:
+        return lambda: [attend(*tensors)]
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+
+    def train() -> list[torch.Tensor]:
+        out = attend(*leaves)
+        return [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
+
+    return train
+
+
 def fused(
     op: Attention, tensors: Sequence[torch.Tensor], backend: str, segments: Array | None = None
 ) -> Call:
     """`backend` names an SDPBackend. No other is allowed, so nothing falls back unnoticed."""
-    q, k, v = tensors
+    q = tensors[0]
     allowed = getattr(torch.nn.attention.SDPBackend, backend)
     mask = None
     if segments is not None:
@@ -48,13 +61,13 @@ def fused(
         visible = _visibility(op, segments, q.device)(None, None, index[:, None], index)
         mask = q.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
-    def call() -> torch.Tensor:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         with torch.nn.attention.sdpa_kernel(allowed):
             return torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=op.causal and mask is None, scale=op.scale
             )
 
-    return call
+    return _call(attend, tensors)
 
 
 def flex(
@@ -70,16 +83,16 @@ def flex(
     # Past a few shapes, PyTorch would stop compiling and run its slow form.
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)
-    return partial(compiled, *tensors, block_mask=mask)
+    return _call(lambda *qkv: compiled(*qkv, block_mask=mask), tensors)
 
 
-def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], Array]:
+def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], list[Array]]:
     """Times each call by the host's clock until its device is idle, as meshattn-run does."""
     seconds = []
     for _ in range(warmup + repeat):
         start = time.perf_counter()
-        out = call()
-        if out.is_cuda:
+        results = call()
+        if results[0].is_cuda:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    return seconds[warmup:], to_array(out)
+    return seconds[warmup:], list(map(to_array, results))

@@ -10,7 +10,8 @@ import numpy as np
 from harness import operands
 from harness.floats import Array, FloatType, random_normal
 from harness.functions import Function
-from harness.reference import Meaning, Oracle, Verdict
+from harness.gradients import GradientOracle
+from harness.reference import Meaning, Oracle, Verdict, spread_rows
 
 ORDERS = ("contiguous", "zigzag", "striped")
 STRATEGIES = ("all_gather", "ring", "ulysses", "hybrid", "split_kv")
@@ -18,8 +19,9 @@ STRATEGIES = ("all_gather", "ring", "ulysses", "hybrid", "split_kv")
 GROUPS = {
     "positions": ("q_positions", "kv_positions"),
     "segments": ("q_segments", "kv_segments"),
-    **{name: (name,) for name in ("kv_lengths", "bias", "mask", "alibi_slopes", "sinks")},
+    **{name: (name,) for name in ("kv_lengths", "bias", "mask", "alibi_slopes", "sinks", "seed")},
 }
+FLOAT_INPUTS = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,17 @@ class Attention:
     bias_type: FloatType = "f32"
     score_mod: Function | None = None
     mask_mod: Function | None = None
+    dropout: float = 0
+    deterministic: bool = False
     strategy: str = "auto"
     # By tensor name. A tensor with no entry has no annotation.
     shardings: dict[str, Sharding] = field(default_factory=dict)
     # The argument in whose buffer `out` is left.
     alias: str | None = None
+
+    @property
+    def seed(self) -> bool:
+        return self.dropout > 0
 
     @property
     def groups(self) -> list[str]:
@@ -90,9 +98,16 @@ class Attention:
         """The names of the tensors that the op takes, in order."""
         return [*"qkv", *(tensor for group in self.groups for tensor in GROUPS[group])]
 
+    @property
+    def float_inputs(self) -> list[str]:
+        """Those that have a gradient."""
+        return [name for name in self.inputs if name in FLOAT_INPUTS]
+
     def meaning(self, inputs: Sequence[Array]) -> Meaning:
         given: dict[str, Any] = dict(zip(self.inputs[3:], inputs[3:], strict=True))
         given |= {name: function.evaluate for name, function in self._functions().items()}
+        if self.dropout:
+            given |= {"dropout": self.dropout, "seed": int(given["seed"].view("<u8")[0])}
         return Meaning(self.causal, self.scale, self.window, self.softcap, **given)
 
     def _functions(self) -> dict[str, Function]:
@@ -116,6 +131,7 @@ class Attention:
             **dict.fromkeys(("kv_positions", "kv_segments"), (self.batch, keys)),
             **dict.fromkeys(("alibi_slopes", "sinks"), (self.heads,)),
             "kv_lengths": (self.batch,),
+            "seed": (2,),
         }[tensor]
 
     def type(self, tensor: str) -> str:
@@ -136,10 +152,11 @@ class Attention:
         def types(tensors: Sequence[str]) -> str:
             return ", ".join(map(self.type, tensors))
 
-        options = ["causal"] if self.causal else []
+        options = [name for name in ("causal", "deterministic") if getattr(self, name)]
         if self.window:
             options.append(f"window = array<i64: {self.window[0]}, {self.window[1]}>")
-        for name, real in (("scale", self.scale), ("softcap", self.softcap)):
+        reals = {"scale": self.scale, "softcap": self.softcap, "dropout": self.dropout or None}
+        for name, real in reals.items():
             if real is not None:
                 options.append(f"{name} = {real:.9e} : f32")
         if self.strategy != "auto":
@@ -180,9 +197,29 @@ class Attention:
             "mask": lambda: [random.random(self.shape("mask")) < 0.8],
             "alibi_slopes": lambda: [np.exp2(-1 - 7 * random.random(self.heads, np.float32))],
             "sinks": lambda: [2 * random_normal(random, "f32", (self.heads,))],
+            "seed": lambda: [random.integers(-(2**31), 2**31, 2, np.int32)],
         }
         inputs += [tensor for group in self.groups for tensor in makers[group]()]
         return self.padded_with(inputs, np.nan)
+
+    def random_cotangents(
+        self, random: np.random.Generator, inputs: Sequence[Array], padding: float = np.nan
+    ) -> list[Array]:
+        """Those of out and lse."""
+        padded = self.meaning(inputs).padded_queries(self.batch, self.queries)
+        dout = random_normal(random, self.dtype, self.shape("out"))
+        dlse = random_normal(random, "f32", self.shape("lse"))
+        dout[padded] = dlse.swapaxes(1, 2)[padded] = padding
+        return [dout, dlse]
+
+    def sampled(self, dout: Array, count: int) -> Array:
+        """Keeps `count` queries of a cotangent, so that the reference's gradients are cheap.
+
+        They are scaled up, or a long sequence's gradients would lie under the tolerance's floor.
+        """
+        rows, kept = spread_rows(self.queries, count), np.zeros_like(dout)
+        kept[:, rows] = 256 * dout[:, rows]
+        return kept
 
     def padded_with(self, inputs: Sequence[Array], value: float) -> list[Array]:
         """The inputs, with `value` wherever q, k, v or the bias belongs to padding alone."""
@@ -203,6 +240,12 @@ class Attention:
         q, k, v = inputs[:3]
         return Oracle(q, k, v, self.meaning(inputs), self.dtype, sample)
 
+    def gradient_oracle(
+        self, inputs: Sequence[Array], dout: Array, dlse: Array | None = None
+    ) -> GradientOracle:
+        q, k, v = inputs[:3]
+        return GradientOracle(q, k, v, self.meaning(inputs), self.dtype, dout, dlse, self.bias_type)
+
 
 def _attributes(entries: list[str]) -> str:
     return f" {{{', '.join(entries)}}}" if entries else ""
@@ -210,17 +253,35 @@ def _attributes(entries: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """`@main` takes the inputs of each op, and returns out and lse for each."""
+    """`@main` takes the inputs of each op, and returns out and lse for each.
+
+    With `grad` it is compiled to take their cotangents too, and to return the gradients after them.
+    """
 
     ops: Sequence[Attention]
     # Axis sizes by name, or None for a program that declares no mesh.
     mesh: dict[str, int] | None = None
     # Whether the compiler may choose the token order of arguments and results.
     any_order: bool = False
+    grad: bool = False
+
+    @property
+    def compile_options(self) -> list[str]:
+        return ["--grad"] if self.grad else []
+
+    @property
+    def result_names(self) -> list[str]:
+        """As in the IR, with a "d" before the name of an input for its gradient."""
+        ops = list(enumerate(self.ops))
+        gradients = [f"d{name}{i}" for i, op in ops for name in op.float_inputs if self.grad]
+        return [f"{name}{i}" for i, _ in ops for name in ("out", "lse")] + gradients
 
     @property
     def result_count(self) -> int:
-        return 2 * len(self.ops)
+        return len(self.result_names)
+
+    def named(self, results: Sequence[Array]) -> dict[str, Array]:
+        return dict(zip(self.result_names, results, strict=True))
 
     def __str__(self) -> str:
         arguments, results, body, returned, returned_types = [], [], [], [], []
@@ -255,7 +316,12 @@ class Program:
 
     def random_inputs(self, seed: int = 0) -> list[Array]:
         random = np.random.default_rng(seed)
-        return [tensor for op in self.ops for tensor in op.random_inputs(random)]
+        inputs = [tensor for op in self.ops for tensor in op.random_inputs(random)]
+        if self.grad:
+            inputs += [
+                x for op, own in self.by_op(inputs) for x in op.random_cotangents(random, own)
+            ]
+        return inputs
 
     def by_op(self, inputs: Sequence[Array]) -> Iterator[tuple[Attention, list[Array]]]:
         """Each op with its own inputs."""
@@ -263,12 +329,16 @@ class Program:
         return ((op, list(islice(remaining, len(op.inputs)))) for op in self.ops)
 
     def verdicts(self, inputs: Sequence[Array], results: Sequence[Array]) -> dict[str, Verdict]:
-        """Judges every result, under its name in the IR."""
-        verdicts = {}
+        """Judges every result, under its name."""
+        verdicts, named = {}, self.named(results)
+        cotangents = iter(inputs[-2 * len(self.ops) :])
         for i, (op, own) in enumerate(self.by_op(inputs)):
             oracle = op.oracle(own)
-            verdicts[f"out{i}"] = oracle.out(results[2 * i])
-            verdicts[f"lse{i}"] = oracle.lse(results[2 * i + 1])
+            verdicts[f"out{i}"] = oracle.out(named[f"out{i}"])
+            verdicts[f"lse{i}"] = oracle.lse(named[f"lse{i}"])
+            if self.grad:
+                judge = op.gradient_oracle(own, next(cotangents), next(cotangents)).gradient
+                verdicts |= {f"d{x}{i}": judge(x, named[f"d{x}{i}"]) for x in op.float_inputs}
         return verdicts
 
 

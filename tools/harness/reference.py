@@ -5,13 +5,14 @@ every intermediate tensor rounded to the program's type, whose error sets the to
 nothing with the compiler. A new feature is a field of `Meaning` and a line of one of its methods.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from harness import dropout
 from harness.floats import EPSILON, Array, FloatType, round_to
 
 # The most scores held at once, unless a single row of queries has more.
@@ -27,6 +28,11 @@ class Pairs(NamedTuple):
     key: Array
     query_position: Array
     key_position: Array
+
+    @property
+    def distance(self) -> Array:
+        distance: Array = np.abs(self.query_position - self.key_position)
+        return distance
 
     def select(self, tensor: Array) -> Array:
         """Their entries in a tensor that broadcasts to all pairs."""
@@ -58,6 +64,8 @@ class Meaning:
     sinks: Array | None = None
     score_mod: Callable[..., Array] | None = None
     mask_mod: Callable[..., Array] | None = None
+    dropout: float = 0
+    seed: int = 0
 
     def _lengths(self, keys: int) -> Array:
         given = keys if self.kv_lengths is None else self.kv_lengths
@@ -107,20 +115,110 @@ class Meaning:
             mask = mask & pairs.call(self.mask_mod)
         return mask
 
-    def scores(self, products: Array, head_size: int, pairs: Pairs) -> Array:
-        """Turns the pairs' products of q and k into scores, of the same type."""
+    def scale_for(self, head_size: int) -> float:
+        return float(head_size**-0.5 if self.scale is None else self.scale)
+
+    def terms(self, products: Array, head_size: int, pairs: Pairs) -> Array:
+        """Turns the pairs' products of q and k into what the score function is given."""
         working = products.dtype
-        scores: Array = products * (head_size**-0.5 if self.scale is None else self.scale)
+        scores: Array = products * self.scale_for(head_size)
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if self.bias is not None:
             scores = scores + pairs.select(self.bias).astype(working)
         if self.alibi_slopes is not None:
-            distance = np.abs(pairs.query_position - pairs.key_position).astype(working)
-            scores = scores - self.alibi_slopes[pairs.head].astype(working) * distance
+            slopes = self.alibi_slopes[pairs.head].astype(working)
+            scores = scores - slopes * pairs.distance.astype(working)
+        return scores
+
+    def scores(self, products: Array, head_size: int, pairs: Pairs) -> Array:
+        """They have the products' type."""
+        scores = self.terms(products, head_size, pairs)
         if self.score_mod is not None:
             scores = np.broadcast_to(pairs.call(self.score_mod, scores), products.shape)
-        return scores.astype(working, copy=False)
+        return scores.astype(products.dtype, copy=False)
+
+    def kept(self, pairs: Pairs) -> Array:
+        """What dropout multiplies each weight by."""
+        return dropout.factors(self.dropout, self.seed, *pairs[:4]) if self.dropout else np.ones(())
+
+
+class Block(NamedTuple):
+    """A run of the rows, with the keys that it may see. Arrays broadcast to its pairs."""
+
+    chunk: slice
+    span: slice
+    pairs: Pairs
+    products: Array
+    visible: Array
+    lse: Array
+    sink_weight: Array
+    # The softmax, dropout's factors, and the product of the two.
+    weights: Array
+    kept: Array
+    mixing: Array
+
+
+class Unfused:
+    """The softmax of the queries `rows`, in f64, or with each tensor stored in `dtype`."""
+
+    def __init__(
+        self, q: Array, k: Array, v: Array, meaning: Meaning, dtype: FloatType | None, rows: Array
+    ) -> None:
+        batch, queries, heads, self._head_size = q.shape
+        _, keys, self._kv_heads, _ = k.shape
+        self._shape, self._meaning, self._rows = (batch, heads, queries, keys), meaning, rows
+        self.working = np.float64 if dtype is None else np.float32
+        self.store: Callable[[Array], Array] = partial(round_to, dtype) if dtype else np.asarray
+
+        q = np.where(meaning.padded_queries(batch, queries)[:, rows, None, None], 0, q[:, rows])
+        k, v = (np.where(meaning.padded_keys(batch, keys)[..., None, None], 0, x) for x in (k, v))
+        self.q, self.k, self.v = map(self.by_head, (q, k, v))
+        sinks = np.full(heads, -np.inf) if meaning.sinks is None else meaning.sinks
+        self._sinks = sinks.astype(self.working).reshape(heads, 1, 1)
+
+    def by_head(self, tensor: Array) -> Array:
+        """As [batch, KV heads, heads of the group, tokens, dim]. K and V broadcast over groups."""
+        return np.ascontiguousarray(self.grouped(tensor.swapaxes(1, 2)), dtype=self.working)
+
+    def grouped(self, tensor: Array) -> Array:
+        batch, heads, *rest = tensor.shape
+        return tensor.reshape(batch, self._kv_heads, heads // self._kv_heads, *rest)
+
+    def ungrouped(self, tensor: Array) -> Array:
+        return tensor.reshape(*self._shape[:2], *tensor.shape[3:])
+
+    def blocks(self) -> Iterator[Block]:
+        batch, heads, _, keys = self._shape
+        step = max(1, CHUNK_SCORES // (batch * heads * keys))
+        return (self._block(slice(i, i + step)) for i in range(0, len(self._rows), step))
+
+    # Rows that see no key take the log of 0, and in f16 the products can overflow.
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _block(self, chunk: slice) -> Block:
+        meaning, store, sinks, keys = self._meaning, self.store, self._sinks, self._shape[3]
+        rows, columns = self._rows[chunk], np.arange(keys)
+        visible = meaning.visible(meaning.pairs(self._shape, rows, columns), keys)
+        (seen,) = np.nonzero(visible.any(axis=(0, 1, 2)))
+        span = slice(seen[0], seen[-1] + 1) if len(seen) else slice(0, 1)
+        pairs = meaning.pairs(self._shape, rows, columns[span])
+
+        products = self.q[..., chunk, :] @ self.k[..., span, :].swapaxes(-1, -2)
+        products = self.ungrouped(store(products))
+        scores = store(meaning.scores(products, self._head_size, pairs))
+        scores = np.where(visible[..., span], scores, -np.inf)
+        peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+        shift = np.where(np.isneginf(peak), 0, peak)
+        weights, sink_weight = np.exp(scores - shift), np.exp(sinks - shift)
+        total = weights.sum(axis=-1, keepdims=True) + sink_weight
+        lse = peak + np.log(total)
+        weights, sink_weight = (
+            store(x / np.where(total, total, 1)) for x in (weights, sink_weight)
+        )
+        kept = meaning.kept(pairs).astype(self.working)
+        mixing = store(weights * kept) if meaning.dropout else weights
+        visible = scores != -np.inf
+        return Block(chunk, span, pairs, products, visible, lse, sink_weight, weights, kept, mixing)
 
 
 class Result(NamedTuple):
@@ -138,50 +236,16 @@ def attention(
     rows: Array | None = None,
 ) -> Result:
     """Attention for the queries `rows` (default: all), in f64 or unfused in `dtype`."""
-    batch, queries, heads, head_size = q.shape
-    _, keys, kv_heads, value_size = v.shape
+    batch, queries, heads, _ = q.shape
     rows = np.arange(queries) if rows is None else rows
-    working = np.float64 if dtype is None else np.float32
-    store: Callable[[Array], Array] = np.asarray if dtype is None else partial(round_to, dtype)
-
-    # [batch, KV heads, heads of the group, tokens, dim]; K and V broadcast over the group.
-    def by_head(tensor: Array) -> Array:
-        grouped = tensor.reshape(*tensor.shape[:2], kv_heads, -1, tensor.shape[3])
-        return np.ascontiguousarray(grouped.transpose(0, 2, 3, 1, 4), dtype=working)
-
-    q = np.where(meaning.padded_queries(batch, queries)[:, rows, None, None], 0, q[:, rows])
-    k, v = (np.where(meaning.padded_keys(batch, keys)[..., None, None], 0, x) for x in (k, v))
-    q, k, v = by_head(q), by_head(k), by_head(v)
-    sinks = np.full(heads, -np.inf) if meaning.sinks is None else meaning.sinks
-    sinks = sinks.astype(working).reshape(heads, 1, 1)
-
-    shape = (batch, heads, queries, keys)
-    out = np.zeros((batch, heads, len(rows), value_size), working)
-    lse = np.broadcast_to(sinks[..., 0], (batch, heads, len(rows))).copy()
-    step = max(1, CHUNK_SCORES // (batch * heads * keys))
-    for start in range(0, len(rows), step):
-        chunk = slice(start, start + step)
-        visible = meaning.visible(meaning.pairs(shape, rows[chunk], np.arange(keys)), keys)
-        (seen,) = np.nonzero(visible.any(axis=(0, 1, 2)))
-        if not len(seen):
-            continue
-        span = slice(seen[0], seen[-1] + 1)
-        pairs = meaning.pairs(shape, rows[chunk], np.arange(keys)[span])
-
-        products = store(q[..., chunk, :] @ k[..., span, :].swapaxes(-1, -2))
-        # Rows that see no key take the log of 0, and in f16 the products can overflow.
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scores = products.reshape(batch, heads, *products.shape[-2:])
-            scores = store(meaning.scores(scores, head_size, pairs))
-            scores = np.where(visible[..., span], scores, -np.inf)
-            peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
-            shift = np.where(np.isneginf(peak), 0, peak)
-            weights = np.exp(scores - shift)
-            total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - shift)
-            lse[..., chunk] = (peak + np.log(total))[..., 0]
-            weights = store(weights / np.where(total == 0, 1, total))
-            mixed = weights.reshape(products.shape) @ v[..., span, :]
-        out[..., chunk, :] = store(mixed).reshape(batch, heads, -1, value_size)
+    unfused = Unfused(q, k, v, meaning, dtype, rows)
+    out = np.zeros((batch, heads, len(rows), v.shape[3]), unfused.working)
+    lse = np.zeros(out.shape[:3], unfused.working)
+    for block in unfused.blocks():
+        with np.errstate(invalid="ignore"):
+            mixed = unfused.grouped(block.mixing) @ unfused.v[..., block.span, :]
+        out[:, :, block.chunk] = unfused.ungrouped(unfused.store(mixed))
+        lse[:, :, block.chunk] = block.lse[..., 0]
     return Result(out.swapaxes(1, 2), lse)
 
 
@@ -211,14 +275,21 @@ def _largest_finite(values: Array) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def judge(actual: Array, exact: Array, unfused: Array, dtype: FloatType) -> Verdict:
-    """The tolerance is twice the unfused computation's largest error, plus a floor.
+def judge(
+    actual: Array, exact: Array, unfused: Array, dtype: FloatType, factor: int = 2
+) -> Verdict:
+    """The tolerance is `factor` times the unfused computation's largest error, plus a floor.
 
     Where the unfused computation overflows, it earns no allowance.
     """
     floor = max(EPSILON[dtype], 2e-6) * max(1, _largest_finite(exact))
-    tolerance = 2 * _largest_finite(_errors(unfused, exact)) + floor
+    tolerance = factor * _largest_finite(_errors(unfused, exact)) + floor
     return Verdict(float(_errors(actual, exact).max(initial=0)), tolerance)
+
+
+def spread_rows(queries: int, count: int | None) -> Array:
+    """`count` queries (default: all), from the first to the last."""
+    return np.linspace(0, queries - 1, min(queries, count or queries)).round().astype(int)
 
 
 class Oracle:
@@ -233,10 +304,8 @@ class Oracle:
         dtype: FloatType,
         sample: int | None = None,
     ) -> None:
-        """With `sample`, looks only at that many queries, spread from the first to the last."""
-        queries = q.shape[1]
-        self._rows = np.linspace(0, queries - 1, min(queries, sample or queries)).round()
-        self._rows = self._rows.astype(int)
+        """With `sample`, looks only at that many queries."""
+        self._rows = spread_rows(q.shape[1], sample)
         self._dtype = dtype
         self._exact = attention(q, k, v, meaning, rows=self._rows)
         self._unfused = attention(q, k, v, meaning, rows=self._rows, dtype=dtype)
