@@ -38,7 +38,9 @@ TEST_F(PtxTest, RunningNamesTheBadLine) {
       {"ld.shared.u32 %r, [s+256];", "256 bytes of shared memory"},
       {"ld.param.u32 %r, [argument+8];", "out-of-bounds"},
       {"cp.async.cg.shared.global [s], [%g+16], 16;", "out-of-bounds"},
+      {"red.global.add.f32 [%g+16], %t;", "out-of-bounds"},
       {"ld.global.u32 %r, [%g+2];", "misaligned"},
+      {"red.global.add.f32 [%g+2], %t;", "misaligned"},
       {"st.global.v2.u32 [%g+4], {%t, %t};", "misaligned"},
       {"ld.shared.u64 %d, [s+4];", "misaligned"},
       {"cp.async.cg.shared.global [s+8], [%g], 16;", "misaligned"},
@@ -47,6 +49,8 @@ TEST_F(PtxTest, RunningNamesTheBadLine) {
       {"@%low ld.shared.u32 %r, [s];\n@!%low st.shared.u32 [s], 1;",
        "after warp 0's read at PTX line 10"},
       {"@%low st.shared.u32 [s], 1;\n@!%low st.shared.u32 [s], 2;", "race"},
+      {"@%low red.shared.add.u32 [s], 1;\n@!%low ld.shared.u32 %r, [s];",
+       "race"},
       {"@%first st.shared.u32 [s], 1;\n@%low ld.shared.u32 %r, [s];",
        "no bar.warp.sync"},
       {"@%first cp.async.cg.shared.global [s], [%g], 16;\n"
@@ -98,6 +102,16 @@ TEST_F(PtxTest, OrderedAccessesDoNotRace) {
                     data, 64));
       EXPECT_EQ(download(data, 2), (Words{7, 7})) << write;
     }
+}
+
+TEST_F(PtxTest, ReductionsFromAllBlocksAddUp) {
+  CUdeviceptr sums = upload({std::bit_cast<uint32_t>(0.5F), 0});
+  EXPECT_OK(load("cvt.rn.f32.u32 %r, %t; red.global.add.f32 [%g], %r;"
+                 "@%low red.global.add.u32 [%g+4], 1;"));
+  EXPECT_OK(launch(sums, {64, 1, 1}, {500, 1, 1}));
+  EXPECT_OK(cuStreamSynchronize(nullptr));
+  EXPECT_EQ(download(sums, 2),
+            (Words{std::bit_cast<uint32_t>(500 * 2016 + 0.5F), 500 * 32}));
 }
 
 TEST_F(PtxTest, InstructionsGiveHandDerivedValues) {
@@ -154,6 +168,17 @@ TEST_F(PtxTest, InstructionsGiveHandDerivedValues) {
       {"cvt.s32.s8 %r, 0x180;", -128},
       {"cvt.sat.u8.s32 %r, 300;", 255},
       {"cvt.rna.tf32.f32 %r, 0f3f801000;", 0x3f802000},
+      {"st.global.u32 [%g], 5; atom.global.add.u32 %r, [%g], 2;", 5},
+      // Only in global memory are subnormal terms and sums flushed.
+      {"st.global.u32 [%g], 0x800000; red.global.add.f32 [%g], 0f00000001;"
+       "ld.global.u32 %r, [%g];",
+       0x800000},
+      {"st.global.u32 [%g], 0x800000; red.global.add.f32 [%g], 0f80800001;"
+       "ld.global.u32 %r, [%g];",
+       0x80000000},
+      {"st.shared.u32 [s], 0x800000; red.shared.add.f32 [s], 0f00000001;"
+       "ld.shared.u32 %r, [s];",
+       0x800001},
       // Ties go to even, and the first operand to the upper half.
       {"cvt.rn.bf16x2.f32 %r, 0f3f808000, 0f3f818000;", 0x3f803f82},
       {"cvt.rn.f16x2.f32 %r, 0f477ff000, 0f33800000;", 0x7c000001},

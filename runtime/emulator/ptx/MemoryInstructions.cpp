@@ -174,12 +174,17 @@ bool isLess(uint64_t a, uint64_t b, Type type) {
              : a < b;
 }
 
+uint64_t flushSubnormal(uint64_t word) {
+  return toWord(
+      flushBelow(fromWord<float>(word), std::numeric_limits<float>::min()));
+}
+
 Action atomic(Decoder &d) {
   takeHints(d);
   d.accept("noftz");
   Space space = decodeSpace(d);
   Type type = d.type();
-  bool swaps = d.accept("cas");
+  bool swaps = !type.isFloat() && d.accept("cas");
   Combine combine = swaps ? nullptr : decodeCombine(d, type);
   size_t first = d.name() == "atom";
   Reg result = first ? d.target(0, type) : d.scratch();
@@ -199,9 +204,15 @@ Action atomic(Decoder &d) {
               : resolve(warp, lane, at, type.bytes());
       uint64_t old = loadElement(bytes, type),
                value = extend(warp.get(operand, lane), type);
-      uint64_t updated = !swaps         ? combine(old, value, type)
-                         : old == value ? warp.get(replacement, lane)
-                                        : old;
+      uint64_t updated = old;
+      // The adder in the L2 cache has no subnormal numbers.
+      if (type == kF32 && at.space == Space::Global)
+        updated = flushSubnormal(
+            add(flushSubnormal(old), flushSubnormal(value), type));
+      else if (!swaps)
+        updated = combine(old, value, type);
+      else if (old == value)
+        updated = warp.get(replacement, lane);
       copyElement(bytes, &updated, type.bytes());
       warp.set(result, lane, old);
     });
