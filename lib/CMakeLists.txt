@@ -29,6 +29,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
 endif()
 
 add_subdirectory(Artifact)
+add_subdirectory(Autodiff)
 add_subdirectory(CAPI)
 add_subdirectory(Compiler)
 add_subdirectory(Conversion)

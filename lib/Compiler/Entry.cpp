@@ -2,8 +2,10 @@
 
 #include "meshattn/Artifact/Emit.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
@@ -95,7 +97,8 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
           return failure();
       continue;
     }
-    if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()))
+    if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
+        !(isPerDevice && isa<exec::LaunchOp, tensor::EmptyOp>(op)))
       return op.emitOpError() << "has no kernel; a program is made of attn and "
                                  "spmd ops, and calls";
     for (Type type : op.getResultTypes())

@@ -1,42 +1,50 @@
-//===- UserFunction.h - A score or mask function, inlined -----------------===//
+//===- UserFunction.h - A function from a descriptor, inlined -------------===//
 //
-// A descriptor holds the user's function as the text of one `func.func` over
-// scalars. Inlining replays its ops on a kernel's values. A result is a vector
-// only if an operand is, so what depends on the key alone stays scalar.
-//
-// The function also runs on padding and on hidden pairs, so every op is total:
-// dividing by 0 gives 0, long shifts shift everything out, and conversions to
-// integers saturate.
+// A descriptor holds a score, mask or elementwise function as the text of one
+// `func.func` over scalars. Inlining replays its ops on a kernel's values. A
+// result is a vector only if an operand is, so what depends on the key alone
+// stays scalar.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_COMMON_USERFUNCTION_H
 #define MESHATTN_LIB_KERNELS_COMMON_USERFUNCTION_H
 
-#include "Kernels/Common/Tile.h"
+#include "Kernels/Common/Ranges.h"
 #include "llvm/Support/Error.h"
 
 #include <memory>
 
 namespace meshattn::kernels {
 
-/// Holds every value that an integer takes over a pair of tiles. For an i1,
-/// `least` is whether it must hold and `greatest` whether it may.
-struct Range {
-  Expr least, greatest;
-};
-
 class UserFunction {
 public:
-  /// `type` is what the function's must be.
+  /// `type` is what the function's must be. Without it, any with one result
+  /// will do.
   static llvm::Expected<UserFunction> parse(llvm::StringRef text,
-                                            mlir::FunctionType type);
+                                            mlir::FunctionType type = {});
 
   /// Of the text.
   uint64_t hash() const;
-  Expr operator()(const Layout &layout, llvm::ArrayRef<Expr> arguments) const;
-  /// For a mask function: the range of its result, by interval arithmetic. It
-  /// errs wide, and knows nothing of floats or of integers' bits.
+  mlir::FunctionType type(mlir::MLIRContext *context) const;
+
+  Expr evaluate(Emitter &emit, const Layout &layout,
+                llvm::ArrayRef<Expr> arguments) const;
+  /// For a function that has arguments.
+  Expr operator()(const Layout &layout, llvm::ArrayRef<Expr> arguments) const {
+    return evaluate(arguments.front().emitter(), layout, arguments);
+  }
+
+  /// Both have the lanes of the widest argument.
+  struct Differential {
+    Expr value, derivative;
+  };
+  /// For a score function: also its derivative by the first argument. That may
+  /// be anything where the value is infinite or NaN.
+  Differential differentiate(const Layout &layout,
+                             llvm::ArrayRef<Expr> arguments) const;
+
+  /// For a mask function: the range of its result.
   Range range(const Layout &layout, llvm::ArrayRef<Range> arguments) const;
 
 private:

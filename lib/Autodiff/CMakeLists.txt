@@ -1,0 +1,1 @@
+target_sources(MeshAttnCompiler PRIVATE Scalar.cpp)
