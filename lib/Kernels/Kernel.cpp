@@ -1,8 +1,11 @@
 #include "meshattn/Kernels/Kernel.h"
 
+#include "Kernels/Common/Copies.h"
+#include "Kernels/Common/Elementwise.h"
 #include "Kernels/Common/Forward.h"
 #include "Kernels/Common/Merge.h"
-#include "Kernels/Common/Simple.h"
+#include "Kernels/Common/Sums.h"
+#include "Kernels/Common/Tags.h"
 #include "Kernels/Common/Unfused.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Gpu/Backend.h"
@@ -37,6 +40,8 @@ constexpr Kind kKinds[] = {
     {"spread", getSpread}, {"combine", getCombine},
     {"merge", getMerge},   {"forward", getForwardKernel},
     {"scores", getScores}, {"mix", getMix},
+    {"delta", getDelta},   {"elementwise", getElementwise},
+    {"fold", getFold},     {"head_sums", getHeadSums},
 };
 
 template <typename... Dialects>

@@ -104,16 +104,13 @@ private:
 
 std::unique_ptr<Kernel> getMerge(DictionaryAttr descriptor,
                                  ErrorEmitter emitError) {
-  auto type = descriptor.getAs<TypeAttr>("type");
-  if (!type || !isa<Float32Type, Float16Type, BFloat16Type>(type.getValue())) {
-    emitError() << "kernel " << descriptor
-                << " needs a 'type' of f32, f16 or bf16";
+  Type type = readFloatType(descriptor, emitError);
+  if (!type)
     return nullptr;
-  }
   std::optional sinks = readOption(descriptor, "sinks", emitError);
   if (!sinks)
     return nullptr;
-  return std::make_unique<Merge>(type.getValue(), *sinks);
+  return std::make_unique<Merge>(type, *sinks);
 }
 
 } // namespace meshattn::kernels

@@ -9,7 +9,7 @@
 #ifndef MESHATTN_LIB_KERNELS_COMMON_MERGE_H
 #define MESHATTN_LIB_KERNELS_COMMON_MERGE_H
 
-#include "Kernels/Common/Simple.h"
+#include "Kernels/Common/Descriptor.h"
 
 namespace meshattn::kernels {
 

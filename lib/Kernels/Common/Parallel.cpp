@@ -4,14 +4,14 @@
 #include "Kernels/Cpu/Vectors.h"
 #include "Kernels/Gpu/Backend.h"
 #include "Kernels/Gpu/Warp.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
 
-/// Enough work to hide the cost of starting a task.
-constexpr int64_t kTaskBytes = 128 << 10;
 constexpr int64_t kVectorLanes = 16;
 constexpr int64_t kBlockThreads = 256;
 /// A thread finds its run by dividing, and shares that among this many items.
@@ -74,6 +74,65 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
   });
 }
 
+/// Adds a vector's halves until one lane is left.
+static Expr sumOfLanes(Expr sums) {
+  for (int64_t half = sums.lanes() / 2; half > 0; half /= 2) {
+    auto from = [&](int64_t first) {
+      return sums.emitter().make<vector::ShuffleOp>(
+          sums.value(), sums.value(),
+          llvm::to_vector(llvm::seq(first, first + half)));
+    };
+    Expr low = from(0), high = from(half);
+    sums = half == 1 ? low.lane(0) + high.lane(0) : low + high;
+  }
+  return sums;
+}
+
+static Expr sumOfWarp(Expr share) {
+  Emitter &emit = share.emitter();
+  Expr sum = share.to(emit.getF32Type());
+  for (int32_t distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
+    auto other = mlir::gpu::ShuffleOp::create(emit, sum.value(), distance,
+                                              int32_t{gpu::kWarpSize},
+                                              mlir::gpu::ShuffleMode::XOR);
+    sum = sum + emit.wrap(other.getShuffleResult());
+  }
+  return sum.to(share.type());
+}
+
+Expr Span::sum(Expr count, Type type,
+               function_ref<Expr(Expr, Expr)> add) const {
+  Emitter &emit = begin.emitter();
+  auto addUp = [&](Operand first, Expr last, int64_t stride, Expr initial) {
+    return emit.loop(first, last, stride, initial, [&](Expr index, Exprs sum) {
+      return Exprs{add(index, sum[0])};
+    })[0];
+  };
+  Expr zero = emit.constant(type, 0);
+  if (lane)
+    return sumOfWarp(addUp(*lane, count, gpu::kWarpSize, zero));
+  if (step)
+    return addUp(0, count, 1, zero);
+  Expr whole = count & -kVectorLanes;
+  Expr sums = addUp(0, whole, kVectorLanes, zero.broadcast(kVectorLanes));
+  return addUp(whole, count, 1, sumOfLanes(sums));
+}
+
+Expr Span::dot(Pointer left, Pointer right, Expr count) const {
+  Type f32 = count.emitter().getF32Type();
+  return sum(count, f32, [&](Expr index, Expr sums) {
+    Expr factor = left.load(index, sums.lanes()).to(f32);
+    return fma(factor, right.load(index, sums.lanes()).to(f32), sums);
+  });
+}
+
+void Span::once(function_ref<void()> body) const {
+  if (lane)
+    begin.emitter().when(*lane == 0, body);
+  else
+    body();
+}
+
 void Span::withTable(Expr count, Table compute,
                      function_ref<void(Table)> use) const {
   if (step) {
@@ -115,8 +174,10 @@ Resources ParallelKernel::resources(const Target &target) const {
 }
 
 int64_t ParallelKernel::itemsPerBlock(const Target &target) const {
-  return target.isGpu() ? kBlockThreads * kThreadItems
-                        : llvm::divideCeilSigned(kTaskBytes, itemBytes);
+  if (!target.isGpu())
+    return llvm::divideCeilSigned(kTaskBytes, itemBytes);
+  return owner == Owner::Warp ? kBlockThreads / gpu::kWarpSize
+                              : kBlockThreads * kThreadItems;
 }
 
 int64_t ParallelKernel::blockCount(const Target &target,
@@ -172,6 +233,20 @@ void ParallelKernel::emitThread(Emitter &emit, const Arguments &arguments,
   });
 }
 
+void ParallelKernel::emitWarp(Emitter &emit, const Arguments &arguments,
+                              Expr thread, Expr threads) const {
+  constexpr int64_t kLaneBits = llvm::ConstantLog2<gpu::kWarpSize>();
+  Exprs sizes = extents(arguments);
+  Expr lane = thread & (gpu::kWarpSize - 1);
+  emit.loop(thread >> kLaneBits, productOf(sizes), threads >> kLaneBits,
+            [&](Expr at) {
+              Exprs digits = digitsOf(at, sizes);
+              Expr item = digits.pop_back_val();
+              emitRun(emit, arguments, digits,
+                      Span(item, item + 1, emit.i64(1), lane));
+            });
+}
+
 OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
                                                const Target &target) const {
   if (!target.isGpu())
@@ -182,10 +257,14 @@ OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
   return gpu::buildKernel(context, *this, resources(target),
                           [&](Emitter &emit, const gpu::Entry &entry) {
                             Type i64 = emit.getI64Type();
-                            emitThread(emit, entry.arguments,
-                                       entry.block.to(i64) * kBlockThreads +
-                                           entry.thread.to(i64),
-                                       entry.blocks.to(i64) * kBlockThreads);
+                            Expr first = entry.block.to(i64) * kBlockThreads;
+                            Expr thread = first + entry.thread.to(i64);
+                            Expr threads = entry.blocks.to(i64) * kBlockThreads;
+                            if (owner == Owner::Warp)
+                              emitWarp(emit, entry.arguments, thread, threads);
+                            else
+                              emitThread(emit, entry.arguments, thread,
+                                         threads);
                           });
 }
 

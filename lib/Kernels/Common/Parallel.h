@@ -3,7 +3,8 @@
 // Kernels that only move or reduce memory see their work as a grid of runs,
 // each a stretch of consecutive items. A CPU task takes one long piece of the
 // grid and steps from run to run without dividing. On a GPU, neighbouring
-// threads take neighbouring items, so that their accesses coalesce.
+// threads take neighbouring items, so that their accesses coalesce. Where an
+// item is itself a sum over memory, a whole warp takes it, to the same end.
 //
 //===----------------------------------------------------------------------===//
 
@@ -15,15 +16,20 @@
 
 namespace meshattn::kernels {
 
+/// Enough work to hide the cost of starting a task.
+constexpr int64_t kTaskBytes = 128 << 10;
+
 /// The items of one run that fall to this task or thread.
 class Span {
 public:
-  /// Without a step, the items are consecutive.
-  Span(Expr begin, Expr end, std::optional<Expr> step = std::nullopt)
-      : begin(begin), end(end), step(step) {}
+  /// Without a step, the items are consecutive. With a lane, all the threads of
+  /// a warp have these items.
+  Span(Expr begin, Expr end, std::optional<Expr> step = std::nullopt,
+       std::optional<Expr> lane = std::nullopt)
+      : begin(begin), end(end), step(step), lane(lane) {}
 
   /// Leaves out the items from `limit` on.
-  Span below(Expr limit) const { return {begin, min(end, limit), step}; }
+  Span below(Expr limit) const { return {begin, min(end, limit), step, lane}; }
 
   /// The target's arithmetic, where one task or thread holds a whole row.
   const Layout &layout() const;
@@ -38,6 +44,16 @@ public:
   /// `present` on are not read, and become zero.
   void copy(Expr target, Expr source, unsigned bytes, Expr present) const;
 
+  /// A sum of `count` terms, in `type`, for one item. `add` returns its `sum`
+  /// plus the terms from `index` on, one for each lane of `sum`. A warp's
+  /// threads share the terms, and round their shares to f32.
+  Expr sum(Expr count, mlir::Type type,
+           llvm::function_ref<Expr(Expr index, Expr sum)> add) const;
+  /// The dot product of two rows, in f32.
+  Expr dot(Pointer left, Pointer right, Expr count) const;
+  /// Runs `body` in one of the threads that have an item.
+  void once(llvm::function_ref<void()> body) const;
+
   using Table = llvm::function_ref<Expr(Expr index)>;
   /// Gives `use` a few f32 values that all items share. A task, which has many
   /// items, computes each of the `count` once; a thread computes them on
@@ -47,7 +63,7 @@ public:
 
 private:
   Expr begin, end;
-  std::optional<Expr> step;
+  std::optional<Expr> step, lane;
 };
 
 /// A kernel whose items are independent of one another.
@@ -60,8 +76,12 @@ public:
                                              const Target &target) const final;
 
 protected:
+  /// What takes an item on a GPU.
+  enum class Owner : uint8_t { Thread, Warp };
+
   /// `itemBytes`, the memory that an item stands for, sets the size of a task.
-  explicit ParallelKernel(int64_t itemBytes) : itemBytes(itemBytes) {}
+  explicit ParallelKernel(int64_t itemBytes, Owner owner = Owner::Thread)
+      : itemBytes(itemBytes), owner(owner) {}
 
   /// The extents of the grid, major first, and then the items in a run.
   virtual Exprs extents(const Arguments &arguments) const = 0;
@@ -82,8 +102,11 @@ private:
                 int64_t items) const;
   void emitThread(Emitter &emit, const Arguments &arguments, Expr thread,
                   Expr threads) const;
+  void emitWarp(Emitter &emit, const Arguments &arguments, Expr thread,
+                Expr threads) const;
 
   int64_t itemBytes;
+  Owner owner;
 };
 
 } // namespace meshattn::kernels

@@ -22,26 +22,6 @@ Pointer scoresOf(const Arguments &arguments, Expr batch, Expr head,
          row * arguments["keys"];
 }
 
-/// The dot product of two rows, in f32.
-Expr dot(Pointer left, Pointer right, int64_t size, int64_t lanes) {
-  Emitter &emit = left.address.emitter();
-  Type f32 = emit.getF32Type();
-  auto addProducts = [&](int64_t begin, int64_t end, Expr initial) {
-    int64_t step = initial.lanes();
-    return emit.loop(begin, end, step, initial, [&](Expr at, Exprs sum) {
-      return Exprs{fma(left.load(at, step).to(f32),
-                       right.load(at, step).to(f32), sum[0])};
-    })[0];
-  };
-  int64_t whole = size - size % lanes;
-  Expr sums = addProducts(0, whole, emit.f32(0).broadcast(lanes));
-  Tile shares(1, lanes, [&](unsigned, unsigned lane) {
-    return lanes == 1 ? sums : sums.lane(lane);
-  });
-  Tile total = reduceRows(shares, [](Expr a, Expr b) { return a + b; });
-  return addProducts(whole, size, total.at(0));
-}
-
 class Scores final : public ParallelKernel {
 public:
   explicit Scores(const ForwardConfig &config)
@@ -81,7 +61,7 @@ private:
       TileClass pair = head.classify(queryBounds, head.keys.bounds(key, 1));
       auto compute = [&] {
         Expr product =
-            dot(head.q[query], head.k[key], config.headSize, span.lanes());
+            span.dot(head.q[query], head.k[key], emit.i64(config.headSize));
         return head
             .score(Tile::of(product), {Tile::of(query)}, {Tile::of(key)},
                    pair.full)

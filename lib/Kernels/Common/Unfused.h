@@ -10,7 +10,7 @@
 #ifndef MESHATTN_LIB_KERNELS_COMMON_UNFUSED_H
 #define MESHATTN_LIB_KERNELS_COMMON_UNFUSED_H
 
-#include "Kernels/Common/Simple.h"
+#include "Kernels/Common/Descriptor.h"
 
 namespace meshattn::kernels {
 
