@@ -1,8 +1,9 @@
 #include "meshattn/Kernels/Kernel.h"
 
+#include "Kernels/Common/BackwardConfig.h"
 #include "Kernels/Common/Copies.h"
 #include "Kernels/Common/Elementwise.h"
-#include "Kernels/Common/Forward.h"
+#include "Kernels/Common/ForwardConfig.h"
 #include "Kernels/Common/Merge.h"
 #include "Kernels/Common/Sums.h"
 #include "Kernels/Common/Tags.h"
@@ -35,13 +36,21 @@ struct Kind {
 };
 
 constexpr Kind kKinds[] = {
-    {"tags", getTags},     {"bounds", getBounds},
-    {"pack", getPack},     {"unpack", getUnpack},
-    {"spread", getSpread}, {"combine", getCombine},
-    {"merge", getMerge},   {"forward", getForwardKernel},
-    {"scores", getScores}, {"mix", getMix},
-    {"delta", getDelta},   {"elementwise", getElementwise},
-    {"fold", getFold},     {"head_sums", getHeadSums},
+    {"tags", getTags},
+    {"bounds", getBounds},
+    {"pack", getPack},
+    {"unpack", getUnpack},
+    {"spread", getSpread},
+    {"combine", getCombine},
+    {"merge", getMerge},
+    {"forward", getForwardKernel},
+    {"scores", getScores},
+    {"mix", getMix},
+    {"delta", getDelta},
+    {"elementwise", getElementwise},
+    {"fold", getFold},
+    {"head_sums", getHeadSums},
+    {"backward", getBackwardKernel},
 };
 
 template <typename... Dialects>

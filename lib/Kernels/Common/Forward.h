@@ -1,7 +1,7 @@
 //===- Forward.h - Attention's forward pass, less its schedule ------------===//
 //
-// Everything that attention means is here, once. A target owns the loops, the
-// two matrix products and the movement of rows, and runs:
+// What attention means is here and in Head.h, once. A target owns the loops,
+// the two matrix products and the movement of rows, and runs:
 //
 //   ForwardHead head(config, arguments, layout, batch, h);
 //   state = head.start(rows);
@@ -11,7 +11,7 @@
 //     if pair.visible:
 //       scores = head.score(dot(q, k), rows, columns, pair.full);
 //       [weights, correction] = head.softmax.update(state, scores);
-//       acc = acc * correction + dot(weights, v);
+//       acc = acc * correction + dot(head.drop(weights, tags), v);
 //   total = head.finish(state, rows);
 //   rows of head.result = head.output(total, acc);
 //
@@ -24,26 +24,13 @@
 #define MESHATTN_LIB_KERNELS_COMMON_FORWARD_H
 
 #include "Kernels/Common/ForwardConfig.h"
+#include "Kernels/Common/Head.h"
 #include "Kernels/Common/Softmax.h"
 
 namespace meshattn::kernels {
 
-/// One head's rows of a tensor. A row's elements are consecutive.
-struct Rows {
-  Pointer first;
-  /// An i64.
-  Expr stride;
-
-  Pointer operator[](Expr token) const {
-    return first + token.to(stride.type()) * stride;
-  }
-};
-
-/// The element of `alibi_slopes` or `sinks` for a local query head.
-Expr perHead(const Arguments &arguments, llvm::StringRef name, Expr head);
-
 /// The steps for one query head of one batch row.
-class ForwardHead {
+class ForwardHead : public AttentionHead {
 public:
   /// `batch` and `head` are local indices, as i64.
   ForwardHead(const ForwardConfig &config, const Arguments &arguments,
@@ -58,11 +45,9 @@ public:
   /// i1 that holds only if `classify` said so of tiles that contain this one.
   Tile score(const Tile &products, const Coordinates &rows,
              const Coordinates &columns, Expr full) const;
-  /// Likewise, for a target that keeps its own copy of the tags. `tags` gives
-  /// the rows' and the columns'. Unless `config.scoresNeedTags()`, it runs only
-  /// where the mask does.
-  Tile score(const Tile &products, const Coordinates &rows,
-             llvm::function_ref<std::pair<Tags, Tags>()> tags, Expr full) const;
+  /// Likewise, for a target that keeps its own copy of the tags.
+  Tile score(const Tile &products, const Coordinates &rows, TagSource tags,
+             Expr full) const;
 
   /// Stores the log-sum-exp, or the partial's maximum and sum, and returns the
   /// state that `output` takes.
@@ -70,8 +55,6 @@ public:
   /// What belongs in `result`, still as f32, for some columns of accumulator.
   Tile output(const SoftmaxState &total, const Tile &accumulator) const;
 
-  Tokens queries, keys;
-  Rows q, k, v;
   /// The partial's rows, unless the kernel neither reads nor writes one.
   Rows acc;
   /// The rows of `out` if the kernel finalizes, and otherwise `acc`.
@@ -79,17 +62,12 @@ public:
   Softmax softmax;
 
 private:
-  /// This head's part of `lse`, `max` or `sum`.
-  Pointer statistic(llvm::StringRef name) const;
-  /// Adds the terms of a score that depend on its tokens.
-  Tile alter(Tile scores, const Pairs &pairs) const;
+  /// The softmax can apply the scale only if it keeps the order of scores, and
+  /// keeps -inf. Any other is applied along with the mask.
+  Expr canDeferScale() const;
+  std::optional<Expr> pendingScale() const;
 
   const ForwardConfig &config;
-  const Arguments &arguments;
-  const Layout &layout;
-  Expr batch, head;
-  /// ALiBi's slope, and the scale over the softcap, where there are such.
-  Expr slope, capScale;
 };
 
 } // namespace meshattn::kernels

@@ -27,6 +27,11 @@ Expr Tile::at(unsigned row, unsigned column) const {
   return held[row * columnCount + column];
 }
 
+Tile Tile::transposed() const {
+  return {columnCount, rowCount,
+          [&](unsigned row, unsigned column) { return at(column, row); }};
+}
+
 Tile Tile::with(ArrayRef<Expr> values) const {
   Tile result = *this;
   result.held = Exprs(values.take_front(held.size()));

@@ -5,7 +5,8 @@
 // output row. Which ones they are is the target's business:
 //
 //   CPU     a value is a vector of consecutive queries against one key, so a
-//           thread holds whole rows and reduces them lane by lane.
+//           thread holds whole rows and reduces them lane by lane. The backward
+//           pass reduces no rows, and has a query against a vector of keys.
 //   mma     a value is a scalar. A thread holds 2 rows of each 16 and 2 columns
 //           of each 8, and four threads share a row.
 //
@@ -35,6 +36,9 @@ public:
   unsigned rows() const { return rowCount; }
   unsigned columns() const { return columnCount; }
   Expr at(unsigned row, unsigned column = 0) const;
+
+  /// The same values, with rows for columns. It emits nothing.
+  Tile transposed() const;
 
   /// Row-major, to carry a tile through a loop or a branch.
   const Exprs &values() const { return held; }

@@ -39,6 +39,12 @@ private:
 };
 } // namespace
 
+Bounds Bounds::join(const Bounds &other) const {
+  return {min(minPosition, other.minPosition),
+          max(maxPosition, other.maxPosition),
+          min(minSegment, other.minSegment), max(maxSegment, other.maxSegment)};
+}
+
 Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
                Expr batch)
     : tokenCount(count) {
@@ -68,23 +74,22 @@ Bounds Tokens::bounds(Expr first, int64_t length) const {
   Emitter &emit = first.emitter();
   Expr firstRun = first >> llvm::ConstantLog2<kRunLength>();
   Expr runCount = ceilDiv(tokenCount, kRunLength).to(first.type());
-  auto load = [&](Expr run) -> Exprs {
+  auto load = [&](Expr run) -> Bounds {
     Expr stored = runBounds.load(min(run, runCount - 1) * kBoundsPerRun,
                                  kBoundsPerRun, /*alignment=*/16);
     Expr exists = run < runCount;
     return {stored.lane(0), stored.lane(1), select(exists, stored.lane(2), -1),
             select(exists, stored.lane(3), -1)};
   };
-  Exprs all = load(firstRun);
-  if (length > kRunLength) {
-    all = emit.loop(emit.constant(first.type(), 1), length / kRunLength, 1, all,
-                    [&](Expr step, Exprs known) -> Exprs {
-                      Exprs next = load(firstRun + step);
-                      return {min(known[0], next[0]), max(known[1], next[1]),
-                              min(known[2], next[2]), max(known[3], next[3])};
-                    });
-  }
-  return {all[0], all[1], all[2], all[3]};
+  Bounds initial = load(firstRun);
+  if (length <= kRunLength)
+    return initial;
+  auto joinRun = [&](Expr step, const Exprs &known) {
+    return Bounds::of(known).join(load(firstRun + step)).values();
+  };
+  return Bounds::of(emit.loop(emit.constant(first.type(), 1),
+                              length / kRunLength, 1, initial.values(),
+                              joinRun));
 }
 
 std::pair<Expr, Expr> Slice::global() const {
@@ -93,35 +98,60 @@ std::pair<Expr, Expr> Slice::global() const {
           (arguments["head_offset"] + head).to(i32)};
 }
 
-Tile Pairs::read(const std::string &name, Type element) const {
-  Emitter &emit = batch.emitter();
-  Type i64 = emit.getI64Type();
+int64_t Pairs::lanes() const {
+  return std::max(rows.lanes, keys.position.at(0).lanes());
+}
+
+void Pairs::forEachElement(
+    const std::string &name, Pointer tensor,
+    function_ref<void(unsigned, unsigned, int64_t, Pointer)> visit) const {
+  Type i64 = batch.emitter().getI64Type();
   auto stride = [&](const char *dimension) {
     return arguments[name + "_" + dimension + "_stride"];
   };
-  // A processor may have no way to move a narrow float but as an integer.
-  Type bits = emit.getIntegerType(element.getIntOrFloatBitWidth());
-  Pointer plane = arguments.buffer(name, bits) +
-                  (batch * stride("batch") + head * stride("head"));
+  Pointer plane = tensor + (batch * stride("batch") + head * stride("head"));
   SmallVector<Pointer> starts;
   for (Expr first : rows.indices.values())
     for (int64_t lane = 0; lane < rows.lanes; ++lane)
       starts.push_back(plane +
                        min((first + lane).to(i64), arguments["queries"] - 1) *
                            stride("query"));
-  Tile offsets =
-      map([&](Expr index) { return max(index, 0).to(i64) * stride("key"); },
-          keys.index);
-  auto gather = [&](unsigned row, unsigned column) {
-    SmallVector<Value> lanes;
-    for (Pointer start : ArrayRef(starts).slice(row * rows.lanes, rows.lanes))
-      lanes.push_back(start.load(offsets.at(0, column)));
-    Expr all = rows.lanes == 1 ? emit.wrap(lanes.front())
-                               : emit.make<vector::FromElementsOp>(
-                                     withLanes(bits, rows.lanes), lanes);
-    return all.bitcast(element);
+  int64_t keyLanes = keys.index.at(0).lanes();
+  Exprs offsets;
+  for (Expr index : keys.index.values())
+    for (int64_t lane = 0; lane < keyLanes; ++lane)
+      offsets.push_back(
+          max(keyLanes == 1 ? index : index.lane(lane), 0).to(i64) *
+          stride("key"));
+  for (unsigned row = 0; row < rows.indices.rows(); ++row)
+    for (unsigned column = 0; column < keys.index.columns(); ++column)
+      for (int64_t lane = 0; lane < lanes(); ++lane)
+        visit(row, column, lane,
+              starts[row * rows.lanes + lane % rows.lanes] +
+                  offsets[column * keyLanes + lane % keyLanes]);
+}
+
+Tile Pairs::read(const std::string &name, Type element) const {
+  Emitter &emit = batch.emitter();
+  // A processor may have no way to move a narrow float but as an integer.
+  Type bits = emit.getIntegerType(element.getIntOrFloatBitWidth());
+  Exprs values;
+  SmallVector<Value> gathered;
+  auto gather = [&](unsigned, unsigned, int64_t lane, Pointer from) {
+    gathered.push_back(from.load());
+    if (lane < lanes() - 1)
+      return;
+    Expr all = lanes() == 1 ? emit.wrap(gathered.front())
+                            : emit.make<vector::FromElementsOp>(
+                                  withLanes(bits, lanes()), gathered);
+    values.push_back(all.bitcast(element));
+    gathered.clear();
   };
-  return {rows.indices.rows(), offsets.columns(), gather};
+  forEachElement(name, arguments.buffer(name, bits), gather);
+  unsigned columns = keys.index.columns();
+  return {rows.indices.rows(), columns, [&](unsigned row, unsigned column) {
+            return values[row * columns + column];
+          }};
 }
 
 Tile Pairs::apply(const UserFunction &function,
@@ -133,9 +163,23 @@ Tile Pairs::apply(const UserFunction &function,
       given.push_back(scores->at(row, column));
     given.append({globalBatch, globalHead, queries.position.at(row),
                   keys.position.at(0, column)});
-    return function(layout, given).broadcast(rows.lanes);
+    return function(layout, given).broadcast(lanes());
   };
   return {queries.position.rows(), keys.position.columns(), call};
+}
+
+std::pair<Tile, Tile> Pairs::differentiate(const UserFunction &function,
+                                           const Tile &scores) const {
+  auto [globalBatch, globalHead] = global();
+  Exprs derivatives;
+  auto call = [&](Expr score, Expr query, Expr key) {
+    UserFunction::Differential result = function.differentiate(
+        layout, {score, globalBatch, globalHead, query, key});
+    derivatives.push_back(result.derivative);
+    return result.value;
+  };
+  Tile results = map(call, scores, queries.position, keys.position);
+  return {results, results.with(derivatives)};
 }
 
 TileClass Visibility::classify(const Slice &slice, const Bounds &queries,

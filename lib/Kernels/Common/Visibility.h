@@ -23,11 +23,21 @@ constexpr int64_t kRunLength = 16;
 /// segment -1.
 struct Bounds {
   Expr minPosition, maxPosition, minSegment, maxSegment;
+
+  /// Of these tokens and the others.
+  Bounds join(const Bounds &other) const;
+  /// To carry bounds through a loop.
+  Exprs values() const {
+    return {minPosition, maxPosition, minSegment, maxSegment};
+  }
+  static Bounds of(llvm::ArrayRef<Expr> values) {
+    return {values[0], values[1], values[2], values[3]};
+  }
 };
 
 struct Tags {
   Tile position, segment;
-  /// Only for keys, and only where a tensor is indexed by it.
+  /// Only where dropout or a tensor depends on it.
   Tile index;
 };
 
@@ -42,14 +52,13 @@ public:
   Expr count() const { return tokenCount; }
   /// Whether `token` is neither padding nor past the end.
   Expr isReal(Expr token) const;
+  Tile segments(const Coordinates &tokens) const;
   Tags tags(const Coordinates &tokens, bool withIndex = false) const;
   /// Covers `length` tokens from `first` on, which are whole runs or lie within
   /// one. They may reach past the end.
   Bounds bounds(Expr first, int64_t length) const;
 
 private:
-  Tile segments(const Coordinates &tokens) const;
-
   Expr tokenCount;
   Pointer tagPlanes;
   Pointer runBounds;
@@ -66,15 +75,26 @@ struct Slice {
   Expr batch, head;
 };
 
-/// A tile of a slice's queries, each paired with each of a tile of keys.
+/// A tile of a slice's queries, each paired with each of a tile of keys. One
+/// side or the other may have several lanes.
 struct Pairs : Slice {
-  /// Reads the parameter `name`, which has strides for batch, head, query and
-  /// key. What is no token gets some other pair's element.
+  int64_t lanes() const;
+  /// Visits each pair's element of `tensor`, which has the strides of the
+  /// parameter `name` for batch, head, query and key. What is no token gets
+  /// some other pair's element.
+  void forEachElement(const std::string &name, Pointer tensor,
+                      llvm::function_ref<void(unsigned row, unsigned column,
+                                              int64_t lane, Pointer)>
+                          visit) const;
+  /// Reads those elements of the parameter `name`.
   Tile read(const std::string &name, mlir::Type element) const;
   /// A function of (batch, head, query position, key position), after the score
   /// if there are `scores`.
   Tile apply(const UserFunction &function,
              const std::optional<Tile> &scores = {}) const;
+  /// A score function's results, and their derivatives by the scores.
+  std::pair<Tile, Tile> differentiate(const UserFunction &function,
+                                      const Tile &scores) const;
 
   Coordinates rows;
   Tags queries, keys;

@@ -17,6 +17,8 @@
 
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Cpu/Panels.h"
+#include "Kernels/Cpu/RunRange.h"
+#include "Kernels/Cpu/Scratch.h"
 
 using namespace mlir;
 
@@ -28,51 +30,32 @@ constexpr int64_t kTaskRows = 512;
 /// Whole runs of bounds, and whole register blocks.
 constexpr int64_t kTileKeys = 192;
 constexpr int64_t kColumns = RegisterBlock::kColumns;
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kUnroll = Panels::kUnroll;
 /// How many keys the recent sums take in before they are settled.
 constexpr int64_t kRecentKeys = 16 * kTileKeys;
 static_assert(kTileKeys % kRunLength == 0 && kTileKeys % kColumns == 0 &&
               kRunLength % kUnroll == 0);
 
-/// A matrix in scratch, whose place and row stride count floats.
-struct Region {
-  int64_t offset, stride;
-};
-
 /// A mergeable partial for each of the task's queries.
 struct Partial {
   Region acc, max, sum;
 };
 
-struct Scratch {
-  Scratch(const ForwardConfig &config, const RegisterBlock &block) {
-    auto take = [&](int64_t rows, int64_t stride) {
-      Region region{floats, stride};
-      floats += llvm::alignToPowerOf2(rows * stride, kLineFloats);
-      return region;
-    };
-    // An odd number of cache lines spreads a column over all the cache's sets.
-    auto spread = [](int64_t size) {
-      return (llvm::divideCeilSigned(size, kLineFloats) | 1) * kLineFloats;
-    };
-    auto panel = [&](int64_t size) {
-      return llvm::divideCeilSigned(size, block.lanes) * block.lanes *
-             block.rows();
-    };
+struct Scratch : ScratchPlan {
+  Scratch(const ForwardConfig &config, const RegisterBlock &block)
+      : ScratchPlan(block) {
     int64_t strips = kTaskRows / block.rows();
-    q = take(strips, panel(config.headSize));
+    q = takePanels(kTaskRows, config.headSize);
     for (Partial *partial : {&recent, &settled})
-      *partial = {take(strips, panel(config.valueSize)),
+      *partial = {takePanels(kTaskRows, config.valueSize),
                   take(strips, block.rows()), take(strips, block.rows())};
-    k = take(kTileKeys, spread(config.headSize));
-    v = take(kTileKeys, spread(config.valueSize));
+    k = takeRows(kTileKeys, config.headSize);
+    v = takeRows(kTileKeys, config.valueSize);
     scores = take(kTileKeys, block.rows());
     staging = take(block.lanes, std::max(k.stride, v.stride));
     cursor = take(1, 2);
   }
 
-  int64_t floats = 0;
   /// A row of these is a strip's panel: `[element][query]`.
   Region q;
   Partial recent, settled;
@@ -81,21 +64,6 @@ struct Scratch {
   Region staging;
   /// An i64: how many keys of the next tile have been prefetched.
   Region cursor;
-};
-
-/// Which keys of a tile some queries need.
-struct KeyRange {
-  /// Whole runs, counted from the tile's first key. Empty if `end` is 0.
-  Expr begin, end;
-  /// Bit r is set if run r needs no mask.
-  Expr fullRuns;
-
-  /// `begin`, rounded down to a register block.
-  Expr firstBlock() const { return begin - begin % kColumns; }
-
-  Expr isFull(Expr key) const {
-    return ((fullRuns >> (key >> llvm::ConstantLog2<kRunLength>())) & 1) != 0;
-  }
 };
 
 Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
@@ -148,9 +116,7 @@ public:
   }
 
 private:
-  Pointer at(Region region, Expr row) const {
-    return base + region.offset + row * region.stride;
-  }
+  Pointer at(Region region, Expr row) const { return region.at(base, row); }
 
   /// Where the task's query `row` is in a region of panels.
   Pointer panel(Region region, Expr row) const {
@@ -190,10 +156,7 @@ private:
       panels.read(panel(region, row), size, [&](Expr lane, Pointer staged) {
         Expr token = firstRow + row + lane;
         panels.prefetchRow(from[token + block.lanes], size);
-        emit.when(
-            head.queries.isReal(token),
-            [&] { panels.convertRow(staged, from[token], size); },
-            [&] { panels.clearRow(staged, size); });
+        panels.copyRowIf(head.queries.isReal(token), staged, from[token], size);
       });
     };
     read(scratch.q, head.q, config.headSize);
@@ -209,13 +172,15 @@ private:
     SoftmaxState total =
         head.finish(loadState(partial, row, 1), rowsFrom(row, 1));
     panels.write(
-        panel(partial.acc, row), config.valueSize, rowCount - row,
+        panel(partial.acc, row), config.valueSize,
         [&](const Tile &acc) { return head.output(total, acc); },
-        [&](Expr lane) {
+        [&](Expr lane, Pointer staged) {
           Expr token = firstRow + row + lane;
           panels.prefetchRow(head.result[token + block.lanes],
                              config.valueSize);
-          return head.result[token];
+          emit.when(row + lane < rowCount, [&] {
+            panels.convertRow(head.result[token], staged, config.valueSize);
+          });
         });
   }
 
@@ -257,37 +222,22 @@ private:
   }
 
   void whenVisible(const Bounds &queries, Expr firstKey,
-                   function_ref<void(const KeyRange &)> body) const {
-    Exprs found =
-        emit.loop(0, kTileKeys / kRunLength, 1,
-                  {emit.i64(kTileKeys), emit.i64(0), emit.i64(0)},
-                  [&](Expr run, Exprs known) -> Exprs {
-                    Expr key = run * kRunLength;
-                    TileClass pair = head.classify(
-                        queries, head.keys.bounds(firstKey + key, kRunLength));
-                    return {select(pair.visible, min(known[0], key), known[0]),
-                            select(pair.visible, key + kRunLength, known[1]),
-                            known[2] | (pair.full.to(run.type()) << run)};
-                  });
-    emit.when(found[1] > 0, [&] { body({found[0], found[1], found[2]}); });
+                   function_ref<void(const RunRange &)> body) const {
+    RunRange keys = RunRange::find(emit.i64(kTileKeys), [&](Expr key) {
+      return head.classify(queries,
+                           head.keys.bounds(firstKey + key, kRunLength));
+    });
+    emit.when(keys.isVisible(), [&] { body(keys); });
   }
 
-  void copyTile(Expr firstKey, const KeyRange &keys) const {
-    Expr end = ceilDiv(keys.end, kColumns) * kColumns;
-    emit.loop(keys.firstBlock(), end, 1, [&](Expr key) {
+  void copyTile(Expr firstKey, const RunRange &keys) const {
+    emit.loop(keys.blockBegin(), keys.blockEnd(), 1, [&](Expr key) {
       Expr token = firstKey + key;
-      emit.when(
-          head.keys.isReal(token),
-          [&] {
-            panels.convertRow(at(scratch.k, key), head.k[token],
-                              config.headSize);
-            panels.convertRow(at(scratch.v, key), head.v[token],
-                              config.valueSize);
-          },
-          [&] {
-            panels.clearRow(at(scratch.k, key), config.headSize);
-            panels.clearRow(at(scratch.v, key), config.valueSize);
-          });
+      Expr isReal = head.keys.isReal(token);
+      panels.copyRowIf(isReal, at(scratch.k, key), head.k[token],
+                       config.headSize);
+      panels.copyRowIf(isReal, at(scratch.v, key), head.v[token],
+                       config.valueSize);
     });
   }
 
@@ -309,22 +259,22 @@ private:
   }
 
   void attendTile(const Bounds &taskBounds, Expr firstKey) const {
-    whenVisible(taskBounds, firstKey, [&](const KeyRange &needed) {
+    whenVisible(taskBounds, firstKey, [&](const RunRange &needed) {
       copyTile(firstKey, needed);
       cursor().store(0, emit.i64(0));
       emit.loop(0, rowCount, block.rows(), [&](Expr row) {
         whenVisible(
             head.queries.bounds(firstRow + row, block.rows()), firstKey,
-            [&](const KeyRange &keys) { attendStrip(row, firstKey, keys); });
+            [&](const RunRange &keys) { attendStrip(row, firstKey, keys); });
       });
     });
   }
 
-  void attendStrip(Expr row, Expr firstKey, const KeyRange &keys) const {
+  void attendStrip(Expr row, Expr firstKey, const RunRange &keys) const {
     Tile peak = storeScores(row, firstKey, keys);
     SoftmaxState state = loadState(scratch.recent, row, block.vectors);
     Tile correction = head.softmax.raise(state, peak);
-    Tile added = weighScores(state.max, keys);
+    Tile added = weighScores(state.max, row, firstKey, keys);
     storeState(scratch.recent, row, {state.max, state.sum + added});
 
     Pointer weights = base + scratch.scores.offset;
@@ -337,7 +287,7 @@ private:
   }
 
   /// Leaves a strip's scores in scratch, and returns their peak.
-  Tile storeScores(Expr row, Expr firstKey, const KeyRange &keys) const {
+  Tile storeScores(Expr row, Expr firstKey, const RunRange &keys) const {
     Pointer q = panel(scratch.q, row);
     Tile peak = panels.filled(block.vectors, 1, kMinusInfinity);
     auto turn = [&](Expr key, const Exprs &known) {
@@ -354,18 +304,23 @@ private:
       return head.softmax.peak(scores, peak.with(known)).values();
     };
     return peak.with(
-        emit.loop(keys.firstBlock(), keys.end, kColumns, peak.values(), turn));
+        emit.loop(keys.blockBegin(), keys.end, kColumns, peak.values(), turn));
   }
 
   /// Turns the scores in scratch into weights, and returns their sum. One key
   /// a turn, as more would spill the polynomial.
-  Tile weighScores(const Tile &max, const KeyRange &keys) const {
+  Tile weighScores(const Tile &max, Expr row, Expr firstKey,
+                   const RunRange &keys) const {
     Tile sum = panels.filled(block.vectors, 1, 0);
     auto turn = [&](Expr key, const Exprs &known) {
       SoftmaxState state{max, sum.with(known)};
       Pointer scores = at(scratch.scores, key);
       Tile loaded = panels.load(scores, block.vectors);
-      panels.store(scores, head.softmax.weigh(state, loaded));
+      auto tags = [&] {
+        return head.tags(rowsFrom(row, block.vectors),
+                         {Tile::of(firstKey + key)});
+      };
+      panels.store(scores, head.drop(head.softmax.weigh(state, loaded), tags));
       return state.sum.values();
     };
     return sum.with(emit.loop(keys.begin, keys.end, 1, sum.values(), turn));
@@ -385,8 +340,7 @@ private:
 } // namespace
 
 Resources forwardResources(const ForwardConfig &config, const Target &target) {
-  Scratch scratch(config, RegisterBlock(target));
-  return {1, static_cast<unsigned>(scratch.floats * sizeof(float))};
+  return Scratch(config, RegisterBlock(target)).resources();
 }
 
 int64_t forwardBlockCount(const ForwardConfig &, const Target &,

@@ -6,6 +6,12 @@ using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 
+Panels Panels::narrowed(int64_t rows) const {
+  RegisterBlock narrow = block;
+  narrow.vectors = llvm::divideCeilSigned(rows, block.lanes);
+  return {narrow, staging, stagingStride};
+}
+
 Tile Panels::filled(unsigned vectors, unsigned columns, double value) const {
   return Tile::filled(vectors, columns, emit.f32(value).broadcast(block.lanes));
 }
@@ -24,6 +30,10 @@ void Panels::store(Pointer panel, const Tile &tile) const {
                   tile.at(row, column), block.lanes * sizeof(float));
 }
 
+void Panels::add(Pointer panel, const Tile &tile) const {
+  store(panel, load(panel, tile.rows(), tile.columns()) + tile);
+}
+
 void Panels::inPieces(int64_t begin, int64_t end, int64_t width,
                       function_ref<void(Expr, int64_t)> body) const {
   int64_t whole = end - (end - begin) % width;
@@ -36,6 +46,21 @@ void Panels::inPieces(int64_t begin, int64_t end, int64_t width,
 void Panels::convertRow(Pointer to, Pointer from, int64_t size) const {
   inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
     to.store(first, from.load(first, width).to(to.element));
+  });
+}
+
+void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
+                       int64_t size) const {
+  if (int64_t rest = size % block.lanes)
+    store(to + (size - rest), filled(1, 1, 0));
+  emit.when(
+      condition, [&] { convertRow(to, from, size); },
+      [&] { clearRow(to, size); });
+}
+
+void Panels::addRow(Pointer to, Pointer from, int64_t size) const {
+  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
+    to.store(first, to.load(first, width) + from.load(first, width));
   });
 }
 
@@ -64,17 +89,16 @@ void Panels::read(Pointer panel, int64_t size,
   });
 }
 
-void Panels::write(Pointer panel, int64_t size, Expr count,
+void Panels::write(Pointer panel, int64_t size,
                    function_ref<Tile(const Tile &)> transform,
-                   function_ref<Pointer(Expr)> row) const {
+                   function_ref<void(Expr, Pointer)> drain) const {
   emit.loop(0, size, block.lanes, [&](Expr first) {
     Tile square = transform(load(panel + first * block.rows(), 1, block.lanes));
     for (auto [lane, values] : llvm::enumerate(transpose(square.values())))
       staging.store(first + lane * stagingStride, values);
   });
-  emit.loop(0, min(count, block.lanes), 1, [&](Expr lane) {
-    convertRow(row(lane), staging + lane * stagingStride, size);
-  });
+  emit.loop(0, block.lanes, 1,
+            [&](Expr lane) { drain(lane, staging + lane * stagingStride); });
 }
 
 Tile Panels::addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,

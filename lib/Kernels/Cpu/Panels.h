@@ -35,12 +35,24 @@ public:
       : emit(staging.address.emitter()), block(block), staging(staging),
         stagingStride(stagingStride) {}
 
+  int64_t rows() const { return block.rows(); }
+  /// For panels that have only the vectors that `rows` rows need.
+  Panels narrowed(int64_t rows) const;
+
   Tile filled(unsigned vectors, unsigned columns, double value) const;
   Tile load(Pointer panel, unsigned vectors, unsigned columns = 1) const;
+  /// One whole column.
+  Tile load(Pointer panel) const { return load(panel, block.vectors); }
   void store(Pointer panel, const Tile &tile) const;
+  void add(Pointer panel, const Tile &tile) const;
 
   /// Copies `size` elements, converting them to the type of `to`.
   void convertRow(Pointer to, Pointer from, int64_t size) const;
+  /// Copies `size` elements to scratch if `condition` holds, and otherwise
+  /// zeros. Zeros also fill up the last vector.
+  void copyRowIf(Expr condition, Pointer to, Pointer from, int64_t size) const;
+  /// Adds `size` floats to those at `to`.
+  void addRow(Pointer to, Pointer from, int64_t size) const;
   /// Starts `size` elements on their way to the second-level cache. They need
   /// not exist.
   void prefetchRow(Pointer from, int64_t size) const;
@@ -51,11 +63,11 @@ public:
   /// `fill(lane, row)` leaves in `row`.
   void read(Pointer panel, int64_t size,
             llvm::function_ref<void(Expr, Pointer)> fill) const;
-  /// Passes one vector of a panel's rows through `transform`, and converts the
-  /// first `count` into `row(lane)`.
-  void write(Pointer panel, int64_t size, Expr count,
+  /// Passes one vector of a panel's rows through `transform`, and then each to
+  /// `drain(lane, row)`.
+  void write(Pointer panel, int64_t size,
              llvm::function_ref<Tile(const Tile &)> transform,
-             llvm::function_ref<Pointer(Expr)> row) const;
+             llvm::function_ref<void(Expr, Pointer)> drain) const;
 
   /// `columns` columns of a product over `steps` steps.
   Tile dot(Pointer panel, const Factor &right, unsigned columns,
@@ -66,11 +78,11 @@ public:
   /// Cuts `size` columns into register blocks, calling `body(first, columns)`.
   void forEachBlock(int64_t size,
                     llvm::function_ref<void(Expr, int64_t)> body) const;
-
-private:
   /// Covers `[begin, end)` in pieces of `width`, and one of what is left.
   void inPieces(int64_t begin, int64_t end, int64_t width,
                 llvm::function_ref<void(Expr, int64_t)> body) const;
+
+private:
   Tile addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,
                 int64_t steps) const;
 

@@ -1,0 +1,153 @@
+#include "Kernels/Common/Backward.h"
+
+#include "Kernels/Common/Softmax.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+/// A shift that takes any weight to 0.
+constexpr double kInfinity = -kMinusInfinity;
+
+BackwardHead::BackwardHead(const BackwardConfig &config,
+                           const Arguments &arguments, const Layout &layout,
+                           Expr batch, Expr head)
+    : AttentionHead(config, arguments, layout, batch, head),
+      dout(stridedRows("dout", "out", head)), config(config) {}
+
+std::pair<Expr, Expr> BackwardHead::group(const Arguments &arguments,
+                                          Expr batch, Expr kvHead) {
+  Expr first = (arguments["kv_head_offset"] + kvHead) * arguments["group"] -
+               arguments["head_offset"];
+  Expr end = min(first + arguments["group"],
+                 min(arguments["heads"], arguments["real_heads"]));
+  return {max(first, 0), select(batch < arguments["real_batch"], end, 0)};
+}
+
+Expr BackwardHead::isReal() const {
+  return (batch < arguments["real_batch"]) & (head < arguments["real_heads"]);
+}
+
+Expr BackwardHead::contributes(Expr query) const {
+  return terms({Tile::of(query)}).shift.at(0) != kInfinity;
+}
+
+BackwardHead::Terms BackwardHead::terms(const Coordinates &rows) const {
+  auto load = [&](StringRef name) {
+    return rows.load(statistic(name, queries), queries.count(), 0);
+  };
+  // With a sink, even padding has a finite log-sum-exp.
+  auto toShift = [&](Expr lse, Expr segment) {
+    return select((segment >= 0) & (lse != kMinusInfinity),
+                  fusesScale() ? lse * std::numbers::log2e : lse, kInfinity);
+  };
+  auto toDelta = [](Expr delta, Expr shift) {
+    return select(shift == kInfinity, 0, delta);
+  };
+  Tile shift = map(toShift, load("lse"), queries.segments(rows));
+  return {shift, map(toDelta, load("delta"), shift)};
+}
+
+BackwardHead::Weights BackwardHead::weigh(const Tile &products,
+                                          const Tile &shift,
+                                          const Coordinates &rows,
+                                          TagSource tags, Expr full) const {
+  Weights weights;
+  Tile exponents;
+  if (fusesScale()) {
+    Expr factor = scale * std::numbers::log2e;
+    exponents =
+        map([&](Expr product, Expr by) { return fma(product, factor, -by); },
+            products, shift);
+  } else {
+    Tile scores;
+    if (config.softcap) {
+      Tile saturated = saturations(products);
+      scores = saturated * Tile::of(cap);
+      weights.capSlopes = map([](Expr t) { return fma(t, -t, 1); }, saturated);
+    } else {
+      scores = products * Tile::of(scale);
+    }
+    if (config.scoresNeedTags()) {
+      Pairs tokens = pairs(rows, tags);
+      scores = addTerms(scores, tokens);
+      if (config.scoreFunction)
+        std::tie(scores, weights.functionSlopes) =
+            tokens.differentiate(*config.scoreFunction, scores);
+    }
+    exponents =
+        map([](Expr score, Expr by) { return score - by; }, scores, shift);
+  }
+  auto power = [&](Expr exponent) {
+    return layout.exp2(exponent, fusesScale() ? 1 : std::numbers::log2e);
+  };
+  weights.softmax = map(power, hide(exponents, rows, tags, full));
+  weights.applied = drop(weights.softmax, tags);
+  return weights;
+}
+
+BackwardHead::Gradients BackwardHead::differentiate(const Weights &weights,
+                                                    const Tile &weightGrads,
+                                                    const Tile &delta) const {
+  auto throughSoftmax = [&](Expr weight, Expr applied, Expr grad, Expr mean) {
+    return config.dropout ? fma(applied, grad, weight * -mean)
+                          : weight * (grad - mean);
+  };
+  Tile terms =
+      map(throughSoftmax, weights.softmax, weights.applied, weightGrads, delta);
+  // A function's slope may be anything where it hides a pair, or the mask does.
+  auto throughFunction = [](Expr grad, Expr slope) {
+    return select(grad == 0, 0, grad * slope);
+  };
+  if (config.scoreFunction)
+    terms = map(throughFunction, terms, weights.functionSlopes);
+  return {config.softcap ? terms * weights.capSlopes : terms, terms};
+}
+
+Tile BackwardHead::slopeGrads(const Gradients &grads, const Coordinates &rows,
+                              TagSource tags) const {
+  return map([](Expr grad, Expr distance) { return grad * -distance; },
+             grads.terms, distances(pairs(rows, tags)));
+}
+
+void BackwardHead::addBiasGrads(const Gradients &grads, const Coordinates &rows,
+                                TagSource tags,
+                                function_ref<void(Pointer, Expr)> add) const {
+  Emitter &emit = batch.emitter();
+  auto addOne = [&](unsigned row, unsigned column, int64_t lane, Pointer to) {
+    Expr grad = grads.terms.at(row, column);
+    grad = grad.lanes() == 1 ? grad : grad.lane(lane);
+    emit.when(grad != 0, [&] { add(to, grad); });
+  };
+  pairs(rows, tags)
+      .forEachElement("bias", arguments.buffer("dbias", emit.getF32Type()),
+                      addOne);
+}
+
+Expr BackwardHead::sharesBias() const {
+  auto repeats = [&](StringRef stride, StringRef size) {
+    return (arguments[stride] == 0) & (arguments[size] > 1);
+  };
+  return repeats("bias_batch_stride", "batch") |
+         repeats("bias_head_stride", "heads") |
+         repeats("bias_query_stride", "queries") |
+         repeats("bias_key_stride", "keys");
+}
+
+Rows BackwardHead::dq() const {
+  return denseRows("dq", queries, arguments["heads"], head, config.headSize);
+}
+
+Rows BackwardHead::dk() const {
+  return denseRows("dk", keys, arguments["kv_heads"], kvHead, config.headSize);
+}
+
+Rows BackwardHead::dv() const {
+  return denseRows("dv", keys, arguments["kv_heads"], kvHead, config.valueSize);
+}
+
+Pointer BackwardHead::dslopes() const { return statistic("dslopes", keys); }
+
+} // namespace meshattn::kernels

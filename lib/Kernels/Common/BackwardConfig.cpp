@@ -1,0 +1,99 @@
+#include "Kernels/Common/BackwardConfig.h"
+
+#include "Kernels/Cpu/Backward.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+namespace {
+
+class BackwardKernel final : public Kernel {
+public:
+  explicit BackwardKernel(BackwardConfig config) : config(std::move(config)) {}
+
+  std::string name() const override { return "backward" + config.suffix(); }
+
+  std::vector<Parameter> parameters() const override {
+    using enum Parameter::Kind;
+    SmallVector<Parameter> own = {{"dq", Output},
+                                  {"dk", Output},
+                                  {"dv", Output},
+                                  {kPhase.str(), Integer}};
+    if (config.biasGrad)
+      own.push_back({"dbias", Output});
+    if (config.alibiGrad)
+      own.push_back({"dslopes", Output});
+    return config.parametersWith(own);
+  }
+
+  Resources resources(const Target &target) const override {
+    return cpu::backwardResources(config, target);
+  }
+
+  int64_t blockCount(const Target &target,
+                     IntegerLookup integer) const override {
+    return cpu::backwardBlockCount(config, target, integer);
+  }
+
+  int64_t phaseCount(const Target &target,
+                     IntegerLookup integer) const override {
+    return cpu::backwardPhaseCount(config, target, integer);
+  }
+
+  OwningOpRef<ModuleOp> generate(MLIRContext *context,
+                                 const Target &target) const override {
+    return cpu::generateBackward(context, *this, config, target);
+  }
+
+private:
+  BackwardConfig config;
+};
+
+} // namespace
+
+std::string BackwardConfig::suffix() const {
+  return sharedSuffix() + (deterministic ? "_deterministic" : "") +
+         (biasGrad ? "_dbias" : "") + (alibiGrad ? "_dslopes" : "");
+}
+
+std::vector<Parameter>
+BackwardConfig::parametersWith(ArrayRef<Parameter> own) const {
+  using enum Parameter::Kind;
+  SmallVector<Parameter> all = {{"dout", Input},
+                                {"lse", Input},
+                                {"delta", Input},
+                                {"real_batch", Integer},
+                                {"real_heads", Integer}};
+  llvm::append_range(all, own);
+  return withShared(all);
+}
+
+std::optional<BackwardConfig>
+BackwardConfig::parse(DictionaryAttr descriptor,
+                      function_ref<InFlightDiagnostic()> emitError) {
+  DescriptorReader reader(descriptor, "backward", emitError);
+  BackwardConfig config;
+  if (config.readShared(reader) &&
+      reader.option("deterministic", config.deterministic) &&
+      reader.option("bias_grad", config.biasGrad) &&
+      reader.option("alibi_grad", config.alibiGrad) &&
+      reader.require(config.bias || !config.biasGrad, "bias_grad",
+                     "false unless it has a 'bias'") &&
+      reader.require(config.alibi || !config.alibiGrad, "alibi_grad",
+                     "false unless 'alibi' is true") &&
+      reader.finish())
+    return config;
+  return std::nullopt;
+}
+
+std::unique_ptr<Kernel>
+getBackwardKernel(DictionaryAttr descriptor,
+                  function_ref<InFlightDiagnostic()> emitError) {
+  std::optional config = BackwardConfig::parse(descriptor, emitError);
+  if (!config || !config->checkFits("backward", emitError))
+    return nullptr;
+  return std::make_unique<BackwardKernel>(*config);
+}
+
+} // namespace meshattn::kernels
