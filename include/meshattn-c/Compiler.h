@@ -26,7 +26,8 @@ typedef struct MeshAttnCompiler MeshAttnCompiler;
 typedef struct MeshAttnCompilerOptions {
   size_t size;
   /// Where kernels are kept between processes; "" for nowhere. The default is
-  /// $MESHATTN_CACHE_DIR if that is set, or else "meshattn" in the user's cache.
+  /// $MESHATTN_CACHE_DIR if that is set, or else "meshattn" in the user's
+  /// cache.
   const char *cacheDirectory;
   /// The most that the directory holds. The default is $MESHATTN_CACHE_BYTES,
   /// or else 256 MiB.
@@ -79,6 +80,9 @@ typedef struct MeshAttnCompileOptions {
   void (*diagnose)(void *context, MeshAttnSeverity severity,
                    const char *location, const char *message);
   void *context;
+  /// If not 0, `@main` also takes the cotangent of each float result, and also
+  /// returns the gradient of each float argument.
+  int grad;
 } MeshAttnCompileOptions;
 
 typedef struct MeshAttnCompiled MeshAttnCompiled;

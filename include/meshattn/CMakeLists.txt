@@ -1,3 +1,4 @@
+add_subdirectory(Autodiff)
 add_subdirectory(Conversion)
 add_subdirectory(Dialect/Attn/IR)
 add_subdirectory(Dialect/Attn/Transforms)

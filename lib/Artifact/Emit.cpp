@@ -172,33 +172,44 @@ private:
     return expressions.constant(cast<IntegerAttr>(constant).getInt());
   }
 
-  LogicalResult emit(exec::LaunchOp op, format::CommandT &command) {
+  /// A kernel that works in phases is launched once for each, by a loop.
+  LogicalResult emitLaunch(exec::LaunchOp op, Commands &commands,
+                           unsigned depth) {
     auto &[number, kernel] = declared[op.getCallee()];
-    format::LaunchT launch;
-    launch.kernel = number;
-    for (const kernels::Parameter &parameter : kernel->parameters()) {
-      OpFoldResult argument = op.lookup(parameter);
-      if (isBuffer(parameter))
-        launch.buffers.push_back(buffer(cast<Value>(argument)));
-      else
-        launch.scalars.push_back(scalar(argument));
-    }
     StringRef varying;
-    int64_t blocks = kernel->blockCount(target, [&](StringRef name) -> int64_t {
-      if (auto size = op.getConstants().getAs<IntegerAttr>(name))
-        return size.getInt();
+    auto size = [&](StringRef name) -> int64_t {
+      if (auto constant = op.getConstants().getAs<IntegerAttr>(name))
+        return constant.getInt();
       varying = name;
       return 1;
-    });
+    };
+    int64_t blocks = kernel->blockCount(target, size);
+    int64_t phases = kernel->phaseCount(target, size);
     if (!varying.empty())
       return op.emitOpError() << "needs '" << varying << "' to be a constant";
     if (target.isGpu() && blocks > kMaxBlocks)
       return op.emitError() << op.getLabel() << " needs " << blocks
                             << " blocks, but a GPU launches at most "
                             << kMaxBlocks << "; use more devices";
-    launch.blocks = expressions.constant(blocks);
+
+    format::LaunchT launch{.kernel = number,
+                           .blocks = expressions.constant(blocks)};
+    for (const kernels::Parameter &parameter : kernel->parameters()) {
+      if (isBuffer(parameter))
+        launch.buffers.push_back(buffer(cast<Value>(op.lookup(parameter))));
+      else if (parameter.name != kernels::kPhase)
+        launch.scalars.push_back(scalar(op.lookup(parameter)));
+      else
+        launch.scalars.push_back(phases == 1 ? expressions.constant(0)
+                                             : expressions.turn(depth));
+    }
+    format::LoopT loop;
+    loop.count = expressions.constant(phases);
+    format::CommandT &command = append(phases == 1 ? commands : loop.body);
     command.label = op.getLabel();
     command.action.Set(std::move(launch));
+    if (phases != 1)
+      append(commands).action.Set(std::move(loop));
     return success();
   }
 
@@ -276,7 +287,10 @@ private:
         start && start.getEvent())
       return emitStart(start, commands);
     return TypeSwitch<Operation *, LogicalResult>(op)
-        .Case<exec::LaunchOp, exec::CollectiveOp, memref::CopyOp>(
+        .Case([&](exec::LaunchOp launch) {
+          return emitLaunch(launch, commands, depth);
+        })
+        .Case<exec::CollectiveOp, memref::CopyOp>(
             [&](auto op) { return emit(op, append(commands)); })
         .Case([&](exec::WaitOp wait) {
           append(commands).action.Set(

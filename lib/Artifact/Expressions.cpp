@@ -38,12 +38,15 @@ uint32_t Expressions::negation(uint32_t condition) {
   return add(Operator::Equal, condition, constant(0));
 }
 
+uint32_t Expressions::turn(unsigned depth) {
+  return add(Operator::LoopIndex, depth);
+}
+
 uint32_t Expressions::enterLoop(scf::ForOp loop, unsigned depth) {
   uint32_t start = of(loop.getLowerBound());
   uint32_t step = of(loop.getStep());
   values[loop.getInductionVar()] =
-      add(Operator::Add, start,
-          add(Operator::Mul, add(Operator::LoopIndex, depth), step));
+      add(Operator::Add, start, add(Operator::Mul, turn(depth), step));
   // Division rounds down, so this is minus the quotient rounded up.
   uint32_t turns = add(
       Operator::Div, add(Operator::Sub, start, of(loop.getUpperBound())), step);
@@ -93,6 +96,7 @@ bool Expressions::define(Operation *op) {
           .Case([&](arith::AddIOp) { return binary(Operator::Add); })
           .Case([&](arith::SubIOp) { return binary(Operator::Sub); })
           .Case([&](arith::MulIOp) { return binary(Operator::Mul); })
+          .Case([&](arith::MinSIOp) { return binary(Operator::Min); })
           .Case([&](arith::FloorDivSIOp) { return binary(Operator::Div); })
           .Case([&](arith::CmpIOp op) { return compare(op); })
           .Default(std::nullopt);

@@ -27,6 +27,8 @@ public:
   /// defined values.
   bool define(mlir::Operation *op);
 
+  /// The number of the turn of the loop that lies within `depth` others.
+  uint32_t turn(unsigned depth);
   /// Defines the variable of a loop that lies within `depth` others, and
   /// returns the number of its turns.
   uint32_t enterLoop(mlir::scf::ForOp loop, unsigned depth);

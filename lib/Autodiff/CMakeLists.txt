@@ -1,1 +1,1 @@
-target_sources(MeshAttnCompiler PRIVATE Scalar.cpp)
+target_sources(MeshAttnCompiler PRIVATE Differentiate.cpp Scalar.cpp)

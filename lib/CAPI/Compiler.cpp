@@ -84,7 +84,8 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
 
   std::optional<Compiled> compiled = compiler->compile(
       {source, size}, orDefault(options.sourceName, "<source>"),
-      {.target = *target, .stage = kStages[stage]}, report);
+      {.target = *target, .stage = kStages[stage], .grad = options.grad != 0},
+      report);
   if (!compiled)
     return nullptr;
   return new MeshAttnCompiled{std::move(compiled->output),

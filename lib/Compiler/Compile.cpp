@@ -76,7 +76,10 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
                                : SymbolTable::Visibility::Private);
 
   Compiled compiled;
-  if (failed(run(*module, buildShardingPipeline)) ||
+  if (failed(run(*module,
+                 [&](OpPassManager &passes) {
+                   buildShardingPipeline(passes, options.grad);
+                 })) ||
       failed(verifyCompilable(*entry)))
     return failure();
   FailureOr<Machine> machine = Machine::of(*module, options.target.isGpu());

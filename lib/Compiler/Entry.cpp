@@ -1,6 +1,7 @@
 #include "Compiler/Entry.h"
 
 #include "meshattn/Artifact/Emit.h"
+#include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -98,6 +99,7 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
       continue;
     }
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
+        !isElementwise(&op) &&
         !(isPerDevice && isa<exec::LaunchOp, tensor::EmptyOp>(op)))
       return op.emitOpError() << "has no kernel; a program is made of attn and "
                                  "spmd ops, and calls";

@@ -1,5 +1,6 @@
 #include "meshattn/Compiler/Registration.h"
 
+#include "meshattn/Autodiff/Passes.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
@@ -8,6 +9,7 @@
 #include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
+#include "meshattn/Dialect/Spmd/Transforms/Rules.h"
 #include "meshattn/Planner/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -24,14 +26,17 @@ void registerDialects(DialectRegistry &registry) {
   registry.insert<spmd::SpmdDialect, attn::AttnDialect, exec::ExecDialect,
                   arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
                   tensor::TensorDialect>();
+  spmd::registerShardingModels(registry);
   attn::registerShardingModels(registry);
   exec::registerBufferizationModels(registry);
   kernels::registerKernelDialects(registry);
 }
 
-void buildShardingPipeline(OpPassManager &passes) {
+void buildShardingPipeline(OpPassManager &passes, bool grad) {
   passes.addPass(spmd::createInlinePass());
   passes.addPass(attn::createExpandBoundsPass());
+  if (grad)
+    passes.addPass(createDifferentiatePass());
   passes.addPass(spmd::createPropagatePass());
 }
 
@@ -43,6 +48,7 @@ void buildPartitionPipeline(OpPassManager &passes) {
 
 void buildLoweringPipeline(OpPassManager &passes) {
   passes.addPass(createConvertAttnToExecPass());
+  passes.addPass(createConvertArithToExecPass());
   passes.addPass(createConvertSpmdToExecPass());
   passes.addPass(exec::createBufferizePass());
   passes.addPass(exec::createOverlapPass());
@@ -54,6 +60,7 @@ void registerPasses() {
   spmd::registerSpmdPasses();
   attn::registerAttnPasses();
   exec::registerExecPasses();
+  registerAutodiffPasses();
   registerPlannerPasses();
   registerConversionPasses();
   PassPipelineRegistration<>("meshattn-partition",

@@ -1,14 +1,11 @@
-#include "Conversion/Launch.h"
+#include "Conversion/PartialGrad.h"
+#include "Conversion/Scoring.h"
 #include "meshattn/Conversion/Passes.h"
-#include "meshattn/Dialect/Attn/IR/Attn.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Dominance.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
-#include "mlir/Support/DebugStringHelper.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -23,14 +20,6 @@ namespace {
 using namespace attn;
 
 constexpr std::array<StringLiteral, 3> kPartialNames = {"acc", "max", "sum"};
-
-/// Replaces the uses of `op` with the results of `launch`.
-LogicalResult replace(Operation *op, Launch &launch) {
-  FailureOr<ValueRange> results = launch.build();
-  if (succeeded(results))
-    op->replaceAllUsesWith(*results);
-  return results;
-}
 
 LogicalResult convert(KernelTable &table, TagsOp op) {
   Launch launch(table, op, "tags");
@@ -57,80 +46,56 @@ LogicalResult convert(KernelTable &table, TagsOp op) {
         .input("lengths", op.getLengths())
         .scalar("keys",
                 static_cast<int64_t>(op.getKeys().value_or(op.getSize())));
-  return replace(op, launch);
+  return launch.replace(op);
+}
+
+template <typename Op>
+Launch describeSpread(KernelTable &table, Op op, StringRef kind,
+                      RankedTensorType heads, RankedTensorType spread) {
+  int64_t pieces = op.getPiecesAttr().getInt();
+  Launch launch(table, op, kind);
+  launch.input("source", op.getInput())
+      .output("target", op.getType())
+      .scalar("kv_heads", heads.getDimSize(kHeadDim))
+      .scalar("pieces", pieces)
+      .scalar("width", spread.getDimSize(kHeadDim) / pieces)
+      .scalar("heads_per_piece", op.getHeadsPerPieceAttr().getInt())
+      .scalar("group", op.getGroupAttr().getInt())
+      .scalar("head_offset", op.getHeadOffset())
+      .scalar("kv_head_offset", op.getKvHeadOffset());
+  return launch;
 }
 
 LogicalResult convert(KernelTable &table, SpreadHeadsOp op) {
-  RankedTensorType input = op.getInput().getType();
-  int64_t pieces = op.getPiecesAttr().getInt();
-  return replace(
-      op, Launch(table, op, "spread")
-              .input("source", op.getInput())
-              .output("target", op.getType())
-              .runs(input.getDimSize(kBatchDim) * input.getDimSize(kTokenDim),
-                    input.getDimSize(kFeatureDim) * exec::elementBytes(input))
-              .scalar("kv_heads", input.getDimSize(kHeadDim))
-              .scalar("pieces", pieces)
-              .scalar("width", op.getType().getDimSize(kHeadDim) / pieces)
-              .scalar("heads_per_piece", op.getHeadsPerPieceAttr().getInt())
-              .scalar("group", op.getGroupAttr().getInt())
-              .scalar("head_offset", op.getHeadOffset())
-              .scalar("kv_head_offset", op.getKvHeadOffset()));
+  RankedTensorType heads = op.getInput().getType();
+  return describeSpread(table, op, "spread", heads, op.getType())
+      .runs(heads.getDimSize(kBatchDim) * heads.getDimSize(kTokenDim),
+            heads.getDimSize(kFeatureDim) * exec::elementBytes(heads))
+      .replace(op);
+}
+
+LogicalResult convert(KernelTable &table, FoldHeadsOp op) {
+  RankedTensorType heads = op.getType();
+  return describeSpread(table, op, "fold", heads, op.getInput().getType())
+      .scalar("outer",
+              heads.getDimSize(kBatchDim) * heads.getDimSize(kTokenDim))
+      .scalar("inner", heads.getDimSize(kFeatureDim))
+      .replace(op);
 }
 
 LogicalResult convert(KernelTable &table, TileBoundsOp op) {
   RankedTensorType tags = op.getTags().getType();
-  return replace(op, Launch(table, op, "bounds")
-                         .input("tags", op.getTags())
-                         .output("bounds", op.getType())
-                         .scalar("rows", tags.getDimSize(0))
-                         .scalar("tokens", tags.getDimSize(2)));
-}
-
-void addStrides(Launch &launch, StringRef name, RankedTensorType type) {
-  int64_t head = type.getDimSize(kFeatureDim);
-  int64_t token = head * type.getDimSize(kHeadDim);
-  launch.scalar(name + "_head_stride", head)
-      .scalar(name + "_token_stride", token)
-      .scalar(name + "_batch_stride", token * type.getDimSize(kTokenDim));
-}
-
-/// A dimension of 1 is broadcast.
-void addScoreTensor(Launch &launch, StringRef name,
-                    TypedValue<RankedTensorType> tensor) {
-  launch.input(name, tensor);
-  int64_t stride = 1;
-  for (auto [dim, size] :
-       llvm::zip_equal(std::array{"key", "query", "head", "batch"},
-                       llvm::reverse(tensor.getType().getShape()))) {
-    launch.scalar(name + "_" + dim + "_stride", size == 1 ? 0 : stride);
-    stride *= size;
-  }
-}
-
-/// A score or mask function goes into the descriptor as text, so that equal
-/// functions share a kernel, and a cached one.
-void addFunction(Launch &launch, StringRef name, Region &body) {
-  if (body.empty())
-    return;
-  OpBuilder builder(body.getContext());
-  OwningOpRef<func::FuncOp> function = func::FuncOp::create(
-      body.getLoc(), "f",
-      builder.getFunctionType(body.getArgumentTypes(),
-                              body.front().back().getOperandTypes()));
-  IRMapping mapping;
-  body.cloneInto(&function->getBody(), mapping);
-  Operation &yield = function->front().back();
-  builder.setInsertionPoint(&yield);
-  func::ReturnOp::create(builder, yield.getLoc(), yield.getOperands());
-  yield.erase();
-  launch.specialize(
-      name, builder.getStringAttr(debugString(*function->getOperation())));
+  return Launch(table, op, "bounds")
+      .input("tags", op.getTags())
+      .output("bounds", op.getType())
+      .scalar("rows", tags.getDimSize(0))
+      .scalar("tokens", tags.getDimSize(2))
+      .replace(op);
 }
 
 /// The `attn.finalize` that a forward kernel can do in its epilogue.
 FinalizeOp fusedFinalize(PartialAttentionOp op) {
-  if (!Sizes::of(op.getQ(), op.getK(), op.getV()).isFused() ||
+  if (!Sizes::of(op).isFused() ||
       !llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
     return {};
   auto finalize = dyn_cast<FinalizeOp>(*op->user_begin());
@@ -150,72 +115,24 @@ FinalizeOp fusedFinalize(PartialAttentionOp op) {
   return finalize;
 }
 
-/// A launch of `kind` with all that attention's kernels take but their outputs.
-Launch describeAttention(KernelTable &table, PartialAttentionOp op,
-                         StringRef kind, FinalizeOp finalize = {}) {
+Launch describeForward(KernelTable &table, PartialAttentionOp op,
+                       StringRef kind, FinalizeOp finalize = {}) {
   Builder builder(op);
-  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
-  Launch launch(table, op, kind);
-  launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getQ())))
-      .specialize("head_size", builder.getI64IntegerAttr(n.headSize))
-      .specialize("value_size", builder.getI64IntegerAttr(n.valueSize))
-      .specialize("causal", builder.getBoolAttr(op.getCausal()))
-      .specialize("accumulates", builder.getBoolAttr(!op.getAfter().empty()))
-      .specialize("finalizes", builder.getBoolAttr(finalize != nullptr))
-      .input("q", op.getQ())
-      .input("k", op.getK())
-      .input("v", op.getV())
-      .input("q_tags", op.getQTags())
-      .input("kv_tags", op.getKvTags())
-      .input("q_bounds", op.getQBounds())
-      .input("kv_bounds", op.getKvBounds())
-      .scalar("batch", n.batch)
-      .scalar("queries", n.queries)
-      .scalar("keys", n.keys)
-      .scalar("heads", n.heads)
-      .scalar("kv_heads", n.kvHeads)
-      .scalar("group", op.getGroupAttr().getInt())
-      .scalar("batch_offset", op.getBatchOffset())
-      .scalar("head_offset", op.getHeadOffset())
-      .scalar("kv_head_offset", op.getKvHeadOffset())
-      .scalar("q_tag_rows", op.getQTags().getType().getDimSize(0))
-      .scalar("kv_tag_rows", op.getKvTags().getType().getDimSize(0))
-      .real("scale", op.getScaleAttr().getValueAsDouble());
-  addStrides(launch, "q", op.getQ().getType());
-  addStrides(launch, "k", op.getK().getType());
-  addStrides(launch, "v", op.getV().getType());
-  addStrides(launch, "out", op.getAcc().getType());
+  Launch launch = describeScoring(table, op, kind);
+  launch.specialize("accumulates", builder.getBoolAttr(!op.getAfter().empty()))
+      .specialize("finalizes", builder.getBoolAttr(finalize != nullptr));
+  if (finalize && finalize.getSinks())
+    launch.enable("sinks")
+        .input("sinks", finalize.getSinks())
+        .scalar("total_heads", finalize.getSinks().getType().getDimSize(0));
+  return launch;
+}
 
-  if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {
-    auto bounded = [](int64_t size) {
-      constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
-      return size < 0 ? kUnbounded : std::min(size, kUnbounded);
-    };
-    launch.enable("window")
-        .scalar("window_left", bounded(window->front()))
-        .scalar("window_right", bounded(window->back()));
-  }
-  if (FloatAttr cap = op.getSoftcapAttr())
-    launch.enable("softcap").real("softcap", cap.getValueAsDouble());
-  if (op.getBias()) {
-    launch.specialize("bias",
-                      TypeAttr::get(getElementTypeOrSelf(op.getBias())));
-    addScoreTensor(launch, "bias", op.getBias());
-  }
-  if (op.getMask())
-    addScoreTensor(launch.enable("mask"), "mask", op.getMask());
-  addFunction(launch, "score_mod", op.getScoreMod());
-  addFunction(launch, "mask_mod", op.getMaskMod());
-
-  TypedValue<RankedTensorType> perHead = op.getAlibiSlopes();
-  if (perHead)
-    launch.enable("alibi").input("alibi_slopes", perHead);
-  if (finalize && finalize.getSinks()) {
-    perHead = finalize.getSinks();
-    launch.enable("sinks").input("sinks", perHead);
-  }
-  if (perHead)
-    launch.scalar("total_heads", perHead.getType().getDimSize(0));
+Launch &addSizes(Launch &launch, RankedTensorType out) {
+  for (auto [name, size] :
+       llvm::zip_equal(std::array{"batch", "queries", "heads", "value_size"},
+                       out.getShape()))
+    launch.scalar(name, size);
   return launch;
 }
 
@@ -225,20 +142,20 @@ Launch &addResults(Launch &launch, FinalizeOp op) {
 }
 
 LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
-  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+  Sizes n = Sizes::of(op);
   FinalizeOp finalize = fusedFinalize(op);
   Launch launch =
-      describeAttention(table, op, n.isFused() ? "forward" : "mix", finalize);
+      describeForward(table, op, n.isFused() ? "forward" : "mix", finalize);
   if (finalize) {
     for (auto [name, value] : llvm::zip(kPartialNames, op.getAfter()))
       launch.input(name, value);
-    return replace(finalize, addResults(launch, finalize));
+    return addResults(launch, finalize).replace(finalize);
   }
   if (!n.isFused()) {
     Type type =
         op.getAcc().getType().clone({n.batch, n.heads, n.queries, n.keys});
     FailureOr<ValueRange> scores =
-        describeAttention(table, op, "scores").output("scores", type).build();
+        describeForward(table, op, "scores").output("scores", type).build();
     if (failed(scores))
       return failure();
     launch.input("scores", scores->front());
@@ -249,7 +166,7 @@ LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
     else
       launch.output(name, op.getAfter()[number]);
   }
-  return replace(op, launch);
+  return launch.replace(op);
 }
 
 LogicalResult convert(KernelTable &table, FinalizeOp op) {
@@ -258,12 +175,9 @@ LogicalResult convert(KernelTable &table, FinalizeOp op) {
     return success();
   RankedTensorType out = op.getOut().getType();
   Launch launch(table, op, "merge");
-  launch.specialize("type", TypeAttr::get(out.getElementType()))
+  addSizes(launch, out)
+      .specialize("type", TypeAttr::get(out.getElementType()))
       .scalar("parts", static_cast<int64_t>(op.getParts()));
-  for (auto [name, size] :
-       llvm::zip_equal(std::array{"batch", "queries", "heads", "value_size"},
-                       out.getShape()))
-    launch.scalar(name, size);
   for (auto [name, value] : llvm::zip(kPartialNames, op->getOperands()))
     launch.input(name, value);
   if (op.getSinks())
@@ -271,7 +185,44 @@ LogicalResult convert(KernelTable &table, FinalizeOp op) {
         .input("sinks", op.getSinks())
         .scalar("head_offset", op.getHeadOffset())
         .scalar("total_heads", op.getSinks().getType().getDimSize(0));
-  return replace(op, addResults(launch, op));
+  return addResults(launch, op).replace(op);
+}
+
+LogicalResult convert(KernelTable &table, DeltaOp op) {
+  RankedTensorType out = op.getOut().getType();
+  Launch launch(table, op, "delta");
+  addSizes(launch, out)
+      .specialize("type", TypeAttr::get(out.getElementType()))
+      .input("out", op.getOut())
+      .input("dout", op.getDout());
+  if (op.getDlse())
+    launch.enable("dlse").input("dlse", op.getDlse());
+  return launch.output("delta", op.getType()).replace(op);
+}
+
+LogicalResult convert(KernelTable &table, HeadSumsOp op) {
+  Launch launch(table, op, "head_sums");
+  launch.input("values", op.getValues())
+      .output("sums", op.getType())
+      .scalar("head_offset", op.getHeadOffset())
+      .scalar("total_heads", op.getType().getDimSize(0))
+      .scalar("real_batch", op.getRealBatch())
+      .scalar("real_heads", op.getRealHeads());
+  for (auto [name, size] :
+       llvm::zip_equal(std::array{"batch", "heads", "tokens"},
+                       op.getValues().getType().getShape()))
+    launch.scalar(name, size);
+  if (op.getSinks())
+    launch.enable("sinks")
+        .input("sinks", op.getSinks())
+        .input("lse", op.getLse())
+        .input("tags", op.getTags())
+        .scalar("tag_rows", op.getTags().getType().getDimSize(0));
+  return launch.replace(op);
+}
+
+LogicalResult convert(KernelTable &table, PartialGradOp op) {
+  return convertPartialGrad(table, op);
 }
 
 struct ConvertAttnToExecPass
@@ -287,7 +238,8 @@ struct ConvertAttnToExecPass
       LogicalResult converted =
           TypeSwitch<Operation *, LogicalResult>(op)
               .Case<TagsOp, SpreadHeadsOp, TileBoundsOp, PartialAttentionOp,
-                    FinalizeOp>([&](auto op) { return convert(table, op); })
+                    FinalizeOp, DeltaOp, PartialGradOp, FoldHeadsOp,
+                    HeadSumsOp>([&](auto op) { return convert(table, op); })
               .Default([](Operation *op) {
                 return op->emitOpError() << "must be partitioned first";
               });

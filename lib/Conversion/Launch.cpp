@@ -1,7 +1,11 @@
 #include "Conversion/Launch.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/Support/DebugStringHelper.h"
 
 #include <numeric>
 
@@ -34,6 +38,16 @@ Value createDestination(OpBuilder &builder, Location location, Type type) {
   return tensor::EmptyOp::create(builder, location, type, ValueRange());
 }
 
+Value createDestination(OpBuilder &builder, Value result, ValueRange inputs) {
+  if (auto loop = dyn_cast<scf::ForOp>(result.getParentRegion()->getParentOp()))
+    for (OpOperand &use : result.getUses())
+      if (use.getOwner() == loop.getBody()->getTerminator())
+        if (Value carried = loop.getRegionIterArg(use.getOperandNumber());
+            !llvm::is_contained(inputs, carried))
+          return carried;
+  return createDestination(builder, result.getLoc(), result.getType());
+}
+
 Launch::Launch(KernelTable &table, Operation *origin, StringRef kind)
     : table(table), origin(origin), builder(origin) {
   specialize("kind", builder.getStringAttr(kind));
@@ -44,8 +58,24 @@ Launch &Launch::specialize(StringRef name, Attribute value) {
   return *this;
 }
 
-Launch &Launch::input(StringRef name, Value buffer) {
-  inputs.names.push_back(name);
+Launch &Launch::function(StringRef name, Block &body) {
+  Operation &exit = body.back();
+  OwningOpRef<func::FuncOp> copy = func::FuncOp::create(
+      exit.getLoc(), "f",
+      builder.getFunctionType(body.getArgumentTypes(), exit.getOperandTypes()));
+  auto inside = OpBuilder::atBlockBegin(copy->addEntryBlock());
+  IRMapping mapping;
+  mapping.map(body.getArguments(), copy->getArguments());
+  for (Operation &op : body.without_terminator())
+    inside.clone(op, mapping);
+  func::ReturnOp::create(inside, exit.getLoc(),
+                         mapping.lookup(exit.getOperand(0)));
+  return specialize(name,
+                    builder.getStringAttr(debugString(*copy->getOperation())));
+}
+
+Launch &Launch::input(const Twine &name, Value buffer) {
+  inputs.names.push_back(builder.getStringAttr(name));
   inputs.values.push_back(buffer);
   return *this;
 }
@@ -61,8 +91,7 @@ Launch &Launch::output(StringRef name, Type type) {
 }
 
 Launch &Launch::scalar(const Twine &name, int64_t value) {
-  constants.append(builder.getStringAttr(name),
-                   builder.getI64IntegerAttr(value));
+  constants.set(builder.getStringAttr(name), builder.getI64IntegerAttr(value));
   return *this;
 }
 
@@ -103,6 +132,13 @@ FailureOr<ValueRange> Launch::build() {
                         scalars.values, builder.getStrArrayAttr(scalars.names),
                         constants.getDictionary(builder.getContext()))
                         .getResults());
+}
+
+LogicalResult Launch::replace(Operation *op) {
+  FailureOr<ValueRange> results = build();
+  if (succeeded(results))
+    op->replaceAllUsesWith(*results);
+  return results;
 }
 
 } // namespace meshattn

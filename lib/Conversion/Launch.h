@@ -31,7 +31,10 @@ public:
   /// Adds an entry to the kernel's descriptor.
   Launch &specialize(llvm::StringRef name, mlir::Attribute value);
   Launch &enable(llvm::StringRef name);
-  Launch &input(llvm::StringRef name, mlir::Value buffer);
+  /// A function of scalars goes into the descriptor as text, so that equal ones
+  /// share a kernel, and a cached one.
+  Launch &function(llvm::StringRef name, mlir::Block &body);
+  Launch &input(const llvm::Twine &name, mlir::Value buffer);
   /// An output that starts as `initial`.
   Launch &output(llvm::StringRef name, mlir::Value initial);
   /// An output that the kernel writes all of.
@@ -43,6 +46,8 @@ public:
   Launch &runs(int64_t outer, int64_t innerBytes);
 
   mlir::FailureOr<mlir::ValueRange> build();
+  /// Builds it, and gives the uses of `op` its results.
+  mlir::LogicalResult replace(mlir::Operation *op);
 
 private:
   struct Named {
@@ -61,6 +66,12 @@ private:
 /// A tensor for a command to write into.
 mlir::Value createDestination(mlir::OpBuilder &builder, mlir::Location location,
                               mlir::Type type);
+
+/// The same for a command that reads `inputs` and stands for `result`. What a
+/// loop carries to its next turn needs no copy if it lands in the buffer that
+/// it came in.
+mlir::Value createDestination(mlir::OpBuilder &builder, mlir::Value result,
+                              mlir::ValueRange inputs);
 
 } // namespace meshattn
 

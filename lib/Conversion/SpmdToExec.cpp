@@ -2,7 +2,6 @@
 #include "meshattn/Conversion/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -93,23 +92,11 @@ public:
   }
 
   Value convert(PermuteOp permute) {
-    exec::CollectiveOp flat = collective(CollectiveKind::Permute,
-                                         permute.getInput(), permute.getType());
+    exec::CollectiveOp flat =
+        collective(CollectiveKind::Permute, permute.getInput(),
+                   createDestination(builder, permute, permute.getInput()));
     flat.setShiftAttr(permute.getShiftAttr());
     flat.setOpen(permute.getOpen());
-    // What a loop carries to its next turn needs no copy if it lands in the
-    // buffer that it came in.
-    auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
-    for (OpOperand &use : permute->getUses()) {
-      if (!loop || use.getOwner() != loop.getBody()->getTerminator() ||
-          loop.getRegionIterArg(use.getOperandNumber()) == permute.getInput())
-        continue;
-      Operation *fresh = flat.getTarget().getDefiningOp();
-      flat.getTargetMutable().set(
-          loop.getRegionIterArg(use.getOperandNumber()));
-      fresh->erase();
-      break;
-    }
     return flat.getResult();
   }
 
@@ -144,11 +131,17 @@ private:
         ->front();
   }
 
-  exec::CollectiveOp collective(CollectiveKind kind, Value source, Type type) {
+  exec::CollectiveOp collective(CollectiveKind kind, Value source,
+                                Value target) {
     return exec::CollectiveOp::create(
-        builder, op->getLoc(), type, kind, source,
-        createDestination(builder, op->getLoc(), type), group, ReductionAttr(),
-        FlatSymbolRefAttr(), IntegerAttr(), /*open=*/false, IntegerAttr());
+        builder, op->getLoc(), target.getType(), kind, source, target, group,
+        ReductionAttr(), FlatSymbolRefAttr(), IntegerAttr(), /*open=*/false,
+        IntegerAttr());
+  }
+
+  exec::CollectiveOp collective(CollectiveKind kind, Value source, Type type) {
+    return collective(kind, source,
+                      createDestination(builder, op->getLoc(), type));
   }
 
   /// Runs a collective that delivers the pieces of `cut`, and joins them.

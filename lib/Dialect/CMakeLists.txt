@@ -1,9 +1,13 @@
 target_sources(MeshAttnCompiler PRIVATE
   Attn/IR/AttnOps.cpp
+  Attn/IR/LocalOps.cpp
+  Attn/IR/Verification.cpp
   Attn/Transforms/ExpandBounds.cpp
   Attn/Transforms/LocalAttention.cpp
+  Attn/Transforms/LocalGradient.cpp
   Attn/Transforms/Partition.cpp
   Attn/Transforms/Roles.cpp
+  Attn/Transforms/Share.cpp
   Exec/IR/ExecOps.cpp
   Exec/Transforms/Bufferize.cpp
   Exec/Transforms/GenerateKernels.cpp
@@ -16,6 +20,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Spmd/IR/SpmdDialect.cpp
   Spmd/IR/SpmdOps.cpp
   Spmd/Transforms/Annotations.cpp
+  Spmd/Transforms/Elementwise.cpp
   Spmd/Transforms/Inline.cpp
   Spmd/Transforms/Partition.cpp
   Spmd/Transforms/Propagate.cpp

@@ -86,7 +86,10 @@ int64_t Plan::bytesSent() const {
 }
 
 static void print(llvm::raw_ostream &out, const AttentionPlan &op) {
-  out << "attention at " << op.location << "\n  splits    " << op.split
+  out << "attention";
+  if (op.hasBackward)
+    out << (op.hasForward ? " and its gradient" : "'s gradient");
+  out << " at " << op.location << "\n  splits    " << op.split
       << "\n  strategy  " << op.chosen.strategy << ", " << op.chosen.order
       << " order";
   if (!op.chosen.roles.empty())
@@ -129,6 +132,8 @@ static llvm::json::Object asObject(const AttentionPlan &op) {
   llvm::json::Object object = asObject(op.chosen);
   object["location"] = llvm::json::fixUTF8(op.location);
   object["flops"] = op.flops;
+  object["forward"] = op.hasForward;
+  object["backward"] = op.hasBackward;
   object["fused"] = op.isFused;
   object["candidates"] = std::move(candidates);
   return object;

@@ -30,25 +30,54 @@ constexpr double kTie = 1.02;
 constexpr double kClearlyMore = 1.05;
 constexpr size_t kMostTied = 6;
 
-/// Whether the order of `op`'s tokens is the planner's to choose. It is not if
-/// another op would then have to pay for a change of order.
-bool hasFreeOrder(AttentionOp op) {
-  auto function = op->getParentOfType<func::FuncOp>();
+/// A gradient op joins the attention whose output it reads, unless they differ
+/// in what the choice depends on.
+SmallVector<Layer> findLayers(func::FuncOp function) {
+  SmallVector<Layer> layers;
+  DenseMap<Operation *, size_t> numbers;
+  auto settings = [](GlobalAttention op) {
+    return std::tuple(op.getQ(), op.getK(), op.getV(), strategyOf(op),
+                      op.getExchange(), op.getRestripe());
+  };
+  for (GlobalAttention op : function.getOps<GlobalAttention>()) {
+    auto forward = op.getOut().getDefiningOp<AttentionOp>();
+    if (forward && forward != op && settings(forward) == settings(op)) {
+      layers[numbers[forward]].push_back(op);
+      continue;
+    }
+    numbers[op] = layers.size();
+    layers.push_back({op});
+  }
+  return layers;
+}
+
+/// Whether the order of a layer's tokens is the planner's to choose. It is not
+/// if another op would then have to pay for a change of order.
+bool hasFreeOrder(const Layer &layer) {
+  auto function = layer.front()->getParentOfType<func::FuncOp>();
+  if (!function->hasAttr(spmd::SpmdDialect::kAnyOrder))
+    return false;
   for (unsigned result = 0; result < function.getNumResults(); ++result)
     if (spmd::aliasedArgument(function, result))
       return false;
-  auto isOwnArgument = [&](Value operand) {
-    return isa<BlockArgument>(operand) &&
-           llvm::all_of(operand.getUsers(),
-                        [&](Operation *user) { return user == op; });
+  auto isMember = [&](Operation *op) { return llvm::is_contained(layer, op); };
+  auto isOwn = [&](Value operand) {
+    return isa<BlockArgument>(operand)
+               ? llvm::all_of(operand.getUsers(), isMember)
+               : isMember(operand.getDefiningOp());
   };
-  return function->hasAttr(spmd::SpmdDialect::kAnyOrder) &&
-         llvm::all_of(op->getOperands(), isOwnArgument) &&
-         llvm::all_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>);
+  return llvm::all_of(layer, [&](Operation *op) {
+    return llvm::all_of(op->getOperands(), isOwn) &&
+           llvm::all_of(op->getUsers(), [&](Operation *user) {
+             return isa<func::ReturnOp>(user) || isMember(user);
+           });
+  });
 }
 
-/// Every way to run `op`. Earlier ones win exact ties.
-SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
+/// Every way to run a layer. Earlier ones win exact ties.
+SmallVector<Choice> listChoices(const Layer &layer,
+                                const spmd::Sharding &factors) {
+  GlobalAttention op = layer.front();
   const spmd::Axes &keyAxes = factors[kKeys].axes;
   std::optional<Strategy> asked = strategyOf(op);
   SmallVector<Choice> strategies = {{asked.value_or(Strategy::AllGather)}};
@@ -58,7 +87,8 @@ SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
                   {Strategy::Ulysses},
                   {Strategy::SplitKv}};
     if (op.getExchange()) {
-      strategies.push_back({Strategy::Hybrid, op.getExchangeAttr().getInt()});
+      strategies.push_back(
+          {Strategy::Hybrid, static_cast<int64_t>(*op.getExchange())});
     } else {
       // On a prime axis a hybrid can only be one of its two roles.
       auto cuts = keyAxes.cuts();
@@ -72,7 +102,8 @@ SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
   // The order matters only if the mask is known to be uneven.
   const spmd::DimSharding &queries = factors[kQueries];
   bool isUneven = Reach::of(op).isBounded();
-  bool isFree = hasFreeOrder(op) && !(queries.axes.empty() && keyAxes.empty());
+  bool isFree =
+      hasFreeOrder(layer) && !(queries.axes.empty() && keyAxes.empty());
   SmallVector<Choice> choices;
   for (Choice choice : strategies) {
     bool poolsAll = choice.strategy == Strategy::Ulysses &&
@@ -99,17 +130,17 @@ SmallVector<Choice> listChoices(AttentionOp op, const spmd::Sharding &factors) {
   return choices;
 }
 
-/// Holds the candidates for one op, and strikes them out until one is left.
+/// Holds the candidates for one layer, and strikes them out until one is left.
 class Contest {
 public:
-  Contest(AttentionOp op, ArrayRef<Choice> choices, const Machine &machine,
+  Contest(const Layer &layer, ArrayRef<Choice> choices, const Machine &machine,
           bool explain)
-      : op(op), machine(machine), explain(explain),
+      : op(layer.front()), machine(machine), explain(explain),
         measuresAll(explain || machine.memoryBudget !=
                                    std::numeric_limits<int64_t>::max()) {
     for (const Choice &choice : choices)
       if (measuresAll || isAskedFor(choice))
-        trials.emplace_back(op, choice, machine);
+        trials.emplace_back(layer, choice, machine);
   }
 
   FailureOr<Choice> decide(AttentionPlan &plan) {
@@ -204,12 +235,12 @@ private:
             << " would fit, and so would ";
     error << "a budget of " << least->workspaceBytes << " bytes"
           << (others.empty() ? " would fit" : "");
-    if (!llvm::hasSingleElement(op->getBlock()->getOps<AttentionOp>()))
+    if (findLayers(op->getParentOfType<func::FuncOp>()).size() > 1)
       error << ", plus the tensors that are live across this op";
     return error;
   }
 
-  AttentionOp op;
+  GlobalAttention op;
   const Machine &machine;
   bool explain;
   bool measuresAll;
@@ -238,21 +269,23 @@ std::string describeLocation(Location location) {
                        place.getLine());
 }
 
-/// All that the choice for `op` depends on, so that like layers are planned
+/// All that the choice for `layer` depends on, so that like layers are planned
 /// once.
-Attribute signatureOf(AttentionOp op) {
-  Builder builder(op);
-  SmallVector<Attribute> parts = {
-      op->getAttrDictionary(),
-      builder.getBoolArrayAttr({op.getOut().use_empty(),
-                                op.getLse().use_empty(), hasFreeOrder(op)})};
-  for (Value result : op->getResults())
-    if (spmd::ShardingAttr sharding = wantedSharding(result))
-      parts.push_back(sharding);
-  for (Value operand : op->getOperands()) {
-    parts.push_back(TypeAttr::get(operand.getType()));
-    if (spmd::ShardingAttr sharding = spmd::writtenSharding(operand))
-      parts.push_back(sharding);
+Attribute signatureOf(const Layer &layer) {
+  Builder builder(layer.front()->getContext());
+  SmallVector<Attribute> parts = {builder.getBoolAttr(hasFreeOrder(layer))};
+  for (Operation *op : layer) {
+    parts.push_back(op->getAttrDictionary());
+    for (Value result : op->getResults()) {
+      parts.push_back(builder.getBoolAttr(result.use_empty()));
+      if (spmd::ShardingAttr sharding = wantedSharding(result))
+        parts.push_back(sharding);
+    }
+    for (Value operand : op->getOperands()) {
+      parts.push_back(TypeAttr::get(operand.getType()));
+      if (spmd::ShardingAttr sharding = spmd::writtenSharding(operand))
+        parts.push_back(sharding);
+    }
   }
   return builder.getArrayAttr(parts);
 }
@@ -289,14 +322,17 @@ LogicalResult planAttention(func::FuncOp function, const Machine &machine,
   spmd::Mesh mesh = spmd::Mesh::of(function);
   bool hasBudget = machine.memoryBudget != std::numeric_limits<int64_t>::max();
   DenseMap<Attribute, std::pair<Choice, AttentionPlan>> known;
-  for (auto op : function.getOps<AttentionOp>()) {
-    auto [entry, isNew] = known.try_emplace(signatureOf(op));
+  for (const Layer &layer : findLayers(function)) {
+    GlobalAttention op = layer.front();
+    auto [entry, isNew] = known.try_emplace(signatureOf(layer));
     auto &[choice, report] = entry->second;
     if (isNew) {
       spmd::Sharding factors = factorsOf(op);
-      Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+      Sizes n = Sizes::of(op);
       report = {.split = describeSplit(mesh, factors),
-                .flops = countFlops(op),
+                .flops = countFlops(layer),
+                .hasForward = isa<AttentionOp>(op),
+                .hasBackward = isa<AttentionGradOp>(layer.back()),
                 .isFused = n.isFused()};
       if (!n.isFused())
         mlir::emitRemark(op.getLoc())
@@ -304,17 +340,17 @@ LogicalResult planAttention(func::FuncOp function, const Machine &machine,
             << std::max(n.headSize, n.valueSize) << ", above "
             << kMaxFusedHeadSize
             << ", so this attention runs unfused and stores its scores";
-      SmallVector<Choice> choices = listChoices(op, factors);
+      SmallVector<Choice> choices = listChoices(layer, factors);
       FailureOr<Choice> winner = choices.front();
       if (choices.size() > 1 || explain || hasBudget)
-        winner = Contest(op, choices, machine, explain).decide(report);
+        winner = Contest(layer, choices, machine, explain).decide(report);
       if (failed(winner))
         return failure();
       choice = *winner;
     }
-    choice.applyTo(op);
+    choice.applyTo(layer);
     if (report.chosen.strategy.empty())
-      report.chosen = describeChoice(op, machine);
+      report.chosen = describeChoice(layer, machine);
     report.location = describeLocation(op.getLoc());
     plan.attention.push_back(report);
   }

@@ -9,6 +9,7 @@
 #include "meshattn/Dialect/Spmd/IR/Shardable.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
 #include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
@@ -21,7 +22,7 @@ using spmd::SpmdDialect;
 /// Half a tile of queries: what a kernel computes past each edge of the mask.
 static constexpr int64_t kTileWaste = 64;
 
-spmd::Sharding factorsOf(AttentionOp op) {
+spmd::Sharding factorsOf(GlobalAttention op) {
   return cast<spmd::ShardableOpInterface>(*op).getShardingRule().assign(
       spmd::writtenShardings(spmd::Mesh::of(op), op));
 }
@@ -37,7 +38,7 @@ spmd::ShardingAttr wantedSharding(Value result) {
 }
 
 /// Gives the token dimensions of the arguments and results at `op` an order.
-static void reorderSignature(AttentionOp op, Order order) {
+static void reorderSignature(GlobalAttention op, Order order) {
   spmd::Mesh mesh = spmd::Mesh::of(op);
   auto function = op->getParentOfType<func::FuncOp>();
   spmd::ShardingRule rule =
@@ -68,28 +69,41 @@ static void reorderSignature(AttentionOp op, Order order) {
                       result.getType(), tensor));
   }
   op->setAttr(SpmdDialect::kShardings,
-              ArrayAttr::get(op.getContext(), shardings));
+              ArrayAttr::get(op->getContext(), shardings));
 }
 
-void Choice::applyTo(AttentionOp op) const {
-  op.setStrategy(kStrategyNames[static_cast<size_t>(strategy)]);
-  op.setExchange(strategy == Strategy::Hybrid
-                     ? std::optional<uint64_t>(exchange)
-                     : std::nullopt);
-  op.setRestripe(restripes);
-  if (order)
-    reorderSignature(op, *order);
+void Choice::applyTo(const Layer &layer) const {
+  for (GlobalAttention op : layer) {
+    TypeSwitch<Operation *>(op).Case<AttentionOp, AttentionGradOp>(
+        [&](auto op) {
+          op.setStrategy(kStrategyNames[static_cast<size_t>(strategy)]);
+          op.setExchange(strategy == Strategy::Hybrid
+                             ? std::optional<uint64_t>(exchange)
+                             : std::nullopt);
+          op.setRestripe(restripes);
+        });
+    if (order)
+      reorderSignature(op, *order);
+  }
 }
 
-static double flopsPerPair(const Sizes &n) {
-  return 2 * static_cast<double>(n.headSize + n.valueSize);
+/// Forward has two matrix products, and backward five.
+static double flopsPerPair(const Layer &layer) {
+  int64_t depth = 0;
+  for (GlobalAttention op : layer) {
+    Sizes n = Sizes::of(op);
+    depth += isa<AttentionOp>(op) ? n.headSize + n.valueSize
+                                  : 3 * n.headSize + 2 * n.valueSize;
+  }
+  return 2 * static_cast<double>(depth);
 }
 
-double countFlops(AttentionOp op) {
-  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+double countFlops(const Layer &layer) {
+  GlobalAttention op = layer.front();
+  Sizes n = Sizes::of(op);
   return Work::of({n.queries, 1, Order::Contiguous}, n.keys, Reach::of(op))
              .total *
-         static_cast<double>(n.batch * n.heads) * flopsPerPair(n);
+         static_cast<double>(n.batch * n.heads) * flopsPerPair(layer);
 }
 
 /// The pairs that the busiest device scores, if queries reach as far as
@@ -109,7 +123,8 @@ static double busiestPairs(const Roles &roles, Reach reach) {
          static_cast<double>(roles.localQueries().axes.size());
 }
 
-Candidate describeChoice(AttentionOp op, const Machine &machine) {
+Candidate describeChoice(const Layer &layer, const Machine &machine) {
+  GlobalAttention op = layer.front();
   spmd::Mesh mesh = spmd::Mesh::of(op);
   Roles roles = Roles::of(op, factorsOf(op));
   Layout queries = roles.localQueries();
@@ -129,10 +144,10 @@ Candidate describeChoice(AttentionOp op, const Machine &machine) {
   int64_t sharing = (roles.batch.axes + roles.heads.axes + queries.axes +
                      roles.exchange + roles.keep)
                         .size();
-  if (double flops = countFlops(op); flops > 0)
+  if (double flops = countFlops(layer); flops > 0)
     candidate.imbalance = busiestPairs(roles, roles.reach) *
-                          flopsPerPair(roles.global) *
-                          static_cast<double>(sharing) / flops;
+                          flopsPerPair(layer) * static_cast<double>(sharing) /
+                          flops;
 
   // A tile of striped tokens spans that many more positions.
   int64_t waste = kTileWaste;
@@ -141,24 +156,34 @@ Candidate describeChoice(AttentionOp op, const Machine &machine) {
   candidate.seconds =
       busiestPairs(roles,
                    {roles.reach.first - waste, roles.reach.last + waste}) *
-      flopsPerPair(roles.global) /
+      flopsPerPair(layer) /
       (op.getQ().getType().getElementType().isF32() ? machine.singleRate
                                                     : machine.halfRate);
   return candidate;
 }
 
-Trial::Trial(AttentionOp op, const Choice &choice, const Machine &machine)
+Trial::Trial(const Layer &layer, const Choice &choice, const Machine &machine)
     : choice(choice), machine(&machine),
-      scratch(ModuleOp::create(op.getLoc())) {
+      scratch(ModuleOp::create(layer.front()->getLoc())) {
+  Operation *op = layer.front();
   auto builder = OpBuilder::atBlockBegin(scratch->getBody());
   for (auto mesh : op->getParentOfType<ModuleOp>().getOps<spmd::MeshOp>())
     builder.clone(*mesh);
-  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
-  SmallVector<Value> outputs =
-      llvm::filter_to_vector(SmallVector<Value>(op->getResults()),
-                             [](Value result) { return !result.use_empty(); });
+  auto isOutside = [&](Operation *other) {
+    return !llvm::is_contained(layer, other);
+  };
+  SetVector<Value> inputs;
+  SmallVector<Value> outputs;
+  for (Operation *member : layer) {
+    for (Value operand : member->getOperands())
+      if (isOutside(operand.getDefiningOp()))
+        inputs.insert(operand);
+    for (Value result : member->getResults())
+      if (llvm::any_of(result.getUsers(), isOutside))
+        outputs.push_back(result);
+  }
   auto function = func::FuncOp::create(
-      builder, op.getLoc(), "trial",
+      builder, op->getLoc(), "trial",
       builder.getFunctionType(ValueRange(inputs.getArrayRef()).getTypes(),
                               ValueRange(outputs).getTypes()));
   builder.setInsertionPointToStart(function.addEntryBlock());
@@ -168,13 +193,15 @@ Trial::Trial(AttentionOp op, const Choice &choice, const Machine &machine)
     if (spmd::ShardingAttr sharding = spmd::writtenSharding(input))
       function.setArgAttr(number, SpmdDialect::kSharding, sharding);
   }
-  auto copy = cast<AttentionOp>(builder.clone(*op, mapping));
+  Layer copy;
+  for (Operation *member : layer)
+    copy.push_back(cast<GlobalAttention>(builder.clone(*member, mapping)));
   for (auto [number, output] : llvm::enumerate(outputs)) {
     if (spmd::ShardingAttr sharding = wantedSharding(output))
       function.setResultAttr(number, SpmdDialect::kSharding, sharding);
     output = mapping.lookup(output);
   }
-  func::ReturnOp::create(builder, op.getLoc(), outputs);
+  func::ReturnOp::create(builder, op->getLoc(), outputs);
   choice.applyTo(copy);
   candidate = describeChoice(copy, machine);
 }
@@ -190,6 +217,7 @@ static LogicalResult run(ModuleOp module,
 LogicalResult Trial::price() {
   if (failed(run(*scratch, [](OpPassManager &passes) {
         buildPartitionPipeline(passes);
+        passes.addPass(createConvertArithToExecPass());
         passes.addPass(createConvertSpmdToExecPass());
       })))
     return failure();
@@ -212,11 +240,12 @@ LogicalResult Trial::price() {
       return;
     }
     // A kernel is taken to read about as much as it writes.
-    if (!isa<exec::LaunchOp, PartialAttentionOp, SpreadHeadsOp>(op))
+    if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp>(op))
       return;
-    auto bytes =
-        static_cast<double>(2 * exec::bufferBytes(op->getResult(0).getType()));
-    (isa<PartialAttentionOp>(op) ? candidate.seconds : exposed) +=
+    double bytes = 0;
+    for (Type type : op->getResultTypes())
+      bytes += static_cast<double>(2 * exec::bufferBytes(type));
+    (isa<PartialScoring>(op) ? candidate.seconds : exposed) +=
         times * (machine->launchSeconds + bytes / machine->memoryBandwidth);
   });
   candidate.seconds = std::max(candidate.seconds, rotating) + exposed;

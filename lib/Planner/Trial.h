@@ -15,10 +15,14 @@
 
 namespace meshattn {
 
-/// The decisions that the planner makes for an op.
+/// Ops that are planned as one: an attention and the gradient ops that read its
+/// results, or a gradient op alone. The first stands for all where they agree.
+using Layer = llvm::SmallVector<attn::GlobalAttention, 2>;
+
+/// The decisions that the planner makes for a layer.
 struct Choice {
-  /// Writes them on `op`, and an order on its function's signature.
-  void applyTo(attn::AttentionOp op) const;
+  /// Writes them on the ops, and an order on their function's signature.
+  void applyTo(const Layer &layer) const;
 
   attn::Strategy strategy;
   /// For a hybrid.
@@ -29,22 +33,22 @@ struct Choice {
 };
 
 /// The sharding of each factor of an op whose shardings are known.
-spmd::Sharding factorsOf(attn::AttentionOp op);
+spmd::Sharding factorsOf(attn::GlobalAttention op);
 
 /// The sharding that a constraint or the function's signature asks of an op's
 /// result, or else its own.
 spmd::ShardingAttr wantedSharding(mlir::Value result);
 
-/// The operations that `op` needs, as far as its mask is known.
-double countFlops(attn::AttentionOp op);
+/// The operations that `layer` needs, as far as its mask is known.
+double countFlops(const Layer &layer);
 
 /// All of a candidate that needs no trial: its names, imbalance and compute
 /// time.
-Candidate describeChoice(attn::AttentionOp chosen, const Machine &machine);
+Candidate describeChoice(const Layer &chosen, const Machine &machine);
 
 class Trial {
 public:
-  Trial(attn::AttentionOp op, const Choice &choice, const Machine &machine);
+  Trial(const Layer &layer, const Choice &choice, const Machine &machine);
 
   /// Fills in the candidate's bytes and time.
   mlir::LogicalResult price();

@@ -45,6 +45,10 @@ struct Flags {
                  clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
                  clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX")),
       cl::cat(category)};
+  cl::opt<bool> grad{"grad",
+                     cl::desc("Also take the results' cotangents, and return "
+                              "the arguments' gradients"),
+                     cl::cat(category)};
   cl::list<std::string> links{"link", cl::value_desc("AXIS=KIND"),
                               cl::desc("An axis's link: nvlink, infiniband, "
                                        "shared_memory, or bytes a second"),
@@ -140,7 +144,8 @@ int run(const Flags &flags) {
   CompileOptions options{.target = *target,
                          .stage = flags.stage,
                          .explain = flags.explain != Explain::No,
-                         .cache = &cache};
+                         .cache = &cache,
+                         .grad = flags.grad};
   if (options.stage == Stage::Artifact && flags.output.empty()) {
     if (flags.explain == Explain::No)
       return fail("nothing to do: give -o FILE, --emit or --explain");

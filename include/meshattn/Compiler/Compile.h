@@ -33,6 +33,9 @@ struct CompileOptions {
   bool explain = false;
   /// With none, every kernel is built.
   KernelCache *cache = nullptr;
+  /// `@main` also takes the cotangent of each float result, and also returns
+  /// the gradient of each float argument.
+  bool grad = false;
 };
 
 struct Compiled {

@@ -16,7 +16,7 @@ void registerDialects(mlir::DialectRegistry &registry);
 void registerPasses();
 
 /// Gives every value of a global program a sharding.
-void buildShardingPipeline(mlir::OpPassManager &passes);
+void buildShardingPipeline(mlir::OpPassManager &passes, bool grad = false);
 
 /// Turns a global program whose shardings and strategies are known into a
 /// per-device one.

@@ -26,6 +26,21 @@ def ConvertAttnToExecPass : Pass<"convert-attn-to-exec", "::mlir::ModuleOp"> {
   let dependentDialects = ExecDialects;
 }
 
+def ConvertArithToExecPass : Pass<"convert-arith-to-exec", "::mlir::ModuleOp"> {
+  let summary = "Picks kernels for the sums, roundings and zeros of gradients";
+  let description = [{
+    An op on tensors and the ops that only it uses become one launch.
+
+    ```mlir
+    %sum = arith.addf %a, %b : tensor<8xf32>
+    %r = arith.truncf %sum : tensor<8xf32> to tensor<8xf16>
+    // become
+    %r = exec.launch "arith.truncf" @elementwise_... ins(in0 = %a ..., in1 = %b ...)
+    ```
+  }];
+  let dependentDialects = ExecDialects;
+}
+
 def ConvertSpmdToExecPass : Pass<"convert-spmd-to-exec", "::mlir::ModuleOp"> {
   let summary = "Turns collectives along a dimension into flat ones";
   let description = [{

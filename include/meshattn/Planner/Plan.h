@@ -34,6 +34,9 @@ struct AttentionPlan {
   /// The axes that split batch, queries, keys and heads.
   std::string split;
   double flops = 0;
+  /// An attention and its gradient are planned, and priced, as one.
+  bool hasForward = true;
+  bool hasBackward = false;
   bool isFused = true;
   Candidate chosen;
   /// All of them, if the plan is to be explained.

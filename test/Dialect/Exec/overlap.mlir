@@ -11,7 +11,8 @@ spmd.mesh @mesh = <["cp"=16]>
 // CHECK:      scf.for
 // CHECK:        exec.collective permute %[[A]] into %[[B:[^ ]*]] {{.*}} {event = [[SECOND:[0-9]+]]
 // CHECK:        exec.launch "attn.partial_attention" {{.*}} k = %[[A]]
-// CHECK-NEXT:   exec.wait [[SECOND]]
+// CHECK-NOT:    exec.collective
+// CHECK:        exec.wait [[SECOND]]
 // CHECK:        exec.collective permute %[[B]] into %[[A]] {{.*}} {event = [[THIRD:[0-9]+]]
 // CHECK:        exec.launch "attn.partial_attention" {{.*}} k = %[[B]]
 // CHECK-NEXT:   exec.wait [[THIRD]]

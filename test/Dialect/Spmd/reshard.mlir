@@ -50,9 +50,9 @@ func.func @slice_before_gathering(%x: !t {spmd.sharding = #b}) -> (!t {spmd.shar
 // An op with no rule runs whole, and both of its uses share one gather.
 // CHECK-LABEL: @no_rule
 // CHECK-NEXT: %[[X:.*]] = spmd.all_gather
-// CHECK-NEXT: %[[Y:.*]] = arith.addf %[[X]], %[[X]] : tensor<16x16xf32>
+// CHECK-NEXT: %[[Y:.*]] = tensor.concat dim(1) %[[X]], %[[X]] : (tensor<16x16xf32>
 // CHECK-NEXT: spmd.slice %[[Y]]
-func.func @no_rule(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #b}) {
-  %y = arith.addf %x, %x : !t
-  return %y : !t
+func.func @no_rule(%x: !t {spmd.sharding = #b}) -> (tensor<16x32xf32> {spmd.sharding = #b}) {
+  %y = tensor.concat dim(1) %x, %x : (!t, !t) -> tensor<16x32xf32>
+  return %y : tensor<16x32xf32>
 }

@@ -1,7 +1,9 @@
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 
+#include "Dialect/Attn/IR/Verification.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
+#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -12,6 +14,7 @@ using namespace meshattn;
 using namespace meshattn::attn;
 
 #include "meshattn/Dialect/Attn/IR/AttnDialect.cpp.inc"
+#include "meshattn/Dialect/Attn/IR/AttnInterfaces.cpp.inc"
 #define GET_TYPEDEF_CLASSES
 #include "meshattn/Dialect/Attn/IR/AttnTypes.cpp.inc"
 #define GET_OP_CLASSES
@@ -34,10 +37,6 @@ LogicalResult AttnDialect::verifyOperationAttribute(Operation *op,
                            << "'; attention's attributes take no prefix";
 }
 
-static ArrayRef<int64_t> shapeOf(Value value) {
-  return cast<ShapedType>(value.getType()).getShape();
-}
-
 Sizes Sizes::of(Value q, Value k, Value v) {
   return {.batch = shapeOf(q)[kBatchDim],
           .queries = shapeOf(q)[kTokenDim],
@@ -46,110 +45,6 @@ Sizes Sizes::of(Value q, Value k, Value v) {
           .kvHeads = shapeOf(k)[kHeadDim],
           .headSize = shapeOf(q)[kFeatureDim],
           .valueSize = shapeOf(v)[kFeatureDim]};
-}
-
-static LogicalResult expectShape(Operation *op, StringRef name, Value value,
-                                 ArrayRef<int64_t> shape, StringRef layout) {
-  if (!value || shapeOf(value) == shape)
-    return success();
-  return op->emitOpError() << "needs " << name << " of shape " << layout
-                           << " = [" << shape << "], but it is ["
-                           << shapeOf(value) << "]";
-}
-
-/// What global and partial attention both ask of q, k, v and the scale.
-static LogicalResult verifyInputs(Operation *op, Value q, Value k, Value v,
-                                  FloatAttr scale) {
-  Type type = getElementTypeOrSelf(q);
-  if (getElementTypeOrSelf(k) != type || getElementTypeOrSelf(v) != type)
-    return op->emitOpError()
-           << "needs q, k and v of one element type, but they are " << type
-           << ", " << getElementTypeOrSelf(k) << " and "
-           << getElementTypeOrSelf(v);
-  Sizes n = Sizes::of(q, k, v);
-  if (failed(spmd::verifyAttributeNames(op)) ||
-      failed(expectShape(op, "k", k, {n.batch, n.keys, n.kvHeads, n.headSize},
-                         "[B, Sk, Hkv, D]")) ||
-      failed(expectShape(op, "v", v, {n.batch, n.keys, n.kvHeads, n.valueSize},
-                         "[B, Sk, Hkv, Dv]")))
-    return failure();
-  if (n.headSize == 0 || n.valueSize == 0)
-    return op->emitOpError() << "needs head sizes of at least 1";
-  if (n.heads > 0 && n.kvHeads == 0)
-    return op->emitOpError()
-           << "has " << n.heads << " query heads, but no key/value head";
-  if (std::max(n.queries, n.keys) > kMaxTokens)
-    return op->emitOpError() << "has " << std::max(n.queries, n.keys)
-                             << " tokens, but the limit is " << kMaxTokens;
-  if (scale && !scale.getValue().isFinite())
-    return op->emitOpError() << "needs a finite scale";
-  return success();
-}
-
-/// Checks that the operands of a clause such as `positions` come together.
-static LogicalResult verifyPair(Operation *op, StringRef name, Value first,
-                                Value second) {
-  if (static_cast<bool>(first) == static_cast<bool>(second))
-    return success();
-  return op->emitOpError() << "needs both operands of '" << name
-                           << "', or neither";
-}
-
-static LogicalResult verifyFunction(Operation *op, StringRef name, Region &body,
-                                    bool takesScore) {
-  if (body.empty())
-    return success();
-  Builder builder(op);
-  SmallVector<Type> arguments(4, builder.getI32Type());
-  Type result = builder.getI1Type();
-  if (takesScore) {
-    result = builder.getF32Type();
-    arguments.insert(arguments.begin(), result);
-  }
-  auto yield =
-      body.front().empty() ? nullptr : dyn_cast<YieldOp>(body.front().back());
-  if (!llvm::equal(body.getArgumentTypes(), arguments) || !yield ||
-      !llvm::equal(yield->getOperandTypes(), TypeRange(result)))
-    return op->emitOpError() << "needs its " << name << " to take ("
-                             << arguments << ") and to yield " << result;
-  for (Operation &inner : body.front().without_terminator())
-    if (!llvm::is_contained({"arith", "math"},
-                            inner.getName().getDialectNamespace()) ||
-        !llvm::all_of(inner.getResultTypes(),
-                      [](Type type) { return type.isIntOrFloat(); }))
-      return inner.emitOpError() << "cannot be part of a " << name
-                                 << ", which holds scalar arith and math ops";
-  return success();
-}
-
-/// `keys` is nothing where their global number is not known.
-template <typename Op>
-static LogicalResult verifyScores(Op op, const Sizes &n,
-                                  std::optional<int64_t> keys) {
-  for (auto [name, value] :
-       {std::pair<StringRef, Value>("bias", op.getBias()),
-        std::pair<StringRef, Value>("mask", op.getMask())}) {
-    if (!value)
-      continue;
-    SmallVector<int64_t> full = {n.batch, n.heads, n.queries,
-                                 keys.value_or(shapeOf(value)[3])};
-    for (auto [size, wanted] : llvm::zip_equal(shapeOf(value), full))
-      if (size != 1 && size != wanted)
-        return op.emitOpError()
-               << "has a " << name << " of shape [" << shapeOf(value)
-               << "], which does not broadcast to [B, H, Sq, Sk] = [" << full
-               << "]";
-  }
-  if (std::optional<ArrayRef<int64_t>> window = op.getWindow())
-    if (window->size() != 2 || *llvm::min_element(*window) < -1)
-      return op.emitOpError() << "needs a window of two sizes, left and right, "
-                                 "each at least 0 or else -1 for unbounded";
-  if (std::optional<APFloat> cap = op.getSoftcap())
-    if (!cap->isNormal() || cap->isNegative())
-      return op.emitOpError() << "needs a softcap that is positive and finite";
-  if (failed(verifyFunction(op, "score_mod", op.getScoreMod(), true)))
-    return failure();
-  return verifyFunction(op, "mask_mod", op.getMaskMod(), false);
 }
 
 template <typename Op>
@@ -165,7 +60,7 @@ LogicalResult BoundsOp::verify() {
                  succeeded(verifyTokenPairs(*this)));
 }
 
-std::optional<Strategy> attn::strategyOf(AttentionOp op) {
+std::optional<Strategy> attn::strategyOf(GlobalAttention op) {
   const auto *name =
       llvm::find(kStrategyNames, op.getStrategy().value_or("auto"));
   if (name == kStrategyNames.end())
@@ -173,31 +68,42 @@ std::optional<Strategy> attn::strategyOf(AttentionOp op) {
   return static_cast<Strategy>(name - kStrategyNames.begin());
 }
 
-float AttentionOp::getScaleOrDefault() {
-  if (FloatAttr scale = getScaleAttr())
+float attn::scaleOf(GlobalAttention op) {
+  if (FloatAttr scale = op.getScaleAttr())
     return scale.getValue().convertToFloat();
-  return static_cast<float>(1 / std::sqrt(shapeOf(getQ())[kFeatureDim]));
+  return static_cast<float>(1 / std::sqrt(Sizes::of(op).headSize));
 }
 
-LogicalResult AttentionOp::verify() {
-  if (failed(verifyInputs(*this, getQ(), getK(), getV(), getScaleAttr())))
+SmallVector<OpOperand *> attn::differentiated(GlobalAttention op) {
+  SmallVector<OpOperand *> operands = {&op.getQMutable(), &op.getKMutable(),
+                                       &op.getVMutable()};
+  for (const MutableOperandRange &term :
+       {op.getBiasMutable(), op.getAlibiSlopesMutable(), op.getSinksMutable()})
+    if (!term.empty())
+      operands.push_back(&term[0]);
+  return operands;
+}
+
+static LogicalResult verifyGlobal(GlobalAttention op) {
+  Sizes n = Sizes::of(op);
+  if (failed(verifyScoring(op, n.keys)))
     return failure();
-  Sizes n = Sizes::of(getQ(), getK(), getV());
   if (n.heads > 0 && n.heads % n.kvHeads != 0)
-    return emitOpError() << "has " << n.heads
-                         << " query heads, which is not a multiple of its "
-                         << n.kvHeads << " key/value heads";
-  if (getElementTypeOrSelf(getOut()) != getElementTypeOrSelf(getQ()))
-    return emitOpError() << "needs an output of q's element type, "
-                         << getElementTypeOrSelf(getQ());
-  if (!strategyOf(*this) && getStrategy().value_or("auto") != "auto")
-    return emitOpError() << "has no strategy \"" << *getStrategy()
-                         << "\"; choose auto, "
-                         << llvm::join(kStrategyNames, ", ");
-  if (getBounds() && (getQPositions() || getQSegments() || getKvLengths()))
-    return emitOpError() << "takes its positions, segments and lengths from "
-                            "'bounds', so it cannot have its own";
-  if (failed(verifyTokenPairs(*this)) || failed(verifyScores(*this, n, n.keys)))
+    return op.emitOpError() << "has " << n.heads
+                            << " query heads, which is not a multiple of its "
+                            << n.kvHeads << " key/value heads";
+  if (getElementTypeOrSelf(op.getOut()) != getElementTypeOrSelf(op.getQ()))
+    return op.emitOpError() << "needs an output of q's element type, "
+                            << getElementTypeOrSelf(op.getQ());
+  if (!strategyOf(op) && op.getStrategy().value_or("auto") != "auto")
+    return op.emitOpError()
+           << "has no strategy \"" << *op.getStrategy() << "\"; choose auto, "
+           << llvm::join(kStrategyNames, ", ");
+  if (op.getBounds() &&
+      (op.getQPositions() || op.getQSegments() || op.getKvLengths()))
+    return op.emitOpError() << "takes its positions, segments and lengths from "
+                               "'bounds', so it cannot have its own";
+  if (failed(verifyTokenPairs(op)))
     return failure();
 
   struct Expected {
@@ -208,104 +114,63 @@ LogicalResult AttentionOp::verify() {
   };
   for (const auto &[name, value, shape, layout] :
        std::initializer_list<Expected>{
-           {"an output", getOut(), n.outputShape(), "[B, Sq, H, Dv]"},
-           {"a log-sum-exp", getLse(), n.rowShape(), "[B, H, Sq]"},
+           {"an output", op.getOut(), n.outputShape(), "[B, Sq, H, Dv]"},
+           {"a log-sum-exp", op.getLse(), n.rowShape(), "[B, H, Sq]"},
            {"query positions",
-            getQPositions(),
+            op.getQPositions(),
             {n.batch, n.queries},
             "[B, Sq]"},
-           {"key positions", getKvPositions(), {n.batch, n.keys}, "[B, Sk]"},
-           {"query segments", getQSegments(), {n.batch, n.queries}, "[B, Sq]"},
-           {"key segments", getKvSegments(), {n.batch, n.keys}, "[B, Sk]"},
-           {"kv_lengths", getKvLengths(), {n.batch}, "[B]"},
-           {"alibi_slopes", getAlibiSlopes(), {n.heads}, "[H]"},
-           {"sinks", getSinks(), {n.heads}, "[H]"}})
-    if (failed(expectShape(*this, name, value, shape, layout)))
+           {"key positions", op.getKvPositions(), {n.batch, n.keys}, "[B, Sk]"},
+           {"query segments",
+            op.getQSegments(),
+            {n.batch, n.queries},
+            "[B, Sq]"},
+           {"key segments", op.getKvSegments(), {n.batch, n.keys}, "[B, Sk]"},
+           {"kv_lengths", op.getKvLengths(), {n.batch}, "[B]"},
+           {"alibi_slopes", op.getAlibiSlopes(), {n.heads}, "[H]"},
+           {"sinks", op.getSinks(), {n.heads}, "[H]"}})
+    if (failed(expectShape(op, name, value, shape, layout)))
       return failure();
   return success();
 }
 
-LogicalResult TagsOp::verify() {
-  if (getSize() > kMaxTokens || getDevices() > spmd::kMaxDevices)
-    return emitOpError() << "is limited to " << kMaxTokens << " tokens and "
-                         << spmd::kMaxDevices << " devices";
-  int64_t rows = shapeOf(getTags())[0];
-  int64_t tokens = shapeOf(getTags())[2];
-  return failure(
-      failed(spmd::verifyAttributeNames(*this)) ||
-      failed(expectShape(*this, "tags", getTags(), {rows, 3, tokens},
-                         "[rows, 3, tokens]")) ||
-      failed(expectShape(*this, "positions", getPositions(), {rows, tokens},
-                         "[rows, tokens]")) ||
-      failed(expectShape(*this, "segments", getSegments(), {rows, tokens},
-                         "[rows, tokens]")) ||
-      failed(expectShape(*this, "lengths", getLengths(), {rows}, "[rows]")));
+LogicalResult AttentionOp::verify() { return verifyGlobal(*this); }
+
+void AttentionGradOp::build(OpBuilder &builder, OperationState &state,
+                            AttentionOp forward, Value dout, Value dlse) {
+  state.addOperands(forward->getOperands());
+  state.addOperands({forward.getOut(), forward.getLse(), dout});
+  if (dlse)
+    state.addOperands(dlse);
+  SmallVector<int32_t> counts(
+      forward.getProperties().operandSegmentSizes.begin(),
+      forward.getProperties().operandSegmentSizes.end());
+  counts.append({1, 1, 1, dlse ? 1 : 0});
+  state.attributes = cast<DictionaryAttr>(forward->getPropertiesAsAttribute());
+  state.attributes.set(getOperandSegmentSizeAttr(),
+                       builder.getDenseI32ArrayAttr(counts));
+  for (OpOperand *operand : differentiated(forward))
+    state.addTypes(operand->get().getType());
+  IRMapping mapping;
+  for (Region &region : forward->getRegions())
+    region.cloneInto(state.addRegion(), mapping);
 }
 
-LogicalResult SpreadHeadsOp::verify() {
-  SmallVector<int64_t> shape(shapeOf(getInput()));
-  if (shape[kHeadDim] == 0)
-    return emitOpError() << "has no head to spread";
-  shape[kHeadDim] = static_cast<int64_t>(
-      llvm::alignTo(shapeOf(getResult())[kHeadDim], getPieces()));
-  return expectShape(*this, "a result", getResult(), shape,
-                     "[B, S, pieces * width, D]");
-}
-
-static SmallVector<int64_t> boundsShape(Value tags) {
-  constexpr int64_t kRun = 16;
-  return {shapeOf(tags)[0], llvm::divideCeilSigned(shapeOf(tags)[2], kRun), 4};
-}
-
-static LogicalResult verifyTags(Operation *op, Value tags, Value bounds,
-                                int64_t batch, int64_t tokens) {
-  int64_t rows = shapeOf(tags)[0] == 1 ? 1 : batch;
-  if (failed(expectShape(op, "tags", tags, {rows, 3, tokens},
-                         "[rows, 3, tokens]")))
+LogicalResult AttentionGradOp::verify() {
+  if (failed(verifyGlobal(*this)) ||
+      failed(expectShape(*this, "a log-sum-exp's cotangent", getDlse(),
+                         shapeOf(getLse()), "[B, H, Sq]")))
     return failure();
-  return expectShape(op, "bounds", bounds, boundsShape(tags),
-                     "[rows, runs, 4]");
-}
-
-void TileBoundsOp::build(OpBuilder &builder, OperationState &state,
-                         Value tags) {
-  build(builder, state,
-        RankedTensorType::get(boundsShape(tags), builder.getI32Type()), tags);
-}
-
-LogicalResult TileBoundsOp::verify() {
-  return verifyTags(*this, getTags(), getBounds(), shapeOf(getTags())[0],
-                    shapeOf(getTags())[2]);
-}
-
-LogicalResult PartialAttentionOp::verify() {
-  Sizes n = Sizes::of(getQ(), getK(), getV());
-  std::optional<int64_t> keys;
-  if (auto tags = getKvTags().getDefiningOp<TagsOp>())
-    keys = tags.getSizeAttr().getInt();
-  if (failed(verifyInputs(*this, getQ(), getK(), getV(), getScaleAttr())) ||
-      failed(verifyScores(*this, n, keys)) ||
-      failed(verifyTags(*this, getQTags(), getQBounds(), n.batch, n.queries)) ||
-      failed(verifyTags(*this, getKvTags(), getKvBounds(), n.batch, n.keys)) ||
-      failed(expectShape(*this, "acc", getAcc(), n.outputShape(),
-                         "[B, Sq, H, Dv]")) ||
-      failed(expectShape(*this, "max", getMax(), n.rowShape(), "[B, H, Sq]")))
-    return failure();
-  if (!getAfter().empty() && getAfter().getTypes() != getResultTypes())
-    return emitOpError() << "needs 'after' to be a partial of its result types";
+  if (getDout().getType() != getOut().getType())
+    return emitOpError() << "needs a cotangent of the output's type, "
+                         << getOut().getType() << ", but it is "
+                         << getDout().getType();
+  SmallVector<Type> types;
+  for (OpOperand *operand : differentiated(*this))
+    types.push_back(operand->get().getType());
+  if (!llvm::equal(types, getResultTypes()))
+    return emitOpError() << "needs a result for each of q, k, v and any bias, "
+                            "slopes and sinks, of types "
+                         << types;
   return success();
-}
-
-LogicalResult FinalizeOp::verify() {
-  SmallVector<int64_t> shape(shapeOf(getOut()));
-  SmallVector<int64_t> rows = {shape[kBatchDim], shape[kHeadDim],
-                               shape[kTokenDim]};
-  if (failed(verifyPair(*this, "sinks", getSinks(), getHeadOffset())) ||
-      failed(expectShape(*this, "a log-sum-exp", getLse(), rows, "[B, H, Sq]")))
-    return failure();
-  rows[0] = shape[kBatchDim] *= static_cast<int64_t>(getParts());
-  if (failed(
-          expectShape(*this, "acc", getAcc(), shape, "[parts * B, Sq, H, Dv]")))
-    return failure();
-  return expectShape(*this, "max", getMax(), rows, "[parts * B, H, Sq]");
 }

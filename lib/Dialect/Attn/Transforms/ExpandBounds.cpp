@@ -16,7 +16,7 @@ struct ExpandBoundsPass : impl::ExpandBoundsPassBase<ExpandBoundsPass> {
     getOperation().walk([&](BoundsOp op) { all.push_back(op); });
     for (BoundsOp bounds : all) {
       for (Operation *user : llvm::to_vector(bounds->getUsers())) {
-        auto op = dyn_cast<AttentionOp>(user);
+        auto op = dyn_cast<GlobalAttention>(user);
         if (!op)
           continue;
         op.getBoundsMutable().clear();

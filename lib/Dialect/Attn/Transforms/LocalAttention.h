@@ -8,10 +8,12 @@
 
 namespace meshattn::attn {
 
-/// Builds the per-device ops of `op` under its strategy, and returns the shards
-/// of its output and log-sum-exp.
-llvm::SmallVector<mlir::Value>
-buildLocalAttention(AttentionOp op, const spmd::PartitionSite &site);
+/// These build the per-device ops of `op` under its strategy, and return the
+/// shards of its results.
+llvm::SmallVector<mlir::Value> buildLocal(AttentionOp op,
+                                          const spmd::PartitionSite &site);
+llvm::SmallVector<mlir::Value> buildLocal(AttentionGradOp op,
+                                          const spmd::PartitionSite &site);
 
 } // namespace meshattn::attn
 

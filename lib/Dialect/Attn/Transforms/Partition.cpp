@@ -7,11 +7,12 @@ using namespace mlir;
 namespace meshattn::attn {
 namespace {
 
+template <typename Op>
 struct AttentionModel
-    : spmd::ShardableOpInterface::ExternalModel<AttentionModel, AttentionOp> {
+    : spmd::ShardableOpInterface::ExternalModel<AttentionModel<Op>, Op> {
   spmd::ShardingRule getShardingRule(Operation *operation) const {
-    auto op = cast<AttentionOp>(operation);
-    Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+    auto op = cast<Op>(operation);
+    Sizes n = Sizes::of(op);
     using enum spmd::Factor::Kind;
     spmd::ShardingRule rule{.factors = {{Contiguous, n.batch},
                                         {Parallel, n.queries},
@@ -21,7 +22,8 @@ struct AttentionModel
                                         {Whole, n.valueSize},
                                         {Whole, n.keys},
                                         {Whole, n.heads},
-                                        {Whole, 1}}};
+                                        {Whole, 1},
+                                        {Whole, 2}}};
     auto add = [&](Value value, const spmd::ShardingRule::Dims &dims) {
       if (value)
         rule.tensors.push_back(dims);
@@ -45,20 +47,27 @@ struct AttentionModel
     addScores(op.getBias());
     addScores(op.getMask());
     add(op.getAlibiSlopes(), {kAllHeads});
+    add(op.getSeed(), {kSeedWords});
     add(op.getSinks(), {kAllHeads});
     add(op.getBounds(), {});
     add(op.getOut(), {kBatch, kQueries, kHeads, kValueSize});
     add(op.getLse(), {kBatch, kHeads, kQueries});
+    if constexpr (std::is_same_v<Op, AttentionGradOp>) {
+      add(op.getDout(), {kBatch, kQueries, kHeads, kValueSize});
+      add(op.getDlse(), {kBatch, kHeads, kQueries});
+      for (OpOperand *operand : differentiated(op))
+        rule.tensors.push_back(rule.tensors[operand->getOperandNumber()]);
+    }
     return rule;
   }
 
   FailureOr<SmallVector<Value>>
   partition(Operation *operation, const spmd::PartitionSite &site) const {
-    auto op = cast<AttentionOp>(operation);
+    auto op = cast<Op>(operation);
     if (op.getBounds())
       return op.emitOpError()
              << "needs its bounds expanded before partitioning";
-    return buildLocalAttention(op, site);
+    return buildLocal(op, site);
   }
 };
 
@@ -66,7 +75,8 @@ struct AttentionModel
 
 void registerShardingModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
-    AttentionOp::attachInterface<AttentionModel>(*context);
+    AttentionOp::attachInterface<AttentionModel<AttentionOp>>(*context);
+    AttentionGradOp::attachInterface<AttentionModel<AttentionGradOp>>(*context);
   });
 }
 

@@ -10,11 +10,11 @@ namespace meshattn::attn {
 using spmd::Axes;
 using spmd::Order;
 
-Reach Reach::of(AttentionOp op) {
+Reach Reach::of(GlobalAttention op) {
   Reach reach;
   if (op.getQPositions())
     return reach;
-  Sizes n = Sizes::of(op.getQ(), op.getK(), op.getV());
+  Sizes n = Sizes::of(op);
   int64_t offset = n.keys - n.queries;
   if (op.getCausal())
     reach.last = offset;
@@ -53,8 +53,8 @@ Layout Layout::pooled(const Axes &minor) const {
   return result;
 }
 
-Roles Roles::of(AttentionOp op, const spmd::Sharding &factors) {
-  Roles roles{.global = Sizes::of(op.getQ(), op.getK(), op.getV()),
+Roles Roles::of(GlobalAttention op, const spmd::Sharding &factors) {
+  Roles roles{.global = Sizes::of(op),
               .reach = Reach::of(op),
               .batch = factors[kBatch],
               .heads = factors[kHeads],

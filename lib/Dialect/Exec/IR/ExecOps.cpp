@@ -128,6 +128,9 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
     return failure();
   std::vector<kernels::Parameter> parameters =
       declaration.getKernel()->parameters();
+  llvm::erase_if(parameters, [](const kernels::Parameter &parameter) {
+    return parameter.name == kernels::kPhase;
+  });
   for (const kernels::Parameter &parameter : parameters)
     if (!lookup(parameter))
       return emitOpError() << "does not give parameter '" << parameter.name

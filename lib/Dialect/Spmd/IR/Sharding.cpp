@@ -74,6 +74,27 @@ std::optional<Axes> Axes::before(const Axes &minor) const {
   return std::nullopt;
 }
 
+std::optional<Axes> Axes::without(const Axes &part) const {
+  Axes rest = *this;
+  for (Digit inner : part.list) {
+    Axes left;
+    for (Digit outer : rest.list) {
+      int64_t span = outer.stride * outer.size;
+      int64_t innerSpan = inner.stride * inner.size;
+      if (inner.stride % outer.stride != 0 || span % innerSpan != 0) {
+        left.append(outer);
+        continue;
+      }
+      left.append({outer.axis, innerSpan, span / innerSpan});
+      left.append({outer.axis, outer.stride, inner.stride / outer.stride});
+    }
+    if (left.size() == rest.size())
+      return std::nullopt;
+    rest = left;
+  }
+  return rest;
+}
+
 Axes Axes::freePrefix(const Axes &used) const {
   if (isIndependentOf(used))
     return *this;

@@ -8,6 +8,8 @@
 #include "meshattn/Dialect/Attn/IR/AttnDialect.h.inc"
 #define GET_TYPEDEF_CLASSES
 #include "meshattn/Dialect/Attn/IR/AttnTypes.h.inc"
+
+#include "meshattn/Dialect/Attn/IR/AttnInterfaces.h.inc"
 #define GET_OP_CLASSES
 #include "meshattn/Dialect/Attn/IR/AttnOps.h.inc"
 
@@ -24,7 +26,14 @@ inline constexpr std::array<llvm::StringLiteral, 5> kStrategyNames = {
     "all_gather", "ring", "ulysses", "hybrid", "split_kv"};
 
 /// Nothing for "auto".
-std::optional<Strategy> strategyOf(AttentionOp op);
+std::optional<Strategy> strategyOf(GlobalAttention op);
+
+/// Its `scale`, or the default.
+float scaleOf(GlobalAttention op);
+
+/// The operands that have gradients, in the order of `attn.attention_grad`'s
+/// results.
+llvm::SmallVector<mlir::OpOperand *> differentiated(GlobalAttention op);
 
 /// The dimensions of q, k, v and the output.
 inline constexpr unsigned kBatchDim = 0;
@@ -35,6 +44,7 @@ inline constexpr unsigned kFeatureDim = 3;
 /// The sizes of one attention, global or local.
 struct Sizes {
   static Sizes of(mlir::Value q, mlir::Value k, mlir::Value v);
+  static Sizes of(Scoring op) { return of(op.getQ(), op.getK(), op.getV()); }
 
   bool isFused() const {
     return std::max(headSize, valueSize) <= kMaxFusedHeadSize;

@@ -6,3 +6,6 @@ meshattn_tablegen(AttnOps.td
   AttnOps.h.inc -gen-op-decls
   AttnOps.cpp.inc -gen-op-defs
   Attn.md -gen-dialect-doc,-dialect=attn)
+meshattn_tablegen(AttnBase.td
+  AttnInterfaces.h.inc -gen-op-interface-decls
+  AttnInterfaces.cpp.inc -gen-op-interface-defs)

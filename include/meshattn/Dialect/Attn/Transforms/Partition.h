@@ -22,10 +22,11 @@ enum AttentionFactor : uint8_t {
   /// Likewise the heads of slopes and sinks.
   kAllHeads,
   /// A dimension of 1 that is broadcast.
-  kBroadcast
+  kBroadcast,
+  kSeedWords
 };
 
-/// Gives `attn.attention` its sharding rule and its per-device form.
+/// Gives attention and its gradient their sharding rules and per-device forms.
 void registerShardingModels(mlir::DialectRegistry &registry);
 
 } // namespace meshattn::attn

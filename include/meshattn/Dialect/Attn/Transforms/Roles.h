@@ -8,7 +8,8 @@
 //   keep      only queries and partials move       split-KV
 //
 // A hybrid is a mixture of roles, not further code. Partitioning builds what
-// `Roles` says, and the planner prices the same.
+// `Roles` says, and the planner prices the same. A gradient is built from each
+// role's transpose.
 //
 //===----------------------------------------------------------------------===//
 
@@ -25,7 +26,7 @@ struct Reach {
   static constexpr int64_t kFar = int64_t{1} << 32;
 
   /// What is known of `op`'s mask before any data is.
-  static Reach of(AttentionOp op);
+  static Reach of(GlobalAttention op);
 
   bool isBounded() const { return first > -kFar || last < kFar; }
   /// The same relation, from a key's side.
@@ -69,7 +70,7 @@ struct Ring {
 
 struct Roles {
   /// `factors` are those of the op's sharding rule. "auto" gathers.
-  static Roles of(AttentionOp op, const spmd::Sharding &factors);
+  static Roles of(GlobalAttention op, const spmd::Sharding &factors);
 
   /// The layouts after restriping, and at the kernel.
   Layout dealtQueries() const;

@@ -62,6 +62,7 @@ def Exec_LaunchOp : Exec_CommandOp<"launch", [AttrSizedOperandSegments]> {
   let description = [{
     Each of the kernel's parameters is given once, by name. `scalars` are the
     integers that depend on the device or on a loop, and `constants` the rest.
+    A kernel's `phase` is not given: the launch runs through all of them.
     The label names the op that the launch came from.
 
     ```mlir

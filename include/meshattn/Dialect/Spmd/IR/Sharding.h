@@ -48,6 +48,8 @@ public:
   std::optional<Axes> after(const Axes &major) const;
   /// What precedes `minor`, if the sequence ends with it.
   std::optional<Axes> before(const Axes &minor) const;
+  /// What is left once `part` is taken out, if it lies within the sequence.
+  std::optional<Axes> without(const Axes &part) const;
   /// The longest major part that is independent of `used`.
   Axes freePrefix(const Axes &used) const;
 

@@ -86,14 +86,15 @@ def Spmd_AllGatherOp : Spmd_GroupOp<"all_gather"> {
   let summary = "Joins the group's shards of a dimension";
   let description = [{
     The inverse of `spmd.slice`: the result is in natural order and has no
-    padding along `dim`.
+    padding along `dim`. One that is marked `again` is not merged with an equal
+    one that is not, whose result would have to be kept until then.
 
     ```mlir
     %g = spmd.all_gather %x over <@mesh, ["cp"]> dim 0
         : tensor<8x6xf32> -> tensor<30x6xf32>
     ```
   }];
-  let arguments = !con(common, dimension);
+  let arguments = !con(common, dimension, (ins UnitAttr:$again));
   let assemblyFormat = "$input `over` $group" # dimensionFormat # types;
 }
 
@@ -151,12 +152,13 @@ def Spmd_PermuteOp
     Of n members, member i's input becomes the result of member
     `(i + shift) mod n`. The shift lies between -n and n. On an `open` ring
     nothing wraps around, and a member with no sender gets an undefined result.
+    `again` is as for `spmd.all_gather`.
 
     ```mlir
     %p = spmd.permute %x over <@mesh, ["cp"]> shift 1 : tensor<8x6xf32>
     ```
   }];
-  let arguments = !con(common, (ins SI64Attr:$shift, UnitAttr:$open));
+  let arguments = !con(common, (ins SI64Attr:$shift, UnitAttr:$open, UnitAttr:$again));
   let assemblyFormat =
       "$input `over` $group `shift` $shift attr-dict `:` type($result)";
 }

@@ -1,0 +1,26 @@
+//===- Passes.td - Differentiation of programs ----------------------------===//
+
+#ifndef MESHATTN_AUTODIFF_PASSES_TD
+#define MESHATTN_AUTODIFF_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def DifferentiatePass : Pass<"meshattn-grad", "::mlir::ModuleOp"> {
+  let summary = "Makes `@main` return its gradients too";
+  let description = [{
+    `@main`, with its calls inlined, takes one more argument for each float
+    result: its cotangent. It returns its results, and then the gradient of each
+    float argument. Each new argument and result is sharded like its
+    counterpart. The program is still global, so partitioning derives the
+    gradients' collectives.
+
+    ```mlir
+    func.func @main(%q: !q, %k: !k, %v: !v) -> !q
+    // becomes
+    func.func @main(%q: !q, %k: !k, %v: !v, %dout: !q) -> (!q, !q, !k, !v)
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
+#endif // MESHATTN_AUTODIFF_PASSES_TD

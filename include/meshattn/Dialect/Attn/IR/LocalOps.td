@@ -1,0 +1,237 @@
+//===- LocalOps.td - The parts of attention that one device computes ------===//
+
+#ifndef MESHATTN_DIALECT_ATTN_IR_LOCALOPS_TD
+#define MESHATTN_DIALECT_ATTN_IR_LOCALOPS_TD
+
+include "meshattn/Dialect/Attn/IR/AttnBase.td"
+
+def Attn_TagsOp : Attn_Op<"tags", [AttrSizedOperandSegments]> {
+  let summary = "The tags of one device's tokens";
+  let description = [{
+    A sequence of `size` tokens is dealt to `devices` in rounds of `chunk`, with
+    every second round backwards if `mirrored`. This gives the tags of share
+    number `piece`. If the sequence was first cut into blocks of `block` tokens,
+    each padded to `padded_block`, it is the padded one that is dealt.
+
+    Unless given, a token's position is its index plus `position_offset`, and its
+    segment 0. `lengths` makes padding of the keys past them; for queries, which
+    name their number of `keys`, it moves the positions instead.
+
+    ```mlir
+    %tags = attn.tags %c0 {size = 64, devices = 1, chunk = 64} : tensor<1x3x64xi32>
+    ```
+  }];
+  let arguments = (ins Index:$piece, Optional<Attn_Ids>:$positions,
+                       Optional<Attn_Ids>:$segments,
+                       Optional<Attn_Lengths>:$lengths,
+                       ConfinedAttr<I64Attr, [IntNonNegative]>:$size,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$devices,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$chunk,
+                       UnitAttr:$mirrored,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$block,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$padded_block,
+                       DefaultValuedAttr<I64Attr, "0">:$position_offset,
+                       OptionalAttr<I64Attr>:$keys);
+  let results = (outs Attn_Tags:$tags);
+  let assemblyFormat = [{
+    $piece oilist(`positions` `(` $positions `:` type($positions) `)`
+                | `segments` `(` $segments `:` type($segments) `)`
+                | `lengths` `(` $lengths `:` type($lengths) `)`)
+    attr-dict `:` type($tags)
+  }];
+}
+
+defvar SpreadArguments = (ins
+    Index:$head_offset, Index:$kv_head_offset,
+    ConfinedAttr<I64Attr, [IntPositive]>:$pieces,
+    ConfinedAttr<I64Attr, [IntNonNegative]>:$heads_per_piece,
+    ConfinedAttr<I64Attr, [IntPositive]>:$group);
+defvar SpreadFormat = [{
+  $input `offsets` `(` $head_offset `,` $kv_head_offset `)` attr-dict
+  `:` type($input) `->` type($result)
+}];
+
+def Attn_SpreadHeadsOp
+    : Attn_Op<"spread_heads", [AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "Lines up the KV heads that each member of an exchange needs";
+  let description = [{
+    Member p of `pieces` will have `heads_per_piece` query heads, from global
+    head `head_offset + p * heads_per_piece` on. The result has an equal run of
+    heads for each member, starting with the KV head of its first query head. A
+    head that several members need is repeated.
+
+    ```mlir
+    %spread = attn.spread_heads %k offsets(%c0, %c0)
+        {pieces = 4, heads_per_piece = 2, group = 4} : !kv -> tensor<1x64x4x32xf16>
+    ```
+  }];
+  let arguments = !con((ins Attn_Tokens:$input), SpreadArguments);
+  let results = (outs Attn_Tokens:$result);
+  let assemblyFormat = SpreadFormat;
+}
+
+def Attn_TileBoundsOp : Attn_Op<"tile_bounds"> {
+  let summary = "The least and greatest tags of each run of 16 tokens";
+  let description = [{
+    From these a kernel tells whether a tile of queries sees none, some or all
+    of a tile of keys, without looking at the tokens.
+
+    ```mlir
+    %bounds = attn.tile_bounds %tags : tensor<1x3x64xi32> -> tensor<1x4x4xi32>
+    ```
+  }];
+  let arguments = (ins Attn_Tags:$tags);
+  let results = (outs Attn_Bounds:$bounds);
+  let builders = [OpBuilder<(ins "::mlir::Value":$tags)>];
+  let assemblyFormat = "$tags attr-dict `:` type($tags) `->` type($bounds)";
+}
+
+def Attn_PartialAttentionOp
+    : Attn_Op<"partial_attention", [
+    Attn_PartialScoring, AllTypesMatch<["max", "sum"]>,
+    AttrSizedOperandSegments, IsolatedFromAbove]> {
+  let summary = "Attention over some of the keys";
+  let description = [{
+    Gives the partial of `q` over `k` and `v`, merged with the partial `after`
+    if there is one. The offsets are the global numbers of the first batch row,
+    query head and KV head here; global query head h reads KV head `h / group`.
+    Masks and scores are those of `attn.attention`. `bias` and `mask` hold the
+    local batch, heads and queries but all the keys, and `alibi_slopes` all the heads.
+
+    ```mlir
+    %acc, %max, %sum = attn.partial_attention %q, %k, %v
+        tags(%tags, %tags : tensor<1x3x64xi32>, tensor<1x3x64xi32>)
+        bounds(%bounds, %bounds : tensor<1x4x4xi32>, tensor<1x4x4xi32>)
+        offsets(%c0, %c0, %c0) {causal, group = 4, scale = 0.125 : f32}
+        : !q, !kv, !kv -> tensor<1x64x8x32xf32>, tensor<1x8x64xf32>
+    ```
+  }];
+  let arguments = PartialArguments;
+  let results = (outs Attn_Accumulator:$acc, Attn_Rows:$max, Attn_Rows:$sum);
+  let regions = ScoreRegions;
+  let assemblyFormat =
+      !strconcat(PartialOperands, PartialClauses, "type($acc) `,` type($max)");
+}
+
+def Attn_FinalizeOp : Attn_Op<"finalize", [
+    AllTypesMatch<["max", "sum"]>, AttrSizedOperandSegments]> {
+  let summary = "Turns partials over all the keys into attention's results";
+  let description = [{
+    Merges `parts` partials, which are stacked along the batch dimension, and
+    each head's sink, found from the global number of the first head. `out` is
+    then `acc / sum`, or 0 where `sum` is 0, and `lse` is `max + log(sum)`.
+
+    ```mlir
+    %final, %final_lse = attn.finalize %acc, %max, %sum
+        : tensor<1x64x8x32xf32>, tensor<1x8x64xf32> -> !q, tensor<1x8x64xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Accumulator:$acc, Attn_Rows:$max, Attn_Rows:$sum,
+                       Optional<Attn_PerHead>:$sinks, Optional<Index>:$head_offset,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$parts);
+  let results = (outs Attn_Tokens:$out, Attn_Rows:$lse);
+  let assemblyFormat = [{
+    $acc `,` $max `,` $sum (`sinks` `(` $sinks^ `:` type($sinks) `,` $head_offset `)`)?
+    attr-dict `:` type($acc) `,` type($max) `->` type($out) `,` type($lse)
+  }];
+}
+
+def Attn_DeltaOp : Attn_Op<"delta", [AllTypesMatch<["out", "dout"]>]> {
+  let summary = "The part of a score's gradient that its whole row shares";
+  let description = [{
+    For each query and head, the sum of `out * dout`, less `dlse`.
+
+    ```mlir
+    %delta = attn.delta %out, %q : !q -> tensor<1x8x64xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tokens:$out, Attn_Tokens:$dout, Optional<Attn_Rows>:$dlse);
+  let results = (outs Attn_Rows:$delta);
+  let assemblyFormat = [{
+    $out `,` $dout (`dlse` `(` $dlse^ `:` type($dlse) `)`)? attr-dict
+    `:` type($out) `->` type($delta)
+  }];
+}
+
+def Attn_PartialGradOp : Attn_Op<"partial_grad", [
+    Attn_PartialScoring, AllTypesMatch<["lse", "delta"]>,
+    AttrSizedOperandSegments, IsolatedFromAbove]> {
+  let summary = "Attention's gradients over some of the keys";
+  let description = [{
+    The transpose of `attn.partial_attention`, given the `lse` over all the keys.
+    It gives the f32 gradients of these keys and values, and then the sums that
+    run over all the keys, added to `after` if there is one: q's gradient; with
+    `bias_grad` the bias's; and with `alibi_grad` the slopes', as
+    `[batch, heads, keys]`. Batch rows and heads from the `real` ones on are
+    padding, and add nothing.
+
+    ```mlir
+    %part:3 = attn.partial_grad %q, %k, %v
+        tags(%tags, %tags : tensor<1x3x64xi32>, tensor<1x3x64xi32>)
+        bounds(%bounds, %bounds : tensor<1x4x4xi32>, tensor<1x4x4xi32>)
+        offsets(%c0, %c0, %c0) real(%c0, %c0)
+        cotangent(%q, %lse, %delta : !q, tensor<1x8x64xf32>) {group = 4, scale = 0.125 : f32}
+        : !q, !kv, !kv -> tensor<1x64x2x32xf32>, tensor<1x64x2x32xf32>, tensor<1x64x8x32xf32>
+    ```
+  }];
+  let arguments = !con(PartialArguments,
+      (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
+           Attn_Rows:$lse, Attn_Rows:$delta, UnitAttr:$bias_grad,
+           UnitAttr:$alibi_grad, UnitAttr:$deterministic));
+  let results = (outs Variadic<StaticShapeTensorOf<[F32]>>:$gradients);
+  let regions = ScoreRegions;
+  let assemblyFormat = !strconcat(PartialOperands, [{
+    `real` `(` $real_batch `,` $real_heads `)`
+    `cotangent` `(` $dout `,` $lse `,` $delta `:` type($dout) `,` type($lse) `)`
+  }], PartialClauses, "type($gradients)");
+  let extraClassDeclaration = [{
+    /// The results before those that `after` adds to.
+    static constexpr unsigned kKeyGradients = 2;
+    /// A null bias has no gradient.
+    static ::llvm::SmallVector<::mlir::Type>
+    gradientTypes(::mlir::Value q, ::mlir::Value k, ::mlir::Value v,
+                  ::mlir::Value bias, bool ofSlopes);
+  }];
+}
+
+def Attn_FoldHeadsOp : Attn_Op<"fold_heads"> {
+  let summary = "Adds up the gradients of the copies of each KV head";
+  let description = [{
+    The transpose of `attn.spread_heads`.
+
+    ```mlir
+    %folded = attn.fold_heads %acc offsets(%c0, %c0)
+        {pieces = 8, heads_per_piece = 1, group = 4}
+        : tensor<1x64x8x32xf32> -> tensor<1x64x2x32xf32>
+    ```
+  }];
+  let arguments = !con((ins Attn_Accumulator:$input), SpreadArguments);
+  let results = (outs Attn_Accumulator:$result);
+  let assemblyFormat = SpreadFormat;
+}
+
+def Attn_HeadSumsOp : Attn_Op<"head_sums", [AttrSizedOperandSegments]> {
+  let summary = "One device's part of the gradient of the slopes or the sinks";
+  let description = [{
+    Sums `values` over the `real` batch rows and the tokens, for each real head.
+    The result has all the heads, with 0 for those that are not here. With
+    `sinks`, each value is weighed by `-exp(sink - lse)`, and padded tokens are
+    left out.
+
+    ```mlir
+    %sums = attn.head_sums %delta offset(%c0) real(%c0, %c0)
+        : tensor<1x8x64xf32> -> tensor<8xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Rows:$values, Index:$head_offset, Index:$real_batch,
+                       Index:$real_heads, Optional<Attn_PerHead>:$sinks,
+                       Optional<Attn_Rows>:$lse, Optional<Attn_Tags>:$tags);
+  let results = (outs Attn_PerHead:$sums);
+  let assemblyFormat = [{
+    $values `offset` `(` $head_offset `)` `real` `(` $real_batch `,` $real_heads `)`
+    (`sinks` `(` $sinks^ `,` $lse `,` $tags `:` type($sinks) `,` type($lse) `,` type($tags) `)`)?
+    attr-dict `:` type($values) `->` type($sums)
+  }];
+}
+
+#endif // MESHATTN_DIALECT_ATTN_IR_LOCALOPS_TD

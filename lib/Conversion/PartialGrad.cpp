@@ -1,0 +1,119 @@
+#include "Conversion/PartialGrad.h"
+
+#include "Conversion/Scoring.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace meshattn {
+namespace {
+
+using namespace attn;
+
+/// Every kernel adds to gradients in place, so each launch takes the latest
+/// value of those that it names, and leaves the next.
+class BackwardStep {
+public:
+  BackwardStep(KernelTable &table, PartialGradOp op)
+      : table(table), op(op), n(Sizes::of(op)) {
+    if (op.getBiasGrad())
+      names.push_back("dbias");
+    if (op.getAlibiGrad())
+      names.push_back("dslopes");
+    OpBuilder builder(op);
+    for (auto [number, name, type] :
+         llvm::enumerate(names, op.getResultTypes())) {
+      constexpr unsigned kFirstSum = PartialGradOp::kKeyGradients;
+      values[name] = number >= kFirstSum && !op.getAfter().empty()
+                         ? op.getAfter()[number - kFirstSum]
+                         : arith::ConstantOp::create(builder, op.getLoc(),
+                                                     builder.getZeroAttr(type));
+    }
+  }
+
+  LogicalResult convert() {
+    if (failed(n.isFused() ? runFused() : runUnfused()))
+      return failure();
+    if (op.getBiasGrad() && !fusesBiasGrad() &&
+        failed(run("bias_grad", {}, {"dbias"})))
+      return failure();
+    for (auto [name, result] : llvm::zip_equal(names, op.getResults()))
+      result.replaceAllUsesWith(values[name]);
+    return success();
+  }
+
+private:
+  /// The fused kernel adds to a broadcast bias's gradient in no fixed order.
+  bool fusesBiasGrad() {
+    if (!op.getBiasGrad() || !n.isFused())
+      return false;
+    ArrayRef<int64_t> shape = op.getBias().getType().getShape();
+    bool isBroadcast = shape[0] < n.batch || shape[1] < n.heads ||
+                       shape[2] < n.queries || (shape[3] == 1 && n.keys > 1);
+    return !isBroadcast || !op.getDeterministic();
+  }
+
+  LogicalResult runFused() {
+    SmallVector<StringRef> outputs = names;
+    if (!fusesBiasGrad())
+      llvm::erase(outputs, "dbias");
+    return run("backward", {}, outputs);
+  }
+
+  LogicalResult runUnfused() {
+    SmallVector<StringRef> stored = {"weights", "score_grads"};
+    OpBuilder builder(op);
+    for (StringRef name : stored)
+      values[name] = createDestination(
+          builder, op.getLoc(),
+          RankedTensorType::get({n.batch, n.heads, n.queries, n.keys},
+                                builder.getF32Type()));
+    SmallVector<StringRef> outputs = stored;
+    if (op.getAlibiGrad())
+      outputs.push_back("dslopes");
+    return failure(failed(run("score_grads", {}, outputs)) ||
+                   failed(run("query_grads", {"score_grads"}, {"dq"})) ||
+                   failed(run("key_grads", stored, {"dk", "dv"})));
+  }
+
+  LogicalResult run(StringRef kind, ArrayRef<StringRef> inputs,
+                    ArrayRef<StringRef> outputs) {
+    Launch launch = describeScoring(table, op, kind);
+    launch.input("dout", op.getDout())
+        .input("lse", op.getLse())
+        .input("delta", op.getDelta())
+        .scalar("real_batch", op.getRealBatch())
+        .scalar("real_heads", op.getRealHeads());
+    if (op.getDeterministic())
+      launch.enable("deterministic");
+    if (llvm::is_contained(outputs, "dbias"))
+      launch.enable("bias_grad");
+    if (llvm::is_contained(outputs, "dslopes"))
+      launch.enable("alibi_grad");
+    for (StringRef name : inputs)
+      launch.input(name, values[name]);
+    for (StringRef name : outputs)
+      launch.output(name, values[name]);
+    FailureOr<ValueRange> results = launch.build();
+    if (failed(results))
+      return failure();
+    for (auto [name, result] : llvm::zip_equal(outputs, *results))
+      values[name] = result;
+    return success();
+  }
+
+  KernelTable &table;
+  PartialGradOp op;
+  Sizes n;
+  /// Those of the op's results.
+  SmallVector<StringRef> names = {"dk", "dv", "dq"};
+  llvm::StringMap<Value> values;
+};
+
+} // namespace
+
+LogicalResult convertPartialGrad(KernelTable &table, PartialGradOp op) {
+  return BackwardStep(table, op).convert();
+}
+
+} // namespace meshattn

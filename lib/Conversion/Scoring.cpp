@@ -1,0 +1,102 @@
+#include "Conversion/Scoring.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+using namespace attn;
+
+static void addStrides(Launch &launch, StringRef name, RankedTensorType type) {
+  int64_t head = type.getDimSize(kFeatureDim);
+  int64_t token = head * type.getDimSize(kHeadDim);
+  launch.scalar(name + "_head_stride", head)
+      .scalar(name + "_token_stride", token)
+      .scalar(name + "_batch_stride", token * type.getDimSize(kTokenDim));
+}
+
+/// A dimension of 1 is broadcast.
+static void addScoreTensor(Launch &launch, StringRef name,
+                           TypedValue<RankedTensorType> tensor) {
+  launch.input(name, tensor);
+  int64_t stride = 1;
+  for (auto [dim, size] :
+       llvm::zip_equal(std::array{"key", "query", "head", "batch"},
+                       llvm::reverse(tensor.getType().getShape()))) {
+    launch.scalar(name + "_" + dim + "_stride", size == 1 ? 0 : stride);
+    stride *= size;
+  }
+}
+
+static void addFunction(Launch &launch, StringRef name, Region &body) {
+  if (!body.empty())
+    launch.function(name, body.front());
+}
+
+Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind) {
+  Builder builder(op);
+  Sizes n = Sizes::of(op);
+  Launch launch(table, op, kind);
+  launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getQ())))
+      .specialize("head_size", builder.getI64IntegerAttr(n.headSize))
+      .specialize("value_size", builder.getI64IntegerAttr(n.valueSize))
+      .specialize("causal", builder.getBoolAttr(op.getCausal()))
+      .input("q", op.getQ())
+      .input("k", op.getK())
+      .input("v", op.getV())
+      .input("q_tags", op.getQTags())
+      .input("kv_tags", op.getKvTags())
+      .input("q_bounds", op.getQBounds())
+      .input("kv_bounds", op.getKvBounds())
+      .scalar("batch", n.batch)
+      .scalar("queries", n.queries)
+      .scalar("keys", n.keys)
+      .scalar("heads", n.heads)
+      .scalar("kv_heads", n.kvHeads)
+      .scalar("group", op.getGroupAttr().getInt())
+      .scalar("batch_offset", op.getBatchOffset())
+      .scalar("head_offset", op.getHeadOffset())
+      .scalar("kv_head_offset", op.getKvHeadOffset())
+      .scalar("q_tag_rows", op.getQTags().getType().getDimSize(0))
+      .scalar("kv_tag_rows", op.getKvTags().getType().getDimSize(0))
+      .real("scale", op.getScaleAttr().getValueAsDouble());
+  addStrides(launch, "q", op.getQ().getType());
+  addStrides(launch, "k", op.getK().getType());
+  addStrides(launch, "v", op.getV().getType());
+  addStrides(launch, "out", op.getQ().getType().clone(n.outputShape()));
+
+  if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {
+    auto bounded = [](int64_t size) {
+      constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
+      return size < 0 ? kUnbounded : std::min(size, kUnbounded);
+    };
+    launch.enable("window")
+        .scalar("window_left", bounded(window->front()))
+        .scalar("window_right", bounded(window->back()));
+  }
+  if (FloatAttr cap = op.getSoftcapAttr())
+    launch.enable("softcap").real("softcap", cap.getValueAsDouble());
+  if (op.getBias()) {
+    launch.specialize("bias",
+                      TypeAttr::get(getElementTypeOrSelf(op.getBias())));
+    addScoreTensor(launch, "bias", op.getBias());
+  }
+  if (op.getMask())
+    addScoreTensor(launch.enable("mask"), "mask", op.getMask());
+  addFunction(launch, "score_mod", op.getScoreMod());
+  addFunction(launch, "mask_mod", op.getMaskMod());
+
+  if (FloatAttr dropout = op.getDropoutAttr();
+      dropout && !dropout.getValue().isZero())
+    launch.enable("dropout")
+        .input("seed", op.getSeed())
+        .real("dropout", dropout.getValueAsDouble());
+  if (TypedValue<RankedTensorType> slopes = op.getAlibiSlopes())
+    launch.enable("alibi")
+        .input("alibi_slopes", slopes)
+        .scalar("total_heads", slopes.getType().getDimSize(0));
+  return launch;
+}
+
+} // namespace meshattn

@@ -1,0 +1,17 @@
+//===- Scoring.h - The parameters that attention's kernels share ----------===//
+
+#ifndef MESHATTN_LIB_CONVERSION_SCORING_H
+#define MESHATTN_LIB_CONVERSION_SCORING_H
+
+#include "Conversion/Launch.h"
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+
+namespace meshattn {
+
+/// A launch of `kind` with the operands, masks and score terms of `op`.
+Launch describeScoring(KernelTable &table, attn::PartialScoring op,
+                       llvm::StringRef kind);
+
+} // namespace meshattn
+
+#endif // MESHATTN_LIB_CONVERSION_SCORING_H

@@ -1,0 +1,165 @@
+#include "Dialect/Attn/IR/Verification.h"
+
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+using namespace meshattn;
+using namespace meshattn::attn;
+
+LogicalResult TagsOp::verify() {
+  if (getSize() > kMaxTokens || getDevices() > spmd::kMaxDevices)
+    return emitOpError() << "is limited to " << kMaxTokens << " tokens and "
+                         << spmd::kMaxDevices << " devices";
+  int64_t rows = shapeOf(getTags())[0];
+  int64_t tokens = shapeOf(getTags())[2];
+  return failure(
+      failed(spmd::verifyAttributeNames(*this)) ||
+      failed(expectShape(*this, "tags", getTags(), {rows, 3, tokens},
+                         "[rows, 3, tokens]")) ||
+      failed(expectShape(*this, "positions", getPositions(), {rows, tokens},
+                         "[rows, tokens]")) ||
+      failed(expectShape(*this, "segments", getSegments(), {rows, tokens},
+                         "[rows, tokens]")) ||
+      failed(expectShape(*this, "lengths", getLengths(), {rows}, "[rows]")));
+}
+
+static LogicalResult verifySpread(Operation *op, Value heads, StringRef name,
+                                  Value spread, uint64_t pieces) {
+  SmallVector<int64_t> shape(shapeOf(heads));
+  if (shape[kHeadDim] == 0)
+    return op->emitOpError() << "has no head to spread";
+  shape[kHeadDim] =
+      static_cast<int64_t>(llvm::alignTo(shapeOf(spread)[kHeadDim], pieces));
+  return expectShape(op, name, spread, shape, "[B, S, pieces * width, D]");
+}
+
+LogicalResult SpreadHeadsOp::verify() {
+  return verifySpread(*this, getInput(), "a result", getResult(), getPieces());
+}
+
+LogicalResult FoldHeadsOp::verify() {
+  return verifySpread(*this, getResult(), "an input", getInput(), getPieces());
+}
+
+static SmallVector<int64_t> boundsShape(Value tags) {
+  constexpr int64_t kRun = 16;
+  return {shapeOf(tags)[0], llvm::divideCeilSigned(shapeOf(tags)[2], kRun), 4};
+}
+
+static LogicalResult verifyTags(Operation *op, Value tags, Value bounds,
+                                int64_t batch, int64_t tokens) {
+  int64_t rows = shapeOf(tags)[0] == 1 ? 1 : batch;
+  if (failed(expectShape(op, "tags", tags, {rows, 3, tokens},
+                         "[rows, 3, tokens]")))
+    return failure();
+  return expectShape(op, "bounds", bounds, boundsShape(tags),
+                     "[rows, runs, 4]");
+}
+
+void TileBoundsOp::build(OpBuilder &builder, OperationState &state,
+                         Value tags) {
+  build(builder, state,
+        RankedTensorType::get(boundsShape(tags), builder.getI32Type()), tags);
+}
+
+LogicalResult TileBoundsOp::verify() {
+  return verifyTags(*this, getTags(), getBounds(), shapeOf(getTags())[0],
+                    shapeOf(getTags())[2]);
+}
+
+static LogicalResult verifyPartial(PartialScoring op) {
+  Sizes n = Sizes::of(op);
+  std::optional<int64_t> keys;
+  if (auto tags = op.getKvTags().getDefiningOp<TagsOp>())
+    keys = tags.getSizeAttr().getInt();
+  return failure(failed(verifyScoring(op, keys)) ||
+                 failed(verifyTags(op, op.getQTags(), op.getQBounds(), n.batch,
+                                   n.queries)) ||
+                 failed(verifyTags(op, op.getKvTags(), op.getKvBounds(),
+                                   n.batch, n.keys)));
+}
+
+LogicalResult PartialAttentionOp::verify() {
+  Sizes n = Sizes::of(*this);
+  if (failed(verifyPartial(*this)) ||
+      failed(expectShape(*this, "acc", getAcc(), n.outputShape(),
+                         "[B, Sq, H, Dv]")) ||
+      failed(expectShape(*this, "max", getMax(), n.rowShape(), "[B, H, Sq]")))
+    return failure();
+  if (!getAfter().empty() && getAfter().getTypes() != getResultTypes())
+    return emitOpError() << "needs 'after' to be a partial of its result types";
+  return success();
+}
+
+LogicalResult FinalizeOp::verify() {
+  SmallVector<int64_t> shape(shapeOf(getOut()));
+  SmallVector<int64_t> rows = {shape[kBatchDim], shape[kHeadDim],
+                               shape[kTokenDim]};
+  if (failed(verifyPair(*this, "sinks", getSinks(), getHeadOffset())) ||
+      failed(expectShape(*this, "a log-sum-exp", getLse(), rows, "[B, H, Sq]")))
+    return failure();
+  rows[0] = shape[kBatchDim] *= static_cast<int64_t>(getParts());
+  if (failed(
+          expectShape(*this, "acc", getAcc(), shape, "[parts * B, Sq, H, Dv]")))
+    return failure();
+  return expectShape(*this, "max", getMax(), rows, "[parts * B, H, Sq]");
+}
+
+LogicalResult DeltaOp::verify() {
+  ArrayRef<int64_t> shape = shapeOf(getOut());
+  SmallVector<int64_t> rows = {shape[kBatchDim], shape[kHeadDim],
+                               shape[kTokenDim]};
+  return failure(
+      failed(expectShape(*this, "dlse", getDlse(), rows, "[B, H, Sq]")) ||
+      failed(expectShape(*this, "a result", getDelta(), rows, "[B, H, Sq]")));
+}
+
+SmallVector<Type> PartialGradOp::gradientTypes(Value q, Value k, Value v,
+                                               Value bias, bool ofSlopes) {
+  Type f32 = Float32Type::get(q.getContext());
+  SmallVector<Type> types;
+  for (Value operand : {k, v, q, bias})
+    if (operand)
+      types.push_back(RankedTensorType::get(shapeOf(operand), f32));
+  Sizes n = Sizes::of(q, k, v);
+  if (ofSlopes)
+    types.push_back(RankedTensorType::get({n.batch, n.heads, n.keys}, f32));
+  return types;
+}
+
+LogicalResult PartialGradOp::verify() {
+  Sizes n = Sizes::of(*this);
+  if (failed(verifyPartial(*this)) ||
+      failed(expectShape(*this, "lse", getLse(), n.rowShape(), "[B, H, Sq]")))
+    return failure();
+  if (Type type = getQ().getType().clone(n.outputShape());
+      getDout().getType() != type)
+    return emitOpError() << "needs a cotangent of type " << type;
+  if ((getBiasGrad() && !getBias()) || (getAlibiGrad() && !getAlibiSlopes()))
+    return emitOpError() << "asks for the gradient of an operand that it lacks";
+  SmallVector<Type> types =
+      gradientTypes(getQ(), getK(), getV(), getBiasGrad() ? getBias() : Value(),
+                    getAlibiGrad());
+  if (!llvm::equal(types, getResultTypes()))
+    return emitOpError() << "needs results of types " << types;
+  ArrayRef<Type> sums = ArrayRef(types).drop_front(kKeyGradients);
+  if (!getAfter().empty() && !llvm::equal(getAfter().getTypes(), sums))
+    return emitOpError() << "needs 'after' to be of types " << sums;
+  return success();
+}
+
+LogicalResult HeadSumsOp::verify() {
+  ArrayRef<int64_t> shape = shapeOf(getValues());
+  if (failed(verifyPair(*this, "sinks", getSinks(), getLse())) ||
+      failed(verifyPair(*this, "sinks", getSinks(), getTags())))
+    return failure();
+  if (!getSinks())
+    return success();
+  int64_t rows = shapeOf(getTags())[0] == 1 ? 1 : shape[0];
+  return failure(
+      failed(
+          expectShape(*this, "sinks", getSinks(), shapeOf(getSums()), "[H]")) ||
+      failed(expectShape(*this, "lse", getLse(), shape, "[B, H, Sq]")) ||
+      failed(expectShape(*this, "tags", getTags(), {rows, 3, shape[2]},
+                         "[rows, 3, tokens]")));
+}

@@ -1,0 +1,30 @@
+//===- Verification.h - Checks that attention's ops share -----------------===//
+
+#ifndef MESHATTN_LIB_DIALECT_ATTN_IR_VERIFICATION_H
+#define MESHATTN_LIB_DIALECT_ATTN_IR_VERIFICATION_H
+
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+
+namespace meshattn::attn {
+
+inline llvm::ArrayRef<int64_t> shapeOf(mlir::Value value) {
+  return llvm::cast<mlir::ShapedType>(value.getType()).getShape();
+}
+
+/// A null value has any shape. `layout` names the dimensions.
+mlir::LogicalResult expectShape(mlir::Operation *op, llvm::StringRef name,
+                                mlir::Value value,
+                                llvm::ArrayRef<int64_t> shape,
+                                llvm::StringRef layout);
+
+/// Checks that the operands of a clause such as `positions` come together.
+mlir::LogicalResult verifyPair(mlir::Operation *op, llvm::StringRef name,
+                               mlir::Value first, mlir::Value second);
+
+/// Checks q, k, v and the terms of the score. `keys` is nothing where their
+/// global number is not known.
+mlir::LogicalResult verifyScoring(Scoring op, std::optional<int64_t> keys);
+
+} // namespace meshattn::attn
+
+#endif // MESHATTN_LIB_DIALECT_ATTN_IR_VERIFICATION_H

@@ -1,0 +1,279 @@
+#include "Dialect/Attn/Transforms/Share.h"
+
+#include "meshattn/Dialect/Spmd/Transforms/Reshard.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace meshattn::attn {
+
+using spmd::Axes;
+using spmd::Order;
+
+static constexpr Dims kIdDims{1, std::nullopt};
+
+int64_t sizeOf(Value value, unsigned dim) {
+  return cast<ShapedType>(value.getType()).getDimSize(dim);
+}
+
+RankedTensorType resized(Type type, unsigned dim, int64_t size) {
+  auto tensor = cast<RankedTensorType>(type);
+  SmallVector<int64_t> shape(tensor.getShape());
+  shape[dim] = size;
+  return tensor.clone(shape);
+}
+
+Share::Share(GlobalAttention op, const spmd::PartitionSite &site)
+    : op(op), site(site), builder(site.builder),
+      roles(Roles::of(op, site.factors)), n(roles.global), ring(roles.ring()),
+      lengths(shardOf(op.getKvLengthsMutable())),
+      inShards{offset(roles.batch, n.batch), offset(roles.heads, n.heads),
+               offset(shardingOf(op.getKMutable())[kHeadDim], n.kvHeads)},
+      atKernel(inShards), fetchesAgain(isa<AttentionGradOp>(op)) {
+  q = moveQueries(op.getQMutable(), kRowDims);
+  bias = moveQueries(op.getBiasMutable(), scoreDims(op.getBias()));
+  mask = moveQueries(op.getMaskMutable(), scoreDims(op.getMask()));
+  Layout queries = roles.localQueries();
+  qTags = tags(queries, piece(queries.axes),
+               moveQueries(op.getQPositionsMutable(), kIdDims),
+               moveQueries(op.getQSegmentsMutable(), kIdDims),
+               /*ofQueries=*/true);
+  qBounds = create<TileBoundsOp>(qTags);
+
+  own = {moveKeys(op.getKMutable(), kRowDims),
+         moveKeys(op.getVMutable(), kRowDims)};
+  Layout keys = roles.localKeys();
+  if (op.getKvPositions() || op.getKvSegments())
+    own.push_back(tags(keys, piece(keys.axes),
+                       moveKeys(op.getKvPositionsMutable(), kIdDims),
+                       moveKeys(op.getKvSegmentsMutable(), kIdDims)));
+
+  // After an exchange the first KV head here is that of the first query head.
+  if (!roles.exchange.empty()) {
+    atKernel.head = compute<arith::AddIOp>(
+        inShards.head,
+        compute<arith::MulIOp>(piece(roles.exchange), roles.localHeads()));
+    atKernel.kvHead = compute<arith::FloorDivSIOp>(atKernel.head, n.group());
+  }
+}
+
+Value Share::constant(int64_t value) {
+  return create<arith::ConstantIndexOp>(value);
+}
+
+Value Share::piece(const Axes &axes) {
+  return axes.empty() ? constant(0) : create<spmd::IndexOp>(group(axes));
+}
+
+/// The global index of this device's first item of a contiguous dimension.
+Value Share::offset(const spmd::DimSharding &dim, int64_t size) {
+  return compute<arith::MulIOp>(piece(dim.axes), dim.place(size).local());
+}
+
+const spmd::Sharding &Share::shardingOf(const MutableOperandRange &operand) {
+  return site.operandShardings[operand[0].getOperandNumber()];
+}
+
+Value Share::shardOf(const MutableOperandRange &operand) {
+  return operand.empty() ? Value()
+                         : site.operands[operand[0].getOperandNumber()];
+}
+
+//===----------------------------------------------------------------------===//
+// Moving tokens
+//===----------------------------------------------------------------------===//
+
+Value Share::allToAll(Value value, const Axes &axes, unsigned split,
+                      Order splitOrder, unsigned join, Order joinOrder,
+                      int64_t joined) {
+  spmd::Placement cut{sizeOf(value, split), axes.size(), splitOrder};
+  Type type =
+      resized(resized(value.getType(), split, cut.local()), join, joined);
+  // Only the padding would differ, and nothing reads that.
+  if (auto last = value.getDefiningOp<spmd::AllToAllOp>();
+      last && last.getGroup() == group(axes) &&
+      last.getInput().getType() == type && last.getJoinDim() == split &&
+      last.getJoinOrder() == splitOrder && last.getSplitDim() == join &&
+      last.getSplitOrder() == joinOrder)
+    return last.getInput();
+  return create<spmd::AllToAllOp>(type, value, group(axes), split, splitOrder,
+                                  join, joinOrder);
+}
+
+Value Share::restripe(Value value, unsigned dim, const Layout &dealt) {
+  return allToAll(value, dealt.axes, dim, Order::Striped, dim,
+                  Order::Contiguous, dealt.local);
+}
+
+Value Share::unstripe(Value value, unsigned dim, const Axes &axes,
+                      int64_t tokens) {
+  return allToAll(value, axes, dim, Order::Contiguous, dim, Order::Striped,
+                  spmd::DimSharding(axes).place(tokens).local());
+}
+
+/// Joins the tokens of the devices along `minor`. If they exchange, each keeps
+/// only its part of the heads.
+Value Share::pool(Value value, Dims dims, const Layout &dealt,
+                  const Axes &minor) {
+  if (minor.empty())
+    return value;
+  int64_t tokens = dealt.pooled(minor).local;
+  bool splitsHeads = dims.heads && !roles.exchange.empty();
+  if (dims.tokens && splitsHeads)
+    return allToAll(value, minor, *dims.heads, Order::Contiguous, *dims.tokens,
+                    dealt.order, tokens);
+  if (dims.tokens)
+    return create<spmd::AllGatherOp>(
+        resized(value.getType(), *dims.tokens, tokens), value, group(minor),
+        *dims.tokens, dealt.order, /*again=*/fetchesAgain && dims.heads);
+  if (splitsHeads)
+    return create<spmd::SliceOp>(
+        resized(value.getType(), *dims.heads, roles.localHeads()), value,
+        group(minor), *dims.heads);
+  return value;
+}
+
+Value Share::exchangeBack(Value value, Dims dims, Order order, int64_t heads) {
+  return allToAll(value, roles.exchange, *dims.tokens, order, *dims.heads,
+                  Order::Contiguous, heads);
+}
+
+Value Share::moveQueries(const MutableOperandRange &operand, Dims dims,
+                         Value value) {
+  if (operand.empty())
+    return {};
+  if (!value)
+    value = shardOf(operand);
+  if (dims.tokens) {
+    spmd::Sharding wanted = shardingOf(operand);
+    wanted[*dims.tokens] = roles.queries;
+    value =
+        spmd::reshard(builder, op.getLoc(), site.mesh, value,
+                      operand[0].get().getType(), shardingOf(operand), wanted);
+    if (roles.restripesQueries)
+      value = restripe(value, *dims.tokens, roles.dealtQueries());
+  }
+  return pool(value, dims, roles.dealtQueries(), roles.poolsQueries);
+}
+
+Value Share::dealBack(Value value, Type global, unsigned tokens,
+                      const spmd::Sharding &wanted) {
+  if (roles.restripesQueries)
+    value = unstripe(value, tokens, roles.queries.axes, n.queries);
+  spmd::Sharding held = wanted;
+  held[tokens] = roles.queries;
+  return spmd::reshard(builder, op.getLoc(), site.mesh, value, global, held,
+                       wanted);
+}
+
+Dims Share::scoreDims(Value scores) const {
+  Dims dims;
+  if (scores && sizeOf(scores, 2) == n.queries)
+    dims.tokens = 2;
+  if (scores && sizeOf(scores, 1) == n.heads)
+    dims.heads = 1;
+  return dims;
+}
+
+Value Share::moveKeys(const MutableOperandRange &operand, Dims dims) {
+  Value value = shardOf(operand);
+  if (!value)
+    return value;
+  if (roles.restripesKeys)
+    value = restripe(value, *dims.tokens, roles.dealtKeys());
+  if (dims.heads && needsSpreading())
+    value = spreadHeads(value);
+  return pool(value, dims, roles.dealtKeys(), roles.gather + roles.exchange);
+}
+
+bool Share::needsSpreading() {
+  int64_t kvHeads = sizeOf(shardOf(op.getKMutable()), kHeadDim);
+  return !roles.exchange.empty() && n.heads > 0 &&
+         (shardingOf(op.getKMutable())[kHeadDim] != roles.heads ||
+          llvm::divideCeilSigned(kvHeads, roles.exchange.size()) * n.group() !=
+              roles.localHeads());
+}
+
+Value Share::spreadHeads(Value value) {
+  int64_t shard = roles.heads.place(n.heads).local();
+  int64_t each = roles.localHeads();
+  int64_t width = 1;
+  for (int64_t base = 0; base < n.heads; base += shard) {
+    int64_t end = std::min(base + shard, n.heads);
+    for (int64_t first = base; first < end; first += each)
+      width = std::max(width, (std::min(first + each, end) - 1) / n.group() -
+                                  first / n.group() + 1);
+  }
+  int64_t pieces = roles.exchange.size();
+  return create<SpreadHeadsOp>(
+      resized(value.getType(), kHeadDim, pieces * width), value, inShards.head,
+      inShards.kvHead, pieces, each, n.group());
+}
+
+//===----------------------------------------------------------------------===//
+// Steps
+//===----------------------------------------------------------------------===//
+
+Value Share::tags(const Layout &layout, Value number, Value positions,
+                  Value segments, bool ofQueries) {
+  Value limits = ofQueries && positions ? Value() : lengths;
+  int64_t rows = positions || segments || limits ? sizeOf(q, kBatchDim) : 1;
+  return create<TagsOp>(
+      RankedTensorType::get({rows, 3, layout.local}, builder.getI32Type()),
+      number, positions, segments, limits, layout.size, layout.axes.size(),
+      layout.chunk, layout.order == Order::Zigzag, layout.block,
+      layout.paddedBlock, ofQueries && !positions ? n.keys - n.queries : 0,
+      ofQueries && limits ? builder.getI64IntegerAttr(n.keys) : IntegerAttr());
+}
+
+void Share::copyFunctions(Scoring partial) {
+  IRMapping mapping;
+  op.getScoreMod().cloneInto(&partial.getScoreMod(), mapping);
+  op.getMaskMod().cloneInto(&partial.getMaskMod(), mapping);
+}
+
+Values Share::passOn(const Values &held, int64_t shift, bool wraps) {
+  return llvm::map_to_vector(held, [&](Value value) -> Value {
+    return create<spmd::PermuteOp>(value.getType(), value, group(roles.rotate),
+                                   shift, !wraps, fetchesAgain);
+  });
+}
+
+Value Share::ownerAfter(Value step, int64_t shift, bool wraps) {
+  int64_t members = roles.rotate.size();
+  Value owner = compute<arith::SubIOp>(piece(roles.rotate),
+                                       compute<arith::MulIOp>(step, shift));
+  if (!wraps)
+    return owner;
+  Value laps = compute<arith::FloorDivSIOp>(owner, members);
+  return compute<arith::SubIOp>(owner, compute<arith::MulIOp>(laps, members));
+}
+
+void Share::loopSteps(ArrayRef<Values *> carried, int64_t first, int64_t turns,
+                      function_ref<void(Value)> turn) {
+  auto joined = [&] {
+    Values all;
+    for (const Values *part : carried)
+      all.append(*part);
+    return all;
+  };
+  auto split = [&](ValueRange all) {
+    for (Values *part : carried) {
+      *part = all.take_front(part->size());
+      all = all.drop_front(part->size());
+    }
+  };
+  auto body = [&](OpBuilder &, Location, Value step, ValueRange values) {
+    split(values);
+    turn(step);
+    create<scf::YieldOp>(joined());
+  };
+  Value start = constant(first);
+  Value end = constant(first + 2 * turns);
+  split(create<scf::ForOp>(start, end, constant(2), joined(), body)
+            ->getResults());
+}
+
+} // namespace meshattn::attn
