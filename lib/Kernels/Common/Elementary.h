@@ -27,6 +27,10 @@ Expr polynomial(Expr x, llvm::ArrayRef<double> coefficients);
 
 /// Also for integers.
 Expr abs(Expr x);
+/// As `min` and `max`, for floats that were once f16. LLVM would narrow those
+/// again, and then call libm.
+Expr lesser(Expr x, Expr y);
+Expr greater(Expr x, Expr y);
 Expr floor(Expr x);
 Expr sqrt(Expr x);
 Expr exp(Expr x);

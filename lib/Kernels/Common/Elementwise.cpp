@@ -1,10 +1,9 @@
 #include "Kernels/Common/Elementwise.h"
 
+#include "Kernels/Common/Elementary.h"
 #include "Kernels/Common/Parallel.h"
 #include "Kernels/Common/UserFunction.h"
 #include "llvm/Support/FormatVariadic.h"
-
-#include <limits>
 
 using namespace mlir;
 
@@ -53,12 +52,8 @@ private:
     });
   }
 
-  /// As `max`, which LLVM would narrow back to 16 bits and then call libm for.
   Expr greater(Expr left, Expr right) const {
-    if (!type.isFloat())
-      return max(left, right);
-    Expr isNumber = left >= -std::numeric_limits<double>::infinity();
-    return select(isNumber, select(left < right, right, left), right);
+    return type.isFloat() ? elementary::greater(left, right) : max(left, right);
   }
 
   Type type;

@@ -95,16 +95,27 @@ Expr toInteger(const Step &step) {
       .to(step.element());
 }
 
-template <Expr (*Choose)(Operand, Operand)>
-Expr extremum(const Step &step) {
-  return Choose(step[0], step[1]);
+/// Whether the op gives a float, in a function that has any f16.
+bool mayBeNarrowed(const Step &step) {
+  return step.element().isFloat() &&
+         llvm::any_of(*step.op->getBlock(), [](Operation &op) {
+           return llvm::any_of(op.getOperandTypes(), llvm::IsaPred<Float16Type>);
+         });
 }
 
-template <Expr (*Choose)(Operand, Operand)>
-Expr extremumOrNaN(const Step &step) {
+Expr minimum(const Step &step) {
+  return mayBeNarrowed(step) ? elementary::lesser(step[0], step[1]) : min(step[0], step[1]);
+}
+
+Expr maximum(const Step &step) {
+  return mayBeNarrowed(step) ? elementary::greater(step[0], step[1]) : max(step[0], step[1]);
+}
+
+template <Expr (*Extremum)(const Step &)>
+Expr orNaN(const Step &step) {
   Expr isUnordered = step.emit.make<arith::CmpFOp>(arith::CmpFPredicate::UNO,
                                                    step[0], step[1]);
-  return select(isUnordered, NAN, Choose(step[0], step[1]));
+  return select(isUnordered, NAN, Extremum(step));
 }
 
 struct Rule {
@@ -120,8 +131,8 @@ constexpr Rule kRules[] = {
     {"arith.divsi", quotient},
     {"arith.floordivsi", floorQuotient},
     {"arith.remsi", remainder},
-    {"arith.minsi", extremum<min>},
-    {"arith.maxsi", extremum<max>},
+    {"arith.minsi", minimum},
+    {"arith.maxsi", maximum},
     {"arith.andi", binary<arith::AndIOp>},
     {"arith.ori", binary<arith::OrIOp>},
     {"arith.xori", binary<arith::XOrIOp>},
@@ -133,10 +144,10 @@ constexpr Rule kRules[] = {
     {"arith.mulf", binary<arith::MulFOp>},
     {"arith.divf", binary<arith::DivFOp>},
     {"arith.negf", [](const Step &s) { return -s[0]; }},
-    {"arith.minimumf", extremumOrNaN<min>},
-    {"arith.maximumf", extremumOrNaN<max>},
-    {"arith.minnumf", extremum<min>},
-    {"arith.maxnumf", extremum<max>},
+    {"arith.minimumf", orNaN<minimum>},
+    {"arith.maximumf", orNaN<maximum>},
+    {"arith.minnumf", minimum},
+    {"arith.maxnumf", maximum},
     {"arith.cmpf", compare<arith::CmpFOp>},
     {"arith.select", [](const Step &s) { return select(s[0], s[1], s[2]); }},
     {"arith.extf", [](const Step &s) { return s[0]; }},
