@@ -8,6 +8,7 @@
 #include "Kernels/Common/Sums.h"
 #include "Kernels/Common/Tags.h"
 #include "Kernels/Common/Unfused.h"
+#include "Kernels/Common/UnfusedBackward.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -51,6 +52,10 @@ constexpr Kind kKinds[] = {
     {"fold", getFold},
     {"head_sums", getHeadSums},
     {"backward", getBackwardKernel},
+    {"bias_grad", getBiasGrad},
+    {"score_grads", getScoreGrads},
+    {"query_grads", getQueryGrads},
+    {"key_grads", getKeyGrads},
 };
 
 template <typename... Dialects>

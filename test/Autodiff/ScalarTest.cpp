@@ -107,18 +107,19 @@ public:
                         math::MathDialect, scf::SCFDialect>();
     ScopedDiagnosticHandler handler(
         &context, [&](Diagnostic &diagnostic) { error += diagnostic.str(); });
-    op = parseSourceString<func::FuncOp>(
+    module = parseSourceString<ModuleOp>(
         "!t = " + type + " func.func @f(%x: !t, %y: !t, %g: !t) -> !t { " +
             "%zero = arith.constant 0.0 : !t " + body + " return %r : !t }",
         &context);
-    if (!op)
+    if (!module)
       return;
-    Block &block = op->front();
+    op = cast<func::FuncOp>(module->getBody()->front());
+    Block &block = op.front();
     auto builder = OpBuilder::atBlockTerminator(&block);
     FailureOr<SmallVector<Value>> found = meshattn::autodiff::pullBack(
         builder, block.getArguments().take_front(2), block.back().getOperands(),
         block.getArgument(2));
-    if (succeeded(found) && succeeded(verify(*op)))
+    if (succeeded(found) && succeeded(verify(op)))
       cotangents = *found;
   }
 
@@ -136,7 +137,7 @@ public:
     constexpr double kStep = 1e-6, kCotangent = -1.7;
     ASSERT_EQ(error, "");
     auto at = [&](double x, double y) {
-      return evaluate(op->front().back().getOperand(0), x, y, 0);
+      return evaluate(op.front().back().getOperand(0), x, y, 0);
     };
     int checked = 0;
     for (double x : {-2.3, -0.61, 0.13, 0.83, 3.7}) {
@@ -145,7 +146,8 @@ public:
           continue;
         Numbers rises = {at(x + kStep, y) - at(x - kStep, y),
                          at(x, y + kStep) - at(x, y - kStep)};
-        for (auto [slope, rise] : llvm::zip_equal(slopes(x, y, kCotangent), rises)) {
+        for (auto [slope, rise] :
+             llvm::zip_equal(slopes(x, y, kCotangent), rises)) {
           double expected = kCotangent * rise / (2 * kStep);
           EXPECT_NEAR(slope, expected, 1e-7 * std::max(1.0, std::abs(expected)))
               << "at " << x << ", " << y;
@@ -161,9 +163,10 @@ public:
 private:
   double evaluate(Value wanted, double x, double y, double g) {
     DenseMap<Value, double> values;
-    for (auto [argument, value] : llvm::zip(op->getArguments(), Numbers{x, y, g}))
+    for (auto [argument, value] :
+         llvm::zip(op.getArguments(), Numbers{x, y, g}))
       values[argument] = value;
-    for (Operation &step : op->front().without_terminator()) {
+    for (Operation &step : op.front().without_terminator()) {
       Numbers operands;
       for (Value operand : step.getOperands())
         operands.push_back(values.at(operand));
@@ -173,7 +176,8 @@ private:
   }
 
   MLIRContext context{MLIRContext::Threading::DISABLED};
-  OwningOpRef<func::FuncOp> op;
+  OwningOpRef<ModuleOp> module;
+  func::FuncOp op;
   SmallVector<Value> cotangents;
 };
 
@@ -211,16 +215,18 @@ TEST(ScalarRules, TakeAnyFloatType) {
 }
 
 TEST(ScalarRules, NothingComesFromTheBranchNotTaken) {
-  Function guarded("%c = arith.cmpf ogt, %x, %zero : !t %s = math.sqrt %x : !t "
-                   "%p = arith.mulf %s, %y : !t %r = arith.select %c, %p, %x : !t");
+  Function guarded(
+      "%c = arith.cmpf ogt, %x, %zero : !t %s = math.sqrt %x : !t "
+      "%p = arith.mulf %s, %y : !t %r = arith.select %c, %p, %x : !t");
   EXPECT_THAT(guarded.slopes(-1, 3), ElementsAre(1, 0));
   EXPECT_THAT(guarded.slopes(0, 3), ElementsAre(1, 0));
   EXPECT_THAT(guarded.slopes(4, 3), ElementsAre(0.75, 2));
 
   // Both uses of the logarithm are guarded, and one twice over.
-  Function nested("%l = math.log %x : !t %m = arith.maxnumf %l, %y : !t "
-                  "%c = arith.cmpf ogt, %x, %zero : !t %n = arith.select %c, %l, %m : !t "
-                  "%r = arith.minnumf %n, %zero : !t");
+  Function nested(
+      "%l = math.log %x : !t %m = arith.maxnumf %l, %y : !t "
+      "%c = arith.cmpf ogt, %x, %zero : !t %n = arith.select %c, %l, %m : !t "
+      "%r = arith.minnumf %n, %zero : !t");
   EXPECT_THAT(nested.slopes(0, -2), ElementsAre(0, 1));
   EXPECT_THAT(nested.slopes(-1, 2), ElementsAre(0, 0));
   EXPECT_THAT(nested.slopes(0.5, 2), ElementsAre(2, 0));
@@ -232,31 +238,37 @@ TEST(ScalarRules, NothingComesFromTheBranchNotTaken) {
 TEST(ScalarRules, Corners) {
   EXPECT_THAT(Function("%r = arith.maximumf %x, %y : !t").slopes(2, 2),
               ElementsAre(0.5, 0.5));
-  EXPECT_THAT(Function("%r = math.absf %x : !t").slopes(0, 0), ElementsAre(0, 0));
+  EXPECT_THAT(Function("%r = math.absf %x : !t").slopes(0, 0),
+              ElementsAre(0, 0));
   Function power("%r = math.powf %x, %y : !t");
   EXPECT_THAT(power.slopes(0, 0), ElementsAre(0, 0));
   EXPECT_THAT(power.slopes(0, 1), ElementsAre(1, 0));
   EXPECT_THAT(power.slopes(0, 2), ElementsAre(0, 0));
   EXPECT_EQ(power.slopes(-3, 2)[0], -6);
-  EXPECT_THAT(Function("%n = arith.constant 0 : i32 %r = math.fpowi %x, %n : !t, i32")
-                  .slopes(0, 0),
-              ElementsAre(0, 0));
+  EXPECT_THAT(
+      Function("%n = arith.constant 0 : i32 %r = math.fpowi %x, %n : !t, i32")
+          .slopes(0, 0),
+      ElementsAre(0, 0));
 }
 
 TEST(ScalarRules, RefuseWhatTheyCannotDifferentiate) {
   EXPECT_EQ(Function("%r = math.acosh %x : !t").error,
             "'math.acosh' op has no derivative rule");
   EXPECT_EQ(Function("%i = arith.bitcast %x : !t to i64 "
-                     "%r = arith.bitcast %i : i64 to !t").error,
+                     "%r = arith.bitcast %i : i64 to !t")
+                .error,
             "'arith.bitcast' op has no derivative rule");
   EXPECT_EQ(Function("%i = arith.bitcast %x : !t to i64 "
-                     "%r = math.fpowi %y, %i : !t, i64").error,
+                     "%r = math.fpowi %y, %i : !t, i64")
+                .error,
             "'math.fpowi' op cannot be differentiated through 'i64'");
-  EXPECT_EQ(Function("%r = scf.execute_region -> !t { scf.yield %x : !t }").error,
-            "'scf.execute_region' op has no derivative rule");
+  EXPECT_EQ(
+      Function("%r = scf.execute_region -> !t { scf.yield %x : !t }").error,
+      "'scf.execute_region' op has no derivative rule");
   // An op that does not lie between an input and the result needs no rule.
   EXPECT_EQ(Function("%c = math.acosh %zero : !t %unused = math.acosh %x : !t "
-                     "%r = arith.mulf %c, %x : !t").error,
+                     "%r = arith.mulf %c, %x : !t")
+                .error,
             "");
 }
 

@@ -77,7 +77,9 @@ def test_delta(machine):
             )
         )
     for actual, delta in zip(run(machine, launches), expected, strict=True):
-        np.testing.assert_allclose(actual, delta, rtol=0, atol=2 * EPSILON["f32"] * abs(delta).max())
+        np.testing.assert_allclose(
+            actual, delta, rtol=0, atol=2 * EPSILON["f32"] * abs(delta).max()
+        )
 
 
 def elementwise(body, result, count, **inputs):

@@ -2,11 +2,12 @@
 
 import subprocess
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
 
-from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import STRATEGIES, Attention, Program, sharded
 
 WIDE = Attention(queries=9, keys=21, head_size=257, value_size=19, causal=True)
@@ -37,6 +38,34 @@ def test_sharded(machine):
     op = replace(WIDE, heads=4, kv_heads=2, segments=True, sinks=True, shardings=shardings)
     ops = [replace(op, strategy=strategy) for strategy in STRATEGIES]
     machine.check(Program(ops, {"cp": 4}))
+
+
+def test_gradients(machine):
+    op = replace(WIDE, batch=2, heads=4, kv_heads=2)
+    ops = [
+        replace(op, window=(5, 0), softcap=2.0, alibi_slopes=True, sinks=True, kv_lengths=True),
+        replace(op, causal=False, segments=True, bias="bhqk", mask="qk", dropout=0.3),
+        replace(op, dtype="bf16", scale=-0.1, score_mod=CURVED_SCORE_FUNCTION, bias="hk"),
+        # Sums of several blocks each way, rows that see no key, and only V is wide.
+        Attention(queries=70, keys=67, heads=1, head_size=8, value_size=301, causal=True),
+    ]
+    machine.check(Program(ops, grad=True))
+
+
+def test_sharded_gradients(machine):
+    # Batch rows, heads and tokens are all padded.
+    shardings = sharded(batch="dp", tokens="cp", order="zigzag")
+    op = replace(WIDE, batch=3, heads=3, kv_heads=1, segments=True, shardings=shardings)
+    op = replace(op, bias="qk", alibi_slopes=True, dropout=0.2)
+    ops = [replace(op, strategy=strategy) for strategy in ("ring", "ulysses")]
+    machine.check(Program(ops, {"dp": 2, "cp": 2}, grad=True))
+
+
+def test_gradient_of_a_bias_of_any_shape(machine):
+    # Keys are padding in some of the batch rows that share an element.
+    op = replace(WIDE, batch=3, segments=True, sinks=True)
+    shapes = ["".join(dims) for count in range(5) for dims in combinations("bhqk", count)]
+    machine.check(Program([replace(op, bias=shape) for shape in shapes], grad=True))
 
 
 def test_long_sums_do_not_drift(cpu):

@@ -1,7 +1,8 @@
 """Each op that a score function may use, against NumPy.
 
 A row with one key has its score as its log-sum-exp, which shows the function's result. The head
-picks the op. Its first operand varies with the query, and its second with the batch row.
+picks the op. Its first operand varies with the query, and its second with the batch row. The
+gradient of that log-sum-exp by the bias likewise shows the function's derivative.
 """
 
 import numpy as np
@@ -19,7 +20,7 @@ def literal(value):
     return f"0x{np.float32(value).view(np.uint32):08X}"
 
 
-def evaluate(machine, cases, setup, firsts, rows, *options):
+def evaluate(machine, cases, setup, firsts, rows, *options, grad=False):
     """Returns [row, case, first]. Each case is IR that defines %r from what `setup` does."""
     lines = ["^bb0(%x: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):", *setup]
     picked = "%x"
@@ -43,16 +44,21 @@ def evaluate(machine, cases, setup, firsts, rows, *options):
         keys=1,
         head_size=4,
         positions=True,
-        bias="q",
+        bias="bhq",
         score_mod=Function("\n".join(lines), evaluate=None),
     )
     given = {name: np.zeros(op.shape(name), np.float32) for name in op.inputs}
     given["q_positions"] = given["q_positions"].astype(np.int32)
     given["kv_positions"] = np.int32(rows)[:, None]
     given["bias" if firsts.dtype == np.float32 else "q_positions"] += firsts.reshape(
-        op.shape("bias") if firsts.dtype == np.float32 else -1
+        (-1, 1) if firsts.dtype == np.float32 else -1
     )
-    return machine.run(machine.compile(Program([op]), *options), list(given.values()), 2).results[1]
+    program, inputs = Program([op], grad=grad), list(given.values())
+    if grad:
+        inputs += [np.zeros(op.shape("out"), np.float32), np.ones(op.shape("lse"), np.float32)]
+    artifact = machine.compile(str(program), *program.compile_options, *options)
+    results = program.named(machine.run(artifact, inputs, program.result_count).results)
+    return results["dbias0"][..., 0] if grad else results["lse0"]
 
 
 def check(cases, results, x, y, ulps):
@@ -142,6 +148,25 @@ def test_float_ops(machine, cases, ulps):
 
 def test_float_ops_need_no_extension(cpu):
     check_floats(cpu, EXACT | ROUNDED, 2, "--cpu=x86-64")
+
+
+def test_derivatives(machine):
+    """Each head also computes, and does not take, every other case, whose slope is often NaN."""
+    cases = EXACT | ROUNDED
+    cases |= {
+        f"%r = {op} %y, %x : f32": lambda x, y, f=cases[f"%r = {op} %x, %y : f32"]: f(y, x)
+        for op in ("arith.subf", "arith.divf", "arith.maximumf", "math.powf")
+    }
+    x, y, step = np.float32([-4.3, -0.61, 0.13, 0.83, 1.4, 3.7, 20.2]), 2.5, 1e-6
+    setup = [f"%y = arith.constant {y} : f32"]
+    slopes = evaluate(machine, cases, setup, x, [0], grad=True)[0]
+    with np.errstate(invalid="ignore"):
+        for (case, f), actual in zip(cases.items(), slopes, strict=True):
+            above, below = (np.float64(f(np.float64(x) + by, y)) for by in (step, -step))
+            expected = (above - below) / (2 * step)
+            defined = np.isfinite(expected)
+            assert defined.sum() >= 5
+            np.testing.assert_allclose(actual[defined], expected[defined], 1e-6, 2e-7, err_msg=case)
 
 
 def truncated(x, y):

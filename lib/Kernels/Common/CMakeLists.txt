@@ -1,5 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE MachineCode.cpp Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)
-target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp Unfused.cpp)
+target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp ScoreMatrix.cpp Unfused.cpp UnfusedBackward.cpp)
 target_sources(MeshAttnCompiler PRIVATE Copies.cpp Descriptor.cpp Elementwise.cpp Sums.cpp Tags.cpp)
 target_sources(MeshAttnCompiler PRIVATE Elementary.cpp ForwardConfig.cpp UserFunction.cpp)
 target_sources(MeshAttnCompiler PRIVATE Dropout.cpp Ranges.cpp ScalarOps.cpp)

@@ -44,8 +44,12 @@ Expr abs(Expr x) {
                                    : max(x, -x);
 }
 
-Expr lesser(Expr x, Expr y) { return select(x <= kInfinity, select(y < x, y, x), y); }
-Expr greater(Expr x, Expr y) { return select(x >= -kInfinity, select(x < y, y, x), y); }
+Expr lesser(Expr x, Expr y) {
+  return select(x <= kInfinity, select(y < x, y, x), y);
+}
+Expr greater(Expr x, Expr y) {
+  return select(x >= -kInfinity, select(x < y, y, x), y);
+}
 
 Expr floor(Expr x) {
   Expr hasFraction = abs(x) < 0x1p23;

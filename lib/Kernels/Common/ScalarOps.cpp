@@ -99,16 +99,19 @@ Expr toInteger(const Step &step) {
 bool mayBeNarrowed(const Step &step) {
   return step.element().isFloat() &&
          llvm::any_of(*step.op->getBlock(), [](Operation &op) {
-           return llvm::any_of(op.getOperandTypes(), llvm::IsaPred<Float16Type>);
+           return llvm::any_of(op.getOperandTypes(),
+                               llvm::IsaPred<Float16Type>);
          });
 }
 
 Expr minimum(const Step &step) {
-  return mayBeNarrowed(step) ? elementary::lesser(step[0], step[1]) : min(step[0], step[1]);
+  return mayBeNarrowed(step) ? elementary::lesser(step[0], step[1])
+                             : min(step[0], step[1]);
 }
 
 Expr maximum(const Step &step) {
-  return mayBeNarrowed(step) ? elementary::greater(step[0], step[1]) : max(step[0], step[1]);
+  return mayBeNarrowed(step) ? elementary::greater(step[0], step[1])
+                             : max(step[0], step[1]);
 }
 
 template <Expr (*Extremum)(const Step &)>

@@ -2,6 +2,7 @@
 
 #include "Kernels/Common/Forward.h"
 #include "Kernels/Common/Parallel.h"
+#include "Kernels/Common/ScoreMatrix.h"
 
 using namespace mlir;
 
@@ -10,17 +11,6 @@ namespace {
 
 /// How many vectors of a row of V share one computation of its weight.
 constexpr int64_t kGroupVectors = 8;
-/// Terms are added in f32 over this many keys, and those sums in f64, so that
-/// the error does not grow with the length.
-constexpr int64_t kBlockKeys = 64;
-
-/// The row of `scores` for one query of one head.
-Pointer scoresOf(const Arguments &arguments, Expr batch, Expr head,
-                 Expr query) {
-  Expr row = (batch * arguments["heads"] + head) * arguments["queries"] + query;
-  return arguments.buffer("scores", query.emitter().getF32Type()) +
-         row * arguments["keys"];
-}
 
 class Scores final : public ParallelKernel {
 public:
@@ -55,7 +45,7 @@ private:
     Arguments withPartial = arguments;
     withPartial.add("acc", arguments["scores"]);
     ForwardHead head(config, withPartial, span.layout(), batch, coordinates[1]);
-    Pointer scores = scoresOf(arguments, batch, coordinates[1], query);
+    ScoreMatrix scores(arguments, "scores", batch, coordinates[1]);
     Bounds queryBounds = head.queries.bounds(query, 1);
     span.forEach([&](Expr key) {
       TileClass pair = head.classify(queryBounds, head.keys.bounds(key, 1));
@@ -68,46 +58,19 @@ private:
             .values();
       };
       auto hidden = [&] { return Exprs{emit.f32(kMinusInfinity)}; };
-      scores.store(key, emit.choose(pair.visible, compute, hidden)[0]);
+      scores.at(query, key)
+          .store(0, emit.choose(pair.visible, compute, hidden)[0]);
     });
   }
 
   ForwardConfig config;
 };
 
-/// Adds up `term`, which has the shape of `zeros`, over the keys of a row that
-/// have a score. It does not run for the others, which include all padding.
-Tile sumOverKeys(Pointer scores, Expr keys, const Tile &zeros,
-                 function_ref<Tile(Expr key, const Tile &score)> term) {
-  Emitter &emit = keys.emitter();
-  auto as = [](Type type, const Tile &tile) {
-    return map([&](Expr value) { return value.to(type); }, tile);
-  };
-  auto addKey = [&](Expr key, const Exprs &sums) {
-    Expr score = scores.load(key);
-    return emit.choose(
-        score != kMinusInfinity,
-        [&] {
-          return (zeros.with(sums) + term(key, Tile::of(score))).values();
-        },
-        [&] { return sums; });
-  };
-  Type f64 = emit.getF64Type();
-  auto addBlock = [&](Expr first, const Exprs &sums) {
-    Exprs block = emit.loop(first, min(first + kBlockKeys, keys), 1,
-                            zeros.values(), addKey);
-    return (zeros.with(sums) + as(f64, zeros.with(block))).values();
-  };
-  Exprs sums =
-      emit.loop(0, keys, kBlockKeys, as(f64, zeros).values(), addBlock);
-  return as(emit.getF32Type(), zeros.with(sums));
-}
-
 /// An item is a whole row, as its maximum and sum are updated in place.
 class Mix final : public ParallelKernel {
 public:
   explicit Mix(const ForwardConfig &config)
-      : ParallelKernel(config.valueSize * kBlockKeys), config(config) {}
+      : ParallelKernel(config.valueSize * kBlockTokens), config(config) {}
   std::string name() const override { return "mix" + config.suffix(); }
   std::vector<Parameter> parameters() const override {
     std::vector<Parameter> all = config.parameters();
@@ -127,14 +90,12 @@ private:
                ArrayRef<Expr> coordinates, const Span &span) const override {
     ForwardHead head(config, arguments, span.layout(), coordinates[0],
                      coordinates[1]);
-    span.forEach([&](Expr query) {
-      emitRow(head, query,
-              scoresOf(arguments, coordinates[0], coordinates[1], query),
-              span.lanes());
-    });
+    ScoreMatrix scores(arguments, "scores", head.batch, head.head);
+    span.forEach(
+        [&](Expr query) { emitRow(head, query, scores, span.lanes()); });
   }
 
-  void emitRow(const ForwardHead &head, Expr query, Pointer scores,
+  void emitRow(const ForwardHead &head, Expr query, const ScoreMatrix &scores,
                int64_t vectorLanes) const {
     Emitter &emit = query.emitter();
     Expr keys = head.keys.count();
@@ -142,14 +103,14 @@ private:
     SoftmaxState state = head.start(row);
     Tile correction =
         head.softmax.raise(state, head.softmax.peak(keys, [&](Expr key) {
-          return Tile::of(scores.load(key));
+          return Tile::of(scores.at(query, key).load());
         }));
     auto weigh = [&](Expr, const Tile &score) {
       SoftmaxState copy = state;
       return head.softmax.weigh(copy, score);
     };
-    state.sum =
-        state.sum + sumOverKeys(scores, keys, Tile::of(emit.f32(0)), weigh);
+    state.sum = state.sum + scores.sumOverKeys(query, kMinusInfinity,
+                                               Tile::of(emit.f32(0)), weigh);
     SoftmaxState total = head.finish(state, row);
 
     auto mixColumns = [&](Expr first, unsigned vectors, int64_t lanes) {
@@ -158,10 +119,12 @@ private:
           return from.load(first + vector * lanes, lanes).to(emit.getF32Type());
         });
       };
-      Tile sums = sumOverKeys(
-          scores, keys, Tile::filled(1, vectors, emit.f32(0).broadcast(lanes)),
+      Tile sums = scores.sumOverKeys(
+          query, kMinusInfinity,
+          Tile::filled(1, vectors, emit.f32(0).broadcast(lanes)),
           [&](Expr key, const Tile &score) {
-            return weigh(key, score) * load(head.v[key]);
+            auto tags = [&] { return head.tags(row, {Tile::of(key)}); };
+            return head.drop(weigh(key, score), tags) * load(head.v[key]);
           });
       if (config.accumulates)
         sums = sums + load(head.acc[query]) * correction;

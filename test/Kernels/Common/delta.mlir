@@ -1,0 +1,26 @@
+// RUN: meshattn-compile %s --target=cpu --emit=kernels | FileCheck %s --check-prefix=CPU
+// RUN: meshattn-compile %s --target=sm_80 --emit=kernels | FileCheck %s --check-prefix=GPU
+
+// A task sums a row a vector at a time.
+// CPU: func.func @delta_bf16
+// CPU: llvm.load {{.*}} -> vector<16xbf16>
+// CPU: vector.fma {{.*}} : vector<16xf32>
+
+// A warp's lanes read neighbouring elements of one row, and then add their shares.
+// GPU:         gpu.func @delta_bf16
+// GPU:         %[[LANE:.*]] = arith.andi %{{.*}}, %c31_i64
+// GPU:         scf.for %{{.*}} = %[[LANE]] to %{{.*}} step %c32_i64
+// GPU-COUNT-5: gpu.shuffle xor
+// GPU:         arith.cmpi eq, %[[LANE]]
+// GPU:         llvm.store
+
+!t = tensor<1x8x2x64xbf16>
+!row = tensor<1x2x8xf32>
+exec.kernel @delta {kind = "delta", type = bf16}
+
+func.func @main(%out: !t, %dout: !t) -> !row attributes {spmd.per_device} {
+  %empty = tensor.empty() : !row
+  %delta = exec.launch "delta" @delta ins(out = %out : !t, dout = %dout : !t) outs(delta = %empty : !row)
+      scalars() constants {batch = 1, queries = 8, heads = 2, value_size = 64} -> !row
+  return %delta : !row
+}
