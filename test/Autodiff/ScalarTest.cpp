@@ -141,7 +141,7 @@ public:
     };
     int checked = 0;
     for (double x : {-2.3, -0.61, 0.13, 0.83, 3.7}) {
-      for (double y : {-1.9, 0.37, 2.9}) {
+      for (double y : {-1.9, 0.39, 2.9}) {
         if (std::isnan(at(x, y)))
           continue;
         Numbers rises = {at(x + kStep, y) - at(x - kStep, y),
