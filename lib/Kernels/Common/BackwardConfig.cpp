@@ -1,6 +1,7 @@
 #include "Kernels/Common/BackwardConfig.h"
 
 #include "Kernels/Cpu/Backward.h"
+#include "Kernels/Gpu/Backward.h"
 
 using namespace mlir;
 
@@ -28,22 +29,27 @@ public:
   }
 
   Resources resources(const Target &target) const override {
-    return cpu::backwardResources(config, target);
+    return target.isGpu() ? gpu::backwardResources(config, target)
+                          : cpu::backwardResources(config, target);
   }
 
   int64_t blockCount(const Target &target,
                      IntegerLookup integer) const override {
-    return cpu::backwardBlockCount(config, target, integer);
+    return target.isGpu() ? gpu::backwardBlockCount(config, target, integer)
+                          : cpu::backwardBlockCount(config, target, integer);
   }
 
   int64_t phaseCount(const Target &target,
                      IntegerLookup integer) const override {
-    return cpu::backwardPhaseCount(config, target, integer);
+    return target.isGpu() ? gpu::backwardPhaseCount(config, target, integer)
+                          : cpu::backwardPhaseCount(config, target, integer);
   }
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,
                                  const Target &target) const override {
-    return cpu::generateBackward(context, *this, config, target);
+    return target.isGpu()
+               ? gpu::generateBackward(context, *this, config, target)
+               : cpu::generateBackward(context, *this, config, target);
   }
 
 private:

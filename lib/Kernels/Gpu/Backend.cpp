@@ -284,6 +284,17 @@ Value asMemRef(Pointer pointer) {
       .getResult(0);
 }
 
+void barrier(Emitter &emit) { mlir::gpu::BarrierOp::create(emit); }
+
+// LLVM has only atom, which also returns the old value.
+void reduceInto(Pointer target, Expr value) {
+  LLVM::InlineAsmOp::create(
+      value.emitter(), TypeRange(), ValueRange{target.address, value},
+      "red.global.add.f32 [$0], $1;", "l,f", /*has_side_effects=*/true,
+      /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
+      LLVM::AsmDialectAttr(), ArrayAttr());
+}
+
 FailureOr<std::string> compileImage(ModuleOp code) {
   auto modules = code.getOps<mlir::gpu::GPUModuleOp>();
   if (!llvm::hasSingleElement(modules))

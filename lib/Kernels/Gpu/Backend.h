@@ -15,6 +15,9 @@
 namespace meshattn::kernels::gpu {
 
 constexpr int64_t kWarpSize = 32;
+constexpr int64_t kWordBytes = 4;
+/// What a block may have on sm_86 and sm_89, the least of any supported GPU.
+constexpr int64_t kMaxSharedBytes = 99 << 10;
 
 struct Entry {
   /// Buffers are addresses in global memory.
@@ -34,6 +37,12 @@ buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
 
 /// The memory from `pointer` on as a memref, which nvgpu's ops take.
 mlir::Value asMemRef(Pointer pointer);
+
+/// Waits for every thread of the block.
+void barrier(Emitter &emit);
+
+/// Adds an f32 to global memory atomically, and does not wait for that.
+void reduceInto(Pointer target, Expr value);
 
 /// Lowers the one `gpu.module` in `code`, in place, and returns its PTX.
 mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code);

@@ -14,22 +14,16 @@
 #include "Kernels/Gpu/Forward.h"
 
 #include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/Products.h"
+#include "Kernels/Gpu/TokenTable.h"
 #include "Kernels/Gpu/Warp.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "Kernels/Gpu/WorkList.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 namespace {
 
-/// What a block may have on sm_86 and sm_89, the least of any supported GPU.
-constexpr int64_t kMaxSharedBytes = 99 << 10;
-/// How many bytes of K and V the running blocks should share in the L2 cache.
-constexpr int64_t kCacheBytes = 16 << 20;
-constexpr int64_t kWordBytes = 4;
 /// The size of `Notes`, rounded up to keep what follows aligned.
 constexpr int64_t kNoteWords = 8;
 
@@ -50,14 +44,6 @@ constexpr Tiling kTensorCoreTilings[] = {
 constexpr Tiling kFmaTilings[] = {
     {64, 4, 32, 32}, {256, 8, 16, 32}, {256, 4, 16, 32}, {256, 4, 16, 16}};
 
-/// A token's staged tags are its position, its segment and perhaps its index,
-/// in a vector of a size that one instruction can move.
-constexpr int64_t kShortTags = 2, kLongTags = 4;
-
-int64_t keyTagFields(const ForwardConfig &config) {
-  return config.needsKeyIndices() ? kLongTags : kShortTags;
-}
-
 /// Offsets in shared memory. Q is at 0, and at the end the output is.
 struct SharedPlan {
   SharedPlan(const ForwardConfig &config, const Tiling &tiling) {
@@ -66,15 +52,15 @@ struct SharedPlan {
     k = tiling.queries() * keyPitch;
     v = k + tiling.keys * keyPitch;
     queryTags = v + tiling.keys * valuePitch;
-    keyTags = queryTags + tiling.queries() * kShortTags * kWordBytes;
-    notes = keyTags + tiling.keys * keyTagFields(config) * kWordBytes;
-    visits = notes + kNoteWords * kWordBytes;
-    counts = visits + tiling.threads() * kWordBytes;
-    bytes = std::max(counts + tiling.warps * kWordBytes,
+    keyTags = queryTags +
+              TagTable::bytesOf(tiling.queries(), config.needsQueryIndices());
+    notes = keyTags + TagTable::bytesOf(tiling.keys, config.needsKeyIndices());
+    list = notes + kNoteWords * kWordBytes;
+    bytes = std::max(list + WorkList::bytesOf(tiling.threads()),
                      config.finalizes ? tiling.queries() * valuePitch : 0);
   }
 
-  int64_t k, v, queryTags, keyTags, notes, visits, counts, bytes;
+  int64_t k, v, queryTags, keyTags, notes, list, bytes;
 };
 
 Tiling tilingFor(const ForwardConfig &config) {
@@ -91,9 +77,7 @@ struct Assignment {
   Expr batch, head, firstQuery;
 };
 
-/// Heads are taken in sections whose K and V fit in the cache together. In a
-/// section the last queries go first, since a causal mask leaves them most
-/// work.
+/// The last queries go first, since a causal mask leaves them most work.
 Assignment assign(const ForwardConfig &config, const Tiling &tiling,
                   const Entry &entry) {
   Emitter &emit = entry.block.emitter();
@@ -109,12 +93,9 @@ Assignment assign(const ForwardConfig &config, const Tiling &tiling,
                      .to(emit.getI32Type());
 
   Expr tiles = ceilDiv(size("queries"), tiling.queries());
-  Expr firstHead = entry.block / (section * tiles) * section;
-  Expr place = entry.block - firstHead * tiles;
-  Expr width = min(section, allHeads - firstHead);
-  Expr head = firstHead + place % width;
-  return {head / size("heads"), head % size("heads"),
-          (tiles - 1 - place / width) * tiling.queries()};
+  Slot slot = slotOf(entry.block, allHeads, tiles, section);
+  return {slot.slice / size("heads"), slot.slice % size("heads"),
+          (tiles - 1 - slot.turn) * tiling.queries()};
 }
 
 /// What a block needs only before and after its main loop. The loop has no
@@ -134,22 +115,6 @@ struct Notes {
 
   Assignment work;
   Bounds queries;
-};
-
-/// A visible tile of keys, in a word: its first key, and flags in the low bits.
-struct Visit {
-  static constexpr int64_t kPartial = 1, kPadded = 2;
-
-  static Visit of(Expr firstKey, Expr isPartial, Expr isPadded) {
-    Type i32 = firstKey.type();
-    return {firstKey | isPartial.to(i32) * kPartial |
-            isPadded.to(i32) * kPadded};
-  }
-  Expr firstKey() const { return word & ~(kPartial | kPadded); }
-  Expr isPartial() const { return (word & kPartial) != 0; }
-  Expr isPadded() const { return (word & kPadded) != 0; }
-
-  Expr word;
 };
 
 /// What a thread carries from one tile of keys to the next.
@@ -175,11 +140,17 @@ public:
       : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
         plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()},
-        work(assign(config, tiling, entry)),
-        warp(entry.thread, tiling.warpRows, config.type), head(headOf(work)),
+        work(assign(config, tiling, entry)), warp(entry.thread, config.type),
+        head(headOf(work)), scorePatch(team, tiling.queries(), tiling.keys),
+        outputPatch(team, tiling.queries(), config.valueSize),
         q(scratch, config.type, tiling.queries(), config.headSize),
         k(scratch + plan.k, config.type, tiling.keys, config.headSize),
-        v(scratch + plan.v, config.type, tiling.keys, config.valueSize) {}
+        v(scratch + plan.v, config.type, tiling.keys, config.valueSize),
+        queryTags(scratch + plan.queryTags, team, tiling.queries(),
+                  config.needsQueryIndices()),
+        keyTags(scratch + plan.keyTags, team, tiling.keys,
+                config.needsKeyIndices()),
+        list(scratch + plan.list, team, team.size) {}
 
   void run();
 
@@ -199,12 +170,7 @@ private:
   Expr countOf(const Tokens &tokens) const {
     return tokens.count().to(emit.getI32Type());
   }
-  Visit visitAt(Expr index) const { return {words(plan.visits).load(index)}; }
   void fetchKeys(Expr index, Expr count);
-
-  Expr readTags(const Tokens &tokens, Expr first, int64_t fields);
-  void stageTags(int64_t offset, Expr tags, Expr condition);
-  Tags stagedTags(int64_t offset, const Coordinates &tokens, int64_t fields);
 
   Emitter &emit;
   const Arguments &arguments;
@@ -216,24 +182,26 @@ private:
   Assignment work;
   Warp warp;
   ForwardHead head;
+  Patch scorePatch, outputPatch;
   SharedTile q, k, v;
+  TagTable queryTags, keyTags;
+  WorkList list;
 };
 
 void Block::run() {
   Bounds queryBounds = head.queries.bounds(work.firstQuery, tiling.queries());
   q.fetch(team, head.q, head.queries, work.firstQuery,
           queryBounds.minSegment < 0);
-  stageTags(plan.queryTags, readTags(head.queries, work.firstQuery, kShortTags),
-            team.thread < tiling.queries());
+  queryTags.write(
+      queryTags.fetch(emit.boolean(true), head.queries, work.firstQuery));
   emit.when(team.thread == 0,
             [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
-  mlir::gpu::BarrierOp::create(emit);
+  barrier(emit);
 
-  Running state{config.accumulates
-                    ? warp.load(head.acc, config.valueSize, work.firstQuery,
-                                countOf(head.queries))
-                    : warp.zeros(config.valueSize),
-                head.start(warp.rows(work.firstQuery))};
+  Running state{config.accumulates ? outputPatch.load(head.acc, work.firstQuery,
+                                                      countOf(head.queries))
+                                   : outputPatch.zeros(),
+                head.start(scorePatch.rows(work.firstQuery))};
   auto attendToList = [&](Expr firstKey, const Exprs &before) {
     Expr count = listVisits(firstKey);
     fetchKeys(emit.i32(0), count);
@@ -251,71 +219,39 @@ Expr Block::listVisits(Expr firstKey) {
   Notes notes = Notes::read(words(plan.notes));
   Expr ownKey = firstKey + team.thread * tiling.keys;
   Bounds keyBounds = headOf(notes.work).keys.bounds(ownKey, tiling.keys);
-  TileClass pair = head.classify(notes.queries, keyBounds);
-
-  Expr lane = team.thread % kWarpSize, ownWarp = team.thread / kWarpSize;
-  Expr ballot =
-      emit.make<NVVM::VoteSyncOp>(emit.getI32Type(), emit.i32(-1), pair.visible,
-                                  NVVM::VoteSyncKind::ballot);
-  auto countBits = [&](Expr bits) {
-    return emit.make<math::CtPopOp>(bits.value());
-  };
-  emit.when(lane == 0,
-            [&] { words(plan.counts).store(ownWarp, countBits(ballot)); });
-  mlir::gpu::BarrierOp::create(emit);
-
-  Expr place = countBits(ballot & ((1 << lane) - 1));
-  Expr total = emit.i32(0);
-  for (int64_t other = 0; other < tiling.warps; ++other) {
-    Expr count = words(plan.counts).load(other);
-    place = place + select(other < ownWarp, count, 0);
-    total = total + count;
-  }
-  emit.when(pair.visible, [&] {
-    Visit visit = Visit::of(ownKey, !pair.full, keyBounds.minSegment < 0);
-    words(plan.visits).store(place, visit.word);
-  });
-  mlir::gpu::BarrierOp::create(emit);
-  return total;
+  return list.fill(ownKey, keyBounds, head.classify(notes.queries, keyBounds));
 }
 
 void Block::fetchKeys(Expr index, Expr count) {
   emit.when(index < count, [&] {
-    Visit visit = visitAt(index);
-    k.fetch(team, head.k, head.keys, visit.firstKey(), visit.isPadded());
+    Visit visit = list[index];
+    k.fetch(team, head.k, head.keys, visit.first(), visit.isPadded());
   });
 }
 
 Running Block::attend(Running state, Expr index, Expr count) {
-  Visit visit = visitAt(index);
+  Visit visit = list[index];
   awaitCopies(emit);
-  v.fetch(team, head.v, head.keys, visit.firstKey(), visit.isPadded());
+  v.fetch(team, head.v, head.keys, visit.first(), visit.isPadded());
   // Tags also arrive under the first product, if this tile needs them.
-  int64_t fields = keyTagFields(config);
-  Expr bringsTags = (visit.isPartial() | config.scoresNeedTags()) &
-                    (team.thread < tiling.keys);
-  Exprs tags = emit.choose(
-      bringsTags,
-      [&] { return Exprs{readTags(head.keys, visit.firstKey(), fields)}; },
-      [&] {
-        return Exprs{emit.constant(withLanes(emit.getI32Type(), fields), 0)};
-      });
-  Tile products = warp.dot(q, k);
-  stageTags(plan.keyTags, tags[0], bringsTags);
+  TokenTable::Row tags = keyTags.fetch(
+      visit.isPartial() | config.alwaysNeedsTags(), head.keys, visit.first());
+  Tile products = multiply(scorePatch, q, transposed(k));
+  keyTags.write(tags);
 
   awaitCopies(emit);
   fetchKeys(index + 1, count);
   auto staged = [&] {
-    return std::pair{
-        stagedTags(plan.queryTags, warp.rows(emit.i32(0)), kShortTags),
-        stagedTags(plan.keyTags, warp.columns(tiling.keys), fields)};
+    return std::pair{queryTags.read(scorePatch.rows(emit.i32(0))),
+                     keyTags.read(scorePatch.columns(emit.i32(0)))};
   };
-  Tile scores = head.score(products, warp.rows(work.firstQuery), staged,
+  Tile scores = head.score(products, scorePatch.rows(work.firstQuery), staged,
                            !visit.isPartial());
   Tile correction =
       head.softmax.raise(state.softmax, head.softmax.peak(scores));
   Tile earlier = warp.rescale(state.accumulator, correction);
-  state.accumulator = warp.accumulate(earlier, weigh(state.softmax, scores), v);
+  Tile weights = head.drop(weigh(state.softmax, scores), staged);
+  state.accumulator = accumulate(outputPatch, earlier, weights, v);
   return state;
 }
 
@@ -343,47 +279,18 @@ void Block::finish(const Running &state) {
   ForwardHead steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
-  SoftmaxState total = steps.finish(state.softmax, warp.rows(noted.firstQuery));
+  SoftmaxState total =
+      steps.finish(state.softmax, scorePatch.rows(noted.firstQuery));
   Tile output = steps.output(total, state.accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
-    warp.store(output, steps.result, config.valueSize, noted.firstQuery, end);
+    outputPatch.store(output, steps.result, noted.firstQuery, end);
     return;
   }
   SharedTile staged(scratch, config.type, tiling.queries(), config.valueSize);
-  warp.stage(output, staged);
-  mlir::gpu::BarrierOp::create(emit);
+  outputPatch.stage(output, staged);
+  barrier(emit);
   staged.write(team, steps.result, noted.firstQuery, end);
-}
-
-/// The tags of this thread's token in the tile from `first` on, as a vector.
-Expr Block::readTags(const Tokens &tokens, Expr first, int64_t fields) {
-  bool isLong = fields == kLongTags;
-  Tags tags = tokens.tags({Tile::of(first + team.thread)}, isLong);
-  SmallVector<Value> all = {tags.position.at(0), tags.segment.at(0)};
-  if (isLong)
-    all.resize(fields, tags.index.at(0));
-  return emit.make<vector::FromElementsOp>(withLanes(emit.getI32Type(), fields),
-                                           all);
-}
-
-void Block::stageTags(int64_t offset, Expr tags, Expr condition) {
-  emit.when(condition, [&] {
-    words(offset).store(team.thread * tags.lanes(), tags,
-                        tags.lanes() * kWordBytes);
-  });
-}
-
-Tags Block::stagedTags(int64_t offset, const Coordinates &tokens,
-                       int64_t fields) {
-  auto load = [&](Expr token) {
-    return words(offset).load(token * fields, fields, fields * kWordBytes);
-  };
-  Tile tags = map(load, tokens.indices);
-  auto field = [&](int64_t index) {
-    return map([&](Expr all) { return all.lane(index); }, tags);
-  };
-  return {field(0), field(1), fields == kLongTags ? field(2) : Tile()};
 }
 
 } // namespace

@@ -1,7 +1,6 @@
 #include "Kernels/Gpu/SharedTile.h"
 
 #include "Kernels/Gpu/Backend.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -12,8 +11,7 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 
 constexpr int64_t kChunkBytes = 16;
-constexpr int64_t kLineChunks = 8;
-constexpr int64_t kLineBytes = kLineChunks * kChunkBytes;
+constexpr int64_t kLineChunks = kLineBytes / kChunkBytes;
 
 static int64_t bytesOf(Type element) {
   return element.getIntOrFloatBitWidth() / 8;
@@ -35,13 +33,22 @@ SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width)
       elementBytes(bytesOf(element)), pitch(pitchOf(element, width)),
       isWide(width * elementBytes % kChunkBytes == 0) {}
 
+SharedTile SharedTile::narrow(Pointer start, Type element, int64_t rows,
+                              int64_t width) {
+  SharedTile tile(start, element, rows, width);
+  tile.pitch = width * tile.elementBytes;
+  return tile;
+}
+
 int64_t SharedTile::pitchOf(Type element, int64_t width) {
   return llvm::divideCeilSigned(width * bytesOf(element), kLineBytes) *
          kLineBytes;
 }
 
 SharedTile::Place SharedTile::place(Expr row, Expr column) const {
-  Expr swizzle = (row & (kLineChunks - 1)) * kChunkBytes;
+  int64_t chunks = std::min(pitch / kChunkBytes, kLineChunks);
+  Expr line = row >> llvm::Log2_64(kLineChunks / chunks);
+  Expr swizzle = (line & (chunks - 1)) * kChunkBytes;
   return {row * pitch + ((column * elementBytes) ^ swizzle)};
 }
 
@@ -125,10 +132,29 @@ void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
       from = from + source.stride * share.rowStep;
     }
   };
-  if (isWide)
-    emit.when(padded, checked, unrolled);
+  auto copy = [&] {
+    if (isWide)
+      emit.when(padded, checked, unrolled);
+    else
+      checked();
+  };
+  if (share.rowStep > rowCount)
+    emit.when(share.row < rowCount, copy);
   else
-    checked();
+    copy();
+}
+
+void SharedTile::clear(Team team, function_ref<Expr(Expr)> holds) const {
+  Emitter &emit = team.thread.emitter();
+  Share share = shareOf(team);
+  Expr zeros = emit.constant(withLanes(elementType, share.chunkWidth), 0);
+  emit.loop(share.row, rowCount, share.rowStep, [&](Expr row) {
+    emit.when(holds(row), [&] {
+      for (int64_t line = 0; line < rowWidth; line += share.columnStep)
+        at(place(row, share.column), 0, line).store(0, zeros, kChunkBytes);
+    });
+  });
+  keepLastLoopRolled(emit);
 }
 
 void SharedTile::write(Team team, const Rows &target, Expr first,
@@ -159,7 +185,7 @@ void awaitCopies(Emitter &emit) {
   Value group = nvgpu::DeviceAsyncCreateGroupOp::create(
       emit, emit.getType<nvgpu::DeviceAsyncTokenType>(), ValueRange());
   nvgpu::DeviceAsyncWaitOp::create(emit, group, emit.getI32IntegerAttr(0));
-  mlir::gpu::BarrierOp::create(emit);
+  barrier(emit);
 }
 
 } // namespace meshattn::kernels::gpu

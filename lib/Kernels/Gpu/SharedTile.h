@@ -7,16 +7,19 @@
 //   row 1   1 0 3 2 5 4 7 6      one chunk of eight rows. Either way each of
 //   row 2   2 3 0 1 6 7 4 5      the 32 banks is used once.
 //
-// Whatever a line holds past the end of a row is zero.
+// Whatever a line holds past the end of a row is zero. In a narrow tile, two or
+// four rows share a line, and r counts lines.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_GPU_SHAREDTILE_H
 #define MESHATTN_LIB_KERNELS_GPU_SHAREDTILE_H
 
-#include "Kernels/Common/Forward.h"
+#include "Kernels/Common/Head.h"
 
 namespace meshattn::kernels::gpu {
+
+constexpr int64_t kLineBytes = 128;
 
 /// The threads of a block, which move a tile together.
 struct Team {
@@ -29,6 +32,11 @@ class SharedTile {
 public:
   /// `start` is aligned to a line, and a row has `width` elements.
   SharedTile(Pointer start, mlir::Type element, int64_t rows, int64_t width);
+
+  /// A tile for values from registers, whose rows are a power of two of bytes,
+  /// at least 32, and take no more room than that.
+  static SharedTile narrow(Pointer start, mlir::Type element, int64_t rows,
+                           int64_t width);
 
   /// The bytes from one row to the next.
   static int64_t pitchOf(mlir::Type element, int64_t width);
@@ -52,6 +60,8 @@ public:
   /// They have arrived after `awaitCopies`.
   void fetch(Team team, const Rows &source, const Tokens &tokens, Expr first,
              Expr padded) const;
+  /// Zeroes the rows for which `holds` gives a true i1.
+  void clear(Team team, llvm::function_ref<Expr(Expr row)> holds) const;
   /// Copies out the rows of the tokens from `first` up to `end`.
   void write(Team team, const Rows &target, Expr first, Expr end) const;
 

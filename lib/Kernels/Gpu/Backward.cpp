@@ -1,0 +1,382 @@
+//===- Backward.cpp - The backward schedule for mma.sync ------------------===//
+//
+// A block keeps one tile of K and V in shared memory, and its dK and dV in
+// registers. For each head it lists the tiles of queries that see those keys,
+// and takes each in two parts, with a barrier before either:
+//
+//   products    S' = K Q'   dP' = V dO'   dV += P' dO  |  dK += dS' Q
+//                                                      |  dQ' += K' dS'
+//   cp.async    Q(i+1), into the other of two buffers  |  dO(i+1)
+//
+// Scores are transposed (') so that a warp's rows are keys. P' and dS' then go
+// into its dV and dK without leaving its registers, and only dQ needs the other
+// warps' dS'. Where a key's dK and dV are too wide for one warp, two share it,
+// and P' also goes through shared memory, at the cost of a third barrier.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Kernels/Gpu/Backward.h"
+
+#include "Kernels/Gpu/BackwardGrid.h"
+#include "Kernels/Gpu/BackwardTiling.h"
+#include "Kernels/Gpu/Products.h"
+#include "Kernels/Gpu/TokenTable.h"
+#include "Kernels/Gpu/Warp.h"
+#include "Kernels/Gpu/WorkList.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+namespace {
+
+BackwardGrid gridFor(const BackwardConfig &config) {
+  BackwardTiling tiling = BackwardTiling::of(config);
+  return {config, tiling.keys, tiling.queries};
+}
+
+Tags transposed(const Tags &tags) {
+  return {tags.position.transposed(), tags.segment.transposed(),
+          tags.index.transposed()};
+}
+
+/// What a thread carries from one tile of queries to the next.
+struct Running {
+  Tile dk, dv;
+  /// Its share of its keys' terms of ALiBi's gradient, if that is wanted.
+  Tile dslopes;
+
+  Exprs values() const {
+    Exprs all = dk.values();
+    all.append(dv.values());
+    all.append(dslopes.values());
+    return all;
+  }
+  Running with(ArrayRef<Expr> values) const {
+    ArrayRef<Expr> rest = values.drop_front(dk.values().size());
+    return {dk.with(values), dv.with(rest),
+            dslopes.with(rest.drop_front(dv.values().size()))};
+  }
+};
+
+class Block {
+public:
+  Block(Emitter &emit, const Entry &entry, const BackwardConfig &config,
+        const BackwardTiling &tiling)
+      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
+        plan(config, tiling), scratch(entry.scratch),
+        team{entry.thread, tiling.threads()},
+        work(gridFor(config).assign(entry)), warp(entry.thread, config.type),
+        scorePatch(team, tiling.keys, tiling.queries, tiling.ways),
+        keyPatch(team, tiling.keys, config.headSize, tiling.ways),
+        valuePatch(team, tiling.keys, config.valueSize, tiling.ways),
+        queryPatch(team, config.headSize, tiling.queries,
+                   tiling.queryWays(config.type)),
+        k(scratch, config.type, tiling.keys, config.headSize),
+        v(scratch + plan.v, config.type, tiling.keys, config.valueSize),
+        dout(scratch + plan.dout, config.type, tiling.queries,
+             config.valueSize),
+        terms(scratch + plan.terms, team, tiling.queries, kQueryTermCount),
+        queryTags(scratch + plan.queryTags, team, tiling.queries,
+                  config.needsQueryIndices()),
+        keyTags(scratch + plan.keyTags, team, tiling.keys,
+                config.needsKeyIndices()),
+        list(scratch + plan.list, team, tiling.listCapacity()) {}
+
+  void run();
+
+private:
+  void takeKeys(Expr firstKey);
+  Running walk(const BackwardHead &head, Expr firstKey, Running state,
+               Expr count);
+  Running step(const BackwardHead &head, Running state, Expr index, Expr count);
+  std::pair<Tile, Tile> differentiate(const BackwardHead &head, Visit visit,
+                                      const SharedTile &q, Tile &dslopes);
+  void addSlopeGrads(const BackwardHead &head, Expr firstKey,
+                     const Tile &dslopes);
+  void addKeyGrads(const Patch &patch, const Tile &grads, const Rows &target,
+                   Expr firstKey);
+
+  void fetchQueries(const BackwardHead &head, Expr index, Expr count);
+  void fetchCotangents(const BackwardHead &head, Expr index, Expr count,
+                       function_ref<void()> meanwhile);
+  void clearEmptyRows(const SharedTile &q);
+
+  Expr size(StringRef name) const {
+    return arguments[name].to(emit.getI32Type());
+  }
+  /// The buffer for the queries of entry `index` of the list.
+  SharedTile queriesAt(Expr index) const {
+    return {scratch + plan.q + (index & 1) * plan.queryBytes, config.type,
+            tiling.queries, config.headSize};
+  }
+  SharedTile scoresAt(int64_t offset) const {
+    return SharedTile::narrow(scratch + offset, config.type, tiling.keys,
+                              tiling.queries);
+  }
+
+  Emitter &emit;
+  const Arguments &arguments;
+  const BackwardConfig &config;
+  BackwardTiling tiling;
+  BackwardPlan plan;
+  Pointer scratch;
+  Team team;
+  BackwardWork work;
+  Warp warp;
+  /// Of S', dK, dV and dQ'.
+  Patch scorePatch, keyPatch, valuePatch, queryPatch;
+  SharedTile k, v, dout;
+  TokenTable terms;
+  TagTable queryTags, keyTags;
+  WorkList list;
+};
+
+void Block::run() {
+  if (config.deterministic)
+    emit.loop(work.keys.first, size("keys"), work.keys.step,
+              [&](Expr firstKey) { takeKeys(firstKey); });
+  else
+    takeKeys(work.keys.first);
+}
+
+/// Keys that no query sees, as in half the steps of a causal ring, are neither
+/// read nor written. So the loops carry whether any has yet.
+void Block::takeKeys(Expr firstKey) {
+  auto [firstHead, endHead] =
+      BackwardHead::group(arguments, work.batch, work.kvHead);
+  auto headAt = [&](Expr index) {
+    return BackwardHead(config, arguments, warp, work.batch,
+                        index.to(emit.getI64Type()));
+  };
+  Running state{keyPatch.zeros(), valuePatch.zeros(), Tile()};
+  auto withFlag = [](Exprs values, Expr isSeen) {
+    values.push_back(isSeen);
+    return values;
+  };
+
+  auto takeList = [&](const BackwardHead &head, Expr first, const Exprs &held) {
+    Expr own = first + team.thread * work.queries.step;
+    Bounds queryBounds = head.queries.bounds(own, tiling.queries);
+    Bounds keyBounds = head.keys.bounds(firstKey, tiling.keys);
+    Expr count =
+        list.fill(own, queryBounds, head.classify(queryBounds, keyBounds));
+    emit.when((count > 0) & !held.back(), [&] {
+      k.fetch(team, head.k, head.keys, firstKey, keyBounds.minSegment < 0);
+      v.fetch(team, head.v, head.keys, firstKey, keyBounds.minSegment < 0);
+      keyTags.write(keyTags.fetch(emit.boolean(true), head.keys, firstKey));
+    });
+    return withFlag(walk(head, firstKey, state.with(held), count).values(),
+                    held.back() | (count > 0));
+  };
+  auto takeHead = [&](Expr index, const Exprs &before) {
+    BackwardHead head = headAt(index);
+    return emit.loop(work.queries.first, size("queries"),
+                     work.queries.step * tiling.listCapacity(), before,
+                     [&](Expr first, const Exprs &held) {
+                       return takeList(head, first, held);
+                     });
+  };
+  Type i32 = emit.getI32Type();
+  Exprs after = emit.loop(
+      firstHead.to(i32) + work.heads.first, endHead.to(i32), work.heads.step,
+      withFlag(state.values(), emit.boolean(false)), takeHead);
+
+  emit.when(after.back(), [&] {
+    BackwardHead head = headAt(firstHead);
+    Running total = state.with(after);
+    addKeyGrads(keyPatch, total.dk * Tile::of(head.scale), head.dk(), firstKey);
+    addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
+  });
+}
+
+Running Block::walk(const BackwardHead &head, Expr firstKey, Running state,
+                    Expr count) {
+  fetchQueries(head, emit.i32(0), count);
+  fetchCotangents(head, emit.i32(0), count, [] {});
+  if (config.alibiGrad)
+    state.dslopes = Tile::filled(state.dk.rows(), 1, emit.f32(0));
+  state = state.with(emit.loop(
+      0, count, 1, state.values(), [&](Expr index, const Exprs &held) {
+        return step(head, state.with(held), index, count).values();
+      }));
+  if (config.alibiGrad)
+    emit.when(count > 0, [&] { addSlopeGrads(head, firstKey, state.dslopes); });
+  return {state.dk, state.dv, Tile()};
+}
+
+Running Block::step(const BackwardHead &head, Running state, Expr index,
+                    Expr count) {
+  Visit visit = list[index];
+  SharedTile q = queriesAt(index);
+  SharedTile stagedGrads = scoresAt(plan.grads);
+  bool holdsKeys = tiling.ways == 1;
+
+  awaitCopies(emit);
+  clearEmptyRows(q);
+  fetchQueries(head, index + 1, count);
+  auto [weights, grads] = differentiate(head, visit, q, state.dslopes);
+  scorePatch.stage(grads, stagedGrads);
+  if (holdsKeys) {
+    state.dv = accumulate(valuePatch, state.dv, weights, dout);
+  } else {
+    SharedTile stagedWeights = scoresAt(plan.weights);
+    scorePatch.stage(weights, stagedWeights);
+    barrier(emit);
+    state.dv = accumulate(valuePatch, state.dv, stagedWeights, dout);
+  }
+
+  barrier(emit);
+  fetchCotangents(head, index + 1, count, [&] {
+    // The additions to dQ drain under the last product.
+    Tile dq = multiply(queryPatch, gpu::transposed(k), stagedGrads) *
+              Tile::of(head.scale);
+    queryPatch.addTransposed(dq, head.dq(), visit.first(), size("queries"));
+    state.dk = holdsKeys ? accumulate(keyPatch, state.dk, grads, q)
+                         : accumulate(keyPatch, state.dk, stagedGrads, q);
+  });
+  return state;
+}
+
+/// Returns P' and dS', and adds to the gradients of the scores' other terms.
+std::pair<Tile, Tile> Block::differentiate(const BackwardHead &head,
+                                           Visit visit, const SharedTile &q,
+                                           Tile &dslopes) {
+  Coordinates places = scorePatch.columns(emit.i32(0));
+  Coordinates rows{scorePatch.columns(visit.first()).indices.transposed()};
+  auto tags = [&] {
+    return std::pair{transposed(queryTags.read(places)),
+                     transposed(keyTags.read(scorePatch.rows(emit.i32(0))))};
+  };
+  auto term = [&](QueryTerm which) {
+    return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
+               terms.read(places, which).transposed());
+  };
+  auto dot = [&](const SharedTile &ofKeys, const SharedTile &ofQueries) {
+    return multiply(scorePatch, ofKeys, gpu::transposed(ofQueries))
+        .transposed();
+  };
+
+  Tile products = dot(k, q);
+  BackwardHead::Weights weights =
+      head.weigh(products, term(kShift), rows, tags, !visit.isPartial());
+  Tile weightGrads = dot(v, dout);
+  BackwardHead::Gradients grads =
+      head.differentiate(weights, weightGrads, term(kDelta));
+  if (config.biasGrad)
+    head.addBiasGrads(grads, rows, tags, reduceInto);
+  if (config.alibiGrad)
+    dslopes =
+        dslopes + reduceRows(head.slopeGrads(grads, rows, tags).transposed(),
+                             std::plus<Expr>());
+  return {weights.applied.transposed(), grads.products.transposed()};
+}
+
+/// Warps that share a key take turns, so that its sum has one order.
+void Block::addSlopeGrads(const BackwardHead &head, Expr firstKey,
+                          const Tile &dslopes) {
+  Tile keys = scorePatch.rows(firstKey).indices;
+  Expr ownTurn = team.thread / (team.size / tiling.ways);
+  Tile sums = map(
+      [&](Expr share) {
+        return warp.reduceAcrossThreads(share, std::plus<Expr>());
+      },
+      dslopes);
+  emit.loop(emit.i32(0), tiling.ways, 1, [&](Expr turn) {
+    for (unsigned row = 0; row < keys.rows(); ++row)
+      emit.when(
+          warp.leadsRow(emit) & (turn == ownTurn) &
+              (keys.at(row) < size("keys")),
+          [&] { reduceInto(head.dslopes() + keys.at(row), sums.at(row)); });
+    barrier(emit);
+  });
+}
+
+void Block::addKeyGrads(const Patch &patch, const Tile &grads,
+                        const Rows &target, Expr firstKey) {
+  Expr end = size("keys");
+  auto alone = [&] {
+    patch.store(patch.load(target, firstKey, end) + grads, target, firstKey,
+                end);
+  };
+  if (config.deterministic)
+    alone();
+  else
+    emit.when(work.heads.step == 1, alone,
+              [&] { patch.addAtomically(grads, target, firstKey, end); });
+}
+
+void Block::fetchQueries(const BackwardHead &head, Expr index, Expr count) {
+  emit.when(index < count, [&] {
+    Visit visit = list[index];
+    queriesAt(index).fetch(team, head.q, head.queries, visit.first(),
+                           visit.isPadded());
+  });
+}
+
+/// Brings dO, the terms and any tags for entry `index`, under `meanwhile`.
+void Block::fetchCotangents(const BackwardHead &head, Expr index, Expr count,
+                            function_ref<void()> meanwhile) {
+  Expr exists = index < count;
+  Visit visit{emit.choose(
+      exists, [&] { return Exprs{list[index].word}; },
+      [&] { return Exprs{emit.i32(0)}; })[0]};
+  emit.when(exists, [&] {
+    dout.fetch(team, head.dout, head.queries, visit.first(), visit.isPadded());
+  });
+  TokenTable::Row ownTerms = terms.fetch(exists, [&](Expr place) -> Exprs {
+    Expr query = visit.first() + place;
+    BackwardHead::Terms own = head.terms({Tile::of(query)});
+    return {own.shift.at(0), own.delta.at(0),
+            head.contributes(query).to(emit.getI32Type())};
+  });
+  TokenTable::Row ownTags =
+      queryTags.fetch(exists & (visit.isPartial() | config.alwaysNeedsTags()),
+                      head.queries, visit.first());
+  meanwhile();
+  terms.write(ownTerms);
+  queryTags.write(ownTags);
+}
+
+/// The bounds do not tell which queries saw no key, and their rows may be NaN.
+void Block::clearEmptyRows(const SharedTile &q) {
+  auto isEmpty = [&](Expr place) {
+    return terms.read({Tile::of(place)}, kContributes).at(0) == 0;
+  };
+  assert(tiling.queries <= kWarpSize && "each warp looks at every query");
+  emit.when(inAnyLane(isEmpty(team.thread % tiling.queries)), [&] {
+    q.clear(team, isEmpty);
+    dout.clear(team, isEmpty);
+    barrier(emit);
+  });
+}
+
+} // namespace
+
+Resources backwardResources(const BackwardConfig &config, const Target &) {
+  BackwardTiling tiling = BackwardTiling::of(config);
+  return {static_cast<unsigned>(tiling.threads()),
+          static_cast<unsigned>(BackwardPlan(config, tiling).bytes)};
+}
+
+int64_t backwardBlockCount(const BackwardConfig &config, const Target &,
+                           IntegerLookup integer) {
+  return gridFor(config).blockCount(integer);
+}
+
+int64_t backwardPhaseCount(const BackwardConfig &config, const Target &,
+                           IntegerLookup integer) {
+  return gridFor(config).phaseCount(integer);
+}
+
+OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
+                                       const Kernel &kernel,
+                                       const BackwardConfig &config,
+                                       const Target &target) {
+  return buildKernel(
+      context, kernel, backwardResources(config, target),
+      [&](Emitter &emit, const Entry &entry) {
+        Block(emit, entry, config, BackwardTiling::of(config)).run();
+      });
+}
+
+} // namespace meshattn::kernels::gpu

@@ -1,0 +1,75 @@
+#include "Kernels/Gpu/BackwardGrid.h"
+
+#include "Kernels/Gpu/WorkList.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+
+/// Enough for each multiprocessor to even out long and short ones.
+constexpr int64_t kUnevenBlocks = 1024;
+/// Stripes are alike, and each further one is another pass over dK and dV.
+constexpr int64_t kEvenBlocks = 256;
+
+/// Into how many parts, up to `most`, to cut `blocks` to have `wanted`.
+static int64_t partsFor(int64_t blocks, int64_t wanted, int64_t most) {
+  int64_t parts = llvm::divideCeilSigned(wanted, std::max<int64_t>(blocks, 1));
+  return std::max<int64_t>(std::min(parts, most), 1);
+}
+
+int64_t BackwardGrid::phaseCount(IntegerLookup integer) const {
+  if (!config.deterministic)
+    return 1;
+  return partsFor(
+      integer("batch") * integer("kv_heads"), kEvenBlocks,
+      std::min(llvm::divideCeilSigned(integer("keys"), keys),
+               llvm::divideCeilSigned(integer("queries"), queries)));
+}
+
+int64_t BackwardGrid::blockCount(IntegerLookup integer) const {
+  if (integer("queries") == 0 || integer("keys") == 0)
+    return 0;
+  int64_t slices = integer("batch") * integer("kv_heads");
+  if (config.deterministic)
+    return slices * phaseCount(integer);
+  int64_t tiles = slices * llvm::divideCeilSigned(integer("keys"), keys);
+  return tiles * partsFor(tiles, kUnevenBlocks,
+                          std::min(integer("group"), integer("heads")));
+}
+
+BackwardWork BackwardGrid::assign(const Entry &entry) const {
+  Emitter &emit = entry.block.emitter();
+  Type i64 = emit.getI64Type();
+  auto size = [&](StringRef name) {
+    return entry.arguments[name].to(emit.getI32Type());
+  };
+  auto work = [&](Expr slice, Stripe heads, Stripe ownKeys,
+                  Stripe ownQueries) -> BackwardWork {
+    return {(slice / size("kv_heads")).to(i64),
+            (slice % size("kv_heads")).to(i64), heads, ownKeys, ownQueries};
+  };
+  Expr slices = size("batch") * size("kv_heads");
+  if (config.deterministic) {
+    Expr stripes = entry.blocks / slices, own = entry.block % stripes;
+    Expr met = (own + size(kPhase)) % stripes;
+    return work(entry.block / stripes, {emit.i32(0), emit.i32(1)},
+                {own * keys, stripes * keys},
+                {met * queries, stripes * queries});
+  }
+
+  Expr tiles = ceilDiv(size("keys"), keys);
+  Expr shares = entry.blocks / (slices * tiles);
+  // The blocks of a share read the same Q and dO, and add to the same dQ.
+  int64_t queryBytes = (config.headSize + config.valueSize) *
+                           config.type.getIntOrFloatBitWidth() / 8 +
+                       config.headSize * kWordBytes;
+  Expr cached = kCacheBytes / queryBytes / size("queries") /
+                ceilDiv(min(size("group"), size("heads")), shares);
+  // A causal mask leaves the first keys most work.
+  Slot slot = slotOf(entry.block, slices * shares, tiles, max(cached, 1));
+  return work(slot.slice / shares, {slot.slice % shares, shares},
+              {slot.turn * keys, tiles * keys},
+              {emit.i32(0), emit.i32(queries)});
+}
+
+} // namespace meshattn::kernels::gpu

@@ -1,0 +1,51 @@
+//===- BackwardGrid.h - Which block takes which part of a backward pass ---===//
+//
+// A block holds dK and dV for one tile of keys while it walks over the queries
+// of a KV head's group. All tiles of keys add to the same dQ, in one of two
+// ways:
+//
+//   default         Each tile has its own block, and they add in any order.
+//                   Where that makes too few blocks, several share a group.
+//   deterministic   The tiles of either side are dealt into n stripes, and a
+//                   block takes a stripe of keys. In each of n launches it
+//                   meets another stripe of queries, which no other block does.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_BACKWARDGRID_H
+#define MESHATTN_LIB_KERNELS_GPU_BACKWARDGRID_H
+
+#include "Kernels/Common/BackwardConfig.h"
+#include "Kernels/Gpu/Backend.h"
+
+namespace meshattn::kernels::gpu {
+
+/// Every `step`th from `first` on, as i32.
+struct Stripe {
+  Expr first, step;
+};
+
+/// A block's work.
+struct BackwardWork {
+  /// As i64.
+  Expr batch, kvHead;
+  /// Of the heads in the group.
+  Stripe heads;
+  /// The tokens that its tiles start at. Unless the kernel is deterministic,
+  /// there is just one tile of keys.
+  Stripe keys, queries;
+};
+
+struct BackwardGrid {
+  int64_t blockCount(IntegerLookup integer) const;
+  int64_t phaseCount(IntegerLookup integer) const;
+  BackwardWork assign(const Entry &entry) const;
+
+  const BackwardConfig &config;
+  /// The tokens in a tile.
+  int64_t keys, queries;
+};
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_KERNELS_GPU_BACKWARDGRID_H

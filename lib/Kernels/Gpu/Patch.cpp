@@ -1,0 +1,148 @@
+#include "Kernels/Gpu/Patch.h"
+
+#include "Kernels/Gpu/Backend.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+
+Expr pairAt(const Tile &tile, unsigned row, unsigned index) {
+  Expr first = tile.at(row, index);
+  return first.emitter().make<vector::FromElementsOp>(
+      withLanes(first.type(), 2), ValueRange{first, tile.at(row, index + 1)});
+}
+
+Strip Strip::deal(int64_t total, Expr index, int64_t ways) {
+  if (ways == 1)
+    index = index.emitter().i32(0);
+  return {index * kStep, llvm::divideCeilSigned(total, kStep * ways) * kStep,
+          total, ways};
+}
+
+Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
+    : lane(team.thread % kWarpSize) {
+  int64_t rowWarps = team.size / kWarpSize / columnWarps;
+  Expr warp = team.thread / kWarpSize;
+  rowStrip = Strip::deal(rows, warp % rowWarps, rowWarps);
+  columnStrip = Strip::deal(columns, warp / rowWarps, columnWarps);
+  // A product may be one square wide, which leaves no warp idle.
+  if (columnWarps > 1 && columns == kSquare * columnWarps)
+    columnStrip = {warp / rowWarps * kSquare, kSquare, columns, columnWarps};
+}
+
+Coordinates Patch::rows(Expr first) const {
+  Expr own = first + row();
+  return {Tile(rowStrip.count / kSquare, 1, [&](unsigned index, unsigned) {
+    return own + rowOffset(index);
+  })};
+}
+
+Coordinates Patch::columns(Expr first) const {
+  Expr own = first + column();
+  return {
+      Tile(1, heldColumns(columnStrip.count), [&](unsigned, unsigned index) {
+        return own + columnOffset(index);
+      })};
+}
+
+Tile Patch::zeros() const {
+  return Tile::filled(rowStrip.count / kSquare, heldColumns(columnStrip.count),
+                      lane.emitter().f32(0));
+}
+
+void Patch::stage(const Tile &tile, const SharedTile &target) const {
+  auto own = target.place(row(), column());
+  unsigned pairBytes = target.element().getIntOrFloatBitWidth() / 4;
+  for (unsigned row = 0; row < tile.rows(); ++row)
+    for (unsigned index = 0; index < tile.columns(); index += 2)
+      target.at(own, rowOffset(row), columnOffset(index))
+          .store(0, pairAt(tile, row, index).to(target.element()), pairBytes);
+}
+
+/// Whether every thread's value at `offset` from its first lies in the tile.
+static bool isInside(const Strip &strip, int64_t offset) {
+  return offset / kSquare * kSquare + (strip.ways - 1) * kStep + kSquare <=
+         strip.total;
+}
+
+/// Runs `body` if this thread's does. Its first is at `own`.
+static void whenInside(const Strip &strip, Expr own, int64_t offset,
+                       function_ref<void()> body) {
+  if (isInside(strip, offset))
+    body();
+  else if (offset < strip.total)
+    own.emitter().when(own < strip.total - offset, body);
+}
+
+// The four threads of a row cover a 32-byte sector, so f32 needs no staging.
+// They move pairs, unless an odd width leaves those misaligned.
+static int64_t accessLanes(int64_t width) { return width % 2 == 0 ? 2 : 1; }
+
+Tile Patch::load(const Rows &source, Expr first, Expr end) const {
+  int64_t width = columnStrip.total, lanes = accessLanes(width);
+  Tile tokens = rows(first).indices;
+  Pointer from;
+  Expr loaded;
+  auto element = [&](unsigned row, unsigned index) {
+    // What does not exist is never stored, so any element can stand for it.
+    if (index == 0)
+      from = source[min(tokens.at(row), end - 1)];
+    if (index % lanes == 0) {
+      int64_t offset = columnOffset(index);
+      Pointer place = isInside(columnStrip, offset)
+                          ? from + column() + offset
+                          : from + min(column() + offset, width - lanes);
+      loaded = place.load(0, lanes, lanes * sizeof(float));
+    }
+    return lanes == 1 ? loaded : loaded.lane(index % 2);
+  };
+  return {tokens.rows(), heldColumns(columnStrip.count), element};
+}
+
+void Patch::scatter(const Tile &tile, const Rows &target, Expr first, Expr end,
+                    int64_t lanes,
+                    function_ref<void(Pointer, Expr)> put) const {
+  Tile tokens = rows(first).indices;
+  for (unsigned row = 0; row < tile.rows(); ++row) {
+    lane.emitter().when(tokens.at(row) < end, [&] {
+      Pointer to = target[tokens.at(row)] + column();
+      for (unsigned index = 0; index < tile.columns(); index += lanes)
+        whenInside(columnStrip, column(), columnOffset(index), [&] {
+          put(to + columnOffset(index),
+              lanes == 1 ? tile.at(row, index) : pairAt(tile, row, index));
+        });
+    });
+  }
+}
+
+void Patch::store(const Tile &tile, const Rows &target, Expr first,
+                  Expr end) const {
+  int64_t lanes = accessLanes(columnStrip.total);
+  scatter(tile, target, first, end, lanes, [&](Pointer to, Expr value) {
+    to.store(0, value, lanes * sizeof(float));
+  });
+}
+
+void Patch::addAtomically(const Tile &tile, const Rows &target, Expr first,
+                          Expr end) const {
+  scatter(tile, target, first, end, /*lanes=*/1, reduceInto);
+}
+
+void Patch::addTransposed(const Tile &tile, const Rows &target, Expr first,
+                          Expr end) const {
+  Emitter &emit = lane.emitter();
+  Tile tokens = columns(first).indices;
+  Pointer own = target[tokens.at(0, 0)] + row();
+  for (unsigned index = 0; index < tile.columns(); ++index) {
+    emit.when(tokens.at(0, index) < end, [&] {
+      Pointer to = own + target.stride * columnOffset(index);
+      for (unsigned held = 0; held < tile.rows(); ++held)
+        whenInside(rowStrip, row(), rowOffset(held), [&] {
+          reduceInto(to + rowOffset(held), tile.at(held, index));
+        });
+    });
+  }
+}
+
+} // namespace meshattn::kernels::gpu

@@ -1,0 +1,304 @@
+#include "Kernels/Gpu/Products.h"
+
+#include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/Warp.h"
+#include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+namespace {
+
+/// The length of the sums in a product.
+int64_t depthOf(Factor left) {
+  return left.isTransposed ? left.tile.rows() : left.tile.width();
+}
+
+//===----------------------------------------------------------------------===//
+// On tensor cores
+//===----------------------------------------------------------------------===//
+
+/// A tile of sums as the 16 x 8 fragments that mma.sync updates.
+class Fragments {
+public:
+  explicit Fragments(const Tile &tile)
+      : emit(tile.at(0).emitter()), rows(tile.rows()), columns(tile.columns()) {
+    auto type = VectorType::get({2, 2}, emit.getF32Type());
+    for (unsigned row = 0; row < rows; row += 2)
+      for (unsigned column = 0; column < columns; column += 2)
+        sums.push_back(vector::FromElementsOp::create(
+            emit, type,
+            ValueRange{tile.at(row, column), tile.at(row, column + 1),
+                       tile.at(row + 1, column),
+                       tile.at(row + 1, column + 1)}));
+  }
+
+  /// Adds `left * right` to the columns from `first` on. `left` has one 16 x 16
+  /// operand for each 16 rows, and `right` is one or two of 16 x 8.
+  void add(ArrayRef<Value> left, Value right, int64_t first) {
+    int64_t halves = cast<VectorType>(right.getType()).getDimSize(0) / 2;
+    for (int64_t half = 0; half < halves; ++half) {
+      Value operand = emit.createOrFold<vector::ExtractStridedSliceOp>(
+          right, ArrayRef<int64_t>{2 * half}, ArrayRef<int64_t>{2},
+          ArrayRef<int64_t>{1});
+      for (auto [index, rowOperand] : llvm::enumerate(left)) {
+        Value &sum = sums[index * (columns / 2) + first / kSquare + half];
+        sum =
+            nvgpu::MmaSyncOp::create(emit, rowOperand, operand, sum,
+                                     ArrayRef<int64_t>{kStep, kSquare, kStep});
+      }
+    }
+  }
+
+  Tile tile() const {
+    return {rows, columns, [&](unsigned row, unsigned column) {
+              return emit.make<vector::ExtractOp>(
+                  sums[row / 2 * (columns / 2) + column / 2],
+                  ArrayRef<int64_t>{row % 2, column % 2});
+            }};
+  }
+
+private:
+  Emitter &emit;
+  unsigned rows, columns;
+  SmallVector<Value> sums;
+};
+
+/// Loads a factor's operands, of four squares each, or two for a narrow strip.
+/// Eight lanes point to the rows of each square. A left operand's squares go
+/// along the strip and then deeper, and a right one's the other way round.
+class Operands {
+public:
+  static Operands left(const Patch &patch, Factor factor) {
+    return {factor, patch.rowStrip, patch.lane, factor.isTransposed};
+  }
+  static Operands right(const Patch &patch, Factor factor) {
+    Expr lane = patch.lane;
+    if (patch.columnStrip.count == kSquare)
+      lane = lane & 15;
+    return {factor, patch.columnStrip, lane, !factor.isTransposed};
+  }
+
+  /// The operand that starts at the strip's `index`th row or column.
+  Value load(int64_t index, int64_t depth) const {
+    Emitter &emit = own.offset.emitter();
+    int64_t offset = strip.offset(index);
+    Pointer row = rowsAreDepth ? tile.at(own, depth, offset)
+                               : tile.at(own, offset, depth);
+    int64_t squares = strip.count == kSquare ? 2 : 4;
+    return nvgpu::LdMatrixOp::create(
+        emit, VectorType::get({squares, 2}, row.element), asMemRef(row),
+        ValueRange(emit.constant(emit.getIndexType(), 0).value()), rowsAreDepth,
+        squares);
+  }
+
+private:
+  Operands(Factor factor, const Strip &strip, Expr lane, bool rowsAreDepth)
+      : tile(factor.tile), strip(strip), rowsAreDepth(rowsAreDepth) {
+    // In memory, then, only a transposed factor's go across and then down.
+    Expr later = (lane >> 4) * kSquare;
+    Expr row = factor.isTransposed ? later + (lane & 7) : lane & 15;
+    Expr column = factor.isTransposed ? lane & kSquare : later;
+    own = rowsAreDepth ? tile.place(row, strip.first + column)
+                       : tile.place(strip.first + row, column);
+  }
+
+  const SharedTile &tile;
+  Strip strip;
+  bool rowsAreDepth;
+  SharedTile::Place own;
+};
+
+/// `left` gives the operand for a row of the patch and a depth.
+Tile addOnTensorCores(const Patch &patch, const Tile &sum,
+                      function_ref<Value(int64_t, int64_t)> left, Factor right,
+                      int64_t fullDepth) {
+  Operands columns = Operands::right(patch, right);
+  Fragments sums(sum);
+  for (int64_t depth = 0; depth < fullDepth; depth += kStep) {
+    SmallVector<Value> rows;
+    for (int64_t row = 0; row < patch.rowStrip.count; row += kStep)
+      rows.push_back(left(row, depth));
+    for (int64_t first = 0; first < patch.columnStrip.count; first += kStep)
+      sums.add(rows, columns.load(first, depth), first);
+  }
+  return sums.tile();
+}
+
+/// Rounds the 16 x 16 values of `tile` from (`row`, `depth`) on to `type`.
+Value operandOf(const Tile &tile, Type type, int64_t row, int64_t depth) {
+  Emitter &emit = tile.at(0).emitter();
+  Value operand = ub::PoisonOp::create(emit, VectorType::get({4, 2}, type));
+  for (unsigned square = 0; square < 4; ++square) {
+    Expr pair = pairAt(tile, row / kSquare + square % 2,
+                       heldColumns(depth) + square / 2 * 2);
+    operand = vector::InsertOp::create(emit, pair.to(type).value(), operand,
+                                       int64_t{square});
+  }
+  return operand;
+}
+
+//===----------------------------------------------------------------------===//
+// With FMAs
+//===----------------------------------------------------------------------===//
+
+/// A step of the sums takes one 16-byte chunk of a row.
+constexpr unsigned kChunk = 4;
+
+Expr loadChunk(Pointer chunk) {
+  return chunk.load(0, kChunk, kChunk * sizeof(float));
+}
+
+/// A factor's values in this thread's rows, for a chunk of depth.
+Tile loadLeft(const Patch &patch, Factor factor, Expr depth) {
+  const SharedTile &tile = factor.tile;
+  Expr chunk;
+  return {patch.zeros().rows(), kChunk, [&](unsigned row, unsigned step) {
+            int64_t offset = patch.rowOffset(row);
+            if (factor.isTransposed)
+              return tile.at(tile.place(depth + step, patch.row()), 0, offset)
+                  .load();
+            if (step == 0)
+              chunk =
+                  loadChunk(tile.at(tile.place(patch.row(), depth), offset));
+            return chunk.lane(step);
+          }};
+}
+
+/// Some of the columns that a thread holds, by their index in its tile.
+struct Part {
+  unsigned first, count;
+};
+
+/// The values of one row of `tile`, which is `rows` past `own`.
+Tile loadRow(const Patch &patch, Part part, const SharedTile &tile,
+             SharedTile::Place own, int64_t rows = 0) {
+  Expr pair;
+  return {1, part.count, [&](unsigned, unsigned index) {
+            if (index % 2 == 0)
+              pair = tile.at(own, rows, patch.columnOffset(part.first + index))
+                         .load(0, 2, 2 * sizeof(float));
+            return pair.lane(index % 2);
+          }};
+}
+
+/// A factor's values in this thread's columns, for a chunk of depth.
+Tile loadRight(const Patch &patch, Part part, Factor factor, Expr depth) {
+  const SharedTile &tile = factor.tile;
+  Tile loaded;
+  if (!factor.isTransposed)
+    return {kChunk, part.count, [&](unsigned step, unsigned index) {
+              if (index == 0)
+                loaded = loadRow(patch, part, tile,
+                                 tile.place(depth + step, patch.column()));
+              return loaded.at(0, index);
+            }};
+  std::array own = {tile.place(patch.column(), depth),
+                    tile.place(patch.column() + 1, depth)};
+  loaded = Tile(1, part.count, [&](unsigned, unsigned index) {
+    return loadChunk(tile.at(own[index % 2],
+                             patch.columnOffset(part.first + index / 2 * 2)));
+  });
+  return {kChunk, part.count, [&](unsigned step, unsigned index) {
+            return loaded.at(0, index).lane(step);
+          }};
+}
+
+Tile multiplyWithFmas(const Patch &patch, Part part, Factor left,
+                      Factor right) {
+  Emitter &emit = patch.lane.emitter();
+  Tile zero = Tile::filled(patch.zeros().rows(), part.count, emit.f32(0));
+  auto addChunk = [&](Expr depth, const Exprs &carried) {
+    Tile sums = zero.with(carried);
+    Tile rows = loadLeft(patch, left, depth);
+    Tile columns = loadRight(patch, part, right, depth);
+    auto add = [&](unsigned row, unsigned column) {
+      Expr sum = sums.at(row, column);
+      for (unsigned step = 0; step < kChunk; ++step)
+        sum = fma(rows.at(row, step), columns.at(step, column), sum);
+      return sum;
+    };
+    return Tile(sums.rows(), sums.columns(), add).values();
+  };
+  return zero.with(
+      emit.loop(emit.i32(0), depthOf(left), kChunk, zero.values(), addChunk));
+}
+
+/// The four threads of a row take turns to hand their values to the others.
+Tile multiplyWithFmas(const Patch &patch, Part part, const Tile &left,
+                      const SharedTile &right) {
+  Emitter &emit = patch.lane.emitter();
+  Tile zero = Tile::filled(left.rows(), part.count, emit.f32(0));
+  auto addTurn = [&](Expr turn, const Exprs &carried) {
+    Tile sums = zero.with(carried);
+    std::array own = {right.place(turn * 2, patch.column()),
+                      right.place(turn * 2 + 1, patch.column())};
+    Expr holder = (patch.lane & ~3) | turn;
+    for (unsigned index = 0; index < left.columns(); ++index) {
+      Tile rows(left.rows(), 1, [&](unsigned row, unsigned) {
+        return valueOfLane(left.at(row, index), holder);
+      });
+      Tile columns =
+          loadRow(patch, part, right, own[index % 2], index / 2 * kSquare);
+      sums = map([](Expr a, Expr b, Expr c) { return fma(a, b, c); }, rows,
+                 columns, sums);
+    }
+    return sums.values();
+  };
+  return zero.with(emit.loop(emit.i32(0), 4, 1, zero.values(), addTurn));
+}
+
+/// Summing a product apart from the rest keeps the rounding error of long sums
+/// small. Registers allow that for 64 columns at a time.
+Tile addInParts(const Tile &sum, function_ref<Tile(Part)> product) {
+  constexpr unsigned kHeld = heldColumns(64);
+  SmallVector<Tile> parts;
+  for (unsigned first = 0; first < sum.columns(); first += kHeld)
+    parts.push_back(product({first, std::min(kHeld, sum.columns() - first)}));
+  return {sum.rows(), sum.columns(), [&](unsigned row, unsigned index) {
+            return sum.at(row, index) +
+                   parts[index / kHeld].at(row, index % kHeld);
+          }};
+}
+
+} // namespace
+
+Factor transposed(const SharedTile &tile) {
+  Factor factor(tile);
+  factor.isTransposed = true;
+  return factor;
+}
+
+Tile multiply(const Patch &patch, Factor left, Factor right) {
+  Tile zero = patch.zeros();
+  return left.tile.element().isF32()
+             ? multiplyWithFmas(patch, {0, zero.columns()}, left, right)
+             : accumulate(patch, zero, left, right);
+}
+
+Tile accumulate(const Patch &patch, const Tile &sum, Factor left,
+                Factor right) {
+  if (left.tile.element().isF32())
+    return addInParts(sum, [&](Part part) {
+      return multiplyWithFmas(patch, part, left, right);
+    });
+  Operands rows = Operands::left(patch, left);
+  auto load = [&](int64_t row, int64_t depth) { return rows.load(row, depth); };
+  return addOnTensorCores(patch, sum, load, right, depthOf(left));
+}
+
+Tile accumulate(const Patch &patch, const Tile &sum, const Tile &left,
+                const SharedTile &right) {
+  if (right.element().isF32())
+    return addInParts(sum, [&](Part part) {
+      return multiplyWithFmas(patch, part, left, right);
+    });
+  auto round = [&](int64_t row, int64_t depth) {
+    return operandOf(left, right.element(), row, depth);
+  };
+  return addOnTensorCores(patch, sum, round, right, right.rows());
+}
+
+} // namespace meshattn::kernels::gpu

@@ -1,0 +1,64 @@
+#include "Kernels/Gpu/TokenTable.h"
+
+#include "Kernels/Gpu/Backend.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+
+int64_t TokenTable::bytesOf(int64_t tokens, int64_t fields) {
+  return tokens * fields * kWordBytes;
+}
+
+TokenTable::Row TokenTable::fetch(Expr condition,
+                                  function_ref<Exprs(Expr)> read) const {
+  Emitter &emit = condition.emitter();
+  Expr exists = condition & (team.thread < tokens);
+  auto asWords = [&] {
+    return Exprs(llvm::map_range(read(team.thread), [&](Expr field) {
+      return field.bitcast(emit.getI32Type());
+    }));
+  };
+  return {exists, emit.choose(exists, asWords,
+                              [&] { return Exprs(fields, emit.i32(0)); })};
+}
+
+void TokenTable::write(const Row &row) const {
+  row.exists.emitter().when(row.exists, [&] {
+    Pointer own = start.as(team.thread.type()) + team.thread;
+    for (int64_t field = 0; field < fields; ++field)
+      own.store(field * tokens, row.words[field]);
+  });
+}
+
+Tile TokenTable::read(const Coordinates &places, int64_t field) const {
+  Pointer plane = start.as(team.thread.type()) + field * tokens;
+  const Tile &indices = places.indices;
+  if (indices.columns() == 1)
+    return map([&](Expr place) { return plane.load(place); }, indices);
+  // A thread's columns come in pairs of neighbours.
+  Expr pair;
+  return {1, indices.columns(), [&](unsigned, unsigned index) {
+            if (index % 2 == 0)
+              pair = plane.load(indices.at(0, index), 2, 2 * kWordBytes);
+            return pair.lane(index % 2);
+          }};
+}
+
+TokenTable::Row TagTable::fetch(Expr condition, const Tokens &tokens,
+                                Expr first) const {
+  return table.fetch(condition, [&](Expr place) {
+    Tags tags = tokens.tags({Tile::of(first + place)}, hasIndices);
+    Exprs fields = {tags.position.at(0), tags.segment.at(0)};
+    if (hasIndices)
+      fields.push_back(tags.index.at(0));
+    return fields;
+  });
+}
+
+Tags TagTable::read(const Coordinates &places) const {
+  return {table.read(places, 0), table.read(places, 1),
+          hasIndices ? table.read(places, 2) : Tile()};
+}
+
+} // namespace meshattn::kernels::gpu
