@@ -159,10 +159,13 @@ AttentionConfig::withShared(ArrayRef<Parameter> own) const {
     add(Real, {"dropout"});
   }
   llvm::append_range(all, own);
-  llvm::stable_sort(all, [](const Parameter &left, const Parameter &right) {
-    return left.kind < right.kind;
-  });
-  return all;
+
+  std::vector<Parameter> ordered;
+  for (Parameter::Kind kind : {Input, Output, Integer, Real})
+    for (const Parameter &parameter : all)
+      if (parameter.kind == kind)
+        ordered.push_back(parameter);
+  return ordered;
 }
 
 } // namespace meshattn::kernels
