@@ -37,11 +37,21 @@ struct Bands {
   Expr first, count;
 };
 
-/// A tile of one head's queries, and the one that follows it.
-struct QueryTile {
-  const BackwardHead &head;
-  Stripe::Piece piece, next;
+struct Band {
+  /// Its place among those in scratch.
+  Expr index;
+  Expr firstKey;
+  /// Prefetches a little of what is needed after this band.
+  function_ref<void()> prefetch;
 };
+
+/// A tile of one head's queries.
+struct QueryTile {
+  BackwardHead head;
+  Stripe::Piece piece;
+};
+
+Expr hasBit(Expr bits, Expr index) { return ((bits >> index) & 1) != 0; }
 
 void addPlainly(Pointer to, Expr value) { to.store(0, to.load() + value); }
 
@@ -87,29 +97,31 @@ private:
                   }));
   }
 
-  /// Takes the bands through every tile of every head.
+  /// The heads take their turns, each with all its tiles.
+  QueryTile tileAt(Expr visit) const {
+    Expr tiles = queries.pieceCount();
+    return {{config, keyHead.arguments, keyHead.layout, keyHead.batch,
+             min(keyHead.head + visit / tiles, endHead - 1)},
+            queries[visit % tiles]};
+  }
+
   void visitAll(const Bands &bands) const {
     Bounds bounds = boundsOf(bands);
-    Expr tiles = queries.pieceCount();
-    Expr visits = (endHead - keyHead.head) * tiles;
+    Expr visits = (endHead - keyHead.head) * queries.pieceCount();
     emit.loop(0, visits, kRecentTiles, [&](Expr first) {
-      auto visitOne = [&](Expr visit, const Exprs &loaded) {
-        BackwardHead head(config, keyHead.arguments, keyHead.layout,
-                          keyHead.batch, keyHead.head + visit / tiles);
-        QueryTile tile{head, queries[visit % tiles],
-                       queries[(visit + 1) % tiles]};
-        Bounds tileBounds = head.queries.bounds(tile.piece.first, kTileQueries);
+      Expr end = min(first + kRecentTiles, visits);
+      emit.loop(first, end, 1, emit.i64(0), [&](Expr visit, const Exprs &held) {
+        QueryTile tile = tileAt(visit);
+        Bounds own = tile.head.queries.bounds(tile.piece.first, kTileQueries);
+        Expr flushes = (visit == end - 1);
         return emit.choose(
-            head.classify(tileBounds, bounds).visible,
-            [&] { return Exprs{visitTile(bands, tile, loaded[0])}; },
-            [&] { return loaded; });
-      };
-      Expr loaded = emit.loop(first, min(first + kRecentTiles, visits), 1,
-                              emit.i64(0), visitOne)[0];
-      emit.loop(0, bands.count, 1, [&](Expr band) {
-        emit.when(((loaded >> band) & 1) != 0, [&] {
-          scratch.flushBand(keyHead, band, firstKeyOf(bands, band));
-        });
+            tile.head.classify(own, bounds).visible |
+                (flushes & (held[0] != 0)),
+            [&] {
+              return Exprs{
+                  visitTile(bands, tile, tileAt(visit + 1), held[0], flushes)};
+            },
+            [&] { return held; });
       });
     });
   }
@@ -124,42 +136,71 @@ private:
     });
   }
 
-  /// `loaded` has a bit for each band that is in scratch, as has the result.
-  Expr visitTile(const Bands &bands, const QueryTile &tile, Expr loaded) const {
-    auto visitOne = [&](Expr band, const Exprs &known) -> Exprs {
-      Expr seen = known[0];
-      Expr firstKey = firstKeyOf(bands, band);
+  /// `held` has a bit for each band that is in scratch, as has the result. If
+  /// the tile `flushes`, each band leaves while it is still in the cache.
+  Expr visitTile(const Bands &bands, const QueryTile &tile,
+                 const QueryTile &next, Expr held, Expr flushes) const {
+    auto visitOne = [&](Expr index, const Exprs &seen) -> Exprs {
+      Expr firstKey = firstKeyOf(bands, index);
+      Expr nextKey = firstKeyOf(bands, index + 1);
+      auto prefetch = [&] {
+        scratch.advance(
+            BackwardScratch::kQueries, kTileQueries, [&](Expr query) {
+              panels.prefetchRow(tile.head.dq()[tile.piece.first + query],
+                                 config.headSize);
+              panels.prefetchRow(next.head.q[next.piece.first + query],
+                                 config.headSize);
+              panels.prefetchRow(next.head.dout[next.piece.first + query],
+                                 config.valueSize);
+            });
+        scratch.advance(BackwardScratch::kKeys, kBandKeys, [&](Expr key) {
+          emit.when(!hasBit(held, index + 1),
+                    [&] { prefetchKey(keyHead.k, keyHead.v, nextKey + key); });
+          emit.when(flushes, [&] {
+            prefetchKey(keyHead.dk(), keyHead.dv(), firstKey + key);
+          });
+        });
+      };
       RunRange range = visibleQueries(tile, firstKey, kBandKeys);
       emit.when(range.isVisible(), [&] {
-        emit.when(seen == 0, [&] { scratch.loadTile(tile.head, tile.piece); });
-        emit.when(((loaded >> band) & 1) == 0,
-                  [&] { scratch.loadBand(keyHead, band, firstKey); });
-        visitBand(tile, band, firstKey, range);
+        emit.when(seen[0] == 0, [&] {
+          scratch.loadTile(tile.head, tile.piece);
+          scratch.rewind(BackwardScratch::kQueries);
+        });
+        emit.when(!hasBit(held, index),
+                  [&] { scratch.loadBand(keyHead, index, firstKey); });
+        scratch.rewind(BackwardScratch::kKeys);
+        visitBand(tile, {index, firstKey, prefetch}, range);
       });
-      return {seen | (range.isVisible().to(band.type()) << band)};
+      emit.when(flushes & (range.isVisible() | hasBit(held, index)),
+                [&] { scratch.flushBand(keyHead, index, firstKey); });
+      return {seen[0] | (range.isVisible().to(index.type()) << index)};
     };
     Expr seen = emit.loop(0, bands.count, 1, emit.i64(0), visitOne)[0];
     emit.when(seen != 0, [&] { scratch.flushTile(tile.head, tile.piece); });
-    return loaded | seen;
+    return held | seen;
   }
 
-  void visitBand(const QueryTile &tile, Expr band, Expr firstKey,
+  void prefetchKey(const Rows &k, const Rows &v, Expr key) const {
+    panels.prefetchRow(k[key], config.headSize);
+    panels.prefetchRow(v[key], config.valueSize);
+  }
+
+  void visitBand(const QueryTile &tile, const Band &band,
                  const RunRange &range) const {
     Expr begin = range.blockBegin(), end = range.blockEnd();
     emit.loop(0, kBandKeys, block.rows(), [&](Expr key) {
-      RunRange own = visibleQueries(tile, firstKey + key, block.rows());
+      RunRange own = visibleQueries(tile, band.firstKey + key, block.rows());
       auto clear = [&](Expr query) {
         panels.store(scratch.at(scratch.bandGrads, query) + key,
                      panels.filled(block.vectors, 1, 0));
       };
       emit.loop(begin, own.begin, 1, clear);
       emit.loop(max(own.begin, own.end), end, 1, clear);
-      emit.when(own.isVisible(), [&] {
-        visitStrip(tile, band * kBandKeys + key, firstKey + key, own);
-      });
+      emit.when(own.isVisible(), [&] { visitStrip(tile, band, key, own); });
     });
     scratch.forEachSlab([&](const BackwardScratch::Slab &slab) {
-      Pointer k = slab.of(scratch.at(scratch.kSlabs, band), kBandKeys);
+      Pointer k = slab.of(scratch.at(scratch.kSlabs, band.index), kBandKeys);
       Pointer dq = slab.of(scratch.at(scratch.dq), kTileQueries);
       emit.loop(begin, end, kColumns, [&](Expr query) {
         Factor grads{scratch.at(scratch.bandGrads, query), 1,
@@ -170,15 +211,16 @@ private:
     });
   }
 
-  /// `held` is the place in scratch of the strip's first key, `firstKey`.
-  void visitStrip(const QueryTile &tile, Expr held, Expr firstKey,
+  /// The strip starts at `place` in its band.
+  void visitStrip(const QueryTile &tile, const Band &band, Expr place,
                   const RunRange &range) const {
+    Expr held = band.index * kBandKeys + place;
     auto multiply = [&](Region to, Region strips, Region rows, int64_t size,
                         bool prefetches) {
       Pointer panel = scratch.strip(strips, held);
       emit.loop(range.blockBegin(), range.end, kColumns, [&](Expr query) {
         if (prefetches)
-          scratch.prefetch(tile.head, tile.piece, tile.next);
+          band.prefetch();
         Factor right{scratch.at(rows, query), 1, rows.stride};
         panels.store(scratch.at(to, query),
                      panels.dot(panel, right, kColumns, size));
@@ -196,13 +238,12 @@ private:
     };
     multiply(scratch.weights, scratch.k, scratch.q, config.headSize, true);
     multiply(scratch.grads, scratch.v, scratch.dout, config.valueSize, false);
-    differentiate(tile, held % kBandKeys, firstKey, range);
+    differentiate(tile, place, band.firstKey + place, range);
     accumulate(scratch.dv, scratch.weights, scratch.dout, config.valueSize);
     accumulate(scratch.dk, scratch.grads, scratch.q, config.headSize);
   }
 
   /// Turns a strip's two products into its weights and their scores' gradients.
-  /// The strip starts at `place` in its band.
   void differentiate(const QueryTile &tile, Expr place, Expr firstKey,
                      const RunRange &range) const {
     const BackwardHead &head = tile.head;

@@ -22,7 +22,7 @@ BackwardPlan::BackwardPlan(const BackwardConfig &config,
   grads = take(kTileQueries, block.rows());
   bandGrads = takeRows(kTileQueries, kBandKeys);
   staging = take(block.lanes, std::max(q.stride, dout.stride));
-  cursor = take(1, 2);
+  cursors = take(BackwardScratch::kCursorCount, 2);
 }
 
 BackwardScratch::BackwardScratch(const BackwardConfig &config,
@@ -106,7 +106,6 @@ void BackwardScratch::loadTile(const BackwardHead &head,
                      config.valueSize);
   });
   panels.clearRow(at(dq), dq.stride);
-  cursorWord().store(0, emit.i64(0));
 }
 
 void BackwardScratch::flushTile(const BackwardHead &head,
@@ -125,19 +124,17 @@ void BackwardScratch::flushTile(const BackwardHead &head,
   });
 }
 
-Pointer BackwardScratch::cursorWord() const {
-  return at(cursor).as(emit.getI64Type());
+void BackwardScratch::rewind(Cursor cursor) const {
+  at(cursors, int{cursor}).as(emit.getI64Type()).store(0, emit.i64(0));
 }
 
-void BackwardScratch::prefetch(const BackwardHead &head,
-                               const Stripe::Piece &tile,
-                               const Stripe::Piece &next) const {
-  Expr query = cursorWord().load();
-  emit.when(query < kTileQueries, [&] {
-    cursorWord().store(0, query + 1);
-    panels.prefetchRow(head.dq()[tile.first + query], config.headSize);
-    panels.prefetchRow(head.q[next.first + query], config.headSize);
-    panels.prefetchRow(head.dout[next.first + query], config.valueSize);
+void BackwardScratch::advance(Cursor cursor, int64_t end,
+                              function_ref<void(Expr)> body) const {
+  Pointer word = at(cursors, int{cursor}).as(emit.getI64Type());
+  Expr count = word.load();
+  emit.when(count < end, [&] {
+    word.store(0, count + 1);
+    body(count);
   });
 }
 

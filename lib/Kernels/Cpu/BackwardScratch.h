@@ -45,8 +45,8 @@ struct BackwardPlan : ScratchPlan {
   /// A row of this is a query's `grads` over a whole band.
   Region bandGrads;
   Region staging;
-  /// An i64: how many queries have been prefetched.
-  Region cursor;
+  /// A row of this is an i64.
+  Region cursors;
 };
 
 class BackwardScratch : public BackwardPlan {
@@ -80,15 +80,17 @@ public:
   void flushBand(const BackwardHead &head, Expr band, Expr firstKey) const;
   void flushTile(const BackwardHead &head, const Stripe::Piece &tile) const;
 
-  /// Asks for one more query's row of dQ in `tile`, and of Q and dO in `next`.
-  void prefetch(const BackwardHead &head, const Stripe::Piece &tile,
-                const Stripe::Piece &next) const;
+  /// Count the rows that have been prefetched, so that they arrive a few lines
+  /// at a time, whichever strips are visible.
+  enum Cursor : uint8_t { kQueries, kKeys, kCursorCount };
+  void rewind(Cursor cursor) const;
+  /// Calls `body` with the next number, if that is below `end`.
+  void advance(Cursor cursor, int64_t end,
+               llvm::function_ref<void(Expr)> body) const;
 
   Panels panels;
 
 private:
-  Pointer cursorWord() const;
-
   const BackwardConfig &config;
   Emitter &emit;
   RegisterBlock block;

@@ -1,0 +1,39 @@
+"""Sizes that reach each part of the CPU's backward schedule, which the sweep's are too small to."""
+
+import pytest
+
+from harness.program import Attention, Program
+
+# Neither is a whole number of vectors.
+SIZES = {"head_size": 19, "value_size": 5}
+
+
+def _backward_launches(run):
+    return [span for span in run.spans("kernel") if span["name"] == "attn.partial_grad"]
+
+
+@pytest.mark.parametrize("options", [(), ("--cpu=x86-64",)], ids=["host", "sse"])
+def test_stripes_bands_and_tiles(cpu, options):
+    ops = [
+        # Several phases, with chunks of unequal lengths.
+        Attention(queries=700, keys=1100, heads=2, kv_heads=1, causal=True, **SIZES),
+        # More keys in a stripe than a task holds at once.
+        Attention(queries=50, keys=1200, heads=1, causal=True, **SIZES),
+        # More tiles than dK and dV take in before they are flushed, many of them hidden.
+        Attention(queries=430, keys=70, heads=9, kv_heads=1, window=(20, 0), **SIZES),
+        # Bands that come into view late, leave it early, or never do.
+        Attention(queries=900, batch=2, heads=1, window=(90, 7), **SIZES),
+    ]
+    program = Program(ops, grad=True)
+    cpu.check(program, artifact=cpu.compile(program, *options))
+
+
+def test_gradients_are_bit_equal_on_any_number_of_threads(cpu):
+    op = Attention(queries=1100, heads=2, kv_heads=1, causal=True, alibi_slopes=True, **SIZES)
+    program = Program([op], grad=True)
+    artifact, inputs = cpu.compile(program), program.random_inputs()
+    checked = cpu.check(program, inputs, artifact, trace=True)
+    assert len(_backward_launches(checked)) > 1
+    for threads in (1, 5):
+        run = cpu.run(artifact, inputs, program.result_count, f"--threads={threads}")
+        assert run.equals(checked)
