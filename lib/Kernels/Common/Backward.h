@@ -60,6 +60,8 @@ public:
     /// For `differentiate`: the weights before dropout, and the derivatives of
     /// the score function and of the softcap, where there are such.
     Tile softmax, functionSlopes, capSlopes;
+    /// As given to `weigh`.
+    Expr full;
   };
   /// From products of queries and keys. `full` is an i1 that holds only if
   /// `classify` said so of tiles that contain this one.
@@ -96,6 +98,9 @@ public:
   Pointer dslopes() const;
 
 private:
+  /// Zeros the gradient of each score that has all of its row's weight.
+  Tile withoutLoneKeys(const Tile &grads, const Weights &weights) const;
+
   const BackwardConfig &config;
 };
 

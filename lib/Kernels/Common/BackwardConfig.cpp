@@ -60,7 +60,8 @@ private:
 
 std::string BackwardConfig::suffix() const {
   return sharedSuffix() + (deterministic ? "_deterministic" : "") +
-         (biasGrad ? "_dbias" : "") + (alibiGrad ? "_dslopes" : "");
+         (zeroSum ? "_zero_sum" : "") + (biasGrad ? "_dbias" : "") +
+         (alibiGrad ? "_dslopes" : "");
 }
 
 std::vector<Parameter>
@@ -82,6 +83,7 @@ BackwardConfig::parse(DictionaryAttr descriptor,
   BackwardConfig config;
   if (config.readShared(reader) &&
       reader.option("deterministic", config.deterministic) &&
+      reader.option("zero_sum", config.zeroSum) &&
       reader.option("bias_grad", config.biasGrad) &&
       reader.option("alibi_grad", config.alibiGrad) &&
       reader.require(config.bias || !config.biasGrad, "bias_grad",
