@@ -3,7 +3,7 @@
 # NumPy's own functions work on traced values. These names are for convenience.
 from numpy import abs, clip, exp, exp2, log, log2, maximum, minimum, sqrt, tanh, where
 
-from meshattn._attention import attention, plan
+from meshattn._attention import attention, attention_grad, plan
 from meshattn._executable import Executable, compile, load
 from meshattn._mesh import Mesh, Spec
 from meshattn._native import Error
@@ -20,6 +20,7 @@ __all__ = [
     "Traced",
     "abs",
     "attention",
+    "attention_grad",
     "clip",
     "compile",
     "exp",

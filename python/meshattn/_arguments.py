@@ -140,3 +140,12 @@ def allocate(name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError) as error:
         raise Error(f"not enough memory for {name}: {error}") from None
+
+
+def exactly(name: str, value: object, shape: tuple[int, ...], element: str) -> Array:
+    """`value` as `array` gives it, if it has this shape and type."""
+    checked = array(name, value)
+    dtype(name, checked, (element,))
+    if checked.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {checked.shape}")
+    return checked

@@ -1,54 +1,17 @@
-"""`attention` and `plan`, which turn the same keywords into the same program.
+"""`attention`, `attention_grad` and `plan`, which take the same keywords."""
 
-A keyword is a field of `Keywords`, and then either an array that `_operands` knows or a parameter
-of `_describe`.
-"""
+from collections.abc import Sequence
+from typing import Literal, Unpack, overload
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+import numpy as np
 
 from meshattn import _arguments, _operands
 from meshattn._arguments import Array, Shaped
 from meshattn._cache import executables
-from meshattn._ir import Call, Tensor
-from meshattn._mesh import Links, Mesh, Spec, Splits, check_links, check_spec
+from meshattn._gradients import backward, check_wrt
+from meshattn._ir import Tensor
+from meshattn._keywords import Keywords, describe, separate
 from meshattn._plan import Plan, make_plan
-from meshattn._sessions import choose_target
-from meshattn._tracing import Traced, trace
-
-ArrayLike: TypeAlias = Shaped | Sequence[Any] | float
-ScoreMod: TypeAlias = Callable[[Traced, Traced, Traced, Traced, Traced], object]
-MaskMod: TypeAlias = Callable[[Traced, Traced, Traced, Traced], object]
-
-ORDERS = ("auto", "contiguous", "zigzag", "striped")
-STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
-
-
-class Keywords(TypedDict, total=False):
-    mesh: Mesh | None
-    q_spec: Spec | None
-    kv_spec: Spec | None
-    order: str
-    strategy: str
-    links: Links | None
-    memory_budget: float | None
-    causal: bool
-    window: Sequence[int | None] | None
-    scale: float | None
-    softcap: float | None
-    q_positions: ArrayLike | None
-    kv_positions: ArrayLike | None
-    q_segments: ArrayLike | None
-    kv_segments: ArrayLike | None
-    kv_lengths: ArrayLike | None
-    bias: ArrayLike | None
-    mask: ArrayLike | None
-    alibi_slopes: ArrayLike | None
-    sinks: ArrayLike | None
-    score_mod: ScoreMod | None
-    mask_mod: MaskMod | None
-    target: str | None
-    emulate: bool
 
 
 @overload
@@ -97,6 +60,9 @@ def attention(
         sinks: `[H]`: one more logit in each softmax's denominator.
         score_mod: `f(score, b, h, pq, pk)` gives the final score. It is traced into the kernel.
         mask_mod: `f(b, h, pq, pk)` says whether a key is visible. It is traced likewise.
+        dropout: The chance that a weight is dropped. The others are scaled to make up for it.
+        seed: From 0 to `2**64 - 1`. It and a weight's global indices decide whether that drops.
+        deterministic: Makes `attention_grad` give the same bits in every run, as this always does.
         return_lse: Also return the log-sum-exp, `[B, H, Sq]` in float32.
         target: "cpu", "sm_80" or "sm_90"; by default the GPU if there is one.
         emulate: Run a GPU target, by default "sm_80", on the CPU.
@@ -105,162 +71,101 @@ def attention(
         The output, `[B, Sq, H, Dv]`, or with `return_lse` the output and the log-sum-exp.
     """
     q, k, v = _arguments.array("q", q), _arguments.array("k", k), _arguments.array("v", v)
-    others, given = _separate(keywords)
+    others, given = separate(keywords)
     if given:
         given = {name: _operands.as_array(name, value) for name, value in given.items()}
-    call, target, emulate = _describe("attention", q, k, v, given, return_lse=return_lse, **others)
-    arrays = list(map(_widen, (q, k, v), call.operands))
-    if given:
-        arrays += _operands.bind(given, call.operands[3:], keys=k.shape[1])
+    call, target, emulate = describe("attention", q, k, v, given, return_lse=return_lse, **others)
+    arrays = _bind(call.ops[0].operands, q, k, v, given, others.get("seed", 0))
     results = executables.get(call, target, emulate)._run(arrays)
     out = results[0] if v.shape[3] else results[0][..., :0].copy()
     return (out, results[1]) if return_lse else out
 
 
+def attention_grad(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    out: Array | None = None,
+    lse: Array | None = None,
+    dlse: Array | None = None,
+    wrt: Sequence[str] = ("q", "k", "v"),
+    return_lse: bool = False,
+    **keywords: Unpack[Keywords],
+) -> tuple[Array, ...]:
+    """The gradients of `attention(q, k, v, **keywords)`: by default `(dq, dk, dv)`.
+
+    Args:
+        dout: The output's cotangent, of its shape and type.
+        out: With `lse`, what `attention` returned. The forward pass is then not run again.
+        lse: The log-sum-exp, `[B, H, Sq]` in float32.
+        dlse: Its cotangent, likewise; by default zero.
+        wrt: Which gradients to return, in order: any of "q", "k", "v", "bias", "alibi_slopes" and
+            "sinks". Each has the shape of its array.
+        return_lse: Has no effect, so that both functions can be given the same keywords.
+    """
+    q, k, v = _arguments.array("q", q), _arguments.array("k", k), _arguments.array("v", v)
+    wrt = check_wrt(wrt)
+    if (out is None) != (lse is None):
+        raise ValueError("out and lse come together; attention(..., return_lse=True) gives both")
+    others, given = separate(keywords)
+    given = {name: _operands.as_array(name, value) for name, value in given.items()}
+    if "bias" in wrt and "bias" in given and 0 in given["bias"].strides:
+        # Each element of a broadcast view has a gradient of its own.
+        given["bias"] = given["bias"].copy()
+    call, target, emulate = describe(
+        "attention_grad", q, k, v, given, return_lse=return_lse, **others
+    )
+    (op,) = call.ops
+    bound = _bind(op.operands, q, k, v, given, others.get("seed", 0))
+    arrays = {operand.name: array for operand, array in zip(op.operands, bound, strict=True)}
+    for name, value in ("dout", dout), ("out", out), ("lse", lse), ("dlse", dlse):
+        if value is not None or name == "dout":
+            result = op.results[name.endswith("lse")]
+            shape = result.shape if name.endswith("lse") else (*q.shape[:3], v.shape[3])
+            arrays[name] = _widen(_arguments.exactly(name, value, shape, result.dtype), result)
+
+    call = backward(call, wrt, forward=out is None, dlse=dlse is not None)
+    arguments = [arrays[argument.name] for argument in call.arguments]
+    results = executables.get(call, target, emulate)._run(arguments)
+    shapes = ((given | {"q": q, "k": k, "v": v})[name].shape for name in wrt)
+    return tuple(
+        np.zeros(shape, result.dtype) if 0 in shape else result.reshape(shape)
+        for result, shape in zip(results, shapes, strict=True)
+    )
+
+
 def plan(
-    q: Shaped, k: Shaped, v: Shaped, *, return_lse: bool = False, **keywords: Unpack[Keywords]
-) -> Plan:
-    """What `attention` would do. It runs nothing, and reads only `.shape` and `.dtype`."""
-    others, given = _separate(keywords)
-    call, target, _ = _describe("plan", q, k, v, given, return_lse=return_lse, **others)
-    return make_plan(call, target)
-
-
-def _separate(keywords: Keywords) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords that are not arrays, and the arrays that are given."""
-    others: dict[str, Any] = dict(keywords)
-    names = [name for name in others if name in _operands.NAMES]
-    return others, {name: value for name in names if (value := others.pop(name)) is not None}
-
-
-def _describe(
-    function: str,
     q: Shaped,
     k: Shaped,
     v: Shaped,
-    given: dict[str, Any],
-    /,
     *,
-    mesh: Mesh | None = None,
-    q_spec: Spec | None = None,
-    kv_spec: Spec | None = None,
-    order: str = "auto",
-    strategy: str = "auto",
-    links: Links | None = None,
-    memory_budget: float | None = None,
-    causal: bool = False,
-    window: Sequence[int | None] | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
+    grad: bool = False,
     return_lse: bool = False,
-    target: str | None = None,
-    emulate: bool = False,
-    **unknown: Any,
-) -> tuple[Call, str, bool]:
-    """Checks every argument. Returns the program, its target and whether that is emulated."""
-    if unknown:
-        raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(unknown))!r}")
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise _arguments.wrong_type("mesh", "a meshattn.Mesh", mesh)
-    q_splits = check_spec("q_spec", q_spec, mesh, rank=4)
-    kv_splits = q_splits if kv_spec is None else check_spec("kv_spec", kv_spec, mesh, rank=4)
-    operands = _check_tokens(q, k, v, q_splits, kv_splits)
+    **keywords: Unpack[Keywords],
+) -> Plan:
+    """What `attention` would do, or with `grad` what `attention_grad` would, forward and backward.
+
+    It runs nothing, and reads only `.shape` and `.dtype`.
+    """
+    others, given = separate(keywords)
+    call, target, _ = describe("plan", q, k, v, given, return_lse=return_lse, **others)
+    if _arguments.flag("grad", grad):
+        call = backward(call, ("q", "k", "v"), forward=True, dlse=False)
+    return make_plan(call, target)
+
+
+def _bind(
+    operands: Sequence[Tensor], q: Array, k: Array, v: Array, given: dict[str, Array], seed: int
+) -> list[Array]:
+    """An array for each of the forward op's operands."""
+    arrays = list(map(_widen, (q, k, v), operands))
+    if operands[-1].name == "seed":
+        given = given | {"seed": np.array(divmod(int(seed), 2**32)[::-1], np.uint32).view(np.int32)}
     if given:
-        operands += _operands.describe(given, *operands[:2])
-    attributes = (
-        ("causal", _arguments.flag("causal", causal)),
-        ("window", None if window is None else _check_window(window)),
-        ("scale", None if scale is None else _arguments.float32("scale", scale)),
-        ("softcap", None if softcap is None else _arguments.positive("softcap", softcap)),
-        ("strategy", _arguments.choice("strategy", strategy, STRATEGIES)),
-    )
-
-    batch, queries, heads, _ = operands[0].shape
-    out_shape = batch, queries, heads, operands[2].shape[3]
-    lse_splits = q_splits and (q_splits[0], q_splits[2], q_splits[1])
-    results = (
-        Tensor("out", out_shape, operands[0].dtype, q_splits, token_dimension=1),
-        Tensor("lse", (batch, heads, queries), "float32", lse_splits, token_dimension=2),
-    )
-    call = Call(
-        "attn.attention",
-        operands,
-        attributes,
-        results,
-        2 if _arguments.flag("return_lse", return_lse) else 1,
-        mesh,
-        _arguments.choice("order", order, ORDERS),
-        () if score_mod is None and mask_mod is None else _trace(operands, score_mod, mask_mod),
-        () if links is None else check_links(links, mesh),
-        None if memory_budget is None else _check_budget(memory_budget),
-    )
-    return call, choose_target(target, emulate), bool(emulate)
-
-
-def _check_window(window: Sequence[int | None]) -> tuple[int, ...] | None:
-    try:
-        left, right = window
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"window must be a pair, (left, right), not {window!r}") from None
-    sides = [-1 if x is None else _arguments.integer("a side of window", x) for x in (left, right)]
-    if min(sides) < -1:
-        raise ValueError(f"a side of window must be 0 or more, or -1 for unbounded, in {window}")
-    sides = [-1 if side >= 2 * _operands.MAX_POSITION else side for side in sides]
-    return None if max(sides) < 0 else tuple(sides)
-
-
-def _check_budget(budget: float) -> int:
-    _arguments.positive("memory_budget", budget)
-    return min(max(int(budget), 1), 2**63 - 1)
-
-
-def _trace(
-    operands: tuple[Tensor, ...], score_mod: ScoreMod | None, mask_mod: MaskMod | None
-) -> tuple[tuple[str, str], ...]:
-    (batch, queries, heads, _), keys = operands[0].shape, operands[1].shape[1]
-    if any(operand.group == "positions" for operand in operands):
-        pq = pk = -_operands.MAX_POSITION, _operands.MAX_POSITION
-    else:
-        # One bound for all usual lengths, so that they share a kernel.
-        reach = 2**24 if max(queries, keys) <= 2**24 else 2**31 - 1
-        pq, pk = (-reach, reach), (0, reach)
-    bounds = (0, batch - 1), (0, heads - 1), pq, pk
-    functions = ("score_mod", score_mod), ("mask_mod", mask_mod)
-    return tuple((name, trace(name, each, bounds)) for name, each in functions if each is not None)
-
-
-def _check_tokens(
-    q: Shaped, k: Shaped, v: Shaped, q_splits: Splits | None, kv_splits: Splits | None
-) -> tuple[Tensor, ...]:
-    q_shape, k_shape, v_shape = _token_shape("q", q), _token_shape("k", k), _token_shape("v", v)
-    dtype = _arguments.dtype("q", q, _arguments.FLOATS)
-    for name, value in ("k", k), ("v", v):
-        if (other := _arguments.dtype(name, value, _arguments.FLOATS)) != dtype:
-            raise TypeError(f"{name} must be of q's type, {dtype}, not {other}")
-    if (k_shape[0], k_shape[3]) != (q_shape[0], q_shape[3]):
-        raise ValueError(f"k must have q's batch and head size, but q is {q_shape} and k {k_shape}")
-    if v_shape[:3] != k_shape[:3]:
-        raise ValueError(
-            f"v must have k's batch, tokens and heads, but k is {k_shape} and v {v_shape}"
-        )
-    heads, kv_heads = q_shape[2], k_shape[2]
-    if heads and (not kv_heads or heads % kv_heads):
-        raise ValueError(f"q has {heads} heads, which is not a multiple of k's {kv_heads}")
-    # The op takes no head size of 0. See `_widen`.
-    return (
-        Tensor("q", (*q_shape[:3], q_shape[3] or 1), dtype, q_splits, token_dimension=1),
-        Tensor("k", (*k_shape[:3], k_shape[3] or 1), dtype, kv_splits, token_dimension=1),
-        Tensor("v", (*v_shape[:3], v_shape[3] or 1), dtype, kv_splits, token_dimension=1),
-    )
-
-
-def _token_shape(name: str, value: Shaped) -> tuple[int, ...]:
-    shape = _arguments.shape(name, value)
-    if len(shape) != 4:
-        raise ValueError(f"{name} must be [batch, tokens, heads, dim], but has shape {shape}")
-    return shape
+        arrays += _operands.bind(given, operands[3:], keys=k.shape[1])
+    return arrays
 
 
 def _widen(array: Array, operand: Tensor) -> Array:

@@ -21,14 +21,15 @@ def compiler() -> Compiler:
 os.register_at_fork(after_in_child=compiler.cache_clear)
 
 
-def build_artifact(source: bytes, name: str | None, target: str) -> bytes:
+def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False) -> bytes:
     """`name` is the source's in messages. IR that the user never saw has none."""
-    return _report(*compiler().compile(source, name or "", target, False), located=bool(name))
+    compiled = compiler().compile(source, name or "", target, grad, False)
+    return _report(*compiled, located=bool(name))
 
 
 def build_plan(source: bytes, target: str) -> str:
     """The plan as JSON."""
-    return _report(*compiler().compile(source, "", target, True), located=False)
+    return _report(*compiler().compile(source, "", target, False, True), located=False)
 
 
 def _report(

@@ -40,14 +40,10 @@ class Executable:
             raise TypeError(
                 f"the program takes {len(self._arguments)} arguments, but got {len(arguments)}"
             )
-        arrays = []
-        for number, (name, dtype, shape) in enumerate(self._arguments):
-            label = f"argument {number} ({name})"
-            array = _arguments.array(label, arguments[number])
-            _arguments.dtype(label, array, (dtype,))
-            if array.shape != shape:
-                raise ValueError(f"{label} must have shape {shape}, not {array.shape}")
-            arrays.append(array)
+        arrays = [
+            _arguments.exactly(f"argument {number} ({name})", arguments[number], shape, dtype)
+            for number, (name, dtype, shape) in enumerate(self._arguments)
+        ]
         results = self._run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -113,11 +109,11 @@ def compile(
     """Compiles `@main` of an MLIR module: a file, its text, or its text or bytecode as bytes.
 
     A string is a path unless it has a line break or a brace and names no file. `target` and
-    `emulate` are as for `attention`.
+    `emulate` are as for `attention`. With `grad`, the program takes a cotangent for each float
+    result after its arguments, and returns the gradient of each float argument after its results.
     """
     target = _sessions.choose_target(target, emulate)
-    if _arguments.flag("grad", grad):
-        raise Error("grad=True is not supported: this version compiles only the forward pass")
+    grad = _arguments.flag("grad", grad)
     given = mlir_text_or_path
     if isinstance(given, str) and {"\n", "{"} & set(given) and not os.path.isfile(given):  # noqa: PTH113
         given = given.encode(errors="surrogateescape")
@@ -126,7 +122,7 @@ def compile(
     else:
         file = _path("mlir_text_or_path", given)
         source, name = _read(file), os.fsencode(file).decode(errors="replace")
-    return Executable(build_artifact(source, name, target), emulate)
+    return Executable(build_artifact(source, name, target, grad), emulate)
 
 
 def load(path: str | os.PathLike[str], *, emulate: bool = False) -> Executable:

@@ -1,4 +1,4 @@
-"""A program of one op, as a value that is quick to build and to hash, and as IR."""
+"""A program of an op or two, as a value that is quick to build and to hash, and as IR."""
 
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
@@ -26,28 +26,15 @@ class Tensor(NamedTuple):
         return f"tensor<{'x'.join([*map(str, self.shape), ELEMENTS[self.dtype]])}>"
 
 
-class Call(NamedTuple):
-    """`@main` passes its arguments to `op`, and returns the first `returned` of its results."""
-
-    op: str
+class Op(NamedTuple):
+    name: str
     operands: tuple[Tensor, ...]
     attributes: tuple[tuple[str, Attribute], ...]
     results: tuple[Tensor, ...]
-    returned: int
-    mesh: Mesh | None
-    # "auto" leaves the order of the arguments' and results' tokens to the compiler.
-    order: str
     # Each region's keyword and text.
     regions: tuple[tuple[str, str], ...] = ()
-    links: tuple[tuple[str, str | float], ...] = ()
-    memory_budget: int | None = None
 
-    def source(self) -> bytes:
-        returned = self.results[: self.returned]
-        arguments = ", ".join(
-            f'%{tensor.name}: {self._annotated(tensor)} loc("{tensor.name}")'
-            for tensor in self.operands
-        )
+    def lines(self) -> list[str]:
         attributes = ", ".join(
             _attribute(name, value)
             for name, value in self.attributes
@@ -58,15 +45,43 @@ class Call(NamedTuple):
             for group, tensors in groupby(self.operands, lambda tensor: tensor.group)
         }
         required = groups.pop("")
-        freedom = " attributes {spmd.any_order}" if self.mesh and self.order == "auto" else ""
-        lines = [
-            f"func.func @main({arguments})",
-            f"    -> ({', '.join(map(self._annotated, returned))}){freedom} {{",
-            f"  {_values(self.results)} = {self.op} {_values(required)}",
+        return [
+            f"  {_values(self.results)} = {self.name} {_values(required)}",
             *(f"      {name}({_values(each)} : {_types(each)})" for name, each in groups.items()),
             *(f"      {name} {text}" for name, text in self.regions),
             f"      {{{attributes}}} : {_types(required)} -> {_types(self.results)}",
-            f"  return {_values(returned)} : {_types(returned)}",
+        ]
+
+
+class Call(NamedTuple):
+    """`@main`. Tensors of one name are one value."""
+
+    ops: tuple[Op, ...]
+    returned: tuple[Tensor, ...]
+    mesh: Mesh | None
+    # "auto" leaves the order of the arguments' and results' tokens to the compiler.
+    order: str
+    links: tuple[tuple[str, str | float], ...] = ()
+    memory_budget: int | None = None
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        """The operands that no op defines, in the order of their first use."""
+        defined = {result.name for op in self.ops for result in op.results}
+        operands = {operand.name: operand for op in self.ops for operand in op.operands}
+        return [operand for name, operand in operands.items() if name not in defined]
+
+    def source(self) -> bytes:
+        arguments = ", ".join(
+            f'%{tensor.name}: {self._annotated(tensor)} loc("{tensor.name}")'
+            for tensor in self.arguments
+        )
+        freedom = " attributes {spmd.any_order}" if self.mesh and self.order == "auto" else ""
+        lines = [
+            f"func.func @main({arguments})",
+            f"    -> ({', '.join(map(self._annotated, self.returned))}){freedom} {{",
+            *(line for op in self.ops for line in op.lines()),
+            f"  return {_values(self.returned)} : {_types(self.returned)}",
             "}",
         ]
         if self.mesh is not None:

@@ -15,13 +15,13 @@ class Error(Exception): ...
 class Compiler:
     @overload
     def compile(
-        self, source: bytes, name: str, target: str, plan_only: Literal[False], /
+        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[False], /
     ) -> tuple[bytes | None, list[_Diagnostic]]:
         """The artifact, or None after an error."""
 
     @overload
     def compile(
-        self, source: bytes, name: str, target: str, plan_only: Literal[True], /
+        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[True], /
     ) -> tuple[str | None, list[_Diagnostic]]:
         """The plan as JSON, or None after an error."""
 

@@ -44,7 +44,8 @@ struct Compilation {
 
 struct Compiler {
   Compilation compile(const nb::bytes &source, const std::string &name,
-                      const std::string &target, bool planOnly) const {
+                      const std::string &target, bool grad,
+                      bool planOnly) const {
     Compilation result;
     MeshAttnCompileOptions options{
         .size = sizeof options,
@@ -57,7 +58,8 @@ struct Compiler {
               static_cast<Compilation *>(context)->diagnostics.push_back(
                   {severity == MeshAttnSeverityError, location, message});
             },
-        .context = &result};
+        .context = &result,
+        .grad = grad};
     std::string_view text(source.c_str(), source.size());
     WithoutGil unlocked;
     std::shared_lock lock(compiling);
@@ -78,9 +80,10 @@ void bindCompiler(nb::module_ &module) {
       .def(nb::init<>())
       .def("compile",
            [](const Compiler &self, const nb::bytes &source,
-              const std::string &name, const std::string &target,
+              const std::string &name, const std::string &target, bool grad,
               bool planOnly) {
-             Compilation result = self.compile(source, name, target, planOnly);
+             Compilation result =
+                 self.compile(source, name, target, grad, planOnly);
              nb::list diagnostics;
              for (const auto &[isError, location, message] : result.diagnostics)
                diagnostics.append(

@@ -78,8 +78,6 @@ def test_bad_arguments():
 def test_other_failures(tmp_path):
     with pytest.raises(ma.Error, match=r"<text>:2:3: .*nonsense"):
         ma.compile("func.func @main() {\n  nonsense\n}")
-    with pytest.raises(ma.Error, match="grad=True is not supported"):
-        ma.compile(str(PROGRAM), grad=True)
     for read in ma.compile, ma.load:
         with pytest.raises(ma.Error, match=r"cannot read .*absent: No such file"):
             read(str(tmp_path / "absent"))

@@ -7,8 +7,8 @@ import pytest
 
 import meshattn as ma
 from harness.reference import Meaning, Oracle
-from meshattn._attention import _describe
 from meshattn._cache import ExecutableCache
+from meshattn._keywords import describe
 
 
 def test_threads():
@@ -116,7 +116,7 @@ def test_kernels_serve_new_lengths_and_new_processes(python, tmp_path):
 def test_the_cache_drops_the_least_recently_used():
     def get(length):
         x = np.empty((1, length, 2, 32), np.float32)
-        return cache.get(*_describe("attention", x, x, x, {}, target="cpu"))
+        return cache.get(*describe("attention", x, x, x, {}, target="cpu"))
 
     cache = ExecutableCache(max_count=2, max_bytes=1 << 20)
     first, second = get(1), get(2)
