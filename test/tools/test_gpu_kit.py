@@ -55,9 +55,10 @@ def test_moved_kit_passes(kit):
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
-    shape, packed = report["timings"]
-    peers = {f"{peer}/{shape}" for peer in ("cudnn", "flash", "flex")}
-    assert set(report["peers"]) == {*peers, f"flex/{packed}"}
+    shape, packed, training, packed_training = report["timings"]
+    assert {"dq", "dk", "dv"} < set(report["timings"][packed_training])
+    peers = {f"{peer}/{x}" for peer in ("cudnn", "flash", "flex") for x in (shape, training)}
+    assert set(report["peers"]) == {*peers, f"flex/{packed}", f"flex/{packed_training}"}
 
 
 def test_failures_are_reported_and_the_rest_still_runs(kit):
@@ -72,7 +73,7 @@ def test_failures_are_reported_and_the_rest_still_runs(kit):
     assert (status, report["ok"]) == (1, False)
     assert set(failures(report)) == {"kernels/bf16-d64", "nccl/cp2", *report["peers"]}
     assert all("no torch here" in peer["failure"] for peer in report["peers"].values())
-    assert len(report["timings"]) == 2
+    assert len(report["timings"]) == 4
 
 
 def test_no_gpu_is_said_plainly(kit):

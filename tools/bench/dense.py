@@ -53,7 +53,7 @@ def _fma_peak(threads: int) -> float:
 
 
 def _measure(session: Session, name: str, op: Attention, grad: bool) -> Measurement:
-    random, program = np.random.default_rng(0), Program([op], grad=grad)
+    random, program = np.random.default_rng(0), Program([op], grad=grad, lse=not grad)
     inputs = op.random_inputs(random)
     dout = random_normal(random, op.dtype, op.shape("out")) if grad else None
     work = Workload(op, inputs, dout, sample=128)

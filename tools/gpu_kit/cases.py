@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.collectives import Collectives
 from harness.floats import FloatType
-from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
 
 Check = Program | Collectives
@@ -27,10 +27,30 @@ KERNEL_KINDS = (
     "spread",
     "scores",
     "mix",
+    "backward",
+    "delta",
+    "elementwise",
+    "fold",
+    "head_sums",
+    "bias_grad",
+    "score_grads",
+    "query_grads",
+    "key_grads",
 )
 MOST_NCCL_RANKS = 8
 # What the stand-in for NCCL is given, having no GPUs to count.
 EMULATED_RANKS = 2
+
+
+def _training(program: Program, **changes: Any) -> Program:
+    return replace(program, ops=[replace(op, **changes) for op in program.ops], grad=True)
+
+
+def is_repeatable(check: Check) -> bool:
+    """Whether two runs must give the same bits."""
+    return not (isinstance(check, Program) and check.grad) or all(
+        op.deterministic for op in check.ops
+    )
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,7 @@ class Catalogue:
         return 150 if self.small else 1100
 
     def kernels(self) -> dict[str, Check]:
-        """One device: every type and tiling of the forward kernel, with ragged edges."""
+        """One device: every type and tiling of the two fused kernels, with ragged edges."""
         types: tuple[FloatType, ...] = ("bf16", "f16", "f32")
         sizes = [(64, 64), (128, 128), (256, 256), (192, 128), (96, 96), (32, 32), (5, 27)]
         programs = {}
@@ -76,7 +96,10 @@ class Catalogue:
                 ]
             ]
             programs[f"{dtype}-d{head_size}"] = Program(ops)
-        return dict(itertools.islice(programs.items(), 1 if self.quick else None))
+            # The causal square runs both with and without atomics.
+            ops = [*ops, replace(ops[1], deterministic=True)]
+            programs[f"{dtype}-d{head_size}-train"] = Program(ops, grad=True, lse=False)
+        return dict(itertools.islice(programs.items(), 2 if self.quick else None))
 
     def features(self) -> dict[str, Check]:
         """One device: each kind of mask and score, fused in each type, and all of them unfused."""
@@ -86,13 +109,13 @@ class Catalogue:
         sets: list[dict[str, Any]] = [
             {"causal": True, "window": (40, 0), "positions": True, "segments": True},
             {"kv_lengths": True, "softcap": 2.0, "alibi_slopes": True, "sinks": True},
-            {"bias": "bhqk", "mask": "qk"},
+            {"bias": "bhqk", "mask": "qk", "dropout": 0.1},
             {"score_mod": SCORE_FUNCTION, "mask_mod": MASK_FUNCTION},
         ]
         together = {name: value for each in sets for name, value in each.items()}
         unfused = replace(plain, dtype="bf16", queries=20, head_size=264, value_size=16, **together)
         types: tuple[FloatType, ...] = ("bf16",) if self.quick else ("bf16", "f16", "f32")
-        return {
+        programs = {
             "unfused": Program([unfused]),
             **{
                 f"features-{dtype}": Program(
@@ -103,6 +126,13 @@ class Catalogue:
                 )
                 for dtype in types
             },
+        }
+        # Deterministic gradients of a broadcast bias have a kernel of their own.
+        shared = replace(plain, dtype="bf16", bias="qk", score_mod=CURVED_SCORE_FUNCTION)
+        return {
+            **programs,
+            **{f"{name}-train": _training(program) for name, program in programs.items()},
+            "deterministic-train": _training(Program([shared]), deterministic=True),
         }
 
     def _sharded(self, mesh: dict[str, int]) -> Program:
@@ -115,12 +145,16 @@ class Catalogue:
         kept = itertools.islice(ways, 0, None, 3 if self.quick else 1)
         return Program([replace(op, strategy=s, shardings=layout) for s, layout in kept], mesh)
 
+    def _distributed(self, name: str, mesh: dict[str, int]) -> dict[str, Check]:
+        program, few = self._sharded(mesh), replace(self, quick=True)._sharded(mesh)
+        training = _training(few, queries=self._tokens // 2, deterministic=True)
+        return {name: program, f"{name}-train": training, f"x{mesh['cp']}": Collectives(mesh["cp"])}
+
     def on_one_gpu(self) -> dict[str, Check]:
-        return {"cp3-tp2": self._sharded({"cp": 3, "tp": 2}), "x3": Collectives(3)}
+        return self._distributed("cp3-tp2", {"cp": 3, "tp": 2})
 
     def over_nccl(self, ranks: int) -> dict[str, Check]:
-        mesh = {"cp": ranks, "tp": 1}
-        return {f"cp{ranks}": self._sharded(mesh), f"x{ranks}": Collectives(ranks)}
+        return self._distributed(f"cp{ranks}", {"cp": ranks, "tp": 1})
 
     def timed(self) -> dict[str, Program]:
         """FlashAttention's benchmark shapes: 16K tokens in a batch, and a model width of 2,048."""
@@ -140,7 +174,11 @@ class Catalogue:
             programs[f"{name}-{'causal' if causal else 'full'}"] = Program([op])
             if causal and tokens == total:
                 programs[f"{name}-packed"] = Program([replace(op, segments=True)])
-        return dict(itertools.islice(programs.items(), 2 if self.quick else None))
+        kept = list(programs.items())[: 2 if self.quick else None]
+        longest = [(name, program) for name, program in kept if program.ops[0].queries == total]
+        return dict(kept) | {
+            f"{name}-train": replace(p, grad=True, lse=False) for name, p in longest
+        }
 
     def timed_by(self, peer: str) -> dict[str, Program]:
         """Of the peers, only Flex skips the pairs between packed documents."""

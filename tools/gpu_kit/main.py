@@ -76,7 +76,9 @@ class Kit:
         inputs = program.random_inputs()
         options = ("--poison", f"--communicator={communicator}")
         run = self.run(name, inputs, program.result_count, *options, trace=True)
-        repeatable = self.run(name, inputs, program.result_count, *options).equals(run)
+        repeatable = not cases.is_repeatable(program) or run.equals(
+            self.run(name, inputs, program.result_count, *options)
+        )
         verdicts = program.verdicts(inputs, run.results)
         kernels = {event["args"]["kernel"] for event in run.spans("kernel")}
         collectives = [event["args"] for event in run.spans("collective")]
@@ -97,8 +99,10 @@ class Kit:
             self.step("checks", f"{group}/{name}", partial(self.check, name, program, communicator))
 
     def coverage(self) -> Entry:
-        kinds = {kernel.partition("_")[0] for kernel in self.kernels}
-        if missing := sorted(set(cases.KERNEL_KINDS) - kinds):
+        def ran(kind: str) -> bool:
+            return any(f"{kernel}_".startswith(f"{kind}_") for kernel in self.kernels)
+
+        if missing := [kind for kind in cases.KERNEL_KINDS if not ran(kind)]:
             return {"ok": False, "failure": f"no check ran a kernel of kind {', '.join(missing)}"}
         return {"ok": True, "kernels": sorted(self.kernels)}
 

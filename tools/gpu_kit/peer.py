@@ -22,9 +22,13 @@ def _time(
 ) -> tuple[list[float], list[Array]]:
     """Gives the faster layout's times. Flex would compile for each, so it gets only its own."""
     op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
-    if peer == "flex":
+    segments = work.inputs[3] if op.segments else None
+    if peer == "flex" and device == "cpu" and work.dout is not None:
+        # Flex has no backward pass on the CPU, so there the plain kernel stands in for it.
+        calls = [peers.fused(op, layouts["BHSD"], "MATH", segments)]
+    elif peer == "flex":
         compiler = "inductor" if device == "cuda" else "eager"
-        calls = [peers.flex(op, layouts["BHSD"], compiler, work.inputs[3] if op.segments else None)]
+        calls = [peers.flex(op, layouts["BHSD"], compiler, segments)]
     else:
         # The CPU has no cuDNN, so there the plain kernel stands in for it.
         cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"

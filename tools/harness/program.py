@@ -253,7 +253,7 @@ def _attributes(entries: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """`@main` takes the inputs of each op, and returns out and lse for each.
+    """`@main` takes the inputs of each op, and returns the results of each.
 
     With `grad` it is compiled to take their cotangents too, and to return the gradients after them.
     """
@@ -264,6 +264,12 @@ class Program:
     # Whether the compiler may choose the token order of arguments and results.
     any_order: bool = False
     grad: bool = False
+    # Whether each op's lse is returned after its out.
+    lse: bool = True
+
+    @property
+    def returns(self) -> tuple[str, ...]:
+        return ("out", "lse") if self.lse else ("out",)
 
     @property
     def compile_options(self) -> list[str]:
@@ -274,7 +280,7 @@ class Program:
         """As in the IR, with a "d" before the name of an input for its gradient."""
         ops = list(enumerate(self.ops))
         gradients = [f"d{name}{i}" for i, op in ops for name in op.float_inputs if self.grad]
-        return [f"{name}{i}" for i, _ in ops for name in ("out", "lse")] + gradients
+        return [f"{name}{i}" for i, _ in ops for name in self.returns] + gradients
 
     @property
     def result_count(self) -> int:
@@ -287,9 +293,9 @@ class Program:
         arguments, results, body, returned, returned_types = [], [], [], [], []
         for i, op in enumerate(self.ops):
             arguments += [f"%{tensor}{i}: {self._annotated(i, tensor)}" for tensor in op.inputs]
-            results += [self._annotated(i, "out"), self._annotated(i, "lse")]
-            returned.append(f"%out{i}, %lse{i}")
-            returned_types.append(f"{op.type('out')}, {op.type('lse')}")
+            results += [self._annotated(i, tensor) for tensor in self.returns]
+            returned += [f"%{tensor}{i}" for tensor in self.returns]
+            returned_types += map(op.type, self.returns)
             body.append(f"  {op.text(i)}")
         axes = ", ".join(f'"{name}"={size}' for name, size in (self.mesh or {}).items())
         lines = [
@@ -317,11 +323,13 @@ class Program:
     def random_inputs(self, seed: int = 0) -> list[Array]:
         random = np.random.default_rng(seed)
         inputs = [tensor for op in self.ops for tensor in op.random_inputs(random)]
-        if self.grad:
-            inputs += [
-                x for op, own in self.by_op(inputs) for x in op.random_cotangents(random, own)
-            ]
-        return inputs
+        return inputs + (self.random_cotangents(random, inputs) if self.grad else [])
+
+    def random_cotangents(
+        self, random: np.random.Generator, inputs: Sequence[Array]
+    ) -> list[Array]:
+        pairs = (op.random_cotangents(random, own) for op, own in self.by_op(inputs))
+        return [cotangent for pair in pairs for cotangent in pair[: len(self.returns)]]
 
     def by_op(self, inputs: Sequence[Array]) -> Iterator[tuple[Attention, list[Array]]]:
         """Each op with its own inputs."""
@@ -331,13 +339,14 @@ class Program:
     def verdicts(self, inputs: Sequence[Array], results: Sequence[Array]) -> dict[str, Verdict]:
         """Judges every result, under its name."""
         verdicts, named = {}, self.named(results)
-        cotangents = iter(inputs[-2 * len(self.ops) :])
+        cotangents = iter(inputs[-len(self.returns) * len(self.ops) :])
         for i, (op, own) in enumerate(self.by_op(inputs)):
             oracle = op.oracle(own)
             verdicts[f"out{i}"] = oracle.out(named[f"out{i}"])
-            verdicts[f"lse{i}"] = oracle.lse(named[f"lse{i}"])
+            if self.lse:
+                verdicts[f"lse{i}"] = oracle.lse(named[f"lse{i}"])
             if self.grad:
-                judge = op.gradient_oracle(own, next(cotangents), next(cotangents)).gradient
+                judge = op.gradient_oracle(own, *islice(cotangents, len(self.returns))).gradient
                 verdicts |= {f"d{x}{i}": judge(x, named[f"d{x}{i}"]) for x in op.float_inputs}
         return verdicts
 

@@ -35,9 +35,8 @@ class Workload:
 
     @property
     def arguments(self) -> list[Array]:
-        """Those of the op's `Program`."""
-        dlse = np.zeros(self.op.shape("lse"), np.float32)
-        return self.inputs if self.dout is None else [*self.inputs, self.dout, dlse]
+        """Those of the op's `Program`, which in training returns no lse."""
+        return self.inputs if self.dout is None else [*self.inputs, self.dout]
 
     @property
     def tensors(self) -> list[Array]:
