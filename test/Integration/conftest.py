@@ -1,7 +1,8 @@
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from devtool.environment import BUILD
@@ -21,6 +22,10 @@ class Machine:
         # f32 bypasses the tensor cores, so on a GPU exact cases run in f16 too.
         self.exact_types = ("f32", "f16") if self.is_gpu else ("f32",)
         self._numbers = itertools.count()
+
+    def ways(self, strategies, orders):
+        """Each exact type with each strategy and order."""
+        return itertools.product(self.exact_types, strategies, orders)
 
     def compile(self, source, *options):
         artifact = self.folder / f"program{next(self._numbers)}.mattn"
@@ -46,6 +51,28 @@ class Machine:
         return run
 
 
+@dataclass
+class Trainer(Machine):
+    """Adds a backward pass from random cotangents to each program, and checks it unseen."""
+
+    long: bool
+
+    def ways(self, strategies, orders):
+        """Without `--long`, one type, and for each strategy one order."""
+        if self.long:
+            return super().ways(strategies, orders)
+        return zip(itertools.repeat(self.exact_types[-1]), strategies, itertools.cycle(orders))
+
+    def compile(self, source, *options):
+        return super().compile(replace(source, grad=True), *options)
+
+    def check(self, program, inputs=None, artifact=None, **keywords):
+        inputs, random = inputs or program.random_inputs(), np.random.default_rng(0)
+        inputs = [*inputs, *program.random_cotangents(random, inputs)]
+        run = super().check(replace(program, grad=True), inputs, artifact, **keywords)
+        return replace(run, results=run.results[: program.result_count])
+
+
 @pytest.fixture
 def commands():
     return Commands(BUILD / "bin", timeout=600)
@@ -54,6 +81,13 @@ def commands():
 @pytest.fixture(params=["cpu", "sm_80"])
 def machine(request, commands, tmp_path):
     return Machine(commands, request.param, tmp_path)
+
+
+@pytest.fixture(params=["forward", "training"])
+def both_passes(request, machine):
+    if request.param == "forward":
+        return machine
+    return Trainer(machine.commands, machine.target, machine.folder, request.config.option.long)
 
 
 def only_on(target):

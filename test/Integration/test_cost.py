@@ -6,10 +6,10 @@ import pytest
 from harness.program import HUGE, ORDERS, STRATEGIES, Attention, Program, sharded
 
 
-def split(devices, order="contiguous", any_order=False, **sizes):
+def split(devices, order="contiguous", any_order=False, grad=False, **sizes):
     """A program of one op, whose tokens are split."""
     op = Attention(shardings=sharded(tokens="cp", order=order), **sizes)
-    return Program([op], {"cp": devices}, any_order)
+    return Program([op], {"cp": devices}, any_order, grad)
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -50,11 +50,26 @@ def test_workspace_is_small_and_linear(machine, order):
     assert workspace(327680) <= 10.01 * base
 
 
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
+def test_backward_workspace_is_linear(machine, strategy):
+    def workspace(tokens):
+        sizes = {"queries": tokens, "heads": 8, "kv_heads": 2, "dtype": "bf16", "causal": True}
+        sizes |= {"dropout": 0.1, "bias": "hk", "alibi_slopes": True, "sinks": True}
+        ways = {"strategy": strategy, "deterministic": True}
+        return machine.plan(split(4, "zigzag", grad=True, **sizes, **ways))["workspace_bytes"]
+
+    base = workspace(32768)
+    # One head's scores on one device would take 1 GiB.
+    assert 0 < base < 512 << 20
+    assert workspace(327680) <= 10.01 * base
+
+
+@pytest.mark.parametrize("grad", [False, True], ids=["forward", "training"])
 @pytest.mark.parametrize("order", ORDERS)
-def test_ring_workspace_is_flat(machine, order):
+def test_ring_workspace_is_flat(machine, order, grad):
     def workspace(devices):
         sizes = {"heads": 8, "kv_heads": 2, "dtype": "bf16", "causal": True, "strategy": "ring"}
-        program = split(devices, order, queries=4096 * devices, **sizes)
+        program = split(devices, order, grad=grad, queries=4096 * devices, **sizes)
         return machine.plan(program)["workspace_bytes"]
 
     base = workspace(8)
@@ -63,10 +78,10 @@ def test_ring_workspace_is_flat(machine, order):
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
-@pytest.mark.parametrize("order", ORDERS)
-def test_a_run_takes_the_planned_bytes(machine, strategy, order):
+@pytest.mark.parametrize(("order", "grad"), [*((x, False) for x in ORDERS), ("zigzag", True)])
+def test_a_run_takes_the_planned_bytes(machine, strategy, order, grad):
     sizes = {"queries": 150, "heads": 4, "kv_heads": 2, "dtype": "f16", "causal": True}
-    program = split(4, order, strategy=strategy, **sizes)
+    program = split(4, order, grad=grad, strategy=strategy, **sizes)
     plan, run = machine.plan(program), machine.check(program, trace=True)
 
     shards = [event["args"] for event in run.events if event["name"] == "shards"]
@@ -113,5 +128,5 @@ def test_planned_imbalance_is_the_counted_one(cpu):
         )
 
 
-def test_a_huge_mesh_gives_a_small_artifact(machine):
-    assert machine.compile(HUGE).stat().st_size < 5_000_000
+def test_a_huge_mesh_gives_a_small_artifact(both_passes):
+    assert both_passes.compile(HUGE).stat().st_size < 5_000_000

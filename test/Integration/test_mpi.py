@@ -7,7 +7,7 @@ import numpy as np
 from devtool.environment import EXAMPLE
 from harness.collectives import Collectives
 from harness.commands import MPIRUN
-from harness.program import Attention
+from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
 
 
 def in_processes(machine, count):
@@ -24,6 +24,21 @@ def test_every_collective(machine):
     inputs, artifact = program.random_inputs(), machine.compile(program)
     run = in_processes(machine, 3).check(program, inputs, artifact)
     assert run.equals(machine.run(artifact, inputs, program.result_count))
+
+
+def test_gradients_under_every_strategy(machine):
+    op = Attention(queries=50, heads=4, kv_heads=2, head_size=32, dtype="f16", causal=True)
+    op = replace(op, bias="qk", sinks=True, dropout=0.1, deterministic=True)
+    ops = [
+        replace(op, strategy=strategy, shardings=sharded(tokens="cp", order=ORDERS[i % 3]))
+        for i, strategy in enumerate(STRATEGIES)
+    ]
+    program = Program(ops, {"cp": 3}, grad=True)
+    inputs, artifact = program.random_inputs(), machine.compile(program)
+    many = in_processes(machine, 3).check(program, inputs, artifact, trace=True)
+    one = machine.run(artifact, inputs, program.result_count, trace=True)
+    assert many.equals(one)
+    assert traffic(many) == traffic(one)
 
 
 def test_packed_ring(machine):

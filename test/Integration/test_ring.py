@@ -63,10 +63,13 @@ def test_a_window_takes_only_the_steps_that_it_reaches(machine, left, steps):
         assert sum(event["cat"] == "kernel" for event in issued(run, rank)) <= steps + 1
 
 
-@pytest.mark.parametrize("devices", [2, 3, 5])
-def test_the_schedule_changes_no_bit(sm_80, devices):
-    ops = [ring(order, devices, causal=True, segments=True).ops[0] for order in ORDERS]
-    program = Program(ops, {"cp": devices})
+@pytest.mark.parametrize(
+    ("devices", "grad"), [(2, False), (3, False), (5, False), (2, True), (3, True)]
+)
+def test_the_schedule_changes_no_bit(sm_80, devices, grad):
+    features = {"causal": True, "segments": True, "deterministic": grad}
+    ops = [ring(order, devices, **features).ops[0] for order in ORDERS]
+    program = Program(ops, {"cp": devices}, grad=grad)
     artifact, inputs = sm_80.compile(program), program.random_inputs()
     first = sm_80.check(program, inputs, artifact)
     for seed, communicator in enumerate(["nccl", "in-process"] * 2, start=1):

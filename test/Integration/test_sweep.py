@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 from harness import sweep
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split
@@ -14,9 +15,9 @@ HEAD_SIZES = (1, 256, 64, 128, 3, 96, 8, 255, 32, 129, 80, 192)
 
 
 def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        seeds = LONG_SEEDS if metafunc.config.option.long else sweep.SEEDS
-        metafunc.parametrize("seed", range(seeds))
+    for name, count in ("seed", sweep.SEEDS), ("few_seed", 5):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, range(LONG_SEEDS if metafunc.config.option.long else count))
 
 
 def random_mesh(rng, rank):
@@ -95,14 +96,28 @@ def test_head_sizes_and_shardings(machine, seed):
     assert again.equals(first)
 
 
-def test_features_under_every_strategy_and_order(machine, seed):
-    program = sweep.random_program(seed)
+def test_gradients_at_any_head_size_and_sharding(machine, few_seed):
+    program = random_program(few_seed, longest=130 if machine.is_gpu else 700)
+    ops = [replace(op, deterministic=few_seed % 3 == 2) for op in program.ops[:3]]
+    program = replace(program, ops=ops, grad=True, lse=few_seed % 5 < 2)
+    machine.check(program, program.random_inputs(few_seed), schedule_seed=few_seed)
+
+
+def check_with_plan(machine, program, seed):
     run = machine.check(program, program.random_inputs(seed), schedule_seed=seed, trace=True)
     plan = machine.plan(program)
     assert max(run.bytes_sent().values()) == plan["bytes_sent"]
     for op, planned in zip(program.ops, plan["attention"], strict=True):
         assert op.strategy in ("auto", planned["strategy"])
         assert planned["fused"] == (op.head_size <= 256)
+
+
+def test_features_under_every_strategy_and_order(machine, seed):
+    check_with_plan(machine, sweep.random_program(seed), seed)
+
+
+def test_gradients_of_features_under_every_strategy(machine, seed, pytestconfig):
+    check_with_plan(machine, sweep.training_program(seed, pytestconfig.option.long), seed)
 
 
 def test_the_support_table_has_no_empty_cell():

@@ -8,10 +8,11 @@ import itertools
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from harness.floats import EPSILON
-from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import GROUPS, ORDERS, STRATEGIES, Attention, Program, Sharding, Split, sharded
 
 SEEDS = 12
@@ -100,6 +101,9 @@ def random_program(seed: int) -> Program:
     # Every fourth seed is too wide for a fused kernel, or has values of another size.
     head_size, value_size = {3: (264, 8), 7: (48, 16), 11: (16, 40)}.get(seed % 12, (32, None))
     dtype, bias_type = list(EPSILON)[(seed + seed // 3) % 3], rng.choice(list(EPSILON))
+    fixed: dict[str, Any] = {"dropout": 0.3 * (seed % 3 == 0), "deterministic": seed % 5 in (1, 3)}
+    if "score_mod" in features and seed % 2:
+        fixed["score_mod"] = CURVED_SCORE_FUNCTION
     ops = []
     for strategy, order in itertools.product((*STRATEGIES, "auto"), ORDERS):
         kv_heads, longest = rng.randint(1, 3), 40 if head_size > 256 else 140
@@ -115,10 +119,17 @@ def random_program(seed: int) -> Program:
             bias_type=bias_type,
             strategy=strategy,
             shardings=_shardings(rng, mesh, order),
-            **{name: FEATURES[name](rng) for name in features},
+            **{name: FEATURES[name](rng) for name in features} | fixed,
         )
         ops.append(op)
     return Program(ops, mesh)
+
+
+def training_program(seed: int, every_order: bool) -> Program:
+    """The seed's program with its gradients. Otherwise each strategy has one order, in turn."""
+    program = random_program(seed)
+    ops = [op for i, op in enumerate(program.ops) if every_order or (i + i // 3 + seed) % 3 == 0]
+    return replace(program, ops=ops, grad=True, lse=seed % 4 < 2)
 
 
 def _traits(op: Attention, mesh: Mesh) -> dict[str, bool]:
@@ -129,6 +140,8 @@ def _traits(op: Attention, mesh: Mesh) -> dict[str, bool]:
     _, keys, kv_heads, value_size = op.shape("v")
     return {
         **{f"`{name}`": getattr(op, name) not in (None, False) for name in FEATURES},
+        "`dropout`": op.dropout > 0,
+        "`deterministic`": op.deterministic,
         **{dtype: op.dtype == dtype for dtype in EPSILON},
         "grouped KV heads": kv_heads < op.heads,
         "fewer KV heads than devices": kv_heads < by_tokens * by_heads,
@@ -160,14 +173,15 @@ def support_page() -> str:
         "",
         "# What is supported",
         "",
-        "Every feature works forward under every strategy and token order, on any mesh.",
+        "Every feature works forward and backward, under every strategy and order, on any mesh.",
         "`ma.plan` and `meshattn-compile --explain` answer for a particular program.",
         "",
         "A cell counts the random attention ops that the tests run with that feature and strategy,",
         f"with the tokens in {' / '.join(ORDERS)} order. Each op is split over 2 to 8 devices, has",
         "NaN in its padding, and is held to [the tolerance](development.md#the-reference-and-the-"
         "tolerance)",
-        "on `cpu` and on `sm_80`. `sm_80` runs in the emulator, not on a GPU.",
+        "on `cpu` and on `sm_80`. `sm_80` runs in the emulator, not on a GPU. A third of the ops,",
+        "with every feature under every strategy, run again with all their gradients.",
         "",
         "| | " + " | ".join(f"`{strategy}`" for strategy in strategies) + " |",
         "|---|" + ":-:|" * len(strategies),
@@ -175,5 +189,9 @@ def support_page() -> str:
     for row, counts in coverage().items():
         cells = (" / ".join(str(counts[s, order]) for order in ORDERS) for s in strategies)
         lines.append(f"| {row} | {' | '.join(cells)} |")
-    lines += ["", "`pytest test/Integration/test_sweep.py` runs them, and many more with `--long`."]
+    lines += [
+        "",
+        "`pytest test/Integration/test_sweep.py` runs them. With `--long` it runs many more,",
+        "and all of them backward too.",
+    ]
     return "\n".join(lines) + "\n"
