@@ -214,6 +214,16 @@ static LogicalResult run(ModuleOp module,
   return passes.run(module);
 }
 
+/// Whether a kernel runs while `collective` does. A backward ring leaves the
+/// device's own keys for last, so its first step waits for its keys.
+static bool isHidden(exec::CollectiveOp collective) {
+  return collective.getKind() == exec::CollectiveKind::Permute &&
+         llvm::none_of(collective->getUsers(), [](Operation *user) {
+           auto step = dyn_cast<PartialGradOp>(user);
+           return step && step.getAfter().empty();
+         });
+}
+
 LogicalResult Trial::price() {
   if (failed(run(*scratch, [](OpPassManager &passes) {
         buildPartitionPipeline(passes);
@@ -232,11 +242,11 @@ LogicalResult Trial::price() {
       double transfer =
           static_cast<double>(collective.getBytesSent()) / link.bandwidth;
       candidate.bytesSent += timesRun(op) * collective.getBytesSent();
-      if (collective.getKind() == exec::CollectiveKind::Permute)
-        rotating += times * (transfer + link.latency);
-      else
-        exposed +=
-            times * (transfer + link.latency * llvm::Log2_64_Ceil(axes.size()));
+      unsigned hops = collective.getKind() == exec::CollectiveKind::Permute
+                          ? 1
+                          : llvm::Log2_64_Ceil(axes.size());
+      (isHidden(collective) ? rotating : exposed) +=
+          times * (transfer + link.latency * hops);
       return;
     }
     // A kernel is taken to read about as much as it writes.
