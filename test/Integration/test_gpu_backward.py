@@ -25,6 +25,7 @@ def training(**options):
         long("bf16", 192, 128),
         long("bf16", 168, 192),
         long("bf16", 8, 256),
+        long("f32", 64, 64),
         long("f32", 128, 128),
         long("f32", 160, 144),
         long("f32", 256, 256),
@@ -62,9 +63,10 @@ def test_more_tiles_than_a_list_holds(sm_80):
     sm_80.check(training(queries=4200, keys=20, heads=1, head_size=16, dtype="f16"))
 
 
-@pytest.mark.parametrize("dtype", ["f16", long("f32")])
-def test_a_query_that_sees_no_key_may_have_any_cotangent(sm_80, dtype):
-    program = training(queries=64, keys=20, heads=1, head_size=16, dtype=dtype, causal=True)
+@pytest.mark.parametrize(("dtype", "softcap"), [("f16", None), ("bf16", 9.0), long("f32", None)])
+def test_a_query_that_sees_no_key_may_have_any_cotangent(sm_80, dtype, softcap):
+    shape = {"queries": 64, "keys": 20, "heads": 1, "head_size": 16}
+    program = training(dtype=dtype, causal=True, softcap=softcap, **shape)
     artifact, inputs = sm_80.compile(program), program.random_inputs()
     clean = sm_80.check(program, inputs, artifact)
     q, dout = inputs[0], inputs[3]

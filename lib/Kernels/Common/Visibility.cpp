@@ -52,8 +52,9 @@ Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
   Expr row = min(batch, arguments[(side + "_tag_rows").str()] - 1);
   tagPlanes = arguments.buffer((side + "_tags").str(), i32) +
               row * count * int{kPlaneCount};
-  runBounds = arguments.buffer((side + "_bounds").str(), i32) +
-              row * ceilDiv(count, kRunLength) * kBoundsPerRun;
+  runBounds =
+      arguments.buffer((side + "_bounds").str(), i32) +
+      row * ceilDiv(count.to(i32), kRunLength).to(row.type()) * kBoundsPerRun;
 }
 
 Tile Tokens::segments(const Coordinates &tokens) const {

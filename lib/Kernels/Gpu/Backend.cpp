@@ -274,6 +274,14 @@ buildKernel(MLIRContext *context, const Kernel &kernel, Resources resources,
   return code;
 }
 
+void allowAllRegisters(Emitter &emit) {
+  emit.getBlock()
+      ->getParent()
+      ->getParentOfType<mlir::gpu::GPUFuncOp>()
+      ->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                emit.getI32IntegerAttr(1));
+}
+
 Value asMemRef(Pointer pointer) {
   Emitter &emit = pointer.address.emitter();
   unsigned space =

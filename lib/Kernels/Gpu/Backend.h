@@ -35,6 +35,10 @@ buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
             Resources resources,
             llvm::function_ref<void(Emitter &, const Entry &)> body);
 
+/// Stops ptxas from spilling so that one more block fits on a multiprocessor.
+/// `emit` is in the entry point.
+void allowAllRegisters(Emitter &emit);
+
 /// The memory from `pointer` on as a memref, which nvgpu's ops take.
 mlir::Value asMemRef(Pointer pointer);
 

@@ -64,8 +64,7 @@ public:
         const BackwardTiling &tiling)
       : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
         plan(config, tiling), scratch(entry.scratch),
-        team{entry.thread, tiling.threads()},
-        work(gridFor(config).assign(entry)), warp(entry.thread, config.type),
+        team{entry.thread, tiling.threads()}, warp(entry.thread, config.type),
         scorePatch(team, tiling.keys, tiling.queries, tiling.ways),
         keyPatch(team, tiling.keys, config.headSize, tiling.ways),
         valuePatch(team, tiling.keys, config.valueSize, tiling.ways),
@@ -82,10 +81,12 @@ public:
                 config.needsKeyIndices()),
         list(scratch + plan.list, team, tiling.listCapacity()) {}
 
-  void run();
+  void run(const BackwardWork &assigned);
 
 private:
   void takeKeys(Expr firstKey);
+  Expr listQueries(const BackwardHead &head, Expr firstKey, Cursor at);
+  Cursor advance(Cursor at, Expr count) const;
   Running walk(const BackwardHead &head, Expr firstKey, Running state,
                Expr count);
   Running step(const BackwardHead &head, Running state, Expr index, Expr count);
@@ -101,6 +102,17 @@ private:
                        function_ref<void()> meanwhile);
   void clearEmptyRows(const SharedTile &q);
 
+  BackwardWork work() const { return BackwardWork::read(scratch + plan.work); }
+  Cursor cursor() const { return Cursor::read(scratch + plan.cursor); }
+  /// A barrier must stand between this and the last reading of the cursor.
+  void moveTo(const Cursor &next) {
+    emit.when(team.thread == 0, [&] { next.write(scratch + plan.cursor); });
+    barrier(emit);
+  }
+  BackwardHead headAt(Expr head) const {
+    Type i64 = emit.getI64Type();
+    return {config, arguments, warp, work().batch.to(i64), head.to(i64)};
+  }
   Expr size(StringRef name) const {
     return arguments[name].to(emit.getI32Type());
   }
@@ -121,7 +133,6 @@ private:
   BackwardPlan plan;
   Pointer scratch;
   Team team;
-  BackwardWork work;
   Warp warp;
   /// Of S', dK, dV and dQ'.
   Patch scorePatch, keyPatch, valuePatch, queryPatch;
@@ -131,62 +142,67 @@ private:
   WorkList list;
 };
 
-void Block::run() {
-  if (config.deterministic)
-    emit.loop(work.keys.first, size("keys"), work.keys.step,
-              [&](Expr firstKey) { takeKeys(firstKey); });
-  else
-    takeKeys(work.keys.first);
+void Block::run(const BackwardWork &assigned) {
+  emit.when(team.thread == 0, [&] { assigned.write(scratch + plan.work); });
+  if (!config.deterministic) {
+    takeKeys(assigned.keys.first);
+    return;
+  }
+  emit.loopWhile(
+      assigned.keys.first,
+      [&](const Exprs &firstKey) { return firstKey[0] < size("keys"); },
+      [&](const Exprs &firstKey) {
+        takeKeys(firstKey[0]);
+        return Exprs{firstKey[0] + work().keys.step};
+      });
 }
 
 /// Keys that no query sees, as in half the steps of a causal ring, are neither
-/// read nor written. So the loops carry whether any has yet.
+/// read nor written.
 void Block::takeKeys(Expr firstKey) {
-  auto [firstHead, endHead] =
-      BackwardHead::group(arguments, work.batch, work.kvHead);
-  auto headAt = [&](Expr index) {
-    return BackwardHead(config, arguments, warp, work.batch,
-                        index.to(emit.getI64Type()));
-  };
-  Running state{keyPatch.zeros(), valuePatch.zeros(), Tile()};
-  auto withFlag = [](Exprs values, Expr isSeen) {
-    values.push_back(isSeen);
-    return values;
-  };
+  barrier(emit);
+  moveTo(Cursor::startOf(work()));
+  Running zeros{keyPatch.zeros(), valuePatch.zeros(), Tile()};
+  Exprs last = emit.loopWhile(
+      zeros.values(),
+      [&](const Exprs &) { return cursor().head < work().endHead; },
+      [&](const Exprs &held) {
+        Cursor at = cursor();
+        BackwardHead head = headAt(at.head);
+        Expr count = listQueries(head, firstKey, at);
+        moveTo(advance(at, count));
+        return walk(head, firstKey, zeros.with(held), count).values();
+      });
 
-  auto takeList = [&](const BackwardHead &head, Expr first, const Exprs &held) {
-    Expr own = first + team.thread * work.queries.step;
-    Bounds queryBounds = head.queries.bounds(own, tiling.queries);
-    Bounds keyBounds = head.keys.bounds(firstKey, tiling.keys);
-    Expr count =
-        list.fill(own, queryBounds, head.classify(queryBounds, keyBounds));
-    emit.when((count > 0) & !held.back(), [&] {
-      k.fetch(team, head.k, head.keys, firstKey, keyBounds.minSegment < 0);
-      v.fetch(team, head.v, head.keys, firstKey, keyBounds.minSegment < 0);
-      keyTags.write(keyTags.fetch(emit.boolean(true), head.keys, firstKey));
-    });
-    return withFlag(walk(head, firstKey, state.with(held), count).values(),
-                    held.back() | (count > 0));
-  };
-  auto takeHead = [&](Expr index, const Exprs &before) {
-    BackwardHead head = headAt(index);
-    return emit.loop(work.queries.first, size("queries"),
-                     work.queries.step * tiling.listCapacity(), before,
-                     [&](Expr first, const Exprs &held) {
-                       return takeList(head, first, held);
-                     });
-  };
-  Type i32 = emit.getI32Type();
-  Exprs after = emit.loop(
-      firstHead.to(i32) + work.heads.first, endHead.to(i32), work.heads.step,
-      withFlag(state.values(), emit.boolean(false)), takeHead);
-
-  emit.when(after.back(), [&] {
-    BackwardHead head = headAt(firstHead);
-    Running total = state.with(after);
+  emit.when(cursor().hasKeys, [&] {
+    BackwardHead head = headAt(work().heads.first);
+    Running total = zeros.with(last);
     addKeyGrads(keyPatch, total.dk * Tile::of(head.scale), head.dk(), firstKey);
     addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
   });
+}
+
+/// Returns how many tiles are listed, and brings the keys for the first ever.
+Expr Block::listQueries(const BackwardHead &head, Expr firstKey, Cursor at) {
+  Expr own = at.firstQuery + team.thread * work().queries.step;
+  Bounds queryBounds = head.queries.bounds(own, tiling.queries);
+  Bounds keyBounds = head.keys.bounds(firstKey, tiling.keys);
+  Expr count =
+      list.fill(own, queryBounds, head.classify(queryBounds, keyBounds));
+  emit.when((count > 0) & !at.hasKeys, [&] {
+    k.fetch(team, head.k, head.keys, firstKey, keyBounds.minSegment < 0);
+    v.fetch(team, head.v, head.keys, firstKey, keyBounds.minSegment < 0);
+    keyTags.write(keyTags.fetch(emit.boolean(true), head.keys, firstKey));
+  });
+  return count;
+}
+
+Cursor Block::advance(Cursor at, Expr count) const {
+  BackwardWork own = work();
+  Expr next = at.firstQuery + own.queries.step * tiling.listCapacity();
+  Expr stays = next < size("queries");
+  return {select(stays, at.head, at.head + own.heads.step),
+          select(stays, next, own.queries.first), at.hasKeys | (count > 0)};
 }
 
 Running Block::walk(const BackwardHead &head, Expr firstKey, Running state,
@@ -301,7 +317,7 @@ void Block::addKeyGrads(const Patch &patch, const Tile &grads,
   if (config.deterministic)
     alone();
   else
-    emit.when(work.heads.step == 1, alone,
+    emit.when(work().heads.step == 1, alone,
               [&] { patch.addAtomically(grads, target, firstKey, end); });
 }
 
@@ -323,15 +339,16 @@ void Block::fetchCotangents(const BackwardHead &head, Expr index, Expr count,
   emit.when(exists, [&] {
     dout.fetch(team, head.dout, head.queries, visit.first(), visit.isPadded());
   });
-  TokenTable::Row ownTerms = terms.fetch(exists, [&](Expr place) -> Exprs {
-    Expr query = visit.first() + place;
-    BackwardHead::Terms own = head.terms({Tile::of(query)});
-    return {own.shift.at(0), own.delta.at(0),
-            head.contributes(query).to(emit.getI32Type())};
-  });
   TokenTable::Row ownTags =
       queryTags.fetch(exists & (visit.isPartial() | config.alwaysNeedsTags()),
                       head.queries, visit.first());
+  TokenTable::Row ownTerms =
+      terms.fetchAlways(exists, [&](Expr place) -> Exprs {
+        Expr query = visit.first() + place;
+        BackwardHead::Terms own = head.terms({Tile::of(query)});
+        return {own.shift.at(0), own.delta.at(0),
+                head.contributes(query).to(emit.getI32Type())};
+      });
   meanwhile();
   terms.write(ownTerms);
   queryTags.write(ownTags);
@@ -342,8 +359,12 @@ void Block::clearEmptyRows(const SharedTile &q) {
   auto isEmpty = [&](Expr place) {
     return terms.read({Tile::of(place)}, kContributes).at(0) == 0;
   };
-  assert(tiling.queries <= kWarpSize && "each warp looks at every query");
-  emit.when(inAnyLane(isEmpty(team.thread % tiling.queries)), [&] {
+  // Each warp looks at every query, so all reach the barrier or none.
+  Expr lane = team.thread % std::min(tiling.queries, kWarpSize);
+  Expr found = isEmpty(lane);
+  for (int64_t first = kWarpSize; first < tiling.queries; first += kWarpSize)
+    found = found | isEmpty(lane + first);
+  emit.when(inAnyLane(found), [&] {
     q.clear(team, isEmpty);
     dout.clear(team, isEmpty);
     barrier(emit);
@@ -372,11 +393,12 @@ OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
                                        const Kernel &kernel,
                                        const BackwardConfig &config,
                                        const Target &target) {
-  return buildKernel(
-      context, kernel, backwardResources(config, target),
-      [&](Emitter &emit, const Entry &entry) {
-        Block(emit, entry, config, BackwardTiling::of(config)).run();
-      });
+  return buildKernel(context, kernel, backwardResources(config, target),
+                     [&](Emitter &emit, const Entry &entry) {
+                       allowAllRegisters(emit);
+                       Block(emit, entry, config, BackwardTiling::of(config))
+                           .run(gridFor(config).assign(entry));
+                     });
 }
 
 } // namespace meshattn::kernels::gpu

@@ -1,5 +1,6 @@
 #include "Kernels/Gpu/BackwardGrid.h"
 
+#include "Kernels/Common/Backward.h"
 #include "Kernels/Gpu/WorkList.h"
 
 using namespace mlir;
@@ -15,6 +16,40 @@ constexpr int64_t kEvenBlocks = 256;
 static int64_t partsFor(int64_t blocks, int64_t wanted, int64_t most) {
   int64_t parts = llvm::divideCeilSigned(wanted, std::max<int64_t>(blocks, 1));
   return std::max<int64_t>(std::min(parts, most), 1);
+}
+
+BackwardWork BackwardWork::read(Pointer place) {
+  Pointer words = place.as(place.address.emitter().getI32Type());
+  return {words.load(0),
+          {words.load(1), words.load(2)},
+          words.load(3),
+          {words.load(4), words.load(5)},
+          {words.load(6), words.load(7)}};
+}
+
+static void writeWords(Pointer place, ArrayRef<Expr> words) {
+  Type i32 = place.address.emitter().getI32Type();
+  for (auto [index, word] : llvm::enumerate(words))
+    place.as(i32).store(index, word.to(i32));
+}
+
+void BackwardWork::write(Pointer place) const {
+  writeWords(place, {batch, heads.first, heads.step, endHead, keys.first,
+                     keys.step, queries.first, queries.step});
+}
+
+Cursor Cursor::startOf(const BackwardWork &work) {
+  return {work.heads.first, work.queries.first,
+          work.batch.emitter().boolean(false)};
+}
+
+Cursor Cursor::read(Pointer place) {
+  Pointer words = place.as(place.address.emitter().getI32Type());
+  return {words.load(0), words.load(1), words.load(2) != 0};
+}
+
+void Cursor::write(Pointer place) const {
+  writeWords(place, {head, firstQuery, hasKeys});
 }
 
 int64_t BackwardGrid::phaseCount(IntegerLookup integer) const {
@@ -39,14 +74,15 @@ int64_t BackwardGrid::blockCount(IntegerLookup integer) const {
 
 BackwardWork BackwardGrid::assign(const Entry &entry) const {
   Emitter &emit = entry.block.emitter();
-  Type i64 = emit.getI64Type();
-  auto size = [&](StringRef name) {
-    return entry.arguments[name].to(emit.getI32Type());
-  };
+  Type i32 = emit.getI32Type(), i64 = emit.getI64Type();
+  auto size = [&](StringRef name) { return entry.arguments[name].to(i32); };
   auto work = [&](Expr slice, Stripe heads, Stripe ownKeys,
                   Stripe ownQueries) -> BackwardWork {
-    return {(slice / size("kv_heads")).to(i64),
-            (slice % size("kv_heads")).to(i64), heads, ownKeys, ownQueries};
+    Expr batch = slice / size("kv_heads");
+    auto [first, end] = BackwardHead::group(entry.arguments, batch.to(i64),
+                                            (slice % size("kv_heads")).to(i64));
+    heads.first = heads.first + first.to(i32);
+    return {batch, heads, end.to(i32), ownKeys, ownQueries};
   };
   Expr slices = size("batch") * size("kv_heads");
   if (config.deterministic) {

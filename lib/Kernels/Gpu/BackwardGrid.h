@@ -25,15 +25,33 @@ struct Stripe {
   Expr first, step;
 };
 
-/// A block's work.
+/// A block's work, as i32.
 struct BackwardWork {
-  /// As i64.
-  Expr batch, kvHead;
-  /// Of the heads in the group.
+  /// A main loop has no register to spare, so this waits in shared memory.
+  static constexpr int64_t kBytes = 8 * kWordBytes;
+  static BackwardWork read(Pointer place);
+  void write(Pointer place) const;
+
+  Expr batch;
+  /// Its query heads, which are below `endHead` and share a KV head.
   Stripe heads;
+  Expr endHead;
   /// The tokens that its tiles start at. Unless the kernel is deterministic,
   /// there is just one tile of keys.
   Stripe keys, queries;
+};
+
+/// How far a block has come with a tile of keys. It too waits there.
+struct Cursor {
+  static constexpr int64_t kBytes = 3 * kWordBytes;
+  static Cursor startOf(const BackwardWork &work);
+  static Cursor read(Pointer place);
+  void write(Pointer place) const;
+
+  /// Where the next list of queries starts.
+  Expr head, firstQuery;
+  /// An i1: whether any query has seen the keys.
+  Expr hasKeys;
 };
 
 struct BackwardGrid {

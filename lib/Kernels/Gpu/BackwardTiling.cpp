@@ -1,5 +1,6 @@
 #include "Kernels/Gpu/BackwardTiling.h"
 
+#include "Kernels/Gpu/BackwardGrid.h"
 #include "Kernels/Gpu/Patch.h"
 #include "Kernels/Gpu/TokenTable.h"
 #include "Kernels/Gpu/WorkList.h"
@@ -8,18 +9,22 @@ using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
-// In order of preference. Twice the keys make half the traffic to dQ.
-constexpr BackwardTiling kTensorCoreTilings[] = {{128, 4, 128, 32, 1},
-                                                 {256, 8, 128, 32, 1},
-                                                 {320, 4, 64, 32, 1},
-                                                 {512, 8, 64, 32, 2},
-                                                 {512, 8, 64, 16, 2}};
+// In order of preference. Twice the keys make half the traffic to dQ, and with
+// 32 keys a warp uses each operand that it loads twice.
+constexpr BackwardTiling kTensorCoreTilings[] = {
+    {128, 4, 128, 32, 1, /*isTight=*/true},
+    {128, 8, 128, 64, 1},
+    {256, 8, 128, 32, 1},
+    {512, 8, 64, 32, 2},
+    {512, 8, 64, 16, 2}};
 constexpr BackwardTiling kFmaTilings[] = {{128, 4, 64, 32, 1},
-                                          {256, 4, 64, 16, 1},
+                                          {256, 4, 32, 32, 2},
                                           {512, 4, 32, 16, 2},
                                           {512, 2, 16, 16, 2}};
 
 BackwardTiling BackwardTiling::of(const BackwardConfig &config) {
+  bool isPlain = !config.altersScores() && !config.dropout &&
+                 !config.visibility.tensor && !config.visibility.function;
   int64_t sizes = (llvm::divideCeilSigned(config.headSize, kStep) +
                    llvm::divideCeilSigned(config.valueSize, kStep)) *
                   kStep;
@@ -27,6 +32,7 @@ BackwardTiling BackwardTiling::of(const BackwardConfig &config) {
                                             : ArrayRef(kTensorCoreTilings),
                         [&](const BackwardTiling &tiling) {
                           return sizes <= tiling.maxSizes &&
+                                 (isPlain || !tiling.isTight) &&
                                  BackwardPlan(config, tiling).bytes <=
                                      kMaxSharedBytes;
                         });
@@ -55,7 +61,9 @@ BackwardPlan::BackwardPlan(const BackwardConfig &config,
   queryTags = terms + TokenTable::bytesOf(tiling.queries, kQueryTermCount);
   keyTags =
       queryTags + TagTable::bytesOf(tiling.queries, config.needsQueryIndices());
-  list = keyTags + TagTable::bytesOf(tiling.keys, config.needsKeyIndices());
+  work = keyTags + TagTable::bytesOf(tiling.keys, config.needsKeyIndices());
+  cursor = work + BackwardWork::kBytes;
+  list = cursor + Cursor::kBytes;
   bytes = list + WorkList::bytesOf(tiling.listCapacity());
 }
 

@@ -22,6 +22,8 @@ struct BackwardTiling {
   int64_t warps, keys, queries;
   /// How many warps share a key.
   int64_t ways;
+  /// Whether it leaves no registers for anything but causal and window masks.
+  bool isTight = false;
 };
 
 /// The fields of the table of queries' terms.
@@ -33,7 +35,8 @@ struct BackwardPlan {
 
   /// The size of each of the two buffers at `q`.
   int64_t queryBytes;
-  int64_t v, q, dout, grads, weights, terms, queryTags, keyTags, list, bytes;
+  int64_t v, q, dout, grads, weights, terms, queryTags, keyTags;
+  int64_t work, cursor, list, bytes;
 };
 
 } // namespace meshattn::kernels::gpu

@@ -129,19 +129,18 @@ void Patch::addAtomically(const Tile &tile, const Rows &target, Expr first,
   scatter(tile, target, first, end, /*lanes=*/1, reduceInto);
 }
 
+// ptxas branches round a predicated red, and then overlaps it with nothing. So
+// the zeros of tokens that do not exist go to the last one that does.
 void Patch::addTransposed(const Tile &tile, const Rows &target, Expr first,
                           Expr end) const {
-  Emitter &emit = lane.emitter();
   Tile tokens = columns(first).indices;
-  Pointer own = target[tokens.at(0, 0)] + row();
+  Rows own{target.first + row(), target.stride};
   for (unsigned index = 0; index < tile.columns(); ++index) {
-    emit.when(tokens.at(0, index) < end, [&] {
-      Pointer to = own + target.stride * columnOffset(index);
-      for (unsigned held = 0; held < tile.rows(); ++held)
-        whenInside(rowStrip, row(), rowOffset(held), [&] {
-          reduceInto(to + rowOffset(held), tile.at(held, index));
-        });
-    });
+    Pointer to = own[min(tokens.at(0, index), end - 1)];
+    for (unsigned held = 0; held < tile.rows(); ++held)
+      whenInside(rowStrip, row(), rowOffset(held), [&] {
+        reduceInto(to + rowOffset(held), tile.at(held, index));
+      });
   }
 }
 

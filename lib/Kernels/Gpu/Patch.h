@@ -60,8 +60,8 @@ public:
   void store(const Tile &tile, const Rows &target, Expr first, Expr end) const;
   void addAtomically(const Tile &tile, const Rows &target, Expr first,
                      Expr end) const;
-  /// Here the tokens are the tile's columns. One instruction then covers whole
-  /// 32-byte sectors, and costs the L2 cache half as much.
+  /// Here the tokens are the tile's columns, so that one instruction covers
+  /// whole 32-byte sectors. Those from `end` on must be zero.
   void addTransposed(const Tile &tile, const Rows &target, Expr first,
                      Expr end) const;
 

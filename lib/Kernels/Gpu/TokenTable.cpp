@@ -10,17 +10,25 @@ int64_t TokenTable::bytesOf(int64_t tokens, int64_t fields) {
   return tokens * fields * kWordBytes;
 }
 
+static Exprs asWords(const Exprs &fields) {
+  return llvm::map_to_vector(fields, [](Expr field) {
+    return field.bitcast(field.emitter().getI32Type());
+  });
+}
+
 TokenTable::Row TokenTable::fetch(Expr condition,
                                   function_ref<Exprs(Expr)> read) const {
   Emitter &emit = condition.emitter();
   Expr exists = condition & (team.thread < tokens);
-  auto asWords = [&] {
-    return Exprs(llvm::map_range(read(team.thread), [&](Expr field) {
-      return field.bitcast(emit.getI32Type());
-    }));
-  };
-  return {exists, emit.choose(exists, asWords,
-                              [&] { return Exprs(fields, emit.i32(0)); })};
+  return {exists, emit.choose(
+                      exists, [&] { return asWords(read(team.thread)); },
+                      [&] { return Exprs(fields, emit.i32(0)); })};
+}
+
+TokenTable::Row TokenTable::fetchAlways(Expr condition,
+                                        function_ref<Exprs(Expr)> read) const {
+  return {condition & (team.thread < tokens),
+          asWords(read(team.thread % tokens))};
 }
 
 void TokenTable::write(const Row &row) const {

@@ -29,6 +29,9 @@ public:
   /// If `condition` holds, gives each token's thread the i32 or f32 fields that
   /// `read` finds for its place in the tile.
   Row fetch(Expr condition, llvm::function_ref<Exprs(Expr)> read) const;
+  /// Likewise, but every thread reads, whether or not it will write. With no
+  /// branch here, ptxas can put off what `read` does with its loads.
+  Row fetchAlways(Expr condition, llvm::function_ref<Exprs(Expr)> read) const;
   void write(const Row &row) const;
 
   /// One field, as i32, for the rows or the columns of a `Patch`.
