@@ -100,6 +100,8 @@ void BackwardScratch::loadTile(const BackwardHead &head,
       ceilDiv(tile.length, RegisterBlock::kColumns) * RegisterBlock::kColumns;
   emit.loop(0, end, 1, [&](Expr query) {
     Expr token = tile.first + query;
+    panels.prefetchRow(head.q[token + block.lanes], config.headSize);
+    panels.prefetchRow(head.dout[token + block.lanes], config.valueSize);
     Expr counts = (query < tile.length) & head.contributes(token);
     panels.copyRowIf(counts, at(q, query), head.q[token], config.headSize);
     panels.copyRowIf(counts, at(dout, query), head.dout[token],
@@ -112,6 +114,7 @@ void BackwardScratch::flushTile(const BackwardHead &head,
                                 const Stripe::Piece &tile) const {
   emit.loop(0, tile.length, 1, [&](Expr query) {
     Expr token = tile.first + query;
+    panels.prefetchRow(head.dq()[token + block.lanes], config.headSize);
     emit.when(head.contributes(token), [&] {
       forEachSlab([&](const Slab &slab) {
         Pointer from =

@@ -11,7 +11,7 @@ struct Aim {
   int64_t length, tasks;
 };
 /// Enough for a large machine where that is cheap, and for a small one anyway.
-constexpr Aim kAims[] = {{512, 256}, {128, 16}};
+constexpr Aim kAims[] = {{1024, 256}, {128, 16}};
 /// A run of bounds for each chunk.
 constexpr int64_t kLeastQueries = 32;
 
