@@ -94,7 +94,7 @@ private:
             PartialGradOp::gradientTypes(
                 q, held[0], held[1], wantsBias ? bias : Value(), wantsSlopes),
             held, owner, sums, realBatch, realHeads, dout, lse, delta,
-            wantsBias, wantsSlopes, grad.getDeterministic())
+            wantsBias, wantsSlopes, grad.getDeterministic(), !grad.getDlse())
             ->getResults();
     sums = results.drop_front(PartialGradOp::kKeyGradients);
     return results.take_front(PartialGradOp::kKeyGradients);

@@ -163,7 +163,8 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     run over all the keys, added to `after` if there is one: q's gradient; with
     `bias_grad` the bias's; and with `alibi_grad` the slopes', as
     `[batch, heads, keys]`. Batch rows and heads from the `real` ones on are
-    padding, and add nothing.
+    padding, and add nothing. `zero_sum` promises that `delta` holds no `dlse`, so
+    that the score of a row's only key has a gradient of exactly 0.
 
     ```mlir
     %part:3 = attn.partial_grad %q, %k, %v
@@ -177,7 +178,7 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
   let arguments = !con(PartialArguments,
       (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
            Attn_Rows:$lse, Attn_Rows:$delta, UnitAttr:$bias_grad,
-           UnitAttr:$alibi_grad, UnitAttr:$deterministic));
+           UnitAttr:$alibi_grad, UnitAttr:$deterministic, UnitAttr:$zero_sum));
   let results = (outs Variadic<StaticShapeTensorOf<[F32]>>:$gradients);
   let regions = ScoreRegions;
   let assemblyFormat = !strconcat(PartialOperands, [{
