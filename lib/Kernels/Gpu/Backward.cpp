@@ -92,8 +92,7 @@ private:
   Running step(const BackwardHead &head, Running state, Expr index, Expr count);
   std::pair<Tile, Tile> differentiate(const BackwardHead &head, Visit visit,
                                       const SharedTile &q, Tile &dslopes);
-  void addSlopeGrads(const BackwardHead &head, Expr firstKey,
-                     const Tile &dslopes);
+  void addSlopeGrads(Expr firstKey, const Tile &dslopes);
   void addKeyGrads(const Patch &patch, const Tile &grads, const Rows &target,
                    Expr firstKey);
 
@@ -104,8 +103,8 @@ private:
 
   BackwardWork work() const { return BackwardWork::read(scratch + plan.work); }
   Cursor cursor() const { return Cursor::read(scratch + plan.cursor); }
-  /// A barrier must stand between this and the last reading of the cursor.
   void moveTo(const Cursor &next) {
+    barrier(emit);
     emit.when(team.thread == 0, [&] { next.write(scratch + plan.cursor); });
     barrier(emit);
   }
@@ -170,8 +169,9 @@ void Block::takeKeys(Expr firstKey) {
         Cursor at = cursor();
         BackwardHead head = headAt(at.head);
         Expr count = listQueries(head, firstKey, at);
-        moveTo(advance(at, count));
-        return walk(head, firstKey, zeros.with(held), count).values();
+        Running state = walk(head, firstKey, zeros.with(held), count);
+        moveTo(advance(cursor(), count));
+        return state.values();
       });
 
   emit.when(cursor().hasKeys, [&] {
@@ -216,7 +216,7 @@ Running Block::walk(const BackwardHead &head, Expr firstKey, Running state,
         return step(head, state.with(held), index, count).values();
       }));
   if (config.alibiGrad)
-    emit.when(count > 0, [&] { addSlopeGrads(head, firstKey, state.dslopes); });
+    emit.when(count > 0, [&] { addSlopeGrads(firstKey, state.dslopes); });
   return {state.dk, state.dv, Tile()};
 }
 
@@ -288,8 +288,8 @@ std::pair<Tile, Tile> Block::differentiate(const BackwardHead &head,
 }
 
 /// Warps that share a key take turns, so that its sum has one order.
-void Block::addSlopeGrads(const BackwardHead &head, Expr firstKey,
-                          const Tile &dslopes) {
+void Block::addSlopeGrads(Expr firstKey, const Tile &dslopes) {
+  Pointer target = headAt(cursor().head).dslopes();
   Tile keys = scorePatch.rows(firstKey).indices;
   Expr ownTurn = team.thread / (team.size / tiling.ways);
   Tile sums = map(
@@ -299,10 +299,9 @@ void Block::addSlopeGrads(const BackwardHead &head, Expr firstKey,
       dslopes);
   emit.loop(emit.i32(0), tiling.ways, 1, [&](Expr turn) {
     for (unsigned row = 0; row < keys.rows(); ++row)
-      emit.when(
-          warp.leadsRow(emit) & (turn == ownTurn) &
-              (keys.at(row) < size("keys")),
-          [&] { reduceInto(head.dslopes() + keys.at(row), sums.at(row)); });
+      emit.when(warp.leadsRow(emit) & (turn == ownTurn) &
+                    (keys.at(row) < size("keys")),
+                [&] { reduceInto(target + keys.at(row), sums.at(row)); });
     barrier(emit);
   });
 }

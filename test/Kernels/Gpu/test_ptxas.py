@@ -1,4 +1,4 @@
-"""What NVIDIA's assembler makes of the forward kernel."""
+"""What NVIDIA's assembler makes of the forward and backward kernels."""
 
 import re
 import subprocess
@@ -22,28 +22,39 @@ TERMS = {
     "alibi_slopes": True,
     "score_mod": SCORE_FUNCTION,
     "sinks": True,
+    "dropout": 0.1,
 }
 
 
-def long(value):
-    return pytest.param(value, marks=pytest.mark.long)
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
-def assemble_without_spills(folder, op, mesh=None, architectures=("sm_80", "sm_90")):
-    """Returns the names of the op's forward kernels."""
-    source, ptx = folder / "program.mlir", folder / "forward.ptx"
-    source.write_text(str(Program([op], mesh)))
-    text = Commands(BUILD / "bin").call("meshattn-compile", source, "--target=sm_80", "--emit=ptx")
-    modules = [m for m in re.split(r"(?m)^(?=\.version)", text) if ".entry forward" in m]
+def without_lse(op):
+    """A program whose gradient has no cotangent for the log-sum-exp, as most have none."""
+    arguments = ", ".join(f"%{name}0: {op.type(name)}" for name in op.inputs)
+    out = op.type("out")
+    return f"func.func @main({arguments}) -> {out} {{ {op.text(0)} return %out0 : {out} }}"
+
+
+def assemble_without_spills(
+    folder, op, mesh=None, architectures=("sm_80", "sm_90"), kind="forward", lse=True
+):
+    """Returns the names of the op's kernels of one kind."""
+    source, ptx = folder / "program.mlir", folder / "kernel.ptx"
+    source.write_text(str(Program([op], mesh)) if lse else without_lse(op))
+    options = ["--target=sm_80", "--emit=ptx", *(["--grad"] if kind == "backward" else [])]
+    text = Commands(BUILD / "bin").call("meshattn-compile", source, *options)
+    modules = [m for m in re.split(r"(?m)^(?=\.version)", text) if f".entry {kind}" in m]
     assert modules
     for module in modules:
         assert ("mma.sync" in module) == (op.dtype != "f32")
         ptx.write_text(module)
         for architecture in architectures:
-            command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", folder / "forward.cubin"]
+            command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", folder / "kernel.cubin"]
             report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
             assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    return re.findall(r"\.entry (forward\w+)", text)
+    return re.findall(rf"\.entry ({kind}\w+)", text)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -72,3 +83,31 @@ def test_one_more_term_does_not_spill(tmp_path, head_size, term):
         queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
     )
     assemble_without_spills(tmp_path, op, architectures=["sm_80"])
+
+
+@pytest.mark.parametrize(
+    ("causal", "deterministic", "lse"),
+    [
+        (True, False, False),
+        long(False, False, False),
+        long(True, False, True),
+        long(True, True, False),
+    ],
+)
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("dtype", [long("f16"), "bf16", "f32"])
+def test_backward_does_not_spill(tmp_path, dtype, head_size, causal, deterministic, lse):
+    options = {"dtype": dtype, "causal": causal, "deterministic": deterministic}
+    op = Attention(queries=1024, head_size=head_size, **options)
+    assemble_without_spills(tmp_path, op, kind="backward", lse=lse)
+
+
+@pytest.mark.parametrize(
+    "term", [term if term == "dropout" else long(term) for term in TERMS if term != "sinks"]
+)
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_backward_with_one_more_term_does_not_spill(tmp_path, head_size, term):
+    op = Attention(
+        queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
+    )
+    assemble_without_spills(tmp_path, op, architectures=["sm_80"], kind="backward", lse=False)
