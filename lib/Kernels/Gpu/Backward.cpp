@@ -84,15 +84,14 @@ public:
   void run(const BackwardWork &assigned);
 
 private:
-  void takeKeys(Expr firstKey);
-  Expr listQueries(const BackwardHead &head, Expr firstKey, Cursor at);
+  void takeKeys();
+  Expr listQueries(const BackwardHead &head, Cursor at);
   Cursor advance(Cursor at, Expr count) const;
-  Running walk(const BackwardHead &head, Expr firstKey, Running state,
-               Expr count);
+  Running walk(const BackwardHead &head, Running state, Expr count);
   Running step(const BackwardHead &head, Running state, Expr index, Expr count);
   std::pair<Tile, Tile> differentiate(const BackwardHead &head, Visit visit,
                                       const SharedTile &q, Tile &dslopes);
-  void addSlopeGrads(Expr firstKey, const Tile &dslopes);
+  void addSlopeGrads(const Tile &dslopes);
   void addKeyGrads(const Patch &patch, const Tile &grads, const Rows &target,
                    Expr firstKey);
 
@@ -143,24 +142,24 @@ private:
 
 void Block::run(const BackwardWork &assigned) {
   emit.when(team.thread == 0, [&] { assigned.write(scratch + plan.work); });
+  moveTo(Cursor::startOf(assigned, assigned.keys.first));
   if (!config.deterministic) {
-    takeKeys(assigned.keys.first);
+    takeKeys();
     return;
   }
   emit.loopWhile(
-      assigned.keys.first,
-      [&](const Exprs &firstKey) { return firstKey[0] < size("keys"); },
-      [&](const Exprs &firstKey) {
-        takeKeys(firstKey[0]);
-        return Exprs{firstKey[0] + work().keys.step};
+      {}, [&](const Exprs &) { return cursor().firstKey < size("keys"); },
+      [&](const Exprs &) {
+        takeKeys();
+        BackwardWork own = work();
+        moveTo(Cursor::startOf(own, cursor().firstKey + own.keys.step));
+        return Exprs();
       });
 }
 
 /// Keys that no query sees, as in half the steps of a causal ring, are neither
 /// read nor written.
-void Block::takeKeys(Expr firstKey) {
-  barrier(emit);
-  moveTo(Cursor::startOf(work()));
+void Block::takeKeys() {
   Running zeros{keyPatch.zeros(), valuePatch.zeros(), Tile()};
   Exprs last = emit.loopWhile(
       zeros.values(),
@@ -168,8 +167,8 @@ void Block::takeKeys(Expr firstKey) {
       [&](const Exprs &held) {
         Cursor at = cursor();
         BackwardHead head = headAt(at.head);
-        Expr count = listQueries(head, firstKey, at);
-        Running state = walk(head, firstKey, zeros.with(held), count);
+        Expr count = listQueries(head, at);
+        Running state = walk(head, zeros.with(held), count);
         moveTo(advance(cursor(), count));
         return state.values();
       });
@@ -177,13 +176,15 @@ void Block::takeKeys(Expr firstKey) {
   emit.when(cursor().hasKeys, [&] {
     BackwardHead head = headAt(work().heads.first);
     Running total = zeros.with(last);
+    Expr firstKey = cursor().firstKey;
     addKeyGrads(keyPatch, total.dk * Tile::of(head.scale), head.dk(), firstKey);
     addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
   });
 }
 
 /// Returns how many tiles are listed, and brings the keys for the first ever.
-Expr Block::listQueries(const BackwardHead &head, Expr firstKey, Cursor at) {
+Expr Block::listQueries(const BackwardHead &head, Cursor at) {
+  Expr firstKey = at.firstKey;
   Expr own = at.firstQuery + team.thread * work().queries.step;
   Bounds queryBounds = head.queries.bounds(own, tiling.queries);
   Bounds keyBounds = head.keys.bounds(firstKey, tiling.keys);
@@ -201,12 +202,11 @@ Cursor Block::advance(Cursor at, Expr count) const {
   BackwardWork own = work();
   Expr next = at.firstQuery + own.queries.step * tiling.listCapacity();
   Expr stays = next < size("queries");
-  return {select(stays, at.head, at.head + own.heads.step),
+  return {at.firstKey, select(stays, at.head, at.head + own.heads.step),
           select(stays, next, own.queries.first), at.hasKeys | (count > 0)};
 }
 
-Running Block::walk(const BackwardHead &head, Expr firstKey, Running state,
-                    Expr count) {
+Running Block::walk(const BackwardHead &head, Running state, Expr count) {
   fetchQueries(head, emit.i32(0), count);
   fetchCotangents(head, emit.i32(0), count, [] {});
   if (config.alibiGrad)
@@ -216,7 +216,7 @@ Running Block::walk(const BackwardHead &head, Expr firstKey, Running state,
         return step(head, state.with(held), index, count).values();
       }));
   if (config.alibiGrad)
-    emit.when(count > 0, [&] { addSlopeGrads(firstKey, state.dslopes); });
+    emit.when(count > 0, [&] { addSlopeGrads(state.dslopes); });
   return {state.dk, state.dv, Tile()};
 }
 
@@ -288,9 +288,10 @@ std::pair<Tile, Tile> Block::differentiate(const BackwardHead &head,
 }
 
 /// Warps that share a key take turns, so that its sum has one order.
-void Block::addSlopeGrads(Expr firstKey, const Tile &dslopes) {
-  Pointer target = headAt(cursor().head).dslopes();
-  Tile keys = scorePatch.rows(firstKey).indices;
+void Block::addSlopeGrads(const Tile &dslopes) {
+  Cursor at = cursor();
+  Pointer target = headAt(at.head).dslopes();
+  Tile keys = scorePatch.rows(at.firstKey).indices;
   Expr ownTurn = team.thread / (team.size / tiling.ways);
   Tile sums = map(
       [&](Expr share) {

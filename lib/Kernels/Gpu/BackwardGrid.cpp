@@ -38,18 +38,18 @@ void BackwardWork::write(Pointer place) const {
                      keys.step, queries.first, queries.step});
 }
 
-Cursor Cursor::startOf(const BackwardWork &work) {
-  return {work.heads.first, work.queries.first,
+Cursor Cursor::startOf(const BackwardWork &work, Expr firstKey) {
+  return {firstKey, work.heads.first, work.queries.first,
           work.batch.emitter().boolean(false)};
 }
 
 Cursor Cursor::read(Pointer place) {
   Pointer words = place.as(place.address.emitter().getI32Type());
-  return {words.load(0), words.load(1), words.load(2) != 0};
+  return {words.load(0), words.load(1), words.load(2), words.load(3) != 0};
 }
 
 void Cursor::write(Pointer place) const {
-  writeWords(place, {head, firstQuery, hasKeys});
+  writeWords(place, {firstKey, head, firstQuery, hasKeys});
 }
 
 int64_t BackwardGrid::phaseCount(IntegerLookup integer) const {

@@ -41,14 +41,15 @@ struct BackwardWork {
   Stripe keys, queries;
 };
 
-/// How far a block has come with a tile of keys. It too waits there.
+/// How far a block has come. This too waits there.
 struct Cursor {
-  static constexpr int64_t kBytes = 3 * kWordBytes;
-  static Cursor startOf(const BackwardWork &work);
+  static constexpr int64_t kBytes = 4 * kWordBytes;
+  static Cursor startOf(const BackwardWork &work, Expr firstKey);
   static Cursor read(Pointer place);
   void write(Pointer place) const;
 
-  /// Where the next list of queries starts.
+  Expr firstKey;
+  /// Where the list of queries starts.
   Expr head, firstQuery;
   /// An i1: whether any query has seen the keys.
   Expr hasKeys;
