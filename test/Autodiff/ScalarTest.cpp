@@ -186,8 +186,8 @@ std::vector<std::string> bodies() {
       "%r = math.fma %x, %y, %x : !t",
       "%n = arith.constant -3 : i32 %r = math.fpowi %x, %n : !t, i32",
       "%c = arith.cmpf olt, %x, %y : !t %r = arith.select %c, %x, %y : !t",
-      "%n = arith.fptosi %x : !t to i32 %w = arith.sitofp %n : i32 to !t "
-      "%r = arith.mulf %w, %x : !t",
+      ("%n = arith.fptosi %x : !t to i32 %w = arith.sitofp %n : i32 to !t "
+       "%r = arith.mulf %w, %x : !t"),
       // One value reaches the result by three paths, two of them guarded.
       "%s = math.sin %x : !t %m = arith.maxnumf %s, %y : !t "
       "%n = arith.minnumf %s, %zero : !t %r = math.fma %m, %n, %s : !t"};
