@@ -10,7 +10,9 @@
 #ifndef MESHATTN_RUNTIME_CUDA_DRIVERAPI_H
 #define MESHATTN_RUNTIME_CUDA_DRIVERAPI_H
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 
 #define MESHATTN_CUDA_RESULTS(X)                                               \
   X(CUDA_SUCCESS, 0)                                                           \
@@ -54,6 +56,34 @@
   X(CU_EVENT_DEFAULT, 0)                                                       \
   X(CU_EVENT_BLOCKING_SYNC, 1)                                                 \
   X(CU_EVENT_DISABLE_TIMING, 2)
+
+#define MESHATTN_CUDA_MAP_DATA_TYPES(X)                                        \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                          \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                         \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                         \
+  X(CU_TENSOR_MAP_DATA_TYPE_INT32, 3)                                          \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT64, 4)                                         \
+  X(CU_TENSOR_MAP_DATA_TYPE_INT64, 5)                                          \
+  X(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 6)                                        \
+  X(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 7)                                        \
+  X(CU_TENSOR_MAP_DATA_TYPE_FLOAT64, 8)                                        \
+  X(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 9)
+
+#define MESHATTN_CUDA_MAP_INTERLEAVES(X) X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)
+
+#define MESHATTN_CUDA_MAP_SWIZZLES(X)                                          \
+  X(CU_TENSOR_MAP_SWIZZLE_NONE, 0)                                             \
+  X(CU_TENSOR_MAP_SWIZZLE_32B, 1)                                              \
+  X(CU_TENSOR_MAP_SWIZZLE_64B, 2)                                              \
+  X(CU_TENSOR_MAP_SWIZZLE_128B, 3)
+
+#define MESHATTN_CUDA_MAP_PROMOTIONS(X)                                        \
+  X(CU_TENSOR_MAP_L2_PROMOTION_NONE, 0)                                        \
+  X(CU_TENSOR_MAP_L2_PROMOTION_L2_64B, 1)                                      \
+  X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                                     \
+  X(CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 3)
+
+#define MESHATTN_CUDA_MAP_FILLS(X) X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)
 
 /// X(symbol, parameters). Every function returns a CUresult.
 // clang-format off
@@ -106,6 +136,15 @@
   X(cuEventQuery, (CUevent event))                                             \
   X(cuEventSynchronize, (CUevent event))                                       \
   X(cuEventElapsedTime, (float *milliseconds, CUevent start, CUevent end))
+
+/// Drivers before CUDA 12 lack these.
+#define MESHATTN_CUDA_OPTIONAL_FUNCTIONS(X)                                    \
+  X(cuTensorMapEncodeTiled,                                                    \
+    (CUtensorMap *map, CUtensorMapDataType type, uint32_t rank, void *address, \
+     const uint64_t *sizes, const uint64_t *strides, const uint32_t *box,      \
+     const uint32_t *steps, CUtensorMapInterleave interleave,                  \
+     CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,             \
+     CUtensorMapFloatOOBfill fill))
 // clang-format on
 
 struct CUctx_st;
@@ -134,13 +173,33 @@ enum CUfunction_attribute : unsigned {
 };
 enum CUjit_option : unsigned { MESHATTN_CUDA_JIT_OPTIONS(MESHATTN_ENUMERATOR) };
 enum CUflags : unsigned { MESHATTN_CUDA_FLAGS(MESHATTN_ENUMERATOR) };
+enum CUtensorMapDataType : unsigned {
+  MESHATTN_CUDA_MAP_DATA_TYPES(MESHATTN_ENUMERATOR)
+};
+enum CUtensorMapInterleave : unsigned {
+  MESHATTN_CUDA_MAP_INTERLEAVES(MESHATTN_ENUMERATOR)
+};
+enum CUtensorMapSwizzle : unsigned {
+  MESHATTN_CUDA_MAP_SWIZZLES(MESHATTN_ENUMERATOR)
+};
+enum CUtensorMapL2promotion : unsigned {
+  MESHATTN_CUDA_MAP_PROMOTIONS(MESHATTN_ENUMERATOR)
+};
+enum CUtensorMapFloatOOBfill : unsigned {
+  MESHATTN_CUDA_MAP_FILLS(MESHATTN_ENUMERATOR)
+};
 #undef MESHATTN_ENUMERATOR
+
+struct alignas(128) CUtensorMap {
+  std::array<uint64_t, 16> opaque;
+};
 
 /// The driver's entry points.
 struct DriverApi {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define MESHATTN_POINTER(name, parameters) CUresult(*name) parameters = nullptr;
   MESHATTN_CUDA_FUNCTIONS(MESHATTN_POINTER)
+  MESHATTN_CUDA_OPTIONAL_FUNCTIONS(MESHATTN_POINTER)
 #undef MESHATTN_POINTER
 };
 

@@ -10,16 +10,28 @@ add_library(MeshAttnEmulator SHARED
   Machine.cpp
   Mailroom.cpp
   Nccl.cpp
+  TensorMap.cpp
+  ptx/BulkCopyInstructions.cpp
+  ptx/BulkStores.cpp
+  ptx/Combine.cpp
   ptx/ControlInstructions.cpp
   ptx/ConversionInstructions.cpp
   ptx/Decoder.cpp
   ptx/FloatInstructions.cpp
   ptx/IntegerInstructions.cpp
   ptx/Launch.cpp
+  ptx/MatrixDescriptor.cpp
   ptx/MatrixInstructions.cpp
+  ptx/Mbarrier.cpp
+  ptx/MbarrierInstructions.cpp
   ptx/MemoryInstructions.cpp
   ptx/Parser.cpp
-  ptx/SharedMemory.cpp)
+  ptx/RegisterWatch.cpp
+  ptx/SharedMemory.cpp
+  ptx/Warp.cpp
+  ptx/WarpProduct.cpp
+  ptx/Warpgroup.cpp
+  ptx/WarpgroupInstructions.cpp)
 target_include_directories(MeshAttnEmulator PUBLIC ${PROJECT_SOURCE_DIR}/runtime)
 target_link_libraries(MeshAttnEmulator PRIVATE Threads::Threads
                                                nlohmann_json::nlohmann_json)

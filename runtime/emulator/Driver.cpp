@@ -1,6 +1,7 @@
 // The CUDA driver's entry points.
 
 #include "emulator/Machine.h"
+#include "emulator/TensorMap.h"
 #include "emulator/ptx/Launch.h"
 
 #include <algorithm>
@@ -13,6 +14,7 @@ using namespace meshattn::emulator;
 #define MESHATTN_EXPORT(name, parameters)                                      \
   extern "C" [[gnu::visibility("default")]] CUresult name parameters;
 MESHATTN_CUDA_FUNCTIONS(MESHATTN_EXPORT)
+MESHATTN_CUDA_OPTIONAL_FUNCTIONS(MESHATTN_EXPORT)
 #undef MESHATTN_EXPORT
 
 namespace {
@@ -144,7 +146,7 @@ uint64_t allocate(Machine &machine, const Device &device, uint64_t bytes) {
 }
 
 int sharedBytesLimit(const Settings &settings) {
-  return (settings.arch == 90 ? 227 : settings.arch == 86 ? 99 : 163) * 1024;
+  return (settings.arch >= 90 ? 227 : settings.arch == 86 ? 99 : 163) * 1024;
 }
 
 void destroyContext(Machine &machine, Device &device) {
@@ -220,6 +222,10 @@ void checkLaunch(const Launch &launch, const Function &function) {
   if (kernel.requiredThreads && launch.blockSize != *kernel.requiredThreads)
     refuse("the block ", format(launch.blockSize), " is not .reqntid ",
            format(*kernel.requiredThreads));
+  if (kernel.registersAtEntry * threads > kRegistersPerMultiprocessor)
+    fail(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "kernel '", kernel.name,
+         "' cannot have ", kernel.registersAtEntry, " registers in each of ",
+         threads, " threads");
   if (launch.dynamicSharedBytes > function.dynamicSharedLimit)
     refuse(launch.dynamicSharedBytes,
            " bytes of dynamic shared memory are over its limit of ",
@@ -298,7 +304,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
     auto arch = static_cast<int>(machine.settings().arch);
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return arch == 90 ? 132 : arch == 86 ? 84 : 108;
+      return static_cast<int>(machine.settings().multiprocessors);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       return arch / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
@@ -530,6 +536,27 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned gridX, unsigned gridY,
                              keepAlive = function.module] {
       runAndCount(launch, machine.counts);
     });
+  });
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
+                                uint32_t rank, void *address,
+                                const uint64_t *sizes, const uint64_t *strides,
+                                const uint32_t *box, const uint32_t *steps,
+                                CUtensorMapInterleave interleave,
+                                CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion,
+                                CUtensorMapFloatOOBfill fill) {
+  return enter([&](Machine &machine) {
+    machine.currentDevice();
+    if (machine.settings().arch < 90)
+      fail(CUDA_ERROR_NOT_SUPPORTED, "sm_", machine.settings().arch,
+           " has no tensor maps");
+    encodeTensorMap(notNull(map),
+                    {type, rank, reinterpret_cast<uintptr_t>(notNull(address)),
+                     notNull(sizes), rank > 1 ? notNull(strides) : strides,
+                     notNull(box), notNull(steps), interleave, swizzle,
+                     promotion, fill});
   });
 }
 

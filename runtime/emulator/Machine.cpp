@@ -60,12 +60,17 @@ Settings Settings::fromEnvironment() {
       .devices = readSetting("MESHATTN_EMULATOR_DEVICES", 64, 65536),
       .memory = readSetting("MESHATTN_EMULATOR_MEMORY", uint64_t{16} << 30,
                             UINT64_MAX),
-      .arch = readSetting("MESHATTN_EMULATOR_ARCH", 80, UINT64_MAX),
+      .arch = readSetting("MESHATTN_EMULATOR_ARCH", 90, UINT64_MAX),
+      .multiprocessors =
+          readSetting("MESHATTN_EMULATOR_MULTIPROCESSORS", 3, 65536),
       .seed = readSetting("MESHATTN_EMULATOR_SEED", 0, UINT64_MAX),
       .timeoutSeconds = readSetting("MESHATTN_EMULATOR_TIMEOUT", 60, 1000000)};
-  if (settings.arch != 80 && settings.arch != 86 && settings.arch != 90)
+  if (settings.arch != 80 && settings.arch != 86 && settings.arch != 90 &&
+      settings.arch != 100)
     fail(CUDA_ERROR_INVALID_VALUE, "MESHATTN_EMULATOR_ARCH is ", settings.arch,
-         ", not 80, 86 or 90");
+         ", not 80, 86, 90 or 100");
+  if (settings.multiprocessors == 0)
+    fail(CUDA_ERROR_INVALID_VALUE, "MESHATTN_EMULATOR_MULTIPROCESSORS is 0");
   if (settings.devices == 0)
     fail(CUDA_ERROR_NO_DEVICE, "no device: MESHATTN_EMULATOR_DEVICES is 0");
   return settings;

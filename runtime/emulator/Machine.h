@@ -112,7 +112,7 @@ private:
 
 /// The `MESHATTN_EMULATOR_*` variables, as of the last `cuInit`.
 struct Settings {
-  uint64_t devices, memory, arch, seed, timeoutSeconds;
+  uint64_t devices, memory, arch, multiprocessors, seed, timeoutSeconds;
   static Settings fromEnvironment();
 };
 

@@ -11,6 +11,7 @@ TEST_F(DriverTest, BadSettingsAreNamed) {
   for (auto [name, value] : {std::pair{"ARCH", "75"},
                              {"DEVICES", "0"},
                              {"MEMORY", "1G"},
+                             {"MULTIPROCESSORS", "0"},
                              {"SEED", "-1"}}) {
     restart();
     EXPECT_ERROR(set(name, value), name);

@@ -19,6 +19,7 @@ namespace meshattn::cuda {
 
 #define MESHATTN_DECLARE(name, parameters) extern "C" CUresult name parameters;
 MESHATTN_CUDA_FUNCTIONS(MESHATTN_DECLARE)
+MESHATTN_CUDA_OPTIONAL_FUNCTIONS(MESHATTN_DECLARE)
 #undef MESHATTN_DECLARE
 
 using testing::AllOf;

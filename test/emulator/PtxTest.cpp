@@ -26,6 +26,7 @@ TEST_F(PtxTest, LoadingNamesTheBadLine) {
   for (auto [body, error] : cases)
     EXPECT_THAT(message(load(body)),
                 AllOf(HasSubstr(line(0)), HasSubstr(error)));
+  EXPECT_OK(set("ARCH", "80"));
   EXPECT_ERROR(load("", "", "sm_90"), "sm_90 cannot run on sm_80");
 }
 

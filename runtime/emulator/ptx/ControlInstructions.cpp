@@ -78,6 +78,15 @@ Barrier &arrive(Warp &warp, uint32_t id, uint32_t expectedThreads) {
       orAll(barrier.expectedWarps) != orAll(expectedWarps))
     fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
          "warps disagree on the thread count of barrier ", id);
+  // A warp that only arrived could otherwise be counted twice in one phase.
+  bool isEarly = barrier.arrivals[warp.index];
+  for (unsigned other = 0;
+       barrier.lastArrivals[warp.index] && other < kMaxWarps; ++other)
+    isEarly |= barrier.lastArrivals[other] > warp.clock.times[other];
+  if (isEarly)
+    fail(CUDA_ERROR_LAUNCH_FAILED, "the warp arrives again at barrier ", id,
+         ", whose last phase may not have ended");
+  barrier.arrivals[warp.index] = warp.clock.times[warp.index];
   barrier.expectedWarps = expectedWarps;
   ++barrier.arrivedWarps;
   barrier.clock.join(warp.clock);
@@ -205,6 +214,21 @@ Action reduce(Decoder &d) {
   };
 }
 
+/// The manual promises the same lane for the same members, but not which one.
+Action elect(Decoder &d) {
+  d.requireTarget(90);
+  return [members = Members(d),
+          results = d.targetAndPredicate(0, kB32)](Warp &warp, LaneMask lanes) {
+    forEachLane(lanes, [&](unsigned lane) {
+      LaneMask group = members.of(warp, lane, lanes);
+      unsigned leader = warp.block->launch.seed % 2 ? std::bit_width(group) - 1
+                                                    : std::countr_zero(group);
+      warp.set(results.first, lane, leader);
+      warp.set(results.second, lane, lane == leader);
+    });
+  };
+}
+
 Action activeMask(Decoder &d) {
   d.require("b32");
   return [result = d.target(0, kB32)](Warp &warp, LaneMask lanes) {
@@ -226,6 +250,7 @@ void addControlRules(Rules &rules) {
                 {"shfl", shuffle},
                 {"vote", vote},
                 {"redux", reduce},
+                {"elect", elect},
                 {"activemask", activeMask}});
 }
 

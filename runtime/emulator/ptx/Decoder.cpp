@@ -40,8 +40,9 @@ Rule findRule(std::string_view name, bool hasFloatType) {
   static const auto kRules = [] {
     Rules floats, others;
     addFloatRules(floats);
-    for (auto add : {addIntegerRules, addConversionRules, addMemoryRules,
-                     addControlRules, addMatrixRules})
+    for (auto add :
+         {addIntegerRules, addConversionRules, addMemoryRules, addControlRules,
+          addMatrixRules, addMbarrierRules, addWarpgroupRules})
       add(others);
     return std::pair(floats, others);
   }();
@@ -106,8 +107,9 @@ private:
   std::map<std::pair<uint64_t, bool>, Reg> constants;
 };
 
-Decoder::Decoder(const Statement &statement, RegisterAllocator &registers)
-    : statement(statement), registers(registers) {
+Decoder::Decoder(const Statement &statement, Kernel &kernel,
+                 RegisterAllocator &registers)
+    : statement(statement), kernel(kernel), registers(registers) {
   std::string_view rest = statement.opcode;
   stem = rest.substr(0, rest.find('.'));
   for (rest.remove_prefix(stem.size()); !rest.empty();) {
@@ -128,7 +130,41 @@ Instruction Decoder::decode() {
     unknown();
   if (operandsUsed != operandCount())
     error("has too many operands");
+  if (stem == "mov" && termCount(0) == 1 && termCount(1) == 1 &&
+      !use.writes.empty())
+    use.role = RegisterUse::Move;
   return std::move(instruction);
+}
+
+void Decoder::requireTarget(unsigned arch, bool isSpecific) const {
+  if (isSpecific ? kernel.target != arch || !kernel.isTargetSpecific
+                 : kernel.target < arch)
+    error(concat("needs .target sm_", arch, isSpecific ? "a" : " or later"));
+}
+
+void Decoder::requireRegisterLimit() {
+  std::optional<Dim3> block =
+      kernel.requiredThreads ? kernel.requiredThreads : kernel.maxThreads;
+  uint64_t threads = block ? volume(*block) * kernel.minBlocks.value_or(0) : 0;
+  if (!threads && !kernel.maxRegisters)
+    error("needs .maxnreg, or a block size and .minnctapersm");
+  // Registers are allocated in eights.
+  kernel.registersAtEntry =
+      kernel.maxRegisters
+          ? (*kernel.maxRegisters + 7) / 8 * 8
+          : std::min<uint64_t>(kRegistersPerMultiprocessor / threads / 8 * 8,
+                               256);
+}
+
+void Decoder::convergeAligned() {
+  require("sync");
+  require("aligned");
+  convergeWholeWarp();
+}
+
+void Decoder::holdInFlight(std::span<const Reg> sources) {
+  use.role = RegisterUse::Product;
+  use.writes.insert(use.writes.end(), sources.begin(), sources.end());
 }
 
 void Decoder::unknown() const {
@@ -238,12 +274,13 @@ Reg Decoder::read(const Term &term, Type type) {
     return constant(found.value + term.bits, wide);
   if (term.negated || term.bits)
     error(concat("cannot negate or offset '", term.name, "'"));
-  return checkedRegister(term, type);
+  return use.reads.emplace_back(checkedRegister(term, type));
 }
 
 Reg Decoder::write(const Term &term, Type type) {
-  return term.name == "_" ? registers.fresh(type.bits == 64)
-                          : checkedRegister(term, type);
+  return term.name == "_"
+             ? registers.fresh(type.bits == 64)
+             : use.writes.emplace_back(checkedRegister(term, type));
 }
 
 std::vector<Reg> Decoder::sources(size_t index, Type type, size_t count) {
@@ -284,7 +321,22 @@ Address Decoder::address(size_t index) {
   const Operand &found = operand(index);
   if (!found.isAddress || found.terms.size() != 1)
     error(concat("needs an address as operand ", index + 1));
-  const Term &term = found.terms[0];
+  return addressOf(found.terms[0]);
+}
+
+std::pair<Address, std::vector<Reg>> Decoder::indexedAddress(size_t index,
+                                                             size_t count) {
+  const Operand &found = operand(index);
+  if (!found.isAddress || found.terms.size() != count + 1)
+    error(concat("needs an address and ", count, " coordinate(s) as operand ",
+                 index + 1));
+  std::vector<Reg> coordinates;
+  for (const Term &term : std::span(found.terms).subspan(1))
+    coordinates.push_back(read(term, kS32));
+  return {addressOf(found.terms[0]), coordinates};
+}
+
+Address Decoder::addressOf(const Term &term) {
   if (term.name.empty())
     return {constant(0, true), term.bits};
   const Symbol &base = symbol(term);
@@ -316,10 +368,14 @@ std::vector<uint32_t> Decoder::labels(size_t index) {
 void decodeKernel(Kernel &kernel, std::span<const Statement> statements) {
   layOutSharedMemory(kernel, statements);
   RegisterAllocator registers(kernel);
+  std::vector<RegisterUse> uses;
   for (const Statement &statement : statements) {
-    kernel.code.push_back(Decoder(statement, registers).decode());
+    Decoder decoder(statement, kernel, registers);
+    kernel.code.push_back(decoder.decode());
     kernel.lines.push_back({statement.line, std::string(statement.opcode)});
+    uses.push_back(decoder.takeRegisterUse());
   }
+  watchRegisters(kernel, uses);
 }
 
 } // namespace meshattn::emulator

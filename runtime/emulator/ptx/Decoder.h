@@ -37,8 +37,11 @@ struct Condition {
 
 class Decoder {
 public:
-  Decoder(const Statement &statement, RegisterAllocator &registers);
+  Decoder(const Statement &statement, Kernel &kernel,
+          RegisterAllocator &registers);
   Instruction decode();
+  /// After `decode`.
+  RegisterUse takeRegisterUse() { return std::move(use); }
 
   /// The opcode without its modifiers.
   std::string_view name() const { return stem; }
@@ -52,6 +55,10 @@ public:
   /// Takes the first type modifier that is left.
   Type type();
   bool hasFloatType() const;
+  /// The instruction needs `.target sm_ARCH` or later, or just `sm_ARCHa`.
+  void requireTarget(unsigned arch, bool isSpecific = false) const;
+  /// The instruction needs directives that fix a thread's register count.
+  void requireRegisterLimit();
 
   size_t operandCount() const { return statement.operands.size(); }
   size_t termCount(size_t index) { return operand(index).terms.size(); }
@@ -66,6 +73,9 @@ public:
   bool isPredicate(size_t index);
   Condition condition(size_t index);
   Address address(size_t index);
+  /// The operand `[a, {x, y}]`, with `count` coordinates.
+  std::pair<Address, std::vector<Reg>> indexedAddress(size_t index,
+                                                      size_t count);
   uint64_t immediate(size_t index);
   /// The instruction at a label, or those of a `.branchtargets` table.
   std::vector<uint32_t> labels(size_t index);
@@ -76,6 +86,10 @@ public:
   /// Makes the instruction wait for the lanes that `members` names.
   void converge(Reg members) { instruction.members = members; }
   void convergeWholeWarp() { converge(constant(kAllLanes)); }
+  /// The same, for an instruction that must be `.sync.aligned`.
+  void convergeAligned();
+  /// Marks a wgmma, which holds its targets and `sources` until a wait.
+  void holdInFlight(std::span<const Reg> sources);
 
   [[noreturn]] void unknown() const;
   [[noreturn]] void error(const std::string &message) const;
@@ -84,13 +98,16 @@ private:
   const Operand &operand(size_t index);
   const std::vector<Term> &terms(size_t index, size_t count);
   Symbol &symbol(const Term &term);
+  Address addressOf(const Term &term);
   Reg read(const Term &term, Type type);
   Reg write(const Term &term, Type type);
   Reg checkedRegister(const Term &term, Type type);
 
   const Statement &statement;
+  Kernel &kernel;
   RegisterAllocator &registers;
   Instruction instruction;
+  RegisterUse use;
   std::string_view stem;
   std::vector<std::string_view> modifiers;
   size_t operandsUsed = 0;
@@ -107,6 +124,18 @@ void addConversionRules(Rules &rules);
 void addMemoryRules(Rules &rules);
 void addControlRules(Rules &rules);
 void addMatrixRules(Rules &rules);
+void addMbarrierRules(Rules &rules);
+void addWarpgroupRules(Rules &rules);
+
+/// The forms of `cp` with `.async.bulk` and with `.async.mbarrier`.
+Action copyBulk(Decoder &decoder);
+Action arriveAfterCopies(Decoder &decoder);
+
+inline void requireWholeWarp(LaneMask lanes) {
+  if (lanes != kAllLanes)
+    fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
+         "all 32 lanes must take part, but only ", hex(lanes), " do");
+}
 
 /// How a register row holds a `T`.
 template <typename T>
@@ -165,9 +194,7 @@ Action lanewise(Decoder &decoder, Function function) {
       {decoder.source(++index, typeOf<Arguments>())...}, function);
 }
 
-/// Takes the operation of an atomic or a reduction, such as `max`. It works on
-/// values that `extend` has widened.
-using Combine = uint64_t (*)(uint64_t, uint64_t, Type);
+/// Takes the operation of an atomic or a reduction, such as `max`.
 Combine decodeCombine(Decoder &decoder, Type type);
 
 /// Outcomes of a comparison; a comparison operator is a set of them.

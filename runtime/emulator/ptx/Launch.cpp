@@ -4,49 +4,9 @@
 #include <mutex>
 #include <random>
 #include <thread>
+#include <utility>
 
 namespace meshattn::emulator {
-
-void Warp::branch(LaneMask lanes, uint32_t target) {
-  if (lanes == path.lanes) {
-    path.pc = target;
-    return;
-  }
-  path.lanes &= ~lanes;
-  otherPaths.push_back({target, lanes});
-}
-
-void Warp::exit(LaneMask lanes) {
-  live &= ~lanes;
-  path.lanes &= ~lanes;
-  for (Path &other : otherPaths)
-    other.parked = false;
-  if (!live) {
-    blocked = true;
-    block->releaseBarriers();
-  }
-}
-
-void Block::releaseBarriers() {
-  auto liveWarps = static_cast<unsigned>(
-      std::ranges::count_if(warps, [](const Warp &warp) { return warp.live; }));
-  for (Barrier &barrier : barriers) {
-    unsigned needed = barrier.expectedWarps ? barrier.expectedWarps : liveWarps;
-    if (barrier.arrivedWarps == 0 || barrier.arrivedWarps < needed)
-      continue;
-    // Exiting counts as arriving at a barrier of the whole block.
-    for (const Warp &warp : warps)
-      if (!warp.live && !barrier.expectedWarps)
-        barrier.clock.join(warp.clock);
-    for (auto &[warp, resume] : barrier.waiters) {
-      warp->clock.join(barrier.clock);
-      warp->blocked = false;
-      if (resume)
-        resume(barrier.threads, barrier.votes);
-    }
-    barrier = {};
-  }
-}
 
 namespace {
 
@@ -64,7 +24,7 @@ void choosePath(Warp &warp) {
     paths.push_back(warp.path);
   Warp::Path next =
       *std::ranges::min_element(paths, {}, [](const Warp::Path &path) {
-        return std::pair(path.parked, path.pc);
+        return std::tuple(path.parked, path.yields, path.pc);
       });
   if (next.parked)
     fail(CUDA_ERROR_LAUNCH_FAILED, "warp deadlock: lanes ",
@@ -74,7 +34,7 @@ void choosePath(Warp &warp) {
       next.lanes |= path.lanes;
     return path.pc == next.pc;
   });
-  warp.path = next;
+  warp.path = {next.pc, next.lanes};
 }
 
 /// Whether the lanes that `lanes` name in their member masks are all here.
@@ -106,6 +66,13 @@ public:
     block.shared.reset(kernel.staticSharedBytes + launch.dynamicSharedBytes,
                        block.warps.size());
     block.barriers = {};
+    block.mbarriers.clear();
+    block.stores = {};
+    block.warpgroups.assign(
+        volume(launch.blockSize) / (kWarpsPerGroup * kLanes), {});
+    block.spareRegisters = 0;
+    block.agents = kMaxWarps;
+    timeouts = 0;
     for (unsigned index = 0; index < block.warps.size(); ++index)
       resetWarp(index);
 
@@ -114,6 +81,8 @@ public:
     std::minstd_rand random(launch.seed * 0x9e3779b9 + linear);
     for (size_t next = 0;;) {
       Warp *warp = findRunnable(launch.seed ? random() : next);
+      if (!warp && timeOutPolls())
+        continue;
       if (!warp)
         break;
       next = warp->index + 1;
@@ -154,16 +123,49 @@ private:
         warp.set(special.reg, lane, special.value(thread));
     }
     warp.path = {0, warp.live};
+    warp.watch.reset(kernel);
+    warp.registerCount = kernel.registersAtEntry;
     warp.tick();
   }
 
   Warp *findRunnable(size_t first) {
     for (size_t step = 0; step < block.warps.size(); ++step) {
       Warp &warp = block.warps[(first + step) % block.warps.size()];
+      if (warp.wait && warp.wait->tryToEnd())
+        wake(warp);
       if (!warp.blocked)
         return &warp;
     }
     return nullptr;
+  }
+
+  static void wake(Warp &warp) {
+    warp.wait.reset();
+    warp.blocked = false;
+  }
+
+  /// When no warp can run, those that poll an mbarrier get to do something
+  /// else, or to let their other lanes run. Returns false once that has been in
+  /// vain so often that the block counts as deadlocked.
+  bool timeOutPolls() {
+    constexpr unsigned kMaxTimeouts = 256;
+    uint64_t phases = 0;
+    for (const auto &[address, barrier] : block.mbarriers)
+      phases += barrier.phase();
+    if (std::exchange(phasesAtTimeout, phases) != phases)
+      timeouts = 0;
+    if (++timeouts > kMaxTimeouts)
+      return false;
+    bool wakesAny = false;
+    for (Warp &warp : block.warps)
+      if (warp.wait && warp.wait->timesOut) {
+        wake(warp);
+        wakesAny = true;
+        for (Warp::Path &other : warp.otherPaths)
+          other.yields = false;
+        warp.path.yields = !warp.otherPaths.empty();
+      }
+    return wakesAny;
   }
 
   void runWarp(Warp &warp, unsigned turn) {
@@ -191,12 +193,17 @@ private:
 
   void checkAllExited() const {
     const Warp *first = nullptr;
-    std::string waits;
+    std::string waits, last;
     for (const Warp &warp : block.warps) {
       if (!warp.live)
         continue;
-      waits += concat(first ? ", " : "", "warp ", warp.index, " waits at line ",
-                      warp.line());
+      std::string place =
+          concat("at line ", warp.line(),
+                 warp.wait ? " for " + warp.wait->describe() : "");
+      waits += place == last ? concat(", as does warp ", warp.index)
+                             : concat(first ? "; " : "", "warp ", warp.index,
+                                      " waits ", place);
+      last = place;
       first = first ? first : &warp;
     }
     if (first)
@@ -216,6 +223,8 @@ private:
   const Kernel &kernel;
   Block block;
   Dim3 position{};
+  unsigned timeouts = 0; // Since an mbarrier last ended a phase.
+  uint64_t phasesAtTimeout = 0;
 };
 
 } // namespace

@@ -1,4 +1,4 @@
-// `ldmatrix` and `mma.sync`.
+// `ldmatrix`, `stmatrix` and `mma.sync`.
 //
 // A register row of packed 16-bit values, read in lane order, is an 8 x 8 tile
 // in row-major order: lane l holds columns 2(l % 4) and 2(l % 4) + 1 of row
@@ -13,20 +13,8 @@
 namespace meshattn::emulator {
 namespace {
 
-constexpr unsigned kTileRows = 8;
+constexpr unsigned kTileRows = 8, kRowBytes = 16;
 using HalfTile = std::array<uint16_t, 2 * kLanes>;
-
-void requireWholeWarp(LaneMask lanes) {
-  if (lanes != kAllLanes)
-    fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
-         "all 32 lanes must take part, but only ", hex(lanes), " do");
-}
-
-void decodeAligned(Decoder &d) {
-  d.require("sync");
-  d.require("aligned");
-  d.convergeWholeWarp();
-}
 
 template <typename Tile>
 Tile transposed(const Tile &tile) {
@@ -38,16 +26,20 @@ Tile transposed(const Tile &tile) {
   return result;
 }
 
-Action loadMatrix(Decoder &d) {
-  decodeAligned(d);
+/// Takes the modifiers of `ldmatrix` or `stmatrix`; returns the tile count.
+size_t decodeTiles(Decoder &d) {
+  d.convergeAligned();
   d.require("m8n8");
   d.require("b16");
-  size_t count = d.accept("x4") ? 4 : d.accept("x2") ? 2 : (d.require("x1"), 1);
+  return d.accept("x4") ? 4 : d.accept("x2") ? 2 : (d.require("x1"), 1);
+}
+
+Action loadMatrix(Decoder &d) {
+  size_t count = decodeTiles(d);
   return [transposes = d.accept("trans"), space = decodeSpace(d),
           targets = d.targets(0, kB32, count),
           address = d.address(1)](Warp &warp, LaneMask lanes) {
     requireWholeWarp(lanes);
-    constexpr unsigned kRowBytes = 16;
     std::array<HalfTile, 4> tiles;
     // Lane 8t + r gives the address of row r of tile t.
     for (unsigned lane = 0; lane < targets.size() * kTileRows; ++lane) {
@@ -65,8 +57,29 @@ Action loadMatrix(Decoder &d) {
   };
 }
 
+Action storeMatrix(Decoder &d) {
+  d.requireTarget(90);
+  size_t count = decodeTiles(d);
+  return [transposes = d.accept("trans"), space = decodeSpace(d),
+          address = d.address(0),
+          sources = d.sources(1, kB32, count)](Warp &warp, LaneMask lanes) {
+    requireWholeWarp(lanes);
+    for (size_t i = 0; i < sources.size(); ++i) {
+      HalfTile tile;
+      std::memcpy(tile.data(), warp.row(sources[i]), sizeof tile);
+      if (transposes)
+        tile = transposed(tile);
+      for (size_t row = 0; row < kTileRows; ++row) {
+        Location at(space, address.at(warp, i * kTileRows + row));
+        warp.block->shared.write(warp.accessor(lanes), at.sharedAddress(),
+                                 &tile[row * kTileRows], kRowBytes);
+      }
+    }
+  };
+}
+
 Action moveMatrix(Decoder &d) {
-  decodeAligned(d);
+  d.convergeAligned();
   for (std::string_view modifier : {"m8n8", "trans", "b16"})
     d.require(modifier);
   return [target = d.target(0, kB32),
@@ -170,7 +183,7 @@ Action multiplyFragments(Fragments fragments) {
 }
 
 Action multiplyAccumulate(Decoder &d) {
-  decodeAligned(d);
+  d.convergeAligned();
   d.require("row");
   d.require("col");
   Type result = d.type();
@@ -197,6 +210,7 @@ Action multiplyAccumulate(Decoder &d) {
 
 void addMatrixRules(Rules &rules) {
   rules.insert({{"ldmatrix", loadMatrix},
+                {"stmatrix", storeMatrix},
                 {"movmatrix", moveMatrix},
                 {"mma", multiplyAccumulate}});
 }

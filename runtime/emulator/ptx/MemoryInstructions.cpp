@@ -2,8 +2,6 @@
 
 #include "emulator/ptx/StateSpace.h"
 
-#include <mutex>
-
 namespace meshattn::emulator {
 namespace {
 
@@ -17,11 +15,13 @@ void checkBounds(const char *space, uint64_t address, unsigned size,
 }
 
 /// The bytes of a global or local location.
-std::byte *resolve(Warp &warp, unsigned lane, Location at, unsigned size) {
+std::byte *resolve(Warp &warp, unsigned lane, Location at, unsigned size,
+                   bool isAtomic = false) {
   const Launch &launch = warp.block->launch;
   std::byte *bytes = nullptr;
   if (at.space == Space::Global) {
     bytes = launch.memory.resolve(at.address, size, launch.device);
+    warp.block->stores.checkSettled(bytes, size, isAtomic);
   } else if (at.space == Space::Local) {
     size_t frame = launch.kernel.localBytes;
     checkBounds("local memory", at.address, size, frame);
@@ -72,7 +72,7 @@ size_t takeHints(Decoder &d) {
   d.ignore({"L1::", "L2::"});
   d.choose({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
   d.choose({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel"});
-  d.choose({"cta", "gpu", "sys"});
+  d.choose({"cta", "cluster", "gpu", "sys"});
   d.accept("nc");
   return count;
 }
@@ -83,14 +83,33 @@ struct Transfer {
   unsigned count, size;
 
   explicit Transfer(Decoder &d)
-      : space(decodeSpace(d)), type(d.type()), count(d.accept("v4")   ? 4
+      : space(decodeSpace(d)), type(d.type()), count(d.accept("v8")   ? 8
+                                                     : d.accept("v4") ? 4
                                                      : d.accept("v2") ? 2
                                                                       : 1),
         size(count * type.bytes()) {
     if (size == 0 || size > kMaxAccessBytes)
       d.unknown();
     takeHints(d);
-    d.allowWiderRegisters();
+    if (d.name() != "atom" && d.name() != "red")
+      d.allowWiderRegisters();
+  }
+
+  using Bytes = std::array<std::byte, kMaxAccessBytes>;
+  Bytes gather(Warp &warp, unsigned lane, std::span<const Reg> sources) const {
+    Bytes bytes;
+    for (size_t i = 0; i < count; ++i) {
+      uint64_t value = warp.get(sources[i], lane);
+      copyElement(&bytes[i * type.bytes()], &value, type.bytes());
+    }
+    return bytes;
+  }
+  void scatter(Warp &warp, unsigned lane, const std::byte *bytes,
+               std::span<const Reg> targets) const {
+    for (Reg target : targets) {
+      warp.set(target, lane, loadElement(bytes, type));
+      bytes += type.bytes();
+    }
   }
 };
 
@@ -99,12 +118,9 @@ Action load(Decoder &d) {
   return [t, targets = d.targets(0, t.type, t.count),
           address = d.address(1)](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
-      const std::byte *bytes =
-          read(warp, lane, {t.space, address.at(warp, lane)}, t.size);
-      for (Reg target : targets) {
-        warp.set(target, lane, loadElement(bytes, t.type));
-        bytes += t.type.bytes();
-      }
+      t.scatter(warp, lane,
+                read(warp, lane, {t.space, address.at(warp, lane)}, t.size),
+                targets);
     });
   };
 }
@@ -114,11 +130,7 @@ Action store(Decoder &d) {
   return [t, address = d.address(0),
           sources = d.sources(1, t.type, t.count)](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
-      std::array<std::byte, kMaxAccessBytes> bytes;
-      for (size_t i = 0; i < t.count; ++i) {
-        uint64_t value = warp.get(sources[i], lane);
-        copyElement(&bytes[i * t.type.bytes()], &value, t.type.bytes());
-      }
+      Transfer::Bytes bytes = t.gather(warp, lane, sources);
       Location at(t.space, address.at(warp, lane));
       if (at.space == Space::Shared)
         warp.block->shared.write(warp.accessor(1U << lane), at.address,
@@ -145,76 +157,39 @@ Action isInSpace(Decoder &d) {
                                   });
 }
 
-template <typename Format>
-uint64_t addHalves(uint64_t a, uint64_t b, Type type) {
-  uint64_t sum = 0;
-  for (unsigned at = 0; at < type.bits; at += 16) {
-    auto value = [&](uint64_t word) {
-      return Format{static_cast<uint16_t>(word >> at)}.value();
-    };
-    sum |= uint64_t{Format::from(value(a) + value(b)).bits} << at;
-  }
-  return sum;
-}
-
-uint64_t add(uint64_t a, uint64_t b, Type type) {
-  if (type == kF64)
-    return toWord(fromWord<double>(a) + fromWord<double>(b));
-  if (type == kF32)
-    return toWord(fromWord<float>(a) + fromWord<float>(b));
-  if (type.isFloat())
-    return type.kind == Type::BFloat ? addHalves<BFloat>(a, b, type)
-                                     : addHalves<Half>(a, b, type);
-  return a + b;
-}
-
-bool isLess(uint64_t a, uint64_t b, Type type) {
-  return type.kind == Type::Signed
-             ? static_cast<int64_t>(a) < static_cast<int64_t>(b)
-             : a < b;
-}
-
-uint64_t flushSubnormal(uint64_t word) {
-  return toWord(
-      flushBelow(fromWord<float>(word), std::numeric_limits<float>::min()));
-}
-
 Action atomic(Decoder &d) {
-  takeHints(d);
   d.accept("noftz");
-  Space space = decodeSpace(d);
-  Type type = d.type();
-  bool swaps = !type.isFloat() && d.accept("cas");
-  Combine combine = swaps ? nullptr : decodeCombine(d, type);
+  Transfer t(d);
+  if (t.count > 1) {
+    d.requireTarget(90);
+    if (!t.type.isFloat() || t.type == kF64 || t.space == Space::Shared)
+      d.unknown();
+  }
+  bool swaps = !t.type.isFloat() && d.accept("cas");
+  Combine combine = swaps ? nullptr : decodeCombine(d, t.type);
   size_t first = d.name() == "atom";
-  Reg result = first ? d.target(0, type) : d.scratch();
-  Address address = d.address(first);
-  Reg operand = d.source(first + 1, type),
-      replacement = d.source(first + 1 + swaps, type);
-  return [=](Warp &warp, LaneMask lanes) {
-    // Blocks run on several host threads.
-    static std::mutex mutex;
-    std::scoped_lock lock(mutex);
+  return [=,
+          results = first ? d.targets(0, t.type, t.count) : std::vector<Reg>(),
+          address = d.address(first),
+          operands = d.sources(first + 1, t.type, t.count),
+          replacements = d.sources(first + 1 + swaps, t.type, t.count)](
+             Warp &warp, LaneMask lanes) {
+    std::scoped_lock lock(atomicsMutex());
     forEachLane(lanes, [&](unsigned lane) {
-      Location at(space, address.at(warp, lane));
+      Location at(t.space, address.at(warp, lane));
+      bool isShared = at.space == Space::Shared;
       std::byte *bytes =
-          at.space == Space::Shared
-              ? warp.block->shared.updateAtomically(warp.accessor(1U << lane),
-                                                    at.address, type.bytes())
-              : resolve(warp, lane, at, type.bytes());
-      uint64_t old = loadElement(bytes, type),
-               value = extend(warp.get(operand, lane), type);
-      uint64_t updated = old;
-      // The adder in the L2 cache has no subnormal numbers.
-      if (type == kF32 && at.space == Space::Global)
-        updated = flushSubnormal(
-            add(flushSubnormal(old), flushSubnormal(value), type));
-      else if (!swaps)
-        updated = combine(old, value, type);
-      else if (old == value)
-        updated = warp.get(replacement, lane);
-      copyElement(bytes, &updated, type.bytes());
-      warp.set(result, lane, old);
+          isShared ? warp.block->shared.updateAtomically(
+                         warp.accessor(1U << lane), at.address, t.size)
+                   : resolve(warp, lane, at, t.size, /*isAtomic=*/true);
+      Transfer::Bytes old, values = t.gather(warp, lane, operands);
+      copyElement(old.data(), bytes, t.size);
+      if (!swaps)
+        (isShared ? combineInto : combineIntoGlobal)(bytes, values.data(),
+                                                     t.size, combine, t.type);
+      else if (std::memcmp(bytes, values.data(), t.size) == 0)
+        copyElement(bytes, t.gather(warp, lane, replacements).data(), t.size);
+      t.scatter(warp, lane, old.data(), results);
     });
   };
 }
@@ -223,18 +198,11 @@ void commitCopies(Warp &warp, LaneMask lanes) {
   forEachLane(lanes, [&](unsigned lane) { ++warp.committedGroups[lane]; });
 }
 
-/// Lands all but the `pending` newest groups. Only now is the source read.
+/// Lands all but the `pending` newest groups.
 void waitForCopies(Warp &warp, LaneMask lanes, uint64_t pending) {
-  std::erase_if(warp.copies, [&](const Warp::Copy &copy) {
-    if (!(lanes >> copy.lane & 1) ||
-        copy.group + pending >= warp.committedGroups[copy.lane])
-      return false;
-    std::byte *target = warp.block->shared.landCopy(
-        {warp.clock, warp.index, 1U << copy.lane, copy.line}, copy.target,
-        copy.size);
-    std::fill(std::copy_n(copy.source, copy.sourceSize, target),
-              target + copy.size, std::byte{});
-    return true;
+  warp.landCopies(warp.clock, [&](const Warp::Copy &copy) {
+    return (lanes >> copy.lane & 1) &&
+           copy.group + pending < warp.committedGroups[copy.lane];
   });
 }
 
@@ -266,6 +234,7 @@ Action issueCopy(Decoder &d) {
       if (sourceSize) {
         bytes = launch.memory.resolve(from, sourceSize, launch.device);
         checkAlignment(from, size);
+        warp.block->stores.checkSettled(bytes, sourceSize, /*isAtomic=*/false);
       }
       Accessor by = warp.accessor(1U << lane);
       warp.block->shared.beginCopy(by, to, size);
@@ -279,6 +248,10 @@ Action issueCopy(Decoder &d) {
 
 Action copyAsync(Decoder &d) {
   d.require("async");
+  if (d.accept("bulk"))
+    return copyBulk(d);
+  if (d.accept("mbarrier"))
+    return arriveAfterCopies(d);
   if (d.accept("commit_group"))
     return commitCopies;
   if (d.accept("wait_group"))
@@ -293,9 +266,23 @@ Action copyAsync(Decoder &d) {
   return issueCopy(d);
 }
 
-/// Fences and prefetches change nothing where every access is seen at once.
+/// Shows the async proxy every write to shared memory that the warp knows of.
+Action fenceProxy(Decoder &d) {
+  d.requireTarget(90);
+  d.require("async");
+  if (decodeSpace(d) == Space::Global)
+    return [](Warp &, LaneMask) {};
+  return [](Warp &warp, LaneMask) {
+    warp.clock.fenced = warp.clock.times;
+    warp.tick();
+  };
+}
+
+/// Other fences and prefetches change nothing: every access is seen at once.
 Action hint(Decoder &d) {
-  d.choose({"sc", "gl", "L1", "L2"});
+  if (d.accept("proxy"))
+    return fenceProxy(d);
+  d.choose({"sc", "gl", "L1", "L2", "mbarrier_init", "tensormap"});
   takeHints(d);
   if (d.name() == "prefetch") {
     decodeSpace(d);
@@ -315,25 +302,6 @@ Action createPolicy(Decoder &d) {
 }
 
 } // namespace
-
-Combine decodeCombine(Decoder &d, Type type) {
-  using Word = uint64_t;
-  static constexpr std::pair<std::string_view, Combine> kOperations[] = {
-      {"add", add},
-      {"min", [](Word a, Word b, Type t) { return isLess(a, b, t) ? a : b; }},
-      {"max", [](Word a, Word b, Type t) { return isLess(a, b, t) ? b : a; }},
-      {"and", [](Word a, Word b, Type) { return a & b; }},
-      {"or", [](Word a, Word b, Type) { return a | b; }},
-      {"xor", [](Word a, Word b, Type) { return a ^ b; }},
-      {"exch", [](Word, Word b, Type) { return b; }},
-      {"inc", [](Word a, Word b, Type) { return a >= b ? 0 : a + 1; }},
-      {"dec",
-       [](Word a, Word b, Type) { return a == 0 || a > b ? b : a - 1; }}};
-  for (auto [name, combine] : kOperations)
-    if ((!type.isFloat() || name == "add") && d.accept(name))
-      return combine;
-  d.unknown();
-}
 
 void addMemoryRules(Rules &rules) {
   rules.insert({{"ld", load},

@@ -133,8 +133,9 @@ private:
     std::string target(lexer.take());
     if (!target.starts_with("sm_"))
       lexer.error(concat("unknown target '", target, "'"));
-    unsigned long wanted = std::strtoul(target.c_str() + 3, nullptr, 10);
-    if (wanted > arch || (target.ends_with('a') && wanted != arch))
+    wantedArch = std::strtoul(target.c_str() + 3, nullptr, 10);
+    wantsExactArch = target.ends_with('a');
+    if (wantedArch > arch || (wantsExactArch && wantedArch != arch))
       lexer.error(concat("PTX for ", target, " cannot run on sm_", arch));
     while (lexer.accept(","))
       lexer.take();
@@ -239,7 +240,14 @@ private:
     bool isAddress = lexer.accept("[");
     if (!isAddress && !lexer.accept("{"))
       return {parseTerms("|")};
-    Operand operand{parseTerms(","), isAddress};
+    Operand operand{isAddress ? std::vector{parseTerm()} : parseTerms(","),
+                    isAddress};
+    if (isAddress && lexer.accept(",")) {
+      lexer.expect("{");
+      for (const Term &coordinate : parseTerms(","))
+        operand.terms.push_back(coordinate);
+      lexer.expect("}");
+    }
     lexer.expect(isAddress ? "]" : "}");
     return operand;
   }
@@ -326,6 +334,8 @@ private:
   Kernel parseKernel(Scope &moduleScope) {
     Kernel kernel;
     kernel.name = lexer.take();
+    kernel.target = wantedArch;
+    kernel.isTargetSpecific = wantsExactArch;
     try {
       Scope &scope = scopes.emplace_back(Scope{&moduleScope});
       if (lexer.accept("(") && !lexer.accept(")")) {
@@ -341,8 +351,10 @@ private:
           kernel.maxThreads = parseDim3();
         else if (lexer.accept(".reqntid"))
           kernel.requiredThreads = parseDim3();
-        else if (lexer.accept(".minnctapersm") || lexer.accept(".maxnreg"))
-          parseSize();
+        else if (lexer.accept(".minnctapersm"))
+          kernel.minBlocks = parseSize();
+        else if (lexer.accept(".maxnreg"))
+          kernel.maxRegisters = parseSize();
         else if (!parseCommonDirective(scope))
           lexer.error(concat("unknown directive '", lexer.peek(), "'"));
       }
@@ -398,6 +410,8 @@ private:
 
   Lexer lexer;
   unsigned arch;
+  unsigned long wantedArch = 0;
+  bool wantsExactArch = false;
   const PlaceVariable &placeVariable;
   std::deque<Scope> scopes;
 };

@@ -20,6 +20,7 @@ namespace meshattn::emulator {
 inline constexpr unsigned kLanes = 32;
 using LaneMask = uint32_t;
 inline constexpr LaneMask kAllLanes = ~LaneMask{0};
+inline constexpr uint32_t kRegistersPerMultiprocessor = 65536;
 using Dim3 = std::array<uint32_t, 3>;
 
 inline uint64_t volume(const Dim3 &size) {
@@ -80,6 +81,12 @@ struct Kernel {
   uint32_t localBytes = 0;
   uint32_t staticSharedBytes = 0; // Dynamic shared memory follows.
   std::optional<Dim3> maxThreads, requiredThreads;
+  std::optional<uint32_t> maxRegisters, minBlocks;
+  /// A thread's registers before any `setmaxnreg`; zero if there is none.
+  uint32_t registersAtEntry = 0;
+  unsigned target = 0;           // 90 for sm_90.
+  bool isTargetSpecific = false; // As sm_90a is.
+  bool usesWgmma = false;
 };
 
 /// Puts the initial value of a module's variable in device memory.

@@ -5,27 +5,47 @@
 // race if they overlap, one writes, and neither warp's clock has seen the
 // other's access, so a race is found whatever order the warps happened to run
 // in. The destination of an asynchronous copy is out of reach until it lands.
+//
+// Hopper's bulk copies and wgmmas go through the async proxy. Their accesses
+// are kept by 1 KiB page, each with the completion that ends it, and they race
+// with any access by a warp whose clock has not seen that completion. They see
+// a warp's write only after a proxy fence.
 
 #ifndef MESHATTN_RUNTIME_EMULATOR_PTX_SHAREDMEMORY_H
 #define MESHATTN_RUNTIME_EMULATOR_PTX_SHAREDMEMORY_H
 
 #include "emulator/Failure.h"
+#include "emulator/ptx/Clock.h"
 #include "emulator/ptx/Program.h"
-
-#include <algorithm>
 
 namespace meshattn::emulator {
 
-inline constexpr unsigned kMaxWarps = 32;
+inline constexpr unsigned kGranule = 16, kPage = 64 * kGranule;
+/// All that a matrix descriptor can address.
+inline constexpr unsigned kMaxSharedBytes = 1 << 18;
 
-/// For each warp, its latest time that is known to have passed.
-struct Clock {
-  std::array<uint32_t, kMaxWarps> times{};
-  void join(const Clock &other) {
-    for (unsigned warp = 0; warp < kMaxWarps; ++warp)
-      times[warp] = std::max(times[warp], other.times[warp]);
-  }
+/// Where a swizzle of `width` bytes puts `address`: its granule within `width`
+/// is XORed with the number of its 128-byte line. A width of 16 is no swizzle.
+inline uint32_t swizzle(uint32_t address, unsigned width) {
+  return address ^ (address >> 3 & (width - kGranule));
+}
+
+/// A set of granules.
+struct Footprint {
+  struct Part {
+    uint32_t page;
+    uint64_t granules;
+  };
+  std::vector<Part> parts;
+  uint64_t end = 0;
+
+  /// `size` bytes from `start`, swizzled.
+  static Footprint of(uint64_t start, uint64_t size, unsigned swizzleBytes);
+  void add(uint32_t address);
 };
+
+/// A load writes shared memory, and the others read it.
+enum class AsyncKind : uint8_t { BulkLoad, BulkStore, Product };
 
 /// Who makes an access.
 struct Accessor {
@@ -57,8 +77,16 @@ public:
   /// Returns the bytes for the copy to fill.
   std::byte *landCopy(const Accessor &by, uint64_t address, unsigned size);
 
+  /// Starts an access through the async proxy. Returns all of shared memory.
+  std::byte *accessAsync(const Accessor &by, AsyncKind kind,
+                         const Footprint &footprint, Completion completion);
+
+  /// In between these two, only `useMbarrier` may touch the 8 bytes.
+  void createMbarrier(const Accessor &by, uint64_t address);
+  void destroyMbarrier(const Accessor &by, uint64_t address);
+  void useMbarrier(const Accessor &by, uint64_t address);
+
 private:
-  static constexpr unsigned kGranule = 16;
   enum Kind : uint8_t { Read, Write, Atomic, KindCount };
   struct Access {
     uint32_t time = 0, bytes = 0;
@@ -67,10 +95,24 @@ private:
   };
   struct Granule {
     std::array<uint32_t, KindCount> warps{}; // Those with an access of a kind.
-    uint32_t bytesInFlight = 0;
+    uint16_t bytesInFlight = 0, mbarrierBytes = 0;
     unsigned copyLine = 0;
   };
+  struct AsyncAccess {
+    uint64_t granules;
+    Completion completion;
+    unsigned line;
+    AsyncKind kind;
+  };
+  struct Page {
+    std::vector<AsyncAccess> reads, writes;
+    /// The granules that have records of warps' accesses.
+    uint64_t touched = 0, written = 0;
+  };
 
+  static uint64_t granuleBit(uint64_t address) {
+    return uint64_t{1} << address % kPage / kGranule;
+  }
   static uint32_t byteMask(uint64_t address, unsigned size) {
     return ((1U << size) - 1) << address % kGranule;
   }
@@ -78,8 +120,14 @@ private:
     return accesses[(kind * warpCount + warp) * granules.size() +
                     address / kGranule];
   }
-  /// Checks bounds, alignment and copies in flight; returns the byte mask.
-  uint32_t admit(uint64_t address, unsigned size) const;
+  /// Checks bounds, alignment and asynchronous work; returns the byte mask.
+  uint32_t admit(const Accessor &by, uint64_t address, unsigned size,
+                 bool writes) const;
+  void checkAvailable(uint64_t address, uint32_t mask) const;
+  static void checkAgainstAsync(const std::vector<AsyncAccess> &earlier,
+                                const Accessor &by, uint32_t page,
+                                uint64_t granules);
+  void checkVisibleToProxy(const Accessor &by, uint64_t address, bool writes);
   void checkAgainst(Kind earlier, const Accessor &by, uint64_t address,
                     uint32_t mask);
   void record(Kind kind, const Accessor &by, uint64_t address, uint32_t mask);
@@ -87,6 +135,7 @@ private:
   std::vector<std::byte> bytes;
   std::vector<Granule> granules;
   std::vector<Access> accesses;
+  std::vector<Page> pages;
   size_t warpCount = 0;
 };
 

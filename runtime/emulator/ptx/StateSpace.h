@@ -24,7 +24,8 @@ inline Space spaceOf(uint64_t genericAddress) {
 inline Space decodeSpace(Decoder &d) {
   if (!d.choose({"global", "const"}).empty())
     return Space::Global;
-  if (!d.choose({"shared", "shared::cta"}).empty())
+  // A cluster is one block.
+  if (!d.choose({"shared", "shared::cta", "shared::cluster"}).empty())
     return Space::Shared;
   if (!d.choose({"param", "param::entry"}).empty())
     return Space::Parameter;

@@ -19,7 +19,7 @@ struct Term {
   bool negated = false;       // `!p`
 };
 
-/// One term, or those of `{a, b}`, `p|q` or `[a + 4]`.
+/// One term, or those of `{a, b}`, `p|q`, `[a + 4]` or `[a, {x, y}]`.
 struct Operand {
   std::vector<Term> terms;
   bool isAddress = false;

@@ -7,8 +7,12 @@
 #ifndef MESHATTN_RUNTIME_EMULATOR_PTX_WARP_H
 #define MESHATTN_RUNTIME_EMULATOR_PTX_WARP_H
 
+#include "emulator/ptx/BulkStores.h"
 #include "emulator/ptx/Launch.h"
-#include "emulator/ptx/SharedMemory.h"
+#include "emulator/ptx/MatrixDescriptor.h"
+#include "emulator/ptx/Mbarrier.h"
+#include "emulator/ptx/RegisterWatch.h"
+#include "emulator/ptx/Warpgroup.h"
 
 #include <bit>
 #include <cstring>
@@ -31,6 +35,7 @@ struct Warp {
     uint32_t pc;
     LaneMask lanes;
     bool parked = false;
+    bool yields = false; // It has polled in vain, so other paths go first.
   };
   /// One lane's `cp.async`, issued and not landed.
   struct Copy {
@@ -38,6 +43,13 @@ struct Warp {
     uint32_t target, group;
     unsigned line;
     uint8_t size, sourceSize, lane;
+    Completion tracker; // The mbarrier phase that waits for it, if any.
+  };
+  /// Why a warp sleeps, other than at a named barrier.
+  struct Wait {
+    std::function<bool()> tryToEnd;
+    std::function<std::string()> describe;
+    bool timesOut = false; // It also ends when no warp can run.
   };
 
   Block *block = nullptr;
@@ -49,10 +61,17 @@ struct Warp {
   std::vector<Path> otherPaths;
   LaneMask live = 0;
   bool blocked = false;
+  std::optional<Wait> wait;
 
   Clock clock;
   std::vector<Copy> copies;
   Lanes<uint32_t> committedGroups{};
+
+  RegisterWatch watch;
+  /// The warpgroup's step that committed each wgmma group in flight.
+  std::deque<uint64_t> commitSteps;
+  uint32_t registerCount = 0;
+  std::vector<uint32_t> resizeTimes; // Of each `setmaxnreg`.
 
   /// `Word` is `uint64_t` for a wide register, else `uint32_t`.
   template <typename Word = uint32_t>
@@ -86,6 +105,7 @@ struct Warp {
   }
 
   unsigned line() const;
+  unsigned thread(unsigned lane) const { return index * kLanes + lane; }
   Accessor accessor(LaneMask lanes) const {
     return {clock, index, lanes, line()};
   }
@@ -94,6 +114,16 @@ struct Warp {
 
   void branch(LaneMask lanes, uint32_t target);
   void exit(LaneMask lanes);
+  void sleep(Wait reason) {
+    blocked = !reason.tryToEnd();
+    if (blocked)
+      wait = std::move(reason);
+  }
+  Mbarrier &useMbarrier(uint64_t address, unsigned lane);
+  /// Lands the `copies` that are due, as writes at this warp's time in `when`.
+  /// Only now is a source read.
+  void landCopies(const Clock &when,
+                  const std::function<bool(const Copy &)> &isDue);
 };
 
 /// One of the block's named barriers, in its current phase.
@@ -104,6 +134,8 @@ struct Barrier {
   unsigned arrivedWarps = 0, threads = 0, votes = 0;
   Clock clock;
   std::vector<std::pair<Warp *, Resume>> waiters;
+  /// When each warp arrived, or zero: in this phase, and in the last.
+  std::array<uint32_t, kMaxWarps> arrivals{}, lastArrivals{};
 };
 
 struct Block {
@@ -111,9 +143,18 @@ struct Block {
   std::vector<Warp> warps;
   SharedMemory shared;
   std::array<Barrier, 16> barriers;
+  std::map<uint64_t, Mbarrier> mbarriers; // By address.
+  BulkStores stores;
+  std::vector<Warpgroup> warpgroups;
+  SharedMatrices matrices;
+  uint32_t spareRegisters = 0; // The pool of `setmaxnreg`, in rows of 32.
+  uint32_t agents = kMaxWarps;
 
+  uint32_t newAgent() { return agents++; }
   /// Ends the phase of every barrier that has all its warps.
   void releaseBarriers();
+  /// Checks, as the last warp exits, that no work is left in flight.
+  void finish();
 };
 
 inline unsigned Warp::line() const {
