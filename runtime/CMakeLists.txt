@@ -18,6 +18,7 @@ add_library(
   core/Program.cpp
   core/Schedule.cpp
   core/Session.cpp
+  core/TensorMap.cpp
   cpu/CpuDevice.cpp
   cpu/Host.cpp
   cpu/TaskPool.cpp

@@ -54,10 +54,11 @@ typedef enum MeshAttnStage {
   MeshAttnStageArtifact = 0,
   /// No output but the plan. No kernel is generated.
   MeshAttnStagePlan = 1,
-  /// These three are text.
+  /// These four are text.
   MeshAttnStagePartitioned = 2,
   MeshAttnStageKernels = 3,
   MeshAttnStagePtx = 4,
+  MeshAttnStageTunings = 5,
 } MeshAttnStage;
 
 typedef enum MeshAttnSeverity {
@@ -83,6 +84,8 @@ typedef struct MeshAttnCompileOptions {
   /// If not 0, `@main` also takes the cotangent of each float result, and also
   /// returns the gradient of each float argument.
   int grad;
+  /// The file of a tuning table; "" for none. The default is $MESHATTN_TUNING.
+  const char *tuningFile;
 } MeshAttnCompileOptions;
 
 typedef struct MeshAttnCompiled MeshAttnCompiled;

@@ -256,6 +256,10 @@ typedef struct MeshAttnSessionOptions {
   uint64_t mpiJob;
   /// Points to an MPI_Comm to use for MPI_COMM_WORLD. Implies `mpiJob`.
   const void *mpiCommunicator;
+  /// How many multiprocessors a persistent kernel leaves to a collective that
+  /// runs beside it; negative for none. By default
+  /// MESHATTN_SPARE_MULTIPROCESSORS, or else 16, or 0 in process.
+  int64_t spareMultiprocessors;
 } MeshAttnSessionOptions;
 
 /// Pointers are valid as long as the session.
@@ -268,6 +272,9 @@ typedef struct MeshAttnSessionInfo {
   /// Of the first local rank.
   const char *deviceName;
   int32_t firstRank;
+  /// What to compile for: sm_90 on Hopper, sm_80 on any other GPU of compute
+  /// capability 8.0 or later, and otherwise the CPU.
+  MeshAttnTarget bestTarget;
 } MeshAttnSessionInfo;
 
 MESHATTN_API MeshAttnStatus *

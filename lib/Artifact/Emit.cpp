@@ -28,7 +28,8 @@ constexpr To sameCase(From value) {
 }
 static_assert(sameCase<format::Order>(spmd::Order::Striped) ==
               format::Order::Striped);
-
+static_assert(sameCase<format::Target>(kernels::Target::Kind::Sm90) ==
+              format::Target::Sm90);
 static_assert(sameCase<format::Reduction>(spmd::Reduction::Max) ==
               format::Reduction::Max);
 static_assert(sameCase<format::CollectiveKind>(exec::CollectiveKind::Permute) ==
@@ -52,6 +53,22 @@ std::vector<format::Digit> digits(const spmd::Axes &axes) {
   return list;
 }
 
+/// `buffers` names a launch's buffers.
+std::unique_ptr<format::TensorMapT> tensorMap(const kernels::TensorMap &map,
+                                              ArrayRef<std::string> buffers) {
+  auto result = std::make_unique<format::TensorMapT>();
+  result->buffer = llvm::find(buffers, map.buffer) - buffers.begin();
+  result->type = *elementType(map.element);
+  result->swizzle_bytes = map.swizzleBytes;
+  int64_t bytes = map.element.getIntOrFloatBitWidth() / 8;
+  for (auto [size, stride, box] : map.dimensions)
+    result->dimensions.push_back(std::make_unique<format::MapDimensionT>(
+        format::MapDimensionT{.size = static_cast<int32_t>(size),
+                              .stride = stride * bytes,
+                              .box = static_cast<int32_t>(box)}));
+  return result;
+}
+
 class Emitter {
 public:
   Emitter(func::FuncOp entry, const kernels::Target &target,
@@ -60,9 +77,7 @@ public:
         mesh(spmd::Mesh::of(entry)), expressions(program.expressions, mesh) {}
 
   FailureOr<std::string> emit(const Plan &plan) {
-    // What the images need: every GPU target has the sm_80 kernels.
-    program.target =
-        target.isGpu() ? format::Target::Sm80 : format::Target::Cpu;
+    program.target = sameCase<format::Target>(target.kind);
     if (!target.isGpu()) {
       program.cpu_architecture = llvm::Triple(target.triple).getArchName();
       program.cpu_features = target.features;
@@ -137,8 +152,13 @@ private:
       record.image.assign(image.begin(), image.end());
       record.threads = resources.threads;
       record.scratch_bytes = resources.scratchBytes;
-      for (const kernels::Parameter &parameter : kernel->parameters())
-        ++(isBuffer(parameter) ? record.buffer_count : record.scalar_count);
+      record.blocks_per_multiprocessor = resources.blocksPerMultiprocessor;
+      for (const kernels::Parameter &parameter : kernel->parameters()) {
+        if (parameter.kind == kernels::Parameter::Kind::TensorMap)
+          ++record.tensor_map_count;
+        else
+          ++(isBuffer(parameter) ? record.buffer_count : record.scalar_count);
+      }
       declared[op.getSymName()] = {program.kernels.size() - 1,
                                    std::move(kernel)};
     }
@@ -176,32 +196,42 @@ private:
   LogicalResult emitLaunch(exec::LaunchOp op, Commands &commands,
                            unsigned depth) {
     auto &[number, kernel] = declared[op.getCallee()];
-    StringRef varying;
-    auto size = [&](StringRef name) -> int64_t {
-      if (auto constant = op.getConstants().getAs<IntegerAttr>(name))
-        return constant.getInt();
-      varying = name;
-      return 1;
-    };
+    exec::LaunchSizes size(op);
     int64_t blocks = kernel->blockCount(target, size);
     int64_t phases = kernel->phaseCount(target, size);
-    if (!varying.empty())
-      return op.emitOpError() << "needs '" << varying << "' to be a constant";
+    std::vector<kernels::TensorMap> maps = kernel->tensorMaps(size);
+    if (!size.varying.empty())
+      return op.emitOpError()
+             << "needs '" << size.varying << "' to be a constant";
     if (target.isGpu() && blocks > kMaxBlocks)
       return op.emitError() << op.getLabel() << " needs " << blocks
                             << " blocks, but a GPU launches at most "
                             << kMaxBlocks << "; use more devices";
 
-    format::LaunchT launch{.kernel = number,
-                           .blocks = expressions.constant(blocks)};
+    format::LaunchT launch;
+    launch.kernel = number;
+    launch.blocks = expressions.constant(blocks);
+    launch.beside_collective = collectivesUnderWay > 0;
+    SmallVector<std::string> buffers;
     for (const kernels::Parameter &parameter : kernel->parameters()) {
-      if (isBuffer(parameter))
+      if (parameter.name == kernels::kCounters)
+        launch.counters = static_cast<int32_t>(buffers.size());
+      if (isBuffer(parameter)) {
+        buffers.push_back(parameter.name);
         launch.buffers.push_back(buffer(cast<Value>(op.lookup(parameter))));
-      else if (parameter.name != kernels::kPhase)
-        launch.scalars.push_back(scalar(op.lookup(parameter)));
-      else
+      } else if (parameter.name == kernels::kPhase) {
         launch.scalars.push_back(phases == 1 ? expressions.constant(0)
                                              : expressions.turn(depth));
+      } else if (parameter.kind != kernels::Parameter::Kind::TensorMap) {
+        launch.scalars.push_back(scalar(op.lookup(parameter)));
+      }
+    }
+    for (const kernels::TensorMap &map : maps) {
+      if (!map.isAddressable())
+        return op.emitOpError()
+               << "gives '" << map.buffer
+               << "' sizes or strides that a tensor map cannot have";
+      launch.tensor_maps.push_back(tensorMap(map, buffers));
     }
     format::LoopT loop;
     loop.count = expressions.constant(phases);
@@ -254,6 +284,7 @@ private:
   /// over.
   LogicalResult emitStart(exec::CollectiveOp op, Commands &commands) {
     using format::Stream;
+    ++collectivesUnderWay;
     uint32_t ready = 2 * *op.getEvent();
     program.event_count = std::max(program.event_count, ready + 2);
     append(commands).action.Set(format::RecordT{.event = ready});
@@ -293,6 +324,7 @@ private:
         .Case<exec::CollectiveOp, memref::CopyOp>(
             [&](auto op) { return emit(op, append(commands)); })
         .Case([&](exec::WaitOp wait) {
+          --collectivesUnderWay;
           append(commands).action.Set(
               format::WaitT{.event = 2 * wait.getEvent() + 1});
           return success();
@@ -326,6 +358,7 @@ private:
   spmd::Mesh mesh;
   format::ProgramT program;
   Expressions expressions;
+  int collectivesUnderWay = 0;
   llvm::StringMap<std::pair<uint32_t, std::unique_ptr<kernels::Kernel>>>
       declared;
 };

@@ -67,9 +67,9 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
     return nullptr;
   };
 
-  constexpr std::array kStages = {Stage::Artifact, Stage::Plan,
+  constexpr std::array kStages = {Stage::Artifact,    Stage::Plan,
                                   Stage::Partitioned, Stage::Kernels,
-                                  Stage::Ptx};
+                                  Stage::Ptx,         Stage::Tunings};
   if (!compiler || !source)
     return refuse("meshattnCompile needs a compiler and a source");
   if (given && given->size == 0)
@@ -81,10 +81,18 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
       orDefault(options.target, "cpu"), orDefault(options.processor, ""));
   if (!target)
     return refuse(llvm::toString(target.takeError()));
+  llvm::Expected<kernels::TuningTable> tuning =
+      kernels::TuningTable::read(orDefault(
+          options.tuningFile, kernels::TuningTable::pathFromEnvironment()));
+  if (!tuning)
+    return refuse(llvm::toString(tuning.takeError()));
 
   std::optional<Compiled> compiled = compiler->compile(
       {source, size}, orDefault(options.sourceName, "<source>"),
-      {.target = *target, .stage = kStages[stage], .grad = options.grad != 0},
+      {.target = *target,
+       .stage = kStages[stage],
+       .grad = options.grad != 0,
+       .tuning = std::move(*tuning)},
       report);
   if (!compiled)
     return nullptr;

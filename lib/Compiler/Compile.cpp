@@ -6,6 +6,7 @@
 #include "meshattn/Compiler/Registration.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
 #include "meshattn/Planner/Planner.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Support/DebugStringHelper.h"
@@ -93,13 +94,21 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
     compiled.output = debugString(*module->getOperation());
   if (failed(run(*module, buildLoweringPipeline)))
     return failure();
+  if (options.stage == Stage::Tunings)
+    compiled.output = exec::listTunings(*module, options.target).toJson();
+  if (failed(run(*module, [&](OpPassManager &passes) {
+        passes.addPass(
+            exec::createTuneKernelsPass(options.target, options.tuning));
+      })))
+    return failure();
   compiled.plan.describeCommands(*entry);
   if (compiled.plan.workspaceBytes > machine->memoryBudget)
     return entry->emitError()
            << "@main needs " << compiled.plan.workspaceBytes
            << " bytes of workspace, but the memory budget is "
            << machine->memoryBudget;
-  if (options.stage == Stage::Plan || options.stage == Stage::Partitioned)
+  if (llvm::is_contained({Stage::Plan, Stage::Partitioned, Stage::Tunings},
+                         options.stage))
     return compiled;
 
   FailureOr<std::string> output =

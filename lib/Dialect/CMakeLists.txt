@@ -13,6 +13,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Exec/Transforms/GenerateKernels.cpp
   Exec/Transforms/Overlap.cpp
   Exec/Transforms/PlanBuffers.cpp
+  Exec/Transforms/TuneKernels.cpp
   Exec/Transforms/VerifyCollectives.cpp
   Spmd/IR/Shardable.cpp
   Spmd/IR/Sharding.cpp

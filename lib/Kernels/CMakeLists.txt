@@ -1,4 +1,5 @@
-target_sources(MeshAttnCompiler PRIVATE Kernel.cpp Target.cpp)
+target_sources(MeshAttnCompiler PRIVATE Kernel.cpp Target.cpp TensorMap.cpp
+                                        Tuning.cpp TuningTable.cpp)
 
 add_subdirectory(Common)
 add_subdirectory(Cpu)

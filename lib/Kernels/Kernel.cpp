@@ -74,10 +74,43 @@ using KernelDialects =
                 nvgpu::NVGPUDialect, NVVM::NVVMDialect, scf::SCFDialect,
                 ub::UBDialect, vector::VectorDialect>;
 
+std::unique_ptr<Kernel> getTuned(DictionaryAttr descriptor,
+                                 ErrorEmitter emitError) {
+  NamedAttrList entries(descriptor);
+  auto name = dyn_cast_or_null<StringAttr>(entries.erase(kTarget));
+  auto values = dyn_cast_or_null<DictionaryAttr>(entries.erase(kTuning));
+  auto isInteger = [](NamedAttribute entry) {
+    auto value = dyn_cast<IntegerAttr>(entry.getValue());
+    return value && value.getType().isSignlessInteger(64);
+  };
+  if (!name || !values || !llvm::all_of(values, isInteger)) {
+    emitError() << "a tuned kernel needs a string '" << kTarget << "' and a '"
+                << kTuning << "' that is a dictionary of integers";
+    return nullptr;
+  }
+  llvm::Expected<Target> target = Target::get(name);
+  if (!target) {
+    emitError() << llvm::toString(target.takeError());
+    return nullptr;
+  }
+  std::unique_ptr<Kernel> plain =
+      Kernel::get(entries.getDictionary(descriptor.getContext()), emitError);
+  if (!plain)
+    return nullptr;
+  Tuning changes;
+  for (NamedAttribute entry : values)
+    changes[entry.getName().str()] =
+        cast<IntegerAttr>(entry.getValue()).getInt();
+  std::optional tuning = plain->completeTuning(*target, changes, emitError);
+  return tuning ? plain->tuned(*target, *tuning, emitError) : nullptr;
+}
+
 } // namespace
 
 std::unique_ptr<Kernel> Kernel::get(DictionaryAttr descriptor,
                                     ErrorEmitter emitError) {
+  if (descriptor.contains(kTarget) || descriptor.contains(kTuning))
+    return getTuned(descriptor, emitError);
   auto name = descriptor.getAs<StringAttr>("kind");
   for (const Kind &kind : kKinds)
     if (name && name == kind.name)

@@ -1,6 +1,7 @@
 #include "core/Artifact.h"
 
 #include "core/Error.h"
+#include "core/TensorMap.h"
 #include "cpu/Host.h"
 #include "format/Container.h"
 
@@ -242,6 +243,10 @@ private:
     verify(program.target() == format::Target::Cpu ||
                (kernel.threads() >= 1 && kernel.threads() <= kMaxBlockThreads),
            "kernel ", name, " has ", kernel.threads(), " threads a block");
+    checkLimit(kernel.tensor_map_count(), kMaxTensorMaps, "tensor maps");
+    verify(kernel.tensor_map_count() == 0 ||
+               program.target() == format::Target::Sm90,
+           "kernel ", name, " takes tensor maps, which only sm_90 has");
   }
 
   void checkExpression(uint32_t index, size_t depth) const {
@@ -273,7 +278,8 @@ private:
            " is written, but no result aliases it");
   }
 
-  void checkCall(int64_t index, size_t buffers, size_t scalars) const {
+  void checkCall(int64_t index, size_t buffers, size_t scalars,
+                 size_t maps = 0) const {
     Items kernels(program.kernels());
     verifyIndex(index, kernels.size(), "kernel");
     const format::Kernel &kernel = *kernels[index];
@@ -281,11 +287,26 @@ private:
            "kernel ", kernel.name()->c_str(), " takes ", kernel.buffer_count(),
            " buffers and ", kernel.scalar_count(), " scalars, but is given ",
            buffers, " and ", scalars);
+    verify(maps == kernel.tensor_map_count(), "kernel ", kernel.name()->c_str(),
+           " takes ", kernel.tensor_map_count(), " tensor maps, but is given ",
+           maps);
   }
 
   void checkLaunch(const format::Launch &launch, size_t depth) const {
-    checkCall(launch.kernel(), Items(launch.buffers()).size(),
-              Items(launch.scalars()).size());
+    size_t buffers = Items(launch.buffers()).size();
+    checkCall(launch.kernel(), buffers, Items(launch.scalars()).size(),
+              Items(launch.tensor_maps()).size());
+    for (const format::TensorMap *map : Items(launch.tensor_maps())) {
+      verifyIndex(map->buffer(), buffers, "mapped buffer");
+      verifyEnum(map->type(), "element type");
+      checkTensorMap(*map);
+    }
+    if (launch.counters() != -1) {
+      verifyIndex(launch.counters(), buffers, "buffer of counters");
+      verify(launch.buffers()->Get(launch.counters())->space() ==
+                 format::Space::Workspace,
+             "a launch's counters are not in the workspace");
+    }
     checkExpression(launch.blocks(), depth);
     for (const format::Buffer *buffer : Items(launch.buffers()))
       checkBuffer(*buffer, depth);

@@ -326,7 +326,9 @@ MeshAttnStatus *meshattnSessionGetInfo(const MeshAttnSession *handle,
                  .localRankCount = static_cast<int32_t>(session.ranks().size()),
                  .communicatorName = session.communicator().name(),
                  .deviceName = session.ranks().front().device->name().c_str(),
-                 .firstRank = session.ranks().front().number});
+                 .firstRank = session.ranks().front().number,
+                 .bestTarget = static_cast<MeshAttnTarget>(
+                     session.ranks().front().device->bestTarget())});
   });
 }
 

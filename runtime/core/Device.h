@@ -11,6 +11,7 @@
 
 #include "artifact_generated.h"
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -36,6 +37,11 @@ struct Event : DeviceObject {};
 /// An entry of an image, which must outlive it.
 struct Kernel : DeviceObject {};
 
+/// A tensor map with its address, in the driver's own encoding.
+struct alignas(128) EncodedMap {
+  std::array<uint64_t, 16> opaque;
+};
+
 /// Loaded code.
 struct Image : DeviceObject {
   virtual std::unique_ptr<Kernel> findKernel(const format::Kernel &kernel) = 0;
@@ -43,7 +49,8 @@ struct Image : DeviceObject {
 
 struct Stream : DeviceObject {
   virtual void launch(const Kernel &kernel, int64_t blocks,
-                      std::span<int64_t> parameters) = 0;
+                      std::span<int64_t> parameters,
+                      std::span<EncodedMap *const> maps) = 0;
   virtual void copy(void *target, const void *source, size_t bytes) = 0;
   virtual void fill(void *target, uint8_t byte, size_t bytes) = 0;
   /// Sets device memory to what `produce` writes in host memory, and waits.
@@ -67,6 +74,14 @@ struct Device : DeviceObject {
   virtual const std::string &name() const = 0;
   /// Fails unless this device can run the program's kernels.
   virtual void checkRuns(const format::Program &program) const = 0;
+  /// The target whose kernels suit it best.
+  virtual format::Target bestTarget() const = 0;
+  /// 0 if persistent kernels mean nothing to it.
+  virtual int multiprocessorCount() const { return 0; }
+  /// Only a device that runs Sm90 programs is asked.
+  virtual EncodedMap encode(const format::TensorMap &, std::byte *) const {
+    return {};
+  }
   virtual void checkMemory(double bytes) const = 0;
   virtual Memory allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Image> loadImage(const std::string &code) = 0;

@@ -2,6 +2,7 @@
 
 #include "core/Error.h"
 #include "core/Polling.h"
+#include "core/TensorMap.h"
 
 #include <algorithm>
 
@@ -62,9 +63,16 @@ struct Program::Code {
 };
 
 struct Program::RankState {
+  std::byte *addressOf(const Range &range) const {
+    return addresses[range.slot] + range.offset;
+  }
+
   const Code *code = nullptr;
   /// By slot, for the run in progress.
   std::vector<std::byte *> addresses;
+  /// For each of the schedule's views, its map and the address in that.
+  std::vector<EncodedMap> maps;
+  std::vector<std::byte *> mapped;
   /// CUDA: the artifact's events, then one that forks and joins the streams.
   std::vector<std::unique_ptr<Event>> events;
   /// CPU: by stream.
@@ -106,6 +114,9 @@ Program::Program(std::shared_ptr<Session> owner,
   for (size_t i = 0; i < ranks.size(); ++i) {
     states[i].code = &code.at(ranks[i].device);
     states[i].addresses.resize(artifact->workspaceSlot() + 1);
+    states[i].maps.resize(schedules[i].views.size());
+    states[i].mapped.resize(schedules[i].views.size());
+    fitPersistentGrids(schedules[i], *ranks[i].device);
     while (session->isAsynchronous() && usesTransfer &&
            states[i].events.size() <= program.event_count())
       states[i].events.push_back(ranks[i].device->createEvent(false));
@@ -118,6 +129,23 @@ Program::Program(std::shared_ptr<Session> owner,
 }
 
 Program::~Program() { session->drain(); }
+
+void Program::fitPersistentGrids(Schedule &schedule,
+                                 const Device &device) const {
+  int64_t all = device.multiprocessorCount();
+  int64_t unspared =
+      std::max<int64_t>(all - session->spareMultiprocessors(), 1);
+  for (Step &step : schedule.steps) {
+    const format::Launch *launch = step.command->action_as_Launch();
+    if (!launch || all == 0)
+      continue;
+    if (int64_t each = artifact->program->kernels()
+                           ->Get(launch->kernel())
+                           ->blocks_per_multiprocessor())
+      step.value = std::min(
+          step.value, each * (launch->beside_collective() ? unspared : all));
+  }
+}
 
 void Program::checkBuffers(std::span<const Buffer *const> buffers) const {
   size_t argumentCount = artifact->arguments.size();
@@ -172,6 +200,21 @@ void Program::bind(std::span<const Buffer *const> buffers,
           checkAddress(workspaces[i], workspaceBytes, "a workspace");
     else
       addresses.back() = workspace ? workspace->memory[i].get() : nullptr;
+    encodeMaps(i);
+  }
+}
+
+// A launch copies its parameters, so this does not disturb earlier runs.
+void Program::encodeMaps(size_t rank) {
+  RankState &state = states[rank];
+  const std::vector<View> &views = schedules[rank].views;
+  for (size_t i = 0; i < views.size(); ++i) {
+    std::byte *address = state.addresses[views[i].slot] + views[i].offset;
+    if (address == state.mapped[i])
+      continue;
+    state.maps[i] =
+        session->ranks()[rank].device->encode(*views[i].map, address);
+    state.mapped[i] = address;
   }
 }
 
@@ -288,22 +331,13 @@ void Program::issue(size_t rank, size_t index) {
   const RankState &state = states[rank];
   Stream &stream = *session->ranks()[rank].streams[step.stream()];
   std::span ranges = schedule.rangesOf(step);
-  auto address = [&](size_t i) {
-    return state.addresses[ranges[i].slot] + ranges[i].offset;
-  };
+  auto address = [&](size_t i) { return state.addressOf(ranges[i]); };
   bool traced = profile && profile->traced;
   if (traced)
     profile->mark(rank, index, false, stream);
   try {
-    if (const format::Launch *launch = step.command->action_as_Launch()) {
-      std::array<int64_t, kMaxParameters> parameters;
-      size_t scalarCount = Items(launch->scalars()).size();
-      for (size_t i = 0; i < ranges.size(); ++i)
-        parameters[i] = reinterpret_cast<int64_t>(address(i));
-      std::copy_n(schedule.scalars.data() + step.firstScalar, scalarCount,
-                  parameters.data() + ranges.size());
-      stream.launch(*state.code->kernels[launch->kernel()], step.value,
-                    {parameters.data(), ranges.size() + scalarCount});
+    if (step.command->action_as_Launch()) {
+      launch(rank, step, stream);
     } else if (const format::Collective *stored =
                    step.command->action_as_Collective()) {
       MeshAttnCollective collective = schedule.collectives[step.value];
@@ -328,6 +362,31 @@ void Program::issue(size_t rank, size_t index) {
   }
   if (traced)
     profile->mark(rank, index, true, stream);
+}
+
+void Program::launch(size_t rank, const Step &step, Stream &stream) {
+  const Schedule &schedule = schedules[rank];
+  RankState &state = states[rank];
+  const format::Launch &stored = *step.command->action_as_Launch();
+  std::span ranges = schedule.rangesOf(step);
+  size_t scalarCount = Items(stored.scalars()).size(),
+         mapCount = Items(stored.tensor_maps()).size();
+
+  std::array<int64_t, kMaxParameters> parameters;
+  for (size_t i = 0; i < ranges.size(); ++i)
+    parameters[i] = reinterpret_cast<int64_t>(state.addressOf(ranges[i]));
+  std::copy_n(schedule.scalars.data() + step.firstScalar, scalarCount,
+              parameters.data() + ranges.size());
+  std::array<EncodedMap *, kMaxTensorMaps> maps;
+  for (size_t i = 0; i < mapCount; ++i)
+    maps[i] = &state.maps[schedule.viewsUsed[step.firstView + i]];
+
+  if (int counters = stored.counters();
+      counters >= 0 && ranges[counters].bytes > 0)
+    stream.fill(state.addressOf(ranges[counters]), 0, ranges[counters].bytes);
+  stream.launch(*state.code->kernels[stored.kernel()], step.value,
+                {parameters.data(), ranges.size() + scalarCount},
+                {maps.data(), mapCount});
 }
 
 void Program::keepInStep(size_t rank, size_t collective, bool issued) {

@@ -2,7 +2,8 @@
 //
 // Creation does all that can be done ahead: it resolves each local rank's
 // schedule, loads kernels, and makes events and the workspace. A run binds
-// addresses and issues steps.
+// addresses, encodes the tensor maps whose addresses have changed, and issues
+// steps.
 //
 // On CUDA one thread issues both of a rank's streams, and events order them. On
 // the CPU issuing is doing, so each stream has a thread, and a Wait holds its
@@ -42,13 +43,16 @@ private:
   struct Code;
   struct RankState;
 
+  void fitPersistentGrids(Schedule &schedule, const Device &device) const;
   void checkBuffers(std::span<const Buffer *const> buffers) const;
   void bind(std::span<const Buffer *const> buffers, void *const *workspaces);
+  void encodeMaps(size_t rank);
   void poison();
   void issueBothStreams(size_t rank);
   void runOneStream(size_t rank, size_t stream);
   /// Issues a launch, a copy or a collective.
   void issue(size_t rank, size_t index);
+  void launch(size_t rank, const Step &step, Stream &stream);
   /// Waits for the other ranks of the collective's round, if it has one, to
   /// come as far.
   void keepInStep(size_t rank, size_t collective, bool issued);

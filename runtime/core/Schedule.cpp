@@ -1,6 +1,7 @@
 #include "core/Schedule.h"
 
 #include "core/Error.h"
+#include "core/TensorMap.h"
 #include "cpu/Host.h"
 
 #include <algorithm>
@@ -162,6 +163,17 @@ private:
     return {source, target};
   }
 
+  void addView(const format::TensorMap &map, const Range &range) {
+    check(range.offset % kMapAlignment == 0 && liesWithin(map, range.bytes),
+          "has a tensor map that does not suit its ", range.bytes,
+          " bytes at offset ", range.offset);
+    auto [entry, isNew] = knownViews.try_emplace(
+        View{&map, range.slot, range.offset}, schedule.views.size());
+    if (isNew)
+      schedule.views.push_back(entry->first);
+    schedule.viewsUsed.push_back(entry->second);
+  }
+
   void addCollective(const format::Collective &stored) {
     auto [source, target] = addRanges(stored);
     Digits digits = groupOf(stored);
@@ -218,10 +230,12 @@ private:
 
   /// Leaves out a command that has nothing to do.
   void addStep() {
-    checkLimit(schedule.ranges.size() + schedule.scalars.size(), UINT32_MAX,
-               "kernel parameters in all");
+    checkLimit(schedule.ranges.size() + schedule.scalars.size() +
+                   schedule.viewsUsed.size(),
+               UINT32_MAX, "kernel parameters in all");
     Step step{current, static_cast<uint32_t>(schedule.ranges.size()),
-              static_cast<uint32_t>(schedule.scalars.size()), 0};
+              static_cast<uint32_t>(schedule.scalars.size()),
+              static_cast<uint32_t>(schedule.viewsUsed.size()), 0};
     if (const format::Launch *launch = current->action_as_Launch()) {
       step.value = evaluate(launch->blocks());
       check(step.value >= 0 && step.value <= INT32_MAX, "launches ", step.value,
@@ -232,6 +246,8 @@ private:
         addRange(*buffer);
       for (uint32_t scalar : Items(launch->scalars()))
         schedule.scalars.push_back(evaluate(scalar));
+      for (const format::TensorMap *map : Items(launch->tensor_maps()))
+        addView(*map, schedule.ranges[step.firstRange + map->buffer()]);
     } else if (const format::Copy *copy = current->action_as_Copy()) {
       auto [source, target] = addRanges(*copy);
       check(source.bytes == target.bytes, "copies ", source.bytes,
@@ -258,6 +274,7 @@ private:
   Evaluator evaluate;
   uint64_t stepsLeft;
   std::vector<int64_t> latestRecords;
+  std::map<View, uint32_t> knownViews;
   const format::Command *current = nullptr;
 };
 

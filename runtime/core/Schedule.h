@@ -21,13 +21,23 @@ struct Range {
   uint64_t offset, bytes;
 };
 
+/// A tensor map, and the place in a slot that it views.
+struct View {
+  auto operator<=>(const View &) const = default;
+
+  const format::TensorMap *map;
+  size_t slot;
+  uint64_t offset;
+};
+
 struct Step {
   size_t stream() const { return static_cast<size_t>(command->stream()); }
 
   const format::Command *command;
-  /// Where its items start in the schedule's `ranges` and `scalars`. A copy or
-  /// a collective has a source range, then a target range.
-  uint32_t firstRange, firstScalar;
+  /// Where its items start in the schedule's `ranges`, `scalars` and
+  /// `viewsUsed`. A copy or a collective has a source range, then a target
+  /// range.
+  uint32_t firstRange, firstScalar, firstView;
   /// A launch's blocks, a collective's index in `collectives`, or the step of
   /// the Record that a Wait is for.
   int64_t value;
@@ -53,6 +63,10 @@ struct Schedule {
   std::vector<Step> steps;
   std::vector<Range> ranges;
   std::vector<int64_t> scalars;
+  /// Each once, however many turns of a loop use it.
+  std::vector<View> views;
+  /// Indices in `views`.
+  std::vector<uint32_t> viewsUsed;
   /// Without addresses and streams. `members` points into `groups`.
   std::vector<MeshAttnCollective> collectives;
   std::map<Digits, std::vector<int32_t>> groups;

@@ -30,6 +30,19 @@ double chooseTimeout(double given) {
   return std::min(given, kForEver);
 }
 
+int64_t chooseSpare(int64_t given, MeshAttnCommunicatorKind communicator) {
+  if (given != 0)
+    return std::max<int64_t>(given, 0);
+  // The in-process communicator permutes by copies, which take none.
+  std::string_view text =
+      getSetting("MESHATTN_SPARE_MULTIPROCESSORS",
+                 communicator == MeshAttnCommunicatorInProcess ? "0" : "16");
+  auto [end, error] = std::from_chars(text.begin(), text.end(), given);
+  require(error == std::errc() && end == text.end() && given >= 0,
+          "MESHATTN_SPARE_MULTIPROCESSORS is '", text, "', not a count");
+  return given;
+}
+
 /// Gives each of `rankCount` ranks a GPU, by default from `first` on.
 std::vector<int> placeRanks(const Driver &driver, const int32_t *chosen,
                             int rankCount, int first) {
@@ -95,6 +108,7 @@ Session::Session(const MeshAttnSessionOptions &options,
   watched.resize(localRanks.size());
   if (isAsynchronous()) {
     openGpus(options);
+    spare = chooseSpare(options.spareMultiprocessors, chosenKind);
   } else {
     int share = std::max(1, allowedCores() / (job() ? job()->coreSharers : 1));
     devices.push_back(createCpuDevice(

@@ -46,6 +46,8 @@ public:
   bool isAsynchronous() const { return deviceKind != MeshAttnDeviceCpu; }
   MeshAttnCommunicatorKind communicatorKind() const { return chosenKind; }
   Communicator &communicator() const { return *comm; }
+  /// How many a persistent kernel leaves to a collective that runs beside it.
+  int64_t spareMultiprocessors() const { return spare; }
 
   /// Null unless the ranks are the processes of an MPI job.
   const Job *job() const { return processes.get(); }
@@ -105,6 +107,7 @@ private:
   MeshAttnDeviceKind deviceKind;
   MeshAttnCommunicatorKind chosenKind;
   int totalRanks;
+  int64_t spare = 0;
   std::recursive_mutex turn;
   Pulse pulse;
   std::unique_ptr<Job> processes;

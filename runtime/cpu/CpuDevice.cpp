@@ -101,7 +101,8 @@ public:
   explicit CpuStream(TaskPool &pool) : pool(pool) {}
 
   void launch(const Kernel &kernel, int64_t blocks,
-              std::span<int64_t> parameters) override {
+              std::span<int64_t> parameters,
+              std::span<EncodedMap *const>) override {
     pool.run(static_cast<const CpuKernel &>(kernel).function, parameters.data(),
              blocks);
   }
@@ -141,6 +142,8 @@ public:
         pool(threadCount, pulse) {}
 
   const std::string &name() const override { return description; }
+
+  format::Target bestTarget() const override { return format::Target::Cpu; }
 
   void checkRuns(const format::Program &program) const override {
     require(program.target() == format::Target::Cpu,

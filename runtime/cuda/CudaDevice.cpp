@@ -2,9 +2,12 @@
 
 #include "core/Artifact.h"
 #include "core/Error.h"
+#include "core/TensorMap.h"
 #include "cpu/Host.h"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <map>
 
 namespace meshattn::runtime {
@@ -100,11 +103,13 @@ public:
   ~CudaStream() override { Scope(device)->cuStreamDestroy_v2(own); }
 
   void launch(const Kernel &kernel, int64_t blocks,
-              std::span<int64_t> parameters) override {
+              std::span<int64_t> parameters,
+              std::span<EncodedMap *const> maps) override {
     const auto &entry = static_cast<const CudaKernel &>(kernel);
-    std::array<void *, kMaxParameters> pointers;
+    std::array<void *, kMaxParameters + kMaxTensorMaps> pointers;
     for (size_t i = 0; i < parameters.size(); ++i)
       pointers[i] = &parameters[i];
+    std::ranges::copy(maps, pointers.begin() + parameters.size());
     Scope cu(device);
     cu->check(cu->cuLaunchKernel(entry.function, blocks, 1, 1, entry.threads, 1,
                                  1, entry.sharedBytes, stream, pointers.data(),
@@ -243,6 +248,11 @@ void CudaDevice::checkRuns(const format::Program &program) const {
     fail(MeshAttnCodeUnsupported, "the artifact needs compute capability ",
          hopper ? "9.0" : "8.0 or later", ", but ", description, " has ", major,
          ".", minor, "; compile it for ", major < 8 ? "cpu" : "sm_80");
+  if (hopper && !driver.cuTensorMapEncodeTiled)
+    fail(
+        MeshAttnCodeUnsupported,
+        "the artifact is for sm_90, which needs a driver for CUDA 12 or later; "
+        "update the NVIDIA driver, or compile it for sm_80");
   unsigned limit =
       attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   for (const format::Kernel *kernel : Items(program.kernels()))
@@ -250,6 +260,52 @@ void CudaDevice::checkRuns(const format::Program &program) const {
       fail(MeshAttnCodeUnsupported, "kernel ", kernel->name()->c_str(),
            " needs ", kernel->scratch_bytes(), " bytes of shared memory, but ",
            description, " has ", limit);
+}
+
+format::Target CudaDevice::bestTarget() const {
+  int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  if (major == 9 && driver.cuTensorMapEncodeTiled)
+    return format::Target::Sm90;
+  return major < 8 ? format::Target::Cpu : format::Target::Sm80;
+}
+
+int CudaDevice::multiprocessorCount() const {
+  return attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+}
+
+EncodedMap CudaDevice::encode(const format::TensorMap &map,
+                              std::byte *address) const {
+  // In the order of format::ElementType.
+  constexpr std::array kTypes = {
+      CU_TENSOR_MAP_DATA_TYPE_FLOAT32,  CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+      CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, CU_TENSOR_MAP_DATA_TYPE_INT32,
+      CU_TENSOR_MAP_DATA_TYPE_UINT8,    CU_TENSOR_MAP_DATA_TYPE_UINT8,
+      CU_TENSOR_MAP_DATA_TYPE_INT64};
+  static_assert(kTypes.size() ==
+                static_cast<size_t>(format::ElementType::MAX) + 1);
+  // Spans of 0, 32, 64 and 128 bytes are numbered 0 to 3.
+  auto swizzle =
+      static_cast<CUtensorMapSwizzle>(std::bit_width(map.swizzle_bytes() / 32));
+
+  std::array<uint64_t, kMaxMapDimensions> sizes{}, strides{};
+  std::array<uint32_t, kMaxMapDimensions> box{}, steps{};
+  uint32_t rank = 0;
+  for (const format::MapDimension *dimension : Items(map.dimensions())) {
+    sizes[rank] = dimension->size();
+    strides[rank] = dimension->stride();
+    box[rank] = dimension->box();
+    steps[rank++] = 1;
+  }
+  CUtensorMap encoded{};
+  // The driver takes no stride for the first dimension.
+  driver.check(Scope(*this)->cuTensorMapEncodeTiled(
+                   &encoded, kTypes[static_cast<size_t>(map.type())], rank,
+                   address, sizes.data(), strides.data() + 1, box.data(),
+                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "encode a tensor map");
+  return std::bit_cast<EncodedMap>(encoded);
 }
 
 void CudaDevice::checkMemory(double bytes) const {

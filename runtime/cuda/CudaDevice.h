@@ -38,6 +38,10 @@ public:
 
   const std::string &name() const override { return description; }
   void checkRuns(const format::Program &program) const override;
+  format::Target bestTarget() const override;
+  int multiprocessorCount() const override;
+  EncodedMap encode(const format::TensorMap &map,
+                    std::byte *address) const override;
   void checkMemory(double bytes) const override;
   Memory allocate(size_t bytes) override;
   std::unique_ptr<Image> loadImage(const std::string &code) override;

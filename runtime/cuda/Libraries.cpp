@@ -29,8 +29,11 @@ Library openEmulator() {
 
 Driver bindDriver(const Library &library) {
   Driver driver;
-#define BIND(name, parameters) library.bind(driver.name, #name, true);
+  bool required = true;
+#define BIND(name, parameters) library.bind(driver.name, #name, required);
   MESHATTN_CUDA_FUNCTIONS(BIND)
+  required = false;
+  MESHATTN_CUDA_OPTIONAL_FUNCTIONS(BIND)
 #undef BIND
   try {
     driver.check(driver.cuInit(0), "start the CUDA driver");

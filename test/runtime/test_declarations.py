@@ -21,6 +21,7 @@ using namespace ours;
 #define CUDA(name, parameters) using name##Type = CUresult parameters;
 #define NCCL(result, name, parameters) using name##Type = result parameters;
 MESHATTN_CUDA_FUNCTIONS(CUDA)
+MESHATTN_CUDA_OPTIONAL_FUNCTIONS(CUDA)
 MESHATTN_NCCL_FUNCTIONS(NCCL)
 MESHATTN_NCCL_OPTIONAL_FUNCTIONS(NCCL)
 }
@@ -38,6 +39,8 @@ template <typename R, typename... A> struct Theirs<R(A...)> {
   static_assert(sizeof(ours::name) == sizeof(::name) && alignof(ours::name) == alignof(::name));
 LAYOUT(CUresult) LAYOUT(CUdevice_attribute) LAYOUT(CUfunction_attribute) LAYOUT(CUjit_option)
 LAYOUT(ncclResult_t) LAYOUT(ncclDataType_t) LAYOUT(ncclRedOp_t) LAYOUT(ncclUniqueId)
+LAYOUT(CUtensorMap) LAYOUT(CUtensorMapDataType) LAYOUT(CUtensorMapInterleave)
+LAYOUT(CUtensorMapSwizzle) LAYOUT(CUtensorMapL2promotion) LAYOUT(CUtensorMapFloatOOBfill)
 NAME(ncclConfig_t)
 
 constexpr ours::ncclConfig_t ourConfig;
@@ -51,12 +54,15 @@ static_assert(ourConfig.size == offsetof(ncclConfig_t, splitShare));
 MESHATTN_CUDA_RESULTS(VALUE) MESHATTN_CUDA_DEVICE_ATTRIBUTES(VALUE)
 MESHATTN_CUDA_FUNCTION_ATTRIBUTES(VALUE) MESHATTN_CUDA_JIT_OPTIONS(VALUE)
 MESHATTN_CUDA_FLAGS(VALUE) MESHATTN_NCCL_RESULTS(VALUE) MESHATTN_NCCL_DATA_TYPES(VALUE)
-MESHATTN_NCCL_REDUCTIONS(VALUE)
+MESHATTN_NCCL_REDUCTIONS(VALUE) MESHATTN_CUDA_MAP_DATA_TYPES(VALUE)
+MESHATTN_CUDA_MAP_INTERLEAVES(VALUE) MESHATTN_CUDA_MAP_SWIZZLES(VALUE)
+MESHATTN_CUDA_MAP_PROMOTIONS(VALUE) MESHATTN_CUDA_MAP_FILLS(VALUE)
 
 #define SAME(Ours, name) static_assert(std::is_same_v<Theirs<Ours>::Type, decltype(::name)>);
 #define SAME_CUDA(name, parameters) SAME(declared::name##Type, name)
 #define SAME_NCCL(result, name, parameters) SAME(declared::name##Type, name)
 MESHATTN_CUDA_FUNCTIONS(SAME_CUDA)
+MESHATTN_CUDA_OPTIONAL_FUNCTIONS(SAME_CUDA)
 MESHATTN_NCCL_FUNCTIONS(SAME_NCCL)
 MESHATTN_NCCL_OPTIONAL_FUNCTIONS(SAME_NCCL)
 
@@ -67,6 +73,7 @@ constexpr bool equal(const char *a, const char *b) { return __builtin_strcmp(a, 
 #define CURRENT(name, parameters) \
   static_assert(equal(#name, QUOTE(name)) || equal(#name, "cuEventElapsedTime"), #name);
 MESHATTN_CUDA_FUNCTIONS(CURRENT)
+MESHATTN_CUDA_OPTIONAL_FUNCTIONS(CURRENT)
 """
 
 MPI_COMPARISON = r"""

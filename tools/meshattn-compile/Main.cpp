@@ -43,12 +43,18 @@ struct Flags {
       cl::values(clEnumValN(Stage::Partitioned, "partitioned",
                             "the per-device program"),
                  clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
-                 clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX")),
+                 clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX"),
+                 clEnumValN(Stage::Tunings, "tunings",
+                            "the kernels' variants, as a tuning table")),
       cl::cat(category)};
   cl::opt<bool> grad{"grad",
                      cl::desc("Also take the results' cotangents, and return "
                               "the arguments' gradients"),
                      cl::cat(category)};
+  cl::opt<std::string> tuning{
+      "tuning", cl::value_desc("file"),
+      cl::init(kernels::TuningTable::pathFromEnvironment()),
+      cl::desc("A tuning table; default: $MESHATTN_TUNING"), cl::cat(category)};
   cl::list<std::string> links{"link", cl::value_desc("AXIS=KIND"),
                               cl::desc("An axis's link: nvlink, infiniband, "
                                        "shared_memory, or bytes a second"),
@@ -140,12 +146,17 @@ int run(const Flags &flags) {
       kernels::Target::get(flags.target, flags.processor);
   if (!target)
     return fail(llvm::toString(target.takeError()));
+  llvm::Expected<kernels::TuningTable> tuning =
+      kernels::TuningTable::read(flags.tuning);
+  if (!tuning)
+    return fail(llvm::toString(tuning.takeError()));
   KernelCache cache(CacheOptions::fromEnvironment());
   CompileOptions options{.target = *target,
                          .stage = flags.stage,
                          .explain = flags.explain != Explain::No,
                          .cache = &cache,
-                         .grad = flags.grad};
+                         .grad = flags.grad,
+                         .tuning = std::move(*tuning)};
   if (options.stage == Stage::Artifact && flags.output.empty()) {
     if (flags.explain == Explain::No)
       return fail("nothing to do: give -o FILE, --emit or --explain");

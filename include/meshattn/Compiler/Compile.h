@@ -3,7 +3,7 @@
 #ifndef MESHATTN_COMPILER_COMPILE_H
 #define MESHATTN_COMPILER_COMPILE_H
 
-#include "meshattn/Kernels/Target.h"
+#include "meshattn/Kernels/TuningTable.h"
 #include "meshattn/Planner/Plan.h"
 #include "mlir/IR/BuiltinOps.h"
 
@@ -23,6 +23,8 @@ enum class Stage : uint8_t {
   Ptx,
   /// The bytes of an artifact.
   Artifact,
+  /// A tuning table, with an entry for each tuning that is worth timing.
+  Tunings,
 };
 
 struct CompileOptions {
@@ -36,6 +38,8 @@ struct CompileOptions {
   /// `@main` also takes the cotangent of each float result, and also returns
   /// the gradient of each float argument.
   bool grad = false;
+  /// With no entry for it, a kernel has its default tuning.
+  kernels::TuningTable tuning;
 };
 
 struct Compiled {

@@ -47,6 +47,13 @@ void ExecDialect::initialize() {
       >();
 }
 
+int64_t LaunchSizes::operator()(StringRef name) {
+  if (auto constant = constants.getAs<IntegerAttr>(name))
+    return constant.getInt();
+  varying = name;
+  return 1;
+}
+
 int64_t exec::elementBytes(Type shaped) {
   return llvm::divideCeil(cast<ShapedType>(shaped).getElementTypeBitWidth(), 8);
 }
@@ -110,6 +117,8 @@ OpFoldResult LaunchOp::lookup(const kernels::Parameter &parameter) {
     return find(getScalarNames(), getScalars());
   case kernels::Parameter::Kind::Real:
     return dyn_cast_or_null<FloatAttr>(constant);
+  case kernels::Parameter::Kind::TensorMap:
+    return {};
   }
   llvm_unreachable("unknown kind of parameter");
 }
@@ -129,7 +138,8 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   std::vector<kernels::Parameter> parameters =
       declaration.getKernel()->parameters();
   llvm::erase_if(parameters, [](const kernels::Parameter &parameter) {
-    return parameter.name == kernels::kPhase;
+    return parameter.name == kernels::kPhase ||
+           parameter.kind == kernels::Parameter::Kind::TensorMap;
   });
   for (const kernels::Parameter &parameter : parameters)
     if (!lookup(parameter))

@@ -14,6 +14,17 @@
 
 namespace meshattn::exec {
 
+/// Gives a launch's constant integers, as a `kernels::IntegerLookup`.
+struct LaunchSizes {
+  explicit LaunchSizes(LaunchOp op) : constants(op.getConstants()) {}
+  /// Any other reads as 1.
+  int64_t operator()(llvm::StringRef name);
+
+  mlir::DictionaryAttr constants;
+  /// The name of one that was read and is no constant, if any was.
+  std::string varying;
+};
+
 /// The bytes of one element. A boolean takes one.
 int64_t elementBytes(mlir::Type shaped);
 

@@ -1,0 +1,195 @@
+#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
+
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+
+namespace meshattn::exec {
+
+#define GEN_PASS_DEF_TUNEKERNELSPASS
+#include "meshattn/Dialect/Exec/Transforms/Passes.h.inc"
+
+namespace {
+
+using kernels::Kernel;
+using kernels::TuningTable;
+
+class Tuner {
+public:
+  Tuner(ModuleOp module, const kernels::Target &target,
+        const TuningTable &table)
+      : module(module), target(target), table(table), symbols(module),
+        countersOffset(static_cast<int64_t>(
+            llvm::alignTo(workspaceBytes(module), kCountersAlignment))) {}
+
+  LogicalResult run() {
+    for (auto op : module.getOps<KernelOp>())
+      if (auto wanted = op.getDescriptor().getAs<StringAttr>(kernels::kTarget);
+          wanted && wanted != target.name())
+        return op.emitError() << "kernel " << op.getSymName() << " is for "
+                              << wanted.getValue() << ", not " << target.name();
+    if (module.walk([&](LaunchOp op) { return WalkResult(tune(op)); })
+            .wasInterrupted())
+      return failure();
+    for (KernelOp op : replaced)
+      if (SymbolTable::symbolKnownUseEmpty(op, module))
+        op.erase();
+    return success();
+  }
+
+private:
+  static constexpr uint64_t kCountersAlignment = 16;
+
+  /// The first entry that applies, or null.
+  FailureOr<const TuningTable::Entry *> findEntry(LaunchOp op,
+                                                  const std::string &name) {
+    for (const TuningTable::Entry &entry : table.entries) {
+      if (!entry.names(target, name))
+        continue;
+      bool applies = true;
+      for (const auto &[size, range] : entry.sizes) {
+        auto value = op.getConstants().getAs<IntegerAttr>(size);
+        if (!value)
+          return blame(op, &entry)
+                 << "kernel " << name << " has no size '" << size << "'";
+        applies &=
+            range.first <= value.getInt() && value.getInt() <= range.second;
+      }
+      if (applies)
+        return &entry;
+    }
+    return static_cast<const TuningTable::Entry *>(nullptr);
+  }
+
+  InFlightDiagnostic blame(LaunchOp op, const TuningTable::Entry *entry) const {
+    InFlightDiagnostic error = op.emitError();
+    if (entry)
+      error << "in entry " << entry - table.entries.data() + 1
+            << " of the tuning table " << table.path << ", ";
+    return error;
+  }
+
+  LogicalResult tune(LaunchOp op) {
+    auto declaration = symbols.lookup<KernelOp>(op.getCallee());
+    std::unique_ptr<Kernel> plain = declaration.getKernel();
+    if (plain->tunings(target).empty())
+      return success();
+    if (op->getNumResults() > 0)
+      return op.emitOpError() << "must be on planned buffers to be tuned";
+    FailureOr<const TuningTable::Entry *> found = findEntry(op, plain->name());
+    if (failed(found))
+      return failure();
+    const TuningTable::Entry *entry = *found;
+    std::optional changes = entry ? entry->tuning : kernels::Tuning();
+    if (!changes)
+      return success();
+    auto emitError = [&] { return blame(op, entry); };
+    std::optional tuning = plain->completeTuning(target, *changes, emitError);
+    if (!tuning)
+      return failure();
+    std::unique_ptr<Kernel> tuned = plain->tuned(target, *tuning, emitError);
+    if (!tuned)
+      return failure();
+
+    LaunchSizes sizes(op);
+    bool suits = llvm::all_of(tuned->tensorMaps(sizes), [](const auto &map) {
+      return map.isAddressable();
+    });
+    int64_t counters = tuned->counterCount(sizes);
+    if (!suits || !sizes.varying.empty())
+      return success();
+    op.setCalleeAttr(
+        declare(declaration, tuned->name(),
+                kernels::tunedDescriptor(declaration.getDescriptor(), target,
+                                         *tuning)));
+    if (llvm::any_of(tuned->parameters(), [](const auto &parameter) {
+          return parameter.name == kernels::kCounters;
+        }))
+      addCounters(op, counters);
+    return success();
+  }
+
+  FlatSymbolRefAttr declare(KernelOp plain, StringRef name,
+                            DictionaryAttr descriptor) {
+    replaced.insert(plain);
+    auto op = symbols.lookup<KernelOp>(name);
+    if (!op || op.getDescriptor() != descriptor) {
+      OpBuilder builder(module.getContext());
+      op = KernelOp::create(builder, plain.getLoc(), name, descriptor);
+      symbols.insert(op, plain->getIterator());
+    }
+    return FlatSymbolRefAttr::get(op);
+  }
+
+  /// Launches take turns, so all have theirs just past the planned buffers.
+  void addCounters(LaunchOp op, int64_t count) const {
+    OpBuilder builder(op);
+    op.getOutputsMutable().append(ValueRange(
+        WorkspaceOp::create(builder, op.getLoc(),
+                            MemRefType::get(count, builder.getI32Type()),
+                            countersOffset)
+            ->getResults()));
+    SmallVector<Attribute> names(op.getOutputNames().getValue());
+    names.push_back(builder.getStringAttr(kernels::kCounters));
+    op.setOutputNamesAttr(builder.getArrayAttr(names));
+  }
+
+  ModuleOp module;
+  const kernels::Target &target;
+  const TuningTable &table;
+  SymbolTable symbols;
+  int64_t countersOffset;
+  llvm::SetVector<KernelOp> replaced;
+};
+
+struct TuneKernelsPass : impl::TuneKernelsPassBase<TuneKernelsPass> {
+  using Base::Base;
+
+  LogicalResult initialize(MLIRContext *context) override {
+    if (given)
+      return success();
+    auto refuse = [&](llvm::Error error) {
+      return emitError(UnknownLoc::get(context), toString(std::move(error)));
+    };
+    llvm::Expected<kernels::Target> machine = kernels::Target::get(target);
+    if (!machine)
+      return refuse(machine.takeError());
+    llvm::Expected<TuningTable> read = TuningTable::read(table);
+    if (!read)
+      return refuse(read.takeError());
+    given.emplace(std::move(*machine), std::move(*read));
+    return success();
+  }
+
+  void runOnOperation() override {
+    if (!given ||
+        failed(Tuner(getOperation(), given->first, given->second).run()))
+      signalPassFailure();
+  }
+
+  std::optional<std::pair<kernels::Target, TuningTable>> given;
+};
+
+} // namespace
+
+std::unique_ptr<Pass> createTuneKernelsPass(kernels::Target target,
+                                            TuningTable table) {
+  auto pass = std::make_unique<TuneKernelsPass>();
+  pass->given.emplace(std::move(target), std::move(table));
+  return pass;
+}
+
+TuningTable listTunings(ModuleOp module, const kernels::Target &target) {
+  TuningTable table;
+  for (auto op : module.getOps<KernelOp>()) {
+    std::unique_ptr<Kernel> kernel = op.getKernel();
+    for (const kernels::Tuning &tuning : kernel->tunings(target))
+      table.entries.push_back(
+          {.target = target.kind, .kernel = kernel->name(), .tuning = tuning});
+  }
+  return table;
+}
+
+} // namespace meshattn::exec
