@@ -6,7 +6,24 @@ import numpy as np
 import pytest
 
 from devtool.environment import BUILD
-from harness.commands import Commands
+from harness.commands import Commands, emulated_gpu
+from harness.program import Program
+
+
+def suits_hopper(op):
+    sizes = (op.head_size, op.shape("v")[3])
+    return op.dtype != "f32" and all(size % 8 == 0 and size <= 256 for size in sizes)
+
+
+def check_wgmma_did_the_work(program, run):
+    suited = [op for op in program.ops if suits_hopper(op)]
+    assert bool(run.executed("wgmma.mma_async")) == bool(suited)
+    if len(suited) == len(program.ops):
+        assert run.executed("mma.sync") == 0
+    for op, kind in itertools.product(suited, ("forward", "backward")[: 1 + program.grad]):
+        prefix = f"{kind}_{op.dtype}_d{op.head_size}_v{op.shape('v')[3]}_"
+        names = [name for name in run.emulator["launches"] if f"{name}_".startswith(prefix)]
+        assert names and all("_sm90" in name for name in names), (prefix, names)
 
 
 @dataclass
@@ -18,6 +35,8 @@ class Machine:
     folder: Path
 
     def __post_init__(self):
+        variables = {**emulated_gpu(self.target), **self.commands.variables}
+        self.commands = replace(self.commands, variables=variables)
         self.is_gpu = self.target != "cpu"
         # f32 bypasses the tensor cores, so on a GPU exact cases run in f16 too.
         self.exact_types = ("f32", "f16") if self.is_gpu else ("f32",)
@@ -41,13 +60,15 @@ class Machine:
             artifact, inputs, result_count, "--poison", *options, emulate=self.is_gpu, **keywords
         )
 
-    def check(self, program, inputs=None, artifact=None, **keywords):
+    def check(self, program, inputs=None, artifact=None, any_kernel=False, **keywords):
         """Runs a program, on random inputs by default, and holds it to the reference."""
         inputs = inputs or program.random_inputs()
         run = self.run(artifact or self.compile(program), inputs, program.result_count, **keywords)
         verdicts = program.verdicts(inputs, run.results)
         wrong = {name: str(verdict) for name, verdict in verdicts.items() if not verdict.holds}
         assert not wrong, f"{wrong} in\n{program}"
+        if self.target == "sm_90" and isinstance(program, Program) and not any_kernel:
+            check_wgmma_did_the_work(program, run)
         return run
 
 
@@ -78,7 +99,7 @@ def commands():
     return Commands(BUILD / "bin", timeout=600)
 
 
-@pytest.fixture(params=["cpu", "sm_80"])
+@pytest.fixture(params=["cpu", "sm_80", pytest.param("sm_90", marks=pytest.mark.long)])
 def machine(request, commands, tmp_path):
     return Machine(commands, request.param, tmp_path)
 
@@ -98,3 +119,4 @@ def only_on(target):
 
 cpu = only_on("cpu")
 sm_80 = only_on("sm_80")
+sm_90 = only_on("sm_90")

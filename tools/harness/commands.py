@@ -21,6 +21,23 @@ MPIRUN = (
 )
 
 
+def emulated_gpu(target: str) -> dict[str, str]:
+    """Settings for the target's own GPU, so small that a persistent block takes several tiles."""
+    if target == "cpu":
+        return {}
+    return {
+        "MESHATTN_EMULATOR_ARCH": target.removeprefix("sm_"),
+        "MESHATTN_EMULATOR_MULTIPROCESSORS": "3",
+        "MESHATTN_SPARE_MULTIPROCESSORS": "1",
+    }
+
+
+def tuning_option(file: Path, *entries: Mapping[str, Any]) -> str:
+    """Writes a tuning table, and gives the option that reads it."""
+    file.write_text(json.dumps({"entries": entries}))
+    return f"--tuning={file}"
+
+
 class CommandError(subprocess.SubprocessError):
     """A command failed. The message holds what it printed."""
 
@@ -83,7 +100,9 @@ class Commands:
             check=False,
         )
         if done.returncode != 0:
-            raise CommandError(f"{name} exited with status {done.returncode}: {done.stderr}")
+            # A launcher, such as compute-sanitizer, may give its findings as output.
+            said = done.stderr + (done.stdout[:8000] if self.launcher else "")
+            raise CommandError(f"{name} exited with status {done.returncode}: {said}")
         return done.stdout
 
     def compile(self, source: object, target: str, artifact: Path, *options: str) -> Path:
@@ -97,6 +116,11 @@ class Commands:
             source.write_text(text)
         self.call("meshattn-compile", source, f"--target={target}", "-o", artifact, *options)
         return artifact
+
+    def tunings(self, source: Path, target: str, *options: str) -> list[dict[str, Any]]:
+        """A table's entry for each variant of each kernel, the default first."""
+        arguments = (source, f"--target={target}", "--emit=tunings", *options)
+        return list(json.loads(self.call("meshattn-compile", *arguments))["entries"])
 
     def plan(self, source: Path, target: str, *options: str) -> Any:
         return json.loads(
