@@ -2,6 +2,7 @@
 
 #include "Kernels/Cpu/Forward.h"
 #include "Kernels/Gpu/Forward.h"
+#include "Kernels/Gpu/Hopper/Forward.h"
 
 using namespace mlir;
 
@@ -28,6 +29,17 @@ public:
                      IntegerLookup integer) const override {
     return target.isGpu() ? gpu::forwardBlockCount(config, target, integer)
                           : cpu::forwardBlockCount(config, target, integer);
+  }
+
+  std::vector<Tuning> tunings(const Target &target) const override {
+    if (target.kind != Target::Kind::Sm90)
+      return {};
+    return gpu::hopper::forwardTunings(config);
+  }
+
+  std::unique_ptr<Kernel> tuned(const Target &, const Tuning &tuning,
+                                ErrorEmitter emitError) const override {
+    return gpu::hopper::getForward(config, tuning, emitError);
   }
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,

@@ -1,5 +1,6 @@
 #include "Kernels/Gpu/Backend.h"
 
+#include "Kernels/Gpu/InlinePtx.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
@@ -22,6 +23,8 @@
 #include "mlir/IR/Verifier.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "mlir/Transforms/DialectConversion.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
@@ -37,13 +40,16 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 namespace {
 
-constexpr unsigned kGlobalSpace = 1;
-constexpr unsigned kSharedSpace = 3;
-
-/// PTX 7.0 is the first version with sm_80, so every driver for it will do.
 constexpr llvm::StringLiteral kTriple = "nvptx64-nvidia-cuda";
-constexpr llvm::StringLiteral kChip = "sm_80";
-constexpr llvm::StringLiteral kFeatures = "+ptx70";
+
+struct Chip {
+  llvm::StringLiteral name, features;
+};
+/// PTX 7.0 is the first version with sm_80, so every driver for it will do.
+constexpr Chip kAmpere = {"sm_80", "+ptx70"};
+constexpr Chip kHopper = {"sm_90a", "+ptx81"};
+
+constexpr int64_t kTensorMapBytes = 128, kTensorMapAlignment = 64;
 
 /// Generated code is already unrolled and in SSA form, and ptxas optimises it
 /// again, so LLVM only has to tidy up.
@@ -187,7 +193,40 @@ LogicalResult convertToNvvm(mlir::gpu::GPUModuleOp module) {
   return success();
 }
 
-std::unique_ptr<llvm::TargetMachine> createMachine() {
+/// Passes tensor maps by value, which a `gpu.func` cannot say, and returns the
+/// chip that the entry point is for.
+Chip passTensorMaps(mlir::gpu::GPUModuleOp module) {
+  Builder builder(module.getContext());
+  Chip chip = kAmpere;
+  for (auto function : module.getOps<LLVM::LLVMFuncOp>()) {
+    for (auto [index, type] : llvm::enumerate(function.getArgumentTypes())) {
+      if (type != builder.getType<LLVM::LLVMPointerType>())
+        continue;
+      function.setArgAttr(index, LLVM::LLVMDialect::getByValAttrName(),
+                          TypeAttr::get(LLVM::LLVMArrayType::get(
+                              builder.getI8Type(), kTensorMapBytes)));
+      function.setArgAttr(index, LLVM::LLVMDialect::getAlignAttrName(),
+                          builder.getI64IntegerAttr(kTensorMapAlignment));
+      function.setArgAttr(index, NVVM::NVVMDialect::getGridConstantAttrName(),
+                          builder.getUnitAttr());
+      chip = kHopper;
+    }
+  }
+  return chip;
+}
+
+/// A statement may hold a barrier, which LLVM must not copy into both sides of
+/// a branch. MLIR has no way to say so.
+void markConvergent(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &instruction : llvm::instructions(function))
+      if (auto *call = dyn_cast<llvm::CallInst>(&instruction))
+        if (call->isInlineAsm() &&
+            cast<llvm::InlineAsm>(call->getCalledOperand())->hasSideEffects())
+          call->setConvergent();
+}
+
+std::unique_ptr<llvm::TargetMachine> createMachine(Chip chip) {
   static std::once_flag once;
   std::call_once(once, [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -200,7 +239,7 @@ std::unique_ptr<llvm::TargetMachine> createMachine() {
   const llvm::Target *target =
       llvm::TargetRegistry::lookupTarget(triple, error);
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, kChip, kFeatures, llvm::TargetOptions(), std::nullopt));
+      triple, chip.name, chip.features, llvm::TargetOptions(), std::nullopt));
 }
 
 void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
@@ -232,21 +271,25 @@ buildKernel(MLIRContext *context, const Kernel &kernel, Resources resources,
   emit.setInsertionPointToStart(
       mlir::gpu::GPUModuleOp::create(emit, kernel.name()).getBody());
 
+  std::vector<Parameter> parameters = kernel.parameters();
+  bool takesMaps = parameters.back().kind == Parameter::Kind::TensorMap;
+
   // An external array of no size is how PTX names dynamic shared memory.
   LLVM::GlobalOp scratch;
   if (resources.scratchBytes)
     scratch = LLVM::GlobalOp::create(
         emit, LLVM::LLVMArrayType::get(emit.getI8Type(), 0),
         /*isConstant=*/false, LLVM::Linkage::External, "scratch", Attribute(),
-        /*alignment=*/128, kSharedSpace);
+        /*alignment=*/takesMaps ? 1024 : 128, kSharedSpace);
 
-  std::vector<Parameter> parameters = kernel.parameters();
   SmallVector<Type> types;
   for (const Parameter &parameter : parameters) {
     if (parameter.kind == Parameter::Kind::Integer)
       types.push_back(emit.getI64Type());
     else if (parameter.kind == Parameter::Kind::Real)
       types.push_back(emit.getF64Type());
+    else if (parameter.kind == Parameter::Kind::TensorMap)
+      types.push_back(LLVM::LLVMPointerType::get(context));
     else
       types.push_back(LLVM::LLVMPointerType::get(context, kGlobalSpace));
   }
@@ -296,11 +339,8 @@ void barrier(Emitter &emit) { mlir::gpu::BarrierOp::create(emit); }
 
 // LLVM has only atom, which also returns the old value.
 void reduceInto(Pointer target, Expr value) {
-  LLVM::InlineAsmOp::create(
-      value.emitter(), TypeRange(), ValueRange{target.address, value},
-      "red.global.add.f32 [$0], $1;", "l,f", /*has_side_effects=*/true,
-      /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
-      LLVM::AsmDialectAttr(), ArrayAttr());
+  inlinePtx(value.emitter(), "red.global.add.f32 [$0], $1;", {},
+            {target.address, value});
 }
 
 FailureOr<std::string> compileImage(ModuleOp code) {
@@ -310,15 +350,17 @@ FailureOr<std::string> compileImage(ModuleOp code) {
   mlir::gpu::GPUModuleOp module = *modules.begin();
   if (failed(verify(code)) || failed(convertToNvvm(module)))
     return failure();
+  Chip chip = passTensorMaps(module);
 
   llvm::LLVMContext llvmContext;
   std::unique_ptr<llvm::Module> llvmModule =
       translateModuleToLLVMIR(module, llvmContext, module.getName());
   if (!llvmModule)
     return failure();
-  std::unique_ptr<llvm::TargetMachine> machine = createMachine();
+  std::unique_ptr<llvm::TargetMachine> machine = createMachine(chip);
   llvmModule->setTargetTriple(machine->getTargetTriple());
   llvmModule->setDataLayout(machine->createDataLayout());
+  markConvergent(*llvmModule);
   optimize(*llvmModule, *machine);
 
   SmallString<0> text;

@@ -2,7 +2,7 @@
 //
 // PTX is made in process by LLVM's NVPTX back end. Nothing calls libdevice, so
 // no CUDA toolkit is needed, and the driver assembles the text for whichever
-// GPU it finds.
+// GPU it finds. A kernel that takes a tensor map is for sm_90 alone.
 //
 //===----------------------------------------------------------------------===//
 
@@ -14,17 +14,21 @@
 
 namespace meshattn::kernels::gpu {
 
+constexpr unsigned kGlobalSpace = 1;
+constexpr unsigned kSharedSpace = 3;
+
 constexpr int64_t kWarpSize = 32;
 constexpr int64_t kWordBytes = 4;
 /// What a block may have on sm_86 and sm_89, the least of any supported GPU.
 constexpr int64_t kMaxSharedBytes = 99 << 10;
 
 struct Entry {
-  /// Buffers are addresses in global memory.
+  /// Buffers are addresses in global memory, and tensor maps generic ones.
   Arguments arguments;
   /// The block, how many there are, and the thread in it. All are i32.
   Expr block, blocks, thread;
-  /// The bytes of shared memory, aligned to 128, if the kernel asks for any.
+  /// The bytes of shared memory, if the kernel asks for any. They are aligned
+  /// to 128, or with tensor maps to 1,024.
   Pointer scratch;
 };
 

@@ -5,9 +5,13 @@ target_sources(
           BackwardGrid.cpp
           BackwardTiling.cpp
           Forward.cpp
+          ForwardWork.cpp
+          InlinePtx.cpp
           Patch.cpp
           Products.cpp
           SharedTile.cpp
           TokenTable.cpp
           Warp.cpp
           WorkList.cpp)
+
+add_subdirectory(Hopper)

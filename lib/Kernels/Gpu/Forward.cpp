@@ -14,6 +14,7 @@
 #include "Kernels/Gpu/Forward.h"
 
 #include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/ForwardWork.h"
 #include "Kernels/Gpu/Products.h"
 #include "Kernels/Gpu/TokenTable.h"
 #include "Kernels/Gpu/Warp.h"
@@ -72,32 +73,6 @@ Tiling tilingFor(const ForwardConfig &config) {
       });
 }
 
-/// A block's batch row, head and first query, as i32.
-struct Assignment {
-  Expr batch, head, firstQuery;
-};
-
-/// The last queries go first, since a causal mask leaves them most work.
-Assignment assign(const ForwardConfig &config, const Tiling &tiling,
-                  const Entry &entry) {
-  Emitter &emit = entry.block.emitter();
-  auto size = [&](StringRef name) {
-    return entry.arguments[name].to(emit.getI32Type());
-  };
-  int64_t keyBytes = (config.headSize + config.valueSize) *
-                     config.type.getIntOrFloatBitWidth() / 8;
-  Expr cached = max(kCacheBytes / keyBytes / max(size("keys"), 1), 1);
-  Expr allHeads = size("batch") * size("heads");
-  Expr section = min(cached.to(emit.getI64Type()) * entry.arguments["group"],
-                     allHeads.to(emit.getI64Type()))
-                     .to(emit.getI32Type());
-
-  Expr tiles = ceilDiv(size("queries"), tiling.queries());
-  Slot slot = slotOf(entry.block, allHeads, tiles, section);
-  return {slot.slice / size("heads"), slot.slice % size("heads"),
-          (tiles - 1 - slot.turn) * tiling.queries()};
-}
-
 /// What a block needs only before and after its main loop. The loop has no
 /// register to spare, so this waits in shared memory.
 struct Notes {
@@ -117,22 +92,6 @@ struct Notes {
   Bounds queries;
 };
 
-/// What a thread carries from one tile of keys to the next.
-struct Running {
-  Tile accumulator;
-  SoftmaxState softmax;
-
-  Exprs values() const {
-    Exprs all = accumulator.values();
-    all.append(softmax.values());
-    return all;
-  }
-  Running with(ArrayRef<Expr> values) const {
-    return {accumulator.with(values),
-            softmax.with(values.drop_front(accumulator.values().size()))};
-  }
-};
-
 class Block {
 public:
   Block(Emitter &emit, const Entry &entry, const ForwardConfig &config,
@@ -140,8 +99,9 @@ public:
       : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
         plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()},
-        work(assign(config, tiling, entry)), warp(entry.thread, config.type),
-        head(headOf(work)), scorePatch(team, tiling.queries(), tiling.keys),
+        work(assign(config, arguments, tiling.queries(), entry.block)),
+        warp(entry.thread, config.type), head(headOf(work)),
+        scorePatch(team, tiling.queries(), tiling.keys),
         outputPatch(team, tiling.queries(), config.valueSize),
         q(scratch, config.type, tiling.queries(), config.headSize),
         k(scratch + plan.k, config.type, tiling.keys, config.headSize),

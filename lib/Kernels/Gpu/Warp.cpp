@@ -21,6 +21,12 @@ Expr valueOfLane(Expr value, Expr lane) {
   return shuffle(value, lane, mlir::gpu::ShuffleMode::IDX);
 }
 
+Expr ballot(Expr condition) {
+  Emitter &emit = condition.emitter();
+  return emit.make<NVVM::VoteSyncOp>(emit.getI32Type(), emit.i32(-1), condition,
+                                     NVVM::VoteSyncKind::ballot);
+}
+
 Expr inAnyLane(Expr condition) {
   Emitter &emit = condition.emitter();
   return emit.make<NVVM::VoteSyncOp>(emit.getI1Type(), emit.i32(-1), condition,

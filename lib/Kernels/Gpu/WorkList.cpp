@@ -1,7 +1,7 @@
 #include "Kernels/Gpu/WorkList.h"
 
 #include "Kernels/Gpu/Backend.h"
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "Kernels/Gpu/Warp.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
@@ -16,6 +16,12 @@ Slot slotOf(Expr block, Expr slices, Expr turns, Expr cached) {
   return {first + place % width, place / width};
 }
 
+Visit Visit::of(Expr first, const Bounds &bounds, TileClass pair) {
+  Type i32 = first.type();
+  return {first | (!pair.full).to(i32) * kPartial |
+          (bounds.minSegment < 0).to(i32) * kPadded};
+}
+
 WorkList::WorkList(Pointer start, Team team, int64_t capacity)
     : visits(start.as(team.thread.type())), counts(visits + capacity),
       team(team), capacity(capacity) {}
@@ -26,30 +32,25 @@ int64_t WorkList::bytesOf(int64_t capacity) {
 
 Expr WorkList::fill(Expr first, const Bounds &bounds, TileClass pair) const {
   Emitter &emit = first.emitter();
-  Type i32 = emit.getI32Type();
   Expr lane = team.thread % kWarpSize, warp = team.thread / kWarpSize;
   Expr lists =
       capacity < team.size ? team.thread < capacity : emit.boolean(true);
-  Expr ballot = emit.make<NVVM::VoteSyncOp>(i32, emit.i32(-1), pair.visible,
-                                            NVVM::VoteSyncKind::ballot);
+  Expr found = ballot(pair.visible);
   auto countBits = [&](Expr bits) {
     return emit.make<math::CtPopOp>(bits.value());
   };
-  emit.when((lane == 0) & lists,
-            [&] { counts.store(warp, countBits(ballot)); });
+  emit.when((lane == 0) & lists, [&] { counts.store(warp, countBits(found)); });
   barrier(emit);
 
-  Expr place = countBits(ballot & ((1 << lane) - 1));
+  Expr place = countBits(found & ((1 << lane) - 1));
   Expr total = emit.i32(0);
   for (int64_t other = 0; other < capacity / kWarpSize; ++other) {
     Expr count = counts.load(other);
     place = place + select(other < warp, count, 0);
     total = total + count;
   }
-  emit.when(pair.visible & lists, [&] {
-    visits.store(place, first | (!pair.full).to(i32) * Visit::kPartial |
-                            (bounds.minSegment < 0).to(i32) * Visit::kPadded);
-  });
+  emit.when(pair.visible & lists,
+            [&] { visits.store(place, Visit::of(first, bounds, pair).word); });
   barrier(emit);
   return total;
 }

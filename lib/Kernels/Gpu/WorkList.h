@@ -31,6 +31,8 @@ Slot slotOf(Expr block, Expr slices, Expr turns, Expr cached);
 struct Visit {
   static constexpr int64_t kPartial = 1, kPadded = 2;
 
+  static Visit of(Expr first, const Bounds &bounds, TileClass pair);
+
   Expr first() const { return word & ~(kPartial | kPadded); }
   Expr isPartial() const { return (word & kPartial) != 0; }
   Expr isPadded() const { return (word & kPadded) != 0; }

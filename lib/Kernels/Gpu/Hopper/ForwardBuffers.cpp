@@ -1,0 +1,139 @@
+#include "Kernels/Gpu/Hopper/ForwardBuffers.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+/// The planner runs at most one item ahead, or it would claim work that another
+/// block could start sooner.
+constexpr int64_t kItemStages = 2;
+constexpr int64_t kItemWords = 5;
+/// Enough to hide a search through the bounds of a long row.
+constexpr int64_t kStepStages = 8;
+
+ForwardPlan::ForwardPlan(const ForwardConfig &config,
+                         const ForwardTiling &tiling)
+    : bytes(
+          SwizzledTile::bytesOf(config.type, tiling.queries, config.headSize)) {
+  auto take = [&](int64_t size) {
+    return std::exchange(
+        bytes, bytes + llvm::divideCeilSigned(size, Mbarrier::kBytes) *
+                           Mbarrier::kBytes);
+  };
+  int64_t ring = tiling.stages * tiling.keys;
+  k = take(SwizzledTile::bytesOf(config.type, ring, config.headSize));
+  v = take(SwizzledTile::bytesOf(config.type, std::max(ring, tiling.queries),
+                                 config.valueSize));
+  queryTags =
+      take(TagTable::bytesOf(tiling.queries, config.needsQueryIndices()));
+  keyTags = take(TagTable::bytesOf(ring, config.needsKeyIndices()));
+  itemWords = take(kItemStages * kItemWords * kWordBytes);
+  stepWords = take(kStepStages * kWordBytes);
+  keyStepWords = take(tiling.stages * kWordBytes);
+  items = take(Pipeline::bytesOf(kItemStages));
+  steps = take(Pipeline::bytesOf(kStepStages));
+  queries = take(Pipeline::bytesOf(1));
+  keys = take(Pipeline::bytesOf(tiling.stages));
+  values = take(Pipeline::bytesOf(tiling.stages));
+  outputs = take(Pipeline::bytesOf(1));
+  landing = take(Mbarrier::kBytes);
+}
+
+ForwardBuffers::ForwardBuffers(const ForwardConfig &config,
+                               const ForwardTiling &tiling, Pointer scratch)
+    : config(config), tiling(tiling), plan(config, tiling), scratch(scratch),
+      items(scratch + plan.items, kItemStages),
+      steps(scratch + plan.steps, kStepStages),
+      queries(scratch + plan.queries, 1),
+      keys(scratch + plan.keys, tiling.stages),
+      values(scratch + plan.values, tiling.stages),
+      outputs(scratch + plan.outputs, 1), landing{scratch + plan.landing} {}
+
+void ForwardBuffers::initialize() const {
+  constexpr int64_t kLoaders = 3;
+  int64_t consumers = tiling.roles().consumerWarps();
+  items.initialize(1, kLoaders + consumers);
+  steps.initialize(1, 2);
+  for (const Pipeline &tiles : {queries, keys, values})
+    tiles.initialize(1, consumers);
+  outputs.initialize(consumers, 1);
+  landing.initialize(1);
+}
+
+void ForwardBuffers::readItems(ArrayRef<Expr> initial,
+                               function_ref<Exprs(Expr, Exprs)> body) const {
+  Emitter &emit = scratch.address.emitter();
+  // The cursor goes last among the values.
+  Exprs carried(initial);
+  carried.push_back(emit.i32(0));
+  emit.loopWhile(
+      carried,
+      [&](const Exprs &held) {
+        items.wait(held.back());
+        return item(held.back()).state != int{Item::kEnd};
+      },
+      [&](Exprs held) {
+        Expr cursor = held.pop_back_val();
+        Exprs next = body(cursor, held);
+        items.release(cursor);
+        next.push_back(items.next(cursor));
+        return next;
+      });
+}
+
+Pointer ForwardBuffers::words(int64_t offset) const {
+  return (scratch + offset).as(scratch.address.emitter().getI32Type());
+}
+
+Item ForwardBuffers::item(Expr cursor) const {
+  Pointer own = words(plan.itemWords) + items.stage(cursor) * kItemWords;
+  return {{own.load(0), own.load(1), own.load(2)}, own.load(3), own.load(4)};
+}
+
+void ForwardBuffers::setItem(Expr cursor, const Item &item) const {
+  Pointer own = words(plan.itemWords) + items.stage(cursor) * kItemWords;
+  int64_t index = 0;
+  for (Expr word : {item.work.batch, item.work.head, item.work.firstQuery,
+                    item.kvHead, item.state})
+    own.store(index++, word);
+}
+
+Pointer ForwardBuffers::step(Expr cursor) const {
+  return words(plan.stepWords) + steps.stage(cursor);
+}
+
+Pointer ForwardBuffers::keyStep(Expr cursor) const {
+  return words(plan.keyStepWords) + keys.stage(cursor);
+}
+
+TagTable ForwardBuffers::keyTags(Expr cursor, Team team) const {
+  bool hasIndices = config.needsKeyIndices();
+  return {scratch + plan.keyTags +
+              keys.stage(cursor) * TagTable::bytesOf(tiling.keys, hasIndices),
+          team, tiling.keys, hasIndices};
+}
+
+TagTable ForwardBuffers::queryTags(Team team) const {
+  return {scratch + plan.queryTags, team, tiling.queries,
+          config.needsQueryIndices()};
+}
+
+SwizzledTile ForwardBuffers::q() const {
+  return {scratch, config.type, tiling.queries, config.headSize};
+}
+
+SwizzledTile ForwardBuffers::k(Expr cursor) const {
+  return SwizzledTile(scratch + plan.k, config.type, tiling.keys,
+                      config.headSize)[keys.stage(cursor)];
+}
+
+SwizzledTile ForwardBuffers::v(Expr cursor) const {
+  return SwizzledTile(scratch + plan.v, config.type, tiling.keys,
+                      config.valueSize)[values.stage(cursor)];
+}
+
+SwizzledTile ForwardBuffers::out() const {
+  return {scratch + plan.v, config.type, tiling.queries, config.valueSize};
+}
+
+} // namespace meshattn::kernels::gpu::hopper

@@ -1,0 +1,99 @@
+//===- ForwardBuffers.h - What the forward kernel's warps share -----------===//
+//
+// Everything passes from warp to warp through a pipeline in shared memory:
+//
+//             +-> items --> the loaders and the consumers
+//   planner --+
+//             +-> steps --> the loaders of K and of V
+//
+//   loader of Q --> queries -+
+//   loader of K --> keys ----+--> consumers --> outputs --> loader of V
+//   loader of V --> values --+
+//
+// The output is staged where V was, so V's loader is the one to store it. The
+// next item's Q and K arrive meanwhile.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_HOPPER_FORWARDBUFFERS_H
+#define MESHATTN_LIB_KERNELS_GPU_HOPPER_FORWARDBUFFERS_H
+
+#include "Kernels/Gpu/ForwardWork.h"
+#include "Kernels/Gpu/Hopper/ForwardTiling.h"
+#include "Kernels/Gpu/Hopper/SwizzledTile.h"
+#include "Kernels/Gpu/TokenTable.h"
+#include "Kernels/Gpu/WorkList.h"
+
+namespace meshattn::kernels::gpu::hopper {
+
+/// A tile of queries of one head, as i32.
+struct Item {
+  enum State : uint8_t { kSeesKeys, kSeesNothing, kEnd };
+
+  Assignment work;
+  Expr kvHead, state;
+};
+
+/// A visit of an item's, with the sign bit set on its last.
+struct Step {
+  static constexpr int32_t kLast = std::numeric_limits<int32_t>::min();
+
+  Visit visit() const { return {word & ~kLast}; }
+  Expr isLast() const { return word < 0; }
+
+  Expr word;
+};
+
+/// Offsets in shared memory. Q is at 0.
+struct ForwardPlan {
+  ForwardPlan(const ForwardConfig &config, const ForwardTiling &tiling);
+
+  int64_t k, v, queryTags, keyTags, itemWords, stepWords, keyStepWords;
+  int64_t items, steps, queries, keys, values, outputs, landing, bytes;
+};
+
+class ForwardBuffers {
+public:
+  ForwardBuffers(const ForwardConfig &config, const ForwardTiling &tiling,
+                 Pointer scratch);
+
+  /// For one thread.
+  void initialize() const;
+
+  /// Runs `body` on each item as it comes, with the cursor of `items`, which
+  /// serves for `queries` and `outputs` too. It carries values as a loop does.
+  void readItems(llvm::ArrayRef<Expr> initial,
+                 llvm::function_ref<Exprs(Expr, Exprs)> body) const;
+
+  // These take the cursor of the pipeline that guards them.
+
+  Item item(Expr cursor) const;
+  void setItem(Expr cursor, const Item &item) const;
+  Pointer step(Expr cursor) const;
+  /// A copy of the step, which comes with K.
+  Pointer keyStep(Expr cursor) const;
+  TagTable keyTags(Expr cursor, Team team) const;
+  TagTable queryTags(Team team) const;
+  SwizzledTile q() const;
+  SwizzledTile k(Expr cursor) const;
+  SwizzledTile v(Expr cursor) const;
+  SwizzledTile out() const;
+
+  const ForwardConfig &config;
+  const ForwardTiling tiling;
+
+private:
+  Pointer words(int64_t offset) const;
+
+  ForwardPlan plan;
+  Pointer scratch;
+
+public:
+  const Pipeline items, steps, queries, keys, values, outputs;
+  /// Where a tile of V that has padding lands, before it joins `values`.
+  const Mbarrier landing;
+};
+
+} // namespace meshattn::kernels::gpu::hopper
+
+#endif // MESHATTN_LIB_KERNELS_GPU_HOPPER_FORWARDBUFFERS_H

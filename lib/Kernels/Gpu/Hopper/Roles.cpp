@@ -1,0 +1,75 @@
+#include "Kernels/Gpu/Hopper/Roles.h"
+
+#include "Kernels/Gpu/Warp.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+constexpr int64_t kMultiprocessorRegisters = 1 << 16;
+constexpr int64_t kThreadRegisters = 255;
+/// Threads get registers so many at a time.
+constexpr int64_t kRegisterUnit = 8;
+
+Expr uniform(Expr value) { return valueOfLane(value, value.emitter().i32(0)); }
+
+int64_t Roles::consumerRegisters() const {
+  if (consumers == 1)
+    return kThreadRegisters;
+  // There are only those that the block was launched with to share out.
+  int64_t each = kMultiprocessorRegisters / threads() / kRegisterUnit;
+  int64_t left = each * (consumers + 1) - producerRegisters / kRegisterUnit;
+  return left / consumers * kRegisterUnit;
+}
+
+void Roles::run(const Entry &entry, function_ref<void()> initialize,
+                function_ref<void(const Producer &)> produce,
+                function_ref<void(const Consumer &)> consume) const {
+  Emitter &emit = entry.thread.emitter();
+  // ptxas ignores setmaxnreg unless it knows a thread's share at the start.
+  allowAllRegisters(emit);
+  emit.when(entry.thread == 0, [&] {
+    initialize();
+    inlinePtx(emit, "fence.mbarrier_init.release.cluster;");
+  });
+  barrier(emit);
+
+  auto setRegisters = [&](StringRef change, int64_t count) {
+    // Two warpgroups have all that a thread can name from the start.
+    if (consumers > 1)
+      inlinePtx(emit, "setmaxnreg." + change + ".sync.aligned.u32 " +
+                          Twine(count) + ";");
+  };
+  Expr warp = uniform(entry.thread / kWarpSize);
+  emit.when(
+      warp < kGroupWarps,
+      [&] {
+        setRegisters("dec", producerRegisters);
+        produce({warp, entry.thread % kWarpSize});
+      },
+      [&] {
+        setRegisters("inc", consumerRegisters());
+        consume({warp / kGroupWarps - 1,
+                 {entry.thread % kGroupThreads, kGroupThreads},
+                 {max(entry.thread - kGroupThreads, 0),
+                  consumers * kGroupThreads}});
+      });
+}
+
+// One turn goes round. At a consumer's barrier, the one before it hands it on.
+
+Turns::Turns(const Consumer &consumer, int64_t firstBarrier)
+    : group(consumer.group), groups(consumer.all.size / kGroupThreads),
+      own{group + firstBarrier, 2 * kGroupThreads},
+      following{select(group == groups - 1, 0, group + 1) + firstBarrier,
+                2 * kGroupThreads} {}
+
+void Turns::open() const {
+  group.emitter().when(group == groups - 1, [&] { pass(); });
+}
+
+void Turns::close() const {
+  group.emitter().when(group == 0, [&] { take(); });
+}
+
+} // namespace meshattn::kernels::gpu::hopper

@@ -1,0 +1,131 @@
+#include "Kernels/Gpu/Hopper/SwizzledTile.h"
+
+#include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/InlinePtx.h"
+#include "Kernels/Gpu/Patch.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+constexpr int64_t kChunkBytes = 16;
+
+int64_t panelWidth(Type element) {
+  return kPanelPitch * 8 / element.getIntOrFloatBitWidth();
+}
+
+int64_t paddedWidth(Type element, int64_t width) {
+  return llvm::divideCeilSigned(width, panelWidth(element)) *
+         panelWidth(element);
+}
+
+PackedTile PackedTile::of(const Tile &tile, Type element) {
+  Type i32 = IntegerType::get(element.getContext(), 32);
+  return {{tile.rows(), tile.columns() / 2, [&](unsigned row, unsigned pair) {
+             return pairAt(tile, row, 2 * pair).to(element).bitcast(i32);
+           }}};
+}
+
+SwizzledTile::SwizzledTile(Pointer start, Type element, int64_t rows,
+                           int64_t width)
+    : start(start), elementType(element), rowCount(rows), rowWidth(width),
+      stride(rows * kPanelPitch) {}
+
+int64_t SwizzledTile::bytesOf(Type element, int64_t rows, int64_t width) {
+  return rows * paddedWidth(element, width) / panelWidth(element) * kPanelPitch;
+}
+
+int64_t SwizzledTile::panels() const {
+  return llvm::divideCeilSigned(rowWidth, panelWidth(elementType));
+}
+
+Pointer SwizzledTile::at(Expr row, Expr column, int64_t rows,
+                         int64_t columns) const {
+  int64_t width = panelWidth(elementType), bytes = kPanelPitch / width;
+  Expr own = (column >> llvm::Log2_64(width)) * stride + row * kPanelPitch +
+             ((column & (width - 1)) * bytes ^ (row & 7) * kChunkBytes);
+  return (start + (own ^ columns % width * bytes) +
+          (columns / width * stride + rows * kPanelPitch))
+      .as(elementType);
+}
+
+static Expr asI32(Operand number, Pointer model) {
+  Emitter &emit = model.address.emitter();
+  return number.as(emit, emit.getI32Type());
+}
+
+SwizzledTile SwizzledTile::operator[](Operand index) const {
+  SwizzledTile other = *this;
+  other.start = start + asI32(index, start) * (panels() * stride);
+  return other;
+}
+
+SwizzledTile SwizzledTile::sliceRows(Operand first, int64_t count) const {
+  SwizzledTile slice = *this;
+  slice.start = start + asI32(first, start) * kPanelPitch;
+  slice.rowCount = count;
+  return slice;
+}
+
+SwizzledTile SwizzledTile::sliceColumns(Operand first, int64_t count) const {
+  SwizzledTile slice = *this;
+  slice.start = start + asI32(first, start) / panelWidth(elementType) * stride;
+  slice.rowWidth = count;
+  return slice;
+}
+
+void SwizzledTile::store(Team team, const PackedTile &tile) const {
+  storeSquares(team, tile, /*transpose=*/false);
+}
+
+void SwizzledTile::storeTransposed(Team team, const PackedTile &tile) const {
+  storeSquares(team, tile, /*transpose=*/true);
+}
+
+/// One stmatrix stores 2 x 2 squares, down and then across. Each lane points to
+/// one of their rows in shared memory, in order.
+void SwizzledTile::storeSquares(Team team, const PackedTile &tile,
+                                bool transpose) const {
+  Expr lane = team.thread % kWarpSize;
+  Expr down = team.thread / kWarpSize * kStep + (lane & kSquare);
+  Expr across = (lane >> 4) * kSquare, line = lane & 7;
+  const Tile &pairs = tile.pairs;
+  for (unsigned row = 0; row < pairs.rows(); row += 2) {
+    int64_t rows = row * kSquare * (team.size / kWarpSize);
+    for (unsigned pair = 0; pair < pairs.columns(); pair += 2) {
+      int64_t columns = pair * kSquare;
+      Exprs operands = {transpose
+                            ? at(across + line, down, columns, rows).address
+                            : at(down + line, across, rows, columns).address};
+      unsigned squares = pair + 1 < pairs.columns() ? 4 : 2;
+      for (unsigned square = 0; square < squares; ++square)
+        operands.push_back(pairs.at(row + square % 2, pair + square / 2));
+      inlinePtx(lane.emitter(),
+                "stmatrix.sync.aligned.m8n8.x" + Twine(squares) +
+                    (transpose ? ".trans" : "") + ".shared.b16 [$0], " +
+                    registerList(1, squares) + ";",
+                {}, operands);
+    }
+  }
+}
+
+void SwizzledTile::zeroRow(Expr row) const {
+  Emitter &emit = row.emitter();
+  Expr zeros =
+      emit.constant(withLanes(emit.getI32Type(), kChunkBytes / kWordBytes), 0);
+  int64_t chunkWidth = panelWidth(elementType) * kChunkBytes / kPanelPitch;
+  for (int64_t column = 0; column < paddedWidth(elementType, rowWidth);
+       column += chunkWidth)
+    at(row, emit.i32(0), 0, column).store(0, zeros, kChunkBytes);
+}
+
+void SwizzledTile::zeroPadding(Team team, const Tokens &tokens,
+                               Expr first) const {
+  Emitter &emit = first.emitter();
+  Expr end = min(tokens.count().to(first.type()) - first, rowCount);
+  emit.loop(team.thread, end, team.size, [&](Expr row) {
+    emit.when(!tokens.isReal(first + row), [&] { zeroRow(row); });
+  });
+}
+
+} // namespace meshattn::kernels::gpu::hopper
