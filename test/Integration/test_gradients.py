@@ -158,7 +158,7 @@ def test_deterministic_runs_are_bit_equal(machine):
 
 def test_backward_has_five_products_and_skips_the_same_tiles(sm_80):
     def products(grad, **mask):
-        op = Attention(queries=512, heads=1, head_size=32, dtype="f16", **mask)
+        op = Attention(queries=512, heads=1, dtype="f16", **mask)
         return sm_80.check(Program([op], grad=grad)).executed("mma.sync")
 
     full = products(grad=True)

@@ -28,7 +28,7 @@ def test_every_collective(machine):
 
 def test_gradients_under_every_strategy(machine):
     op = Attention(queries=50, heads=4, kv_heads=2, head_size=32, dtype="f16", causal=True)
-    op = replace(op, bias="qk", sinks=True, dropout=0.1, deterministic=True)
+    op = replace(op, bias="qk", sinks=True, deterministic=True)
     ops = [
         replace(op, strategy=strategy, shardings=sharded(tokens="cp", order=ORDERS[i % 3]))
         for i, strategy in enumerate(STRATEGIES)

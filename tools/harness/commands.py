@@ -110,7 +110,8 @@ class Commands:
 
         Any `compile_options` that it has are passed too.
         """
-        options += tuple(getattr(source, "compile_options", ()))
+        own: Sequence[str] = getattr(source, "compile_options", ())
+        options += tuple(own)
         if not isinstance(source, Path):
             text, source = str(source), artifact.with_suffix(".mlir")
             source.write_text(text)

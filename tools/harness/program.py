@@ -295,7 +295,7 @@ class Program:
             arguments += [f"%{tensor}{i}: {self._annotated(i, tensor)}" for tensor in op.inputs]
             results += [self._annotated(i, tensor) for tensor in self.returns]
             returned += [f"%{tensor}{i}" for tensor in self.returns]
-            returned_types += map(op.type, self.returns)
+            returned_types += [op.type(tensor) for tensor in self.returns]
             body.append(f"  {op.text(i)}")
         axes = ", ".join(f'"{name}"={size}' for name, size in (self.mesh or {}).items())
         lines = [
