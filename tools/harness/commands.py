@@ -110,8 +110,7 @@ class Commands:
 
         Any `compile_options` that it has are passed too.
         """
-        own: Sequence[str] = getattr(source, "compile_options", ())
-        options += tuple(own)
+        options = (*options, *getattr(source, "compile_options", ()))
         if not isinstance(source, Path):
             text, source = str(source), artifact.with_suffix(".mlir")
             source.write_text(text)
