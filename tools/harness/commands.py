@@ -119,7 +119,7 @@ class Commands:
 
     def tunings(self, source: Path, target: str, *options: str) -> list[dict[str, Any]]:
         """A table's entry for each variant of each kernel, the default first."""
-        arguments = (source, f"--target={target}", "--emit=tunings", *options)
+        arguments: list[str | Path] = [source, f"--target={target}", "--emit=tunings", *options]
         return list(json.loads(self.call("meshattn-compile", *arguments))["entries"])
 
     def plan(self, source: Path, target: str, *options: str) -> Any:
