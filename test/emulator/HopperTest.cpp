@@ -355,6 +355,19 @@ TEST_F(HopperTest, InstructionsNeedTheirTarget) {
   EXPECT_ERROR(load("", "", "sm_90a"), "sm_90a cannot run on sm_100");
 }
 
+TEST_F(HopperTest, IntegerFormsGiveHandDerivedValues) {
+  const std::pair<std::string, uint32_t> cases[] = {
+      {"max.relu.s32 %r, -3, -2;", 0},
+      {"min.relu.s32 %r, 5, 7;", 5},
+      {"add.u16x2 %r, 0x0001ffff, 0x00020002;", 0x00030001},
+      {"min.s16x2 %r, 0xffff0005, 0x00010003;", 0xffff0003},
+      {"min.u16x2 %r, 0xffff0005, 0x00010003;", 0x00010003},
+      {"min.relu.s16x2 %r, 0xffff0005, 0x00010003;", 3}};
+  for (const auto &[body, expected] : cases)
+    EXPECT_EQ(result(body + "st.global.u32 [%g+256], %r;")[0], expected)
+        << body;
+}
+
 TEST_F(HopperTest, ElectionDependsOnTheSeed) {
   for (auto [seed, lane] : {std::pair{"0", 0U}, {"1", 31U}}) {
     EXPECT_EQ(

@@ -57,8 +57,27 @@ Action signAware(Decoder &d) {
   });
 }
 
+/// An operation on each half of a word, if the opcode has such a type.
+template <typename Operation>
+Action onHalves(Decoder &d, Operation operation) {
+  std::string_view type = d.choose({"s16x2", "u16x2"});
+  if (type.empty())
+    return {};
+  d.requireTarget(90);
+  Type half{type == "s16x2" ? Type::Signed : Type::Unsigned, 16};
+  return lanewise<uint32_t, uint32_t, uint32_t>(d, [=](uint32_t a, uint32_t b) {
+    auto apply = [&](uint32_t x, uint32_t y) -> uint32_t {
+      return 0xffff & operation(static_cast<int32_t>(extend(x, half)),
+                                static_cast<int32_t>(extend(y, half)));
+    };
+    return apply(a >> 16, b >> 16) << 16 | apply(a, b);
+  });
+}
+
 template <typename Operation>
 Action addOrSubtract(Decoder &d) {
+  if (Action halves = d.name() == "add" ? onHalves(d, std::plus()) : Action())
+    return halves;
   if (!d.accept("sat"))
     return kBinary<Operation>(d);
   d.require("s32");
@@ -116,6 +135,21 @@ constexpr auto kRemainder = []<typename T>(T a, T b) -> T {
 };
 constexpr auto kMinimum = [](auto a, auto b) { return a < b ? a : b; };
 constexpr auto kMaximum = [](auto a, auto b) { return a < b ? b : a; };
+
+template <auto Operation>
+Action extremum(Decoder &d) {
+  bool rectifies = d.accept("relu");
+  auto operation = [=](int32_t a, int32_t b) {
+    return std::max(Operation(a, b), rectifies ? 0 : INT32_MIN);
+  };
+  if (Action halves = onHalves(d, operation))
+    return halves;
+  if (!rectifies)
+    return signAware<Operation>(d);
+  d.requireTarget(90);
+  d.require("s32");
+  return lanewise<int32_t, int32_t, int32_t>(d, operation);
+}
 
 Action absolute(Decoder &d) {
   return withWidth(d, d.type(), [&]<typename U>(U) {
@@ -362,8 +396,8 @@ void addIntegerRules(Rules &rules) {
                 {"mad", multiply},
                 {"div", signAware<kDivide>},
                 {"rem", signAware<kRemainder>},
-                {"min", signAware<kMinimum>},
-                {"max", signAware<kMaximum>},
+                {"min", extremum<kMinimum>},
+                {"max", extremum<kMaximum>},
                 {"abs", absolute},
                 {"neg", kUnary<std::negate<>>},
                 {"and", kBinary<std::bit_and<>>},
