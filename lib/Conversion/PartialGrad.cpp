@@ -86,8 +86,8 @@ private:
         .scalar("real_heads", op.getRealHeads());
     if (op.getDeterministic())
       launch.enable("deterministic");
-    if (op.getZeroSum())
-      launch.enable("zero_sum");
+    if (op.getDlse())
+      launch.enable("dlse").input("dlse", op.getDlse());
     if (llvm::is_contained(outputs, "dbias"))
       launch.enable("bias_grad");
     if (llvm::is_contained(outputs, "dslopes"))

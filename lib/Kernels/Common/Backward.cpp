@@ -55,6 +55,7 @@ BackwardHead::Weights BackwardHead::weigh(const Tile &products,
                                           const Coordinates &rows,
                                           TagSource tags, Expr full) const {
   Weights weights;
+  weights.rows = rows;
   weights.full = full;
   Tile exponents;
   if (fusesScale()) {
@@ -89,23 +90,27 @@ BackwardHead::Weights BackwardHead::weigh(const Tile &products,
   return weights;
 }
 
-// A lone key's gradient is the difference of two equal sums. They were rounded
-// differently, and delta's through the output's type, which leaves noise.
-Tile BackwardHead::withoutLoneKeys(const Tile &grads,
-                                   const Weights &weights) const {
+// A lone key's gradient holds the difference of two equal sums. They were
+// rounded differently, and delta's through the output's type, which leaves
+// noise.
+Tile BackwardHead::settleLoneKeys(const Tile &grads,
+                                  const Weights &weights) const {
   // Allows for the rounding of the exponent, and stays below that of the type.
   double whole = 1 - (config.type.isF32() ? 0x1p-21 : 0x1p-14);
-  auto zeroed = [&] {
-    return map([&](Expr grad,
-                   Expr weight) { return select(weight >= whole, 0, grad); },
-               grads, weights.softmax)
-        .values();
+  auto settled = [&] {
+    Tile exact = config.dlse ? weights.rows.load(statistic("dlse", queries),
+                                                 queries.count(), 0)
+                             : Tile::of(batch.emitter().f32(0));
+    auto settle = [&](Expr grad, Expr weight, Expr lone) {
+      return select(weight >= whole, lone, grad);
+    };
+    return map(settle, grads, weights.softmax, exact).values();
   };
   // A full tile shows each query several keys, unless their scores are -inf.
   if (config.scoresNeedTags())
-    return grads.with(zeroed());
+    return grads.with(settled());
   return grads.with(batch.emitter().choose(
-      weights.full, [&] { return grads.values(); }, zeroed));
+      weights.full, [&] { return grads.values(); }, settled));
 }
 
 BackwardHead::Gradients BackwardHead::differentiate(const Weights &weights,
@@ -117,8 +122,7 @@ BackwardHead::Gradients BackwardHead::differentiate(const Weights &weights,
   };
   Tile terms =
       map(throughSoftmax, weights.softmax, weights.applied, weightGrads, delta);
-  if (config.zeroSum)
-    terms = withoutLoneKeys(terms, weights);
+  terms = settleLoneKeys(terms, weights);
   // A function's slope may be anything where it hides a pair, or the mask does.
   auto throughFunction = [](Expr grad, Expr slope) {
     return select(grad == 0, 0, grad * slope);

@@ -61,6 +61,7 @@ public:
     /// the score function and of the softcap, where there are such.
     Tile softmax, functionSlopes, capSlopes;
     /// As given to `weigh`.
+    Coordinates rows;
     Expr full;
   };
   /// From products of queries and keys. `full` is an i1 that holds only if
@@ -98,8 +99,9 @@ public:
   Pointer dslopes() const;
 
 private:
-  /// Zeros the gradient of each score that has all of its row's weight.
-  Tile withoutLoneKeys(const Tile &grads, const Weights &weights) const;
+  /// A score that has all of its row's weight has that row's `dlse`, or 0, as
+  /// its gradient.
+  Tile settleLoneKeys(const Tile &grads, const Weights &weights) const;
 
   const BackwardConfig &config;
 };

@@ -60,7 +60,7 @@ private:
 
 std::string BackwardConfig::suffix() const {
   return sharedSuffix() + (deterministic ? "_deterministic" : "") +
-         (zeroSum ? "_zero_sum" : "") + (biasGrad ? "_dbias" : "") +
+         (dlse ? "_dlse" : "") + (biasGrad ? "_dbias" : "") +
          (alibiGrad ? "_dslopes" : "");
 }
 
@@ -72,6 +72,8 @@ BackwardConfig::parametersWith(ArrayRef<Parameter> own) const {
                                 {"delta", Input},
                                 {"real_batch", Integer},
                                 {"real_heads", Integer}};
+  if (dlse)
+    all.push_back({"dlse", Input});
   llvm::append_range(all, own);
   return withShared(all);
 }
@@ -83,7 +85,7 @@ BackwardConfig::parse(DictionaryAttr descriptor,
   BackwardConfig config;
   if (config.readShared(reader) &&
       reader.option("deterministic", config.deterministic) &&
-      reader.option("zero_sum", config.zeroSum) &&
+      reader.option("dlse", config.dlse) &&
       reader.option("bias_grad", config.biasGrad) &&
       reader.option("alibi_grad", config.alibiGrad) &&
       reader.require(config.bias || !config.biasGrad, "bias_grad",

@@ -22,9 +22,8 @@ struct BackwardConfig : AttentionConfig {
   std::vector<Parameter> parametersWith(llvm::ArrayRef<Parameter> own) const;
 
   bool deterministic = false;
-  /// Whether the log-sum-exp has no cotangent, so that the gradients of a row's
-  /// scores add up to 0.
-  bool zeroSum = false;
+  /// Whether the log-sum-exp has a cotangent.
+  bool dlse = false;
   bool biasGrad = false;
   bool alibiGrad = false;
 };

@@ -2,7 +2,7 @@
 
 exec.kernel @all {kind = "backward", type = bf16, head_size = 256, value_size = 1, causal = true,
   window = true, softcap = true, alibi = true, bias = f16, mask = true, dropout = true,
-  deterministic = true, zero_sum = true, bias_grad = true, alibi_grad = true}
+  deterministic = true, dlse = true, bias_grad = true, alibi_grad = true}
 
 // -----
 

@@ -6,7 +6,7 @@
 // RUN: meshattn-compile %s --grad --cpu=x86-64 -o %t.mattn
 // RUN: meshattn-compile %s --grad --cpu=sapphirerapids -o %t.mattn
 
-// CHECK-LABEL: func.func @backward_f16_d66_v6_causal_bias_f16_zero_sum_dbias(
+// CHECK-LABEL: func.func @backward_f16_d66_v6_causal_bias_f16_dbias(
 
 // The scores and the weights' gradients each take one register block.
 // CHECK:       %{{[0-9]+}}:[[SUMS]] = scf.for

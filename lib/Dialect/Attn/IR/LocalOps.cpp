@@ -130,6 +130,8 @@ SmallVector<Type> PartialGradOp::gradientTypes(Value q, Value k, Value v,
 LogicalResult PartialGradOp::verify() {
   Sizes n = Sizes::of(*this);
   if (failed(verifyPartial(*this)) ||
+      failed(
+          expectShape(*this, "dlse", getDlse(), n.rowShape(), "[B, H, Sq]")) ||
       failed(expectShape(*this, "lse", getLse(), n.rowShape(), "[B, H, Sq]")))
     return failure();
   if (Type type = getQ().getType().clone(n.outputShape());

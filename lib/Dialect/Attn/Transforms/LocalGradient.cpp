@@ -32,6 +32,7 @@ public:
   Values build() {
     dout = moveQueries(grad.getDoutMutable(), kRowDims);
     lse = moveQueries(grad.getLseMutable(), kStatisticDims);
+    dlse = moveQueries(grad.getDlseMutable(), kStatisticDims);
     countRealRows();
     Values keys = differentiateAll();
 
@@ -73,9 +74,9 @@ private:
   Value buildDelta() {
     Value out = shardOf(grad.getOutMutable());
     if (roles.keep.empty() && out.getDefiningOp<spmd::AllToAllOp>())
-      return create<DeltaOp>(
-          lse.getType(), moveQueries(grad.getOutMutable(), kRowDims), dout,
-          moveQueries(grad.getDlseMutable(), kStatisticDims));
+      return create<DeltaOp>(lse.getType(),
+                             moveQueries(grad.getOutMutable(), kRowDims), dout,
+                             dlse);
     Value local = create<DeltaOp>(shardOf(grad.getLseMutable()).getType(), out,
                                   shardOf(grad.getDoutMutable()),
                                   shardOf(grad.getDlseMutable()));
@@ -93,8 +94,8 @@ private:
         createPartial<PartialGradOp>(
             PartialGradOp::gradientTypes(
                 q, held[0], held[1], wantsBias ? bias : Value(), wantsSlopes),
-            held, owner, sums, realBatch, realHeads, dout, lse, delta,
-            wantsBias, wantsSlopes, grad.getDeterministic(), !grad.getDlse())
+            held, owner, sums, realBatch, realHeads, dout, lse, delta, dlse,
+            wantsBias, wantsSlopes, grad.getDeterministic())
             ->getResults();
     sums = results.drop_front(PartialGradOp::kKeyGradients);
     return results.take_front(PartialGradOp::kKeyGradients);
@@ -262,7 +263,7 @@ private:
 
   AttentionGradOp grad;
   bool wantsBias, wantsSlopes;
-  Value dout, lse, delta, realBatch, realHeads;
+  Value dout, lse, dlse, delta, realBatch, realHeads;
   /// The gradients that sum over the steps: q's, then any bias's and slopes'.
   Values sums;
 };

@@ -163,8 +163,8 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     run over all the keys, added to `after` if there is one: q's gradient; with
     `bias_grad` the bias's; and with `alibi_grad` the slopes', as
     `[batch, heads, keys]`. Batch rows and heads from the `real` ones on are
-    padding, and add nothing. `zero_sum` promises that `delta` holds no `dlse`, so
-    that the score of a row's only key has a gradient of exactly 0.
+    padding, and add nothing. `dlse` is the one that `delta` was made with. It is
+    the exact gradient of the score of a row's only key.
 
     ```mlir
     %part:3 = attn.partial_grad %q, %k, %v
@@ -177,13 +177,14 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
   }];
   let arguments = !con(PartialArguments,
       (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
-           Attn_Rows:$lse, Attn_Rows:$delta, UnitAttr:$bias_grad,
-           UnitAttr:$alibi_grad, UnitAttr:$deterministic, UnitAttr:$zero_sum));
+           Attn_Rows:$lse, Attn_Rows:$delta, Optional<Attn_Rows>:$dlse,
+           UnitAttr:$bias_grad, UnitAttr:$alibi_grad, UnitAttr:$deterministic));
   let results = (outs Variadic<StaticShapeTensorOf<[F32]>>:$gradients);
   let regions = ScoreRegions;
   let assemblyFormat = !strconcat(PartialOperands, [{
     `real` `(` $real_batch `,` $real_heads `)`
     `cotangent` `(` $dout `,` $lse `,` $delta `:` type($dout) `,` type($lse) `)`
+    (`dlse` `(` $dlse^ `:` type($dlse) `)`)?
   }], PartialClauses, "type($gradients)");
   let extraClassDeclaration = [{
     /// The results before those that `after` adds to.
