@@ -1,0 +1,438 @@
+#include "meshattn/Loops/Nest.h"
+#include "meshattn/Loops/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace meshattn::loops {
+
+#define GEN_PASS_DEF_NORMALIZEPASS
+#include "meshattn/Loops/Passes.h.inc"
+
+namespace {
+
+ArrayRef<int64_t> shapeOf(Value value) {
+  return cast<ShapedType>(value.getType()).getShape();
+}
+
+/// Copies scalar code into a nest, with the scalars that it takes from outside.
+class Importer {
+public:
+  /// `loops` gives the source's loops in terms of the nest's.
+  Importer(NestBuilder &nest, AffineMap loops) : nest(nest), loops(loops) {}
+
+  /// Null if it depends on something that a nest cannot hold.
+  Value import(Value value) {
+    if (Value known = mapping.lookupOrNull(value))
+      return known;
+    Operation *op = value.getDefiningOp();
+    if (auto index = dyn_cast_or_null<linalg::IndexOp>(op))
+      return nest.evaluate(loops.getResult(index.getDim()));
+    if (value.getType().isIndex() &&
+        !isa<linalg::LinalgOp, tensor::GenerateOp>(
+            value.getParentRegion()->getParentOp()) &&
+        !isa_and_present<arith::IndexCastOp>(op))
+      return value;
+    if (auto extract = dyn_cast_or_null<tensor::ExtractOp>(op))
+      return read(extract);
+    if (!op || !isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
+        !value.getType().isIntOrIndexOrFloat())
+      return {};
+    for (Value operand : op->getOperands()) {
+      Value imported = import(operand);
+      if (!imported)
+        return {};
+      mapping.map(operand, imported);
+    }
+    nest.body.clone(*op, mapping);
+    return mapping.lookup(value);
+  }
+
+  IRMapping mapping;
+
+private:
+  Value read(tensor::ExtractOp extract) {
+    SmallVector<AffineExpr> indices;
+    for (auto [index, size] :
+         llvm::zip_equal(extract.getIndices(), shapeOf(extract.getTensor()))) {
+      int64_t place = getConstantIntValue(index).value_or(-1);
+      if (place < 0 || place >= size)
+        return {};
+      indices.push_back(nest.body.getAffineConstantExpr(place));
+    }
+    return nest.read(extract.getTensor(),
+                     AffineMap::get(loops.getNumDims(), 0, indices,
+                                    extract.getContext()));
+  }
+
+  NestBuilder &nest;
+  AffineMap loops;
+};
+
+/// How a linalg op's body updates one of its results.
+struct Update {
+  static std::optional<Update> of(Value yielded, BlockArgument sofar) {
+    Operation *op = yielded.getDefiningOp();
+    if (!op || op->getNumOperands() != 2 || !sofar.hasOneUse() ||
+        !llvm::is_contained(op->getOperands(), sofar))
+      return std::nullopt;
+    Value term = op->getOperand(op->getOperand(0) == sofar ? 1 : 0);
+    bool isBool = term.getType().isInteger(1);
+    if (isa<arith::AddFOp, arith::AddIOp>(op) && !isBool)
+      return Update{op, term, Combiner::Sum};
+    if (isa<arith::SubFOp, arith::SubIOp>(op) && op->getOperand(0) == sofar &&
+        !isBool)
+      return Update{op, term, Combiner::Sum};
+    if (isa<arith::MulFOp, arith::MulIOp>(op) && !isBool)
+      return Update{op, term, Combiner::Product};
+    if (isBool ? isa<arith::OrIOp>(op)
+               : isa<arith::MaxNumFOp, arith::MaximumFOp, arith::MaxSIOp>(op))
+      return Update{op, term, Combiner::Max};
+    if (isBool ? isa<arith::AndIOp>(op)
+               : isa<arith::MinNumFOp, arith::MinimumFOp, arith::MinSIOp>(op))
+      return Update{op, term, Combiner::Max, /*isMinimum=*/true};
+    return std::nullopt;
+  }
+
+  /// A minimum is the maximum in the opposite order.
+  Value oriented(ImplicitLocOpBuilder &body, Value value) const {
+    if (!isMinimum)
+      return value;
+    Type type = value.getType();
+    if (type.isFloat())
+      return arith::NegFOp::create(body, value);
+    Value ones = arith::ConstantOp::create(
+        body, body.getIntegerAttr(
+                  type, APInt::getAllOnes(type.getIntOrFloatBitWidth())));
+    return arith::XOrIOp::create(body, value, ones);
+  }
+
+  Operation *op;
+  Value term;
+  Combiner combiner;
+  bool isMinimum = false;
+};
+
+/// Each rewrite gives null, and leaves at most unused ops, where it does not
+/// apply.
+class Rewriter {
+public:
+  explicit Rewriter(Operation *op)
+      : op(op), builder(op), location(op->getLoc()) {}
+
+  Value rewrite(OpResult result) {
+    return TypeSwitch<Operation *, Value>(op)
+        .Case([&](linalg::LinalgOp linalg) {
+          return rewrite(linalg, result.getResultNumber());
+        })
+        .Case<arith::ConstantOp, tensor::EmptyOp, tensor::SplatOp,
+              tensor::GenerateOp, tensor::ExtractSliceOp, tensor::InsertSliceOp,
+              tensor::ConcatOp, tensor::PadOp, tensor::ReshapeOp>(
+            [&](auto op) { return rewrite(op); })
+        .Case([](tensor::CastOp cast) { return cast.getSource(); })
+        .Default([&](Operation *) { return rewriteElementwise(result); });
+  }
+
+private:
+  ArrayRef<int64_t> shape() { return shapeOf(op->getResult(0)); }
+  AffineMap identity() { return builder.getMultiDimIdentityMap(shape().size()); }
+
+  Value fill(Value scalar) {
+    NestBuilder nest(builder, location, shape());
+    Value term = Importer(nest, identity()).import(scalar);
+    return term ? nest.finish(term) : Value();
+  }
+
+  Value rewrite(arith::ConstantOp constant) {
+    auto splat = dyn_cast<SplatElementsAttr>(constant.getValue());
+    return splat ? buildFill(builder, location, shape(),
+                             splat.getSplatValue<TypedAttr>())
+                 : Value();
+  }
+
+  Value rewrite(tensor::EmptyOp empty) {
+    return buildFill(builder, location, shape(),
+                     builder.getZeroAttr(empty.getType().getElementType()));
+  }
+
+  Value rewrite(tensor::SplatOp splat) { return fill(splat.getInput()); }
+
+  Value rewrite(tensor::GenerateOp generate) {
+    NestBuilder nest(builder, location, shape());
+    Importer importer(nest, identity());
+    Block &block = generate.getBody().front();
+    for (BlockArgument index : block.getArguments())
+      importer.mapping.map(index, nest.counter(index.getArgNumber()));
+    Value term = importer.import(block.getTerminator()->getOperand(0));
+    return term ? nest.finish(term) : Value();
+  }
+
+  Value rewriteElementwise(OpResult result) {
+    if (!isa_and_present<arith::ArithDialect, math::MathDialect>(
+            op->getDialect()) ||
+        !OpTrait::hasElementwiseMappableTraits(op))
+      return {};
+    NestBuilder nest(builder, location, shape());
+    IRMapping mapping;
+    for (Value operand : op->getOperands()) {
+      Value element = isa<TensorType>(operand.getType())
+                          ? nest.read(operand)
+                          : Importer(nest, identity()).import(operand);
+      if (!element)
+        return {};
+      mapping.map(operand, element);
+    }
+    Operation *scalar = nest.body.clone(*op, mapping);
+    scalar->setDiscardableAttrs(builder.getDictionaryAttr({}));
+    for (Value value : scalar->getResults())
+      value.setType(getElementTypeOrSelf(value));
+    return nest.finish(scalar->getResult(result.getResultNumber()));
+  }
+
+  Value rewrite(tensor::ExtractSliceOp slice) {
+    if (op->getNumOperands() != 1)
+      return {};
+    llvm::SmallBitVector dropped = slice.getDroppedDims();
+    SmallVector<AffineExpr> indices;
+    unsigned loop = 0;
+    for (auto [dim, offset, stride] :
+         llvm::enumerate(slice.getStaticOffsets(), slice.getStaticStrides()))
+      indices.push_back(dropped[dim]
+                            ? builder.getAffineConstantExpr(offset)
+                            : builder.getAffineDimExpr(loop++) * stride + offset);
+    NestBuilder nest(builder, location, shape());
+    return nest.finish(nest.read(
+        slice.getSource(), AffineMap::get(loop, 0, indices, op->getContext())));
+  }
+
+  Value rewrite(tensor::InsertSliceOp slice) {
+    if (op->getNumOperands() != 2 ||
+        shapeOf(slice.getSource()).size() == shape().size())
+      return {};
+    NestBuilder nest(builder, location, slice.getStaticSizes());
+    Value source = nest.finish(nest.read(
+        slice.getSource(), identity().dropResults(slice.getDroppedDims())));
+    return buildInsertion(builder, location, source, slice.getDest(),
+                          slice.getStaticOffsets(), slice.getStaticStrides());
+  }
+
+  Value insertAt(Value source, Value destination, ArrayRef<int64_t> offsets) {
+    return buildInsertion(builder, location, source, destination, offsets,
+                          SmallVector<int64_t>(offsets.size(), 1));
+  }
+
+  Value rewrite(tensor::ConcatOp concat) {
+    Value whole = tensor::EmptyOp::create(builder, location, concat.getType(),
+                                          ValueRange());
+    SmallVector<int64_t> offsets(shape().size());
+    for (Value part : concat.getInputs()) {
+      whole = insertAt(part, whole, offsets);
+      offsets[concat.getDim()] += shapeOf(part)[concat.getDim()];
+    }
+    return whole;
+  }
+
+  Value rewrite(tensor::PadOp pad) {
+    auto isNegative = [](int64_t size) { return size < 0; };
+    Value scalar = pad.getConstantPaddingValue();
+    if (!scalar || llvm::any_of(pad.getStaticLow(), isNegative) ||
+        llvm::any_of(pad.getStaticHigh(), isNegative))
+      return {};
+    Value border = fill(scalar);
+    return border ? insertAt(pad.getSource(), border, pad.getStaticLow())
+                  : Value();
+  }
+
+  Value rewrite(tensor::ReshapeOp reshape) {
+    auto from = cast<RankedTensorType>(reshape.getSource().getType());
+    auto to = cast<RankedTensorType>(reshape.getType());
+    Value value = reshape.getSource();
+    // The groups of dimensions that hold equally many elements on both sides.
+    SmallVector<int64_t> common;
+    SmallVector<ReassociationIndices> joined, split;
+    int64_t source = 0;
+    int64_t target = 0;
+    while (from.getNumElements() > 1 &&
+           (source < from.getRank() || target < to.getRank())) {
+      int64_t left = 1;
+      int64_t right = 1;
+      joined.emplace_back();
+      split.emplace_back();
+      while (left == 1 || left != right) {
+        if (left <= right) {
+          left *= from.getDimSize(source);
+          joined.back().push_back(source++);
+        } else {
+          right *= to.getDimSize(target);
+          split.back().push_back(target++);
+        }
+      }
+      for (; source < from.getRank() && from.getDimSize(source) == 1; ++source)
+        joined.back().push_back(source);
+      for (; target < to.getRank() && to.getDimSize(target) == 1; ++target)
+        split.back().push_back(target);
+      common.push_back(left);
+    }
+    if (from.getNumElements() == 0)
+      return buildFill(builder, location, shape(),
+                       builder.getZeroAttr(to.getElementType()));
+    if (from.getShape() != ArrayRef(common))
+      value = tensor::CollapseShapeOp::create(builder, location,
+                                              from.clone(common), value, joined);
+    if (to.getShape() != ArrayRef(common))
+      value = tensor::ExpandShapeOp::create(builder, location, to, value, split);
+    return value;
+  }
+
+  bool isIdentity(Value initial, Combiner combiner) {
+    std::optional<Nest> nest = Nest::of(initial.getDefiningOp());
+    Attribute element;
+    return nest && nest->isMap() &&
+           matchPattern(nest->term, m_Constant(&element)) &&
+           element == identityOf(combiner, nest->term.getType());
+  }
+
+  Value rewrite(linalg::LinalgOp linalg, unsigned number) {
+    OpOperand *output = linalg.getDpsInitOperand(number);
+    AffineMap outputMap = linalg.getMatchingIndexingMap(output);
+    if (!outputMap.isProjectedPermutation())
+      return {};
+    // The result's loops go first.
+    SmallVector<unsigned> order;
+    for (unsigned dim = 0; dim < outputMap.getNumResults(); ++dim)
+      order.push_back(outputMap.getDimPosition(dim));
+    for (unsigned loop = 0; loop < linalg.getNumLoops(); ++loop)
+      if (!outputMap.isFunctionOfDim(loop))
+        order.push_back(loop);
+    AffineMap loops =
+        order.empty()
+            ? builder.getEmptyAffineMap()
+            : inversePermutation(
+                  AffineMap::getPermutationMap(order, op->getContext()));
+    SmallVector<int64_t> ranges = linalg.getStaticLoopRanges();
+    SmallVector<int64_t> sizes =
+        llvm::map_to_vector(order, [&](unsigned loop) { return ranges[loop]; });
+    unsigned rank = outputMap.getNumResults();
+    bool reduces = rank < sizes.size();
+
+    NestBuilder nest(builder, location, sizes, rank);
+    Importer importer(nest, loops);
+    for (OpOperand *operand : linalg.getOpOperandsMatchingBBargs()) {
+      AffineMap map = linearMap(linalg.getMatchingIndexingMap(operand), ranges);
+      // A result that is still being reduced is no input.
+      if (!map || (linalg.isDpsInit(operand) && !map.isPermutation()))
+        continue;
+      if (Value element = isa<TensorType>(operand->get().getType())
+                              ? nest.read(operand->get(), map.compose(loops))
+                              : importer.import(operand->get()))
+        importer.mapping.map(linalg.getMatchingBlockArgument(operand), element);
+    }
+    Value yielded = linalg.getBlock()->getTerminator()->getOperand(number);
+    if (!reduces) {
+      Value term = importer.import(yielded);
+      return term ? nest.finish(term) : Value();
+    }
+    BlockArgument sofar = linalg.getMatchingBlockArgument(output);
+    std::optional<Update> update = Update::of(yielded, sofar);
+    Value term = update ? importer.import(update->term) : Value();
+    if (!term)
+      return {};
+    Value total =
+        nest.finish(update->oriented(nest.body, term), update->combiner);
+    if (!update->isMinimum && !isa<arith::SubFOp, arith::SubIOp>(update->op) &&
+        isIdentity(output->get(), update->combiner))
+      return total;
+
+    NestBuilder last(builder, location, shapeOf(total));
+    IRMapping mapping;
+    mapping.map(sofar, last.read(output->get()));
+    mapping.map(update->term, update->oriented(last.body, last.read(total)));
+    return last.finish(last.body.clone(*update->op, mapping)->getResult(0));
+  }
+
+  Operation *op;
+  OpBuilder builder;
+  Location location;
+};
+
+bool isStatic(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor ? tensor.hasStaticShape() &&
+                      tensor.getElementType().isIntOrIndexOrFloat()
+                : !isa<ShapedType>(type);
+}
+
+/// Whether a use needs the op as it is written, and not only its elements.
+bool isStructural(OpOperand &use) {
+  Operation *user = use.getOwner();
+  if (std::optional<Nest> nest = Nest::of(user))
+    return llvm::none_of(nest->inputs, [&](const Nest::Input &input) {
+      return input.operand == &use;
+    });
+  auto writer = dyn_cast<DestinationStyleOpInterface>(user);
+  return use.get().getDefiningOp<tensor::EmptyOp>() && writer &&
+         !isa<linalg::LinalgOp>(user) && writer.isDpsInit(&use);
+}
+
+void normalize(Operation *op) {
+  if (op->getNumResults() == 0 ||
+      !llvm::all_of(op->getResultTypes(), llvm::IsaPred<RankedTensorType>) ||
+      !llvm::all_of(op->getResultTypes(), isStatic) ||
+      !llvm::all_of(op->getOperandTypes(), isStatic) || Nest::of(op))
+    return;
+  if (auto softmax = dyn_cast<linalg::SoftmaxOp>(op)) {
+    Operation *before = op->getPrevNode();
+    OpBuilder builder(op);
+    op->replaceAllUsesWith(*softmax.decomposeOperation(builder));
+    SmallVector<Operation *> parts;
+    for (Operation *part = op->getPrevNode(); part != before;
+         part = part->getPrevNode())
+      parts.push_back(part);
+    llvm::for_each(llvm::reverse(parts), normalize);
+    return;
+  }
+  bool isSource = isa<arith::ConstantOp, tensor::EmptyOp>(op);
+  auto moves = [&](OpOperand &use) { return !isSource || !isStructural(use); };
+  for (OpResult result : op->getResults())
+    if (llvm::any_of(result.getUses(), moves))
+      if (Value normal = Rewriter(op).rewrite(result))
+        result.replaceUsesWithIf(normal, moves);
+}
+
+struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
+  void runOnOperation() override {
+    SmallVector<Operation *> ops;
+    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
+      ops.push_back(op);
+      return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
+                                       : WalkResult::advance();
+    });
+    llvm::for_each(ops, normalize);
+    eraseUnused(getOperation());
+  }
+};
+
+} // namespace
+
+void eraseUnused(Operation *root) {
+  for (Region &region : root->getRegions()) {
+    for (Block &block : region) {
+      for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block))) {
+        if (op.getNumResults() > 0 && isOpTriviallyDead(&op))
+          op.erase();
+        else if (!isa<linalg::LinalgOp>(op))
+          eraseUnused(&op);
+      }
+    }
+  }
+}
+
+} // namespace meshattn::loops
