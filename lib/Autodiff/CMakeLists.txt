@@ -1,1 +1,5 @@
-target_sources(MeshAttnCompiler PRIVATE Differentiate.cpp Scalar.cpp)
+target_sources(MeshAttnCompiler PRIVATE
+  Differentiate.cpp
+  Nests.cpp
+  Scalar.cpp
+  Transposer.cpp)

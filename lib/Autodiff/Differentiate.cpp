@@ -1,12 +1,14 @@
-//===- Differentiate.cpp - Reverse mode on a global function --------------===//
-
+#include "Autodiff/Transposer.h"
 #include "meshattn/Autodiff/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "meshattn/Loops/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/IR/TypeUtilities.h"
-#include "llvm/ADT/TypeSwitch.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/PatternMatch.h"
 
 using namespace mlir;
 
@@ -17,138 +19,100 @@ namespace meshattn {
 
 namespace {
 
-bool isFloat(Value value) {
-  return isa<FloatType>(getElementTypeOrSelf(value));
+using spmd::SpmdDialect;
+
+FailureOr<SmallVector<Value>> differentiate(Block &block, ValueRange inputs,
+                                            ValueRange cotangents) {
+  loops::normalize(block.getParentOp());
+  return autodiff::transpose(block, inputs, cotangents);
 }
 
-class Differentiator {
-public:
-  explicit Differentiator(func::FuncOp function)
-      : function(function), exit(function.front().getTerminator()),
-        builder(exit) {}
+LogicalResult expand(attn::VjpOp op) {
+  Block &body = *op.getBody();
+  FailureOr<SmallVector<Value>> gradients =
+      differentiate(body, body.getArguments(), op.getCotangents());
+  if (failed(gradients))
+    return failure();
+  Operation *exit = body.getTerminator();
+  IRRewriter rewriter(op);
+  exit->insertOperands(exit->getNumOperands(), *gradients);
+  rewriter.inlineBlockBefore(&body, op, op.getInputs());
+  rewriter.replaceOp(op, exit->getOperands());
+  exit->erase();
+  return success();
+}
 
-  LogicalResult run() {
-    SmallVector<Value> parameters;
-    llvm::copy_if(function.getArguments(), std::back_inserter(parameters),
-                  isFloat);
-    varied.insert_range(parameters);
-    SmallVector<Operation *> ops;
-    for (Operation &op : function.front().without_terminator()) {
-      if (llvm::none_of(op.getOperands(),
-                        [&](Value value) { return varied.contains(value); }))
-        continue;
-      ops.push_back(&op);
-      varied.insert_range(llvm::make_filter_range(op.getResults(), isFloat));
-    }
+DictionaryAttr port(Builder &builder, StringRef name, Attribute value) {
+  return value ? builder.getDictionaryAttr({NamedAttribute(name, value)})
+               : builder.getDictionaryAttr({});
+}
 
-    for (OpOperand &returned : exit->getOpOperands())
-      if (isFloat(returned.get()))
-        add(returned.get(), addCotangent(returned.getOperandNumber()));
-    for (Operation *op : llvm::reverse(ops))
-      if (llvm::any_of(
-              op->getResults(),
-              [&](Value value) { return cotangents.contains(value); }) &&
-          failed(transpose(op)))
-        return failure();
-    for (Value parameter : parameters)
-      addGradient(parameter);
-    return success();
+LogicalResult differentiate(func::FuncOp function) {
+  Builder builder(function);
+  Block &body = function.front();
+  Operation *exit = body.getTerminator();
+  SmallVector<DictionaryAttr> arguments, results;
+  function.getAllArgAttrs(arguments);
+  function.getAllResultAttrs(results);
+  SmallVector<Value> inputs, cotangents;
+  for (BlockArgument argument : body.getArguments()) {
+    if (!autodiff::isFloat(argument))
+      continue;
+    inputs.push_back(argument);
+    results.push_back(port(builder, SpmdDialect::kLike,
+                           builder.getI64IntegerAttr(argument.getArgNumber())));
   }
-
-private:
-  DictionaryAttr shardedAs(spmd::ShardingAttr sharding) {
-    NamedAttrList attributes;
-    if (sharding)
-      attributes.set(spmd::SpmdDialect::kSharding, sharding);
-    return attributes.getDictionary(builder.getContext());
+  for (auto [number, result] : llvm::enumerate(exit->getOperands())) {
+    if (!autodiff::isFloat(result))
+      continue;
+    cotangents.push_back(body.addArgument(
+        result.getType(),
+        NameLoc::get(builder.getStringAttr("cotangent" + Twine(number)),
+                     function.getLoc())));
+    arguments.push_back(port(builder, SpmdDialect::kSharding,
+                             spmd::writtenSharding(function, number)));
   }
-
-  Value addCotangent(unsigned result) {
-    unsigned number = function.getNumArguments();
-    (void)function.insertArgument(
-        number, function.getResultTypes()[result],
-        shardedAs(spmd::writtenSharding(function, result)),
-        NameLoc::get(builder.getStringAttr("cotangent" + Twine(result)),
-                     function.getLoc()));
-    return function.getArgument(number);
-  }
-
-  void addGradient(Value parameter) {
-    unsigned number = function.getNumResults();
-    exit->insertOperands(number, cotangentOrZero(parameter));
-    (void)function.insertResult(number, parameter.getType(),
-                                shardedAs(spmd::writtenSharding(parameter)));
-  }
-
-  void add(Value value, Value term) {
-    if (!varied.contains(value))
-      return;
-    Value &sum = cotangents[value];
-    sum = sum ? arith::AddFOp::create(builder, term.getLoc(), sum, term) : term;
-  }
-
-  Value cotangentOrZero(Value value) {
-    if (Value known = cotangents.lookup(value))
-      return known;
-    return arith::ConstantOp::create(builder, value.getLoc(),
-                                     builder.getZeroAttr(value.getType()));
-  }
-
-  /// Passes the cotangents of an op's results on to its operands.
-  LogicalResult transpose(Operation *op) {
-    return TypeSwitch<Operation *, LogicalResult>(op)
-        .Case([&](attn::AttentionOp forward) {
-          Value dout = cotangentOrZero(forward.getOut());
-          auto grad = attn::AttentionGradOp::create(
-              builder, op->getLoc(), forward, dout,
-              cotangents.lookup(forward.getLse()));
-          for (auto [operand, gradient] : llvm::zip_equal(
-                   attn::differentiated(forward), grad.getResults()))
-            add(operand->get(), gradient);
-          return success();
-        })
-        .Case([&](spmd::ConstraintOp constraint) {
-          add(constraint.getInput(),
-              spmd::ConstraintOp::create(builder, op->getLoc(),
-                                         cotangents.lookup(constraint),
-                                         constraint.getSharding()));
-          return success();
-        })
-        .Case([&](arith::AddFOp sum) {
-          for (Value term : sum.getOperands())
-            add(term, cotangents.lookup(sum));
-          return success();
-        })
-        .Default([](Operation *op) {
-          return op->emitOpError() << "cannot be differentiated, but a result "
-                                      "of the function depends on it";
-        });
-  }
-
-  func::FuncOp function;
-  Operation *exit;
-  OpBuilder builder;
-  /// The float values that depend on a float argument.
-  DenseSet<Value> varied;
-  DenseMap<Value, Value> cotangents;
-};
+  FailureOr<SmallVector<Value>> gradients =
+      differentiate(body, inputs, cotangents);
+  if (failed(gradients))
+    return failure();
+  exit->insertOperands(exit->getNumOperands(), *gradients);
+  function.setFunctionType(
+      builder.getFunctionType(body.getArgumentTypes(), exit->getOperandTypes()));
+  function.setAllArgAttrs(arguments);
+  function.setAllResultAttrs(results);
+  return success();
+}
 
 struct DifferentiatePass : impl::DifferentiatePassBase<DifferentiatePass> {
+  using Base::Base;
+
   void runOnOperation() override {
-    if (failed(differentiate()))
-      signalPassFailure();
+    ModuleOp module = getOperation();
+    // Inner ones come first, so a gradient can itself be differentiated.
+    SmallVector<attn::VjpOp> regions;
+    module.walk([&](attn::VjpOp op) { regions.push_back(op); });
+    for (attn::VjpOp op : regions)
+      if (failed(expand(op)))
+        return signalPassFailure();
+    if (ofMain && failed(differentiateMain()))
+      return signalPassFailure();
+    module.walk([](attn::DetachOp op) {
+      op.replaceAllUsesWith(op.getInput());
+      op.erase();
+    });
   }
 
-  LogicalResult differentiate() {
+  LogicalResult differentiateMain() {
     auto entry = getOperation().lookupSymbol<func::FuncOp>("main");
     if (!entry || entry.isExternal())
       return getOperation().emitError("the program defines no function @main");
-    if (entry->hasAttr(spmd::SpmdDialect::kPerDevice))
+    if (entry->hasAttr(SpmdDialect::kPerDevice))
       return entry.emitError() << "@main is a per-device function; only a "
                                   "global one can be differentiated";
     if (failed(spmd::globalFunctions(getOperation())))
       return failure();
-    return Differentiator(entry).run();
+    return differentiate(entry);
   }
 };
 

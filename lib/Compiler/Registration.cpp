@@ -9,7 +9,8 @@
 #include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
-#include "meshattn/Dialect/Spmd/Transforms/Rules.h"
+#include "meshattn/Loops/Passes.h"
+#include "meshattn/Loops/Rules.h"
 #include "meshattn/Planner/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -26,17 +27,26 @@ void registerDialects(DialectRegistry &registry) {
   registry.insert<spmd::SpmdDialect, attn::AttnDialect, exec::ExecDialect,
                   arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
                   tensor::TensorDialect>();
-  spmd::registerShardingModels(registry);
+  loops::registerNestModels(registry);
+  loops::registerTensorModels(registry);
+  attn::registerLookupModels(registry);
   attn::registerShardingModels(registry);
   exec::registerBufferizationModels(registry);
   kernels::registerKernelDialects(registry);
 }
 
+static void addFusion(OpPassManager &passes) {
+  passes.addPass(loops::createNormalizePass());
+  passes.addPass(loops::createFusePass());
+}
+
 void buildShardingPipeline(OpPassManager &passes, bool grad) {
   passes.addPass(spmd::createInlinePass());
   passes.addPass(attn::createExpandBoundsPass());
-  if (grad)
-    passes.addPass(createDifferentiatePass());
+  // The gradient of a fused nest recomputes what it would otherwise store.
+  addFusion(passes);
+  passes.addPass(createDifferentiatePass({.ofMain = grad}));
+  addFusion(passes);
   passes.addPass(spmd::createPropagatePass());
 }
 
@@ -48,6 +58,7 @@ void buildPartitionPipeline(OpPassManager &passes) {
 
 void buildLoweringPipeline(OpPassManager &passes) {
   passes.addPass(createConvertAttnToExecPass());
+  addFusion(passes);
   passes.addPass(createConvertArithToExecPass());
   passes.addPass(createConvertSpmdToExecPass());
   passes.addPass(exec::createBufferizePass());
@@ -60,6 +71,7 @@ void registerPasses() {
   spmd::registerSpmdPasses();
   attn::registerAttnPasses();
   exec::registerExecPasses();
+  loops::registerLoopsPasses();
   registerAutodiffPasses();
   registerPlannerPasses();
   registerConversionPasses();

@@ -1,7 +1,9 @@
 target_sources(MeshAttnCompiler PRIVATE
   Attn/IR/AttnOps.cpp
   Attn/IR/LocalOps.cpp
+  Attn/IR/ModelOps.cpp
   Attn/IR/Verification.cpp
+  Attn/Transforms/Embedding.cpp
   Attn/Transforms/ExpandBounds.cpp
   Attn/Transforms/LocalAttention.cpp
   Attn/Transforms/LocalGradient.cpp
@@ -21,8 +23,8 @@ target_sources(MeshAttnCompiler PRIVATE
   Spmd/IR/SpmdDialect.cpp
   Spmd/IR/SpmdOps.cpp
   Spmd/Transforms/Annotations.cpp
-  Spmd/Transforms/Elementwise.cpp
   Spmd/Transforms/Inline.cpp
   Spmd/Transforms/Partition.cpp
   Spmd/Transforms/Propagate.cpp
-  Spmd/Transforms/Reshard.cpp)
+  Spmd/Transforms/Reshard.cpp
+  Spmd/Transforms/Shards.cpp)

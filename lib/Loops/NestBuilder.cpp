@@ -29,6 +29,11 @@ Value NestBuilder::read(Value tensor) {
   return read(tensor, resultMap());
 }
 
+Value NestBuilder::copy(Value element) {
+  return UnrealizedConversionCastOp::create(body, element.getType(), element)
+      .getResult(0);
+}
+
 Value NestBuilder::counter(unsigned loop) {
   return linalg::IndexOp::create(body, loop);
 }
@@ -103,6 +108,11 @@ Value NestBuilder::finish(Value term, Combiner combiner) {
   auto type =
       RankedTensorType::get(ArrayRef(sizes).take_front(rank), term.getType());
   bool reduces = rank < sizes.size();
+  for (auto alias : region.getOps<UnrealizedConversionCastOp>()) {
+    alias->replaceAllUsesWith(alias.getInputs());
+    if (term == alias.getResult(0))
+      term = alias.getInputs().front();
+  }
   dropUnused(term);
   if (llvm::is_contained(sizes, 0) && !tensors.empty())
     return buildFill(builder, location, type.getShape(),

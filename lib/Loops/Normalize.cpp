@@ -382,7 +382,7 @@ bool isStructural(OpOperand &use) {
          !isa<linalg::LinalgOp>(user) && writer.isDpsInit(&use);
 }
 
-void normalize(Operation *op) {
+void normalizeOne(Operation *op) {
   if (op->getNumResults() == 0 ||
       !llvm::all_of(op->getResultTypes(), llvm::IsaPred<RankedTensorType>) ||
       !llvm::all_of(op->getResultTypes(), isStatic) ||
@@ -396,7 +396,7 @@ void normalize(Operation *op) {
     for (Operation *part = op->getPrevNode(); part != before;
          part = part->getPrevNode())
       parts.push_back(part);
-    llvm::for_each(llvm::reverse(parts), normalize);
+    llvm::for_each(llvm::reverse(parts), normalizeOne);
     return;
   }
   bool isSource = isa<arith::ConstantOp, tensor::EmptyOp>(op);
@@ -408,19 +408,20 @@ void normalize(Operation *op) {
 }
 
 struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
-  void runOnOperation() override {
-    SmallVector<Operation *> ops;
-    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
-      ops.push_back(op);
-      return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
-                                       : WalkResult::advance();
-    });
-    llvm::for_each(ops, normalize);
-    eraseUnused(getOperation());
-  }
+  void runOnOperation() override { normalize(getOperation()); }
 };
 
 } // namespace
+
+void normalize(Operation *root) {
+  SmallVector<Operation *> ops;
+  root->walk<WalkOrder::PreOrder>([&](Operation *op) {
+    ops.push_back(op);
+    return isa<linalg::LinalgOp>(op) ? WalkResult::skip() : WalkResult::advance();
+  });
+  llvm::for_each(ops, normalizeOne);
+  eraseUnused(root);
+}
 
 void eraseUnused(Operation *root) {
   for (Region &region : root->getRegions()) {

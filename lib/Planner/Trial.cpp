@@ -8,6 +8,8 @@
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Spmd/IR/Shardable.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "meshattn/Loops/Passes.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -227,7 +229,8 @@ static bool isHidden(exec::CollectiveOp collective) {
 LogicalResult Trial::price() {
   if (failed(run(*scratch, [](OpPassManager &passes) {
         buildPartitionPipeline(passes);
-        passes.addPass(createConvertArithToExecPass());
+        passes.addPass(loops::createNormalizePass());
+        passes.addPass(loops::createFusePass());
         passes.addPass(createConvertSpmdToExecPass());
       })))
     return failure();
@@ -250,7 +253,7 @@ LogicalResult Trial::price() {
       return;
     }
     // A kernel is taken to read about as much as it writes.
-    if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp>(op))
+    if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp, linalg::GenericOp>(op))
       return;
     double bytes = 0;
     for (Type type : op->getResultTypes())

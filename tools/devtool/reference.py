@@ -12,6 +12,7 @@ NOTICE = "<!-- Generated from TableGen by `tools/dev docs`; edit the .td files i
 PASSES = [
     "Dialect/Spmd/Transforms",
     "Dialect/Attn/Transforms",
+    "Loops",
     "Autodiff",
     "Planner",
     "Conversion",

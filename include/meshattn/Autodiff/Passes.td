@@ -6,7 +6,7 @@
 include "mlir/Pass/PassBase.td"
 
 def DifferentiatePass : Pass<"meshattn-grad", "::mlir::ModuleOp"> {
-  let summary = "Makes `@main` return its gradients too";
+  let summary = "Expands each `attn.vjp`, and makes `@main` return its gradients too";
   let description = [{
     `@main`, with its calls inlined, takes one more argument for each float
     result: its cotangent. It returns its results, and then the gradient of each
@@ -20,7 +20,13 @@ def DifferentiatePass : Pass<"meshattn-grad", "::mlir::ModuleOp"> {
     func.func @main(%q: !q, %k: !k, %v: !v, %dout: !q) -> (!q, !q, !k, !v)
     ```
   }];
-  let dependentDialects = ["::mlir::arith::ArithDialect"];
+  let options = [Option<"ofMain", "main", "bool", "true",
+                        "Whether to differentiate `@main` itself">];
+  let dependentDialects = ["::meshattn::spmd::SpmdDialect",
+                           "::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::math::MathDialect",
+                           "::mlir::tensor::TensorDialect"];
 }
 
 #endif // MESHATTN_AUTODIFF_PASSES_TD

@@ -93,6 +93,8 @@ public:
   mlir::Value read(mlir::Value tensor, mlir::AffineMap map);
   /// Reads a tensor of the result's shape.
   mlir::Value read(mlir::Value tensor);
+  /// `element` under another name, until the nest is finished.
+  mlir::Value copy(mlir::Value element);
   mlir::Value counter(unsigned loop);
   /// A linear function of the counters.
   mlir::Value evaluate(mlir::AffineExpr expression);

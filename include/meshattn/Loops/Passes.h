@@ -12,6 +12,9 @@ namespace meshattn::loops {
 #define GEN_PASS_REGISTRATION
 #include "meshattn/Loops/Passes.h.inc"
 
+/// What `--loops-normalize` does, within `root`.
+void normalize(mlir::Operation *root);
+
 /// Erases the ops within `root` that have no effect and no use.
 void eraseUnused(mlir::Operation *root);
 

@@ -13,6 +13,26 @@ using namespace mlir;
 using namespace meshattn;
 using namespace meshattn::attn;
 
+/// A function type, whose inputs are those of two lists of operands.
+static ParseResult parseSignature(OpAsmParser &parser,
+                                  ArrayRef<OpAsmParser::UnresolvedOperand> first,
+                                  SmallVectorImpl<Type> &firstTypes,
+                                  SmallVectorImpl<Type> &secondTypes,
+                                  SmallVectorImpl<Type> &results) {
+  FunctionType type;
+  if (parser.parseType(type))
+    return failure();
+  for (auto [number, input] : llvm::enumerate(type.getInputs()))
+    (number < first.size() ? firstTypes : secondTypes).push_back(input);
+  llvm::append_range(results, type.getResults());
+  return success();
+}
+
+static void printSignature(OpAsmPrinter &printer, Operation *op, ValueRange,
+                           TypeRange, TypeRange, TypeRange) {
+  printer.printFunctionalType(op);
+}
+
 #include "meshattn/Dialect/Attn/IR/AttnDialect.cpp.inc"
 #include "meshattn/Dialect/Attn/IR/AttnInterfaces.cpp.inc"
 #define GET_TYPEDEF_CLASSES

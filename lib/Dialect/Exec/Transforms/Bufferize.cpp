@@ -106,16 +106,15 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
                                                  op.getDynamicSizes());
     });
     for (auto function : module.getOps<func::FuncOp>()) {
-      auto setWritable = [&](unsigned argument, bool writable) {
-        if (!function.isExternal())
-          function.setArgAttr(argument, BufferizationDialect::kWritableAttrName,
-                              rewriter.getBoolAttr(writable));
-      };
-      for (unsigned i = 0; i < function.getNumArguments(); ++i)
-        setWritable(i, false);
+      if (function.isExternal())
+        continue;
+      SmallVector<Attribute> writable(function.getNumArguments(),
+                                      rewriter.getBoolAttr(false));
       for (unsigned i = 0; i < function.getNumResults(); ++i)
         if (std::optional<unsigned> alias = spmd::aliasedArgument(function, i))
-          setWritable(*alias, true);
+          writable[*alias] = rewriter.getBoolAttr(true);
+      spmd::setArgumentAttributes(
+          function, BufferizationDialect::kWritableAttrName, writable);
     }
 
     OneShotBufferizationOptions options;

@@ -12,8 +12,102 @@ static bool mayShareAxes(Factor::Kind left, Factor::Kind right) {
          (left == Parallel && right == Reduced);
 }
 
+std::optional<ShardingRule> shardingRuleOf(Operation *op) {
+  auto shardable = dyn_cast<ShardableOpInterface>(op);
+  if (!shardable || !shardable.hasShardingRule())
+    return std::nullopt;
+  return shardable.getShardingRule();
+}
+
+bool ShardingRule::has(Factor::Kind kind) const {
+  return llvm::any_of(factors,
+                      [&](const Factor &factor) { return factor.kind == kind; });
+}
+
+Axes ShardingRule::summedAxes(const Sharding &assigned) const {
+  Axes axes;
+  for (auto [factor, dim] : llvm::zip_equal(factors, assigned))
+    if (factor.kind == Factor::Kind::Summed)
+      axes = axes + dim.axes;
+  return axes;
+}
+
+/// As much of `dim` as the factor can take.
+static DimSharding fit(const Factor &factor, const DimSharding &dim) {
+  if (factor.kind == Factor::Kind::Whole)
+    return {};
+  if (factor.run <= 1)
+    return factor.kind == Factor::Kind::Contiguous || factor.run == 1
+               ? DimSharding(dim.axes)
+               : dim;
+  auto cuts = dim.axes.cuts();
+  return llvm::find_if(cuts, [&](const auto &cut) {
+           DimSharding major(cut.first);
+           return major.place(factor.size).local() * factor.run ==
+                  major.place(factor.size * factor.run).local();
+         })->first;
+}
+
+namespace {
+
+/// One way to settle the tensors' disagreements.
+struct Assignment {
+  Assignment(const ShardingRule &rule, ArrayRef<Sharding> shardings,
+             ArrayRef<size_t> order)
+      : factors(rule.factors.size()) {
+    for (size_t tensor : order) {
+      for (auto [number, dim] :
+           llvm::zip(rule.tensors[tensor], shardings[tensor])) {
+        if (dim.axes.empty() || dim == factors[number])
+          continue;
+        const Factor &factor = rule.factors[number];
+        Axes used;
+        for (auto [other, taken] : llvm::zip_equal(rule.factors, factors))
+          if (!mayShareAxes(factor.kind, other.kind))
+            used = used + taken.axes;
+        factors[number].refine(fit(factor, dim), used);
+        factors[number] = fit(factor, factors[number]);
+      }
+    }
+    price(rule, shardings);
+  }
+
+  /// A tensor that slicing cannot bring into line is received whole.
+  void price(const ShardingRule &rule, ArrayRef<Sharding> shardings) {
+    double elements = 1;
+    for (auto [dims, sharding] : llvm::zip_equal(rule.tensors, shardings)) {
+      bool moves = false;
+      elements = 1;
+      for (auto [number, dim] : llvm::zip(dims, sharding)) {
+        DimSharding sliced = dim;
+        sliced.refine(factors[number], {});
+        moves |= sliced != factors[number];
+        elements *= static_cast<double>(
+            factors[number].place(rule.factors[number].size).local());
+      }
+      hasConflict |= moves;
+      moved += moves ? elements : 0;
+    }
+    // An all-reduce sends the result twice, and a reduce-scatter once, which a
+    // result that wants those axes has already been charged.
+    Axes summed = rule.summedAxes(factors);
+    if (!summed.empty() && summed.isIndependentOf(usedAxes(shardings.back())))
+      moved += 2 * elements;
+  }
+
+  /// Work that several devices repeat costs more than any move.
+  std::pair<int64_t, double> cost() const {
+    return {-usedAxes(factors).size(), moved};
+  }
+
+  Sharding factors;
+  bool hasConflict = false;
+  double moved = 0;
+};
+
+} // namespace
+
 Sharding ShardingRule::assign(ArrayRef<Sharding> shardings) const {
-  Sharding assigned(factors.size());
   SmallVector<std::pair<double, size_t>> largestFirst;
   for (auto [tensor, dims] : llvm::enumerate(tensors)) {
     double size = 1;
@@ -22,21 +116,20 @@ Sharding ShardingRule::assign(ArrayRef<Sharding> shardings) const {
     largestFirst.emplace_back(-size, tensor);
   }
   llvm::sort(largestFirst);
-  for (size_t tensor : llvm::make_second_range(largestFirst)) {
-    for (auto [number, dim] :
-         llvm::zip_equal(tensors[tensor], shardings[tensor])) {
-      Factor::Kind kind = factors[number].kind;
-      if (kind == Factor::Kind::Whole)
-        continue;
-      Axes used;
-      for (auto [other, taken] : llvm::zip_equal(factors, assigned))
-        if (!mayShareAxes(kind, other.kind))
-          used = used + taken.axes;
-      assigned[number].refine(
-          kind == Factor::Kind::Contiguous ? DimSharding(dim.axes) : dim, used);
-    }
+  auto order = llvm::to_vector(llvm::make_second_range(largestFirst));
+  Assignment best(*this, shardings, order);
+  // An op that has its own collectives has its own planner.
+  if (!best.hasConflict || has(Factor::Kind::Reduced))
+    return best.factors;
+  for (size_t first = 1; first < order.size(); ++first) {
+    SmallVector<size_t> turned = order;
+    std::rotate(turned.begin(), turned.begin() + first,
+                turned.begin() + first + 1);
+    Assignment other(*this, shardings, turned);
+    if (other.cost() < best.cost())
+      best = std::move(other);
   }
-  return assigned;
+  return best.factors;
 }
 
 /// The sharding of a dimension of `size` items, each of which serves a run of
@@ -55,11 +148,13 @@ static DimSharding coarsen(const DimSharding &factor, int64_t factorSize,
 
 Sharding ShardingRule::project(const Sharding &assigned, unsigned tensor,
                                Type type) const {
+  if (isUnread(tensor))
+    return replicated(type);
   Sharding sharding;
   for (auto [dim, number] : llvm::enumerate(tensors[tensor])) {
     int64_t size = cast<ShapedType>(type).getDimSize(dim);
     int64_t factorSize = factors[number].size;
-    sharding.push_back(size == factorSize
+    sharding.push_back(size >= factorSize
                            ? assigned[number]
                            : coarsen(assigned[number], factorSize, size));
   }

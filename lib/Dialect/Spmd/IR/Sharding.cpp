@@ -61,6 +61,8 @@ std::vector<std::pair<Axes, Axes>> Axes::cuts() const {
 std::optional<Axes> Axes::after(const Axes &major) const {
   if (major.empty())
     return *this;
+  if (major.size() >= size())
+    return major == *this ? std::optional(Axes()) : std::nullopt;
   for (auto &[head, tail] : cuts())
     if (head == major)
       return tail;

@@ -122,20 +122,24 @@ static LogicalResult verifyShardType(Port port) {
                           << " under its sharding";
 }
 
-static LogicalResult verifyAlias(Port port, Attribute value) {
+static LogicalResult verifyCounterpart(Port port, NamedAttribute attribute) {
+  Attribute value = attribute.getValue();
+  bool isAlias = attribute.getName() == SpmdDialect::kAlias;
   auto number = dyn_cast<IntegerAttr>(value);
   unsigned arguments = port.function.getNumArguments();
   if (!number || !number.getType().isSignlessInteger() ||
       number.getValue().uge(arguments))
     return port.emitError()
-           << "'" << SpmdDialect::kAlias << "' must be the number of one of "
+           << "'" << attribute.getName().getValue() << "' must be the number of one of "
            << "its " << arguments << " arguments, but is " << value;
   Port argument{port.function, false, static_cast<unsigned>(number.getInt())};
   if (argument.globalType() != port.globalType())
     return port.emitError()
-           << "it has type " << port.globalType() << ", so it cannot alias "
-           << "argument " << argument.index << " of type "
+           << "it has type " << port.globalType() << ", so it cannot "
+           << (isAlias ? "alias" : "be sharded like") << " argument " << argument.index << " of type "
            << argument.globalType();
+  if (!isAlias)
+    return success();
   auto ours = port.get<ShardingAttr>(SpmdDialect::kSharding);
   auto theirs = argument.get<ShardingAttr>(SpmdDialect::kSharding);
   if (ours != theirs &&
@@ -160,14 +164,15 @@ static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
                              << attribute.getName().getValue() << "'";
   Port port{function, isResult, index};
   StringRef name = attribute.getName();
-  if (name == SpmdDialect::kAlias && isResult)
-    return verifyAlias(port, attribute.getValue());
-  if (name == SpmdDialect::kAlias)
+  bool namesArgument = name == SpmdDialect::kAlias || name == SpmdDialect::kLike;
+  if (namesArgument && isResult)
+    return verifyCounterpart(port, attribute);
+  if (namesArgument)
     return port.emitError() << "'" << name << "' belongs on the result";
   bool isSharding = name == SpmdDialect::kSharding;
   if (!isSharding && name != SpmdDialect::kGlobalType)
     return reportUnknown(port.emitError() << "the spmd dialect ", name,
-                         {SpmdDialect::kSharding, SpmdDialect::kAlias,
+                         {SpmdDialect::kSharding, SpmdDialect::kAlias, SpmdDialect::kLike,
                           SpmdDialect::kGlobalType});
   if (isSharding ? !isa<ShardingAttr>(attribute.getValue())
                  : !isa<TypeAttr>(attribute.getValue()))

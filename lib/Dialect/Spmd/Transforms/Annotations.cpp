@@ -12,6 +12,8 @@ ShardingAttr writtenSharding(Value value) {
   }
   if (auto constraint = value.getDefiningOp<ConstraintOp>())
     return constraint.getSharding();
+  if (auto refetch = value.getDefiningOp<RefetchOp>())
+    return writtenSharding(refetch.getInput());
   auto shardings =
       value.getDefiningOp()->getAttrOfType<ArrayAttr>(SpmdDialect::kShardings);
   if (!shardings)
@@ -30,6 +32,31 @@ std::optional<unsigned> aliasedArgument(func::FuncOp function,
           result, SpmdDialect::kAlias))
     return number.getInt();
   return std::nullopt;
+}
+
+static SmallVector<DictionaryAttr> with(SmallVector<DictionaryAttr> ports,
+                                        StringRef name,
+                                        ArrayRef<Attribute> values) {
+  for (auto [port, value] : llvm::zip_equal(ports, values)) {
+    NamedAttrList attributes(port);
+    attributes.set(name, value);
+    port = attributes.getDictionary(value.getContext());
+  }
+  return ports;
+}
+
+void setArgumentAttributes(func::FuncOp function, StringRef name,
+                           ArrayRef<Attribute> values) {
+  SmallVector<DictionaryAttr> ports;
+  function.getAllArgAttrs(ports);
+  function.setAllArgAttrs(with(ports, name, values));
+}
+
+void setResultAttributes(func::FuncOp function, StringRef name,
+                         ArrayRef<Attribute> values) {
+  SmallVector<DictionaryAttr> ports;
+  function.getAllResultAttrs(ports);
+  function.setAllResultAttrs(with(ports, name, values));
 }
 
 SmallVector<Sharding> writtenShardings(const Mesh &mesh, Operation *op) {

@@ -1,7 +1,15 @@
+//===- Partition.cpp - From a global function to one device's -------------===//
+//
+// An op that sums over a split dimension leaves a *pending* result: each device
+// has a part of it. A pending sum passes through whatever is linear in it, and
+// several add up part by part, so that one collective serves them all.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Dialect/Spmd/Transforms/Shards.h"
 #include "meshattn/Dialect/Spmd/IR/Shardable.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
-#include "meshattn/Dialect/Spmd/Transforms/Reshard.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -17,11 +25,21 @@ namespace meshattn::spmd {
 
 namespace {
 
+int64_t bytesOf(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  if (!tensor || !tensor.hasStaticShape() ||
+      !tensor.getElementType().isIntOrFloat())
+    return 0;
+  return tensor.getNumElements() *
+         llvm::divideCeilSigned(tensor.getElementTypeBitWidth(), 8);
+}
+
 /// Builds the per-device body beside the global one, then swaps them.
 class Partitioner {
 public:
   Partitioner(func::FuncOp function, const Mesh &mesh)
-      : function(function), mesh(mesh), builder(function.getContext()) {}
+      : function(function), mesh(mesh), builder(function.getContext()),
+        shards(builder, mesh) {}
 
   LogicalResult run() {
     Block &global = function.front();
@@ -30,37 +48,28 @@ public:
     for (BlockArgument argument : global.getArguments()) {
       Sharding sharding = written(argument);
       Type type = localType(argument.getType(), sharding);
-      shards[argument].emplace_back(
-          sharding, local->addArgument(type, argument.getLoc()));
+      define(argument, {local->addArgument(type, argument.getLoc()), sharding});
     }
-    for (Operation &op : global.without_terminator()) {
-      if (auto constraint = dyn_cast<ConstraintOp>(op))
-        partition(constraint);
-      else if (auto shardable = dyn_cast<ShardableOpInterface>(op)) {
-        if (failed(partition(shardable)))
-          return failure();
-      } else if (isa<SpmdDialect>(op.getDialect()))
-        return op.emitOpError() << "belongs in a per-device function, but @"
-                                << function.getName() << " is not marked '"
-                                << SpmdDialect::kPerDevice << "'";
-      else
-        replicate(op);
-    }
+    for (Operation &op : global.without_terminator())
+      if (failed(partition(&op)))
+        return failure();
     Operation *exit = global.getTerminator();
     SmallVector<Value> results;
     for (auto [number, value] : llvm::enumerate(exit->getOperands()))
-      results.push_back(shard(
+      results.push_back(shards.get(
           value,
           mesh.resolve(writtenSharding(function, number), value.getType()),
           exit->getLoc()));
     func::ReturnOp::create(builder, exit->getLoc(), results);
 
-    for (auto [number, type] : llvm::enumerate(function.getArgumentTypes()))
-      function.setArgAttr(number, SpmdDialect::kGlobalType,
-                          TypeAttr::get(type));
-    for (auto [number, type] : llvm::enumerate(function.getResultTypes()))
-      function.setResultAttr(number, SpmdDialect::kGlobalType,
-                             TypeAttr::get(type));
+    auto attributes = [](TypeRange types) {
+      return llvm::map_to_vector(
+          types, [](Type type) -> Attribute { return TypeAttr::get(type); });
+    };
+    setArgumentAttributes(function, SpmdDialect::kGlobalType,
+                          attributes(function.getArgumentTypes()));
+    setResultAttributes(function, SpmdDialect::kGlobalType,
+                        attributes(function.getResultTypes()));
     function.setType(builder.getFunctionType(local->getArgumentTypes(),
                                              ValueRange(results).getTypes()));
     function->setAttr(SpmdDialect::kPerDevice, builder.getUnitAttr());
@@ -77,65 +86,223 @@ private:
     return mesh.resolve(writtenSharding(value), value.getType());
   }
 
-  /// This device's shard of `value` under `sharding`. Each is made once, from
-  /// the shard that the value was defined with.
-  Value shard(Value value, const Sharding &sharding, Location location) {
-    auto &known = shards[value];
-    for (auto &[existing, local] : known)
-      if (existing == sharding)
-        return local;
-    auto [origin, local] = known.front();
-    local = reshard(builder, location, mesh, local, value.getType(), origin,
-                    sharding);
-    return known.emplace_back(sharding, local).second;
+  void define(Value value, const Shard &shard) {
+    shards.define(value, shard);
+    if (!isa<TensorType>(value.getType()))
+      scalars.map(value, shard.local);
   }
 
-  void partition(ConstraintOp op) {
-    Sharding sharding = written(op);
-    Value local = shard(op.getInput(), sharding, op.getLoc());
-    shards[op].emplace_back(sharding, local);
-  }
-
-  LogicalResult partition(ShardableOpInterface op) {
-    ShardingRule rule = op.getShardingRule();
-    Sharding factors = rule.assign(writtenShardings(mesh, op));
-    SmallVector<Value> operands;
-    SmallVector<Sharding> shardings;
-    for (auto [number, operand] : llvm::enumerate(op->getOperands())) {
-      shardings.push_back(rule.project(factors, number, operand.getType()));
-      operands.push_back(shard(operand, shardings.back(), op.getLoc()));
+  LogicalResult partition(Operation *op) {
+    if (auto constraint = dyn_cast<ConstraintOp>(op)) {
+      Sharding sharding = written(constraint);
+      define(constraint,
+             {shards.get(constraint.getInput(), sharding, op->getLoc()),
+              sharding});
+    } else if (auto refetch = dyn_cast<RefetchOp>(op)) {
+      Sharding sharding = written(refetch);
+      shards.define(
+          refetch,
+          {shards.get(refetch.getInput(), sharding, op->getLoc()), sharding},
+          /*isRefetched=*/true);
+    } else if (std::optional<ShardingRule> rule = shardingRuleOf(op)) {
+      return partition(op, *rule);
+    } else if (isa_and_present<SpmdDialect>(op->getDialect())) {
+      return op->emitOpError() << "belongs in a per-device function, but @"
+                               << function.getName() << " is not marked '"
+                               << SpmdDialect::kPerDevice << "'";
+    } else {
+      replicate(op);
     }
-    FailureOr<SmallVector<Value>> locals =
-        op.partition({builder, mesh, factors, operands, shardings});
-    if (failed(locals))
-      return failure();
-    for (auto [number, result, local] :
-         llvm::enumerate(op->getResults(), *locals))
-      shards[result].emplace_back(
-          rule.project(factors, operands.size() + number, result.getType()),
-          local);
     return success();
   }
 
+  using Operands = llvm::SmallBitVector;
+
+  /// The results of `op` on the operands in `taken`. Those in `asParts` stay
+  /// pending, and so then do the results.
+  FailureOr<SmallVector<Shard>> build(Operation *op, const ShardingRule &rule,
+                                      const Sharding &factors,
+                                      const Operands &taken,
+                                      const Operands &asParts) {
+    Pending pending{rule.summedAxes(factors), rule.reduction};
+    SmallVector<Value> operands(op->getNumOperands());
+    SmallVector<Sharding> shardings;
+    for (auto [number, operand] : llvm::enumerate(op->getOperands())) {
+      shardings.push_back(rule.project(factors, number, operand.getType()));
+      if (asParts[number])
+        operands[number] = shards.origin(operand).local;
+      else if (taken[number])
+        operands[number] = shards.get(operand, shardings.back(), op->getLoc());
+    }
+    if (asParts.any())
+      pending.axes =
+          pending.axes +
+          shards.origin(op->getOperand(asParts.find_first())).pending.axes;
+    FailureOr<SmallVector<Value>> locals =
+        cast<ShardableOpInterface>(op).partition(
+            {builder, mesh, rule, factors, operands, shardings, scalars});
+    if (failed(locals))
+      return failure();
+    SmallVector<Shard> results;
+    for (auto [number, type, local] :
+         llvm::enumerate(op->getResultTypes(), *locals))
+      results.push_back(
+          {local, rule.project(factors, operands.size() + number, type),
+           pending});
+    return results;
+  }
+
+  /// The factors under which `op` can take the parts of a pending operand as
+  /// they lie, and give a pending result that is no larger.
+  std::optional<Sharding> factorsForParts(Operation *op,
+                                          const ShardingRule &rule,
+                                          unsigned number) {
+    Value operand = op->getOperand(number);
+    const Shard &parts = shards.origin(operand);
+    if (parts.pending.axes.empty() ||
+        parts.pending.reduction != Reduction::Sum || !operand.hasOneUse() ||
+        !(rule.isSum || rule.isLinearIn(number)) ||
+        cast<ShapedType>(op->getResult(0).getType()).getNumElements() >
+            cast<ShapedType>(operand.getType()).getNumElements())
+      return std::nullopt;
+    SmallVector<Sharding> shardings;
+    for (Type type : llvm::concat<Type>(llvm::to_vector(op->getOperandTypes()),
+                                        llvm::to_vector(op->getResultTypes())))
+      shardings.push_back(replicated(type));
+    shardings[number] = parts.sharding;
+    Sharding factors = rule.assign(shardings);
+    if (rule.project(factors, number, operand.getType()) != parts.sharding)
+      return std::nullopt;
+    for (auto [other, value] : llvm::enumerate(op->getOperands()))
+      if (other != number && !rule.isSum && !rule.isUnread(other) &&
+          !isCoarser(written(value),
+                     rule.project(factors, other, value.getType())))
+        return std::nullopt;
+    return factors;
+  }
+
+  /// Operands whose parts `op` takes together.
+  struct Group {
+    Sharding factors;
+    Pending pending;
+    Operands members;
+  };
+
+  SmallVector<Group> findGroups(Operation *op, const ShardingRule &rule,
+                                const Operands &read) {
+    SmallVector<Group> groups;
+    for (unsigned number : read.set_bits()) {
+      std::optional<Sharding> factors = factorsForParts(op, rule, number);
+      if (!factors)
+        continue;
+      const Pending &pending = shards.origin(op->getOperand(number)).pending;
+      Group *group = llvm::find_if(groups, [&](const Group &group) {
+        return rule.isSum && group.factors == *factors &&
+               group.pending == pending;
+      });
+      if (group == groups.end())
+        group = &groups.emplace_back(
+            Group{*factors, pending, Operands(read.size())});
+      group->members.set(number);
+    }
+    return groups;
+  }
+
+  LogicalResult partition(Operation *op, const ShardingRule &rule) {
+    Operands read(op->getNumOperands());
+    for (unsigned number = 0; number < read.size(); ++number)
+      read[number] = !rule.isUnread(number);
+    Operands asParts(read.size());
+    Sharding factors = rule.assign(writtenShardings(mesh, op));
+    SmallVector<Group> groups = findGroups(op, rule, read);
+    if (!groups.empty() && (!rule.isSum || groups.front().members == read)) {
+      factors = groups.front().factors;
+      asParts = groups.front().members;
+      groups.clear();
+    }
+    if (!rule.has(Factor::Kind::Reduced))
+      remarkOnWholeFactors(op, rule, factors);
+
+    // The groups of a sum that has other terms too are completed one by one.
+    SmallVector<Value> terms;
+    Type type = op->getResult(0).getType();
+    Sharding sharding = rule.project(factors, read.size(), type);
+    for (const Group &group : groups) {
+      if (group.members.count() == 1)
+        continue;
+      Shard sum = build(op, rule, group.factors, group.members, group.members)
+                      ->front();
+      terms.push_back(reshard(builder, op->getLoc(), mesh, sum.local, type,
+                              sum.sharding, sharding, sum.pending));
+      read.reset(group.members);
+    }
+    FailureOr<SmallVector<Shard>> results =
+        build(op, rule, factors, read, asParts);
+    if (failed(results))
+      return failure();
+    for (Value term : terms)
+      results->front().local = arith::AddFOp::create(
+          builder, op->getLoc(), results->front().local, term);
+    for (auto [result, shard] : llvm::zip_equal(op->getResults(), *results))
+      define(result, shard);
+    return success();
+  }
+
+  /// What each device lacks of `value` under `sharding`.
+  int64_t gatheredBytes(Value value, const Sharding &sharding) const {
+    return bytesOf(localType(value.getType(), sharding)) -
+           bytesOf(localType(value.getType(), written(value)));
+  }
+
+  void remarkOnWholeFactors(Operation *op, const ShardingRule &rule,
+                            const Sharding &factors) {
+    for (auto [number, operand] : llvm::enumerate(op->getOperands())) {
+      int64_t bytes = gatheredBytes(
+          operand, rule.project(factors, number, operand.getType()));
+      if (bytes <= 0 || rule.isUnread(number))
+        continue;
+      Sharding held = written(operand);
+      for (auto [dim, factor] : llvm::enumerate(rule.tensors[number])) {
+        if (held[dim].axes.empty() ||
+            rule.factors[factor].kind != Factor::Kind::Whole)
+          continue;
+        emitRemark(op->getLoc())
+            << "no sharding rule splits this op along dimension " << dim
+            << " of its " << operand.getType()
+            << ", so it is replicated there and each device gathers " << bytes
+            << " bytes";
+        break;
+      }
+    }
+  }
+
   /// Runs an op that has no rule whole, on every device.
-  void replicate(Operation &op) {
-    SetVector<Value> inputs(op.operand_begin(), op.operand_end());
-    getUsedValuesDefinedAbove(op.getRegions(), inputs);
+  void replicate(Operation *op) {
+    SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+    getUsedValuesDefinedAbove(op->getRegions(), inputs);
     IRMapping mapping;
-    for (Value input : inputs)
-      mapping.map(input,
-                  shard(input, replicated(input.getType()), op.getLoc()));
-    Operation *copy = builder.clone(op, mapping);
+    int64_t bytes = 0;
+    for (Value input : inputs) {
+      Sharding whole = replicated(input.getType());
+      mapping.map(input, shards.get(input, whole, op->getLoc()));
+      bytes += gatheredBytes(input, whole);
+    }
+    if (bytes > 0)
+      emitRemark(op->getLoc())
+          << "'" << op->getName() << "' has no sharding rule, so it is "
+          << "replicated and each device gathers " << bytes << " bytes";
+    Operation *copy = builder.clone(*op, mapping);
     copy->removeAttr(SpmdDialect::kShardings);
     for (auto [result, local] :
-         llvm::zip_equal(op.getResults(), copy->getResults()))
-      shards[result].emplace_back(replicated(result.getType()), local);
+         llvm::zip_equal(op->getResults(), copy->getResults()))
+      define(result, {local, replicated(result.getType())});
   }
 
   func::FuncOp function;
   const Mesh &mesh;
   OpBuilder builder;
-  DenseMap<Value, SmallVector<std::pair<Sharding, Value>, 1>> shards;
+  Shards shards;
+  IRMapping scalars;
 };
 
 struct PartitionPass : impl::PartitionPassBase<PartitionPass> {

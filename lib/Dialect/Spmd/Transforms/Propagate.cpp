@@ -3,6 +3,10 @@
 // A dimension takes the axes of the first neighbour that offers some, and from
 // then on only gains further ones. So the sweeps end.
 //
+// Shardings first spread between tensors of equal extent, which moves nothing.
+// Only then do they cross broadcasts and contractions, in program order, so that
+// a parameter's sharding never reaches an activation before the batch's does.
+//
 //===----------------------------------------------------------------------===//
 
 #include "meshattn/Dialect/Spmd/IR/Shardable.h"
@@ -25,102 +29,165 @@ public:
         returned(function.front().getTerminator()->getOperands()) {}
 
   void run() {
-    // A result and the argument that it aliases share a buffer, so a sharding
-    // written on either binds both.
-    for (unsigned result = 0; result < returned.size(); ++result)
-      if (auto argument = aliasedArgument(function, result))
-        if (ShardingAttr sharding = writtenSharding(function, result))
-          function.setArgAttr(*argument, SpmdDialect::kSharding, sharding);
-
-    do {
-      changed = false;
-      for (Operation &op : function.front())
-        visit(&op);
-      for (Operation &op : llvm::reverse(function.front()))
-        visit(&op);
-    } while (changed);
+    bindAliases();
+    for (Operation &op : function.front())
+      sites.push_back({&op, shardingRuleOf(&op)});
+    for (bool crosses : {false, true}) {
+      for (Site &site : sites)
+        site.visited = -1;
+      int64_t before = 0;
+      do {
+        before = changes;
+        for (Site &site : sites)
+          visit(site, crosses);
+        for (Site &site : llvm::reverse(sites))
+          visit(site, crosses);
+      } while (changes != before);
+    }
     annotate();
   }
 
 private:
-  Sharding &shardingOf(Value value) {
-    auto [entry, isNew] = shardings.try_emplace(value);
-    if (isNew)
-      entry->second = mesh.resolve(writtenSharding(value), value.getType());
+  struct Site {
+    Operation *op;
+    std::optional<ShardingRule> rule;
+    /// The count of changes when it was last visited.
+    int64_t visited = -1;
+  };
+  struct State {
+    Sharding sharding;
+    bool isWritten;
+    /// The count of changes once it had last changed.
+    int64_t changed = 0;
+  };
+
+  /// A result and the argument that it aliases share a buffer, so a sharding
+  /// written on either binds both.
+  void bindAliases() {
+    for (unsigned result = 0; result < returned.size(); ++result)
+      if (auto argument = aliasedArgument(function, result))
+        if (ShardingAttr sharding = writtenSharding(function, result))
+          bound[function.getArgument(*argument)] = sharding;
+  }
+
+  ShardingAttr written(Value value) const {
+    return bound.lookup_or(value, writtenSharding(value));
+  }
+
+  State &stateOf(Value value) {
+    if (auto refetch = value.getDefiningOp<RefetchOp>())
+      return stateOf(refetch.getInput());
+    auto [entry, isNew] = states.try_emplace(value);
+    if (isNew) {
+      ShardingAttr sharding = written(value);
+      entry->second = {mesh.resolve(sharding, value.getType()),
+                       sharding != nullptr};
+    }
     return entry->second;
   }
+  Sharding shardingOf(Value value) { return stateOf(value).sharding; }
 
   /// Splits `value` further where `offered` does.
   void offer(Value value, const Sharding &offered) {
-    if (writtenSharding(value))
+    State &state = stateOf(value);
+    if (state.isWritten)
       return;
-    Sharding &sharding = shardingOf(value);
-    for (auto [dim, wanted] : llvm::zip_equal(sharding, offered))
-      changed |= dim.refine(wanted, usedAxes(sharding));
+    for (auto [dim, wanted] : llvm::zip_equal(state.sharding, offered))
+      if (dim != wanted && dim.refine(wanted, usedAxes(state.sharding)))
+        state.changed = ++changes;
   }
 
-  /// The sharding that result `number` of the function has so far.
-  Sharding resultSharding(unsigned number) {
-    if (ShardingAttr written = writtenSharding(function, number))
-      return mesh.resolve(written, returned[number].getType());
-    if (auto argument = aliasedArgument(function, number))
-      return shardingOf(function.getArgument(*argument));
-    return shardingOf(returned[number]);
+  /// The value whose sharding an unannotated result takes.
+  Value modelOf(unsigned result) {
+    if (auto argument = aliasedArgument(function, result))
+      return function.getArgument(*argument);
+    if (auto like = function.getResultAttrOfType<IntegerAttr>(
+            result, SpmdDialect::kLike))
+      return function.getArgument(like.getInt());
+    return returned[result];
   }
 
-  void visit(Operation *op) {
+  void visitResults() {
+    for (auto [number, value] : llvm::enumerate(returned)) {
+      ShardingAttr sharding = writtenSharding(function, number);
+      offer(value, sharding ? mesh.resolve(sharding, value.getType())
+                            : shardingOf(modelOf(number)));
+      if (aliasedArgument(function, number))
+        offer(modelOf(number), shardingOf(value));
+    }
+  }
+
+  /// Whether a tensor has every factor that is longer than 1 and can be split.
+  static bool spans(const ShardingRule &rule, size_t tensor) {
+    for (auto [number, factor] : llvm::enumerate(rule.factors))
+      if (factor.size != 1 && factor.kind != Factor::Kind::Whole &&
+          !llvm::is_contained(rule.tensors[tensor], number))
+        return false;
+    return true;
+  }
+
+  void visit(Site &site, bool crosses) {
+    Operation *op = site.op;
     if (auto constraint = dyn_cast<ConstraintOp>(op))
       return offer(constraint.getInput(), shardingOf(constraint));
-    if (isa<func::ReturnOp>(op)) {
-      for (auto [number, value] : llvm::enumerate(returned)) {
-        offer(value, resultSharding(number));
-        if (auto argument = aliasedArgument(function, number))
-          offer(function.getArgument(*argument), shardingOf(value));
-      }
-      return;
-    }
-    auto shardable = dyn_cast<ShardableOpInterface>(op);
-    if (!shardable)
+    if (isa<func::ReturnOp>(op))
+      return visitResults();
+    if (!site.rule)
       return;
     SmallVector<Value> values(op->getOperands());
     llvm::append_range(values, op->getResults());
-    ShardingRule rule = shardable.getShardingRule();
-    Sharding factors = rule.assign(llvm::map_to_vector(
-        values, [&](Value value) { return shardingOf(value); }));
+    if (llvm::all_of(values, [&](Value value) {
+          return stateOf(value).changed <= site.visited;
+        }))
+      return;
+    site.visited = changes;
+
+    const ShardingRule &rule = *site.rule;
+    auto takesPart = [&](size_t tensor) {
+      return !rule.isUnread(tensor) && (crosses || spans(rule, tensor));
+    };
+    SmallVector<Sharding> shardings;
     for (auto [number, value] : llvm::enumerate(values))
-      offer(value, rule.project(factors, number, value.getType()));
+      shardings.push_back(takesPart(number) ? shardingOf(value)
+                                            : replicated(value.getType()));
+    if (llvm::all_of(shardings, [](const Sharding &sharding) {
+          return usedAxes(sharding).empty();
+        }))
+      return;
+    Sharding factors = rule.assign(shardings);
+    for (auto [number, value] : llvm::enumerate(values))
+      if (takesPart(number))
+        offer(value, rule.project(factors, number, value.getType()));
   }
 
   void annotate() {
-    auto attribute = [&](Value value) {
-      ShardingAttr written = writtenSharding(value);
-      return written ? written : mesh.shardingAttr(shardingOf(value));
+    auto attribute = [&](Value value) -> Attribute {
+      ShardingAttr sharding = written(value);
+      return sharding ? sharding : mesh.shardingAttr(shardingOf(value));
     };
+    SmallVector<Attribute> results;
     for (unsigned number = 0; number < returned.size(); ++number) {
-      std::optional<unsigned> alias = aliasedArgument(function, number);
-      if (!writtenSharding(function, number))
-        function.setResultAttr(
-            number, SpmdDialect::kSharding,
-            attribute(alias ? function.getArgument(*alias) : returned[number]));
+      Attribute sharding = writtenSharding(function, number);
+      results.push_back(sharding ? sharding : attribute(modelOf(number)));
     }
-    for (BlockArgument argument : function.getArguments())
-      function.setArgAttr(argument.getArgNumber(), SpmdDialect::kSharding,
-                          attribute(argument));
-    for (Operation &op : function.front()) {
-      if (op.getNumResults() == 0 || isa<ConstraintOp>(op))
-        continue;
-      SmallVector<Attribute> all;
-      for (Value result : op.getResults())
-        all.push_back(attribute(result));
-      op.setAttr(SpmdDialect::kShardings, ArrayAttr::get(op.getContext(), all));
-    }
+    setResultAttributes(function, SpmdDialect::kSharding, results);
+    setArgumentAttributes(
+        function, SpmdDialect::kSharding,
+        llvm::map_to_vector(function.getArguments(), attribute));
+    for (Operation &op : function.front())
+      if (op.getNumResults() > 0 && !isa<ConstraintOp, RefetchOp>(op))
+        op.setAttr(SpmdDialect::kShardings,
+                   ArrayAttr::get(op.getContext(),
+                                  llvm::map_to_vector(op.getResults(), attribute)));
   }
 
   func::FuncOp function;
   const Mesh &mesh;
   ValueRange returned;
-  DenseMap<Value, Sharding> shardings;
-  bool changed = false;
+  std::vector<Site> sites;
+  DenseMap<Value, ShardingAttr> bound;
+  DenseMap<Value, State> states;
+  int64_t changes = 0;
 };
 
 struct PropagatePass : impl::PropagatePassBase<PropagatePass> {

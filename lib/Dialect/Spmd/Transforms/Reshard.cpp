@@ -26,6 +26,11 @@ bool nests(const DimSharding &coarse, const DimSharding &fine, int64_t size) {
 
 struct Resharder {
   Value run() {
+    while (!pending.axes.empty())
+      if (!trySlice() && !tryReduceScatter())
+        value = AllReduceOp::create(
+            builder, location, type(), value,
+            mesh.groupAttr(std::exchange(pending.axes, {})), pending.reduction);
     while (current != target)
       if (!trySlice() && !tryAllToAll())
         gather();
@@ -53,11 +58,31 @@ struct Resharder {
         continue;
       Axes axes = target[dim]
                       .axes.after(current[dim].axes)
-                      ->freePrefix(usedAxes(current));
+                      ->freePrefix(usedAxes(current) + pending.axes);
       if (std::optional<DimSharding> next = extended(dim, axes)) {
         current[dim] = *next;
         value = SliceOp::create(builder, location, type(), value,
                                 mesh.groupAttr(axes), dim, next->order);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool tryReduceScatter() {
+    for (size_t dim = 0; dim < current.size(); ++dim) {
+      if (!isOnTrack(dim))
+        continue;
+      for (auto &[axes, later] : target[dim].axes.after(current[dim].axes)->cuts()) {
+        std::optional<DimSharding> next = extended(dim, axes);
+        std::optional<Axes> rest = pending.axes.without(axes);
+        if (!next || !rest)
+          continue;
+        current[dim] = *next;
+        pending.axes = *rest;
+        value = ReduceScatterOp::create(builder, location, type(), value,
+                                        mesh.groupAttr(axes), pending.reduction,
+                                        dim, next->order);
         return true;
       }
     }
@@ -115,17 +140,18 @@ struct Resharder {
   RankedTensorType global;
   Sharding current;
   const Sharding &target;
+  Pending pending;
 };
 
 } // namespace
 
 Value reshard(OpBuilder &builder, Location location, const Mesh &mesh,
               Value shard, Type global, const Sharding &from,
-              const Sharding &to) {
-  if (from == to)
+              const Sharding &to, const Pending &pending) {
+  if (from == to && pending.axes.empty())
     return shard;
   return Resharder{
-      builder, location, mesh, shard, cast<RankedTensorType>(global), from, to}
+      builder, location, mesh, shard, cast<RankedTensorType>(global), from, to, pending}
       .run();
 }
 

@@ -4,6 +4,7 @@
 #define MESHATTN_DIALECT_ATTN_IR_ATTNOPS_TD
 
 include "meshattn/Dialect/Attn/IR/LocalOps.td"
+include "meshattn/Dialect/Attn/IR/ModelOps.td"
 
 def Attn_AttentionOp : Attn_Op<"attention", [
     Attn_GlobalAttention, AttrSizedOperandSegments, IsolatedFromAbove]> {

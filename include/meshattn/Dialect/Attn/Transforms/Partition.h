@@ -28,6 +28,8 @@ enum AttentionFactor : uint8_t {
 
 /// Gives attention and its gradient their sharding rules and per-device forms.
 void registerShardingModels(mlir::DialectRegistry &registry);
+/// Likewise `attn.embed` and its gradient.
+void registerLookupModels(mlir::DialectRegistry &registry);
 
 } // namespace meshattn::attn
 

@@ -13,6 +13,8 @@
 
 #include "meshattn/Dialect/Spmd/IR/Sharding.h"
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/SmallBitVector.h"
 
 namespace meshattn::spmd {
 
@@ -25,6 +27,9 @@ struct Factor {
     /// Reduced by the op's own collectives. It may therefore share axes with a
     /// Parallel factor, as keys do with queries.
     Reduced,
+    /// Each device reduces its own items, and the results are left *pending*:
+    /// they are combined over the devices when something needs them whole.
+    Summed,
     /// Never split.
     Whole,
   };
@@ -33,6 +38,9 @@ struct Factor {
   /// its items then serves a run of the factor's, as a KV head serves a group
   /// of query heads, and it is split only as far as those runs allow.
   int64_t size;
+  /// If not 0, shards are contiguous, and stay aligned with those of a dimension
+  /// that has this many items for each of the factor's.
+  int64_t run = 0;
 };
 
 struct ShardingRule {
@@ -40,29 +48,54 @@ struct ShardingRule {
   using Dims = llvm::SmallVector<unsigned, 4>;
 
   /// Picks a sharding for each factor from the shardings that the operands and
-  /// then the results have. Where they disagree the larger tensor wins, as it
-  /// would cost more to move, and then the earlier.
+  /// then the results have. Where they disagree, the tensor goes first that
+  /// leaves the least to move, or else the larger, and then the earlier.
   Sharding assign(llvm::ArrayRef<Sharding> tensors) const;
 
   /// The sharding that `assigned` implies for tensor number `tensor`.
   Sharding project(const Sharding &assigned, unsigned tensor,
                    mlir::Type type) const;
 
+  /// The axes over which the results are pending.
+  Axes summedAxes(const Sharding &assigned) const;
+  bool has(Factor::Kind kind) const;
+  bool isUnread(unsigned tensor) const {
+    return tensor < unread.size() && unread[tensor];
+  }
+  bool isLinearIn(unsigned operand) const {
+    return operand < linear.size() && linear[operand];
+  }
+
   llvm::SmallVector<Factor> factors;
   /// Operands, then results.
   llvm::SmallVector<Dims> tensors;
+  /// How Summed factors are reduced.
+  Reduction reduction = Reduction::Sum;
+  /// Operands whose elements do not matter. They have no dimensions here.
+  llvm::SmallBitVector unread;
+  /// Operands in which the results are linear, the others fixed.
+  llvm::SmallBitVector linear;
+  /// Whether its one result is linear in all the operands together.
+  bool isSum = false;
 };
 
 /// Where and on what an op builds its per-device form.
 struct PartitionSite {
   mlir::OpBuilder &builder;
   const Mesh &mesh;
+  const ShardingRule &rule;
   /// The sharding of each factor of the rule.
   const Sharding &factors;
-  /// The operands' shards, and how they are sharded.
-  mlir::ValueRange operands;
+  /// The operands' shards, and how they are sharded. One that is unread is null,
+  /// and so is one that a sum is to take as zero.
+  llvm::ArrayRef<mlir::Value> operands;
   llvm::ArrayRef<Sharding> operandShardings;
+  /// The per-device copy of each scalar that the function has computed so far.
+  const mlir::IRMapping &scalars;
 };
+
+/// Nothing for an op that runs whole on every device.
+std::optional<ShardingRule> shardingRuleOf(mlir::Operation *op);
 
 } // namespace meshattn::spmd
 

@@ -12,6 +12,8 @@ def Spmd_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
     interface runs whole on every device.
   }];
   let methods = [
+    InterfaceMethod<"Whether this op, as it is written, has a rule.",
+      "bool", "hasShardingRule", (ins), "", "return true;">,
     InterfaceMethod<"Says which factor each dimension belongs to.",
       "::meshattn::spmd::ShardingRule", "getShardingRule">,
     InterfaceMethod<[{

@@ -22,6 +22,7 @@ def Spmd_Dialect : Dialect {
     |---|---|---|
     | `spmd.sharding` | argument, result | its `#spmd.sharding` |
     | `spmd.alias` | result | the number of the argument whose buffer it is left in |
+    | `spmd.like` | result | the number of the argument whose sharding it takes |
     | `spmd.shardings` | op | the sharding of each result, written by propagation |
     | `spmd.per_device` | function | the body is a per-device program |
     | `spmd.any_order` | function | the compiler may change the token order of arguments and results |
@@ -37,6 +38,7 @@ def Spmd_Dialect : Dialect {
   let extraClassDeclaration = [{
     static constexpr ::llvm::StringLiteral kSharding = "spmd.sharding";
     static constexpr ::llvm::StringLiteral kAlias = "spmd.alias";
+    static constexpr ::llvm::StringLiteral kLike = "spmd.like";
     static constexpr ::llvm::StringLiteral kShardings = "spmd.shardings";
     static constexpr ::llvm::StringLiteral kPerDevice = "spmd.per_device";
     static constexpr ::llvm::StringLiteral kAnyOrder = "spmd.any_order";

@@ -42,6 +42,23 @@ def Spmd_ConstraintOp
   let hasVerifier = 1;
 }
 
+def Spmd_RefetchOp
+    : Spmd_Op<"refetch", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "The input, but none of the copies gathered from it so far";
+  let description = [{
+    A user of the result gathers it anew from the input's own shards. A backward
+    pass reads parameters so, and fully sharded ones are then never all whole at
+    once.
+
+    ```mlir
+    %again = spmd.refetch %x : tensor<8x6xf32>
+    ```
+  }];
+  let arguments = (ins AnyStaticShapeTensor:$input);
+  let results = (outs AnyStaticShapeTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
 def Spmd_IndexOp : Spmd_Op<"index", [Pure]> {
   let summary = "This device's number within a group";
   let description = [{

@@ -19,6 +19,13 @@ ShardingAttr writtenSharding(mlir::func::FuncOp function, unsigned result);
 std::optional<unsigned> aliasedArgument(mlir::func::FuncOp function,
                                         unsigned result);
 
+/// Sets an attribute of every argument, or of every result, at once. One at a
+/// time would take quadratic time.
+void setArgumentAttributes(mlir::func::FuncOp function, llvm::StringRef name,
+                           llvm::ArrayRef<mlir::Attribute> values);
+void setResultAttributes(mlir::func::FuncOp function, llvm::StringRef name,
+                         llvm::ArrayRef<mlir::Attribute> values);
+
 /// The written shardings of an op's operands, then of its results.
 llvm::SmallVector<Sharding> writtenShardings(const Mesh &mesh,
                                              mlir::Operation *op);

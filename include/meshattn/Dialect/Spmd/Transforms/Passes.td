@@ -41,8 +41,9 @@ def PartitionPass : Pass<"spmd-partition", "::mlir::ModuleOp"> {
   let summary = "Rewrites a global program as the program of one device";
   let description = [{
     Tensors become shards. Where a value is not sharded as its user needs, it is
-    moved by slices, all-to-alls and all-gathers. A function that is already
-    per-device is left alone.
+    moved. Partial sums over a split dimension are added up as late as costs
+    nothing, so that parallel ones share a collective. An op that has no rule runs
+    whole, with a remark. A function that is already per-device is left alone.
 
     ```mlir
     %y = spmd.constraint %x <@mesh, [ {}, {"cp"} ]> : tensor<8x8xf32>

@@ -8,11 +8,20 @@
 
 namespace meshattn::spmd {
 
+/// The devices along `axes` each hold a part of every element of their shard.
+struct Pending {
+  bool operator==(const Pending &) const = default;
+
+  Axes axes;
+  Reduction reduction = Reduction::Sum;
+};
+
 /// Builds the per-device ops that turn `shard`, a shard under `from` of a
-/// tensor of type `global`, into its shard under `to`.
+/// tensor of type `global`, into its whole shard under `to`.
 mlir::Value reshard(mlir::OpBuilder &builder, mlir::Location location,
                     const Mesh &mesh, mlir::Value shard, mlir::Type global,
-                    const Sharding &from, const Sharding &to);
+                    const Sharding &from, const Sharding &to,
+                    const Pending &pending = {});
 
 } // namespace meshattn::spmd
 

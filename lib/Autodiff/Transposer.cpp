@@ -1,0 +1,204 @@
+#include "Autodiff/Transposer.h"
+
+#include "Autodiff/Nests.h"
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Transforms/RegionUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace meshattn::autodiff {
+
+bool isFloat(Value value) { return getElementTypeOrSelf(value).isFloat(); }
+
+namespace {
+
+class Transposer {
+public:
+  explicit Transposer(Block &block)
+      : block(block), builder(block.back().getLoc(), &block.back()) {}
+
+  FailureOr<SmallVector<Value>> run(ValueRange inputs, ValueRange seeds) {
+    SmallVector<Operation *> ops = findVaried(inputs);
+    for (auto [returned, seed] : llvm::zip_equal(
+             llvm::make_filter_range(block.back().getOperands(), isFloat), seeds))
+      add(returned, seed);
+    for (Operation *op : llvm::reverse(ops)) {
+      builder.setLoc(op->getLoc());
+      if (llvm::any_of(op->getResults(),
+                       [&](Value value) { return cotangents.contains(value); }) &&
+          failed(transpose(op)))
+        return failure();
+    }
+    return llvm::map_to_vector(
+        inputs, [&](Value input) { return cotangentOrZero(input); });
+  }
+
+private:
+  SmallVector<Operation *> findVaried(ValueRange inputs) {
+    varied.insert_range(inputs);
+    SmallVector<Operation *> ops;
+    for (Operation &op : block.without_terminator()) {
+      SetVector<Value> used(op.operand_begin(), op.operand_end());
+      getUsedValuesDefinedAbove(op.getRegions(), used);
+      if (isa<attn::DetachOp>(op) ||
+          llvm::none_of(used, [&](Value value) { return varied.contains(value); }))
+        continue;
+      ops.push_back(&op);
+      varied.insert_range(llvm::make_filter_range(op.getResults(), isFloat));
+    }
+    return ops;
+  }
+
+  void add(Value value, Value term) {
+    if (!varied.contains(value))
+      return;
+    Value &sum = cotangents[value];
+    sum = sum ? arith::AddFOp::create(builder, sum, term) : term;
+  }
+
+  Value zerosLike(Value value) {
+    return arith::ConstantOp::create(builder,
+                                     builder.getZeroAttr(value.getType()));
+  }
+
+  Value cotangentOrZero(Value value) {
+    Value known = cotangents.lookup(value);
+    return known ? known : zerosLike(value);
+  }
+
+  /// The backward pass gathers an argument anew, where it has to.
+  Value primal(Value value) {
+    if (!isa<BlockArgument>(value))
+      return value;
+    Value &again = refetched[value];
+    if (!again)
+      again = spmd::RefetchOp::create(builder, value);
+    return again;
+  }
+
+  LogicalResult transpose(const loops::Nest &nest) {
+    auto inputs = llvm::filter_to_vector(
+        nest.inputs, [&](const loops::Nest::Input &input) {
+          return varied.contains(input.tensor());
+        });
+    FailureOr<SmallVector<Value>> gradients =
+        pullBack(builder, nest, inputs, cotangents.lookup(nest.result()),
+                 [&](Value value) { return primal(value); });
+    if (failed(gradients))
+      return failure();
+    for (auto [input, gradient] : llvm::zip_equal(inputs, *gradients))
+      add(input.tensor(), gradient);
+    return success();
+  }
+
+  void transpose(attn::AttentionOp op, Value) {
+    Value dout = cotangentOrZero(op.getOut());
+    auto grad = attn::AttentionGradOp::create(builder, op, dout,
+                                              cotangents.lookup(op.getLse()));
+    for (auto [operand, gradient] :
+         llvm::zip_equal(attn::differentiated(op), grad.getResults()))
+      add(operand->get(), gradient);
+  }
+
+  template <typename Transpose, typename Op>
+  void transposeLookup(Op op, Value cotangent) {
+    add(op.getInput(),
+        Transpose::create(builder, op.getInput().getType(), cotangent,
+                          op.getIds(), op.getFirst(), op.getRowsAttr()));
+  }
+  void transpose(attn::EmbedOp op, Value cotangent) {
+    transposeLookup<attn::EmbedGradOp>(op, cotangent);
+  }
+  void transpose(attn::EmbedGradOp op, Value cotangent) {
+    transposeLookup<attn::EmbedOp>(op, cotangent);
+  }
+
+  void transpose(spmd::ConstraintOp op, Value cotangent) {
+    add(op.getInput(),
+        spmd::ConstraintOp::create(builder, cotangent, op.getSharding()));
+  }
+
+  void transpose(spmd::RefetchOp op, Value cotangent) {
+    add(op.getInput(), cotangent);
+  }
+
+  void transpose(tensor::ExpandShapeOp op, Value cotangent) {
+    add(op.getSrc(),
+        tensor::CollapseShapeOp::create(builder, op.getSrcType(), cotangent,
+                                        op.getReassociationIndices()));
+  }
+
+  void transpose(tensor::CollapseShapeOp op, Value cotangent) {
+    add(op.getSrc(),
+        tensor::ExpandShapeOp::create(builder, op.getSrcType(), cotangent,
+                                      op.getReassociationIndices()));
+  }
+
+  void transpose(tensor::InsertSliceOp op, Value cotangent) {
+    add(op.getSource(),
+        tensor::ExtractSliceOp::create(builder, op.getSourceType(), cotangent,
+                                       op.getMixedOffsets(), op.getMixedSizes(),
+                                       op.getMixedStrides()));
+    if (!varied.contains(op.getDest()))
+      return;
+    // An earlier part of a concatenation needs nothing cleared.
+    if (!isOverwritten(op.getDest(), op))
+      return add(op.getDest(), cotangent);
+    add(op.getDest(),
+        tensor::InsertSliceOp::create(builder, zerosLike(op.getSource()),
+                                      cotangent, op.getMixedOffsets(),
+                                      op.getMixedSizes(), op.getMixedStrides()));
+  }
+
+  /// Whether `later` may cover an element of `value` that has a gradient.
+  bool isOverwritten(Value value, tensor::InsertSliceOp later) {
+    for (; varied.contains(value);) {
+      auto earlier = value.getDefiningOp<tensor::InsertSliceOp>();
+      if (!loops::isPlainInsertion(earlier) || !loops::isPlainInsertion(later) ||
+          llvm::all_of(llvm::seq(later.getType().getRank()), [&](int64_t dim) {
+            return earlier.getStaticOffset(dim) +
+                       earlier.getStaticSize(dim) * earlier.getStaticStride(dim) >
+                   later.getStaticOffset(dim);
+          }))
+        return true;
+      value = earlier.getDest();
+    }
+    return false;
+  }
+
+  /// Passes the cotangents of an op's results on to its operands.
+  LogicalResult transpose(Operation *op) {
+    if (std::optional<loops::Nest> nest = loops::Nest::of(op))
+      return transpose(*nest);
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case<attn::AttentionOp, attn::EmbedOp, attn::EmbedGradOp,
+              spmd::ConstraintOp, spmd::RefetchOp, tensor::ExpandShapeOp,
+              tensor::CollapseShapeOp, tensor::InsertSliceOp>([&](auto op) {
+          transpose(op, cotangents.lookup(op->getResult(0)));
+          return success();
+        })
+        .Default([](Operation *op) {
+          return op->emitOpError() << "cannot be differentiated, but a result "
+                                      "of the function depends on it";
+        });
+  }
+
+  Block &block;
+  ImplicitLocOpBuilder builder;
+  /// The float values that depend on an input.
+  DenseSet<Value> varied;
+  DenseMap<Value, Value> cotangents, refetched;
+};
+
+} // namespace
+
+FailureOr<SmallVector<Value>> transpose(Block &block, ValueRange inputs,
+                                        ValueRange cotangents) {
+  return Transposer(block).run(inputs, cotangents);
+}
+
+} // namespace meshattn::autodiff
