@@ -4,7 +4,6 @@
 #include "format/Container.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
-#include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/TargetParser/Triple.h"
@@ -264,7 +263,7 @@ private:
     return success();
   }
 
-  LogicalResult emit(memref::CopyOp op, format::CommandT &command) {
+  LogicalResult emit(exec::CopyOp op, format::CommandT &command) {
     format::CopyT copy;
     copy.source = std::make_unique<format::Buffer>(buffer(op.getSource()));
     copy.target = std::make_unique<format::Buffer>(buffer(op.getTarget()));
@@ -321,7 +320,7 @@ private:
         .Case([&](exec::LaunchOp launch) {
           return emitLaunch(launch, commands, depth);
         })
-        .Case<exec::CollectiveOp, memref::CopyOp>(
+        .Case<exec::CollectiveOp, exec::CopyOp>(
             [&](auto op) { return emit(op, append(commands)); })
         .Case([&](exec::WaitOp wait) {
           --collectivesUnderWay;

@@ -1,9 +1,9 @@
 #include "Compiler/Entry.h"
 
 #include "meshattn/Artifact/Emit.h"
-#include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Loops/Nest.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -79,6 +79,11 @@ FailureOr<func::FuncOp> findEntry(ModuleOp module) {
   return entry;
 }
 
+static bool isDenseConstant(Operation *op) {
+  auto constant = dyn_cast<arith::ConstantOp>(op);
+  return constant && isa<DenseIntOrFPElementsAttr>(constant.getValue());
+}
+
 static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
   for (Operation &op : block.without_terminator()) {
     if (isa<scf::ForOp, arith::FloorDivSIOp>(op)) {
@@ -98,11 +103,18 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
           return failure();
       continue;
     }
+    if (isa<linalg::LinalgOp>(op) && !loops::Nest::of(&op))
+      return op.emitOpError()
+             << "has no kernel: that takes static shapes, indices linear in the "
+                "loops, a body of arith and math ops, and any reduction by a "
+                "plain sum, product, maximum or minimum";
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
-        !isElementwise(&op) &&
-        !(isPerDevice && isa<exec::LaunchOp, tensor::EmptyOp>(op)))
-      return op.emitOpError() << "has no kernel; a program is made of attn and "
-                                 "spmd ops, and calls";
+        !isa<linalg::LinalgOp, tensor::EmptyOp, tensor::ExpandShapeOp,
+             tensor::CollapseShapeOp>(op) &&
+        !loops::isPlainInsertion(&op) && !isDenseConstant(&op) &&
+        !(isPerDevice && isa<exec::LaunchOp>(op)))
+      return op.emitOpError() << "has no kernel; a program is made of attn, "
+                                 "spmd, linalg and static tensor ops, and calls";
     for (Type type : op.getResultTypes())
       if (failed(verifyTensor(type, op.getLoc())))
         return failure();

@@ -7,8 +7,8 @@ spmd.mesh @mesh = <["cp"=2]>
 // Cotangents and gradients are sharded like their counterparts. Integers have neither, an argument
 // that is used twice sums its gradients, and one that is not used has zeros.
 // CHECK-LABEL: @main
-// CHECK-SAME: %[[DOUT:arg4]]: tensor<1x8x2x4xf32> {spmd.sharding = [[TOKENS:[^>]*>]]})
-// CHECK-SAME: tensor<1xi32>, tensor<1x8x2x4xf32> {spmd.sharding = [[TOKENS]]}, tensor<1x8x2x4xf32>, tensor<3xf16>)
+// CHECK-SAME: %[[DOUT:arg4]]: tensor<1x8x2x4xf32> {spmd.sharding = #spmd.sharding<@mesh, [{}, {"cp"}, {}, {}]>})
+// CHECK-SAME: tensor<1xi32>, tensor<1x8x2x4xf32> {spmd.like = 0 : i64}, tensor<1x8x2x4xf32> {spmd.like = 1 : i64}, tensor<3xf16> {spmd.like = 3 : i64})
 // CHECK:      %[[OUT:.*]], %[[LSE:.*]] = attn.attention
 // CHECK:      %[[D:.*]]:3 = attn.attention_grad %arg0, %arg1, %arg1 forward(%[[OUT]], %[[LSE]] {{.*}} cotangents(%[[DOUT]] : tensor<1x8x2x4xf32>) kv_lengths(%arg2 {{.*}} {causal}
 // CHECK:      %[[DKV:.*]] = arith.addf %[[D]]#1, %[[D]]#2
@@ -54,4 +54,57 @@ func.func @main(%x: !t, %lse: tensor<1x2x8xf32>) -> !t {
 // expected-error @below {{@main is a per-device function; only a global one can be differentiated}}
 func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> attributes {spmd.per_device} {
   return %x : tensor<2xf32>
+}
+
+// -----
+
+// A contraction's gradients are contractions, and read the arguments anew.
+// CHECK-LABEL: @main
+// CHECK:     %[[B:.*]] = spmd.refetch %arg1
+// CHECK:     %[[DA:.*]] = linalg.generic {{.*}} "reduction"]} ins(%arg2, %[[B]] :
+// CHECK-NOT: math.
+func.func @main(%a: tensor<2x3xf32>, %b: tensor<3x4xf32>) -> tensor<2x4xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<2x4xf32>
+  %y = linalg.matmul ins(%a, %b : tensor<2x3xf32>, tensor<3x4xf32>) outs(%zeros : tensor<2x4xf32>) -> tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) -> tensor<f32> {
+  %one = arith.constant dense<1.0> : tensor<f32>
+  // expected-error @below {{a product over a dimension cannot be differentiated; sum logarithms instead}}
+  %y = linalg.reduce { arith.mulf } ins(%x : tensor<4xf32>) outs(%one : tensor<f32>) dimensions = [0]
+  return %y : tensor<f32>
+}
+
+// -----
+
+func.func @main(%x: tensor<6xf32>, %w: tensor<3xf32>) -> tensor<4xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<4xf32>
+  // expected-error @below {{by a window or a diagonal, cannot be differentiated by it}}
+  %y = linalg.conv_1d ins(%x, %w : tensor<6xf32>, tensor<3xf32>) outs(%zeros : tensor<4xf32>) -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @below {{needs a cotangent for each float value that it returns, of types ('tensor<4xf32>')}}
+  %y:2 = attn.vjp(%x) cotangents() {
+  ^bb0(%input: tensor<4xf32>):
+    attn.return %input : tensor<4xf32>
+  } : (tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>)
+  return %y#1 : tensor<4xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @below {{needs as results the values that it returns and its inputs' gradients}}
+  %y = attn.vjp(%x) cotangents(%x) {
+  ^bb0(%input: tensor<4xf32>):
+    attn.return %input : tensor<4xf32>
+  } : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  return %y : tensor<4xf32>
 }

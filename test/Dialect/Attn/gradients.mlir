@@ -1,6 +1,6 @@
 // RUN: sed s/STRATEGY/all_gather/ %s | meshattn-opt --meshattn-grad --meshattn-partition | meshattn-opt | FileCheck %s --check-prefix=GATHER
 // RUN: sed s/STRATEGY/ring/ %s | meshattn-opt --meshattn-grad --meshattn-partition | meshattn-opt | FileCheck %s --check-prefix=RING
-// RUN: sed s/STRATEGY/ring/ %s | meshattn-opt --meshattn-grad --meshattn-partition --meshattn-lower | FileCheck %s --check-prefix=OVERLAP --implicit-check-not=memref.copy
+// RUN: sed s/STRATEGY/ring/ %s | meshattn-opt --meshattn-grad --meshattn-partition --meshattn-lower | FileCheck %s --check-prefix=OVERLAP --implicit-check-not=exec.copy
 // RUN: sed s/STRATEGY/ulysses/ %s | meshattn-opt --meshattn-grad --meshattn-partition | meshattn-opt | FileCheck %s --check-prefix=EXCHANGE --implicit-check-not=spmd.all_
 // RUN: sed s/STRATEGY/split_kv/ %s | meshattn-opt --meshattn-grad --meshattn-partition | meshattn-opt | FileCheck %s --check-prefix=KEEP
 

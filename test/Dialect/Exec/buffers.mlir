@@ -33,7 +33,7 @@ func.func @alias_without_a_copy(%x: !t) -> (!t {spmd.alias = 0}) {
 // CHECK-LABEL: @alias_still_being_read
 // CHECK-SAME: (%[[X:[^:]*]]:
 // CHECK:      exec.collective permute %[[X]] into %[[A:[^ ]*]]
-// CHECK-NEXT: memref.copy %[[A]], %[[X]]
+// CHECK-NEXT: exec.copy %[[A]] into %[[X]]
 func.func @alias_still_being_read(%x: !t) -> (!t {spmd.alias = 0}) {
   %a = spmd.permute %x over <@mesh, ["x"]> shift 1 : !t
   return %a : !t
@@ -41,10 +41,10 @@ func.func @alias_still_being_read(%x: !t) -> (!t {spmd.alias = 0}) {
 
 // CHECK-LABEL: @swap
 // CHECK-SAME: (%[[X:[^:]*]]: memref<100xf32>, %[[Y:[^:]*]]:
-// CHECK: memref.copy %[[Y]], %[[OLD_Y:[^ ]*]]
-// CHECK: memref.copy %[[X]], %[[OLD_X:[^ ]*]]
-// CHECK: memref.copy %[[OLD_Y]], %[[X]]
-// CHECK: memref.copy %[[OLD_X]], %[[Y]]
+// CHECK: exec.copy %[[Y]] into %[[OLD_Y:[^ ]*]]
+// CHECK: exec.copy %[[X]] into %[[OLD_X:[^ ]*]]
+// CHECK: exec.copy %[[OLD_Y]] into %[[X]]
+// CHECK: exec.copy %[[OLD_X]] into %[[Y]]
 func.func @swap(%x: !t, %y: !t) -> (!t {spmd.alias = 0}, !t {spmd.alias = 1}) {
   return %y, %x : !t, !t
 }
@@ -53,8 +53,8 @@ func.func @swap(%x: !t, %y: !t) -> (!t {spmd.alias = 0}, !t {spmd.alias = 1}) {
 // CHECK-LABEL: @returned_and_overwritten
 // CHECK-SAME: (%[[X:[^:]*]]: memref<100xf32>, %[[Y:[^:]*]]:
 // CHECK:      exec.collective permute %[[Y]] into %[[A:[^ ]*]]
-// CHECK:      memref.copy %[[X]],
-// CHECK:      memref.copy %[[A]], %[[X]]
+// CHECK:      exec.copy %[[X]] into
+// CHECK:      exec.copy %[[A]] into %[[X]]
 func.func @returned_and_overwritten(%x: !t, %y: !t) -> (!t, !t {spmd.alias = 0}) {
   %a = spmd.permute %y over <@mesh, ["x"]> shift 1 : !t
   return %x, %a : !t, !t

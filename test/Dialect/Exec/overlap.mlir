@@ -16,7 +16,7 @@ spmd.mesh @mesh = <["cp"=16]>
 // CHECK:        exec.collective permute %[[B]] into %[[A]] {{.*}} {event = [[THIRD:[0-9]+]]
 // CHECK:        exec.launch "attn.partial_attention" {{.*}} k = %[[B]]
 // CHECK-NEXT:   exec.wait [[THIRD]]
-// CHECK-NOT:  memref.copy
+// CHECK-NOT:  exec.copy
 func.func @main(%x: !t {spmd.sharding = #tokens}, %v: !t {spmd.sharding = #tokens}) -> !t {
   %out, %lse = attn.attention %x, %x, %v {causal, strategy = "ring"} : !t, !t, !t -> !t, tensor<1x1x256xf32>
   return %out : !t

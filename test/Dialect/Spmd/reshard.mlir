@@ -47,12 +47,10 @@ func.func @slice_before_gathering(%x: !t {spmd.sharding = #b}) -> (!t {spmd.shar
   return %x : !t
 }
 
-// An op with no rule runs whole, and both of its uses share one gather.
-// CHECK-LABEL: @no_rule
+// Both uses share one gather.
+// CHECK-LABEL: @gathered_once
 // CHECK-NEXT: %[[X:.*]] = spmd.all_gather
-// CHECK-NEXT: %[[Y:.*]] = tensor.concat dim(1) %[[X]], %[[X]] : (tensor<16x16xf32>
-// CHECK-NEXT: spmd.slice %[[Y]]
-func.func @no_rule(%x: !t {spmd.sharding = #b}) -> (tensor<16x32xf32> {spmd.sharding = #b}) {
-  %y = tensor.concat dim(1) %x, %x : (!t, !t) -> tensor<16x32xf32>
-  return %y : tensor<16x32xf32>
+// CHECK-NEXT: return %[[X]], %[[X]]
+func.func @gathered_once(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #whole}, !t {spmd.sharding = #whole}) {
+  return %x, %x : !t, !t
 }

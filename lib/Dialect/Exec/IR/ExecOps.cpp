@@ -156,6 +156,12 @@ void LaunchOp::getEffects(Effects &effects) {
   addBufferEffects(*this, effects);
 }
 
+LogicalResult CopyOp::verify() {
+  if (bufferBytes(getSource().getType()) != bufferBytes(getTarget().getType()))
+    return emitOpError() << "needs buffers of equally many bytes";
+  return success();
+}
+
 LogicalResult CollectiveOp::verify() {
   spmd::Mesh mesh = spmd::Mesh::of(*this);
   if (failed(mesh.verify(getGroup(), [&] { return emitError(); })))

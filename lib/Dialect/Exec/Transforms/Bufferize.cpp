@@ -94,6 +94,28 @@ void pinYieldedTensors(Operation *op) {
   }
 }
 
+/// Commands take buffers of any shape, so only a returned one needs a view.
+void dropViews(ModuleOp module) {
+  IRRewriter rewriter(module.getContext());
+  module.walk([&](memref::CopyOp op) {
+    rewriter.setInsertionPoint(op);
+    rewriter.replaceOpWithNewOp<CopyOp>(op, op.getSource(), op.getTarget());
+  });
+  SmallVector<Operation *> views;
+  module.walk([&](Operation *op) {
+    if (isView(op))
+      views.push_back(op);
+  });
+  for (Operation *view : llvm::reverse(views)) {
+    view->getResult(0).replaceUsesWithIf(
+        viewed(view->getResult(0)), [](OpOperand &use) {
+          return isa<ExecDialect>(use.getOwner()->getDialect());
+        });
+    if (view->use_empty())
+      view->erase();
+  }
+}
+
 struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
@@ -126,17 +148,28 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
       return signalPassFailure();
 
     // Loops and conditions now pass on the very buffers that they were given.
-    if (!module.walk([](scf::YieldOp) { return WalkResult::interrupt(); })
-             .wasInterrupted())
-      return;
-    RewritePatternSet patterns(&getContext());
-    scf::ForOp::getCanonicalizationPatterns(patterns, &getContext());
-    scf::IfOp::getCanonicalizationPatterns(patterns, &getContext());
-    (void)applyPatternsGreedily(module, std::move(patterns));
+    if (module.walk([](scf::YieldOp) { return WalkResult::interrupt(); })
+            .wasInterrupted()) {
+      RewritePatternSet patterns(&getContext());
+      scf::ForOp::getCanonicalizationPatterns(patterns, &getContext());
+      scf::IfOp::getCanonicalizationPatterns(patterns, &getContext());
+      (void)applyPatternsGreedily(module, std::move(patterns));
+    }
+    dropViews(module);
   }
 };
 
 } // namespace
+
+bool isView(Operation *op) {
+  return isa_and_present<memref::ExpandShapeOp, memref::CollapseShapeOp>(op);
+}
+
+Value viewed(Value buffer) {
+  while (isView(buffer.getDefiningOp()))
+    buffer = buffer.getDefiningOp()->getOperand(0);
+  return buffer;
+}
 
 void registerBufferizationModels(DialectRegistry &registry) {
   func_ext::registerBufferizableOpInterfaceExternalModels(registry);

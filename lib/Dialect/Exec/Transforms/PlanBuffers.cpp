@@ -1,4 +1,5 @@
 #include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
 
@@ -60,6 +61,10 @@ private:
 void placeResults(func::FuncOp function) {
   Operation *exit = function.front().getTerminator();
   OpBuilder builder(exit);
+  exit->setOperands(llvm::map_to_vector(exit->getOperands(), viewed));
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
+    if (isView(&op))
+      op.erase();
   Timeline timeline(function);
   SmallVector<std::pair<OpOperand *, Value>> copies;
   for (OpOperand &returned : exit->getOpOperands()) {
@@ -71,7 +76,7 @@ void placeResults(func::FuncOp function) {
       home = function.getArgument(*alias);
     } else {
       OpBuilder entry(function.getBody());
-      home = ResultOp::create(entry, exit->getLoc(), buffer.getType(), number);
+      home = ResultOp::create(entry, exit->getLoc(), function.getResultTypes()[number], number);
     }
     if (buffer == home)
       continue;
@@ -91,14 +96,44 @@ void placeResults(func::FuncOp function) {
       continue;
     Value saved = memref::AllocOp::create(builder, exit->getLoc(),
                                           cast<MemRefType>(source.getType()));
-    memref::CopyOp::create(builder, exit->getLoc(), source, saved);
+    CopyOp::create(builder, exit->getLoc(), source, saved);
     returned->set(saved);
   }
   for (auto [returned, home] : copies) {
-    memref::CopyOp::create(builder, exit->getLoc(), returned->get(), home);
+    CopyOp::create(builder, exit->getLoc(), returned->get(), home);
     returned->set(home);
   }
 }
+
+/// The free ranges of an endless workspace.
+class Gaps {
+public:
+  /// Takes the start of the lowest gap that is large enough.
+  int64_t take(int64_t bytes) {
+    auto gap = llvm::find_if(
+        ends, [&](const auto &gap) { return gap.second - gap.first >= bytes; });
+    auto [start, end] = *gap;
+    ends.erase(gap);
+    if (start + bytes < end)
+      ends[start + bytes] = end;
+    return start;
+  }
+
+  void release(int64_t start, int64_t end) {
+    auto next = ends.lower_bound(start);
+    if (next->first == end) {
+      end = next->second;
+      next = ends.erase(next);
+    }
+    if (next != ends.begin() && std::prev(next)->second == start)
+      start = std::prev(next)->first;
+    ends[start] = end;
+  }
+
+private:
+  /// By their starts.
+  std::map<int64_t, int64_t> ends = {{0, std::numeric_limits<int64_t>::max()}};
+};
 
 /// Gives each buffer, in order of first use, the lowest gap that it fits.
 void placeInWorkspace(func::FuncOp function) {
@@ -111,37 +146,39 @@ void placeInWorkspace(func::FuncOp function) {
     return left.second.first < right.second.first;
   });
 
-  struct Taken {
-    int64_t end;
-    int64_t until;
-  };
-  std::map<int64_t, Taken> taken;
+  Gaps gaps;
+  // The ranges in use, by the ends of their lives.
+  std::multimap<int64_t, std::pair<int64_t, int64_t>> taken;
   IRRewriter rewriter(function.getContext());
   for (auto [alloc, lifetime] : buffers) {
-    std::erase_if(taken, [&](const auto &entry) {
-      return entry.second.until < lifetime.first;
-    });
+    for (; !taken.empty() && taken.begin()->first < lifetime.first;
+         taken.erase(taken.begin()))
+      gaps.release(taken.begin()->second.first, taken.begin()->second.second);
     int64_t bytes =
         llvm::divideCeilSigned(bufferBytes(alloc.getType()), kAlignment) *
         kAlignment;
     int64_t offset = 0;
-    for (auto [start, range] : taken) {
-      if (offset + bytes <= start)
-        break;
-      offset = range.end;
+    if (bytes > 0) {
+      offset = gaps.take(bytes);
+      taken.emplace(lifetime.last, std::pair(offset, offset + bytes));
     }
-    if (bytes > 0)
-      taken[offset] = {offset + bytes, lifetime.last};
     rewriter.setInsertionPoint(alloc);
     rewriter.replaceOpWithNewOp<WorkspaceOp>(alloc, alloc.getType(), offset);
   }
+}
+
+bool isReturnedView(Operation *op) {
+  return isView(op) && isa<func::FuncOp>(op->getParentOp()) &&
+         llvm::all_of(op->getUsers(), [](Operation *user) {
+           return isa<func::ReturnOp>(user) || isReturnedView(user);
+         });
 }
 
 /// Lifetimes are read from uses, so no op may give a buffer a second name.
 LogicalResult verifyPlannable(func::FuncOp function) {
   WalkResult walk = function.walk([&](Operation *op) -> WalkResult {
     for (Type type : op->getResultTypes())
-      if (isa<ShapedType>(type) && (!isa<memref::AllocOp>(op) ||
+      if (isa<ShapedType>(type) && !isReturnedView(op) && (!isa<memref::AllocOp>(op) ||
                                     !cast<ShapedType>(type).hasStaticShape()))
         return op->emitOpError() << "gives a buffer that cannot be planned; "
                                     "only static allocations can";

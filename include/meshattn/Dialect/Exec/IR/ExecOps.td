@@ -132,6 +132,20 @@ def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
   }];
 }
 
+def Exec_CopyOp : Exec_Op<"copy"> {
+  let summary = "Copies a buffer's bytes into another of their size";
+  let description = [{
+    ```mlir
+    exec.copy %w into %o : memref<8x6xf32>, memref<8x6xf32>
+    ```
+  }];
+  let arguments = (ins Arg<AnyStaticShapeMemRef, "", [MemRead]>:$source,
+                       Arg<AnyStaticShapeMemRef, "", [MemWrite]>:$target);
+  let assemblyFormat =
+      "$source `into` $target attr-dict `:` type($source) `,` type($target)";
+  let hasVerifier = 1;
+}
+
 def Exec_WaitOp : Exec_Op<"wait"> {
   let summary = "Waits for the collective that was started with this event";
   let description = [{

@@ -4,11 +4,17 @@
 #define MESHATTN_DIALECT_EXEC_TRANSFORMS_BUFFERIZATION_H
 
 #include "mlir/IR/DialectRegistry.h"
+#include "mlir/IR/Value.h"
 
 namespace meshattn::exec {
 
 /// Adds the models that `--exec-bufferize` needs, ours and upstream's.
 void registerBufferizationModels(mlir::DialectRegistry &registry);
+
+/// Whether `op` gives a buffer another shape.
+bool isView(mlir::Operation *op);
+/// The buffer behind any such views.
+mlir::Value viewed(mlir::Value buffer);
 
 } // namespace meshattn::exec
 
