@@ -30,10 +30,10 @@ spmd.mesh @mesh = <["x"=2]>
 func.func private @callee(%x: tensor<2xf32> {spdm.sharding = #spmd.sharding<@mesh, [{"x"}]>}) { return }
 
 //--- 6.mlir
-// CHECK: error: 'arith.negf' op has no kernel
-func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
-  %y = arith.negf %x : tensor<2xf32>
-  return %y : tensor<2xf32>
+// CHECK: error: 'tensor.bitcast' op has no kernel
+func.func @main(%x: tensor<2xf32>) -> tensor<2xi32> {
+  %y = tensor.bitcast %x : tensor<2xf32> to tensor<2xi32>
+  return %y : tensor<2xi32>
 }
 
 //--- 7.mlir

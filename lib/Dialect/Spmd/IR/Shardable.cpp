@@ -107,13 +107,15 @@ struct Assignment {
 
 } // namespace
 
-Sharding ShardingRule::assign(ArrayRef<Sharding> shardings) const {
-  SmallVector<std::pair<double, size_t>> largestFirst;
+Sharding ShardingRule::assign(ArrayRef<Sharding> shardings,
+                              ArrayRef<bool> yield) const {
+  auto yields = [&](size_t tensor) { return !yield.empty() && yield[tensor]; };
+  SmallVector<std::pair<std::pair<bool, double>, size_t>> largestFirst;
   for (auto [tensor, dims] : llvm::enumerate(tensors)) {
     double size = 1;
     for (unsigned number : dims)
       size *= static_cast<double>(factors[number].size);
-    largestFirst.emplace_back(-size, tensor);
+    largestFirst.push_back({{yields(tensor), -size}, tensor});
   }
   llvm::sort(largestFirst);
   auto order = llvm::to_vector(llvm::make_second_range(largestFirst));
@@ -121,7 +123,7 @@ Sharding ShardingRule::assign(ArrayRef<Sharding> shardings) const {
   // An op that has its own collectives has its own planner.
   if (!best.hasConflict || has(Factor::Kind::Reduced))
     return best.factors;
-  for (size_t first = 1; first < order.size(); ++first) {
+  for (size_t first = 1; first < order.size() && !yields(order[first]); ++first) {
     SmallVector<size_t> turned = order;
     std::rotate(turned.begin(), turned.begin() + first,
                 turned.begin() + first + 1);

@@ -4,14 +4,18 @@
 // then on only gains further ones. So the sweeps end.
 //
 // Shardings first spread between tensors of equal extent, which moves nothing.
-// Only then do they cross broadcasts and contractions, in program order, so that
-// a parameter's sharding never reaches an activation before the batch's does.
+// Only then do they cross broadcasts and contractions, in program order. Where a
+// parameter and an activation want one axis for different dimensions, the
+// activation keeps it: moving it may be cheaper at one op, but would move the
+// batch for all that follow.
 //
 //===----------------------------------------------------------------------===//
 
 #include "meshattn/Dialect/Spmd/IR/Shardable.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
+
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 
@@ -32,6 +36,7 @@ public:
     bindAliases();
     for (Operation &op : function.front())
       sites.push_back({&op, shardingRuleOf(&op)});
+    findParameters();
     for (bool crosses : {false, true}) {
       for (Site &site : sites)
         site.visited = -1;
@@ -68,6 +73,22 @@ private:
       if (auto argument = aliasedArgument(function, result))
         if (ShardingAttr sharding = writtenSharding(function, result))
           bound[function.getArgument(*argument)] = sharding;
+  }
+
+  /// The float arguments, and what is computed from just one of them.
+  void findParameters() {
+    for (BlockArgument argument : function.getArguments())
+      if (getElementTypeOrSelf(argument).isFloat())
+        parameters.insert(argument);
+    for (const Site &site : sites) {
+      SmallVector<Value> read;
+      for (auto [number, operand] : llvm::enumerate(site.op->getOperands()))
+        if (!site.rule || !site.rule->isUnread(number))
+          read.push_back(operand);
+      if (read.size() == 1 && parameters.contains(read.front()) &&
+          !isa<ConstraintOp>(site.op))
+        parameters.insert_range(site.op->getResults());
+    }
   }
 
   ShardingAttr written(Value value) const {
@@ -147,14 +168,22 @@ private:
       return !rule.isUnread(tensor) && (crosses || spans(rule, tensor));
     };
     SmallVector<Sharding> shardings;
-    for (auto [number, value] : llvm::enumerate(values))
+    SmallVector<bool> yield;
+    bool isSplit = false;
+    bool activationIsSplit = false;
+    for (auto [number, value] : llvm::enumerate(values)) {
       shardings.push_back(takesPart(number) ? shardingOf(value)
                                             : replicated(value.getType()));
-    if (llvm::all_of(shardings, [](const Sharding &sharding) {
-          return usedAxes(sharding).empty();
-        }))
+      yield.push_back(parameters.contains(value));
+      bool splits = !usedAxes(shardings.back()).empty();
+      isSplit |= splits;
+      activationIsSplit |= splits && !yield.back();
+    }
+    if (!isSplit)
       return;
-    Sharding factors = rule.assign(shardings);
+    if (!activationIsSplit || rule.has(Factor::Kind::Reduced))
+      yield.clear();
+    Sharding factors = rule.assign(shardings, yield);
     for (auto [number, value] : llvm::enumerate(values))
       if (takesPart(number))
         offer(value, rule.project(factors, number, value.getType()));
@@ -187,6 +216,7 @@ private:
   std::vector<Site> sites;
   DenseMap<Value, ShardingAttr> bound;
   DenseMap<Value, State> states;
+  DenseSet<Value> parameters;
   int64_t changes = 0;
 };
 

@@ -50,7 +50,9 @@ struct ShardingRule {
   /// Picks a sharding for each factor from the shardings that the operands and
   /// then the results have. Where they disagree, the tensor goes first that
   /// leaves the least to move, or else the larger, and then the earlier.
-  Sharding assign(llvm::ArrayRef<Sharding> tensors) const;
+  /// Those that `yield` go after all the others.
+  Sharding assign(llvm::ArrayRef<Sharding> tensors,
+                  llvm::ArrayRef<bool> yield = {}) const;
 
   /// The sharding that `assigned` implies for tensor number `tensor`.
   Sharding project(const Sharding &assigned, unsigned tensor,
