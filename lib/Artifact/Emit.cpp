@@ -252,6 +252,8 @@ private:
     collective.target =
         std::make_unique<format::Buffer>(buffer(op.getTarget()));
     collective.shift = static_cast<int32_t>(op.getShift().value_or(0));
+    if (op.getTo())
+      collective.receiver_digits = digits(mesh.resolve(*op.getTo()));
     collective.wraps = !op.getOpen();
     if (op.getReduction()) {
       collective.reduction = sameCase<format::Reduction>(*op.getReduction());

@@ -41,6 +41,7 @@ static void addFusion(OpPassManager &passes) {
 }
 
 void buildShardingPipeline(OpPassManager &passes, bool grad) {
+  passes.addPass(spmd::createApplyAxisRulesPass());
   passes.addPass(spmd::createInlinePass());
   passes.addPass(attn::createExpandBoundsPass());
   // The gradient of a fused nest recomputes what it would otherwise store.

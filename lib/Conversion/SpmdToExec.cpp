@@ -96,6 +96,7 @@ public:
         collective(CollectiveKind::Permute, permute.getInput(),
                    createDestination(builder, permute, permute.getInput()));
     flat.setShiftAttr(permute.getShiftAttr());
+    flat.setToAttr(permute.getToAttr());
     flat.setOpen(permute.getOpen());
     return flat.getResult();
   }
@@ -136,7 +137,7 @@ private:
     return exec::CollectiveOp::create(
         builder, op->getLoc(), target.getType(), kind, source, target, group,
         ReductionAttr(), FlatSymbolRefAttr(), IntegerAttr(), /*open=*/false,
-        IntegerAttr());
+        IntegerAttr(), GroupAttr());
   }
 
   exec::CollectiveOp collective(CollectiveKind kind, Value source, Type type) {

@@ -23,7 +23,9 @@ target_sources(MeshAttnCompiler PRIVATE
   Spmd/IR/SpmdDialect.cpp
   Spmd/IR/SpmdOps.cpp
   Spmd/Transforms/Annotations.cpp
+  Spmd/Transforms/AxisRules.cpp
   Spmd/Transforms/Inline.cpp
+  Spmd/Transforms/Moves.cpp
   Spmd/Transforms/Partition.cpp
   Spmd/Transforms/Propagate.cpp
   Spmd/Transforms/Reshard.cpp

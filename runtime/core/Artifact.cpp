@@ -333,6 +333,11 @@ private:
       verify(collective.shift() > -members && collective.shift() < members,
              "a permute shifts by ", collective.shift(), " among ", members,
              " ranks");
+    seen.clear();
+    Digits receivers = readDigits(Items(collective.receiver_digits()), seen);
+    verify(seen.empty() || (collective.kind() == Kind::Permute &&
+                            receivers.spanSameGroupsAs(group)),
+           "a collective's receivers are not its own group, reordered");
   }
 
   void checkCommands(Commands commands, size_t depth) {
@@ -376,11 +381,20 @@ const char *labelOf(const format::Command &command) {
   return format::EnumNameAction(command.action_type());
 }
 
-Digits groupOf(const format::Collective &collective) {
+static Digits toDigits(Items<const format::Digit *> list) {
   Digits digits;
-  for (const format::Digit *digit : Items(collective.digits()))
+  for (const format::Digit *digit : list)
     digits.append(digit->stride(), digit->size());
   return digits;
+}
+
+Digits groupOf(const format::Collective &collective) {
+  return toDigits(Items(collective.digits()));
+}
+
+Digits receiversOf(const format::Collective &collective) {
+  Digits receivers = toDigits(Items(collective.receiver_digits()));
+  return receivers.count() > 1 ? receivers : groupOf(collective);
 }
 
 Artifact::Artifact(std::vector<uint8_t> bytes) : bytes(std::move(bytes)) {

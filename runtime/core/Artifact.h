@@ -47,6 +47,8 @@ using Commands = Items<flatbuffers::Offset<format::Command>>;
 /// The command's label, or else its kind.
 const char *labelOf(const format::Command &command);
 Digits groupOf(const format::Collective &collective);
+/// The same group, as a permute numbers its receivers.
+Digits receiversOf(const format::Collective &collective);
 
 class Artifact {
 public:

@@ -41,6 +41,17 @@ int Digits::withValue(int rank, int value) const {
   return rank;
 }
 
+bool Digits::spanSameGroupsAs(const Digits &other) const {
+  auto sorted = [](std::vector<Digit> list) {
+    std::ranges::sort(list, std::greater());
+    Digits joined;
+    for (Digit digit : list)
+      joined.append(digit.stride, digit.size);
+    return joined;
+  };
+  return sorted(digits) == sorted(other.digits);
+}
+
 std::string Digits::describe() const {
   std::string text;
   for (Digit digit : digits)

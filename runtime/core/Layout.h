@@ -31,6 +31,8 @@ public:
   int valueAt(int rank) const;
   /// The rank that differs from `rank` only in these digits, which are `value`.
   int withValue(int rank, int value) const;
+  /// Whether the two differ only in their order.
+  bool spanSameGroupsAs(const Digits &other) const;
   std::string describe() const;
   auto operator<=>(const Digits &) const = default;
 

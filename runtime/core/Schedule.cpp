@@ -203,13 +203,14 @@ private:
     check(source.offset % element == 0 && target.offset % element == 0,
           "has a buffer that is not aligned to its elements");
 
-    auto neighbour = [&](int shift) {
-      int other =
-          stored.wraps() ? (index + shift + count) % count : index + shift;
+    auto neighbour = [&](const Digits &numbering, int other) {
+      if (stored.wraps())
+        other = (other + count) % count;
       return kind == MeshAttnCollectivePermute && other >= 0 && other < count
-                 ? members[other]
+                 ? numbering.withValue(schedule.rank, other)
                  : -1;
     };
+    Digits receivers = receiversOf(stored);
     int shift = kind == MeshAttnCollectivePermute ? stored.shift() : 0;
     schedule.collectives.push_back(
         {.size = sizeof(MeshAttnCollective),
@@ -220,8 +221,8 @@ private:
          .members = members.data(),
          .memberCount = count,
          .memberIndex = index,
-         .sendTo = neighbour(shift),
-         .receiveFrom = neighbour(-shift),
+         .sendTo = neighbour(receivers, index + shift),
+         .receiveFrom = neighbour(digits, receivers.valueAt(schedule.rank) - shift),
          .sourceBytes = source.bytes,
          .targetBytes = target.bytes,
          .streamIndex = static_cast<int32_t>(current->stream())});

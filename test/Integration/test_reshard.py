@@ -11,6 +11,8 @@ from harness.program import ORDERS
 MESHES = {
     '"a"=2, "b"=3': ['"a"', '"b"'],
     '"a"=2, "b"=4': ['"a"', '"b":(1)2', '"b":(2)2'],
+    '"a"=2, "b"=2, "c"=2': ['"a"', '"b"', '"c"'],
+    '"a"=6': ['"a"'],
     '"a"=2, "b"=1, "c"=2, "d"=3': ['"a"', '"b"', '"c"', '"d"'],
 }
 
@@ -27,7 +29,7 @@ def random_sharding(rng, axes, rank):
 @pytest.mark.parametrize("mesh", MESHES)
 def test_random_pairs_of_shardings(machine, mesh):
     rng = random.Random(mesh)
-    shapes = [rng.choices((1, 2, 5, 12, 13, 24), k=rng.randint(1, 3)) for _ in range(60)]
+    shapes = [rng.choices((1, 2, 5, 12, 13, 24, 32, 72), k=rng.randint(1, 3)) for _ in range(60)]
     types = [f"tensor<{'x'.join(map(str, shape))}xf32>" for shape in shapes]
     names = [f"%x{i}" for i in range(len(shapes))]
 

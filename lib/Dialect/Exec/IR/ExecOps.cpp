@@ -186,7 +186,10 @@ LogicalResult CollectiveOp::verify() {
            << "takes 'reduction' and 'combine' exactly when it reduces";
   if (getShift().has_value() != (kind == Permute))
     return emitOpError() << "takes 'shift' exactly when it permutes";
-  return success();
+  if (getTo() && kind != Permute)
+    return emitOpError() << "takes 'to' only when it permutes";
+  return mesh.verifyReordering(getGroup(), getToAttr(),
+                               [&] { return emitError(); });
 }
 
 LogicalResult CollectiveOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -210,7 +213,7 @@ int64_t CollectiveOp::getBytesSent() {
   case CollectiveKind::AllToAll:
     return bytes / members * (members - 1);
   case CollectiveKind::Permute:
-    return getShift() == 0 ? 0 : bytes;
+    return getShift() == 0 && getTo().value_or(getGroup()) == getGroup() ? 0 : bytes;
   }
   llvm_unreachable("unknown kind of collective");
 }

@@ -243,6 +243,26 @@ LogicalResult Mesh::verify(GroupAttr group, ErrorEmitter emitError) const {
   return verify("group", group.getMesh(), group.getAxes(), emitError);
 }
 
+LogicalResult Mesh::verifyReordering(GroupAttr group, GroupAttr other,
+                                     ErrorEmitter emitError) const {
+  if (!other)
+    return success();
+  if (failed(verify(other, emitError)))
+    return failure();
+  auto sorted = [&](GroupAttr attribute) {
+    SmallVector<Digit> digits(resolve(attribute).digits());
+    llvm::sort(digits,
+               [](Digit left, Digit right) { return left.stride > right.stride; });
+    Axes axes;
+    for (Digit digit : digits)
+      axes.append(digit);
+    return axes;
+  };
+  if (sorted(group) != sorted(other))
+    return emitError() << other << " is not " << group << " in another order";
+  return success();
+}
+
 Digit Mesh::resolve(AxisAttr axis) const {
   Digit digit = *wholeAxis(axis.getName());
   if (axis.getSize() != 0) {

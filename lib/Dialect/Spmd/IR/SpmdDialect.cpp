@@ -156,6 +156,20 @@ static LogicalResult verifyCounterpart(Port port, NamedAttribute attribute) {
   return success();
 }
 
+static LogicalResult verifyNames(Port port, Attribute value) {
+  auto names = dyn_cast<ArrayAttr>(value);
+  if (!names || !llvm::all_of(names, llvm::IsaPred<StringAttr>) ||
+      names.size() != replicated(port.type()).size())
+    return port.emitError() << "'" << SpmdDialect::kNames
+                            << "' must be a string for each dimension of "
+                            << port.type();
+  if (port.get<ShardingAttr>(SpmdDialect::kSharding) ||
+      port.function->hasAttr(SpmdDialect::kPerDevice))
+    return port.emitError() << "it has names, so it cannot have a sharding too, "
+                               "or be a shard";
+  return success();
+}
+
 static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
                                 NamedAttribute attribute) {
   auto function = dyn_cast<FunctionOpInterface>(op);
@@ -169,10 +183,12 @@ static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
     return verifyCounterpart(port, attribute);
   if (namesArgument)
     return port.emitError() << "'" << name << "' belongs on the result";
+  if (name == SpmdDialect::kNames)
+    return verifyNames(port, attribute.getValue());
   bool isSharding = name == SpmdDialect::kSharding;
   if (!isSharding && name != SpmdDialect::kGlobalType)
     return reportUnknown(port.emitError() << "the spmd dialect ", name,
-                         {SpmdDialect::kSharding, SpmdDialect::kAlias, SpmdDialect::kLike,
+                         {SpmdDialect::kSharding, SpmdDialect::kNames, SpmdDialect::kAlias, SpmdDialect::kLike,
                           SpmdDialect::kGlobalType});
   if (isSharding ? !isa<ShardingAttr>(attribute.getValue())
                  : !isa<TypeAttr>(attribute.getValue()))

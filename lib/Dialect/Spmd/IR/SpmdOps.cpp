@@ -36,6 +36,26 @@ LogicalResult MeshOp::verify() {
   return verifyAttributeNames(*this);
 }
 
+LogicalResult AxisRulesOp::verify() {
+  if (*(*this)->getBlock()->getOps<AxisRulesOp>().begin() != *this)
+    return emitOpError() << "follows another, but a module has one table";
+  Mesh mesh = Mesh::of(*this);
+  for (AxisRuleAttr rule : getTable().getRules())
+    if (failed(mesh.verify(
+            "the rule for \"" + rule.getName().str() + "\"", getMeshAttr(),
+            rule.getDim().getAxes(), [&] { return emitError(); })))
+      return failure();
+  return verifyAttributeNames(*this);
+}
+
+LogicalResult NameOp::verify() {
+  if (std::ssize(getNames()) != getType().getRank())
+    return emitOpError() << "gives " << getNames().size() << " names, but "
+                         << getType() << " has " << getType().getRank()
+                         << " dimensions";
+  return verifyAttributeNames(*this);
+}
+
 LogicalResult ConstraintOp::verify() {
   if (failed(verifyAttributeNames(*this)))
     return failure();
@@ -116,5 +136,6 @@ LogicalResult PermuteOp::verify() {
   if (getShift() <= -*members || getShift() >= *members)
     return emitOpError() << "shifts by " << getShift() << " in a group of "
                          << *members;
-  return success();
+  return Mesh::of(*this).verifyReordering(getGroup(), getToAttr(),
+                                          [&] { return emitError(); });
 }

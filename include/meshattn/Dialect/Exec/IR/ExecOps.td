@@ -112,7 +112,8 @@ def Exec_CollectiveOp : Exec_CommandOp<"collective"> {
                        OptionalAttr<Spmd_ReductionAttr>:$reduction,
                        OptionalAttr<FlatSymbolRefAttr>:$combine,
                        OptionalAttr<SI64Attr>:$shift, UnitAttr:$open,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$event);
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntNonNegative]>>:$event,
+                       OptionalAttr<Spmd_GroupAttr>:$to);
   let results = (outs Optional<AnyRankedTensor>:$result);
   let assemblyFormat = [{
     $kind $source `into` $target `over` $group attr-dict

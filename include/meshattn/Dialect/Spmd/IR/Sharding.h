@@ -115,21 +115,24 @@ public:
   mlir::LogicalResult verify(ShardingAttr sharding, mlir::Type type,
                              ErrorEmitter emitError) const;
   mlir::LogicalResult verify(GroupAttr group, ErrorEmitter emitError) const;
+  mlir::LogicalResult verify(llvm::StringRef what, mlir::FlatSymbolRefAttr mesh,
+                             llvm::ArrayRef<AxisAttr> axes,
+                             ErrorEmitter emitError) const;
+  /// Checks that `other`, unless it is null, has the axes of `group`.
+  mlir::LogicalResult verifyReordering(GroupAttr group, GroupAttr other,
+                                       ErrorEmitter emitError) const;
 
   /// These take verified attributes. A null sharding is replicated.
   Sharding resolve(ShardingAttr sharding, mlir::Type type) const;
+  Axes resolve(llvm::ArrayRef<AxisAttr> axes) const;
   Axes resolve(GroupAttr group) const { return resolve(group.getAxes()); }
 
   ShardingAttr shardingAttr(const Sharding &sharding) const;
   GroupAttr groupAttr(const Axes &axes) const;
 
 private:
-  mlir::LogicalResult verify(llvm::StringRef what, mlir::FlatSymbolRefAttr mesh,
-                             llvm::ArrayRef<AxisAttr> axes,
-                             ErrorEmitter emitError) const;
   std::optional<Digit> wholeAxis(llvm::StringRef name) const;
   Digit resolve(AxisAttr axis) const;
-  Axes resolve(llvm::ArrayRef<AxisAttr> axes) const;
   llvm::SmallVector<AxisAttr> names(const Axes &axes) const;
 
   mlir::FlatSymbolRefAttr symbol;

@@ -21,6 +21,7 @@ def Spmd_Dialect : Dialect {
     | attribute | on | meaning |
     |---|---|---|
     | `spmd.sharding` | argument, result | its `#spmd.sharding` |
+    | `spmd.names` | argument, result | in place of a sharding, its dimensions' names, for `spmd.axis_rules` |
     | `spmd.alias` | result | the number of the argument whose buffer it is left in |
     | `spmd.like` | result | the number of the argument whose sharding it takes |
     | `spmd.shardings` | op | the sharding of each result, written by propagation |
@@ -37,6 +38,7 @@ def Spmd_Dialect : Dialect {
   let hasRegionResultAttrVerify = 1;
   let extraClassDeclaration = [{
     static constexpr ::llvm::StringLiteral kSharding = "spmd.sharding";
+    static constexpr ::llvm::StringLiteral kNames = "spmd.names";
     static constexpr ::llvm::StringLiteral kAlias = "spmd.alias";
     static constexpr ::llvm::StringLiteral kLike = "spmd.like";
     static constexpr ::llvm::StringLiteral kShardings = "spmd.shardings";
@@ -132,6 +134,18 @@ def Spmd_ShardingAttr : Spmd_Attr<"Sharding", "sharding"> {
   let parameters = (ins "::mlir::FlatSymbolRefAttr":$mesh,
                         OptionalArrayRefParameter<"DimShardingAttr">:$dims);
   let assemblyFormat = "`<` $mesh `,` `[` (`]`) : ($dims^ `]`)? `>`";
+}
+
+def Spmd_AxisRuleAttr : Spmd_Attr<"AxisRule", "axis_rule"> {
+  let summary = "The axes that split the dimensions of one name";
+  let parameters = (ins StringRefParameter<>:$name, "DimShardingAttr":$dim);
+  let assemblyFormat = "`` $name `=` $dim";
+}
+
+def Spmd_AxisRulesAttr : Spmd_Attr<"AxisRules", "axis_rules"> {
+  let summary = "Axis rules, in order of precedence";
+  let parameters = (ins OptionalArrayRefParameter<"AxisRuleAttr">:$rules);
+  let assemblyFormat = "`<` `[` (`]`) : ($rules^ `]`)? `>`";
 }
 
 def Spmd_GroupAttr : Spmd_Attr<"Group", "group"> {

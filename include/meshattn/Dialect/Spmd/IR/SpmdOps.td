@@ -25,6 +25,41 @@ def Spmd_MeshOp : Spmd_Op<"mesh", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   let hasVerifier = 1;
 }
 
+def Spmd_AxisRulesOp : Spmd_Op<"axis_rules", [HasParent<"::mlir::ModuleOp">]> {
+  let summary = "Maps the names of dimensions to the mesh's axes";
+  let description = [{
+    A tensor that names its dimensions, by `spmd.names` or `spmd.name`, is sharded
+    by these rules, so this one table sets a model's parallelism. They apply in
+    order. One is passed over if the tensor already uses any of its axes, and a
+    later one for the same name may then apply. A dimension that no rule reaches,
+    or whose name is `""`, is not split.
+
+    `batch`, `length`, `kv_length`, `heads`, `embed`, `mlp`, `vocab` and `expert`
+    are always known. Any other name must be both used and given a rule, if only
+    `{}`, so that a slip in either is an error.
+
+    ```mlir
+    spmd.axis_rules @mesh <["batch" = {"dp"}, "length" = {"cp" zigzag}, "embed" = {"dp"}]>
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$mesh, Spmd_AxisRulesAttr:$table);
+  let assemblyFormat = "$mesh $table attr-dict";
+  let hasVerifier = 1;
+}
+
+def Spmd_NameOp : Spmd_Op<"name", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "A constraint, by the names of the dimensions";
+  let description = [{
+    ```mlir
+    %named = spmd.name %x ["batch", "embed"] : tensor<8x6xf32>
+    ```
+  }];
+  let arguments = (ins AnyStaticShapeTensor:$input, StrArrayAttr:$names);
+  let results = (outs AnyStaticShapeTensor:$result);
+  let assemblyFormat = "$input $names attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
 def Spmd_ConstraintOp
     : Spmd_Op<"constraint", [Pure, AllTypesMatch<["input", "result"]>]> {
   let summary = "Fixes the sharding of a value inside a global program";
@@ -169,15 +204,17 @@ def Spmd_PermuteOp
     Of n members, member i's input becomes the result of member
     `(i + shift) mod n`. The shift lies between -n and n. On an `open` ring
     nothing wraps around, and a member with no sender gets an undefined result.
-    `again` is as for `spmd.all_gather`.
+    `again` is as for `spmd.all_gather`. With `to`, which has the group's axes in
+    another order, the receivers are numbered by that.
 
     ```mlir
     %p = spmd.permute %x over <@mesh, ["cp"]> shift 1 : tensor<8x6xf32>
     ```
   }];
-  let arguments = !con(common, (ins SI64Attr:$shift, UnitAttr:$open, UnitAttr:$again));
+  let arguments = !con(common, (ins SI64Attr:$shift, UnitAttr:$open, UnitAttr:$again,
+                                     OptionalAttr<Spmd_GroupAttr>:$to));
   let assemblyFormat =
-      "$input `over` $group `shift` $shift attr-dict `:` type($result)";
+      "$input `over` $group (`to` $to^)? `shift` $shift attr-dict `:` type($result)";
 }
 
 #endif // MESHATTN_DIALECT_SPMD_IR_SPMDOPS_TD

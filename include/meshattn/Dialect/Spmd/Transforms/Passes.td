@@ -5,6 +5,18 @@
 
 include "mlir/Pass/PassBase.td"
 
+def ApplyAxisRulesPass : Pass<"spmd-apply-axis-rules", "::mlir::ModuleOp"> {
+  let summary = "Turns the names of dimensions into shardings";
+  let description = [{
+    ```mlir
+    spmd.axis_rules @mesh <["batch" = {"dp"}, "embed" = {"dp"}]>
+    %y = spmd.name %x ["batch", "embed"] : tensor<8x8xf32>
+    // become
+    %y = spmd.constraint %x <@mesh, [ {"dp"}, {} ]> : tensor<8x8xf32>
+    ```
+  }];
+}
+
 def InlinePass : Pass<"spmd-inline", "::mlir::ModuleOp"> {
   let summary = "Inlines every call, keeping the callee's shardings";
   let description = [{
