@@ -77,8 +77,8 @@ LogicalResult differentiate(func::FuncOp function) {
   if (failed(gradients))
     return failure();
   exit->insertOperands(exit->getNumOperands(), *gradients);
-  function.setFunctionType(
-      builder.getFunctionType(body.getArgumentTypes(), exit->getOperandTypes()));
+  function.setFunctionType(builder.getFunctionType(body.getArgumentTypes(),
+                                                   exit->getOperandTypes()));
   function.setAllArgAttrs(arguments);
   function.setAllResultAttrs(results);
   return success();

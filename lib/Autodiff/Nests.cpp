@@ -25,7 +25,8 @@ using loops::NestBuilder;
 struct Footprint {
   /// Nothing if some item is read at several points of the result's loops that
   /// no sum over whole loops covers, as in a convolution.
-  static std::optional<Footprint> of(const Nest &nest, const Nest::Input &input) {
+  static std::optional<Footprint> of(const Nest &nest,
+                                     const Nest::Input &input) {
     Footprint footprint;
     SmallVector<AffineExpr> loops(nest.sizes.size());
     MLIRContext *context = nest.op->getContext();
@@ -123,8 +124,10 @@ FailureOr<SmallVector<Value>> pullBack(OpBuilder &builder, const Nest &nest,
     Value term = nest.replay(
         built.body,
         [&](const Nest::Input &other) {
-          Value read = built.read(primal(other.tensor()), other.map.compose(loops));
-          return other.operand == input.operand ? element = built.copy(read) : read;
+          Value read =
+              built.read(primal(other.tensor()), other.map.compose(loops));
+          return other.operand == input.operand ? element = built.copy(read)
+                                                : read;
         },
         [&](unsigned loop) { return built.evaluate(loops.getResult(loop)); });
     if (nest.combiner == Combiner::Max)

@@ -24,12 +24,14 @@ public:
   FailureOr<SmallVector<Value>> run(ValueRange inputs, ValueRange seeds) {
     SmallVector<Operation *> ops = findVaried(inputs);
     for (auto [returned, seed] : llvm::zip_equal(
-             llvm::make_filter_range(block.back().getOperands(), isFloat), seeds))
+             llvm::make_filter_range(block.back().getOperands(), isFloat),
+             seeds))
       add(returned, seed);
     for (Operation *op : llvm::reverse(ops)) {
       builder.setLoc(op->getLoc());
-      if (llvm::any_of(op->getResults(),
-                       [&](Value value) { return cotangents.contains(value); }) &&
+      if (llvm::any_of(
+              op->getResults(),
+              [&](Value value) { return cotangents.contains(value); }) &&
           failed(transpose(op)))
         return failure();
     }
@@ -44,8 +46,9 @@ private:
     for (Operation &op : block.without_terminator()) {
       SetVector<Value> used(op.operand_begin(), op.operand_end());
       getUsedValuesDefinedAbove(op.getRegions(), used);
-      if (isa<attn::DetachOp>(op) ||
-          llvm::none_of(used, [&](Value value) { return varied.contains(value); }))
+      if (isa<attn::DetachOp>(op) || llvm::none_of(used, [&](Value value) {
+            return varied.contains(value);
+          }))
         continue;
       ops.push_back(&op);
       varied.insert_range(llvm::make_filter_range(op.getResults(), isFloat));
@@ -149,19 +152,21 @@ private:
     if (!isOverwritten(op.getDest(), op))
       return add(op.getDest(), cotangent);
     add(op.getDest(),
-        tensor::InsertSliceOp::create(builder, zerosLike(op.getSource()),
-                                      cotangent, op.getMixedOffsets(),
-                                      op.getMixedSizes(), op.getMixedStrides()));
+        tensor::InsertSliceOp::create(
+            builder, zerosLike(op.getSource()), cotangent, op.getMixedOffsets(),
+            op.getMixedSizes(), op.getMixedStrides()));
   }
 
   /// Whether `later` may cover an element of `value` that has a gradient.
   bool isOverwritten(Value value, tensor::InsertSliceOp later) {
     for (; varied.contains(value);) {
       auto earlier = value.getDefiningOp<tensor::InsertSliceOp>();
-      if (!loops::isPlainInsertion(earlier) || !loops::isPlainInsertion(later) ||
+      if (!loops::isPlainInsertion(earlier) ||
+          !loops::isPlainInsertion(later) ||
           llvm::all_of(llvm::seq(later.getType().getRank()), [&](int64_t dim) {
             return earlier.getStaticOffset(dim) +
-                       earlier.getStaticSize(dim) * earlier.getStaticStride(dim) >
+                       earlier.getStaticSize(dim) *
+                           earlier.getStaticStride(dim) >
                    later.getStaticOffset(dim);
           }))
         return true;

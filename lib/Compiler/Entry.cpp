@@ -105,7 +105,8 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
     }
     if (isa<linalg::LinalgOp>(op) && !loops::Nest::of(&op))
       return op.emitOpError()
-             << "has no kernel: that takes static shapes, indices linear in the "
+             << "has no kernel: that takes static shapes, indices linear in "
+                "the "
                 "loops, a body of arith and math ops, and any reduction by a "
                 "plain sum, product, maximum or minimum";
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
@@ -113,8 +114,9 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
              tensor::CollapseShapeOp>(op) &&
         !loops::isPlainInsertion(&op) && !isDenseConstant(&op) &&
         !(isPerDevice && isa<exec::LaunchOp>(op)))
-      return op.emitOpError() << "has no kernel; a program is made of attn, "
-                                 "spmd, linalg and static tensor ops, and calls";
+      return op.emitOpError()
+             << "has no kernel; a program is made of attn, "
+                "spmd, linalg and static tensor ops, and calls";
     for (Type type : op.getResultTypes())
       if (failed(verifyTensor(type, op.getLoc())))
         return failure();

@@ -74,8 +74,8 @@ private:
     Nest nest;
     bool isFree = loops::isFree(nest);
     bool isContraction = nest.isContraction();
-    /// For a root, these are of its whole group. Parts of a sum over devices can
-    /// meet only in linear code.
+    /// For a root, these are of its whole group. Parts of a sum over devices
+    /// can meet only in linear code.
     bool addsParts = false;
     bool isCurved = false;
     size_t inputs = nest.inputs.size();
@@ -100,8 +100,8 @@ private:
       node->isCurved = true;
       isSum = node->nest.combiner == Combiner::Sum;
     } else {
-      isSum = parts > 0 &&
-              isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op);
+      isSum =
+          parts > 0 && isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op);
     }
     if (isSum && op->hasOneUse())
       mayBeParts.insert(op->getResult(0));
@@ -116,8 +116,8 @@ private:
         (!node.isFree && repeats(loops, root->nest.sizes)) ||
         (root->addsParts && node.isCurved) ||
         (root->isCurved && node.addsParts)) {
-      node.loops = AffineMap::getMultiDimIdentityMap(node.nest.sizes.size(),
-                                                     node.nest.op->getContext());
+      node.loops = AffineMap::getMultiDimIdentityMap(
+          node.nest.sizes.size(), node.nest.op->getContext());
       return;
     }
     node.root = root;

@@ -60,7 +60,8 @@ static bool accumulate(AffineExpr expression, int64_t scale,
   if (expression.getKind() != AffineExprKind::Mul)
     return false;
   auto factor = dyn_cast<AffineConstantExpr>(binary.getRHS());
-  return factor && accumulate(binary.getLHS(), scale * factor.getValue(), index);
+  return factor &&
+         accumulate(binary.getLHS(), scale * factor.getValue(), index);
 }
 
 std::optional<LinearIndex> LinearIndex::of(AffineExpr expression,

@@ -25,9 +25,7 @@ Value NestBuilder::read(Value tensor, AffineMap map) {
   return region.addArgument(getElementTypeOrSelf(tensor), body.getLoc());
 }
 
-Value NestBuilder::read(Value tensor) {
-  return read(tensor, resultMap());
-}
+Value NestBuilder::read(Value tensor) { return read(tensor, resultMap()); }
 
 Value NestBuilder::copy(Value element) {
   return UnrealizedConversionCastOp::create(body, element.getType(), element)

@@ -68,9 +68,9 @@ private:
         return {};
       indices.push_back(nest.body.getAffineConstantExpr(place));
     }
-    return nest.read(extract.getTensor(),
-                     AffineMap::get(loops.getNumDims(), 0, indices,
-                                    extract.getContext()));
+    return nest.read(
+        extract.getTensor(),
+        AffineMap::get(loops.getNumDims(), 0, indices, extract.getContext()));
   }
 
   NestBuilder &nest;
@@ -143,7 +143,9 @@ public:
 
 private:
   ArrayRef<int64_t> shape() { return shapeOf(op->getResult(0)); }
-  AffineMap identity() { return builder.getMultiDimIdentityMap(shape().size()); }
+  AffineMap identity() {
+    return builder.getMultiDimIdentityMap(shape().size());
+  }
 
   Value fill(Value scalar) {
     NestBuilder nest(builder, location, shape());
@@ -205,9 +207,9 @@ private:
     unsigned loop = 0;
     for (auto [dim, offset, stride] :
          llvm::enumerate(slice.getStaticOffsets(), slice.getStaticStrides()))
-      indices.push_back(dropped[dim]
-                            ? builder.getAffineConstantExpr(offset)
-                            : builder.getAffineDimExpr(loop++) * stride + offset);
+      indices.push_back(
+          dropped[dim] ? builder.getAffineConstantExpr(offset)
+                       : builder.getAffineDimExpr(loop++) * stride + offset);
     NestBuilder nest(builder, location, shape());
     return nest.finish(nest.read(
         slice.getSource(), AffineMap::get(loop, 0, indices, op->getContext())));
@@ -285,10 +287,11 @@ private:
       return buildFill(builder, location, shape(),
                        builder.getZeroAttr(to.getElementType()));
     if (from.getShape() != ArrayRef(common))
-      value = tensor::CollapseShapeOp::create(builder, location,
-                                              from.clone(common), value, joined);
+      value = tensor::CollapseShapeOp::create(
+          builder, location, from.clone(common), value, joined);
     if (to.getShape() != ArrayRef(common))
-      value = tensor::ExpandShapeOp::create(builder, location, to, value, split);
+      value =
+          tensor::ExpandShapeOp::create(builder, location, to, value, split);
     return value;
   }
 
@@ -312,11 +315,10 @@ private:
     for (unsigned loop = 0; loop < linalg.getNumLoops(); ++loop)
       if (!outputMap.isFunctionOfDim(loop))
         order.push_back(loop);
-    AffineMap loops =
-        order.empty()
-            ? builder.getEmptyAffineMap()
-            : inversePermutation(
-                  AffineMap::getPermutationMap(order, op->getContext()));
+    AffineMap loops = order.empty()
+                          ? builder.getEmptyAffineMap()
+                          : inversePermutation(AffineMap::getPermutationMap(
+                                order, op->getContext()));
     SmallVector<int64_t> ranges = linalg.getStaticLoopRanges();
     SmallVector<int64_t> sizes =
         llvm::map_to_vector(order, [&](unsigned loop) { return ranges[loop]; });
@@ -417,7 +419,8 @@ void normalize(Operation *root) {
   SmallVector<Operation *> ops;
   root->walk<WalkOrder::PreOrder>([&](Operation *op) {
     ops.push_back(op);
-    return isa<linalg::LinalgOp>(op) ? WalkResult::skip() : WalkResult::advance();
+    return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
+                                     : WalkResult::advance();
   });
   llvm::for_each(ops, normalizeOne);
   eraseUnused(root);

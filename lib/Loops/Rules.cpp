@@ -39,7 +39,8 @@ public:
     if (dim.order == spmd::Order::Zigzag) {
       Value second = arith::SubIOp::create(
           outside, constant((2 * devices - 2) * chunk), start);
-      start = arith::SelectOp::create(body, isBelow(item, chunk), start, second);
+      start =
+          arith::SelectOp::create(body, isBelow(item, chunk), start, second);
     }
     return arith::AddIOp::create(body, item, start);
   }
@@ -51,7 +52,8 @@ public:
       return value;
     Value isReal = isBelow(global(loop, dim, size), size);
     return arith::SelectOp::create(
-        nest.body, isReal, value, arith::ConstantOp::create(nest.body, element));
+        nest.body, isReal, value,
+        arith::ConstantOp::create(nest.body, element));
   }
 
 private:
@@ -144,9 +146,9 @@ struct NestModel
         });
     for (unsigned loop = nest.rank(); loop < sizes.size() && !isContraction;
          ++loop)
-      term = indices.unlessPadding(term,
-                                   identityOf(nest.combiner, term.getType()),
-                                   loop, site.factors[loop], nest.sizes[loop]);
+      term =
+          indices.unlessPadding(term, identityOf(nest.combiner, term.getType()),
+                                loop, site.factors[loop], nest.sizes[loop]);
     // The sizes and offsets that the term takes from outside.
     for (Operation &inner : *local.body.getBlock())
       for (OpOperand &operand : inner.getOpOperands())

@@ -35,7 +35,8 @@ struct EmptyModel : StaticModel<EmptyModel, tensor::EmptyOp> {
     ShardingRule rule;
     rule.tensors.resize(1);
     for (int64_t size : cast<tensor::EmptyOp>(op).getType().getShape())
-      rule.tensors[0].push_back(addFactor(rule, {Factor::Kind::Parallel, size}));
+      rule.tensors[0].push_back(
+          addFactor(rule, {Factor::Kind::Parallel, size}));
     return rule;
   }
 
@@ -59,9 +60,9 @@ struct ReshapeModel : StaticModel<ReshapeModel<Op>, Op> {
     for (int64_t size : shape)
       fine.push_back(addFactor(rule, {Factor::Kind::Whole, size}));
     for (const ReassociationIndices &group : op.getReassociationIndices()) {
-      const int64_t *major = std::find_if(
-          group.begin(), group.end() - 1,
-          [&](int64_t dim) { return shape[dim] != 1; });
+      const int64_t *major =
+          std::find_if(group.begin(), group.end() - 1,
+                       [&](int64_t dim) { return shape[dim] != 1; });
       int64_t run = ShapedType::getNumElements(
           shape.slice(*major + 1, group.back() - *major));
       if (run > 0)
@@ -75,9 +76,9 @@ struct ReshapeModel : StaticModel<ReshapeModel<Op>, Op> {
   }
 
   Shards partition(Operation *op, const spmd::PartitionSite &site) const {
-    return SmallVector<Value>{Op::create(site.builder, op->getLoc(),
-                                         shardType(op, site), site.operands[0],
-                                         cast<Op>(op).getReassociationIndices())};
+    return SmallVector<Value>{
+        Op::create(site.builder, op->getLoc(), shardType(op, site),
+                   site.operands[0], cast<Op>(op).getReassociationIndices())};
   }
 };
 

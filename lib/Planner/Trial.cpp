@@ -253,7 +253,8 @@ LogicalResult Trial::price() {
       return;
     }
     // A kernel is taken to read about as much as it writes.
-    if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp, linalg::GenericOp>(op))
+    if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp,
+             linalg::GenericOp>(op))
       return;
     double bytes = 0;
     for (Type type : op->getResultTypes())

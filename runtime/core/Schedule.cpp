@@ -222,7 +222,8 @@ private:
          .memberCount = count,
          .memberIndex = index,
          .sendTo = neighbour(receivers, index + shift),
-         .receiveFrom = neighbour(digits, receivers.valueAt(schedule.rank) - shift),
+         .receiveFrom =
+             neighbour(digits, receivers.valueAt(schedule.rank) - shift),
          .sourceBytes = source.bytes,
          .targetBytes = target.bytes,
          .streamIndex = static_cast<int32_t>(current->stream())});

@@ -14,11 +14,10 @@ using namespace meshattn;
 using namespace meshattn::attn;
 
 /// A function type, whose inputs are those of two lists of operands.
-static ParseResult parseSignature(OpAsmParser &parser,
-                                  ArrayRef<OpAsmParser::UnresolvedOperand> first,
-                                  SmallVectorImpl<Type> &firstTypes,
-                                  SmallVectorImpl<Type> &secondTypes,
-                                  SmallVectorImpl<Type> &results) {
+static ParseResult parseSignature(
+    OpAsmParser &parser, ArrayRef<OpAsmParser::UnresolvedOperand> first,
+    SmallVectorImpl<Type> &firstTypes, SmallVectorImpl<Type> &secondTypes,
+    SmallVectorImpl<Type> &results) {
   FunctionType type;
   if (parser.parseType(type))
     return failure();

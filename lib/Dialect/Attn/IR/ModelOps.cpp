@@ -29,8 +29,10 @@ LogicalResult EmbedGradOp::verify() {
 }
 
 LogicalResult VjpOp::verifyRegions() {
-  auto exit = getBody()->empty() ? nullptr : dyn_cast<ReturnOp>(getBody()->back());
-  if (!exit || !llvm::equal(getBody()->getArgumentTypes(), getInputs().getTypes()))
+  auto exit =
+      getBody()->empty() ? nullptr : dyn_cast<ReturnOp>(getBody()->back());
+  if (!exit ||
+      !llvm::equal(getBody()->getArgumentTypes(), getInputs().getTypes()))
     return emitOpError() << "needs a region that takes the types of its inputs "
                             "and ends in 'attn.return'";
   SmallVector<Type> types(exit.getOperandTypes());

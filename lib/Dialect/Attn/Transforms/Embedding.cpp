@@ -56,11 +56,12 @@ struct LookupModel
     IntegerAttr rows;
     if (const spmd::DimSharding &dim = site.factors[0]; !dim.axes.empty()) {
       rows = builder.getI64IntegerAttr(site.rule.factors[0].size);
-      Value piece = spmd::IndexOp::create(builder, site.mesh.groupAttr(dim.axes));
-      first = arith::MulIOp::create(
-          builder, piece,
-          arith::ConstantIndexOp::create(builder,
-                                         dim.place(rows.getInt()).local()));
+      Value piece =
+          spmd::IndexOp::create(builder, site.mesh.groupAttr(dim.axes));
+      first =
+          arith::MulIOp::create(builder, piece,
+                                arith::ConstantIndexOp::create(
+                                    builder, dim.place(rows.getInt()).local()));
     }
     Type type = op->getResult(0).getType();
     type = spmd::localType(type, site.rule.project(site.factors, 2, type));

@@ -237,7 +237,8 @@ void Share::copyFunctions(Scoring partial) {
 Values Share::passOn(const Values &held, int64_t shift, bool wraps) {
   return llvm::map_to_vector(held, [&](Value value) -> Value {
     return create<spmd::PermuteOp>(value.getType(), value, group(roles.rotate),
-                                   shift, !wraps, fetchesAgain, spmd::GroupAttr());
+                                   shift, !wraps, fetchesAgain,
+                                   spmd::GroupAttr());
   });
 }
 

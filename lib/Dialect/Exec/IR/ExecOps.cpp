@@ -213,7 +213,9 @@ int64_t CollectiveOp::getBytesSent() {
   case CollectiveKind::AllToAll:
     return bytes / members * (members - 1);
   case CollectiveKind::Permute:
-    return getShift() == 0 && getTo().value_or(getGroup()) == getGroup() ? 0 : bytes;
+    return getShift() == 0 && getTo().value_or(getGroup()) == getGroup()
+               ? 0
+               : bytes;
   }
   llvm_unreachable("unknown kind of collective");
 }

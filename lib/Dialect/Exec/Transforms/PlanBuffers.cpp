@@ -62,7 +62,8 @@ void placeResults(func::FuncOp function) {
   Operation *exit = function.front().getTerminator();
   OpBuilder builder(exit);
   exit->setOperands(llvm::map_to_vector(exit->getOperands(), viewed));
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(function.front())))
+  for (Operation &op :
+       llvm::make_early_inc_range(llvm::reverse(function.front())))
     if (isView(&op))
       op.erase();
   Timeline timeline(function);
@@ -76,7 +77,8 @@ void placeResults(func::FuncOp function) {
       home = function.getArgument(*alias);
     } else {
       OpBuilder entry(function.getBody());
-      home = ResultOp::create(entry, exit->getLoc(), function.getResultTypes()[number], number);
+      home = ResultOp::create(entry, exit->getLoc(),
+                              function.getResultTypes()[number], number);
     }
     if (buffer == home)
       continue;
@@ -178,8 +180,9 @@ bool isReturnedView(Operation *op) {
 LogicalResult verifyPlannable(func::FuncOp function) {
   WalkResult walk = function.walk([&](Operation *op) -> WalkResult {
     for (Type type : op->getResultTypes())
-      if (isa<ShapedType>(type) && !isReturnedView(op) && (!isa<memref::AllocOp>(op) ||
-                                    !cast<ShapedType>(type).hasStaticShape()))
+      if (isa<ShapedType>(type) && !isReturnedView(op) &&
+          (!isa<memref::AllocOp>(op) ||
+           !cast<ShapedType>(type).hasStaticShape()))
         return op->emitOpError() << "gives a buffer that cannot be planned; "
                                     "only static allocations can";
     return WalkResult::advance();

@@ -20,8 +20,8 @@ std::optional<ShardingRule> shardingRuleOf(Operation *op) {
 }
 
 bool ShardingRule::has(Factor::Kind kind) const {
-  return llvm::any_of(factors,
-                      [&](const Factor &factor) { return factor.kind == kind; });
+  return llvm::any_of(
+      factors, [&](const Factor &factor) { return factor.kind == kind; });
 }
 
 Axes ShardingRule::summedAxes(const Sharding &assigned) const {
@@ -41,11 +41,13 @@ static DimSharding fit(const Factor &factor, const DimSharding &dim) {
                ? DimSharding(dim.axes)
                : dim;
   auto cuts = dim.axes.cuts();
-  return llvm::find_if(cuts, [&](const auto &cut) {
-           DimSharding major(cut.first);
-           return major.place(factor.size).local() * factor.run ==
-                  major.place(factor.size * factor.run).local();
-         })->first;
+  return llvm::find_if(cuts,
+                       [&](const auto &cut) {
+                         DimSharding major(cut.first);
+                         return major.place(factor.size).local() * factor.run ==
+                                major.place(factor.size * factor.run).local();
+                       })
+      ->first;
 }
 
 namespace {
@@ -123,7 +125,8 @@ Sharding ShardingRule::assign(ArrayRef<Sharding> shardings,
   // An op that has its own collectives has its own planner.
   if (!best.hasConflict || has(Factor::Kind::Reduced))
     return best.factors;
-  for (size_t first = 1; first < order.size() && !yields(order[first]); ++first) {
+  for (size_t first = 1; first < order.size() && !yields(order[first]);
+       ++first) {
     SmallVector<size_t> turned = order;
     std::rotate(turned.begin(), turned.begin() + first,
                 turned.begin() + first + 1);

@@ -251,8 +251,9 @@ LogicalResult Mesh::verifyReordering(GroupAttr group, GroupAttr other,
     return failure();
   auto sorted = [&](GroupAttr attribute) {
     SmallVector<Digit> digits(resolve(attribute).digits());
-    llvm::sort(digits,
-               [](Digit left, Digit right) { return left.stride > right.stride; });
+    llvm::sort(digits, [](Digit left, Digit right) {
+      return left.stride > right.stride;
+    });
     Axes axes;
     for (Digit digit : digits)
       axes.append(digit);

@@ -130,14 +130,15 @@ static LogicalResult verifyCounterpart(Port port, NamedAttribute attribute) {
   if (!number || !number.getType().isSignlessInteger() ||
       number.getValue().uge(arguments))
     return port.emitError()
-           << "'" << attribute.getName().getValue() << "' must be the number of one of "
+           << "'" << attribute.getName().getValue()
+           << "' must be the number of one of "
            << "its " << arguments << " arguments, but is " << value;
   Port argument{port.function, false, static_cast<unsigned>(number.getInt())};
   if (argument.globalType() != port.globalType())
     return port.emitError()
            << "it has type " << port.globalType() << ", so it cannot "
-           << (isAlias ? "alias" : "be sharded like") << " argument " << argument.index << " of type "
-           << argument.globalType();
+           << (isAlias ? "alias" : "be sharded like") << " argument "
+           << argument.index << " of type " << argument.globalType();
   if (!isAlias)
     return success();
   auto ours = port.get<ShardingAttr>(SpmdDialect::kSharding);
@@ -160,13 +161,14 @@ static LogicalResult verifyNames(Port port, Attribute value) {
   auto names = dyn_cast<ArrayAttr>(value);
   if (!names || !llvm::all_of(names, llvm::IsaPred<StringAttr>) ||
       names.size() != replicated(port.type()).size())
-    return port.emitError() << "'" << SpmdDialect::kNames
-                            << "' must be a string for each dimension of "
-                            << port.type();
+    return port.emitError()
+           << "'" << SpmdDialect::kNames
+           << "' must be a string for each dimension of " << port.type();
   if (port.get<ShardingAttr>(SpmdDialect::kSharding) ||
       port.function->hasAttr(SpmdDialect::kPerDevice))
-    return port.emitError() << "it has names, so it cannot have a sharding too, "
-                               "or be a shard";
+    return port.emitError()
+           << "it has names, so it cannot have a sharding too, "
+              "or be a shard";
   return success();
 }
 
@@ -178,7 +180,8 @@ static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
                              << attribute.getName().getValue() << "'";
   Port port{function, isResult, index};
   StringRef name = attribute.getName();
-  bool namesArgument = name == SpmdDialect::kAlias || name == SpmdDialect::kLike;
+  bool namesArgument =
+      name == SpmdDialect::kAlias || name == SpmdDialect::kLike;
   if (namesArgument && isResult)
     return verifyCounterpart(port, attribute);
   if (namesArgument)
@@ -188,7 +191,8 @@ static LogicalResult verifyPort(Operation *op, bool isResult, unsigned index,
   bool isSharding = name == SpmdDialect::kSharding;
   if (!isSharding && name != SpmdDialect::kGlobalType)
     return reportUnknown(port.emitError() << "the spmd dialect ", name,
-                         {SpmdDialect::kSharding, SpmdDialect::kNames, SpmdDialect::kAlias, SpmdDialect::kLike,
+                         {SpmdDialect::kSharding, SpmdDialect::kNames,
+                          SpmdDialect::kAlias, SpmdDialect::kLike,
                           SpmdDialect::kGlobalType});
   if (isSharding ? !isa<ShardingAttr>(attribute.getValue())
                  : !isa<TypeAttr>(attribute.getValue()))

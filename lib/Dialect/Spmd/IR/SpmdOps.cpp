@@ -41,9 +41,9 @@ LogicalResult AxisRulesOp::verify() {
     return emitOpError() << "follows another, but a module has one table";
   Mesh mesh = Mesh::of(*this);
   for (AxisRuleAttr rule : getTable().getRules())
-    if (failed(mesh.verify(
-            "the rule for \"" + rule.getName().str() + "\"", getMeshAttr(),
-            rule.getDim().getAxes(), [&] { return emitError(); })))
+    if (failed(mesh.verify("the rule for \"" + rule.getName().str() + "\"",
+                           getMeshAttr(), rule.getDim().getAxes(),
+                           [&] { return emitError(); })))
       return failure();
   return verifyAttributeNames(*this);
 }

@@ -32,8 +32,8 @@ public:
     for (StringRef name : names.getAsValueRange<StringAttr>()) {
       used.insert(name);
       if (!llvm::is_contained(kStandardNames, name) &&
-          llvm::none_of(rules,
-                        [&](AxisRuleAttr rule) { return rule.getName() == name; }))
+          llvm::none_of(
+              rules, [&](AxisRuleAttr rule) { return rule.getName() == name; }))
         return emitError(location)
                << "no axis rule has the name \"" << name
                << "\"; correct it, or give it a rule with no axes";
@@ -42,7 +42,8 @@ public:
     llvm::SmallBitVector isSettled(names.size());
     for (AxisRuleAttr rule : rules) {
       Axes axes = mesh.resolve(rule.getDim().getAxes());
-      for (auto [dim, name] : llvm::enumerate(names.getAsValueRange<StringAttr>())) {
+      for (auto [dim, name] :
+           llvm::enumerate(names.getAsValueRange<StringAttr>())) {
         if (name != rule.getName() || isSettled[dim] ||
             !axes.isIndependentOf(usedAxes(sharding)))
           continue;
@@ -57,7 +58,8 @@ public:
                         Location location) {
     for (DictionaryAttr &port : ports) {
       NamedAttrList attributes(port);
-      auto names = cast_or_null<ArrayAttr>(attributes.erase(SpmdDialect::kNames));
+      auto names =
+          cast_or_null<ArrayAttr>(attributes.erase(SpmdDialect::kNames));
       if (!names)
         continue;
       FailureOr<ShardingAttr> sharding = resolve(names, location);

@@ -2,8 +2,8 @@
 //
 // A shortest-path search, whose nodes are spreads. Axes move in *atoms*: the
 // factors into which the two ends cut each other's digits. A way may park an
-// atom on a dimension that neither end splits, or deal a dimension in stripes on
-// the way from one order to another.
+// atom on a dimension that neither end splits, or deal a dimension in stripes
+// on the way from one order to another.
 //
 //===----------------------------------------------------------------------===//
 
@@ -162,7 +162,8 @@ private:
     for (size_t dim : dims) {
       // What the target splits this dimension by next, and any one atom.
       llvm::SmallVector<Axes> additions;
-      if (std::optional<Axes> rest = target[dim].axes.after(now.sharding[dim].axes)) {
+      if (std::optional<Axes> rest =
+              target[dim].axes.after(now.sharding[dim].axes)) {
         llvm::SmallVector<Digit> atoms = atomsOf(*rest);
         for (size_t count = atoms.size(); count > 0; --count)
           additions.push_back(joined(llvm::ArrayRef(atoms).take_front(count)));
@@ -188,7 +189,8 @@ private:
     if (!next)
       return;
     if (axes.isIndependentOf(used))
-      return add({.kind = Slice, .group = axes, .split = dim, .after = *next}, 0);
+      return add({.kind = Slice, .group = axes, .split = dim, .after = *next},
+                 0);
     if (std::optional<Axes> rest = now.pending.without(axes))
       add({.kind = ReduceScatter,
            .group = axes,
@@ -217,8 +219,8 @@ private:
     }
   }
 
-  /// Where each chunk holds whole rounds of stripes, one all-to-all turns stripes
-  /// into chunks or back.
+  /// Where each chunk holds whole rounds of stripes, one all-to-all turns
+  /// stripes into chunks or back.
   void addReorderings(const Spread &now, size_t dim) {
     const DimSharding &before = now.sharding[dim];
     DimSharding next(before.axes, before.order == Order::Striped
@@ -260,7 +262,10 @@ private:
     std::optional<Axes> group = completed(senders, receivers);
     std::optional<Axes> reordered = completed(receivers, senders);
     if (group && reordered)
-      add({.kind = Permute, .group = *group, .after = after, .receivers = *reordered},
+      add({.kind = Permute,
+           .group = *group,
+           .after = after,
+           .receivers = *reordered},
           elements(now.sharding));
   }
 

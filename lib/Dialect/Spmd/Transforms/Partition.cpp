@@ -107,9 +107,9 @@ private:
     } else if (std::optional<ShardingRule> rule = shardingRuleOf(op)) {
       return partition(op, *rule);
     } else if (isa_and_present<SpmdDialect>(op->getDialect())) {
-      return op->emitOpError() << "belongs in a per-device function, but @"
-                               << function.getName() << " is not marked '"
-                               << SpmdDialect::kPerDevice << "'";
+      return op->emitOpError()
+             << "belongs in a per-device function, but @" << function.getName()
+             << " is not marked '" << SpmdDialect::kPerDevice << "'";
     } else {
       replicate(op);
     }
@@ -146,17 +146,16 @@ private:
     SmallVector<Shard> results;
     for (auto [number, type, local] :
          llvm::enumerate(op->getResultTypes(), *locals))
-      results.push_back(
-          {local, rule.project(factors, operands.size() + number, type),
-           pending});
+      results.push_back({local,
+                         rule.project(factors, operands.size() + number, type),
+                         pending});
     return results;
   }
 
   /// The factors under which `op` can take the parts of a pending operand as
   /// they lie, and give a pending result that is no larger.
-  std::optional<Sharding> factorsForParts(Operation *op,
-                                          const ShardingRule &rule,
-                                          unsigned number) {
+  std::optional<Sharding>
+  factorsForParts(Operation *op, const ShardingRule &rule, unsigned number) {
     Value operand = op->getOperand(number);
     const Shard &parts = shards.origin(operand);
     if (parts.pending.axes.empty() ||
@@ -230,8 +229,8 @@ private:
     for (const Group &group : groups) {
       if (group.members.count() == 1)
         continue;
-      Shard sum = build(op, rule, group.factors, group.members, group.members)
-                      ->front();
+      Shard sum =
+          build(op, rule, group.factors, group.members, group.members)->front();
       terms.push_back(reshard(builder, op->getLoc(), mesh, sum.local, type,
                               sum.sharding, sharding, sum.pending));
       read.reset(group.members);

@@ -4,8 +4,8 @@
 // then on only gains further ones. So the sweeps end.
 //
 // Shardings first spread between tensors of equal extent, which moves nothing.
-// Only then do they cross broadcasts and contractions, in program order. Where a
-// parameter and an activation want one axis for different dimensions, the
+// Only then do they cross broadcasts and contractions, in program order. Where
+// a parameter and an activation want one axis for different dimensions, the
 // activation keeps it: moving it may be cheaper at one op, but would move the
 // batch for all that follow.
 //
@@ -205,9 +205,10 @@ private:
         llvm::map_to_vector(function.getArguments(), attribute));
     for (Operation &op : function.front())
       if (op.getNumResults() > 0 && !isa<ConstraintOp, RefetchOp>(op))
-        op.setAttr(SpmdDialect::kShardings,
-                   ArrayAttr::get(op.getContext(),
-                                  llvm::map_to_vector(op.getResults(), attribute)));
+        op.setAttr(
+            SpmdDialect::kShardings,
+            ArrayAttr::get(op.getContext(),
+                           llvm::map_to_vector(op.getResults(), attribute)));
   }
 
   func::FuncOp function;

@@ -26,11 +26,11 @@ Value Shards::get(Value value, const Sharding &sharding, Location location) {
     // than the result.
     OpBuilder::InsertionGuard guard(builder);
     builder.setInsertionPointAfterValue(parts.local);
-    Sharding whole = value.hasOneUse()
-                         ? sharding
-                         : mesh.resolve(writtenSharding(value), value.getType());
-    parts = {reshard(builder, value.getLoc(), mesh, parts.local, value.getType(),
-                     parts.sharding, whole, parts.pending),
+    Sharding whole = value.hasOneUse() ? sharding
+                                       : mesh.resolve(writtenSharding(value),
+                                                      value.getType());
+    parts = {reshard(builder, value.getLoc(), mesh, parts.local,
+                     value.getType(), parts.sharding, whole, parts.pending),
              whole};
   }
   const Shard *source = &shards.front();

@@ -38,8 +38,8 @@ struct Factor {
   /// its items then serves a run of the factor's, as a KV head serves a group
   /// of query heads, and it is split only as far as those runs allow.
   int64_t size;
-  /// If not 0, shards are contiguous, and stay aligned with those of a dimension
-  /// that has this many items for each of the factor's.
+  /// If not 0, shards are contiguous, and stay aligned with those of a
+  /// dimension that has this many items for each of the factor's.
   int64_t run = 0;
 };
 
@@ -88,8 +88,8 @@ struct PartitionSite {
   const ShardingRule &rule;
   /// The sharding of each factor of the rule.
   const Sharding &factors;
-  /// The operands' shards, and how they are sharded. One that is unread is null,
-  /// and so is one that a sum is to take as zero.
+  /// The operands' shards, and how they are sharded. One that is unread is
+  /// null, and so is one that a sum is to take as zero.
   llvm::ArrayRef<mlir::Value> operands;
   llvm::ArrayRef<Sharding> operandShardings;
   /// The per-device copy of each scalar that the function has computed so far.
