@@ -1,5 +1,7 @@
 target_sources(MeshAttnCompiler PRIVATE
   Fuse.cpp
+  Importer.cpp
+  Linalg.cpp
   Nest.cpp
   NestBuilder.cpp
   Normalize.cpp

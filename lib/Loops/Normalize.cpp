@@ -1,12 +1,11 @@
-#include "meshattn/Loops/Nest.h"
+#include "Loops/Importer.h"
+#include "Loops/Linalg.h"
 #include "meshattn/Loops/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -23,104 +22,6 @@ ArrayRef<int64_t> shapeOf(Value value) {
   return cast<ShapedType>(value.getType()).getShape();
 }
 
-/// Copies scalar code into a nest, with the scalars that it takes from outside.
-class Importer {
-public:
-  /// `loops` gives the source's loops in terms of the nest's.
-  Importer(NestBuilder &nest, AffineMap loops) : nest(nest), loops(loops) {}
-
-  /// Null if it depends on something that a nest cannot hold.
-  Value import(Value value) {
-    if (Value known = mapping.lookupOrNull(value))
-      return known;
-    Operation *op = value.getDefiningOp();
-    if (auto index = dyn_cast_or_null<linalg::IndexOp>(op))
-      return nest.evaluate(loops.getResult(index.getDim()));
-    if (value.getType().isIndex() &&
-        !isa<linalg::LinalgOp, tensor::GenerateOp>(
-            value.getParentRegion()->getParentOp()) &&
-        !isa_and_present<arith::IndexCastOp>(op))
-      return value;
-    if (auto extract = dyn_cast_or_null<tensor::ExtractOp>(op))
-      return read(extract);
-    if (!op || !isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
-        !value.getType().isIntOrIndexOrFloat())
-      return {};
-    for (Value operand : op->getOperands()) {
-      Value imported = import(operand);
-      if (!imported)
-        return {};
-      mapping.map(operand, imported);
-    }
-    nest.body.clone(*op, mapping);
-    return mapping.lookup(value);
-  }
-
-  IRMapping mapping;
-
-private:
-  Value read(tensor::ExtractOp extract) {
-    SmallVector<AffineExpr> indices;
-    for (auto [index, size] :
-         llvm::zip_equal(extract.getIndices(), shapeOf(extract.getTensor()))) {
-      int64_t place = getConstantIntValue(index).value_or(-1);
-      if (place < 0 || place >= size)
-        return {};
-      indices.push_back(nest.body.getAffineConstantExpr(place));
-    }
-    return nest.read(
-        extract.getTensor(),
-        AffineMap::get(loops.getNumDims(), 0, indices, extract.getContext()));
-  }
-
-  NestBuilder &nest;
-  AffineMap loops;
-};
-
-/// How a linalg op's body updates one of its results.
-struct Update {
-  static std::optional<Update> of(Value yielded, BlockArgument sofar) {
-    Operation *op = yielded.getDefiningOp();
-    if (!op || op->getNumOperands() != 2 || !sofar.hasOneUse() ||
-        !llvm::is_contained(op->getOperands(), sofar))
-      return std::nullopt;
-    Value term = op->getOperand(op->getOperand(0) == sofar ? 1 : 0);
-    bool isBool = term.getType().isInteger(1);
-    if (isa<arith::AddFOp, arith::AddIOp>(op) && !isBool)
-      return Update{op, term, Combiner::Sum};
-    if (isa<arith::SubFOp, arith::SubIOp>(op) && op->getOperand(0) == sofar &&
-        !isBool)
-      return Update{op, term, Combiner::Sum};
-    if (isa<arith::MulFOp, arith::MulIOp>(op) && !isBool)
-      return Update{op, term, Combiner::Product};
-    if (isBool ? isa<arith::OrIOp>(op)
-               : isa<arith::MaxNumFOp, arith::MaximumFOp, arith::MaxSIOp>(op))
-      return Update{op, term, Combiner::Max};
-    if (isBool ? isa<arith::AndIOp>(op)
-               : isa<arith::MinNumFOp, arith::MinimumFOp, arith::MinSIOp>(op))
-      return Update{op, term, Combiner::Max, /*isMinimum=*/true};
-    return std::nullopt;
-  }
-
-  /// A minimum is the maximum in the opposite order.
-  Value oriented(ImplicitLocOpBuilder &body, Value value) const {
-    if (!isMinimum)
-      return value;
-    Type type = value.getType();
-    if (type.isFloat())
-      return arith::NegFOp::create(body, value);
-    Value ones = arith::ConstantOp::create(
-        body, body.getIntegerAttr(
-                  type, APInt::getAllOnes(type.getIntOrFloatBitWidth())));
-    return arith::XOrIOp::create(body, value, ones);
-  }
-
-  Operation *op;
-  Value term;
-  Combiner combiner;
-  bool isMinimum = false;
-};
-
 /// Each rewrite gives null, and leaves at most unused ops, where it does not
 /// apply.
 class Rewriter {
@@ -131,7 +32,7 @@ public:
   Value rewrite(OpResult result) {
     return TypeSwitch<Operation *, Value>(op)
         .Case([&](linalg::LinalgOp linalg) {
-          return rewrite(linalg, result.getResultNumber());
+          return rewriteLinalg(builder, linalg, result.getResultNumber());
         })
         .Case<arith::ConstantOp, tensor::EmptyOp, tensor::SplatOp,
               tensor::GenerateOp, tensor::ExtractSliceOp, tensor::InsertSliceOp,
@@ -293,71 +194,6 @@ private:
       value =
           tensor::ExpandShapeOp::create(builder, location, to, value, split);
     return value;
-  }
-
-  bool isIdentity(Value initial, Combiner combiner) {
-    std::optional<Nest> nest = Nest::of(initial.getDefiningOp());
-    Attribute element;
-    return nest && nest->isMap() &&
-           matchPattern(nest->term, m_Constant(&element)) &&
-           element == identityOf(combiner, nest->term.getType());
-  }
-
-  Value rewrite(linalg::LinalgOp linalg, unsigned number) {
-    OpOperand *output = linalg.getDpsInitOperand(number);
-    AffineMap outputMap = linalg.getMatchingIndexingMap(output);
-    if (!outputMap.isProjectedPermutation())
-      return {};
-    // The result's loops go first.
-    SmallVector<unsigned> order;
-    for (unsigned dim = 0; dim < outputMap.getNumResults(); ++dim)
-      order.push_back(outputMap.getDimPosition(dim));
-    for (unsigned loop = 0; loop < linalg.getNumLoops(); ++loop)
-      if (!outputMap.isFunctionOfDim(loop))
-        order.push_back(loop);
-    AffineMap loops = order.empty()
-                          ? builder.getEmptyAffineMap()
-                          : inversePermutation(AffineMap::getPermutationMap(
-                                order, op->getContext()));
-    SmallVector<int64_t> ranges = linalg.getStaticLoopRanges();
-    SmallVector<int64_t> sizes =
-        llvm::map_to_vector(order, [&](unsigned loop) { return ranges[loop]; });
-    unsigned rank = outputMap.getNumResults();
-    bool reduces = rank < sizes.size();
-
-    NestBuilder nest(builder, location, sizes, rank);
-    Importer importer(nest, loops);
-    for (OpOperand *operand : linalg.getOpOperandsMatchingBBargs()) {
-      AffineMap map = linearMap(linalg.getMatchingIndexingMap(operand), ranges);
-      // A result that is still being reduced is no input.
-      if (!map || (linalg.isDpsInit(operand) && !map.isPermutation()))
-        continue;
-      if (Value element = isa<TensorType>(operand->get().getType())
-                              ? nest.read(operand->get(), map.compose(loops))
-                              : importer.import(operand->get()))
-        importer.mapping.map(linalg.getMatchingBlockArgument(operand), element);
-    }
-    Value yielded = linalg.getBlock()->getTerminator()->getOperand(number);
-    if (!reduces) {
-      Value term = importer.import(yielded);
-      return term ? nest.finish(term) : Value();
-    }
-    BlockArgument sofar = linalg.getMatchingBlockArgument(output);
-    std::optional<Update> update = Update::of(yielded, sofar);
-    Value term = update ? importer.import(update->term) : Value();
-    if (!term)
-      return {};
-    Value total =
-        nest.finish(update->oriented(nest.body, term), update->combiner);
-    if (!update->isMinimum && !isa<arith::SubFOp, arith::SubIOp>(update->op) &&
-        isIdentity(output->get(), update->combiner))
-      return total;
-
-    NestBuilder last(builder, location, shapeOf(total));
-    IRMapping mapping;
-    mapping.map(sofar, last.read(output->get()));
-    mapping.map(update->term, update->oriented(last.body, last.read(total)));
-    return last.finish(last.body.clone(*update->op, mapping)->getResult(0));
   }
 
   Operation *op;
