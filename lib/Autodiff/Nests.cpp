@@ -11,6 +11,7 @@
 
 #include "meshattn/Autodiff/Scalar.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
@@ -136,6 +137,10 @@ FailureOr<SmallVector<Value>> pullBack(OpBuilder &builder, const Nest &nest,
         pullBack(built.body, element, term, amount);
     if (failed(slope))
       return failure();
+    if (matchPattern(slope->front(), m_AnyZeroFloat())) {
+      gradients.emplace_back();
+      continue;
+    }
     Value gradient = built.finish(slope->front());
     if (gradient.getType() != type)
       gradient = loops::buildInsertion(

@@ -7,9 +7,9 @@
 
 namespace meshattn::autodiff {
 
-/// The cotangent of each of `inputs`, from that of the nest's result. `primal`
-/// gives the value by which the new ops read a tensor. Fails after a
-/// diagnostic.
+/// The cotangent of each of `inputs`, from that of the nest's result; null
+/// where it is zero. `primal` gives the value by which the new ops read a
+/// tensor. Fails after a diagnostic.
 mlir::FailureOr<llvm::SmallVector<mlir::Value>>
 pullBack(mlir::OpBuilder &builder, const loops::Nest &nest,
          llvm::ArrayRef<loops::Nest::Input> inputs, mlir::Value cotangent,

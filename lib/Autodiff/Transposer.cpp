@@ -57,7 +57,7 @@ private:
   }
 
   void add(Value value, Value term) {
-    if (!varied.contains(value))
+    if (!term || !varied.contains(value))
       return;
     Value &sum = cotangents[value];
     sum = sum ? arith::AddFOp::create(builder, sum, term) : term;

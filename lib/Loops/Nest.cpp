@@ -218,7 +218,8 @@ bool Nest::isLinearIn(ArrayRef<Input> some) const {
             .Case([&](arith::MulFOp) { return count == 1; })
             .Case([&](arith::DivFOp) { return !isLinear(operands[1]); })
             .Case([&](arith::SelectOp) {
-              return llvm::all_of(operands.drop_front(), isTerm);
+              return !isLinear(operands[0]) &&
+                     llvm::all_of(operands.drop_front(), isTerm);
             })
             .Default(false);
     if (!stays)

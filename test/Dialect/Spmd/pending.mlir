@@ -45,6 +45,18 @@ func.func @linear_ops(%x: !t {spmd.sharding = #rows}) -> tensor<2x4xbf16> {
   return %y : tensor<2x4xbf16>
 }
 
+// A choice between two sums is no sum of its three operands.
+// CHECK-LABEL: @choice
+// CHECK-COUNT-2: spmd.all_reduce
+// CHECK: arith.select %in, %in
+func.func @choice(%first: tensor<8xi1>, %x: !t {spmd.sharding = #rows}, %y: !t {spmd.sharding = #rows}) -> !row {
+  %zeros = arith.constant dense<0.0> : !row
+  %a = linalg.reduce { arith.addf } ins(%x : !t) outs(%zeros : !row) dimensions = [0]
+  %b = linalg.reduce { arith.addf } ins(%y : !t) outs(%zeros : !row) dimensions = [0]
+  %z = arith.select %first, %a, %b : tensor<8xi1>, !row
+  return %z : !row
+}
+
 // Padding is told by its global index, and counts as the identity.
 // CHECK-LABEL: @padded_maximum
 // CHECK-DAG: %[[SIZE:.*]] = arith.constant 7 : index
