@@ -39,7 +39,7 @@ def Spmd_AxisRulesOp : Spmd_Op<"axis_rules", [HasParent<"::mlir::ModuleOp">]> {
     `{}`, so that a slip in either is an error.
 
     ```mlir
-    spmd.axis_rules @mesh <["batch" = {"dp"}, "length" = {"cp" zigzag}, "embed" = {"dp"}]>
+    spmd.axis_rules @mesh <[ "batch" = {"dp"}, "length" = {"cp" zigzag}, "embed" = {"dp"} ]>
     ```
   }];
   let arguments = (ins FlatSymbolRefAttr:$mesh, Spmd_AxisRulesAttr:$table);

@@ -9,7 +9,7 @@ def ApplyAxisRulesPass : Pass<"spmd-apply-axis-rules", "::mlir::ModuleOp"> {
   let summary = "Turns the names of dimensions into shardings";
   let description = [{
     ```mlir
-    spmd.axis_rules @mesh <["batch" = {"dp"}, "embed" = {"dp"}]>
+    spmd.axis_rules @mesh <[ "batch" = {"dp"}, "embed" = {"dp"} ]>
     %y = spmd.name %x ["batch", "embed"] : tensor<8x8xf32>
     // become
     %y = spmd.constraint %x <@mesh, [ {"dp"}, {} ]> : tensor<8x8xf32>
