@@ -1,6 +1,5 @@
 """The whole of meshattn-compile, from start to exit, on the main example and on a huge mesh."""
 
-import dataclasses
 import itertools
 import statistics
 import time
@@ -14,14 +13,13 @@ PROGRAMS = {EXAMPLE.name: EXAMPLE, "16M tokens on 1,024 devices": HUGE}
 
 def run(session: Session) -> None:
     rows = []
-    uncached = dataclasses.replace(session.commands, variables={"MESHATTN_CACHE_DIR": ""})
     for name, target in itertools.product(PROGRAMS, ("cpu", "sm_80")):
         if not session.selects(f"{name}/{target}"):
             continue
         artifact, seconds = session.folder / "example.mattn", []
         for _ in range(session.rounds):
             start = time.perf_counter()
-            uncached.compile(PROGRAMS[name], target, artifact)
+            session.uncached.compile(PROGRAMS[name], target, artifact)
             seconds.append(time.perf_counter() - start)
         rows.append(
             [name, target, f"{statistics.median(seconds):.2f}", artifact.stat().st_size // 1024]

@@ -1,24 +1,37 @@
 """Runs the benchmarks, checks their results, and prints Markdown tables."""
 
 import argparse
+import importlib
 import platform
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from bench import compile_time, dense, latency, packed, ranks
 from bench.session import Session
-from devtool.build import build_commands
-from devtool.environment import BUILD, CORES
+from devtool.build import build, build_commands
+from devtool.environment import BUILD, CORES, ROOT
 from harness.commands import Commands
 
-SUITES = {
+
+def _block() -> ModuleType:
+    """It imports the package and the examples, so it can load only after a build."""
+    build("MeshAttnPython")
+    sys.path.append(str(ROOT / "examples"))
+    return importlib.import_module("bench.block")
+
+
+SUITES: dict[str, Callable[[Session], None]] = {
     "forward": dense.forward,
     "training": dense.training,
     "packed": packed.run,
     "ranks": ranks.run,
     "compile": compile_time.run,
+    "block": lambda session: _block().run(session),
+    "depth": lambda session: _block().depth(session),
     "latency": latency.run,
 }
 

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.commands import Commands
@@ -20,6 +20,11 @@ class Session:
     rounds: int
     pattern: re.Pattern[str]
     wrong: list[str] = field(default_factory=list)
+
+    @property
+    def uncached(self) -> Commands:
+        """The commands, with no kernel cache."""
+        return replace(self.commands, variables={"MESHATTN_CACHE_DIR": ""})
 
     def selects(self, case: str) -> bool:
         return self.pattern.search(case) is not None

@@ -237,3 +237,12 @@ func.func @f(%x: tensor<8x6xf32>) {
   %0 = spmd.permute %x over <@mesh, ["dp"]> shift -2 : tensor<8x6xf32>
   return
 }
+
+// -----
+
+spmd.mesh @mesh = <["a"=2, "b"=2]>
+func.func @other_receivers(%x: tensor<2xf32>) attributes {spmd.per_device} {
+  // expected-error @below {{#spmd.group<@mesh, ["b"]> is not #spmd.group<@mesh, ["a"]> in another order}}
+  %y = spmd.permute %x over <@mesh, ["a"]> to <@mesh, ["b"]> shift 0 : tensor<2xf32>
+  return
+}

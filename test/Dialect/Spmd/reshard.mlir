@@ -32,10 +32,11 @@ func.func @gather_the_minor_axis(%x: !t {spmd.sharding = #ab}) -> (!t {spmd.shar
   return %x : !t
 }
 
-// Four shards of 2 rows are not one shard of 5.
+// Four shards of 2 rows are not one shard of 5, so the split goes by way of the columns.
 // CHECK-LABEL: @shards_do_not_nest
-// CHECK-NEXT: spmd.all_gather {{.*}} ["a", "b"]> dim 0 : tensor<2x16xf32> -> tensor<9x16xf32>
-// CHECK-NEXT: spmd.slice {{.*}} ["a"]> dim 0 : tensor<9x16xf32> -> tensor<5x16xf32>
+// CHECK-NEXT: spmd.all_to_all {{.*}} ["a", "b"]> split 1 join 0 : tensor<2x16xf32> -> tensor<9x2xf32>
+// CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 1
+// CHECK-NEXT: spmd.all_to_all {{.*}} ["a"]> split 0 join 1 : tensor<9x8xf32> -> tensor<5x16xf32>
 func.func @shards_do_not_nest(%x: !odd {spmd.sharding = #ab}) -> (!odd {spmd.sharding = #a}) {
   return %x : !odd
 }
@@ -44,6 +45,20 @@ func.func @shards_do_not_nest(%x: !odd {spmd.sharding = #ab}) -> (!odd {spmd.sha
 // CHECK-NEXT: spmd.slice {{.*}} ["a"]> dim 1
 // CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 0 : tensor<4x8xf32> -> tensor<16x8xf32>
 func.func @slice_before_gathering(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #a_columns}) {
+  return %x : !t
+}
+
+// CHECK-LABEL: @swap_the_axes
+// CHECK-NEXT: spmd.permute {{.*}} ["a", "b"]> to <@mesh, ["b", "a"]> shift 0
+// CHECK-NEXT: return
+func.func @swap_the_axes(%x: !t {spmd.sharding = #ab}) -> (!t {spmd.sharding = #spmd.sharding<@mesh, [{"b", "a"}, {}]>}) {
+  return %x : !t
+}
+
+// CHECK-LABEL: @deal_in_stripes
+// CHECK-NEXT: spmd.all_to_all {{.*}} ["b"]> split 0 striped join 0 :
+// CHECK-NEXT: return
+func.func @deal_in_stripes(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #spmd.sharding<@mesh, [{"b" striped}, {}]>}) {
   return %x : !t
 }
 

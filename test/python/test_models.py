@@ -1,0 +1,127 @@
+"""The example models against PyTorch on one device, and the collectives that they take."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from itertools import islice
+
+import language_model
+import numpy as np
+import pytest
+import torch
+import train
+from llama import Config
+
+import meshattn as ma
+from devtool.environment import BUILD, PACKAGE_PARENT, ROOT
+from harness import models
+
+ULYSSES = ROOT / "examples" / "ulysses_block.mlir"
+
+
+@pytest.fixture(params=["cpu", "sm_80"])
+def device(request):
+    return {"target": request.param, "emulate": request.param != "cpu"}
+
+
+def assert_within_bound(actual, compute, inputs):
+    """Holds results to three times PyTorch's own error in f32, as attention's gradients are."""
+    exact, plain = (compute(models.parameters(inputs, t)) for t in (torch.float64, torch.float32))
+    for ours, wanted, theirs in zip(actual, exact, plain, strict=True):
+        wanted = wanted.detach().numpy()
+        bound = 3 * abs(theirs.detach().numpy() - wanted).max() + 2e-6 * max(1, abs(wanted).max())
+        np.testing.assert_allclose(np.asarray(ours), wanted, rtol=0, atol=bound)
+
+
+def test_ulysses_block_and_its_gradients(device):
+    random = np.random.default_rng(0)
+    x, dy = random.standard_normal((2, 1, 128, 64), np.float32)
+    inputs = [x, *random.standard_normal((4, 64, 64), np.float32) / 8]
+
+    def both_passes(tensors):
+        y = models.ulysses_block(*tensors)
+        return [y, *torch.autograd.grad(y, tensors, torch.tensor(dy, dtype=y.dtype))]
+
+    assert_within_bound(ma.compile(ULYSSES, grad=True, **device)(*inputs, dy), both_passes, inputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "collectives"),
+    [([], {"all_to_all": 4}), (["--grad"], {"all_to_all": 8, "all_reduce": 4})],
+)
+def test_collectives_of_the_ulysses_block(options, collectives):
+    command = [BUILD / "bin/meshattn-compile", ULYSSES, "--emit=partitioned", *options]
+    text = subprocess.check_output(command, text=True)
+    assert Counter(re.findall(r"= spmd\.(all_\w+|reduce_scatter|permute)", text)) == collectives
+
+
+def test_language_model(device):
+    weights, tokens = language_model.random_inputs()
+    logits = language_model.sharded(**device)(weights, tokens)
+    ids = torch.tensor(tokens).long()
+    assert_within_bound([logits], lambda given: [models.language_model(given, ids)], weights)
+
+
+def test_language_model_takes_one_all_reduce_a_layer():
+    plan = language_model.sharded("cpu").lower(*language_model.random_inputs()).plan
+    # The first all-reduce is the embedding's.
+    assert [c.kind for c in plan.collectives] == ["all_reduce"] * (1 + 4) + ["all_gather"]
+
+
+def adam_in_pytorch(config, data):
+    weights = models.parameters(config.initial_weights())
+    optimizer = torch.optim.Adam(models.leaves(weights), 5e-3, (0.9, 0.99))
+    for number, batch in enumerate(data, 1):
+        # The example adds its epsilon before the bias correction, and PyTorch after it.
+        optimizer.param_groups[0]["eps"] = 1e-6 / np.sqrt(1 - 0.99**number)
+        optimizer.zero_grad()
+        loss = models.llama_loss(weights, batch)
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
+
+
+def check_training(config, parallelism, data, device):
+    losses = list(train.train(config, train.stepper(config, parallelism, **device), data))
+    np.testing.assert_allclose(losses, list(adam_in_pytorch(config, data)), rtol=1e-5)
+    return losses
+
+
+@pytest.mark.parametrize("parallelism", [None, *train.RULES])
+def test_training_follows_pytorch_step_for_step(parallelism):
+    data = list(islice(train.batches(8, 60), 10))
+    losses = check_training(Config(), parallelism, data, {"target": "cpu"})
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_training_in_the_emulator():
+    data = list(islice(train.batches(2, 24), 3))
+    check_training(Config(layers=1), "mixed", data, {"target": "sm_80", "emulate": True})
+
+
+def test_the_rules_set_the_parallelism():
+    config = Config(layers=1)
+    arguments = (train.initial_state(config), next(train.batches(8, 256)), 0.0)
+
+    def kinds(parallelism):
+        plan = train.stepper(config, parallelism, target="cpu").lower(*arguments).plan
+        return {collective.kind for collective in plan.collectives}
+
+    assert kinds("data") == {"all_reduce"}
+    assert kinds("fully_sharded") == {"all_gather", "reduce_scatter", "all_reduce"}
+    assert kinds("context") > {"all_reduce"}
+
+
+def test_the_training_demo_plots_its_loss(tmp_path):
+    plot = tmp_path / "loss.png"
+    done = subprocess.run(
+        [sys.executable, train.__file__, "--steps=5", "--length=60", f"--plot={plot}"],
+        env={"PYTHONPATH": str(PACKAGE_PARENT), "MESHATTN_CACHE_DIR": str(BUILD / "kernel-cache")},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "5/5" in done.stderr
+    assert float(done.stdout.split()[-1]) < 1e-4
+    assert plot.read_bytes().startswith(b"\x89PNG")
