@@ -3,22 +3,57 @@
 #include "Planner/Describe.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace meshattn {
 
+static std::string describe(spmd::AxisAttr axis) {
+  if (axis.getSize() == 0)
+    return axis.getName().str();
+  return llvm::formatv("{0}:({1}){2}", axis.getName(), axis.getMajor(),
+                       axis.getSize());
+}
+
+static std::vector<std::string> namesOf(spmd::GroupAttr group) {
+  std::vector<std::string> names;
+  for (spmd::AxisAttr axis : group.getAxes())
+    names.push_back(llvm::json::fixUTF8(describe(axis)));
+  return names;
+}
+
 std::string describe(spmd::GroupAttr group) {
-  return llvm::join(llvm::map_range(group.getAxes(),
-                                    [](spmd::AxisAttr axis) -> std::string {
-                                      if (axis.getSize() == 0)
-                                        return axis.getName().str();
-                                      return llvm::formatv(
-                                          "{0}:({1}){2}", axis.getName(),
-                                          axis.getMajor(), axis.getSize());
-                                    }),
-                    " x ");
+  return llvm::join(namesOf(group), " x ");
+}
+
+/// Shardings that place a tensor alike come out equal. A whole axis is its
+/// name, and a factor of one is `[name, major, size]`.
+static llvm::json::Value asJson(const spmd::Mesh &mesh, Attribute written,
+                                Type type) {
+  if (!mesh.isDeclared())
+    return nullptr;
+  spmd::ShardingAttr sharding = mesh.shardingAttr(
+      mesh.resolve(cast_or_null<spmd::ShardingAttr>(written),
+                   RankedTensorType::get(cast<ShapedType>(type).getShape(),
+                                         getElementTypeOrSelf(type))));
+  llvm::json::Array dims;
+  for (spmd::DimShardingAttr dim : sharding.getDims()) {
+    llvm::json::Array axes;
+    for (spmd::AxisAttr axis : dim.getAxes()) {
+      std::string name = llvm::json::fixUTF8(axis.getName());
+      if (axis.getSize() == 0)
+        axes.push_back(name);
+      else
+        axes.push_back(
+            llvm::json::Array{name, axis.getMajor(), axis.getSize()});
+    }
+    dims.push_back(
+        llvm::json::Object{{"axes", std::move(axes)},
+                           {"order", spmd::stringifyOrder(dim.getOrder())}});
+  }
+  return dims;
 }
 
 std::string describeBytes(int64_t bytes) {
@@ -54,14 +89,30 @@ void Plan::describeCommands(func::FuncOp planned) {
                     " x ");
   workspaceBytes = exec::workspaceBytes(planned);
   planned.walk([&](exec::CollectiveOp op) {
-    CollectivePlan next{exec::stringifyCollectiveKind(op.getKind()).str(),
-                        describe(op.getGroup()), 0, 0};
-    if (collectives.empty() || collectives.back().kind != next.kind ||
-        collectives.back().group != next.group)
-      collectives.push_back(next);
-    collectives.back().count += timesRun(op);
-    collectives.back().bytesSent += timesRun(op) * op.getBytesSent();
+    collectives.push_back({exec::stringifyCollectiveKind(op.getKind()).str(),
+                           namesOf(op.getGroup()), timesRun(op),
+                           timesRun(op) * op.getBytesSent()});
   });
+  constexpr StringRef kSharding = spmd::SpmdDialect::kSharding;
+  for (auto [number, type] : llvm::enumerate(planned.getArgumentTypes()))
+    arguments.push_back(
+        asJson(grid, planned.getArgAttr(number, kSharding), type));
+  for (auto [number, type] : llvm::enumerate(planned.getResultTypes()))
+    results.push_back(
+        asJson(grid, planned.getResultAttr(number, kSharding), type));
+}
+
+/// Joins neighbours of one kind and group.
+static std::vector<CollectivePlan> inRuns(ArrayRef<CollectivePlan> all) {
+  std::vector<CollectivePlan> runs;
+  for (const CollectivePlan &op : all) {
+    if (runs.empty() || runs.back().kind != op.kind ||
+        runs.back().axes != op.axes)
+      runs.push_back({op.kind, op.axes, 0, 0});
+    runs.back().count += op.count;
+    runs.back().bytesSent += op.bytesSent;
+  }
+  return runs;
 }
 
 double Plan::flops() const {
@@ -148,8 +199,9 @@ std::string Plan::toText() const {
     out << devices << " devices: " << mesh << "\n";
   for (const AttentionPlan &op : attention)
     print(out, op);
-  for (const CollectivePlan &op : collectives)
-    out << op.count << " x " << op.kind << " over " << op.group << " sends "
+  for (const CollectivePlan &op : inRuns(collectives))
+    out << op.count << " x " << op.kind << " over "
+        << llvm::join(op.axes, " x ") << " sends "
         << describeBytes(op.bytesSent) << "\n";
   out << "each device sends " << describeBytes(bytesSent()) << " and needs "
       << describeBytes(workspaceBytes) << " of workspace\n";
@@ -164,7 +216,8 @@ llvm::json::Value Plan::toJson() const {
   llvm::json::Array messages;
   for (const CollectivePlan &op : collectives)
     messages.push_back(Object{{"kind", op.kind},
-                              {"group", llvm::json::fixUTF8(op.group)},
+                              {"group", llvm::join(op.axes, " x ")},
+                              {"axes", op.axes},
                               {"count", op.count},
                               {"bytes_sent", op.bytesSent}});
   return Object{{"devices", devices},
@@ -173,7 +226,9 @@ llvm::json::Value Plan::toJson() const {
                 {"flops", flops()},
                 {"imbalance", imbalance()},
                 {"attention", std::move(ops)},
-                {"collectives", std::move(messages)}};
+                {"collectives", std::move(messages)},
+                {"arguments", llvm::json::Array(arguments)},
+                {"results", llvm::json::Array(results)}};
 }
 
 } // namespace meshattn

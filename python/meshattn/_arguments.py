@@ -106,7 +106,7 @@ def shape(name: str, value: Shaped) -> tuple[int, ...]:
 def dtype(name: str, value: Shaped, allowed: Collection[str] = ()) -> str:
     """NumPy's name for the type of `value`'s elements."""
     try:
-        found = _dtype_name(value.dtype)
+        found = dtype_name(value.dtype)
     except (AttributeError, TypeError):
         raise wrong_type(name, "an array with a dtype", value) from None
     if allowed and found not in allowed:
@@ -115,7 +115,7 @@ def dtype(name: str, value: Shaped, allowed: Collection[str] = ()) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     try:
         return str(np.dtype(dtype).name)
     except (TypeError, ValueError):

@@ -1,17 +1,18 @@
 """`attention`, `attention_grad` and `plan`, which take the same keywords."""
 
 from collections.abc import Sequence
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
-from meshattn import _arguments, _operands
+from meshattn import _arguments, _ir, _operands
 from meshattn._arguments import Array, Shaped
 from meshattn._cache import executables
 from meshattn._gradients import backward, check_wrt
-from meshattn._ir import Tensor
-from meshattn._keywords import Keywords, describe, separate
+from meshattn._keywords import Keywords, describe, seed_words, separate
 from meshattn._plan import Plan, make_plan
+from meshattn._tensor import Tensor
+from meshattn._traced_attention import attend
 
 
 @overload
@@ -26,10 +27,23 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **keywords: Unpack[Keywords]
 ) -> Array | tuple[Array, Array]: ...
+@overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool = False, **keywords: Unpack[Keywords]
-) -> Array | tuple[Array, Array]:
-    """Attention on global arrays of float32, float16 or bfloat16.
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = ...,
+    **keywords: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Any, k: Any, v: Any, *, return_lse: bool = False, **keywords: Unpack[Keywords]
+) -> Any:
+    """Attention on global arrays of float32, float16 or bfloat16, or on Tensors inside `jit`.
 
     Args:
         q: `[B, Sq, H, D]`.
@@ -70,6 +84,8 @@ def attention(
     Returns:
         The output, `[B, Sq, H, Dv]`, or with `return_lse` the output and the log-sum-exp.
     """
+    if Tensor in map(type, (q, k, v, *keywords.values())):
+        return attend(q, k, v, return_lse, keywords)
     q, k, v = _arguments.array("q", q), _arguments.array("k", k), _arguments.array("v", v)
     others, given = separate(keywords)
     if given:
@@ -157,17 +173,17 @@ def plan(
 
 
 def _bind(
-    operands: Sequence[Tensor], q: Array, k: Array, v: Array, given: dict[str, Array], seed: int
+    operands: Sequence[_ir.Tensor], q: Array, k: Array, v: Array, given: dict[str, Array], seed: int
 ) -> list[Array]:
     """An array for each of the forward op's operands."""
     arrays = list(map(_widen, (q, k, v), operands))
     if operands[-1].name == "seed":
-        given = given | {"seed": np.array(divmod(int(seed), 2**32)[::-1], np.uint32).view(np.int32)}
+        given = given | {"seed": seed_words(seed)}
     if given:
         arrays += _operands.bind(given, operands[3:], keys=k.shape[1])
     return arrays
 
 
-def _widen(array: Array, operand: Tensor) -> Array:
+def _widen(array: Array, operand: _ir.Tensor) -> Array:
     """A head size of 0 becomes a single zero, which adds nothing to any sum."""
     return array if array.shape == operand.shape else array.sum(axis=-1, keepdims=True)

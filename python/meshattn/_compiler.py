@@ -4,12 +4,24 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 from meshattn._native import Compiler, Error
 
-_Output = TypeVar("_Output")
+# In the order of MeshAttnStage.
+ARTIFACT, PLAN, PARTITIONED = range(3)
+
+
+class Built(NamedTuple):
+    output: bytes
+    plan_json: str
+    plan_text: str
+
+    def read_plan(self) -> Any:
+        # Most processes never plan, and should not pay for this import.
+        import json
+
+        return json.loads(self.plan_json)
 
 
 @functools.cache
@@ -21,34 +33,28 @@ def compiler() -> Compiler:
 os.register_at_fork(after_in_child=compiler.cache_clear)
 
 
-def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False) -> bytes:
+def build(source: bytes, name: str | None, target: str, stage: int, grad: bool = False) -> Built:
     """`name` is the source's in messages. IR that the user never saw has none."""
-    compiled = compiler().compile(source, name or "", target, grad, False)
-    return _report(*compiled, located=bool(name))
-
-
-def build_plan(source: bytes, target: str) -> str:
-    """The plan as JSON."""
-    return _report(*compiler().compile(source, "", target, False, True), located=False)
-
-
-def _report(
-    output: _Output | None, diagnostics: Iterable[tuple[bool, str, str]], located: bool
-) -> _Output:
+    built, diagnostics = compiler().compile(source, name or "", target, grad, stage)
     errors = []
     for is_error, location, message in diagnostics:
-        text = f"{location}: {message}" if located and location else message
+        text = f"{location}: {message}" if name and location else message
         if is_error:
             errors.append(text)
         else:
-            warnings.warn(text, RuntimeWarning, stacklevel=_users_stack_level())
-    if output is None:
+            warn(text)
+    if built is None:
         raise Error("\n".join(errors))
-    return output
+    return Built(*built)
 
 
-def _users_stack_level() -> int:
-    level, frame = 1, sys._getframe(1)
+def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False) -> bytes:
+    return build(source, name, target, ARTIFACT, grad).output
+
+
+def warn(text: str) -> None:
+    """At the line that called this package."""
+    level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back
-    return level
+    warnings.warn(text, RuntimeWarning, stacklevel=level)

@@ -1,7 +1,7 @@
 """Compiled programs: made from IR, saved, loaded and called."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,23 +64,30 @@ class Executable:
             _arguments.allocate(name, shape, _arguments.numpy_dtype(dtype))
             for name, dtype, shape in self._results
         ]
+        self._run_on(lambda _: [*arguments, *results])
+        return results
+
+    def _run_on(
+        self, bind: Callable[[_sessions.Session], Sequence[Array | _native.Buffer]]
+    ) -> None:
+        """`bind` gives the arguments and then the results, for the session that will run."""
         while True:
             session, program = self._load()
             with session.turn:
                 if session.retired:
                     continue
+                bound = bind(session)
                 try:
-                    program.run([*arguments, *results])
+                    program.run(bound)
                 except BaseException:
                     # NCCL cannot go on after a run that failed or was interrupted.
                     session.retired = session.device != _sessions.CPU
                     raise
-                return results
+                return
 
     def _load(self) -> tuple[_sessions.Session, _native.Program]:
         if self._loaded is None or self._loaded[0].retired:
-            gpu = _sessions.EMULATED_CUDA if self._emulate else _sessions.CUDA
-            device = _sessions.CPU if self.target == "cpu" else gpu
+            device = _sessions.device_for(self.target, self._emulate)
             session = _sessions.open_session(device, self._artifact.rank_count)
             with session.turn:
                 self._loaded = session, _native.Program(session.native, self._artifact)

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-CASTS = frozenset(f"arith.{op}" for op in ("extsi", "extui", "trunci", "sitofp", "fptosi"))
+CASTS = frozenset(
+    f"arith.{op}"
+    for op in ("extsi", "extui", "trunci", "sitofp", "fptosi", "extf", "truncf", "index_cast")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +64,7 @@ def switch(index: Expression, first: int, cases: Sequence[Expression]) -> Expres
     return merge(tuple(cases))
 
 
-def region(arguments: Sequence[Expression], result: Expression) -> str:
+def region(arguments: Sequence[Expression], result: Expression, end: str = "attn.yield") -> str:
     names = {argument: argument.op for argument in arguments}
     lines = [f"^bb0({', '.join(f'{each.op}: {each.type}' for each in arguments)}):"]
     # A table's chain of selects is deeper than Python's stack.
@@ -77,4 +80,4 @@ def region(arguments: Sequence[Expression], result: Expression) -> str:
             if top.op in CASTS:
                 type += f" to {top.type}"
             lines.append(f"{names[top]} = {top.op} {operands} : {type}")
-    return "\n".join(["{", *lines, f"attn.yield {names[result]} : {result.type}", "}"])
+    return "\n".join(["{", *lines, f"{end} {names[result]} : {result.type}", "}"])

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from meshattn._arguments import ELEMENTS
-from meshattn._mesh import Mesh, Splits
+from meshattn._mesh import CheckedLinks, Mesh, Sharding, Split, Splits
 
 # True is a unit attribute. An attribute that is False or None is left out.
 Attribute: TypeAlias = bool | float | str | tuple[int, ...] | None
@@ -23,7 +23,17 @@ class Tensor(NamedTuple):
 
     @property
     def type(self) -> str:
-        return f"tensor<{'x'.join([*map(str, self.shape), ELEMENTS[self.dtype]])}>"
+        return tensor_type(self.shape, self.dtype)
+
+    def sharding(self, order: str) -> Sharding | None:
+        """With its tokens in `order`."""
+        if self.splits is None:
+            return None
+        ordered = None if order == "auto" else self.token_dimension
+        return tuple(
+            Split(axes, order) if axes and dimension == ordered else Split(axes)
+            for dimension, axes in enumerate(self.splits)
+        )
 
 
 class Op(NamedTuple):
@@ -34,7 +44,8 @@ class Op(NamedTuple):
     # Each region's keyword and text.
     regions: tuple[tuple[str, str], ...] = ()
 
-    def lines(self) -> list[str]:
+    def text(self) -> str:
+        """All that follows the names of its results."""
         attributes = ", ".join(
             _attribute(name, value)
             for name, value in self.attributes
@@ -45,12 +56,13 @@ class Op(NamedTuple):
             for group, tensors in groupby(self.operands, lambda tensor: tensor.group)
         }
         required = groups.pop("")
-        return [
-            f"  {_values(self.results)} = {self.name} {_values(required)}",
+        lines = [
+            f"{self.name} {_values(required)}",
             *(f"      {name}({_values(each)} : {_types(each)})" for name, each in groups.items()),
             *(f"      {name} {text}" for name, text in self.regions),
             f"      {{{attributes}}} : {_types(required)} -> {_types(self.results)}",
         ]
+        return "\n".join(lines)
 
 
 class Call(NamedTuple):
@@ -61,7 +73,7 @@ class Call(NamedTuple):
     mesh: Mesh | None
     # "auto" leaves the order of the arguments' and results' tokens to the compiler.
     order: str
-    links: tuple[tuple[str, str | float], ...] = ()
+    links: CheckedLinks = ()
     memory_budget: int | None = None
 
     @property
@@ -80,36 +92,51 @@ class Call(NamedTuple):
         lines = [
             f"func.func @main({arguments})",
             f"    -> ({', '.join(map(self._annotated, self.returned))}){freedom} {{",
-            *(line for op in self.ops for line in op.lines()),
+            *(f"  {_values(op.results)} = {op.text()}" for op in self.ops),
             f"  return {_values(self.returned)} : {_types(self.returned)}",
             "}",
         ]
-        if self.mesh is not None:
-            axes = ", ".join(f"{_string(name)}={size}" for name, size in self.mesh.shape.items())
-            lines.insert(0, f"spmd.mesh @mesh = <[{axes}]>")
-        if machine := self._machine():
-            lines = [f"module attributes {{attn.machine = {{{machine}}}}} {{", *lines, "}"]
-        return "\n".join(lines).encode()
-
-    def _machine(self) -> str:
-        links = ", ".join(
-            f"{_string(axis)} = {_string(link) if isinstance(link, str) else f'{link:.17e}'}"
-            for axis, link in self.links
-        )
-        entries = [f"links = {{{links}}}"] if links else []
-        if self.memory_budget is not None:
-            entries.append(f"memory_budget = {self.memory_budget}")
-        return ", ".join(entries)
+        return "\n".join(module(lines, self.mesh, self.links, self.memory_budget)).encode()
 
     def _annotated(self, tensor: Tensor) -> str:
-        if self.mesh is None or tensor.splits is None:
+        if self.mesh is None or (sharding := tensor.sharding(self.order)) is None:
             return tensor.type
-        dimensions = []
-        for dimension, axes in enumerate(tensor.splits):
-            ordered = axes and dimension == tensor.token_dimension and self.order != "auto"
-            order = f" {self.order}" if ordered else ""
-            dimensions.append(f"{{{', '.join(map(_string, axes))}{order}}}")
-        return f"{tensor.type} {{spmd.sharding = #spmd.sharding<@mesh, [{', '.join(dimensions)}]>}}"
+        return f"{tensor.type} {{spmd.sharding = #spmd.sharding{sharding_text(sharding)}}}"
+
+
+def module(
+    lines: list[str], mesh: Mesh | None, links: CheckedLinks, memory_budget: int | None
+) -> list[str]:
+    """`lines`, with the mesh and what the planner is told of the machine."""
+    if mesh is not None:
+        axes = ", ".join(f"{string(name)}={size}" for name, size in mesh.shape.items())
+        lines = [f"spmd.mesh @mesh = <[{axes}]>", *lines]
+    speeds = ", ".join(
+        f"{string(axis)} = {string(link) if isinstance(link, str) else f'{link:.17e}'}"
+        for axis, link in links
+    )
+    machine = [f"links = {{{speeds}}}"] if links else []
+    if memory_budget is not None:
+        machine.append(f"memory_budget = {memory_budget}")
+    if machine:
+        return [f"module attributes {{attn.machine = {{{', '.join(machine)}}}}} {{", *lines, "}"]
+    return lines
+
+
+def tensor_type(shape: tuple[int, ...], dtype: str) -> str:
+    return f"tensor<{'x'.join([*map(str, shape), ELEMENTS[dtype]])}>"
+
+
+def split_text(split: Split) -> str:
+    axes = (
+        string(axis) if isinstance(axis, str) else f"{string(axis.axis)}:({axis.major}){axis.size}"
+        for axis in split.axes
+    )
+    return f"{{{', '.join(axes)}{'' if split.order == 'contiguous' else f' {split.order}'}}}"
+
+
+def sharding_text(sharding: Sharding) -> str:
+    return f"<@mesh, [{', '.join(map(split_text, sharding))}]>"
 
 
 def _values(tensors: tuple[Tensor, ...]) -> str:
@@ -120,15 +147,18 @@ def _types(tensors: tuple[Tensor, ...]) -> str:
     return ", ".join(tensor.type for tensor in tensors)
 
 
-def _string(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+def string(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    if not escaped.isprintable():
+        escaped = "".join(each if each.isprintable() else "?" for each in escaped)
+    return f'"{escaped}"'
 
 
 def _attribute(name: str, value: Attribute) -> str:
     if value is True:
         return name
     if isinstance(value, str):
-        return f"{name} = {_string(value)}"
+        return f"{name} = {string(value)}"
     if isinstance(value, tuple):
         return f"{name} = array<i64: {', '.join(map(str, value))}>"
     return f"{name} = {value:.17e} : f32"

@@ -10,9 +10,18 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 
 from meshattn import _arguments, _operands
-from meshattn._arguments import Shaped
+from meshattn._arguments import Array, Shaped
 from meshattn._ir import Call, Op, Tensor
-from meshattn._mesh import Links, Mesh, Spec, Splits, check_links, check_spec
+from meshattn._mesh import (
+    Links,
+    Mesh,
+    Spec,
+    Splits,
+    check_budget,
+    check_links,
+    check_mesh,
+    check_spec,
+)
 from meshattn._sessions import choose_target
 from meshattn._tracing import Traced, trace
 
@@ -48,7 +57,7 @@ class Keywords(TypedDict, total=False):
     score_mod: ScoreMod | None
     mask_mod: MaskMod | None
     dropout: float
-    seed: int
+    seed: int | Shaped
     deterministic: bool
     target: str | None
     emulate: bool
@@ -93,8 +102,7 @@ def describe(
     """Checks every argument. Returns the program, its target and whether that is emulated."""
     if unknown:
         raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(unknown))!r}")
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise _arguments.wrong_type("mesh", "a meshattn.Mesh", mesh)
+    check_mesh(mesh)
     q_splits = check_spec("q_spec", q_spec, mesh, rank=4)
     kv_splits = q_splits if kv_spec is None else check_spec("kv_spec", kv_spec, mesh, rank=4)
     operands = _check_tokens(q, k, v, q_splits, kv_splits)
@@ -129,9 +137,14 @@ def describe(
         mesh,
         _arguments.choice("order", order, ORDERS),
         () if links is None else check_links(links, mesh),
-        None if memory_budget is None else _check_budget(memory_budget),
+        None if memory_budget is None else check_budget(memory_budget),
     )
     return call, choose_target(target, emulate), bool(emulate)
+
+
+def seed_words(seed: int) -> Array:
+    """The op's operand: the low word, then the high."""
+    return np.array(divmod(int(seed), 2**32)[::-1], np.uint32).view(np.int32)
 
 
 def _check_window(window: Sequence[int | None]) -> tuple[int, ...] | None:
@@ -152,11 +165,6 @@ def _check_dropout(dropout: float) -> float:
     if rate < 0 or (rate and (rate := float(np.float32(rate))) >= 1):
         raise ValueError(f"dropout must be at least 0 and below 1 as a float32, but is {dropout}")
     return rate
-
-
-def _check_budget(budget: float) -> int:
-    _arguments.positive("memory_budget", budget)
-    return min(max(int(budget), 1), 2**63 - 1)
 
 
 def _trace(

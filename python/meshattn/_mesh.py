@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import SupportsIndex, TypeAlias
 
 from meshattn._arguments import choice, integer, positive, wrong_type
@@ -12,6 +13,7 @@ Spec: TypeAlias = Sequence[str | Sequence[str] | None]
 Splits: TypeAlias = tuple[tuple[str, ...], ...]
 # A kind of link or its bytes per second, for all axes or by axis.
 Links: TypeAlias = str | float | Mapping[str, str | float]
+CheckedLinks: TypeAlias = tuple[tuple[str, str | float], ...]
 
 LINK_KINDS = ("nvlink", "infiniband")
 
@@ -44,6 +46,41 @@ class Mesh:
         return f"Mesh({', '.join(f'{name}={size}' for name, size in self._axes)})"
 
 
+@dataclass(frozen=True)
+class Factor:
+    """Of an axis, the factor of `size` that follows factors of `major` in all."""
+
+    axis: str
+    major: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one dimension is dealt to the devices. Its axes are major first."""
+
+    axes: tuple[str | Factor, ...] = ()
+    order: str = "contiguous"
+
+    def __repr__(self) -> str:
+        if self.order == "contiguous":
+            return repr(self.axes)
+        return f"{self.order}({', '.join(map(repr, self.axes))})"
+
+
+Sharding: TypeAlias = tuple[Split, ...]
+
+
+def zigzag(axis: str, *minor: str) -> Split:
+    """A spec's entry: of n devices on these axes, device r holds chunks r and `2n - 1 - r`."""
+    return Split((axis, *minor), "zigzag")
+
+
+def striped(axis: str, *minor: str) -> Split:
+    """A spec's entry: of n devices on these axes, device r holds items r, r + n, and so on."""
+    return Split((axis, *minor), "striped")
+
+
 def _axis_size(name: str, size: SupportsIndex) -> int:
     if not name or not name.isprintable():
         raise ValueError(f"{name!r} cannot be the name of a mesh axis")
@@ -53,13 +90,23 @@ def _axis_size(name: str, size: SupportsIndex) -> int:
     return count
 
 
-def check_spec(name: str, spec: Spec | None, mesh: Mesh | None, rank: int) -> Splits | None:
-    if spec is None:
-        return None
+def check_mesh(mesh: object) -> Mesh | None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise wrong_type("mesh", "a meshattn.Mesh", mesh)
+    return mesh
+
+
+def check_rank(name: str, spec: object, rank: int) -> None:
     if not isinstance(spec, (tuple, list)):
         raise wrong_type(name, "a tuple with an entry for each dimension", spec)
     if len(spec) != rank:
         raise ValueError(f"{name} must have {rank} entries, one a dimension, but has {len(spec)}")
+
+
+def check_spec(name: str, spec: Spec | None, mesh: Mesh | None, rank: int) -> Splits | None:
+    if spec is None:
+        return None
+    check_rank(name, spec, rank)
     splits = []
     unused = {} if mesh is None else mesh.shape
     for entry in spec:
@@ -76,7 +123,7 @@ def check_spec(name: str, spec: Spec | None, mesh: Mesh | None, rank: int) -> Sp
     return tuple(splits)
 
 
-def check_links(links: Links, mesh: Mesh | None) -> tuple[tuple[str, str | float], ...]:
+def check_links(links: Links, mesh: Mesh | None) -> CheckedLinks:
     axes = {} if mesh is None else mesh.shape
     if not isinstance(links, Mapping):
         link = _check_link("links", links)
@@ -86,6 +133,11 @@ def check_links(links: Links, mesh: Mesh | None) -> tuple[tuple[str, str | float
             reason = "but no mesh is given" if mesh is None else f"which {mesh} does not have"
             raise ValueError(f"links names axis {axis!r}, {reason}")
     return tuple((axis, _check_link(f"links[{axis!r}]", link)) for axis, link in links.items())
+
+
+def check_budget(budget: float) -> int:
+    positive("memory_budget", budget)
+    return min(max(int(budget), 1), 2**63 - 1)
 
 
 def _check_link(name: str, link: object) -> str | float:

@@ -1,7 +1,7 @@
 """The C interfaces of the compiler and the runtime. Integers stand for their enumerators."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -13,17 +13,10 @@ _Tensor = tuple[str, int, list[int]]
 class Error(Exception): ...
 
 class Compiler:
-    @overload
     def compile(
-        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[False], /
-    ) -> tuple[bytes | None, list[_Diagnostic]]:
-        """The artifact, or None after an error."""
-
-    @overload
-    def compile(
-        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[True], /
-    ) -> tuple[str | None, list[_Diagnostic]]:
-        """The plan as JSON, or None after an error."""
+        self, source: bytes, name: str, target: str, grad: bool, stage: int, /
+    ) -> tuple[tuple[bytes, str, str] | None, list[_Diagnostic]]:
+        """The stage's output and the plan, as JSON and as text; or None after an error."""
 
     def cache_counts(self) -> tuple[int, int, int]:
         """How many kernels were built, found in memory and found on disk."""
@@ -44,7 +37,15 @@ class Artifact:
 class Session:
     def __init__(self, device: int, rank_count: int, /) -> None: ...
 
+class Buffer:
+    def __init__(self, session: Session, artifact: Artifact, slot: int, /) -> None:
+        """Undefined shards that fit `slot`, which counts arguments and then results."""
+
+    def clear(self) -> None: ...
+    def scatter(self, array: NDArray[Any], /) -> None: ...
+    def gather(self, array: NDArray[Any], /) -> None: ...
+
 class Program:
     def __init__(self, session: Session, artifact: Artifact, /) -> None: ...
-    def run(self, arrays: Sequence[NDArray[Any]], /) -> int:
+    def run(self, arrays: Sequence[NDArray[Any] | Buffer], /) -> int:
         """Takes the arguments, then the results. Returns how many of them it had to copy."""

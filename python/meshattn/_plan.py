@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from meshattn._compiler import build_plan
+from meshattn import _arguments
+from meshattn._compiler import PLAN, Built, build
 from meshattn._ir import Call
 from meshattn._native import Error
 
@@ -52,6 +53,39 @@ class Plan(NamedTuple):
         return f"{_table(chosen)}\n\n{weighed}"
 
 
+class Collective(NamedTuple):
+    # "all_gather", "all_reduce", "reduce_scatter", "all_to_all" or "permute".
+    kind: str
+    axes: tuple[str, ...]
+    bytes_sent: int
+
+
+class ProgramPlan:
+    """What a traced function does on its busiest device. It prints as `--explain` does."""
+
+    def __init__(self, built: Built) -> None:
+        plan = built.read_plan()
+        self._text = built.plan_text.rstrip()
+        self.bytes_sent: int = plan["bytes_sent"]
+        self.workspace_bytes: int = plan["workspace_bytes"]
+        # In program order. One in a ring appears once for each step.
+        self.collectives = tuple(
+            Collective(each["kind"], tuple(each["axes"]), each["bytes_sent"] // each["count"])
+            for each in plan["collectives"]
+            for _ in range(each["count"])
+        )
+
+    def count(self, kind: str | None = None) -> int:
+        """How many collectives there are, of one kind or of all."""
+        if kind is not None:
+            _arguments.choice("kind", kind, _COLLECTIVES)
+        return sum(kind in (None, each.kind) for each in self.collectives)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+_COLLECTIVES = "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute"
 _HEADINGS = "strategy", "order", "roles", "bytes sent", "workspace bytes", "imbalance", "time"
 
 
@@ -76,11 +110,8 @@ def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
 
 
 def make_plan(call: Call, target: str) -> Plan:
-    # Most processes never plan, and should not pay for this import.
-    import json
-
     try:
-        program = json.loads(build_plan(call.source(), target))
+        program = build(call.source(), None, target, PLAN).read_plan()
     except Error as error:
         return Plan(supported=False, reason=str(error))
     (op,) = program["attention"]

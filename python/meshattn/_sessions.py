@@ -29,6 +29,7 @@ class Session:
         self.turn = threading.RLock()
         # Programs leave a retired session for a new one.
         self.retired = False
+        self.process = os.getpid()
         _used.add(device)
 
 
@@ -64,6 +65,10 @@ def _first_gpu() -> Session | None:
         return open_session(CUDA, 1)
     except Error:
         return None
+
+
+def device_for(target: str, emulate: bool) -> int:
+    return CPU if target == "cpu" else EMULATED_CUDA if emulate else CUDA
 
 
 def choose_target(target: str | None, emulate: bool) -> str:

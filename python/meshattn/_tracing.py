@@ -6,7 +6,7 @@ runs once for each integer within the stand-in's bounds, and the results are mer
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -17,6 +17,7 @@ from meshattn._scalar import Scalar
 
 # The inclusive bounds of b, h, pq and pk.
 Bounds: TypeAlias = Sequence[tuple[int, int]]
+_Class = TypeVar("_Class")
 
 MAX_TABLE = 1024
 _LARGE_TABLES = (
@@ -28,6 +29,14 @@ _LARGE_TABLES = (
 _indices: ContextVar[dict[Scalar, int]] = ContextVar("indices")
 
 
+def rebind_in_place(kind: type[_Class]) -> type[_Class]:
+    """Makes `x += y` rebind the name, as it does for a Python number."""
+    for name in "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905
+        setattr(kind, f"__i{name}__", getattr(kind, f"__{name}__"))
+    return kind
+
+
+@rebind_in_place
 class Traced(NDArrayOperatorsMixin):
     """A number in `score_mod` or `mask_mod`. It behaves as a NumPy array of no dimensions."""
 
@@ -101,11 +110,6 @@ class Traced(NDArrayOperatorsMixin):
         raise TypeError(
             f"a traced value cannot become an array or be converted but by .astype; {_LARGE_TABLES}"
         )
-
-
-# `score += x` rebinds the name, as it does for a Python number.
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905
-    setattr(Traced, f"__i{_name}__", getattr(Traced, f"__{_name}__"))
 
 
 def _refuse(function: Any) -> NoReturn:

@@ -44,13 +44,12 @@ struct Compilation {
 
 struct Compiler {
   Compilation compile(const nb::bytes &source, const std::string &name,
-                      const std::string &target, bool grad,
-                      bool planOnly) const {
+                      const std::string &target, bool grad, int stage) const {
     Compilation result;
     MeshAttnCompileOptions options{
         .size = sizeof options,
         .target = target.c_str(),
-        .stage = planOnly ? MeshAttnStagePlan : MeshAttnStageArtifact,
+        .stage = static_cast<MeshAttnStage>(stage),
         .sourceName = name.c_str(),
         .diagnose =
             [](void *context, MeshAttnSeverity severity, const char *location,
@@ -81,9 +80,9 @@ void bindCompiler(nb::module_ &module) {
       .def("compile",
            [](const Compiler &self, const nb::bytes &source,
               const std::string &name, const std::string &target, bool grad,
-              bool planOnly) {
+              int stage) {
              Compilation result =
-                 self.compile(source, name, target, grad, planOnly);
+                 self.compile(source, name, target, grad, stage);
              nb::list diagnostics;
              for (const auto &[isError, location, message] : result.diagnostics)
                diagnostics.append(
@@ -94,8 +93,9 @@ void bindCompiler(nb::module_ &module) {
              size_t size = 0;
              const char *output = meshattnCompiledGetOutput(compiled, &size);
              return nb::make_tuple(
-                 planOnly ? decode(meshattnCompiledGetPlanJson(compiled))
-                          : nb::bytes(output, size),
+                 nb::make_tuple(nb::bytes(output, size),
+                                decode(meshattnCompiledGetPlanJson(compiled)),
+                                decode(meshattnCompiledGetPlanText(compiled))),
                  diagnostics);
            })
       .def("cache_counts", [](const Compiler &self) {
@@ -144,6 +144,12 @@ void bindRuntime(nb::module_ &module) {
       .def("__init__", [](Session *self, int device, int32_t rankCount) {
         new (self) Session(static_cast<MeshAttnDeviceKind>(device), rankCount);
       });
+
+  nb::class_<Buffer>(module, "Buffer")
+      .def(nb::init<const Session &, const Artifact &, size_t>())
+      .def("clear", &Buffer::clear)
+      .def("scatter", &Buffer::scatter)
+      .def("gather", &Buffer::gather);
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Session &, const Artifact &>(),

@@ -56,6 +56,21 @@ struct ViewDeleter {
     delete view;
   }
 };
+using View = std::unique_ptr<Py_buffer, ViewDeleter>;
+
+View viewOf(nb::handle array, bool written, std::span<const int64_t> shape,
+            uint64_t elementBytes) {
+  // NumPy has no format code for bf16, so none is asked for.
+  auto filled = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(array.ptr(), filled.get(),
+                         written ? PyBUF_STRIDED : PyBUF_STRIDED_RO) != 0)
+    throw nb::python_error();
+  View view(filled.release());
+  if (static_cast<uint64_t>(view->itemsize) != elementBytes ||
+      !std::ranges::equal(std::span(view->shape, view->ndim), shape))
+    throw std::invalid_argument("an array lacks its tensor's shape or type");
+  return view;
+}
 
 } // namespace
 
@@ -82,44 +97,79 @@ Session::Session(MeshAttnDeviceKind device, int32_t rankCount)
   handle.reset(created);
 }
 
+Buffer::Buffer(const Session &session, const Artifact &artifact, size_t slot) {
+  const MeshAttnArtifactInfo &all = artifact.info;
+  if (slot >= all.argumentCount + all.resultCount)
+    throw std::out_of_range("the artifact has no such argument or result");
+  const MeshAttnTensor *tensor = slot < all.argumentCount
+                                     ? all.arguments[slot]
+                                     : all.results[slot - all.argumentCount];
+  MeshAttnTensorInfo info = describe(tensor);
+  shape.assign(info.shape, info.shape + info.dimensionCount);
+  elementBytes = info.elementBytes;
+  WithoutGil unlocked;
+  MeshAttnBuffer *created = nullptr;
+  check(meshattnBufferCreate(session.handle.get(), tensor, &created));
+  handle.reset(created);
+}
+
+Buffer::~Buffer() {
+  // This waits its turn behind another thread's run.
+  WithoutGil unlocked;
+  handle.reset();
+}
+
+void Buffer::clear() {
+  WithoutGil unlocked;
+  check(meshattnBufferFill(get(), 0));
+}
+
+void Buffer::scatter(nb::handle array) {
+  View view = viewOf(array, /*written=*/false, shape, elementBytes);
+  WithoutGil unlocked;
+  check(meshattnBufferScatter(get(), view->buf, view->strides));
+}
+
+void Buffer::gather(nb::handle array) {
+  View view = viewOf(array, /*written=*/true, shape, elementBytes);
+  WithoutGil unlocked;
+  check(meshattnBufferGather(get(), view->buf, view->strides));
+}
+
 /// An array, and the buffer that stands for it in one run.
 class Program::Binding {
 public:
   Binding(const Slot &slot, nb::handle array, bool written) : slot(slot) {
-    // NumPy has no format code for bf16, so none is asked for.
-    auto filled = std::make_unique<Py_buffer>();
-    if (PyObject_GetBuffer(array.ptr(), filled.get(),
-                           written ? PyBUF_STRIDED : PyBUF_STRIDED_RO) != 0)
-      throw nb::python_error();
-    view.reset(filled.release());
-    if (static_cast<uint64_t>(view->itemsize) != slot.info.elementBytes ||
-        !std::ranges::equal(
-            std::span(view->shape, view->ndim),
-            std::span(slot.info.shape, slot.info.dimensionCount)))
-      throw std::invalid_argument(std::string(slot.info.name) + " must be " +
-                                  slot.info.description);
+    if (nb::isinstance<Buffer>(array)) {
+      buffer = nb::cast<const Buffer &>(array).get();
+      return;
+    }
+    view = viewOf(array, written, {slot.info.shape, slot.info.dimensionCount},
+                  slot.info.elementBytes);
     inPlace = !slot.offsets.empty() && PyBuffer_IsContiguous(view.get(), 'C') &&
               reinterpret_cast<uintptr_t>(view->buf) % kShardAlignment == 0;
   }
 
   void createBuffer(MeshAttnSession *session) {
-    MeshAttnBuffer *created = nullptr;
+    if (buffer)
+      return;
     if (inPlace) {
       std::vector<void *> shards;
       shards.reserve(slot.offsets.size());
       for (size_t offset : slot.offsets)
         shards.push_back(static_cast<char *>(view->buf) + offset);
-      check(meshattnBufferWrap(session, slot.tensor, shards.data(), &created));
+      check(meshattnBufferWrap(session, slot.tensor, shards.data(), &buffer));
     } else {
-      check(meshattnBufferCreate(session, slot.tensor, &created));
+      check(meshattnBufferCreate(session, slot.tensor, &buffer));
     }
-    buffer.reset(created);
+    owned.reset(buffer);
   }
 
   const Slot &slot;
-  std::unique_ptr<Py_buffer, ViewDeleter> view;
-  bool inPlace;
-  Handle<MeshAttnBuffer, meshattnBufferDestroy> buffer;
+  View view;
+  bool inPlace = true;
+  MeshAttnBuffer *buffer = nullptr;
+  Handle<MeshAttnBuffer, meshattnBufferDestroy> owned;
 };
 
 Program::Program(const Session &session, const Artifact &artifact)
@@ -169,14 +219,14 @@ void Program::execute(std::vector<Binding> &bindings,
   std::vector<MeshAttnBuffer *> buffers;
   for (Binding &binding : bindings) {
     if (int32_t alias = binding.slot.info.alias; alias >= 0) {
-      buffers.push_back(bindings[alias].buffer.get());
+      buffers.push_back(bindings[alias].buffer);
       continue;
     }
     binding.createBuffer(session.handle.get());
     if (buffers.size() < argumentCount && !binding.inPlace)
-      check(meshattnBufferScatter(binding.buffer.get(), binding.view->buf,
+      check(meshattnBufferScatter(binding.buffer, binding.view->buf,
                                   binding.view->strides));
-    buffers.push_back(binding.buffer.get());
+    buffers.push_back(binding.buffer);
     if (interrupted)
       return;
   }

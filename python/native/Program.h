@@ -1,8 +1,9 @@
-//===- Program.h - Running an artifact on global host arrays --------------===//
+//===- Program.h - Running an artifact on host arrays and buffers ---------===//
 //
 // Where each shard of an array is a dense, aligned slice of it, the CPU works
 // on the array itself. Any other array is scattered to a buffer, or gathered
-// from one, that lasts for the run.
+// from one, that lasts for the run. A Buffer can take an array's place, and
+// stays on the devices.
 //
 //===----------------------------------------------------------------------===//
 
@@ -33,15 +34,34 @@ struct Session {
   Handle<MeshAttnSession, meshattnSessionDestroy> handle;
 };
 
+/// A global tensor on a session's devices.
+class Buffer {
+public:
+  /// It fits the artifact's `slot`, which counts arguments and then results.
+  Buffer(const Session &session, const Artifact &artifact, size_t slot);
+  ~Buffer();
+
+  void clear();
+  void scatter(nanobind::handle array);
+  void gather(nanobind::handle array);
+  MeshAttnBuffer *get() const { return handle.get(); }
+
+private:
+  std::vector<int64_t> shape;
+  uint64_t elementBytes;
+  Handle<MeshAttnBuffer, meshattnBufferDestroy> handle;
+};
+
 class Program {
 public:
   /// Both must outlive it.
   Program(const Session &session, const Artifact &artifact);
   ~Program();
 
-  /// `arrays` are the arguments, then the results. Returns how many of them had
-  /// to be copied. A signal handler that raises cancels whatever the session is
-  /// running, so callers take turns on a session.
+  /// `arrays` are the arguments, then the results, each an array or a Buffer.
+  /// Returns how many of them had to be copied. A signal handler that raises
+  /// cancels whatever the session is running, so callers take turns on a
+  /// session.
   size_t run(const std::vector<nanobind::object> &arrays);
 
 private:

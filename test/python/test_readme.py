@@ -1,4 +1,4 @@
-"""The README's example runs as written."""
+"""The examples in the README and the manual run as written."""
 
 import re
 
@@ -14,3 +14,11 @@ def test_python_example(capsys):
     assert "chosen" in capsys.readouterr().out
     # The first token of a document sees only itself.
     np.testing.assert_allclose(names["out"][:, ::300], names["v"][:, ::300], rtol=1e-6)
+
+
+def test_model_example(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
+    exec(example, {})
+    lines = capsys.readouterr().out.splitlines()
+    assert "all_reduce" in lines[1]
+    assert float(lines[-1]) < 0.7 * float(lines[-10])

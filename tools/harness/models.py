@@ -77,7 +77,7 @@ def llama_block(
     x = x + attended.flatten(2) @ weights["output"].flatten(0, 1)
     normed = _rms_norm(x, weights["mlp_norm"])
     hidden = functional.silu(normed @ weights["gate"]) * (normed @ weights["up"])
-    return x + torch.matmul(hidden, weights["down"])
+    return torch.add(x, hidden @ weights["down"])
 
 
 def llama_loss(weights: Tree, batch: Tree) -> Tensor:

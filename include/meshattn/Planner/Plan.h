@@ -45,7 +45,7 @@ struct AttentionPlan {
 
 struct CollectivePlan {
   std::string kind;
-  std::string group;
+  std::vector<std::string> axes;
   /// How often it runs, and what it sends in all.
   int64_t count = 1;
   int64_t bytesSent = 0;
@@ -53,7 +53,8 @@ struct CollectivePlan {
 
 /// Bytes are those of the busiest device.
 struct Plan {
-  /// Reads the collectives and the workspace of a program on planned buffers.
+  /// Reads the shardings, the collectives and the workspace of a program on
+  /// planned buffers.
   void describeCommands(mlir::func::FuncOp planned);
 
   double flops() const;
@@ -68,6 +69,8 @@ struct Plan {
   int64_t workspaceBytes = 0;
   std::vector<AttentionPlan> attention;
   std::vector<CollectivePlan> collectives;
+  /// For each, the axes and the order of each dimension; null with no mesh.
+  llvm::json::Array arguments, results;
 };
 
 } // namespace meshattn

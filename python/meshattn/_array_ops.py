@@ -1,0 +1,360 @@
+"""NumPy's functions on Tensors: those that move elements, and those that reduce them."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from meshattn import _arguments, _elements
+from meshattn._arguments import FLOATS
+from meshattn._elements import INTEGERS, KINDS, LIMITS, Element
+from meshattn._expression import expression
+from meshattn._ir import tensor_type
+from meshattn._tensor import (
+    Axis,
+    Shape,
+    Tensor,
+    as_tensor,
+    broadcast_indices,
+    dtype_of,
+    elementwise,
+    emit,
+    filled,
+    implements,
+    listed,
+    name_of,
+    nest,
+    rearranged,
+)
+
+
+def check_axis(name: str, axis: Any, rank: int) -> int:
+    number = _arguments.integer(name, axis)
+    if not -rank <= number < rank:
+        raise ValueError(f"{name} is {number}, but there are {rank} dimensions")
+    return number % rank
+
+
+def _axes(name: str, axis: Axis, rank: int) -> list[int]:
+    given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = [check_axis(name, each, rank) for each in given]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name} names a dimension twice: {axis}")
+    return axes
+
+
+def _sizes(shape: Any, least: int = 0) -> Shape:
+    given = shape if isinstance(shape, Sequence) else [shape]
+    sizes = tuple(_arguments.integer("a size in shape", size) for size in given)
+    if min(sizes, default=0) < least:
+        raise ValueError(f"shape has a negative size: {sizes}")
+    return sizes
+
+
+def arange(size: int) -> Tensor:
+    """0 to `size - 1`, in int32. Unlike NumPy's, it is computed where it is needed."""
+    shape = _sizes([size])
+    index = expression("arith.index_cast", "i32", expression("linalg.index 0", "index"))
+    return nest([], shape, Element("int32"), _elements.block(["int32"], lambda _: index))
+
+
+@implements(np.full_like)
+def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    value = as_tensor("fill_value", fill_value).astype(dtype_of(a) if dtype is None else dtype)
+    return broadcast_to(value, a.shape if shape is None else shape)
+
+
+implements(np.zeros_like)(lambda a, dtype=None, **more: _full_like(a, 0, dtype, **more))
+implements(np.ones_like)(lambda a, dtype=None, **more: _full_like(a, 1, dtype, **more))
+implements(np.shape)(lambda a: a.shape)
+implements(np.ndim)(lambda a: a.ndim)
+implements(np.where)(lambda condition, x, y: elementwise(np.where, condition, x, y))
+implements(np.divmod)(lambda x, y: (x // y, x % y))
+implements(np.reciprocal)(lambda x: 1 / x)
+# Unlike a score function's, these keep their accuracy near 0.
+implements(np.log1p)(functools.partial(elementwise, _elements.on_floats("math.log1p")))
+implements(np.expm1)(functools.partial(elementwise, _elements.on_floats("math.expm1")))
+_round_even = _elements.on_floats("math.roundeven")
+
+
+@implements(np.rint, np.round)
+def _round(a: Tensor) -> Tensor:
+    return elementwise(_round_even, a) if dtype_of(a) in FLOATS else a
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for function, bounds in (np.maximum, (a_min, min)), (np.minimum, (a_max, max)):
+        for bound in bounds:
+            a = a if bound is None else elementwise(function, a, bound)
+    return a
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Tensor, shape: Any) -> Tensor:
+    sizes = _sizes(shape)
+    ends = zip(reversed(array.shape), reversed(sizes), strict=False)
+    if array.ndim > len(sizes) or any(size not in (1, whole) for size, whole in ends):
+        raise ValueError(f"shape {array.shape} does not broadcast to {sizes}")
+    return rearranged(array, broadcast_indices(array.shape, sizes), sizes)
+
+
+@implements(np.reshape)
+def _reshape(a: Tensor, shape: Any) -> Tensor:
+    given = sizes = _sizes(shape, least=-1)
+    if given.count(-1) == 1 and (known := -math.prod(given)):
+        sizes = tuple(a.size // known if size == -1 else size for size in given)
+    if -1 in sizes or math.prod(sizes) != a.size:
+        raise ValueError(f"shape {a.shape} cannot be reshaped to {given}")
+    if sizes == a.shape:
+        return a
+    extents = tensor_type((len(sizes),), "int64")
+    written = f"arith.constant dense<{list(sizes) or ''}> : {extents}"
+    operand = name_of(emit(written, (len(sizes),), Element("int64")))
+    types = f"({a._type}, {extents}) -> {tensor_type(sizes, dtype_of(a))}"
+    return emit(f"tensor.reshape %{name_of(a)}(%{operand}) : {types}", sizes, a._element)
+
+
+implements(np.ravel)(lambda a: _reshape(a, a.size))
+
+
+def _with_dimensions(a: Tensor, dimensions: Sequence[int | None]) -> Tensor:
+    """Those of a's dimensions, in that order. None is a new one, and any left out has size 1."""
+    indices = tuple(dimensions.index(d) if d in dimensions else "0" for d in range(a.ndim))
+    return rearranged(a, indices, tuple(1 if d is None else a.shape[d] for d in dimensions))
+
+
+@implements(np.transpose)
+def _transpose(a: Tensor, axes: Axis = None) -> Tensor:
+    order = _axes("axes", range(a.ndim)[::-1] if axes is None else axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError(f"axes must name all {a.ndim} dimensions, but is {axes}")
+    return _with_dimensions(a, order)
+
+
+@implements(np.swapaxes)
+def _swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    one, other = check_axis("axis1", axis1, a.ndim), check_axis("axis2", axis2, a.ndim)
+    return _with_dimensions(a, [{one: other, other: one}.get(d, d) for d in range(a.ndim)])
+
+
+@implements(np.moveaxis)
+def _moveaxis(a: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(a.ndim))
+    moved = order.pop(check_axis("source", source, a.ndim))
+    order.insert(check_axis("destination", destination, a.ndim), moved)
+    return _with_dimensions(a, order)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
+    rank = a.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    new, old = _axes("axis", axis, rank), iter(range(a.ndim))
+    return _with_dimensions(a, [None if d in new else next(old) for d in range(rank)])
+
+
+@implements(np.squeeze)
+def _squeeze(a: Tensor, axis: Axis = None) -> Tensor:
+    units = [d for d, size in enumerate(a.shape) if size == 1]
+    dropped = units if axis is None else _axes("axis", axis, a.ndim)
+    if not set(dropped) <= set(units):
+        raise ValueError(f"axis {axis} of shape {a.shape} does not have size 1")
+    return _with_dimensions(a, [d for d in range(a.ndim) if d not in dropped])
+
+
+@implements(operator.getitem)
+def _index(a: Tensor, key: Any) -> Tensor:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    if any(isinstance(part, (Tensor, np.ndarray, list)) for part in parts):
+        raise TypeError(
+            "a Tensor takes integers, slices, None and ... as indices; use ma.embedding to look up"
+            " rows, and ma.where to mask"
+        )
+    gaps = [place for place, part in enumerate(parts) if part is ...]
+    missing = a.ndim - sum(part is not None and part is not ... for part in parts)
+    if missing < 0 or len(gaps) > 1:
+        raise IndexError(f"too many indices for shape {a.shape}")
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * missing
+    ranges: list[range] = []
+    kept: list[int | None] = []
+    for part in parts:
+        if part is None:
+            kept.append(None)
+            continue
+        size = a.shape[len(ranges)]
+        if isinstance(part, slice):
+            kept.append(len(ranges))
+            ranges.append(range(size)[part])
+            continue
+        if not -size <= (index := _arguments.integer("an index", part)) < size:
+            raise IndexError(f"index {index} is outside a dimension of size {size}")
+        ranges.append(range(index % size, index % size + 1))
+    return _with_dimensions(_slice(a, ranges), kept)
+
+
+def _slice(a: Tensor, ranges: Sequence[range]) -> Tensor:
+    if list(ranges) == list(map(range, a.shape)):
+        return a
+    shape = tuple(map(len, ranges))
+    if 0 in shape:
+        return filled(shape, 0, a._element)
+    steps = [each.step if len(each) > 1 else 1 for each in ranges]
+    place = f"{[each.start for each in ranges]} {list(shape)} {steps}"
+    types = f"{a._type} to {tensor_type(shape, dtype_of(a))}"
+    return emit(f"tensor.extract_slice %{name_of(a)}{place} : {types}", shape, a._element)
+
+
+@implements(np.flip)
+def _flip(m: Tensor, axis: Axis = None) -> Tensor:
+    axes = _axes("axis", axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if d in axes else 1) for d in range(m.ndim))]
+
+
+@implements(np.split)
+def _split(ary: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    axis = check_axis("axis", axis, ary.ndim)
+    size, cuts = ary.shape[axis], indices_or_sections
+    if not isinstance(cuts, Sequence):
+        count = _arguments.integer("indices_or_sections", cuts)
+        if count < 1 or size % count:
+            raise ValueError(f"a dimension of {size} does not split into {count} equal parts")
+        cuts = [size // count * part for part in range(1, count)]
+    before = (slice(None),) * axis
+    return [ary[(*before, slice(*ends))] for ends in pairwise([0, *cuts, size])]
+
+
+def _tensors(tensors: Any) -> list[Tensor]:
+    if not isinstance(tensors, (list, tuple)):
+        raise _arguments.wrong_type("tensors", "a list or a tuple", tensors)
+    if not tensors:
+        raise ValueError("tensors is empty")
+    return [as_tensor(f"tensors[{number}]", each) for number, each in enumerate(tensors)]
+
+
+@implements(np.concatenate)
+def concatenate(tensors: Sequence[Any], /, axis: int = 0) -> Tensor:
+    """Joins tensors along a dimension."""
+    parts = _tensors(tensors)
+    axis = check_axis("axis", axis, parts[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+        shapes = ", ".join(str(x.shape) for x in parts)
+        raise ValueError(f"tensors may differ only along axis {axis}, but have shapes {shapes}")
+    dtype = _elements.promote(x._element for x in parts).dtype
+    first = parts[0].shape
+    shape = (*first[:axis], sum(x.shape[axis] for x in parts), *first[axis + 1 :])
+    parts = [x.astype(dtype) for x in parts if x.size]
+    if len(parts) < 2:
+        return parts[0] if parts else filled(shape, 0, Element(dtype))
+    names, types = listed(parts)
+    text = f"tensor.concat dim({axis}) {names} : ({types}) -> {tensor_type(shape, dtype)}"
+    return emit(text, shape, Element(dtype))
+
+
+@implements(np.stack)
+def _stack(tensors: Sequence[Any], /, axis: int = 0) -> Tensor:
+    return concatenate([expand_dims(x, axis) for x in _tensors(tensors)], axis)
+
+
+# Each reduction's op on bools, integers and floats.
+_COMBINERS = {
+    "sum": ("", "addi", "addf"),
+    "prod": ("", "muli", "mulf"),
+    "max": ("ori", "maxsi", "maxnumf"),
+    "min": ("andi", "minsi", "minnumf"),
+}
+
+
+@functools.cache
+def _reducer(name: str, dtype: str) -> tuple[str, float]:
+    """Its body, and the value that it starts from."""
+    op = f"arith.{_COMBINERS[name][KINDS[dtype]]}"
+    body = _elements.block((dtype, dtype), lambda x, sofar: expression(op, x.type, sofar, x))
+    low, high = LIMITS.get(dtype, (False, True) if dtype == "bool" else (-math.inf, math.inf))
+    return body, {"sum": 0, "prod": 1, "max": low, "min": high}[name]
+
+
+def _reduce(name: str, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    reduced = sorted(_axes("axis", axis, a.ndim))
+    if name in ("max", "min") and dtype_of(a) != "bool" and any(not a.shape[d] for d in reduced):
+        raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {name}")
+    if not reduced:
+        return a
+    kept = [d for d in range(a.ndim) if d not in reduced]
+    indices = tuple((kept + reduced).index(d) for d in range(a.ndim))
+    body, identity = _reducer(name, dtype_of(a))
+    shape = tuple(a.shape[d] for d in kept)
+    result = nest([(a, indices)], shape, a._element, body, len(reduced), identity)
+    return expand_dims(result, reduced) if _arguments.flag("keepdims", keepdims) else result
+
+
+def _accumulating(name: str) -> Callable[..., Tensor]:
+    def apply(a: Tensor, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        if dtype is None:
+            dtype = "int32" if dtype_of(a) in ("bool", "int8") else dtype_of(a)
+        a = as_tensor("the result", a.astype(dtype), (*FLOATS, *INTEGERS))
+        return _reduce(name, a, axis, keepdims)
+
+    return apply
+
+
+def _extreme(name: str, dtype: str | None = None) -> Callable[..., Tensor]:
+    def apply(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        return _reduce(name, a.astype(dtype) if dtype else a, axis, keepdims)
+
+    return apply
+
+
+def _place_of(name: str) -> Callable[..., Tensor]:
+    def apply(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        if axis is None:
+            place = apply(a.ravel(), 0)
+            return expand_dims(place, range(a.ndim)) if keepdims else place
+        axis = check_axis("axis", axis, a.ndim)
+        size = a.shape[axis]
+        places = arange(size)[(..., *[None] * (a.ndim - 1 - axis))]
+        found = elementwise(np.where, a == _reduce(name, a, axis, True), places, size - 1)
+        return _reduce("min", found, axis, keepdims)
+
+    return apply
+
+
+implements(np.sum)(_accumulating("sum"))
+implements(np.prod)(_accumulating("prod"))
+implements(np.max, np.amax)(_extreme("max"))
+implements(np.min, np.amin)(_extreme("min"))
+implements(np.any)(_extreme("max", "bool"))
+implements(np.all)(_extreme("min", "bool"))
+implements(np.argmax)(_place_of("max"))
+implements(np.argmin)(_place_of("min"))
+
+
+def float_type(a: Tensor) -> str:
+    return dtype_of(a) if dtype_of(a) in FLOATS else "float32"
+
+
+def _average(a: Tensor, axis: Axis, keepdims: bool, dtype: str, ddof: int = 0) -> Tensor:
+    count = math.prod(a.shape[d] for d in _axes("axis", axis, a.ndim))
+    total = _reduce("sum", a.astype("float32"), axis, keepdims)
+    return elementwise(np.divide, total, max(count - ddof, 0), dtype=dtype)
+
+
+@implements(np.mean)
+def _mean(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return _average(a, axis, keepdims, float_type(a))
+
+
+@implements(np.var)
+def _var(a: Tensor, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    squares = (a - _average(a, axis, True, "float32")) ** 2
+    return _average(squares, axis, keepdims, float_type(a), _arguments.integer("ddof", ddof))
+
+
+@implements(np.std)
+def _std(a: Tensor, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    variance = _var(a.astype("float32"), axis, ddof=ddof, keepdims=keepdims)
+    return elementwise(np.sqrt, variance, dtype=float_type(a))
