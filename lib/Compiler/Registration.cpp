@@ -60,7 +60,7 @@ void buildPartitionPipeline(OpPassManager &passes) {
 void buildLoweringPipeline(OpPassManager &passes) {
   passes.addPass(createConvertAttnToExecPass());
   addFusion(passes);
-  passes.addPass(createConvertArithToExecPass());
+  passes.addPass(createConvertLoopsToExecPass());
   passes.addPass(createConvertSpmdToExecPass());
   passes.addPass(exec::createBufferizePass());
   passes.addPass(exec::createOverlapPass());

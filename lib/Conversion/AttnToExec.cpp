@@ -231,7 +231,8 @@ struct ConvertAttnToExecPass
     KernelTable table(getOperation());
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {
-      if (isa_and_present<AttnDialect>(op->getDialect()) && !isa<YieldOp>(op))
+      if (isa_and_present<AttnDialect>(op->getDialect()) &&
+          !isa<YieldOp, EmbedOp, EmbedGradOp>(op))
         ops.push_back(op);
     });
     for (Operation *op : ops) {

@@ -1,7 +1,8 @@
 target_sources(MeshAttnCompiler PRIVATE
-  ArithToExec.cpp
   AttnToExec.cpp
   Launch.cpp
+  LoopsToExec.cpp
   PartialGrad.cpp
   Scoring.cpp
-  SpmdToExec.cpp)
+  SpmdToExec.cpp
+  Traversal.cpp)

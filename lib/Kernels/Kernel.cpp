@@ -1,11 +1,13 @@
 #include "meshattn/Kernels/Kernel.h"
 
 #include "Kernels/Common/BackwardConfig.h"
+#include "Kernels/Common/Combine.h"
 #include "Kernels/Common/Copies.h"
-#include "Kernels/Common/Elementwise.h"
 #include "Kernels/Common/ForwardConfig.h"
+#include "Kernels/Common/Loops.h"
 #include "Kernels/Common/Merge.h"
 #include "Kernels/Common/Sums.h"
+#include "Kernels/Common/Tables.h"
 #include "Kernels/Common/Tags.h"
 #include "Kernels/Common/Unfused.h"
 #include "Kernels/Common/UnfusedBackward.h"
@@ -48,7 +50,12 @@ constexpr Kind kKinds[] = {
     {"scores", getScores},
     {"mix", getMix},
     {"delta", getDelta},
-    {"elementwise", getElementwise},
+    {"map", getLoops},
+    {"column_reduce", getLoops},
+    {"row_reduce", getLoops},
+    {"constant", getConstant},
+    {"lookup", getLookup},
+    {"add_rows", getAddRows},
     {"fold", getFold},
     {"head_sums", getHeadSums},
     {"backward", getBackwardKernel},

@@ -85,11 +85,15 @@ def test_delta(machine):
 def elementwise(body, result, count, **inputs):
     arguments = ", ".join(f"%{name}: {dtype}" for name, (dtype, _) in inputs.items())
     function = f"func.func @f({arguments}) -> {result} {{ {body} return %r : {result} }}"
+    buffers = ["target", *(f"in{i}" for i in range(len(inputs)))]
     return Launch(
-        f'kind = "elementwise", function = "{function}"',
+        f'kind = "map", function = "{function}", type = {result}, kept = 1, '
+        f'access = "{"c" * len(inputs)}"',
         {f"in{i}": value for i, value in enumerate(inputs.values())},
         ("target", result, (count,)),
-        {"count": count},
+        {"size0": count, "grain": 4096}
+        | {f"{name}_offset": 0 for name in buffers}
+        | {f"{name}_stride0": 1 for name in buffers},
     )
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness import loops
 from harness.collectives import Collectives
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
 
-Check = Program | Collectives
+Check = Program | Collectives | loops.Cases
 
 MANIFEST = "kit.json"
 TARGET = "sm_80"
@@ -29,7 +30,12 @@ KERNEL_KINDS = (
     "mix",
     "backward",
     "delta",
-    "elementwise",
+    "map",
+    "column_reduce",
+    "row_reduce",
+    "constant",
+    "lookup",
+    "add_rows",
     "fold",
     "head_sums",
     "bias_grad",
@@ -135,6 +141,11 @@ class Catalogue:
             "deterministic-train": _training(Program([shared]), deterministic=True),
         }
 
+    def around_attention(self) -> dict[str, Check]:
+        """One device: maps, reductions and tables, in every type and way of access."""
+        groups = (loops.maps, loops.reductions, loops.tables)
+        return {group.__name__: loops.Cases(group()) for group in groups}
+
     def _sharded(self, mesh: dict[str, int]) -> Program:
         """Every strategy and order over "cp", and a result that moves from tokens to heads."""
         layouts = [sharded(tokens="cp", heads="tp", order=order) for order in ORDERS]
@@ -187,6 +198,7 @@ class Catalogue:
 
     def everything(self) -> dict[str, Check]:
         programs = self.kernels() | self.features() | self.on_one_gpu() | self.timed()
+        programs |= self.around_attention()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
         return programs

@@ -157,6 +157,7 @@ class Kit:
             return
         self.check_all("kernels", self.catalogue.kernels(), "in-process")
         self.check_all("kernels", self.catalogue.features(), "in-process")
+        self.check_all("kernels", self.catalogue.around_attention(), "in-process")
         self.check_all("in-process", self.catalogue.on_one_gpu(), "in-process")
         self.step("checks", "coverage", self.coverage)
         self.check_all("nccl", self.catalogue.over_nccl(ranks), "nccl")

@@ -12,9 +12,6 @@ namespace meshattn {
 #define GEN_PASS_REGISTRATION
 #include "meshattn/Conversion/Passes.h.inc"
 
-/// Whether `op` is one that `--convert-arith-to-exec` converts.
-bool isElementwise(mlir::Operation *op);
-
 } // namespace meshattn
 
 #endif // MESHATTN_CONVERSION_PASSES_H

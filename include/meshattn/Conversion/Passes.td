@@ -26,19 +26,23 @@ def ConvertAttnToExecPass : Pass<"convert-attn-to-exec", "::mlir::ModuleOp"> {
   let dependentDialects = ExecDialects;
 }
 
-def ConvertArithToExecPass : Pass<"convert-arith-to-exec", "::mlir::ModuleOp"> {
-  let summary = "Picks kernels for the sums, roundings and zeros of gradients";
+def ConvertLoopsToExecPass : Pass<"convert-loops-to-exec", "::mlir::ModuleOp"> {
+  let summary = "Picks kernels for nests, insertions, constants and lookups";
   let description = [{
-    An op on tensors and the ops that only it uses become one launch.
+    A nest's loops are joined where its strides allow, and the one that reads
+    most cheaply becomes the kernel's vector. A reduction to few results is done
+    in parts, which a second launch combines. A nest that is inserted into a
+    tensor, or that updates an aliased argument, writes straight into it.
 
     ```mlir
-    %sum = arith.addf %a, %b : tensor<8xf32>
-    %r = arith.truncf %sum : tensor<8xf32> to tensor<8xf16>
-    // become
-    %r = exec.launch "arith.truncf" @elementwise_... ins(in0 = %a ..., in1 = %b ...)
+    %y = linalg.generic ... ins(%x, %bias : tensor<2x8x6xf32>, tensor<6xf32>) ...
+    // becomes
+    %y = exec.launch "linalg.generic" @map_... ins(in0 = %x ..., in1 = %bias ...)
+        constants {size0 = 16, size1 = 6, in0_stride0 = 6, in1_stride0 = 0, ...}
     ```
   }];
-  let dependentDialects = ExecDialects;
+  let dependentDialects = ExecDialects # ["::mlir::func::FuncDialect",
+                                          "::mlir::linalg::LinalgDialect"];
 }
 
 def ConvertSpmdToExecPass : Pass<"convert-spmd-to-exec", "::mlir::ModuleOp"> {

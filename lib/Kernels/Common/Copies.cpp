@@ -157,13 +157,9 @@ private:
 template <typename Copy, typename... Options>
 std::unique_ptr<Kernel> getCopy(DictionaryAttr descriptor,
                                 ErrorEmitter emitError, Options... options) {
-  auto attribute = descriptor.getAs<IntegerAttr>("unit");
-  uint64_t unit = attribute ? attribute.getValue().getLimitedValue() : 0;
-  if (!llvm::isPowerOf2_64(unit) || unit > 16) {
-    emitError() << "kernel " << descriptor
-                << " needs a 'unit' of 1, 2, 4, 8 or 16 bytes";
+  unsigned unit = readUnit(descriptor, emitError);
+  if (unit == 0)
     return nullptr;
-  }
   return std::make_unique<Copy>(options..., unit);
 }
 

@@ -1,5 +1,6 @@
 #include "Kernels/Common/Descriptor.h"
 
+#include "Kernels/Common/ScalarOps.h"
 #include "mlir/IR/BuiltinTypes.h"
 
 using namespace mlir;
@@ -28,6 +29,26 @@ Type readFloatType(DictionaryAttr descriptor, ErrorEmitter emitError) {
   emitError() << "kernel " << descriptor
               << " needs a 'type' of f32, f16 or bf16";
   return {};
+}
+
+Type readElementType(DictionaryAttr descriptor, ErrorEmitter emitError) {
+  Builder builder(descriptor.getContext());
+  auto type = descriptor.getAs<TypeAttr>("type");
+  if (type && importType(builder, type.getValue()))
+    return type.getValue();
+  emitError() << "kernel " << descriptor
+              << " needs a 'type' of f32, f16, bf16, i1, i8, i32 or i64";
+  return {};
+}
+
+unsigned readUnit(DictionaryAttr descriptor, ErrorEmitter emitError) {
+  auto attribute = descriptor.getAs<IntegerAttr>("unit");
+  uint64_t unit = attribute ? attribute.getValue().getLimitedValue() : 0;
+  if (llvm::isPowerOf2_64(unit) && unit <= 16)
+    return unit;
+  emitError() << "kernel " << descriptor
+              << " needs a 'unit' of 1, 2, 4, 8 or 16 bytes";
+  return 0;
 }
 
 std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,

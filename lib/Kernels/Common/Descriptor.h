@@ -22,6 +22,12 @@ bool isKernelFloat(mlir::Type type);
 /// The entry `type`, which is such a float, or null after a diagnostic.
 mlir::Type readFloatType(mlir::DictionaryAttr descriptor,
                          ErrorEmitter emitError);
+/// The entry `type`, which is such a float, i1, i8, i32 or i64. Likewise.
+mlir::Type readElementType(mlir::DictionaryAttr descriptor,
+                           ErrorEmitter emitError);
+/// The entry `unit`, the bytes that a copy moves at once, or 0 after a
+/// diagnostic.
+unsigned readUnit(mlir::DictionaryAttr descriptor, ErrorEmitter emitError);
 
 using Names = llvm::ArrayRef<llvm::StringRef>;
 

@@ -58,6 +58,21 @@ Expr floor(Expr x) {
                 x);
 }
 
+Expr copySign(Expr size, Expr sign) {
+  return floatOf(bitsOf(abs(size)) | signOf(sign));
+}
+
+Expr trunc(Expr x) { return copySign(floor(abs(x)), x); }
+
+Expr round(Expr x) {
+  Expr whole = floor(abs(x));
+  return copySign(select(abs(x) - whole >= 0.5, whole + 1, whole), x);
+}
+
+Expr roundEven(Expr x) {
+  return copySign(select(abs(x) < 0x1p23, (abs(x) + 0x1p23) - 0x1p23, x), x);
+}
+
 Expr sqrt(Expr x) { return x.emitter().make<LLVM::SqrtOp>(x.value()); }
 
 /// e^x for |x| up to log(2) / 2, by its series.
@@ -95,6 +110,14 @@ Expr exp2(Expr x) {
   return timesPowerOfTwo(expNearZero(rest), rounded);
 }
 
+Expr expm1(Expr x) {
+  SmallVector<double> series = {0.5};
+  for (int power = 3; power <= 11; ++power)
+    series.insert(series.begin(), series.front() / power);
+  Expr small = copySign(fma(x * x, polynomial(x, series), x), x);
+  return select(abs(x) < 1, small, exp(x) - 1);
+}
+
 /// `log2(x) * factor`, worked out in `type`.
 static Expr logarithm(Expr x, double factor, Type type) {
   // With x = 2^e m and m within a factor of sqrt(2) of 1,
@@ -119,6 +142,13 @@ static Expr logarithm(Expr x, double factor, Type type) {
 Expr log(Expr x) { return logarithm(x, std::numbers::ln2, x.elementType()); }
 Expr log2(Expr x) { return logarithm(x, 1, x.elementType()); }
 
+Expr log1p(Expr x) {
+  // The second term makes up for the rounding of the sum.
+  Expr sum = x + 1;
+  Expr lost = select((sum > 0) & (x < 0x1p24), (x - (sum - 1)) / sum, 0);
+  return select(sum == 1, x, log(sum) + lost);
+}
+
 // The exponent magnifies the logarithm's error, so both are in f64. That also
 // makes a power exact where f32 can hold it.
 Expr pow(Expr x, Expr y) {
@@ -134,6 +164,21 @@ Expr pow(Expr x, Expr y) {
   Expr isOdd = isWhole & (floor(y * 0.5) != y * 0.5);
   Expr result = floatOf(bitsOf(size) | select(isOdd, signOf(x), 0));
   return select((x < 0) & (x > -kInfinity) & !isWhole, kNaN, result);
+}
+
+Expr erf(Expr x) {
+  // Fits of erf(x) / x - 1 in x^2 up to 1, and from there to 4 of
+  // log(1 - erf(x)) in x - 1.
+  static constexpr double kNear[] = {-0.000563134155, 0.00491753274,
+                                     -0.0267112961,   0.112801796,
+                                     -0.376123261,    0.128379122};
+  static constexpr double kFar[] = {-0.00115724491, 0.00904581521,
+                                    -0.0410446299,  -0.843220329,
+                                    -2.63895928,    -1.8496056};
+  Expr size = abs(x);
+  Expr small = fma(size, polynomial(x * x, kNear), size);
+  Expr large = 1 - exp(polynomial(select(size > 4, 4, size) - 1, kFar));
+  return copySign(select(size < 1, small, large), x);
 }
 
 /// `sin(x + phase * pi)`. In f64, taking away the whole half turns loses

@@ -31,13 +31,21 @@ Expr abs(Expr x);
 /// again, and then call libm.
 Expr lesser(Expr x, Expr y);
 Expr greater(Expr x, Expr y);
+Expr copySign(Expr size, Expr sign);
 Expr floor(Expr x);
+Expr trunc(Expr x);
+/// Ties go away from zero.
+Expr round(Expr x);
+Expr roundEven(Expr x);
 Expr sqrt(Expr x);
 Expr exp(Expr x);
 Expr exp2(Expr x);
+Expr expm1(Expr x);
 Expr log(Expr x);
+Expr log1p(Expr x);
 Expr log2(Expr x);
 Expr pow(Expr x, Expr y);
+Expr erf(Expr x);
 /// The error of these two grows past |x| = 2^30.
 Expr sin(Expr x);
 Expr cos(Expr x);

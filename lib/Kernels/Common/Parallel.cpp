@@ -19,6 +19,12 @@ constexpr int64_t kThreadItems = 4;
 /// Threads stride over the grid, so more blocks than this gain nothing.
 constexpr int64_t kMaxGpuBlocks = 1 << 20;
 
+std::optional<std::pair<Expr, Expr>> Span::stretch() const {
+  if (step)
+    return std::nullopt;
+  return std::pair(begin, end);
+}
+
 const Layout &Span::layout() const {
   static const cpu::VectorLayout kTask;
   static const gpu::ThreadLayout kThread;
@@ -74,30 +80,65 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
   });
 }
 
-/// Adds a vector's halves until one lane is left.
-static Expr sumOfLanes(Expr sums) {
-  for (int64_t half = sums.lanes() / 2; half > 0; half /= 2) {
+/// Combines a vector's halves until one lane is left.
+static Expr reduceLanes(Expr shares, Combiner combine) {
+  for (int64_t half = shares.lanes() / 2; half > 0; half /= 2) {
     auto from = [&](int64_t first) {
-      return sums.emitter().make<vector::ShuffleOp>(
-          sums.value(), sums.value(),
+      return shares.emitter().make<vector::ShuffleOp>(
+          shares.value(), shares.value(),
           llvm::to_vector(llvm::seq(first, first + half)));
     };
     Expr low = from(0), high = from(half);
-    sums = half == 1 ? low.lane(0) + high.lane(0) : low + high;
+    shares =
+        half == 1 ? combine(low.lane(0), high.lane(0)) : combine(low, high);
   }
-  return sums;
+  return shares;
 }
 
-static Expr sumOfWarp(Expr share) {
-  Emitter &emit = share.emitter();
-  Expr sum = share.to(emit.getF32Type());
-  for (int32_t distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
-    auto other = mlir::gpu::ShuffleOp::create(emit, sum.value(), distance,
-                                              int32_t{gpu::kWarpSize},
-                                              mlir::gpu::ShuffleMode::XOR);
-    sum = sum + emit.wrap(other.getShuffleResult());
+/// The f32, i32 or i64 of the thread whose lane differs in this bit.
+static Expr exchange(Expr value, int32_t bit) {
+  Emitter &emit = value.emitter();
+  if (Type i64 = value.type(); i64.isInteger(64)) {
+    Expr low = exchange(value.to(emit.getI32Type()), bit);
+    Expr high = exchange((value >> 32).to(emit.getI32Type()), bit);
+    return (high.to(i64) << 32) | low.zeroExtend(i64);
   }
-  return sum.to(share.type());
+  return emit.wrap(mlir::gpu::ShuffleOp::create(emit, value.value(), bit,
+                                                int32_t{gpu::kWarpSize},
+                                                mlir::gpu::ShuffleMode::XOR)
+                       .getShuffleResult());
+}
+
+Expr Span::reduce(Expr shares, Combiner combine) const {
+  Expr total = reduceLanes(shares, combine);
+  if (lane)
+    for (int32_t bit = gpu::kWarpSize / 2; bit > 0; bit /= 2)
+      total = combine(total, exchange(total, bit));
+  return total;
+}
+
+void Span::forEachWhere(Expr count, function_ref<Expr(Expr)> test,
+                        function_ref<void(Expr)> body) const {
+  Emitter &emit = begin.emitter();
+  if (!lane) {
+    emit.loop(0, count, 1, [&](Expr index) {
+      emit.when(test(index), [&] { body(index); });
+    });
+    return;
+  }
+  emit.loop(0, count, gpu::kWarpSize, [&](Expr first) {
+    Expr own = first + *lane;
+    Expr passes = test(min(own, count - 1));
+    emit.loopWhile(
+        gpu::ballot(passes & (own < count)),
+        [](Exprs left) { return left[0] != 0; },
+        [&](Exprs left) {
+          Expr next = emit.make<LLVM::CountTrailingZerosOp>(
+              left[0].value(), /*is_zero_poison=*/true);
+          body(first + next.to(first.type()));
+          return Exprs{left[0] & (left[0] - 1)};
+        });
+  });
 }
 
 Expr Span::sum(Expr count, Type type,
@@ -109,13 +150,17 @@ Expr Span::sum(Expr count, Type type,
     })[0];
   };
   Expr zero = emit.constant(type, 0);
+  auto plus = [](Expr left, Expr right) { return left + right; };
   if (lane)
-    return sumOfWarp(addUp(*lane, count, gpu::kWarpSize, zero));
+    return reduce(
+               addUp(*lane, count, gpu::kWarpSize, zero).to(emit.getF32Type()),
+               plus)
+        .to(type);
   if (step)
     return addUp(0, count, 1, zero);
   Expr whole = count & -kVectorLanes;
   Expr sums = addUp(0, whole, kVectorLanes, zero.broadcast(kVectorLanes));
-  return addUp(whole, count, 1, sumOfLanes(sums));
+  return addUp(whole, count, 1, reduce(sums, plus));
 }
 
 Expr Span::dot(Pointer left, Pointer right, Expr count) const {
@@ -177,18 +222,24 @@ int64_t ParallelKernel::itemsPerBlock(const Target &target) const {
   if (!target.isGpu())
     return llvm::divideCeilSigned(kTaskBytes, itemBytes);
   return owner == Owner::Warp ? kBlockThreads / gpu::kWarpSize
-                              : kBlockThreads * kThreadItems;
+                              : kBlockThreads * itemsPerThread();
+}
+
+int64_t ParallelKernel::itemsPerThread() const {
+  return owner == Owner::Thread ? kThreadItems : 1;
 }
 
 int64_t ParallelKernel::blockCount(const Target &target,
                                    IntegerLookup integer) const {
-  int64_t blocks =
-      llvm::divideCeilSigned(itemCount(integer), itemsPerBlock(target));
+  int64_t items = target.isGpu() || grain().empty()
+                      ? itemsPerBlock(target)
+                      : std::max<int64_t>(integer(grain()), 1);
+  int64_t blocks = llvm::divideCeilSigned(itemCount(integer), items);
   return target.isGpu() ? std::min(blocks, kMaxGpuBlocks) : blocks;
 }
 
 void ParallelKernel::emitTask(Emitter &emit, const Arguments &arguments,
-                              Expr task, int64_t items) const {
+                              Expr task, Expr items) const {
   Exprs sizes = extents(arguments);
   Expr total = productOf(sizes);
   std::optional<Expr> tasks = chosenBlocks(arguments);
@@ -219,17 +270,17 @@ void ParallelKernel::emitThread(Emitter &emit, const Arguments &arguments,
                                 Expr thread, Expr threads) const {
   // A run is cut into parts, each for a warp, or for fewer lanes if it is
   // short.
-  constexpr int64_t kPartItems = gpu::kWarpSize * kThreadItems;
+  int64_t partItems = gpu::kWarpSize * itemsPerThread();
   Exprs sizes = extents(arguments);
   Expr length = sizes.pop_back_val();
   Expr lanes = min(length, gpu::kWarpSize);
-  sizes.append({ceilDiv(length, kPartItems), lanes});
+  sizes.append({ceilDiv(length, partItems), lanes});
   emit.loop(thread, productOf(sizes), threads, [&](Expr at) {
     Exprs digits = digitsOf(at, sizes);
     Expr lane = digits.pop_back_val();
-    Expr first = digits.pop_back_val() * kPartItems;
+    Expr first = digits.pop_back_val() * partItems;
     emitRun(emit, arguments, digits,
-            Span(first + lane, min(first + kPartItems, length), lanes));
+            Span(first + lane, min(first + partItems, length), lanes));
   });
 }
 
@@ -252,7 +303,9 @@ OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
   if (!target.isGpu())
     return cpu::buildKernel(
         context, *this, [&](Emitter &emit, const cpu::Entry &entry) {
-          emitTask(emit, entry.arguments, entry.task, itemsPerBlock(target));
+          emitTask(emit, entry.arguments, entry.task,
+                   grain().empty() ? emit.i64(itemsPerBlock(target))
+                                   : max(entry.arguments[grain()], 1));
         });
   return gpu::buildKernel(context, *this, resources(target),
                           [&](Emitter &emit, const gpu::Entry &entry) {

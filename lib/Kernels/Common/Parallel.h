@@ -31,6 +31,12 @@ public:
   /// Leaves out the items from `limit` on.
   Span below(Expr limit) const { return {begin, min(end, limit), step, lane}; }
 
+  /// For a CPU task, whose items are consecutive: the first, and the one after
+  /// the last.
+  std::optional<std::pair<Expr, Expr>> stretch() const;
+  /// The thread's place in its warp, if the warp shares these items.
+  std::optional<Expr> warpLane() const { return lane; }
+
   /// The target's arithmetic, where one task or thread holds a whole row.
   const Layout &layout() const;
   /// How many consecutive elements one instruction of the target takes.
@@ -49,6 +55,12 @@ public:
   /// threads share the terms, and round their shares to f32.
   Expr sum(Expr count, mlir::Type type,
            llvm::function_ref<Expr(Expr index, Expr sum)> add) const;
+  /// Combines the lanes of `shares`, and then the threads that share an item.
+  Expr reduce(Expr shares, Combiner combine) const;
+  /// Visits, in order, the indices below `count` that pass `test`. A warp's
+  /// threads share the tests, and all visit each index.
+  void forEachWhere(Expr count, llvm::function_ref<Expr(Expr index)> test,
+                    llvm::function_ref<void(Expr index)> body) const;
   /// The dot product of two rows, in f32.
   Expr dot(Pointer left, Pointer right, Expr count) const;
   /// Runs `body` in one of the threads that have an item.
@@ -76,8 +88,8 @@ public:
                                              const Target &target) const final;
 
 protected:
-  /// What takes an item on a GPU.
-  enum class Owner : uint8_t { Thread, Warp };
+  /// What takes an item on a GPU. A busy thread takes no other.
+  enum class Owner : uint8_t { Thread, BusyThread, Warp };
 
   /// `itemBytes`, the memory that an item stands for, sets the size of a task.
   explicit ParallelKernel(int64_t itemBytes, Owner owner = Owner::Thread)
@@ -91,6 +103,8 @@ protected:
   virtual std::optional<Expr> chosenBlocks(const Arguments &arguments) const {
     return std::nullopt;
   }
+  /// The parameter that gives the items of a CPU task, if `itemBytes` cannot.
+  virtual llvm::StringRef grain() const { return {}; }
   /// Handles `span` of the run at `coordinates` in the grid.
   virtual void emitRun(Emitter &emit, const Arguments &arguments,
                        llvm::ArrayRef<Expr> coordinates,
@@ -98,8 +112,9 @@ protected:
 
 private:
   int64_t itemsPerBlock(const Target &target) const;
+  int64_t itemsPerThread() const;
   void emitTask(Emitter &emit, const Arguments &arguments, Expr task,
-                int64_t items) const;
+                Expr items) const;
   void emitThread(Emitter &emit, const Arguments &arguments, Expr thread,
                   Expr threads) const;
   void emitWarp(Emitter &emit, const Arguments &arguments, Expr thread,

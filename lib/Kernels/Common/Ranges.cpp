@@ -94,9 +94,11 @@ Range divisionRange(Emitter &emit, const Layout &layout, Operation *op,
                        ends);
 }
 
-/// For an op that gives an i32 or an i64, before any wrapping.
+/// For an op that gives a wider integer, before any wrapping. An i8 has none.
 std::optional<Range> integerRange(Emitter &emit, const Layout &layout,
                                   Operation *op, ArrayRef<Range> x) {
+  if (op->getResult(0).getType().isInteger(8))
+    return std::nullopt;
   if (isa<arith::AddIOp>(op))
     return Range{x[0].least + x[1].least, x[0].greatest + x[1].greatest};
   if (isa<arith::SubIOp>(op))

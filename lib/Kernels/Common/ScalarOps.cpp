@@ -73,6 +73,18 @@ Expr floorQuotient(const Step &step) {
   return select((rest != 0) & ((rest ^ step[1]) < 0), whole - 1, whole);
 }
 
+Expr ceilQuotient(const Step &step) {
+  Expr whole = quotient(step), rest = remainder(step);
+  return select((rest != 0) & ((rest ^ step[1]) >= 0), whole + 1, whole);
+}
+
+template <typename Op>
+Expr divideUnsigned(const Step &step) {
+  Expr isZero = step[1] == 0;
+  Expr by = select(isZero, 1, step[1]);
+  return select(isZero, 0, step.emit.make<Op>(step[0].value(), by.value()));
+}
+
 Expr isShortShift(const Step &step) {
   return (step[1] >= 0) & (step[1] <= step.width() - 1);
 }
@@ -85,6 +97,19 @@ Expr shiftLeft(const Step &step) {
 Expr shiftRight(const Step &step) {
   Expr by = select(isShortShift(step), step[1], step.width() - 1);
   return step.emit.make<arith::ShRSIOp>(step[0].value(), by.value());
+}
+
+Expr shiftRightUnsigned(const Step &step) {
+  return select(isShortShift(step), step[0] >> (step[1] & (step.width() - 1)),
+                0);
+}
+
+Expr toUnsigned(const Step &step) {
+  float limit = std::ldexp(1.0F, step.width());
+  Expr x = step[0];
+  Expr inside = select(x < limit, x, std::nextafter(limit, 0.0F));
+  return step.emit.make<arith::FPToUIOp>(withLanes(step.element(), x.lanes()),
+                                         select(x > 0, inside, 0).value());
 }
 
 Expr toInteger(const Step &step) {
@@ -133,7 +158,12 @@ constexpr Rule kRules[] = {
     {"arith.muli", binary<arith::MulIOp>},
     {"arith.divsi", quotient},
     {"arith.floordivsi", floorQuotient},
+    {"arith.ceildivsi", ceilQuotient},
     {"arith.remsi", remainder},
+    {"arith.divui", divideUnsigned<arith::DivUIOp>},
+    {"arith.remui", divideUnsigned<arith::RemUIOp>},
+    {"arith.minui", binary<arith::MinUIOp>},
+    {"arith.maxui", binary<arith::MaxUIOp>},
     {"arith.minsi", minimum},
     {"arith.maxsi", maximum},
     {"arith.andi", binary<arith::AndIOp>},
@@ -141,6 +171,7 @@ constexpr Rule kRules[] = {
     {"arith.xori", binary<arith::XOrIOp>},
     {"arith.shli", shiftLeft},
     {"arith.shrsi", shiftRight},
+    {"arith.shrui", shiftRightUnsigned},
     {"arith.cmpi", compare<arith::CmpIOp>},
     {"arith.addf", binary<arith::AddFOp>},
     {"arith.subf", binary<arith::SubFOp>},
@@ -158,6 +189,7 @@ constexpr Rule kRules[] = {
     {"arith.sitofp", convert<arith::SIToFPOp>},
     {"arith.uitofp", convert<arith::UIToFPOp>},
     {"arith.fptosi", toInteger},
+    {"arith.fptoui", toUnsigned},
     {"arith.extsi", convert<arith::ExtSIOp>},
     {"arith.extui", convert<arith::ExtUIOp>},
     {"arith.trunci", convert<arith::TruncIOp>},
@@ -165,6 +197,9 @@ constexpr Rule kRules[] = {
     {"math.absi", apply<elementary::abs>},
     {"math.exp", apply<elementary::exp>},
     {"math.exp2", apply<elementary::exp2>},
+    {"math.expm1", apply<elementary::expm1>},
+    {"math.log1p", apply<elementary::log1p>},
+    {"math.erf", apply<elementary::erf>},
     {"math.log", apply<elementary::log>},
     {"math.log2", apply<elementary::log2>},
     {"math.tanh",
@@ -175,6 +210,19 @@ constexpr Rule kRules[] = {
     {"math.cos", apply<elementary::cos>},
     {"math.floor", apply<elementary::floor>},
     {"math.ceil", [](const Step &s) { return -elementary::floor(-s[0]); }},
+    {"math.trunc", apply<elementary::trunc>},
+    {"math.round", apply<elementary::round>},
+    {"math.roundeven", apply<elementary::roundEven>},
+    {"math.copysign",
+     [](const Step &s) { return elementary::copySign(s[0], s[1]); }},
+    {"math.fma", [](const Step &s) { return fma(s[0], s[1], s[2]); }},
+    {"math.isnan", [](const Step &s) { return s[0] != s[0]; }},
+    {"math.isinf",
+     [](const Step &s) { return elementary::abs(s[0]) == INFINITY; }},
+    {"math.isfinite",
+     [](const Step &s) { return elementary::abs(s[0]) < INFINITY; }},
+    {"math.fpowi",
+     [](const Step &s) { return elementary::pow(s[0], s[1].to(s.element())); }},
     {"math.powf", [](const Step &s) { return elementary::pow(s[0], s[1]); }},
 };
 
@@ -194,7 +242,7 @@ Type importType(Builder &kernel, Type type) {
     return kernel.getF16Type();
   if (type.isBF16())
     return kernel.getBF16Type();
-  for (unsigned width : {1, 32, 64})
+  for (unsigned width : {1, 8, 32, 64})
     if (type.isSignlessInteger(width))
       return kernel.getIntegerType(width);
   return {};

@@ -9,6 +9,8 @@
 #include "mlir/Support/DebugStringHelper.h"
 #include "llvm/Support/xxhash.h"
 
+#include <mutex>
+
 using namespace mlir;
 
 namespace meshattn::kernels {
@@ -57,8 +59,28 @@ static FailureOr<Value> appendDerivative(Block &body) {
   return slopes->front();
 }
 
+// Verifying a launch reads its kernel's descriptor, so a model's few functions
+// are asked for thousands of times.
 llvm::Expected<UserFunction> UserFunction::parse(StringRef text,
                                                  FunctionType type) {
+  constexpr unsigned kMostKept = 512;
+  static std::mutex mutex;
+  // Never destroyed, as LLVM's own globals may go first.
+  static auto &kept = *new llvm::StringMap<UserFunction>;
+  std::string key = (type ? debugString(type) : "") + '\0' + text.str();
+  std::scoped_lock lock(mutex);
+  if (auto known = kept.find(key); known != kept.end())
+    return known->second;
+  llvm::Expected<UserFunction> function = parseAnew(text, type);
+  if (kept.size() == kMostKept)
+    kept.clear();
+  if (function)
+    kept[key] = *function;
+  return function;
+}
+
+llvm::Expected<UserFunction> UserFunction::parseAnew(StringRef text,
+                                                     FunctionType type) {
   auto parsed = std::make_shared<Parsed>();
   MLIRContext &context = parsed->context;
   context

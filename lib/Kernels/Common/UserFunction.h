@@ -1,6 +1,6 @@
 //===- UserFunction.h - A function from a descriptor, inlined -------------===//
 //
-// A descriptor holds a score, mask or elementwise function as the text of one
+// A descriptor holds a score, a mask or a loop's term as the text of one
 // `func.func` over scalars. Inlining replays its ops on a kernel's values. A
 // result is a vector only if an operand is, so what depends on the key alone
 // stays scalar.
@@ -49,6 +49,9 @@ public:
 
 private:
   struct Parsed;
+  static llvm::Expected<UserFunction> parseAnew(llvm::StringRef text,
+                                                mlir::FunctionType type);
+
   std::shared_ptr<const Parsed> parsed;
 };
 

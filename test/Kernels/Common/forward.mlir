@@ -54,14 +54,14 @@ exec.kernel @k {kind = "forward", type = f16, head_size = 8, value_size = 8, cau
 
 // -----
 
-// expected-error @+1 {{'score_mod' cannot use 'math.erf'}}
+// expected-error @+1 {{'score_mod' cannot use 'math.acosh'}}
 exec.kernel @k {kind = "forward", type = f16, head_size = 8, value_size = 8, causal = true,
   accumulates = false, finalizes = true,
-  score_mod = "func.func @f(%s: f32, %b: i32, %h: i32, %q: i32, %k: i32) -> f32 { %0 = math.erf %s : f32 return %0 : f32 }"}
+  score_mod = "func.func @f(%s: f32, %b: i32, %h: i32, %q: i32, %k: i32) -> f32 { %0 = math.acosh %s : f32 return %0 : f32 }"}
 
 // -----
 
-// expected-error @+1 {{'score_mod' cannot use the type i8}}
+// expected-error @+1 {{'score_mod' cannot use the type i16}}
 exec.kernel @k {kind = "forward", type = f16, head_size = 8, value_size = 8, causal = true,
   accumulates = false, finalizes = true,
-  score_mod = "func.func @f(%s: f32, %b: i32, %h: i32, %q: i32, %k: i32) -> f32 { %0 = arith.trunci %b : i32 to i8 return %s : f32 }"}
+  score_mod = "func.func @f(%s: f32, %b: i32, %h: i32, %q: i32, %k: i32) -> f32 { %0 = arith.trunci %b : i32 to i16 return %s : f32 }"}

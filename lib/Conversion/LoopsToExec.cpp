@@ -1,0 +1,367 @@
+#include "Conversion/Traversal.h"
+#include "meshattn/Conversion/Passes.h"
+#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "meshattn/Loops/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+#define GEN_PASS_DEF_CONVERTLOOPSTOEXECPASS
+#include "meshattn/Conversion/Passes.h.inc"
+
+namespace {
+
+using loops::Nest;
+using Kind = Traversal::Source::Kind;
+
+ShapedType typeOf(Value tensor) { return cast<ShapedType>(tensor.getType()); }
+
+bool isReshape(Operation *op) {
+  return isa_and_present<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op);
+}
+
+/// A nest's term as a function, in which an index is an i64, and the sources of
+/// its arguments.
+class Term {
+public:
+  explicit Term(const Nest &nest)
+      : nest(nest), body(nest.op->getLoc(), nest.op) {
+    body.setInsertionPointToEnd(&function);
+    func::ReturnOp::create(body, import(nest.term));
+  }
+
+  Block function;
+  SmallVector<Traversal::Source> sources;
+
+private:
+  Type imported(Type type) { return type.isIndex() ? body.getI64Type() : type; }
+
+  Value import(Value value) {
+    if (!mapping.contains(value)) {
+      Value copy = build(value);
+      mapping.map(value, copy);
+    }
+    return mapping.lookup(value);
+  }
+
+  Value argument(Value like, const Traversal::Source &source) {
+    sources.push_back(source);
+    return function.addArgument(imported(like.getType()), like.getLoc());
+  }
+
+  Value counter(linalg::IndexOp op) {
+    Value &known = counters[op.getDim()];
+    loops::LinearIndex index{0, SmallVector<int64_t>(nest.sizes.size())};
+    index.strides[op.getDim()] = 1;
+    return known ? known : known = argument(op, {Kind::Counter, {}, index});
+  }
+
+  Value build(Value value) {
+    for (const Nest::Input &input : nest.inputs)
+      if (input.element == value)
+        return argument(value, {Kind::Tensor, input.tensor(),
+                                flatten(input.map, input.tensor().getType())});
+    Operation *op = value.getDefiningOp();
+    if (!op || op->getParentOp() != nest.op)
+      return argument(value, {Kind::Parameter, value});
+    if (auto index = dyn_cast<linalg::IndexOp>(op))
+      return counter(index);
+    if (auto constant = dyn_cast<arith::ConstantIndexOp>(op))
+      return arith::ConstantIntOp::create(body, constant.value(), 64);
+
+    for (Value operand : op->getOperands())
+      import(operand);
+    if (isa<arith::IndexCastOp, arith::IndexCastUIOp>(op))
+      return convertScalarToDtype(
+          body, body.getLoc(), import(op->getOperand(0)),
+          imported(value.getType()), isa<arith::IndexCastUIOp>(op));
+    Operation *copy = body.clone(*op, mapping);
+    copy->setDiscardableAttrs(body.getDictionaryAttr({}));
+    for (Value result : copy->getResults())
+      result.setType(imported(result.getType()));
+    return mapping.lookup(value);
+  }
+
+  const Nest &nest;
+  ImplicitLocOpBuilder body;
+  IRMapping mapping;
+  DenseMap<uint64_t, Value> counters;
+};
+
+/// The argument in whose buffer the program leaves `result`, or null.
+Value homeOf(Value result) {
+  for (OpOperand &use : result.getUses()) {
+    Operation *user = use.getOwner();
+    if (isReshape(user))
+      if (Value home = homeOf(user->getResult(0)))
+        return home;
+    if (auto exit = dyn_cast<func::ReturnOp>(user))
+      if (std::optional<unsigned> alias =
+              spmd::aliasedArgument(exit.getParentOp(), use.getOperandNumber()))
+        return exit.getParentOp().getArgument(*alias);
+  }
+  return {};
+}
+
+/// Whether anything after `op`, which is in its block, reads `tensor`.
+bool isReadAfter(Value tensor, Operation *op) {
+  return llvm::any_of(tensor.getUsers(), [&](Operation *user) {
+    if (isReshape(user))
+      return isReadAfter(user->getResult(0), op);
+    return op->isBeforeInBlock(op->getBlock()->findAncestorOpInBlock(*user));
+  });
+}
+
+Value beforeReshapes(Value tensor) {
+  while (isReshape(tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor;
+}
+
+/// The source that an update of an aliased argument can write over, or null.
+Traversal::Source *findUpdated(const Nest &nest, Traversal &traversal) {
+  Value home = nest.isMap() ? homeOf(nest.result()) : Value();
+  auto readsHome = [&](const Traversal::Source &source) {
+    return source.kind == Kind::Tensor && beforeReshapes(source.value) == home;
+  };
+  if (!home || llvm::count_if(traversal.sources, readsHome) != 1 ||
+      isReadAfter(home, nest.op))
+    return nullptr;
+  Traversal::Source *source = llvm::find_if(traversal.sources, readsHome);
+  bool isInStep = source->value.getType() == nest.result().getType();
+  for (auto [size, own, written] :
+       llvm::zip(nest.sizes, source->index.strides, traversal.target.strides))
+    isInStep &= size == 1 || own == written;
+  return isInStep ? source : nullptr;
+}
+
+/// Each conversion gives the op's result, or null after a diagnostic.
+class Converter {
+public:
+  Converter(KernelTable &table, Operation *op)
+      : table(table), op(op), builder(op->getLoc(), op) {}
+
+  Value convert(const Nest &nest) {
+    if (llvm::is_contained(nest.sizes, 0))
+      return fill(nest.result().getType(),
+                  loops::identityOf(nest.combiner, nest.term.getType()));
+    Term term(nest);
+    Traversal traversal{nest.sizes, nest.rank(), nest.combiner, term.sources,
+                        placesOf(nest.result().getType())};
+    if (Traversal::Source *updated = findUpdated(nest, traversal)) {
+      updated->kind = Kind::Target;
+      return traversal.launch(table, op, term.function, updated->value);
+    }
+    return traversal.launch(
+        table, op, term.function,
+        createDestination(builder, nest.result(), op->getOperands()));
+  }
+
+  /// The nest that only this insertion reads, and so is computed in its place.
+  static std::optional<Nest> nestWithin(tensor::InsertSliceOp insertion) {
+    std::optional<Nest> nest = Nest::of(insertion.getSource().getDefiningOp());
+    if (!nest || !nest->isMap() || !nest->op->hasOneUse() ||
+        nest->op->getBlock() != insertion->getBlock())
+      return std::nullopt;
+    return nest;
+  }
+
+  Value convert(tensor::InsertSliceOp insertion) {
+    RankedTensorType type = insertion.getSourceType();
+    Value destination = insertion.getDest();
+    if (type.getNumElements() == 0)
+      return destination;
+    // An empty tensor may have been shared with other ops.
+    if (destination.getDefiningOp<tensor::EmptyOp>())
+      destination = empty(destination.getType());
+    SmallVector<AffineExpr> indices;
+    for (auto [dim, offset, stride] : llvm::enumerate(
+             insertion.getStaticOffsets(), insertion.getStaticStrides()))
+      indices.push_back(builder.getAffineDimExpr(dim) * stride + offset);
+    Traversal traversal = over(type);
+    traversal.target =
+        flatten(AffineMap::get(indices.size(), 0, indices, op->getContext()),
+                destination.getType());
+    if (std::optional<Nest> nest = nestWithin(insertion)) {
+      Term term(*nest);
+      traversal.sources = term.sources;
+      return traversal.launch(table, op, term.function, destination);
+    }
+    return copy(traversal, insertion.getSource(), destination);
+  }
+
+  Value convert(arith::ConstantOp constant) {
+    auto value = cast<DenseElementsAttr>(constant.getValue());
+    if (value.empty())
+      return empty(value.getType());
+    if (value.isSplat())
+      return fill(value.getType(), value.getSplatValue<TypedAttr>());
+    return finish(Launch(table, op, "constant")
+                      .specialize("value", value)
+                      .output("target", value.getType()));
+  }
+
+  Value convert(attn::EmbedOp embed) {
+    ShapedType type = embed.getInput().getType();
+    return finish(lookup("lookup", embed, type)
+                      .runs(embed.getIds().getType().getNumElements(),
+                            rowElements(type) * exec::elementBytes(type))
+                      .output("target", embed.getType()));
+  }
+
+  Value convert(attn::EmbedGradOp grad) {
+    ShapedType type = grad.getType();
+    Value zeros =
+        fill(type.clone(builder.getF32Type()), builder.getF32FloatAttr(0));
+    Value sums =
+        finish(lookup("add_rows", grad, type)
+                   .specialize("type", TypeAttr::get(type.getElementType()))
+                   .scalar("outer", grad.getIds().getType().getNumElements())
+                   .scalar("inner", rowElements(type))
+                   .output("target", zeros));
+    if (sums.getType() == type)
+      return sums;
+    return type.getNumElements() == 0 ? empty(type)
+                                      : copy(over(type), sums, empty(type));
+  }
+
+private:
+  static int64_t rowElements(ShapedType table) {
+    return ShapedType::getNumElements(table.getShape().drop_front());
+  }
+
+  template <typename Op>
+  Launch lookup(StringRef kind, Op lookup, ShapedType rows) {
+    Launch launch(table, op, kind);
+    launch
+        .specialize("ids", TypeAttr::get(getElementTypeOrSelf(lookup.getIds())))
+        .input("source", lookup.getInput())
+        .input("ids", lookup.getIds())
+        .scalar("rows", rows.getDimSize(0))
+        .scalar("total_rows", lookup.getRows().value_or(rows.getDimSize(0)));
+    if (Value first = lookup.getFirst())
+      return launch.scalar("first", first);
+    return launch.scalar("first", 0);
+  }
+
+  static Value finish(Launch &launch) {
+    FailureOr<ValueRange> results = launch.build();
+    return failed(results) ? Value() : results->front();
+  }
+
+  Value empty(Type type) {
+    return createDestination(builder, op->getLoc(), type);
+  }
+
+  loops::LinearIndex placesOf(ShapedType type) {
+    return flatten(builder.getMultiDimIdentityMap(type.getRank()), type);
+  }
+
+  /// A map that writes all of a tensor.
+  Traversal over(ShapedType type) {
+    return {.sizes = SmallVector<int64_t>(type.getShape()),
+            .rank = static_cast<unsigned>(type.getRank()),
+            .target = placesOf(type)};
+  }
+
+  Value copy(Traversal traversal, Value source, Value destination) {
+    traversal.sources = {{Kind::Tensor, source, placesOf(typeOf(source))}};
+    Block identity;
+    buildIdentity(identity, op->getLoc(), getElementTypeOrSelf(source));
+    return traversal.launch(table, op, identity, destination);
+  }
+
+  Value fill(ShapedType type, TypedAttr element) {
+    if (type.getNumElements() == 0)
+      return empty(type);
+    Block function;
+    ImplicitLocOpBuilder body = builder;
+    body.setInsertionPointToEnd(&function);
+    func::ReturnOp::create(
+        body, arith::ConstantOp::create(body, element).getResult());
+    return over(type).launch(table, op, function, empty(type));
+  }
+
+  KernelTable &table;
+  Operation *op;
+  ImplicitLocOpBuilder builder;
+};
+
+/// Whether the op computes a tensor, and is of a dialect that this pass takes.
+bool needsKernel(Operation *op) {
+  if (isa<attn::EmbedOp, attn::EmbedGradOp>(op))
+    return true;
+  return isa_and_present<arith::ArithDialect, linalg::LinalgDialect,
+                         math::MathDialect, tensor::TensorDialect>(
+             op->getDialect()) &&
+         llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>) &&
+         !isa<tensor::EmptyOp>(op) && !isReshape(op);
+}
+
+bool isInserted(const Nest &nest) {
+  if (!nest.op->hasOneUse() || !loops::isPlainInsertion(*nest.op->user_begin()))
+    return false;
+  std::optional<Nest> within = Converter::nestWithin(
+      cast<tensor::InsertSliceOp>(*nest.op->user_begin()));
+  return within && within->op == nest.op;
+}
+
+LogicalResult convertOp(KernelTable &table, Operation *op) {
+  Converter converter(table, op);
+  auto constant = dyn_cast<arith::ConstantOp>(op);
+  Value result;
+  if (std::optional<Nest> nest = Nest::of(op)) {
+    if (isInserted(*nest))
+      return success();
+    result = converter.convert(*nest);
+  } else if (loops::isPlainInsertion(op)) {
+    result = converter.convert(cast<tensor::InsertSliceOp>(op));
+  } else if (constant && isa<DenseIntOrFPElementsAttr>(constant.getValue())) {
+    result = converter.convert(constant);
+  } else if (auto embed = dyn_cast<attn::EmbedOp>(op)) {
+    result = converter.convert(embed);
+  } else if (auto grad = dyn_cast<attn::EmbedGradOp>(op)) {
+    result = converter.convert(grad);
+  } else {
+    return op->emitOpError()
+           << "has no kernel, as it is no nest, insertion, dense constant or "
+              "lookup; --loops-normalize rewrites the ops that can be";
+  }
+  if (!result)
+    return failure();
+  op->getResult(0).replaceAllUsesWith(result);
+  op->erase();
+  return success();
+}
+
+struct ConvertLoopsToExecPass
+    : impl::ConvertLoopsToExecPassBase<ConvertLoopsToExecPass> {
+  void runOnOperation() override {
+    KernelTable table(getOperation());
+    // Constants go last, since most are only where a reduction starts.
+    for (bool takesConstants : {false, true}) {
+      loops::eraseUnused(getOperation());
+      SmallVector<Operation *> ops;
+      getOperation().walk([&](Operation *op) {
+        if (needsKernel(op) && isa<arith::ConstantOp>(op) == takesConstants)
+          ops.push_back(op);
+      });
+      for (Operation *op : ops)
+        if (failed(convertOp(table, op)))
+          return signalPassFailure();
+    }
+  }
+};
+
+} // namespace
+} // namespace meshattn

@@ -1,0 +1,385 @@
+#include "Conversion/Traversal.h"
+
+#include "Kernels/Common/LoopConfig.h"
+#include "Kernels/Common/Parallel.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace meshattn {
+namespace {
+
+using kernels::Access;
+using kernels::kVectorTurns;
+using kernels::kWideTurns;
+using Kind = Traversal::Source::Kind;
+
+/// When to reduce in parts, and into how many.
+struct Splitting {
+  /// The results that keep a large GPU busy.
+  int64_t wantedResults;
+  /// A part has enough terms to make storing its total cheap.
+  int64_t leastTerms;
+};
+constexpr Splitting kRowSplitting = {1 << 12, 1024};
+constexpr Splitting kColumnSplitting = {1 << 17, 32};
+/// Fewer parts are not worth a second launch.
+constexpr int64_t kLeastParts = 8;
+
+/// A transpose goes by squares of this side, whose lines stay in the cache.
+constexpr int64_t kTileSide = 32;
+/// A CPU task of columns reads no shorter stretch of a row than this.
+constexpr int64_t kLeastColumns = 256;
+
+struct Loop {
+  /// The loop over pieces of this many turns. The last may be short.
+  Loop pieces(int64_t turns) const {
+    Loop outer{llvm::divideCeilSigned(size, turns), strides};
+    for (int64_t &stride : outer.strides)
+      stride *= turns;
+    return outer;
+  }
+
+  int64_t size;
+  /// Each source's, and then the target's.
+  SmallVector<int64_t> strides;
+};
+
+using Loops = SmallVector<Loop>;
+
+int64_t turnsOf(ArrayRef<Loop> loops) {
+  int64_t turns = 1;
+  for (const Loop &loop : loops)
+    turns *= loop.size;
+  return turns;
+}
+
+/// Makes one loop of any two where one goes on just as the other ends.
+void joinLoops(Loops &loops) {
+  for (Loop &outer : loops) {
+    for (Loop &inner : loops) {
+      if (&outer == &inner || inner.pieces(inner.size).strides != outer.strides)
+        continue;
+      inner.size *= outer.size;
+      loops.erase(&outer);
+      return joinLoops(loops);
+    }
+  }
+}
+
+void moveToBack(Loops &loops, Loop *loop) {
+  std::rotate(loop, loop + 1, loops.end());
+}
+
+class Schedule {
+public:
+  explicit Schedule(const Traversal &traversal)
+      : sources(traversal.sources), combiner(traversal.combiner),
+        targetOffset(traversal.target.offset) {
+    for (auto [number, size] : llvm::enumerate(traversal.sizes)) {
+      Loop loop{size};
+      for (const Traversal::Source &source : sources)
+        loop.strides.push_back(
+            source.kind == Kind::Parameter ? 0 : source.index.strides[number]);
+      bool isKept = number < traversal.rank;
+      loop.strides.push_back(isKept ? traversal.target.strides[number] : 0);
+      if (size > 1)
+        (isKept ? kept : reduced).push_back(loop);
+    }
+    joinLoops(kept);
+    joinLoops(reduced);
+    // A reduction of one term still starts from its identity.
+    if (reduced.empty() && combiner != loops::Combiner::None)
+      reduced.push_back(once());
+    if (kept.empty())
+      kept.push_back(once());
+    chooseVectorLoop();
+    if (reduced.empty())
+      tileTranspose();
+  }
+
+  Value launch(KernelTable &table, Operation *origin, Block &function,
+               Value destination) {
+    Traversal rest{.rank = static_cast<unsigned>(kept.size()),
+                   .combiner = combiner,
+                   .target = {targetOffset}};
+    int64_t results = turnsOf(kept);
+    for (const Loop &loop : kept) {
+      rest.sizes.push_back(loop.size);
+      rest.target.strides.push_back(loop.strides.back());
+    }
+    if (!split())
+      return launchOnce(table, origin, function, destination);
+
+    // The parts' totals are dense, and the second launch combines them.
+    int64_t totals = 1;
+    for (Loop &loop : llvm::reverse(kept))
+      loop.strides.back() = std::exchange(totals, totals * loop.size);
+    targetOffset = 0;
+    OpBuilder builder(origin);
+    Type element = getElementTypeOrSelf(destination);
+    if (element.isFloat())
+      element = builder.getF32Type();
+    Value parts = launchOnce(
+        table, origin, function,
+        createDestination(
+            builder, origin->getLoc(),
+            RankedTensorType::get({totals / results, results}, element)));
+    if (!parts)
+      return {};
+    loops::LinearIndex index;
+    for (const Loop &loop : ArrayRef(kept).take_back(rest.rank))
+      index.strides.push_back(loop.strides.back());
+    index.strides.push_back(results);
+    rest.sizes.push_back(totals / results);
+    rest.sources.push_back({Kind::Tensor, parts, index});
+    Block identity;
+    buildIdentity(identity, origin->getLoc(), element);
+    return rest.launch(table, origin, identity, destination);
+  }
+
+private:
+  /// A loop of one turn, along which every buffer may as well be contiguous.
+  Loop once() const {
+    Loop loop{1, SmallVector<int64_t>(sources.size() + 1)};
+    for (auto [number, stride] : llvm::enumerate(loop.strides))
+      stride = isInMemory(number) ? 1 : 0;
+    return loop;
+  }
+
+  bool isInMemory(size_t stream) const {
+    return stream == sources.size() || sources[stream].kind == Kind::Tensor ||
+           sources[stream].kind == Kind::Target;
+  }
+
+  static bool isStrided(int64_t stride) { return stride != 0 && stride != 1; }
+
+  /// About how many loads a term takes the time of, with `loop` in the lanes.
+  double costAlong(const Loop &loop, bool isKept) const {
+    constexpr double kStridedCost = 8, kRowCost = 8;
+    auto costOf = [](int64_t stride) {
+      return isStrided(stride) ? kStridedCost : static_cast<double>(stride);
+    };
+    auto terms = static_cast<double>(turnsOf(reduced));
+    double cost = 2 + (isKept ? costOf(loop.strides.back()) / terms : 0);
+    for (size_t source = 0; source < sources.size(); ++source)
+      if (isInMemory(source))
+        cost += costOf(loop.strides[source]);
+    cost *= static_cast<double>(llvm::alignTo(loop.size, kVectorTurns)) /
+            static_cast<double>(loop.size);
+    return cost + (isKept ? 0 : kRowCost * kVectorTurns / terms);
+  }
+
+  void chooseVectorLoop() {
+    Loop *best = &kept.back();
+    double least = costAlong(*best, /*isKept=*/true);
+    for (Loops *loops : {&kept, &reduced}) {
+      for (Loop &loop : llvm::reverse(*loops)) {
+        if (double cost = costAlong(loop, loops == &kept); cost < least) {
+          least = cost;
+          best = &loop;
+          isAlongRows = loops == &reduced;
+        }
+      }
+    }
+    moveToBack(isAlongRows ? reduced : kept, best);
+  }
+
+  /// Where a buffer is strided along the vector loop and contiguous along
+  /// another, makes a square of those two the innermost loops.
+  void tileTranspose() {
+    auto crosses = [&](const Loop &loop) {
+      return llvm::any_of(llvm::seq(loop.strides.size()), [&](size_t stream) {
+        return isInMemory(stream) && loop.strides[stream] == 1 &&
+               isStrided(kept.back().strides[stream]);
+      });
+    };
+    Loop *across = llvm::find_if(kept, crosses);
+    if (across == kept.end())
+      return;
+    std::rotate(across, across + 1, kept.end() - 1);
+    for (size_t fromBack : {2, 1}) {
+      Loop &loop = kept[kept.size() - fromBack];
+      if (loop.size <= kTileSide || loop.size % kTileSide != 0)
+        continue;
+      Loop outer = loop.pieces(kTileSide);
+      loop.size = kTileSide;
+      kept.insert(kept.end() - 2, outer);
+    }
+  }
+
+  /// Turns the outermost reduced turns into kept loops at the front, if there
+  /// are too few results to share out.
+  bool split() {
+    Splitting rule = isAlongRows ? kRowSplitting : kColumnSplitting;
+    int64_t parts = std::min(rule.wantedResults / turnsOf(kept),
+                             turnsOf(reduced) / rule.leastTerms);
+    if (parts < kLeastParts)
+      return false;
+    while (reduced.front().size <= parts) {
+      parts /= reduced.front().size;
+      kept.insert(kept.begin(), reduced.front());
+      reduced.erase(reduced.begin());
+    }
+    Loop &loop = reduced.front();
+    int64_t turns = llvm::divideCeilSigned(loop.size, parts);
+    if (&loop == &vectorLoop())
+      turns = llvm::divideCeilSigned(turns, kVectorTurns) * kVectorTurns;
+    if (turns < loop.size) {
+      kept.insert(kept.begin(), loop.pieces(turns));
+      shortfall = kept.front().size * turns - loop.size;
+      loop.size = turns;
+    }
+    return true;
+  }
+
+  const Loop &vectorLoop() const {
+    return (isAlongRows ? reduced : kept).back();
+  }
+
+  Access accessOf(size_t source) const {
+    int64_t stride = vectorLoop().strides[source];
+    switch (sources[source].kind) {
+    case Kind::Parameter:
+      return Access::Parameter;
+    case Kind::Target:
+      return Access::Target;
+    case Kind::Counter:
+      return stride == 0 ? Access::OuterCounter : Access::Counter;
+    case Kind::Tensor:
+      break;
+    }
+    if (isStrided(stride))
+      return Access::Strided;
+    return stride == 0 ? Access::Broadcast : Access::Contiguous;
+  }
+
+  int64_t offsetOf(size_t stream) const {
+    return stream == sources.size() ? targetOffset
+                                    : sources[stream].index.offset;
+  }
+
+  /// Whether the vector loop comes in aligned groups of `kWideTurns`.
+  bool isWide() const {
+    const Loop &along = vectorLoop();
+    int64_t bits = along.size | (&along == reduced.begin() ? shortfall : 0);
+    for (auto [stream, stride] : llvm::enumerate(along.strides)) {
+      if (stride != 1 || !isInMemory(stream))
+        continue;
+      bits |= offsetOf(stream);
+      for (const Loop &loop : llvm::concat<const Loop>(kept, reduced))
+        if (&loop != &along && loop.size > 1)
+          bits |= loop.strides[stream];
+    }
+    return bits % kWideTurns == 0;
+  }
+
+  /// The items of a CPU task.
+  int64_t grain() const {
+    auto bytes = static_cast<int64_t>(sizeof(float) * (sources.size() + 1));
+    int64_t results =
+        llvm::divideCeilSigned(kernels::kTaskBytes / bytes, turnsOf(reduced));
+    if (isAlongRows)
+      return results;
+    // Whole rows, where a few of them are a task.
+    int64_t row = vectorLoop().size;
+    if (!reduced.empty() && row <= 4 * kLeastColumns)
+      results = llvm::divideCeilSigned(results, row) * row;
+    else
+      results = llvm::divideCeilSigned(results, kLeastColumns) * kLeastColumns;
+    return isWide() ? results / kWideTurns : results;
+  }
+
+  StringRef kind() const {
+    if (reduced.empty())
+      return "map";
+    return isAlongRows ? "row_reduce" : "column_reduce";
+  }
+
+  void describe(Launch &launch, Builder builder, Type element) const {
+    std::string access;
+    for (size_t source = 0; source < sources.size(); ++source)
+      access += static_cast<char>(accessOf(source));
+    launch.specialize("access", builder.getStringAttr(access))
+        .specialize("type", TypeAttr::get(element))
+        .specialize("kept", builder.getI64IntegerAttr(std::ssize(kept)));
+    if (isWide())
+      launch.enable("wide");
+    if (!isAlongRows && vectorLoop().strides.back() != 1)
+      launch.enable("scatters");
+    if (shortfall > 0)
+      launch.enable("split").scalar("shortfall", shortfall);
+    if (reduced.empty())
+      return;
+    constexpr std::array kNames = {"", "sum", "product", "max"};
+    launch.specialize("reduced", builder.getI64IntegerAttr(std::ssize(reduced)))
+        .specialize("reduction", builder.getStringAttr(
+                                     kNames[static_cast<size_t>(combiner)]));
+  }
+
+  Value launchOnce(KernelTable &table, Operation *origin, Block &function,
+                   Value destination) const {
+    Launch launch(table, origin, kind());
+    describe(launch, Builder(origin), getElementTypeOrSelf(destination));
+    Loops all = kept;
+    all.append(reduced);
+    for (auto [number, loop] : llvm::enumerate(all))
+      launch.scalar(kernels::LoopConfig::size(number), loop.size);
+    auto place = [&](std::string name, size_t stream, ArrayRef<Loop> loops) {
+      kernels::LoopConfig::Stream named{std::move(name)};
+      launch.scalar(named.offset(), offsetOf(stream));
+      for (auto [number, loop] : llvm::enumerate(loops))
+        launch.scalar(named.stride(number), loop.strides[stream]);
+    };
+    for (auto [number, source] : llvm::enumerate(sources)) {
+      std::string name = "in" + std::to_string(number);
+      if (source.kind == Kind::Tensor)
+        launch.input(name, source.value);
+      if (source.kind == Kind::Parameter)
+        launch.scalar(StringAttr::get(origin->getContext(), name).getValue(),
+                      source.value);
+      else if (source.kind != Kind::Target)
+        place(name, number, all);
+    }
+    place("target", sources.size(), kept);
+    FailureOr<ValueRange> results = launch.function("function", function)
+                                        .output("target", destination)
+                                        .scalar("grain", grain())
+                                        .build();
+    return failed(results) ? Value() : results->front();
+  }
+
+  ArrayRef<Traversal::Source> sources;
+  loops::Combiner combiner;
+  int64_t targetOffset;
+  /// The vector loop is the last of one of these.
+  Loops kept, reduced;
+  bool isAlongRows = false;
+  /// The turns that the first reduced loop lacks in the last part.
+  int64_t shortfall = 0;
+};
+
+} // namespace
+
+loops::LinearIndex flatten(AffineMap map, Type tensor) {
+  AffineExpr place = getAffineConstantExpr(0, map.getContext());
+  for (auto [index, size] :
+       llvm::zip_equal(map.getResults(), cast<ShapedType>(tensor).getShape()))
+    place = place * size + index;
+  return *loops::LinearIndex::of(place, map.getNumDims());
+}
+
+Value Traversal::launch(KernelTable &table, Operation *origin, Block &function,
+                        Value destination) const {
+  return Schedule(*this).launch(table, origin, function, destination);
+}
+
+void buildIdentity(Block &block, Location location, Type element) {
+  OpBuilder builder(element.getContext());
+  builder.setInsertionPointToEnd(&block);
+  func::ReturnOp::create(builder, location,
+                         block.addArgument(element, location));
+}
+
+} // namespace meshattn
