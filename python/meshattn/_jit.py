@@ -176,6 +176,8 @@ def device_put(
     for (name, value), spec in zip(
         named, _specs.for_leaves(structure, specs, "specs"), strict=True
     ):
+        if isinstance(value, Tensor):
+            raise TypeError(f"{name} is a Tensor; inside a jitted function, use ma.shard")
         leaf = describe(name, value)
         if isinstance(value, DeviceArray) and not is_on(value, options):
             leaf = leaf._replace(value=np.asarray(value))

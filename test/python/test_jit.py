@@ -250,6 +250,7 @@ BAD_BODIES = [
     (lambda x: x + x.T, ValueError, "(5, 7) and (7, 5) do not broadcast"),
     (lambda x: x + "1", TypeError, "an operand must be a Tensor"),
     (lambda x: x + ma.device_put(X, **CPU), TypeError, "pass it as an argument"),
+    (lambda x: ma.device_put(x, **CPU), TypeError, "use ma.shard"),
     (lambda x: x.astype(np.int8) + 200, ValueError, "200 does not fit int8"),
     (lambda x: x.astype(np.float64), TypeError, "dtype must be float32,"),
     (lambda x: x @ x, ValueError, "@ cannot multiply shapes (5, 7) and (5, 7)"),
