@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
   AttnToExec.cpp
+  Contraction.cpp
   Launch.cpp
   LoopsToExec.cpp
   PartialGrad.cpp

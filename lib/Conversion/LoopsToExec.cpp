@@ -1,3 +1,4 @@
+#include "Conversion/Contraction.h"
 #include "Conversion/Traversal.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
@@ -348,6 +349,15 @@ struct ConvertLoopsToExecPass
     : impl::ConvertLoopsToExecPassBase<ConvertLoopsToExecPass> {
   void runOnOperation() override {
     KernelTable table(getOperation());
+    // Contractions go first, since they may leave nests that copy an operand.
+    loops::eraseUnused(getOperation());
+    auto contract = [&](linalg::GenericOp op) {
+      std::optional<Nest> nest = Nest::of(op);
+      return nest ? WalkResult(convertContraction(table, *nest))
+                  : WalkResult::advance();
+    };
+    if (getOperation().walk(contract).wasInterrupted())
+      return signalPassFailure();
     // Constants go last, since most are only where a reduction starts.
     for (bool takesConstants : {false, true}) {
       loops::eraseUnused(getOperation());

@@ -5,6 +5,7 @@
 #include "Kernels/Common/Copies.h"
 #include "Kernels/Common/ForwardConfig.h"
 #include "Kernels/Common/Loops.h"
+#include "Kernels/Common/Matmul.h"
 #include "Kernels/Common/Merge.h"
 #include "Kernels/Common/Sums.h"
 #include "Kernels/Common/Tables.h"
@@ -63,6 +64,7 @@ constexpr Kind kKinds[] = {
     {"score_grads", getScoreGrads},
     {"query_grads", getQueryGrads},
     {"key_grads", getKeyGrads},
+    {"matmul", getMatmul},
 };
 
 template <typename... Dialects>

@@ -28,6 +28,8 @@ bool isFree(const Nest &nest) {
          llvm::all_of(nest.op->getRegion(0).front(), [&](Operation &op) {
            return isa<arith::ConstantOp, arith::ExtFOp, arith::ExtSIOp,
                       arith::ExtUIOp, linalg::YieldOp>(op) ||
+                  (isa<arith::SIToFPOp>(op) &&
+                   op.getOperand(0).getType().isInteger(8)) ||
                   (nest.inputs.empty() &&
                    op.getResult(0).getType().isIntOrIndex());
          });
@@ -165,8 +167,11 @@ private:
     const Nest &nest = node.nest;
     if (!node.isFree || !root.isContraction)
       return node.isFree;
-    return nest.inputs.size() == 1 && nest.term.getType().isFloat() &&
-           !repeats(nest.inputs.front().map, nest.sizes);
+    auto isFactor = [](Value value) {
+      return value.getType().isFloat() || value.getType().isInteger(8);
+    };
+    return nest.inputs.size() == 1 && isFactor(nest.inputs.front().element) &&
+           isFactor(nest.term) && !repeats(nest.inputs.front().map, nest.sizes);
   }
 
   void rebuild(Node &root) {

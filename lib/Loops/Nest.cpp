@@ -179,7 +179,11 @@ bool Nest::isContraction() const {
                      .getDefiningOp<arith::MulFOp>();
   if (combiner != Combiner::Sum || inputs.size() != 2 || !product ||
       !llvm::all_of(product.getOperands(), [](Value factor) {
-        return isa<BlockArgument>(without<arith::ExtFOp>(factor));
+        factor = without<arith::ExtFOp>(factor);
+        if (auto conversion = factor.getDefiningOp<arith::SIToFPOp>();
+            conversion && conversion.getIn().getType().isInteger(8))
+          factor = conversion.getIn();
+        return isa<BlockArgument>(factor);
       }))
     return false;
   std::array<bool, 2> hasOwn{};

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from bench import compile_time, dense, latency, packed, ranks
+from bench import compile_time, dense, latency, matmul, packed, ranks
 from bench.session import Session
 from devtool.build import build, build_commands
 from devtool.environment import BUILD, CORES, ROOT
@@ -28,6 +28,7 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "forward": dense.forward,
     "training": dense.training,
     "packed": packed.run,
+    "matmul": matmul.run,
     "ranks": ranks.run,
     "compile": compile_time.run,
     "block": lambda session: _block().run(session),

@@ -8,11 +8,12 @@ from typing import Any
 
 from harness import loops
 from harness.collectives import Collectives
+from harness.contractions import FORMS, Einsum, Grouped, Products, Types, shaped
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
 
-Check = Program | Collectives | loops.Cases
+Check = Program | Collectives | loops.Cases | Products
 
 MANIFEST = "kit.json"
 TARGET = "sm_80"
@@ -36,6 +37,7 @@ KERNEL_KINDS = (
     "constant",
     "lookup",
     "add_rows",
+    "matmul",
     "fold",
     "head_sums",
     "bias_grad",
@@ -142,9 +144,30 @@ class Catalogue:
         }
 
     def around_attention(self) -> dict[str, Check]:
-        """One device: maps, reductions and tables, in every type and way of access."""
+        """One device: maps, reductions, tables and products, in every type and way of access."""
         groups = (loops.maps, loops.reductions, loops.tables)
-        return {group.__name__: loops.Cases(group()) for group in groups}
+        return {group.__name__: loops.Cases(group()) for group in groups} | self._products()
+
+    def _products(self) -> dict[str, Check]:
+        """Each form of matrix product: aligned or not, with few rows, and grouped."""
+        size = 136 if self.small else 520
+        shapes = [(size, size + 16, size + 40), (19, 45, 37), (3, size, size + 40)]
+        offsets = [2, 2, size // 3, size - 5]
+        kinds: list[Types] = [("bf16", "bf16", "bf16"), ("f16", "f16", "f32")]
+        kinds += [("f32", "f32", "f32"), ("bf16", "i8", "bf16")]
+        programs: dict[str, Check] = {}
+        for types in kinds[: 1 if self.quick else None]:
+            products: list[Einsum | Grouped] = [
+                *(
+                    x
+                    for form in FORMS[: 1 if self.quick else None]
+                    for x in shaped(form, shapes, types)
+                ),
+                Grouped("m", size, 48, 64, offsets, types),
+                Grouped("k", 64, 48, size, offsets, types, "a"),
+            ]
+            programs[f"matmul-{types[0]}-{types[1]}"] = Products(products)
+        return programs
 
     def _sharded(self, mesh: dict[str, int]) -> Program:
         """Every strategy and order over "cp", and a result that moves from tokens to heads."""

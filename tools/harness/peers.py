@@ -1,4 +1,4 @@
-"""PyTorch's attention on the harness's arrays. This alone of the harness needs PyTorch."""
+"""PyTorch's kernels on the harness's arrays. This alone of the harness needs PyTorch."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.contractions import Einsum
 from harness.floats import Array
 from harness.program import Attention
 
@@ -84,6 +85,17 @@ def flex(
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)
     return _call(lambda *qkv: compiled(*qkv, block_mask=mask), tensors)
+
+
+def matmul(product: Einsum, inputs: Sequence[Array], device: str) -> Call:
+    """For two matrices, each in its own order. An i8 one is widened ahead of time."""
+    left, right, out = product.letters
+    a, b = (torch.from_numpy(x).to(device).to(TYPES[product.types[2]]) for x in inputs)
+    if out[0] not in left:
+        left, right, a, b = right, left, b, a
+    a, b = a if left[0] == out[0] else a.T, b if right[1] == out[1] else b.T
+    result = torch.empty(product.shape(2), dtype=a.dtype, device=device)
+    return lambda: [torch.matmul(a, b, out=result)[:, None, None]]
 
 
 def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], list[Array]]:

@@ -7,6 +7,7 @@ target_sources(
           Forward.cpp
           ForwardWork.cpp
           InlinePtx.cpp
+          Matmul.cpp
           Patch.cpp
           Products.cpp
           SharedTile.cpp

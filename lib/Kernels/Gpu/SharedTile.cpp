@@ -1,7 +1,7 @@
 #include "Kernels/Gpu/SharedTile.h"
 
 #include "Kernels/Gpu/Backend.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
@@ -10,23 +10,7 @@ using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
-constexpr int64_t kChunkBytes = 16;
 constexpr int64_t kLineChunks = kLineBytes / kChunkBytes;
-
-static int64_t bytesOf(Type element) {
-  return element.getIntOrFloatBitWidth() / 8;
-}
-
-/// Stops ptxas from unrolling the loop that was emitted last.
-static void keepLastLoopRolled(Emitter &emit) {
-  MLIRContext *context = emit.getContext();
-  auto unroll = LLVM::LoopUnrollAttr::get(
-      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
-  std::prev(emit.getInsertionPoint())
-      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
-                                       context, {}, {}, {}, unroll, {}, {}, {},
-                                       {}, {}, {}, {}, {}, {}, {}, {}));
-}
 
 SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width)
     : start(start), elementType(element), rowCount(rows), rowWidth(width),
@@ -79,14 +63,10 @@ void SharedTile::fetchChunk(Pointer target, Pointer row, Expr column,
   Emitter &emit = column.emitter();
   int64_t count = kChunkBytes / elementBytes;
   if (isWide) {
-    Expr zero = emit.constant(emit.getIndexType(), 0);
-    Value read;
+    std::optional<Expr> read;
     if (!matchPattern(present.value(), m_One()))
-      read = select(present, count, zero);
-    nvgpu::DeviceAsyncCopyOp::create(
-        emit, asMemRef(target), ValueRange(zero.value()),
-        asMemRef(row + column), ValueRange(zero.value()),
-        emit.getIndexAttr(count), read, /*bypassL1=*/emit.getUnitAttr());
+      read = select(present, count, emit.constant(emit.getIndexType(), 0));
+    startCopy(target, row + column, read);
     return;
   }
   SmallVector<Value> elements;
@@ -181,10 +161,31 @@ void SharedTile::write(Team team, const Rows &target, Expr first,
             });
 }
 
-void awaitCopies(Emitter &emit) {
-  Value group = nvgpu::DeviceAsyncCreateGroupOp::create(
+void startCopy(Pointer target, Pointer source, std::optional<Expr> count) {
+  Emitter &emit = target.address.emitter();
+  Type index = emit.getIndexType();
+  Value zero = emit.constant(index, 0);
+  nvgpu::DeviceAsyncCopyOp::create(
+      emit, asMemRef(target), ValueRange(zero), asMemRef(source),
+      ValueRange(zero),
+      emit.getIndexAttr(kChunkBytes / bytesOf(target.element)),
+      count ? count->to(index).value() : Value(),
+      /*bypassL1=*/emit.getUnitAttr());
+}
+
+Value commitCopies(Emitter &emit) {
+  return nvgpu::DeviceAsyncCreateGroupOp::create(
       emit, emit.getType<nvgpu::DeviceAsyncTokenType>(), ValueRange());
-  nvgpu::DeviceAsyncWaitOp::create(emit, group, emit.getI32IntegerAttr(0));
+}
+
+// The nvgpu op wants a token, which the instruction has no use for.
+void awaitOwnCopies(Emitter &emit, int64_t pending) {
+  NVVM::CpAsyncWaitGroupOp::create(emit, pending);
+}
+
+void awaitCopies(Emitter &emit) {
+  nvgpu::DeviceAsyncWaitOp::create(emit, commitCopies(emit),
+                                   emit.getI32IntegerAttr(0));
   barrier(emit);
 }
 

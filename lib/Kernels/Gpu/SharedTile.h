@@ -19,7 +19,11 @@
 
 namespace meshattn::kernels::gpu {
 
-constexpr int64_t kLineBytes = 128;
+constexpr int64_t kLineBytes = 128, kChunkBytes = 16;
+
+inline int64_t bytesOf(mlir::Type element) {
+  return element.getIntOrFloatBitWidth() / 8;
+}
 
 /// The threads of a block, which move a tile together.
 struct Team {
@@ -78,6 +82,13 @@ private:
   bool isWide;
 };
 
+/// Starts to copy a chunk into shared memory. With a `count`, it reads only so
+/// many elements, and the rest become zero.
+void startCopy(Pointer target, Pointer source, std::optional<Expr> count);
+/// Makes one group of the copies that this thread has started since the last.
+mlir::Value commitCopies(Emitter &emit);
+/// Waits for all but the last `pending` of this thread's groups.
+void awaitOwnCopies(Emitter &emit, int64_t pending);
 /// Waits for every thread's copies, and for every thread.
 void awaitCopies(Emitter &emit);
 

@@ -6,6 +6,7 @@ target_sources(
           ForwardConsumer.cpp
           ForwardProducer.cpp
           ForwardTiling.cpp
+          Matmul.cpp
           Roles.cpp
           Scheduler.cpp
           SwizzledTile.cpp

@@ -8,8 +8,6 @@ using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
 
-constexpr int64_t kChunkBytes = 16;
-
 int64_t panelWidth(Type element) {
   return kPanelPitch * 8 / element.getIntOrFloatBitWidth();
 }

@@ -27,7 +27,8 @@ static void copyPanels(StringRef copy, Expr map, const SwizzledTile &tile,
   for (int64_t index = 0; index < tile.panels(); ++index) {
     Exprs operands = {tile.panel(index).address,
                       map,
-                      emit.i32(index * panelWidth(tile.element())),
+                      origin.column +
+                          emit.i32(index * panelWidth(tile.element())),
                       origin.token,
                       origin.head,
                       origin.batch};

@@ -25,6 +25,7 @@ TensorMap mapRows(IntegerLookup integer, llvm::StringRef buffer,
 /// Where a tile starts in a tensor, as i32.
 struct Origin {
   Expr batch, head, token;
+  Operand column = 0;
 };
 
 /// Tiles have the rows of the map's box. Whole warps call the members.

@@ -1,0 +1,468 @@
+// Columns of `out` lie across the vector lanes, and elements of A broadcast:
+//
+//   for each slab of depth             B packed into panels, in the L2 cache
+//     for each band of rows            A packed into strips
+//       for each strip                 one register block tall, in the L1 cache
+//         for each panel
+//           sums[strip][panel] += strip * panel
+//
+// Packing also widens, transposes and pads, so there is one inner loop. With
+// few rows it would cost more than the products, so B is then read in place.
+
+#include "Kernels/Cpu/Matmul.h"
+
+#include "Kernels/Cpu/Backend.h"
+#include "Kernels/Cpu/Panels.h"
+#include "Kernels/Cpu/Scratch.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::cpu {
+namespace {
+
+constexpr int64_t kStripRows = RegisterBlock::kColumns;
+constexpr int64_t kBandStrips = 8, kBandRows = kBandStrips * kStripRows;
+constexpr int64_t kTaskColumns = 256, kSlabDepth = 256;
+
+/// Long pieces of a dimension run faster, and short ones keep more cores busy.
+struct Cut {
+  int64_t least, most, unit, enoughTasks;
+};
+/// Rows pay for packing B.
+constexpr Cut kRowCut{192, 1056, kStripRows, 16};
+/// With few rows, columns are the runs in which B leaves memory.
+constexpr Cut kColumnCut{256, 2048, 64, 4};
+
+constexpr int64_t kFewRowsDepth = 2048;
+/// As many rows as the registers have sums for.
+constexpr int64_t kPassRows = 4;
+
+// These let `taskSize` count on the host and in the kernel alike.
+int64_t min(int64_t left, int64_t right) { return std::min(left, right); }
+int64_t max(int64_t left, int64_t right) { return std::max(left, right); }
+int64_t ceilDiv(int64_t left, int64_t right) {
+  return llvm::divideCeilSigned(left, right);
+}
+
+auto roundUp(auto size, int64_t unit) { return ceilDiv(size, unit) * unit; }
+
+/// Returns a task's rows and columns.
+auto taskSize(const MatmulConfig &config, auto size) {
+  auto m = size("m"), n = size("n"), zero = m * 0, repeats = zero + 1;
+  for (const std::string &name : config.repeats())
+    repeats = repeats * size(name);
+  auto cut = [&](auto whole, auto others, const Cut &limits) {
+    auto wanted = (limits.enoughTasks - 1) / max(others * repeats, 1) + 1;
+    auto pieces =
+        max(min(wanted, whole / limits.least), ceilDiv(whole, limits.most));
+    return roundUp(max(ceilDiv(whole, max(pieces, 1)), 1), limits.unit);
+  };
+  if (!config.fewRows)
+    return std::pair(cut(m, ceilDiv(n, kTaskColumns), kRowCut),
+                     zero + kTaskColumns);
+  return std::pair(zero + kFewRows,
+                   config.bTransposed
+                       ? zero + kColumnCut.least
+                       : cut(n, ceilDiv(m, kFewRows), kColumnCut));
+}
+
+struct Scratch : ScratchPlan {
+  Scratch(const MatmulConfig &config, const RegisterBlock &block)
+      : ScratchPlan(block) {
+    if (config.fewRows) {
+      a = takeRows(kFewRows, kFewRowsDepth);
+      sums = takeRows(kFewRows, kColumnCut.most);
+      return;
+    }
+    a = config.aTransposed ? takeRows(kBandStrips, kStripRows * kSlabDepth)
+                           : takeRows(kBandRows, kSlabDepth);
+    b = takeRows(kTaskColumns / block.rows(), block.rows() * kSlabDepth);
+    sums = take(kRowCut.most, kTaskColumns);
+  }
+
+  Region a{}, b{}, sums{};
+};
+
+struct Extent {
+  Expr rows, columns;
+};
+
+/// Calls `body` for what lies in `all` and outside its corner `done`.
+void forEachLeft(Extent all, Extent done, function_ref<void(Expr, Expr)> body) {
+  Emitter &emit = all.rows.emitter();
+  emit.loop(select(done.columns < all.columns, 0, done.rows), all.rows, 1,
+            [&](Expr row) {
+              emit.loop(select(row < done.rows, done.columns, 0), all.columns,
+                        1, [&](Expr column) { body(row, column); });
+            });
+}
+
+/// Calls `body` for each whole piece of `matrix` that vectors can move: none,
+/// unless its rows are contiguous. Returns what they cover.
+Extent forEachPiece(const Matrix &matrix, Extent size, int64_t rows,
+                    int64_t columns,
+                    function_ref<void(Expr, Expr, Pointer)> body) {
+  Emitter &emit = size.rows.emitter();
+  Extent done{select(matrix.columnStride == 1, size.rows / rows * rows, 0),
+              size.columns / columns * columns};
+  emit.loop(0, done.rows, rows, [&](Expr row) {
+    Pointer first = matrix.at(row, 0);
+    emit.loop(0, done.columns, columns,
+              [&](Expr column) { body(row, column, first + column); });
+  });
+  return done;
+}
+
+Extent transposed(Extent extent) { return {extent.columns, extent.rows}; }
+
+class Task {
+public:
+  Task(const Entry &entry, const MatmulConfig &config, const Target &target,
+       const MatmulTile &tile)
+      : emit(entry.task.emitter()), config(config), tile(tile), block(target),
+        scratch(config, block), f32(emit.getF32Type()),
+        base{entry.scratch, f32}, panels(block, base, 0) {}
+
+  void runPacked() const;
+  void runInPlace() const;
+
+private:
+  /// Where an element goes in scratch.
+  using Place = function_ref<Pointer(Expr row, Expr column)>;
+
+  Extent copyRows(const Matrix &from, Extent size, int64_t width,
+                  Place place) const {
+    constexpr int64_t kRowsAhead = 8;
+    return forEachPiece(
+        from, size, 1, width, [&](Expr row, Expr column, Pointer piece) {
+          panels.prefetchRow(piece + from.rowStride * kRowsAhead, width);
+          place(row, column).store(0, piece.load(0, width).to(f32));
+        });
+  }
+
+  /// Likewise, to where the elements of a column are consecutive.
+  Extent copyColumns(const Matrix &from, Extent size, Place place) const {
+    int64_t side = block.lanes;
+    return forEachPiece(
+        from, size, side, side, [&](Expr row, Expr column, Pointer piece) {
+          Exprs square;
+          for (int64_t lane = 0; lane < side; ++lane) {
+            panels.prefetchRow(piece + from.rowStride * (lane + side), side);
+            square.push_back(piece.load(from.rowStride * lane, side).to(f32));
+          }
+          for (auto [lane, values] : llvm::enumerate(transpose(square)))
+            place(row, column + lane).store(0, values);
+        });
+  }
+
+  /// Copies what vectors did not, and pads it with zeros.
+  void copyRest(const Matrix &from, Extent size, Extent done, Extent padded,
+                Place place) const {
+    forEachLeft(padded, done, [&](Expr row, Expr column) {
+      emit.when(
+          (row < size.rows) & (column < size.columns),
+          [&] {
+            place(row, column).store(0, from.at(row, column).load().to(f32));
+          },
+          [&] { place(row, column).store(0, emit.f32(0)); });
+    });
+  }
+
+  void writeOut(const Matrix &out, Extent size, Pointer sums,
+                int64_t stride) const {
+    auto rounded = [&](Expr row, Expr column, int64_t lanes) {
+      return sums.load(row * stride + column, lanes).to(config.out);
+    };
+    Extent done = forEachPiece(
+        out, size, 1, block.lanes, [&](Expr row, Expr column, Pointer piece) {
+          piece.store(0, rounded(row, column, block.lanes));
+        });
+    forEachLeft(size, done, [&](Expr row, Expr column) {
+      out.at(row, column).store(0, rounded(row, column, 1));
+    });
+  }
+
+  void packB(Expr firstStep, Expr steps, Expr paddedSteps) const;
+  void packA(const Matrix &from, Extent size, Expr paddedSteps) const;
+  void prefetchBand(const Matrix &band, Expr strip, Expr column) const;
+  void addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const;
+
+  void forEachPass(function_ref<void(Expr row, unsigned rows)> body) const;
+  Extent addAlongRows(const Matrix &b, Extent size) const;
+  Extent addAlongDepth(const Matrix &b, Extent size) const;
+
+  Emitter &emit;
+  const MatmulConfig &config;
+  const MatmulTile &tile;
+  RegisterBlock block;
+  Scratch scratch;
+  Type f32;
+  Pointer base;
+  Panels panels;
+};
+
+//===----------------------------------------------------------------------===//
+// Packed
+//===----------------------------------------------------------------------===//
+
+/// Where `item` is at `step`, in a region whose rows are `[step][width]`.
+Pointer inPanel(Pointer base, Region region, int64_t width, Expr step,
+                Expr item) {
+  // Unlike `/`, `ceilDiv` is unsigned, and so at most a multiplication.
+  Expr panel = ceilDiv(item + 1, width) - 1;
+  return region.at(base, panel) + ((step - panel) * width + item);
+}
+
+void Task::packB(Expr firstStep, Expr steps, Expr paddedSteps) const {
+  Matrix from = tile.b.from(firstStep, 0);
+  Extent size{steps, tile.columns};
+  auto place = [&](Expr step, Expr column) {
+    return inPanel(base, scratch.b, block.rows(), step, column);
+  };
+  auto across = [&](Expr column, Expr step) { return place(step, column); };
+  Extent done =
+      config.bTransposed
+          ? transposed(copyColumns(from.transposed(), transposed(size), across))
+          : copyRows(from, size, block.rows(), place);
+  copyRest(from, size, done, {paddedSteps, roundUp(tile.columns, block.rows())},
+           place);
+}
+
+/// A's elements are broadcast, so they stay in the order that they come in.
+void Task::packA(const Matrix &from, Extent size, Expr paddedSteps) const {
+  auto place = [&](Expr row, Expr step) {
+    return config.aTransposed ? inPanel(base, scratch.a, kStripRows, step, row)
+                              : scratch.a.at(base, row) + step;
+  };
+  auto across = [&](Expr step, Expr row) { return place(row, step); };
+  Extent done = config.aTransposed
+                    ? transposed(copyRows(from.transposed(), transposed(size),
+                                          kStripRows, across))
+                    : copyRows(from, size, 2 * block.lanes, place);
+  copyRest(from, size, done, {roundUp(size.rows, kStripRows), paddedSteps},
+           place);
+}
+
+/// Each register block asks for its share of the next band, which so arrives a
+/// few lines at a time.
+void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
+  int64_t steps = ceilDiv(block.rows() * kSlabDepth, kTaskColumns);
+  Matrix share = band.from(0, column * kSlabDepth / kTaskColumns);
+  if (!config.aTransposed) {
+    for (int64_t row = 0; row < kStripRows; ++row)
+      panels.prefetchRow(share.at(strip * kStripRows + row, 0), steps);
+    return;
+  }
+  steps = ceilDiv(steps, kBandStrips);
+  for (int64_t step = 0; step < steps; ++step)
+    panels.prefetchRow(share.at(0, strip * steps + step), kBandRows + 1);
+}
+
+/// The sums wait in scratch, in the order of their use, until the last slab.
+void Task::addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const {
+  Pointer held = scratch.sums.at(base, row) + column * kStripRows;
+  sums = sums.with(emit.choose(
+      firstStep > 0,
+      [&] {
+        return (sums + panels.load(held, block.vectors, kStripRows)).values();
+      },
+      [&] { return sums.values(); }));
+  Matrix out = tile.out.from(row, column);
+  Extent size{min(tile.rows - row, kStripRows),
+              min(tile.columns - column, block.rows())};
+  Expr isLast = firstStep + kSlabDepth >= tile.depth;
+  emit.when(
+      isLast & (size.rows == kStripRows) & (size.columns == block.rows()) &
+          (out.columnStride == 1),
+      [&] {
+        for (unsigned line = 0; line < kStripRows; ++line)
+          for (unsigned vector = 0; vector < block.vectors; ++vector)
+            out.at(line, 0).store(vector * block.lanes,
+                                  sums.at(vector, line).to(config.out));
+      },
+      [&] {
+        panels.store(held, sums);
+        emit.when(isLast, [&] { writeOut(out, size, held, block.rows()); });
+      });
+}
+
+void Task::runPacked() const {
+  emit.loop(0, max(tile.depth, 1), kSlabDepth, [&](Expr firstStep) {
+    Expr steps = min(tile.depth - firstStep, kSlabDepth);
+    Expr paddedSteps = roundUp(steps, Panels::kUnroll);
+    packB(firstStep, steps, paddedSteps);
+    emit.loop(0, tile.rows, kBandRows, [&](Expr firstRow) {
+      Matrix band = tile.a.from(firstRow, firstStep);
+      Expr rows = min(tile.rows - firstRow, kBandRows);
+      packA(band, {rows, steps}, paddedSteps);
+      emit.loop(0, ceilDiv(rows, kStripRows), 1, [&](Expr strip) {
+        Factor a = config.aTransposed
+                       ? Factor{scratch.a.at(base, strip), kStripRows, 1}
+                       : Factor{scratch.a.at(base, strip * kStripRows), 1,
+                                scratch.a.stride};
+        emit.loop(0, tile.columns, block.rows(), [&](Expr column) {
+          Expr row = firstRow + strip * kStripRows;
+          prefetchBand(band.from(kBandRows, 0), strip, column);
+          emit.when(firstStep + steps == tile.depth, [&] {
+            for (int64_t line = 0; line < kStripRows; ++line)
+              panels.prefetchRow(tile.out.at(row + line, column), block.rows());
+          });
+          Pointer b = scratch.b.at(base, column / block.rows());
+          addBlock(panels.dot(b, a, kStripRows, emit.i64(0), paddedSteps), row,
+                   column, firstStep);
+        });
+      });
+    });
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// In place
+//===----------------------------------------------------------------------===//
+
+/// Passes after the first find their piece of B in the cache.
+void Task::forEachPass(function_ref<void(Expr, unsigned)> body) const {
+  emit.loop(0, tile.rows, kPassRows, [&](Expr row) {
+    for (unsigned rows = 1; rows <= kPassRows; ++rows)
+      emit.when(min(tile.rows - row, kPassRows) == rows,
+                [&] { body(row, rows); });
+  });
+}
+
+/// Enough sums to hide an FMA's latency, and few enough for the registers.
+constexpr unsigned sumsAcross(unsigned rows) { return rows > 2 ? 2 : 4; }
+
+Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
+
+/// Reads a few rows of B side by side, with its columns across the lanes.
+Extent Task::addAlongRows(const Matrix &b, Extent size) const {
+  // More rows, with those being prefetched, could overflow a set of the cache.
+  constexpr int64_t kSteps = 4;
+  int64_t lanes = block.lanes, unit = sumsAcross(1) * lanes;
+  Extent done{select(b.columnStride == 1, size.rows / kSteps * kSteps, 0),
+              size.columns / unit * unit};
+  emit.loop(0, done.rows, kSteps, [&](Expr first) {
+    forEachPass([&](Expr row, unsigned rows) {
+      Pointer a = scratch.a.at(base, row) + first;
+      unsigned vectors = sumsAcross(rows);
+      int64_t width = vectors * lanes;
+      emit.loop(0, done.columns, width, [&](Expr column) {
+        Tile sums = panels.filled(rows, vectors, 0);
+        Pointer from = b.at(first, 0) + column;
+        for (int64_t step = 0; step < kSteps; ++step) {
+          panels.prefetchRow(from + b.rowStride * kSteps, width);
+          Tile left(rows, 1, [&](unsigned line, unsigned) {
+            return a.load(line * scratch.a.stride + step);
+          });
+          Tile right(1, vectors, [&](unsigned, unsigned vector) {
+            return from.load(vector * lanes, lanes).to(f32);
+          });
+          sums = map(multiplyAdd, left, right, sums);
+          from = from + b.rowStride;
+        }
+        for (unsigned line = 0; line < rows; ++line)
+          for (unsigned vector = 0; vector < vectors; ++vector)
+            panels.add(scratch.sums.at(base, row + line) + column +
+                           vector * lanes,
+                       Tile::of(sums.at(line, vector)));
+      });
+    });
+  });
+  return done;
+}
+
+/// Reads a few columns of B side by side, with its depth across the lanes.
+Extent Task::addAlongDepth(const Matrix &b, Extent size) const {
+  constexpr unsigned kColumns = sumsAcross(1);
+  int64_t lanes = block.lanes;
+  Extent done{size.rows / lanes * lanes,
+              select(b.rowStride == 1, size.columns / kColumns * kColumns, 0)};
+  auto addDots = [&](Expr row, unsigned rows, Expr column, unsigned columns) {
+    Tile sums = panels.filled(rows, columns, 0);
+    auto turn = [&](Expr step, const Exprs &known) {
+      Tile left(rows, 1, [&](unsigned line, unsigned) {
+        return scratch.a.at(base, row + line).load(step, lanes);
+      });
+      Tile right(1, columns, [&](unsigned, unsigned index) {
+        Pointer from = b.at(0, column + index) + step;
+        panels.prefetchRow(from + b.columnStride * kColumns, lanes);
+        return from.load(0, lanes).to(f32);
+      });
+      return map(multiplyAdd, left, right, sums.with(known)).values();
+    };
+    sums = sums.with(emit.loop(0, done.rows, lanes, sums.values(), turn));
+    for (unsigned line = 0; line < rows; ++line) {
+      Pointer held = scratch.sums.at(base, row + line) + column;
+      for (unsigned index = 0; index < columns; ++index)
+        held.store(index,
+                   emit.make<vector::ReductionOp>(
+                       vector::CombiningKind::ADD, sums.at(line, index).value(),
+                       held.load(index).value(),
+                       arith::FastMathFlags::reassoc));
+    }
+  };
+  emit.loop(0, done.columns, kColumns, [&](Expr column) {
+    forEachPass([&](Expr row, unsigned rows) {
+      unsigned columns = sumsAcross(rows);
+      emit.loop(column, column + kColumns, columns,
+                [&](Expr first) { addDots(row, rows, first, columns); });
+    });
+  });
+  return done;
+}
+
+void Task::runInPlace() const {
+  emit.loop(0, tile.rows, 1, [&](Expr row) {
+    emit.loop(0, tile.columns, block.lanes, [&](Expr column) {
+      panels.store(scratch.sums.at(base, row) + column, panels.filled(1, 1, 0));
+    });
+  });
+  emit.loop(0, tile.depth, kFewRowsDepth, [&](Expr firstStep) {
+    Expr steps = min(tile.depth - firstStep, kFewRowsDepth);
+    Matrix a = tile.a.from(0, firstStep), b = tile.b.from(firstStep, 0);
+    Extent ofA{tile.rows, steps}, ofB{steps, tile.columns};
+    auto place = [&](Expr row, Expr step) {
+      return scratch.a.at(base, row) + step;
+    };
+    copyRest(a, ofA, copyRows(a, ofA, 2 * block.lanes, place), ofA, place);
+    Extent done =
+        config.bTransposed ? addAlongDepth(b, ofB) : addAlongRows(b, ofB);
+    forEachLeft(ofB, done, [&](Expr step, Expr column) {
+      Expr right = b.at(step, column).load().to(f32);
+      emit.loop(0, tile.rows, 1, [&](Expr row) {
+        Pointer sum = scratch.sums.at(base, row) + column;
+        sum.store(0, fma(place(row, step).load(), right, sum.load()));
+      });
+    });
+  });
+  writeOut(tile.out, {tile.rows, tile.columns}, scratch.sums.at(base),
+           scratch.sums.stride);
+}
+
+} // namespace
+
+Resources matmulResources(const MatmulConfig &config, const Target &target) {
+  return Scratch(config, RegisterBlock(target)).resources();
+}
+
+int64_t matmulBlockCount(const MatmulConfig &config, IntegerLookup integer) {
+  auto [rows, columns] = taskSize(config, integer);
+  return config.blockCount(integer, rows, columns);
+}
+
+OwningOpRef<ModuleOp> generateMatmul(MLIRContext *context, const Kernel &kernel,
+                                     const MatmulConfig &config,
+                                     const Target &target) {
+  return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
+    auto size = [&](StringRef name) { return entry.arguments[name]; };
+    auto [rows, columns] = taskSize(config, size);
+    withMatmulTile(config, entry.arguments, {rows, columns, /*band=*/1},
+                   entry.task, [&](const MatmulTile &tile) {
+                     Task task(entry, config, target, tile);
+                     config.fewRows ? task.runInPlace() : task.runPacked();
+                   });
+  });
+}
+
+} // namespace meshattn::kernels::cpu
