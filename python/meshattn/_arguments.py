@@ -103,6 +103,15 @@ def shape(name: str, value: Shaped) -> tuple[int, ...]:
     return sizes
 
 
+def sizes(shape: Any, least: int = 0) -> tuple[int, ...]:
+    """An argument that is a shape, or one size."""
+    given = shape if isinstance(shape, Sequence) else [shape]
+    checked = tuple(integer("a size in shape", size) for size in given)
+    if min(checked, default=0) < least:
+        raise ValueError(f"shape has a negative size: {checked}")
+    return checked
+
+
 def dtype(name: str, value: Shaped, allowed: Collection[str] = ()) -> str:
     """NumPy's name for the type of `value`'s elements."""
     try:

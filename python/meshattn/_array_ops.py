@@ -16,7 +16,6 @@ from meshattn._expression import expression
 from meshattn._ir import tensor_type
 from meshattn._tensor import (
     Axis,
-    Shape,
     Tensor,
     as_tensor,
     broadcast_indices,
@@ -47,17 +46,9 @@ def _axes(name: str, axis: Axis, rank: int) -> list[int]:
     return axes
 
 
-def _sizes(shape: Any, least: int = 0) -> Shape:
-    given = shape if isinstance(shape, Sequence) else [shape]
-    sizes = tuple(_arguments.integer("a size in shape", size) for size in given)
-    if min(sizes, default=0) < least:
-        raise ValueError(f"shape has a negative size: {sizes}")
-    return sizes
-
-
 def arange(size: int) -> Tensor:
     """0 to `size - 1`, in int32. Unlike NumPy's, it is computed where it is needed."""
-    shape = _sizes([size])
+    shape = _arguments.sizes([size])
     index = expression("arith.index_cast", "i32", expression("linalg.index 0", "index"))
     return nest([], shape, Element("int32"), _elements.block(["int32"], lambda _: index))
 
@@ -96,7 +87,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Tensor, shape: Any) -> Tensor:
-    sizes = _sizes(shape)
+    sizes = _arguments.sizes(shape)
     ends = zip(reversed(array.shape), reversed(sizes), strict=False)
     if array.ndim > len(sizes) or any(size not in (1, whole) for size, whole in ends):
         raise ValueError(f"shape {array.shape} does not broadcast to {sizes}")
@@ -105,7 +96,7 @@ def broadcast_to(array: Tensor, shape: Any) -> Tensor:
 
 @implements(np.reshape)
 def _reshape(a: Tensor, shape: Any) -> Tensor:
-    given = sizes = _sizes(shape, least=-1)
+    given = sizes = _arguments.sizes(shape, least=-1)
     if given.count(-1) == 1 and (known := -math.prod(given)):
         sizes = tuple(a.size // known if size == -1 else size for size in given)
     if -1 in sizes or math.prod(sizes) != a.size:

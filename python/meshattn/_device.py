@@ -21,8 +21,7 @@ class ShapeDtype:
     __slots__ = ("_dtype", "shape")
 
     def __init__(self, shape: Sequence[int], dtype: Any = "float32") -> None:
-        self.shape = shape
-        self.shape = _arguments.shape("a ShapeDtype", self)
+        self.shape = _arguments.sizes(shape)
         self._dtype = _elements.check_dtype("dtype", dtype)
 
     @property

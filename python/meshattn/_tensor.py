@@ -32,6 +32,9 @@ _functions: dict[Any, Callable[..., Any]] = {}
 
 def implements(*originals: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
+        if "<" in getattr(function, "__qualname__", ""):
+            # Python's own message for a wrong keyword gives this name.
+            function.__qualname__ = originals[0].__name__
         _functions.update(dict.fromkeys(originals, function))
         return function
 

@@ -245,6 +245,8 @@ BAD_BODIES = [
     (lambda x: x if x.sum() > 0 else -x, TypeError, "cannot branch on it"),
     (lambda x: float(x[0, 0]), TypeError, "cannot become a number"),
     (lambda x: np.sort(x), TypeError, "np.sort cannot be traced"),
+    (lambda x: x.sum(out=x), TypeError, "sum() got an unexpected keyword argument 'out'"),
+    (lambda x: ma.ShapeDtype((1, -2)), ValueError, "shape has a negative size"),
     (lambda x: np.add.reduce(x), TypeError, "with its operands alone"),
     (lambda x: x.__setitem__(0, 1), TypeError, "cannot be changed"),
     (lambda x: x + x.T, ValueError, "(5, 7) and (7, 5) do not broadcast"),
