@@ -6,7 +6,7 @@ import random
 import pytest
 
 from harness.commands import CommandError, tuning_option
-from harness.contractions import BF16, F32, FORMS, Einsum, Grouped, Products, shaped
+from harness.contractions import BF16, F32, FORMS, QUANTIZED, Einsum, Grouped, Products, shaped
 
 
 def check(machine, products, *options):
@@ -43,7 +43,7 @@ def test_every_transposition(machine, dtype):
     "types",
     [
         ("f16", "f16", "f32"),
-        ("bf16", "i8", "bf16"),
+        QUANTIZED,
         ("f32", "i8", "f32"),
         ("bf16", "f32", "f16"),
         pytest.param(("i8", "f16", "f32"), marks=pytest.mark.long),

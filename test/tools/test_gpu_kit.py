@@ -55,9 +55,10 @@ def test_moved_kit_passes(kit):
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
-    shape, packed, training, packed_training = report["timings"]
+    shape, packed, training, packed_training, product = report["timings"]
     assert {"dq", "dk", "dv"} < set(report["timings"][packed_training])
     peers = {f"{peer}/{x}" for peer in ("cudnn", "flash", "flex") for x in (shape, training)}
+    peers.add(f"cublas/{product}")
     assert set(report["peers"]) == {*peers, f"flex/{packed}", f"flex/{packed_training}"}
 
 
@@ -73,7 +74,7 @@ def test_failures_are_reported_and_the_rest_still_runs(kit):
     assert (status, report["ok"]) == (1, False)
     assert set(failures(report)) == {"kernels/bf16-d64", "nccl/cp2", *report["peers"]}
     assert all("no torch here" in peer["failure"] for peer in report["peers"].values())
-    assert len(report["timings"]) == 4
+    assert len(report["timings"]) == 5
 
 
 def test_no_gpu_is_said_plainly(kit):

@@ -7,7 +7,7 @@ import torch
 
 from bench.session import Session, print_table
 from harness import peers
-from harness.contractions import BF16, F32, Einsum, Products, Types
+from harness.contractions import BF16, F32, QUANTIZED, Einsum, Products
 
 TOKENS, WIDTH, KV_WIDTH, HIDDEN = 4096, 1024, 256, 2816
 # Far larger than the caches.
@@ -27,10 +27,9 @@ def _training() -> dict[str, Einsum]:
 
 
 def _decode() -> dict[str, Einsum]:
-    kinds: list[Types] = [F32, BF16, ("bf16", "i8", "bf16")]
     return {
         f"{types[1]}/{order}/{rows}": Einsum(f"mk,{order}->mn", {"m": rows, **DECODE_WEIGHT}, types)
-        for types in kinds
+        for types in (F32, BF16, QUANTIZED)
         for order in ("kn", "nk")
         for rows in (1, 8)
     }

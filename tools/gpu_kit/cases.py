@@ -2,13 +2,24 @@
 
 import itertools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness import loops
 from harness.collectives import Collectives
-from harness.contractions import FORMS, Einsum, Grouped, Products, Types, shaped
+from harness.contractions import (
+    BF16,
+    F32,
+    FORMS,
+    QUANTIZED,
+    Einsum,
+    Grouped,
+    Products,
+    Types,
+    shaped,
+)
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
@@ -153,8 +164,7 @@ class Catalogue:
         size = 136 if self.small else 520
         shapes = [(size, size + 16, size + 40), (19, 45, 37), (3, size, size + 40)]
         offsets = [2, 2, size // 3, size - 5]
-        kinds: list[Types] = [("bf16", "bf16", "bf16"), ("f16", "f16", "f32")]
-        kinds += [("f32", "f32", "f32"), ("bf16", "i8", "bf16")]
+        kinds: list[Types] = [BF16, ("f16", "f16", "f32"), F32, QUANTIZED]
         programs: dict[str, Check] = {}
         for types in kinds[: 1 if self.quick else None]:
             products: list[Einsum | Grouped] = [
@@ -168,6 +178,22 @@ class Catalogue:
             ]
             programs[f"matmul-{types[0]}-{types[1]}"] = Products(products)
         return programs
+
+    def timed_products(self) -> dict[str, Products]:
+        """A projection and its two gradients, and decode's products with one row."""
+        width, hidden = (16, 32) if self.small else (4096, 14336)
+        square, decode = [(width, width, width)], [(1, hidden, width)]
+        products = {
+            "bf16": shaped(FORMS[0], square, BF16),
+            "bf16-dx": shaped(FORMS[1], square, BF16),
+            "bf16-dw": shaped(FORMS[2], square, BF16),
+            "f32": shaped(FORMS[0], square, F32),
+            "i8": shaped(FORMS[1], square, QUANTIZED),
+            "bf16-decode": shaped(FORMS[1], decode, BF16),
+            "i8-decode": shaped(FORMS[1], decode, QUANTIZED),
+        }
+        kept = itertools.islice(products.items(), 1 if self.quick else None)
+        return {f"product-{name}": Products(each) for name, each in kept}
 
     def _sharded(self, mesh: dict[str, int]) -> Program:
         """Every strategy and order over "cp", and a result that moves from tokens to heads."""
@@ -214,14 +240,16 @@ class Catalogue:
             f"{name}-train": replace(p, grad=True, lse=False) for name, p in longest
         }
 
-    def timed_by(self, peer: str) -> dict[str, Program]:
+    def timed_by(self, peer: str) -> Mapping[str, Program | Products]:
         """Of the peers, only Flex skips the pairs between packed documents."""
+        if peer == "cublas":
+            return self.timed_products()
         programs = self.timed().items()
         return {name: p for name, p in programs if peer == "flex" or not p.ops[0].segments}
 
     def everything(self) -> dict[str, Check]:
         programs = self.kernels() | self.features() | self.on_one_gpu() | self.timed()
-        programs |= self.around_attention()
+        programs |= self.around_attention() | self.timed_products()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
         return programs

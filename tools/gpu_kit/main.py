@@ -16,10 +16,9 @@ from typing import Any
 from gpu_kit import cases, host, timing
 from harness.commands import Commands, Run
 from harness.floats import Array
-from harness.timed import Workload
 
 KIT = Path(__file__).resolve().parents[2]
-PEERS = ("cudnn", "flash", "flex")
+PEERS = ("cudnn", "flash", "flex", "cublas")
 STEP_SECONDS = 60
 Entry = dict[str, Any]
 
@@ -120,7 +119,7 @@ class Kit:
         return min(len(self.report["gpus"]), cases.MOST_NCCL_RANKS)
 
     def time_ours(
-        self, name: str, results: int, work: Workload, warmup: int, repeat: int
+        self, name: str, results: int, work: timing.Work, warmup: int, repeat: int
     ) -> tuple[list[float], list[Array]]:
         run = self.run(name, work.arguments, results, f"--warmup={warmup}", repeat=repeat)
         return run.seconds, run.results
@@ -161,7 +160,7 @@ class Kit:
         self.check_all("in-process", self.catalogue.on_one_gpu(), "in-process")
         self.step("checks", "coverage", self.coverage)
         self.check_all("nccl", self.catalogue.over_nccl(ranks), "nccl")
-        for name, program in self.catalogue.timed().items():
+        for name, program in (self.catalogue.timed() | self.catalogue.timed_products()).items():
             timer = partial(self.time_ours, name, program.result_count)
             self.step("timings", name, partial(timing.measure, program, timer, self.emulate))
         ours = [*self.report["checks"].values(), *self.report["timings"].values()]

@@ -1,4 +1,4 @@
-"""Times one of PyTorch's attention kernels on the kit's shapes, and prints a JSON line for each.
+"""Times one of PyTorch's kernels on the kit's shapes, and prints a JSON line for each.
 
 Each peer has a process of its own, so that one that crashes or hangs takes nothing else with it.
 """
@@ -13,14 +13,16 @@ import torch
 from gpu_kit import timing
 from gpu_kit.cases import Catalogue
 from harness import peers
+from harness.contractions import TimedProduct
 from harness.floats import Array
-from harness.timed import Workload
 
 
 def _time(
-    peer: str, device: str, work: Workload, warmup: int, repeat: int
+    peer: str, device: str, work: timing.Work, warmup: int, repeat: int
 ) -> tuple[list[float], list[Array]]:
     """Gives the faster layout's times. Flex would compile for each, so it gets only its own."""
+    if isinstance(work, TimedProduct):
+        return peers.times(peers.matmul(work.product, work.arguments, device), warmup, repeat)
     op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
     segments = work.inputs[3] if op.segments else None
     if peer == "flex" and device == "cpu" and work.dout is not None:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from harness import operands
+from harness.contractions import Products, TimedProduct
 from harness.floats import Array, FloatType, random_normal
 from harness.program import Program
 from harness.timed import Workload
 
 DOCUMENTS = 12
+Work = Workload | TimedProduct
 # Takes the numbers of warm-up and timed runs too; gives the times and the results.
-Timer = Callable[[Workload, int, int], tuple[list[float], list[Array]]]
+Timer = Callable[[Work, int, int], tuple[list[float], list[Array]]]
 
 
 @functools.cache
@@ -24,13 +26,17 @@ def _values(dtype: FloatType, count: int, seed: int) -> Array:
     return random_normal(np.random.default_rng(seed), dtype, (count,))
 
 
-def measure(program: Program, timer: Timer, small: bool) -> dict[str, Any]:
+def _attention(program: Program) -> Workload:
     (op,) = program.ops
     shapes = enumerate(map(op.shape, ("q", "k", "v", "out")))
     *inputs, dout = (_values(op.dtype, math.prod(s), seed).reshape(s) for seed, s in shapes)
     if op.segments:
         inputs += [operands.documents(op.batch, op.queries, DOCUMENTS)] * 2
-    work = Workload(op, inputs, dout if program.grad else None, sample=256)
+    return Workload(op, inputs, dout if program.grad else None, sample=256)
+
+
+def measure(program: Program | Products, timer: Timer, small: bool) -> dict[str, Any]:
+    work = _attention(program) if isinstance(program, Program) else TimedProduct(program)
     seconds, results = timer(work, 1, 1) if small else timer(work, 10, 30)
     verdicts = work.verdicts(results)
     return {

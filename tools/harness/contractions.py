@@ -19,6 +19,7 @@ Types = tuple[OperandType, OperandType, FloatType]
 FORMS = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
 F32: Types = ("f32", "f32", "f32")
 BF16: Types = ("bf16", "bf16", "bf16")
+QUANTIZED: Types = ("bf16", "i8", "bf16")
 
 
 def _tensor(dtype: str, shape: Shape) -> str:
@@ -237,3 +238,17 @@ class Products:
             errors = abs(result.reshape(exact.shape) - exact)
             verdicts[str(product)] = Verdict(errors.max(initial=0), tolerance.max(initial=0))
         return verdicts
+
+
+class TimedProduct:
+    """What a timed program of one `Einsum` is given, and how its result is checked."""
+
+    def __init__(self, program: Products) -> None:
+        (product,) = program.products
+        assert isinstance(product, Einsum)
+        self.program, self.product, self.flops = program, product, product.flops
+        self.arguments = program.random_inputs()
+
+    def verdicts(self, results: Sequence[Array]) -> dict[str, Verdict]:
+        (verdict,) = self.program.verdicts(self.arguments, results).values()
+        return {"out": verdict}

@@ -89,6 +89,7 @@ def flex(
 
 def matmul(product: Einsum, inputs: Sequence[Array], device: str) -> Call:
     """For two matrices, each in its own order. An i8 one is widened ahead of time."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     left, right, out = product.letters
     a, b = (torch.from_numpy(x).to(device).to(TYPES[product.types[2]]) for x in inputs)
     if out[0] not in left:

@@ -304,10 +304,6 @@ void Task::runPacked() const {
         emit.loop(0, tile.columns, block.rows(), [&](Expr column) {
           Expr row = firstRow + strip * kStripRows;
           prefetchBand(band.from(kBandRows, 0), strip, column);
-          emit.when(firstStep + steps == tile.depth, [&] {
-            for (int64_t line = 0; line < kStripRows; ++line)
-              panels.prefetchRow(tile.out.at(row + line, column), block.rows());
-          });
           Pointer b = scratch.b.at(base, column / block.rows());
           addBlock(panels.dot(b, a, kStripRows, emit.i64(0), paddedSteps), row,
                    column, firstStep);
