@@ -10,8 +10,8 @@ from harness import peers
 from harness.contractions import BF16, F32, QUANTIZED, Einsum, Products
 
 TOKENS, WIDTH, KV_WIDTH, HIDDEN = 4096, 1024, 256, 2816
-# Far larger than the caches.
-DECODE_WEIGHT = {"k": 4096, "n": 14336}
+# At least as large as the last cache, even in i8.
+DECODE_WEIGHT = {"k": 4096, "n": 8192}
 REPEAT = 3
 
 
