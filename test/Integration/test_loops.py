@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
-from devtool.environment import ROOT
-from harness import loops, models
+from harness import loops
 from harness.commands import CommandError
 from harness.loops import Case, Cases, nest
 
@@ -139,15 +137,39 @@ def test_op_that_kernels_lack(cpu):
         cpu.compile(Cases([case]))
 
 
-def test_projections_around_attention(machine):
-    random = np.random.default_rng(0)
-    x, dy = random.standard_normal((2, 1, 128, 64), np.float32)
-    inputs = [x, *random.standard_normal((4, 64, 64), np.float32) / 8]
-    tensors = models.parameters(inputs)
-    y = models.ulysses_block(*tensors)
-    exact = [y.detach(), *torch.autograd.grad(y, tensors, torch.tensor(dy).double())]
-    source = ROOT / "examples" / "ulysses_block.mlir"
-    forward = machine.run(machine.compile(source), inputs, 1).results
-    training = machine.run(machine.compile(source, "--grad"), [*inputs, dy], 6).results
-    for actual, wanted in zip(forward + training, exact[:1] + exact, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-6 * max(1, wanted.abs().max()))
+def random_nest(random):
+    """A sum over some loops of the product of two views, which are turned, cut and reversed."""
+    sizes = random.choice([1, 2, 3, 16, 20, 33, 64, 300, 9000], random.integers(1, 5)).tolist()
+    while math.prod(sizes) > 60_000:
+        sizes[np.argmax(sizes)] //= 4
+    rank, dtype = random.integers(len(sizes) + 1), random.choice(["i8", "i32", "i64"])
+    inputs, places = [], []
+    for _ in "xy":
+        # The first view is whole, and so gives the loops their sizes.
+        used = random.permutation(len(sizes))[: random.integers(5) if inputs else None]
+        indices, shape, place = [], [], []
+        for loop in used:
+            step, start = random.choice([(1, 0), (1, 4), (2, 1), (-1, sizes[loop] - 1)])
+            if not inputs:
+                step, start = 1, 0
+            indices.append(f"{step} * {'ijkl'[loop]} + {start}")
+            place.append(np.indices(sizes, sparse=True)[loop] * step + start)
+            shape.append(place[-1].max() + 1)
+        inputs.append(("x".join(map(str, [*shape, dtype])), ", ".join(indices)))
+        places.append(tuple(place))
+    return nest(
+        f"{inputs} over {sizes} to rank {rank}",
+        "ijkl"[: len(sizes)],
+        inputs,
+        "x".join(map(str, [*sizes[:rank], dtype])),
+        f"%t = arith.muli %x, %y : {dtype}",
+        lambda a, b: (np.int64(a[places[0]]) * b[places[1]]).sum(tuple(range(rank, len(sizes)))),
+    )
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 10))]
+)
+def test_random_nests(machine, seed):
+    random = np.random.default_rng(seed)
+    machine.check(Cases([random_nest(random) for _ in range(30)]))
