@@ -5,6 +5,8 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace meshattn {
@@ -27,9 +29,10 @@ constexpr Splitting kColumnSplitting = {1 << 17, 32};
 /// Fewer parts are not worth a second launch.
 constexpr int64_t kLeastParts = 8;
 
-/// A transpose goes by squares of this side, whose lines stay in the cache.
-constexpr int64_t kTileSide = 32;
-/// A CPU task of columns reads no shorter stretch of a row than this.
+/// A transpose goes by strips of one vector, this long, so that few lines are
+/// in use at once and each is used whole.
+constexpr int64_t kStripLength = 256;
+/// A CPU task takes a multiple of this many columns, or whole rows.
 constexpr int64_t kLeastColumns = 256;
 
 struct Loop {
@@ -187,7 +190,7 @@ private:
   }
 
   /// Where a buffer is strided along the vector loop and contiguous along
-  /// another, makes a square of those two the innermost loops.
+  /// another, makes a strip of those two the innermost loops.
   void tileTranspose() {
     auto crosses = [&](const Loop &loop) {
       return llvm::any_of(llvm::seq(loop.strides.size()), [&](size_t stream) {
@@ -199,12 +202,13 @@ private:
     if (across == kept.end())
       return;
     std::rotate(across, across + 1, kept.end() - 1);
-    for (size_t fromBack : {2, 1}) {
-      Loop &loop = kept[kept.size() - fromBack];
-      if (loop.size <= kTileSide || loop.size % kTileSide != 0)
+    for (int64_t most : {kStripLength, kVectorTurns}) {
+      Loop &loop = kept.end()[most == kStripLength ? -2 : -1];
+      int64_t side = std::gcd(loop.size, most);
+      if (side < kVectorTurns || side == loop.size)
         continue;
-      Loop outer = loop.pieces(kTileSide);
-      loop.size = kTileSide;
+      Loop outer = loop.pieces(side);
+      loop.size = side;
       kept.insert(kept.end() - 2, outer);
     }
   }
@@ -282,7 +286,6 @@ private:
         llvm::divideCeilSigned(kernels::kTaskBytes / bytes, turnsOf(reduced));
     if (isAlongRows)
       return results;
-    // Whole rows, where a few of them are a task.
     int64_t row = vectorLoop().size;
     if (!reduced.empty() && row <= 4 * kLeastColumns)
       results = llvm::divideCeilSigned(results, row) * row;

@@ -29,12 +29,12 @@ func.func @columns(%x: tensor<1000x64xbf16>) -> tensor<64xbf16> {
 
 // -----
 
-// A transpose goes by squares.
-// CHECK: exec.launch {{.*}} size0 = 4 : i64, size1 = 2 : i64, size2 = 32 : i64, size3 = 32 : i64
-func.func @transpose(%x: tensor<64x128xf32>) -> tensor<128x64xf32> {
-  %empty = tensor.empty() : tensor<128x64xf32>
-  %y = linalg.transpose ins(%x : tensor<64x128xf32>) outs(%empty : tensor<128x64xf32>) permutation = [1, 0]
-  return %y : tensor<128x64xf32>
+// A transpose goes by strips.
+// CHECK: exec.launch {{.*}} size0 = 2 : i64, size1 = 4 : i64, size2 = 256 : i64, size3 = 16 : i64
+func.func @transpose(%x: tensor<64x512xf32>) -> tensor<512x64xf32> {
+  %empty = tensor.empty() : tensor<512x64xf32>
+  %y = linalg.transpose ins(%x : tensor<64x512xf32>) outs(%empty : tensor<512x64xf32>) permutation = [1, 0]
+  return %y : tensor<512x64xf32>
 }
 
 // -----

@@ -50,6 +50,19 @@ def test_float_ops(machine):
             assert (np.signbit(actual) == np.signbit(exact))[exact == 0].all(), name
 
 
+def test_ops_of_mixed_operands(machine):
+    a = np.float32([-2.5, -0.0, 3, 0.5, 300, np.nan, 200.5])
+    b, n = np.float32([1, 2, -0.0, -4, 8, 1, -2]), np.int32([3, 2, 0, -2, 2, 0, 1])
+    ops = {
+        ("math.copysign %a, %b : !a", "f32"): np.copysign(a, b),
+        ("math.fma %a, %b, %a : !a", "f32"): a * b + a,
+        ("math.fpowi %a, %c : !a, !c", "f32"): a**n,
+        ("arith.fptoui %a : !a to !r", "i8"): np.uint8([0, 0, 3, 0, 255, 0, 200]).view(np.int8),
+    }
+    for actual, op in zip(apply(machine, ops, a, b, n), ops, strict=True):
+        np.testing.assert_array_equal(actual, ops[op], err_msg=op[0])
+
+
 def test_unsigned_and_rounding_integer_ops(machine):
     values = np.int32([0, 1, -1, 7, -7, 2, 31, 32, 2**31 - 1, -(2**31)])
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))

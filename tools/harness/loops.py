@@ -133,7 +133,7 @@ class Cases:
         for case, result in zip(self.cases, results, strict=True):
             exact = _held(_element(case.result), case.expected(*(next(rest) for _ in case.inputs)))
             if exact.dtype != np.float32:
-                result, exact = np.float32(result != exact), np.zeros(exact.shape)  # type: ignore[assignment]
+                result, exact = np.where(result == exact, 0.0, 1.0), np.zeros(exact.shape)
             verdicts[case.name] = Verdict(judge(result, exact, exact, "f32").error, tolerance=0)
         return verdicts
 
@@ -266,7 +266,7 @@ def reductions() -> list[Case]:
 
 def tables() -> list[Case]:
     def one_hot(ids: Array, rows: int) -> Array:
-        return np.float64(ids[..., None] == np.arange(rows))  # type: ignore[return-value]
+        return np.where(ids[..., None] == np.arange(rows), 1.0, 0.0)
 
     def lookups(table: str, ids: str) -> list[Case]:
         count = _shape(table)[0]
@@ -284,7 +284,7 @@ def tables() -> list[Case]:
                 [rows, ids],
                 table,
                 "%r = attn.embed_grad %a, %b : !a, !b -> !r",
-                lambda a, b: np.tensordot(one_hot(b, count), a, [range(b.ndim)] * 2),
+                lambda a, b: np.tensordot(one_hot(b, count), a, (range(b.ndim), range(b.ndim))),
             ),
         ]
 
