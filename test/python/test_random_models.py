@@ -1,0 +1,191 @@
+"""Seeded random graphs of ops under random shardings, against PyTorch's autograd in f64."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import meshattn as ma
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gather:RuntimeWarning")
+
+MESHES = [{"a": 2, "b": 3}, {"a": 4}, {"a": 2, "b": 2, "c": 2}, {"a": 3, "b": 2}]
+SIZES = [1, 2, 3, 4, 6, 7, 8, 12]
+ORDERS = [lambda *axes: axes, lambda *axes: axes, ma.zigzag, ma.striped]
+
+
+class Graph:
+    """Each step is a pair of functions, ours and PyTorch's, of earlier values of rank 3."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.normal = np.random.default_rng(seed).standard_normal
+        self.mesh = self.random.choice(MESHES)
+        self.arguments, self.specs, self.steps, self.shapes = [], [], [], []
+        self.argument(self.random.choices(SIZES, k=3))
+        kinds = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        for kind in self.random.choices(kinds, k=7):
+            last = len(self.shapes) - 1
+            kind(last if self.random.random() < 0.7 else self.random.randint(0, last))
+        used = {number for *_, inputs in self.steps for number in inputs}
+        self.outputs = [number for number in range(len(self.shapes)) if number not in used]
+        self.out_specs = [self.spec() for _ in self.outputs]
+
+    def spec(self):
+        if self.random.random() < 0.25:
+            return None
+        dims = [[] for _ in range(4)]
+        for axis in self.random.sample(list(self.mesh), len(self.mesh)):
+            self.random.choice(dims).append(axis)
+        return tuple(self.random.choice(ORDERS)(*axes) if axes else None for axes in dims[:3])
+
+    def argument(self, shape):
+        self.arguments.append(self.normal(shape, np.float32))
+        self.specs.append(self.spec())
+        self.steps.append((None, None, ()))
+        self.shapes.append(tuple(shape))
+        return len(self.shapes) - 1
+
+    def step(self, ours, theirs, *inputs):
+        theirs = theirs or ours
+        self.steps.append((ours, theirs, inputs))
+        self.shapes.append(tuple(theirs(*(torch.ones(self.shapes[i]) for i in inputs)).shape))
+        return len(self.shapes) - 1
+
+    def partner(self, x):
+        """A value that broadcasts against x."""
+        fitting = [
+            number
+            for number, shape in enumerate(self.shapes)
+            if all(m in (1, n) for m, n in zip(shape, self.shapes[x], strict=True))
+        ]
+        if self.random.random() < 0.6:
+            return self.random.choice(fitting)
+        return self.argument([self.random.choice([1, n, n]) for n in self.shapes[x]])
+
+    def add_activation(self, x):
+        pairs = [(ma.gelu, functional.gelu), (np.tanh, torch.tanh), (lambda x: x / 2 + 1, None)]
+        self.step(*self.random.choice(pairs), x)
+
+    def add_sum(self, x):
+        self.step(lambda x, y: x - 2 * y, None, x, self.partner(x))
+
+    def add_product(self, x):
+        self.step(lambda x, y: x * y, None, x, self.partner(x))
+
+    def contract(self, x, subscripts, width):
+        left, right = subscripts.partition("->")[0].split(",")
+        sizes = dict(zip(left, self.shapes[x], strict=True)) | {"n": width, "o": 1}
+        weight = self.argument([sizes[letter] for letter in right])
+        return self.step(
+            lambda x, w: ma.einsum(subscripts, x, w) / 3,
+            lambda x, w: torch.einsum(subscripts, x, w) / 3,
+            x,
+            weight,
+        )
+
+    def add_contraction(self, x):
+        forms = ["bmk,bkn->bmn", "bmk,onk->bmn", "kmb,knb->nbm", "bmk,kon->mbn"]
+        self.contract(x, self.random.choice(forms), self.random.choice(SIZES))
+
+    def add_parallel_branches(self, x):
+        width = self.shapes[x][2]
+        branches = [self.contract(x, "bmk,okn->bmn", width) for _ in range(2)]
+        self.step(lambda x, y, z: x + y + z, None, x, *branches)
+
+    def add_reduction(self, x):
+        axes = tuple(self.random.sample(range(3), self.random.randint(1, 3)))
+        pairs = [
+            (lambda x: x.sum(axes, keepdims=True), lambda x: x.sum(axes, keepdim=True)),
+            (lambda x: x.mean(axes, keepdims=True), lambda x: x.mean(axes, keepdim=True)),
+            (lambda x: x.max(axes, keepdims=True), lambda x: x.amax(axes, keepdim=True)),
+        ]
+        self.step(*self.random.choice(pairs), x)
+
+    def add_softmax(self, x):
+        axis = self.random.randrange(3)
+        self.step(lambda x: ma.softmax(x, axis=axis), lambda x: x.softmax(axis), x)
+
+    def add_norm(self, x):
+        self.step(
+            lambda x: ma.rms_norm(x, eps=0.5),
+            lambda x: functional.rms_norm(x, x.shape[2:], eps=0.5),
+            x,
+        )
+
+    def add_transpose(self, x):
+        order = self.random.sample(range(3), 3)
+        self.step(lambda x: x.transpose(*order), lambda x: x.permute(*order), x)
+
+    def add_reshape(self, x):
+        count, shape = int(np.prod(self.shapes[x])), []
+        for _ in range(2):
+            shape.append(self.random.choice([n for n in range(1, 25) if count % n == 0]))
+            count //= shape[-1]
+        self.step(lambda x: x.reshape(*shape, count), None, x)
+
+    def add_slice(self, x):
+        axis = self.random.randrange(3)
+        cut = slice(self.random.randrange(self.shapes[x][axis]), None, self.random.randint(1, 2))
+        self.step(lambda x: x[(slice(None),) * axis + (cut,)], None, x)
+
+    def add_concatenation(self, x):
+        axis = self.random.randrange(3)
+        self.step(
+            lambda x: ma.concatenate([x, x * x], axis), lambda x: torch.cat([x, x * x], axis), x
+        )
+
+    def add_lookup(self, x):
+        ids = np.array(self.random.choices(range(self.shapes[x][0]), k=5), np.int32)
+        self.step(lambda x: ma.embedding(x, ids), lambda x: x[ids.tolist()], x)
+
+    def add_constraint(self, x):
+        spec = self.spec() or (None,) * 3
+        self.step(lambda x: ma.shard(x, *spec), lambda x: x, x)
+
+    def evaluate(self, side, arguments):
+        values, arguments = [], iter(arguments)
+        for *functions, inputs in self.steps:
+            taken = [values[number] for number in inputs]
+            values.append(functions[side](*taken) if inputs else next(arguments))
+        return [values[number] for number in self.outputs]
+
+
+def check(seed, **options):
+    graph = Graph(seed)
+    cotangents = [graph.normal(graph.shapes[number], np.float32) for number in graph.outputs]
+    both = ma.jit(
+        lambda arguments, cotangents: ma.vjp(
+            lambda arguments: graph.evaluate(0, arguments), (arguments,), cotangents
+        ),
+        mesh=ma.Mesh(**graph.mesh),
+        in_specs=(graph.specs, None),
+        out_specs=(graph.out_specs, None),
+        **options,
+    )
+    results = ma.tree_leaves(both(graph.arguments, cotangents))
+
+    exact = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in graph.arguments]
+    wanted = graph.evaluate(1, exact)
+    wanted += torch.autograd.grad(wanted, exact, [torch.tensor(x).double() for x in cotangents])
+    for result, reference in zip(results, wanted, strict=True):
+        reference = reference.detach().numpy()
+        bound = 2e-5 * max(1, abs(reference).max())
+        np.testing.assert_allclose(np.asarray(result), reference, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 8)) for seed in range(300)]
+)
+def test_on_the_cpu(seed):
+    check(seed, target="cpu")
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 302)) for seed in range(300, 340)],
+)
+def test_in_the_emulator(seed):
+    check(seed, target="sm_80", emulate=True)
