@@ -325,6 +325,16 @@ void allowAllRegisters(Emitter &emit) {
                 emit.getI32IntegerAttr(1));
 }
 
+void keepLastLoopRolled(Emitter &emit) {
+  MLIRContext *context = emit.getContext();
+  auto unroll = LLVM::LoopUnrollAttr::get(
+      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
+  std::prev(emit.getInsertionPoint())
+      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       context, {}, {}, {}, unroll, {}, {}, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}));
+}
+
 Value asMemRef(Pointer pointer) {
   Emitter &emit = pointer.address.emitter();
   unsigned space =

@@ -43,6 +43,9 @@ buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
 /// `emit` is in the entry point.
 void allowAllRegisters(Emitter &emit);
 
+/// Stops ptxas from unrolling the loop that was emitted last.
+void keepLastLoopRolled(Emitter &emit);
+
 /// The memory from `pointer` on as a memref, which nvgpu's ops take.
 mlir::Value asMemRef(Pointer pointer);
 

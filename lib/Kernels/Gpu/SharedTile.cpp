@@ -1,7 +1,6 @@
 #include "Kernels/Gpu/SharedTile.h"
 
 #include "Kernels/Gpu/Backend.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
@@ -15,17 +14,6 @@ constexpr int64_t kLineChunks = kLineBytes / kChunkBytes;
 
 static int64_t bytesOf(Type element) {
   return element.getIntOrFloatBitWidth() / 8;
-}
-
-/// Stops ptxas from unrolling the loop that was emitted last.
-static void keepLastLoopRolled(Emitter &emit) {
-  MLIRContext *context = emit.getContext();
-  auto unroll = LLVM::LoopUnrollAttr::get(
-      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
-  std::prev(emit.getInsertionPoint())
-      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
-                                       context, {}, {}, {}, unroll, {}, {}, {},
-                                       {}, {}, {}, {}, {}, {}, {}, {}));
 }
 
 SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width)

@@ -85,17 +85,24 @@ Pointer ForwardBuffers::words(int64_t offset) const {
   return (scratch + offset).as(scratch.address.emitter().getI32Type());
 }
 
+Pointer ForwardBuffers::itemWords(Expr cursor) const {
+  return words(plan.itemWords) + items.stage(cursor) * kItemWords;
+}
+
 Item ForwardBuffers::item(Expr cursor) const {
-  Pointer own = words(plan.itemWords) + items.stage(cursor) * kItemWords;
+  Pointer own = itemWords(cursor);
   return {{own.load(0), own.load(1), own.load(2)}, own.load(3), own.load(4)};
 }
 
-void ForwardBuffers::setItem(Expr cursor, const Item &item) const {
-  Pointer own = words(plan.itemWords) + items.stage(cursor) * kItemWords;
+void ForwardBuffers::setWork(Expr cursor, const Assignment &work,
+                             Expr kvHead) const {
   int64_t index = 0;
-  for (Expr word : {item.work.batch, item.work.head, item.work.firstQuery,
-                    item.kvHead, item.state})
-    own.store(index++, word);
+  for (Expr word : {work.batch, work.head, work.firstQuery, kvHead})
+    itemWords(cursor).store(index++, word);
+}
+
+void ForwardBuffers::setState(Expr cursor, Item::State state) const {
+  itemWords(cursor).store(kItemWords - 1, cursor.emitter().i32(state));
 }
 
 Pointer ForwardBuffers::step(Expr cursor) const {

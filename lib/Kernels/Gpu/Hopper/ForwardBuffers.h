@@ -68,7 +68,8 @@ public:
   // These take the cursor of the pipeline that guards them.
 
   Item item(Expr cursor) const;
-  void setItem(Expr cursor, const Item &item) const;
+  void setWork(Expr cursor, const Assignment &work, Expr kvHead) const;
+  void setState(Expr cursor, Item::State state) const;
   Pointer step(Expr cursor) const;
   /// A copy of the step, which comes with K.
   Pointer keyStep(Expr cursor) const;
@@ -84,6 +85,7 @@ public:
 
 private:
   Pointer words(int64_t offset) const;
+  Pointer itemWords(Expr cursor) const;
 
   ForwardPlan plan;
   Pointer scratch;

@@ -197,7 +197,7 @@ Walk Group::advanceOverlapped(const Task &task, const Walk &walk) const {
   auto [weights, correction] = weigh(
       task, cursor, step, std::move(products).await(/*younger=*/1), softmax);
   // This phase has long ended. But ptxas would move the next wait above the
-  // exponentials, and it moves nothing across a loop.
+  // exponentials, and it moves few of them across a loop.
   buffers.values.wait(walk.cursor);
   Tile output = std::move(sums).await();
   buffers.values.release(walk.cursor);

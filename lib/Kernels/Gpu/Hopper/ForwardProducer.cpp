@@ -45,7 +45,8 @@ public:
 
 private:
   Planning planItem(Expr index, Planning place) const;
-  void publish(Expr cursor, Item item, Item::State state) const;
+  Bounds boundsOf(const Tokens &tokens, Expr first, int64_t count) const;
+  void publish(Expr cursor, Item::State state) const;
   Expr push(Expr cursor, Expr word) const;
 
   Exprs readSteps(const Item &item, ArrayRef<Expr> initial,
@@ -92,7 +93,7 @@ void Warps::plan() const {
   Exprs cursors =
       forEachItem(entry, entry.arguments.buffer(kCounters, zero.type()), count,
                   {zero, zero}, planNext);
-  publish(cursors[0], {{zero, zero, zero}, zero, {}}, Item::kEnd);
+  publish(cursors[0], Item::kEnd);
 }
 
 /// Each lane classes a tile of keys, and the visible ones become steps.
@@ -102,14 +103,16 @@ Planning Warps::planItem(Expr index, Planning place) const {
   Warp layout(lane, config.type);
   ForwardHead head(config, entry.arguments, layout, work.batch.to(i64),
                    work.head.to(i64));
-  Item item{work, head.kvHead.to(index.type()), {}};
-  Bounds queryBounds = head.queries.bounds(work.firstQuery, tiling.queries);
+  emit.when(lane == 0, [&] {
+    buffers.setWork(place.item, work, head.kvHead.to(index.type()));
+  });
+  Bounds queryBounds = boundsOf(head.queries, work.firstQuery, tiling.queries);
 
   auto hold = [&](Planning before, Expr visit) {
     Exprs step = emit.choose(
         before.held == Planning::kNone,
         [&] {
-          publish(place.item, item, Item::kSeesKeys);
+          publish(place.item, Item::kSeesKeys);
           return Exprs{before.step};
         },
         [&] { return Exprs{push(before.step, before.held)}; });
@@ -117,7 +120,7 @@ Planning Warps::planItem(Expr index, Planning place) const {
   };
   auto search = [&](Expr firstKey, Exprs values) {
     Expr ownKey = firstKey + lane * tiling.keys;
-    Bounds keyBounds = head.keys.bounds(ownKey, tiling.keys);
+    Bounds keyBounds = boundsOf(head.keys, ownKey, tiling.keys);
     TileClass pair = head.classify(queryBounds, keyBounds);
     Visit own = Visit::of(ownKey, keyBounds, pair);
     // The lanes that have a visit left go last among the values.
@@ -145,7 +148,7 @@ Planning Warps::planItem(Expr index, Planning place) const {
         // A partial that is updated in place stays as it is.
         if (config.accumulates && !config.finalizes)
           return found.values();
-        publish(place.item, item, Item::kSeesNothing);
+        publish(place.item, Item::kSeesNothing);
         return Planning{nextItem, found.step, found.held}.values();
       },
       [&] {
@@ -154,9 +157,26 @@ Planning Warps::planItem(Expr index, Planning place) const {
       }));
 }
 
-void Warps::publish(Expr cursor, Item item, Item::State state) const {
-  item.state = emit.i32(state);
-  emit.when(lane == 0, [&] { buffers.setItem(cursor, item); });
+/// Reads a few runs at a time, as there are no registers for more. The last few
+/// may overlap those before.
+Bounds Warps::boundsOf(const Tokens &tokens, Expr first, int64_t count) const {
+  constexpr int64_t kRunsAtOnce = 3;
+  int64_t piece = std::min(count, kRunsAtOnce * kRunLength);
+  Expr least = emit.i32(std::numeric_limits<int32_t>::min());
+  Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
+  auto joinPiece = [&](Expr offset, const Exprs &known) {
+    Bounds next = tokens.bounds(first + min(offset, count - piece), piece);
+    return Bounds::of(known).join(next).values();
+  };
+  Exprs all =
+      emit.loop(emit.i32(0), count, piece,
+                Bounds{greatest, least, greatest, least}.values(), joinPiece);
+  keepLastLoopRolled(emit);
+  return Bounds::of(all);
+}
+
+void Warps::publish(Expr cursor, Item::State state) const {
+  emit.when(lane == 0, [&] { buffers.setState(cursor, state); });
   buffers.items.commit(cursor);
 }
 
@@ -291,10 +311,19 @@ void produceForward(const Entry &entry, const ForwardBuffers &buffers,
                     const Producer &producer) {
   Emitter &emit = producer.lane.emitter();
   Warps warps(entry, buffers, producer.lane);
-  emit.when(producer.warp == 0, [&] { warps.plan(); });
-  emit.when(producer.warp == 1, [&] { warps.loadQueries(); });
-  emit.when(producer.warp == 2, [&] { warps.loadKeys(); });
-  emit.when(producer.warp == 3, [&] { warps.loadValues(); });
+  // Four tests for equality would become an indirect branch.
+  emit.when(
+      producer.warp < 2,
+      [&] {
+        emit.when(
+            producer.warp == 0, [&] { warps.plan(); },
+            [&] { warps.loadQueries(); });
+      },
+      [&] {
+        emit.when(
+            producer.warp == 2, [&] { warps.loadKeys(); },
+            [&] { warps.loadValues(); });
+      });
 }
 
 } // namespace meshattn::kernels::gpu::hopper

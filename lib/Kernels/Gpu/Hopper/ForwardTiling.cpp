@@ -92,8 +92,12 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
   };
   // For 192 x 192, FlashAttention-3 passes the weights through shared memory.
   // They stay in registers here, and three consumers overlap each other.
-  if (tiling.queries == kMaxConsumers * kGroupRows && !fits())
+  if (tiling.queries == kMaxConsumers * kGroupRows && !fits()) {
     tiling.overlap = tiling.pingpong = false;
+    // The addresses of a partial's rows would spill.
+    if (!config.finalizes)
+      tiling.keys -= kStep;
+  }
   while (!fits())
     tiling.keys -= kStep;
   return tiling;
