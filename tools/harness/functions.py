@@ -62,3 +62,16 @@ CURVED_SCORE_FUNCTION = Function(
         attn.yield %8 : f32""",
     lambda score, b, h, pq, pk: 0.5 * (score - (((pq + h) ^ (pk - b)) & 3) * np.tanh(score)),
 )
+
+# Keywords of `Attention` that each add one mask or score term.
+TERMS = {
+    "window": (255, 0),
+    "mask": "qk",
+    "mask_mod": MASK_FUNCTION,
+    "softcap": 30.0,
+    "bias": "qk",
+    "alibi_slopes": True,
+    "score_mod": SCORE_FUNCTION,
+    "sinks": True,
+    "dropout": 0.1,
+}
