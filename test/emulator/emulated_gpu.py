@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,36 @@ def executed(prefix):
     return library().meshattnEmulatorInstructionCount(prefix.encode())
 
 
+@dataclass
+class TensorMap:
+    """A contiguous array, passed as a map. The box is in NumPy's order."""
+
+    array: np.ndarray
+    box: tuple
+    swizzle_bytes: int  # 16 for none.
+
+    def encode(self, address):
+        storage = (ctypes.c_char * 256)()
+        encoded = (ctypes.c_char * 128).from_buffer(storage, -ctypes.addressof(storage) % 128)
+        array, rank = self.array, self.array.ndim
+        call(
+            "cuTensorMapEncodeTiled",
+            encoded,
+            {"float16": 6, "float32": 7, "bfloat16": 9}[array.dtype.name],
+            rank,
+            address,
+            (ctypes.c_uint64 * rank)(*array.shape[::-1]),
+            (ctypes.c_uint64 * rank)(*array.strides[-2::-1]),
+            (ctypes.c_uint32 * rank)(*self.box[::-1]),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            0,
+            (16, 32, 64, 128).index(self.swizzle_bytes),
+            0,
+            0,
+        )
+        return encoded
+
+
 def launch(ptx, name, arguments, grid=1, threads=32, shared=0):
     """Arrays are copied in and back out. Integers are passed by value."""
     library().meshattnEmulatorResetCounts()
@@ -51,13 +82,16 @@ def launch(ptx, name, arguments, grid=1, threads=32, shared=0):
         call("cuFuncSetAttribute", function, 8, shared)
         values, buffers = [], []
         for argument in arguments:
-            if isinstance(argument, np.ndarray):
-                host, size = ctypes.c_void_p(argument.ctypes.data), ctypes.c_size_t(argument.nbytes)
-                values.append(create("cuMemAlloc_v2", size))
-                call("cuMemcpyHtoDAsync_v2", values[-1], host, size, None)
-                buffers.append((host, values[-1], size))
-            else:
+            if isinstance(argument, int):
                 values.append(ctypes.c_int64(argument))
+                continue
+            is_map = isinstance(argument, TensorMap)
+            array = argument.array if is_map else argument
+            host, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+            address = create("cuMemAlloc_v2", size)
+            call("cuMemcpyHtoDAsync_v2", address, host, size, None)
+            buffers.append((host, address, size))
+            values.append(argument.encode(address) if is_map else address)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         call("cuLaunchKernel", function, grid, 1, 1, threads, 1, 1, shared, None, pointers, None)
         for buffer in buffers:

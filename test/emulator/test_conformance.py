@@ -1,51 +1,16 @@
 """PTX from other people's compilers, so the emulator cannot share our misreadings of the ISA."""
 
-import json
 import re
-import subprocess
-import sys
-from importlib.metadata import distribution, version
-from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
-from emulated_gpu import DriverError, cached, executed, launch
-
-HERE = Path(__file__).parent
-HALVES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+from emulated_gpu import DriverError, executed, launch
+from peer_compilers import HALVES, cute_ptx, integers, run_triton, triton_kernel
 
 
 @pytest.fixture(autouse=True, params=[0, 7])
 def seed(request, monkeypatch):
     monkeypatch.setenv("MESHATTN_EMULATOR_SEED", str(request.param))
-
-
-def compile_once(source, packages, command):
-    key = (source.read_text(), [version(package) for package in packages], command)
-    return cached(key, lambda: subprocess.check_output(command, text=True))
-
-
-def run_triton(name, types, arguments, grid):
-    source = HERE / "triton_kernels.py"
-    kernel = json.loads(compile_once(source, ["triton"], [sys.executable, source, name, *types]))
-    # Triton appends pointers to scratch space, which these kernels do not use.
-    scratch = len(re.findall(r"^\s*\.param ", kernel["ptx"], re.MULTILINE)) - len(arguments)
-    launch(kernel["ptx"], name, arguments + [0] * scratch, grid, 128, kernel["shared"])
-
-
-def cute_ptx():
-    source = HERE / "cute_matmul.cu"
-    nvcc = distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/nvcc")
-    cute = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-    flags = ["-ptx", "-arch=sm_80", "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"]
-    command = [nvcc, *flags, f"-I{cute}", source, "-o", "/dev/stdout"]
-    return compile_once(source, ["nvidia-cuda-nvcc", "nvidia-cutlass"], command)
-
-
-def integers(dtype, *shape):
-    """Small enough that products and sums are exact."""
-    return np.random.default_rng(shape).integers(-8, 9, shape).astype(dtype)
 
 
 def run_cute(ptx):
@@ -59,7 +24,8 @@ def run_cute(ptx):
 def test_triton_pipelined_matmul(half):
     a, b = integers(HALVES[half], 128, 176), integers(HALVES[half], 176, 64)
     c = np.zeros((128, 64), np.float32)
-    run_triton("matmul", [f"*{half}", f"*{half}", "*fp32", "i32"], [a, b, c, 176], grid=2)
+    kernel = triton_kernel("matmul", [f"*{half}", f"*{half}", "*fp32", "i32"], 80)
+    run_triton(kernel, [a, b, c, 176], grid=2)
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
     assert executed("mma.sync.aligned.m16n8k16") == (128 // 16) * (64 // 8) * (192 // 16)
     assert executed("cp.async.cg") > 0
@@ -68,7 +34,8 @@ def test_triton_pipelined_matmul(half):
 def test_triton_attention():
     inputs = np.random.default_rng(0).standard_normal((3, 256, 64)).astype(np.float16)
     out = np.zeros((256, 64), np.float32)
-    run_triton("attention", ["*fp16"] * 3 + ["*fp32"], [*inputs, out], grid=4)
+    kernel = triton_kernel("attention", ["*fp16"] * 3 + ["*fp32"], 80)
+    run_triton(kernel, [*inputs, out], grid=4)
     q, k, v = inputs.astype(np.float64)
     weights = np.tril(np.exp(q @ k.T / 8))
     np.testing.assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), atol=2e-3)
@@ -77,7 +44,8 @@ def test_triton_attention():
 def test_triton_reductions():
     x = integers(np.float32, 5, 512)
     running, best, total = np.zeros_like(x), np.zeros(5, np.int32), np.zeros(1, np.float32)
-    run_triton("reductions", ["*fp32", "*fp32", "*i32", "*fp32"], [x, running, best, total], grid=5)
+    kernel = triton_kernel("reductions", ["*fp32", "*fp32", "*i32", "*fp32"], 80)
+    run_triton(kernel, [x, running, best, total], grid=5)
     np.testing.assert_array_equal(running, x.cumsum(1))
     np.testing.assert_array_equal(best, x.argmax(1))
     assert total[0] == x.sum()

@@ -166,6 +166,9 @@ Action setRegisterCount(Decoder &d) {
   return [=](Warp &warp, LaneMask lanes) {
     // Warps with different roles may each have their own copy of it.
     takeStep(warp, lanes, {UINT64_MAX, grows, count});
+    // Triton's worker loop repeats a request with no barrier in between.
+    if (count == warp.registerCount)
+      return;
     checkResizeOrder(warp);
     if (grows ? count < warp.registerCount : count > warp.registerCount)
       fail(CUDA_ERROR_ILLEGAL_INSTRUCTION, "cannot ", grows ? "raise" : "lower",
