@@ -19,6 +19,13 @@ struct Sample : Builder {
   CollectiveT &sum = collective(Kind::AllReduce, {{1, 4}}, scratch, out);
   TensorT &input = *program.arguments[0];
   KernelT &code = *program.kernels[0];
+
+  /// Makes it a program for Hopper, whose launch maps its 16-byte input.
+  TensorMapT &mapped(const std::vector<std::array<int, 3>> &dimensions = {
+                         {4, 4, 4}}) {
+    program.target = Target::Sm90;
+    return map(call, 0, dimensions);
+  }
 };
 
 struct Fault {
@@ -79,6 +86,24 @@ const Fault kFaultsAtLoad[] = {
   {"is given 2 and 1", [](Sample &s) { s.call.scalars.pop_back(); }},
   {"kernel parameters", [](Sample &s) { s.code.scalar_count = 1000; }, MeshAttnCodeUnsupported},
   {"0 threads a block", [](Sample &s) { s.program.target = Target::Sm80; s.code.threads = 0; }},
+  {"which only sm_90 has", [](Sample &s) { s.mapped(); s.program.target = Target::Sm80; }},
+  {"17 tensor maps", [](Sample &s) { s.code.tensor_map_count = 17; }, MeshAttnCodeUnsupported},
+  {"takes 1 tensor maps, but is given 0", [](Sample &s) { s.mapped(); s.call.tensor_maps.clear(); }},
+  {"mapped buffer 2 does not", [](Sample &s) { s.mapped().buffer = 2; }},
+  {"unknown element type 9", [](Sample &s) { s.mapped().type = ElementType{9}; }},
+  {"has 0 dimensions", [](Sample &s) { s.mapped({}); }},
+  {"has 6 dimensions", [](Sample &s) { s.mapped({6, {1, 16, 1}}); }},
+  {"a size of 0", [](Sample &s) { s.mapped({{0, 4, 4}}); }},
+  {"a box of 260", [](Sample &s) { s.mapped({{4, 4, 260}}); }},
+  {"8 bytes in dimension 0", [](Sample &s) { s.mapped({{2, 8, 4}}); }},
+  {"8 bytes in dimension 1", [](Sample &s) { s.mapped({{2, 4, 4}, {2, 8, 1}}); }},
+  {"swizzles over 16", [](Sample &s) { s.mapped().swizzle_bytes = 16; }},
+  {"rows of 8 bytes", [](Sample &s) { s.mapped({{4, 4, 2}}); }},
+  {"rows of 64 bytes, with a swizzle of 32", [](Sample &s) { s.mapped({{4, 4, 16}}).swizzle_bytes = 32; }},
+  {"does not suit its 16 bytes", [](Sample &s) { s.mapped({{1, 4, 4}, {2, 16, 1}}); }},
+  {"does not suit its 8 bytes at offset 4", [](Sample &s) { s.mapped({{1, 4, 4}}); s.call.buffers[0] = s.slice(s.in, 1, 2); }},
+  {"buffer of counters 2 does not", [](Sample &s) { s.call.counters = 2; }},
+  {"counters are not in the workspace", [](Sample &s) { s.call.counters = 0; }},
   {"launches -1 blocks", [](Sample &s) { s.launch("scale", -1, {}, {}); }},
   {"no combine kernel", [](Sample &s) { s.sum.combine_kernel = -1; }},
   {"shifts by 4", [](Sample &s) { s.sum.kind = Kind::Permute; s.sum.shift = 4; }},

@@ -37,7 +37,7 @@ set_target_properties(
              LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock)
 meshattn_add_unittest(
   RuntimeMockGpuTests
-  SOURCES MockGpuTest.cpp
+  SOURCES HopperLaunchTest.cpp MockGpuTest.cpp
   LIBRARIES RuntimeTestHarness RuntimeTestGpu)
 
 # Writes artifacts for the tests of meshattn-run.

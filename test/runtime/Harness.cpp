@@ -141,6 +141,18 @@ LaunchT &Builder::launch(const char *name, Operand blocks,
   return launch;
 }
 
+TensorMapT &Builder::map(LaunchT &launch, uint32_t buffer,
+                         const std::vector<std::array<int, 3>> &sizeStrideBox) {
+  ++program.kernels[launch.kernel]->tensor_map_count;
+  TensorMapT &map =
+      *launch.tensor_maps.emplace_back(std::make_unique<TensorMapT>());
+  map.buffer = buffer;
+  for (auto [size, stride, box] : sizeStrideBox)
+    map.dimensions.push_back(std::make_unique<MapDimensionT>(
+        MapDimensionT{.size = size, .stride = stride, .box = box}));
+  return map;
+}
+
 void Builder::copy(Buffer source, Buffer target) {
   CopyT &copy = add(CopyT(), "test.copy");
   copy.source = std::make_unique<Buffer>(source);

@@ -74,6 +74,9 @@ public:
   Stream stream = Stream::Compute;
   LaunchT &launch(const char *name, Operand blocks, std::vector<Buffer> buffers,
                   const std::vector<Operand> &scalars);
+  /// Gives a launch, and its kernel, a map of one of its buffers.
+  TensorMapT &map(LaunchT &launch, uint32_t buffer,
+                  const std::vector<std::array<int, 3>> &sizeStrideBox);
   void copy(Buffer source, Buffer target);
   CollectiveT &collective(CollectiveKind kind, DigitList digits, Buffer source,
                           Buffer target, Reduction reduction = Reduction::Sum);

@@ -27,6 +27,16 @@ void note(char call) {
   calls += call;
 }
 
+void noteLaunch(unsigned grid, void **parameters) {
+  std::lock_guard lock(callsMutex);
+  MockGpu &mock = MockGpu::get();
+  mock.grids.push_back(grid);
+  for (int i = 0; mock.mapsAfterParameter > 0 && i < 2; ++i)
+    mock.mapsOfTheirBuffers +=
+        static_cast<CUtensorMap *>(parameters[mock.mapsAfterParameter + i])
+            ->opaque[0] == *static_cast<uint64_t *>(parameters[i]);
+}
+
 void requireComplete() {
   MockGpu::get().misuses += pollsLeft > 0 && abortsBeforeGroup == aborts;
 }
@@ -43,6 +53,12 @@ std::string MockGpu::takeCalls() {
   return std::exchange(calls, {});
 }
 
+void MockGpu::forget() {
+  grids.clear();
+  encoded.clear();
+  mapsAfterParameter = mapsOfTheirBuffers = 0;
+}
+
 #define EMULATED(name)                                                         \
   reinterpret_cast<decltype(&(name))>(dlsym(RTLD_NEXT, #name))
 
@@ -54,7 +70,25 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
   CUresult result = EMULATED(cuDeviceGetAttribute)(value, attribute, device);
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
     *value = MockGpu::get().computeMajor;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    *value = MockGpu::kMultiprocessors;
   return result;
+}
+
+CUresult cuTensorMapEncodeTiled(
+    CUtensorMap *map, CUtensorMapDataType type, uint32_t rank, void *address,
+    const uint64_t *sizes, const uint64_t *strides, const uint32_t *box,
+    const uint32_t *, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+    CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  using std::to_string;
+  std::string text =
+      "type " + to_string(type) + ", swizzle " + to_string(swizzle) + ":";
+  for (uint32_t i = 0; i < rank; ++i)
+    text += " " + to_string(sizes[i]) + "/" + to_string(box[i]) +
+            (i > 0 ? "@" + to_string(strides[i - 1]) : "");
+  MockGpu::get().encoded.push_back(text);
+  map->opaque[0] = reinterpret_cast<uint64_t>(address);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY,
@@ -63,6 +97,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY,
                         void **parameters, void **extra) {
   requireComplete();
   note('k');
+  noteLaunch(gridX, parameters);
   return EMULATED(cuLaunchKernel)(function, gridX, gridY, gridZ, blockX, blockY,
                                   blockZ, sharedBytes, stream, parameters,
                                   extra);

@@ -10,6 +10,7 @@
 
 #include <atomic>
 #include <string>
+#include <vector>
 
 namespace meshattn::test {
 
@@ -26,6 +27,16 @@ struct [[gnu::visibility("default")]] MockGpu {
   /// Blocking communicators, calls made while a group is in progress, and
   /// aborts while a thread is inside NCCL.
   std::atomic<int> misuses = 0;
+
+  static constexpr int kMultiprocessors = 20;
+  /// Empties what follows, which one rank's launches fill.
+  void forget();
+  std::vector<unsigned> grids;
+  /// Each tensor map's enumerators, and size/box@stride for its dimensions.
+  std::vector<std::string> encoded;
+  /// If not 0, two maps follow so many parameters of each launch. Those that
+  /// view the first and the second parameter are counted.
+  int mapsAfterParameter = 0, mapsOfTheirBuffers = 0;
 };
 
 } // namespace meshattn::test
