@@ -2,6 +2,7 @@
 
 #include "Kernels/Cpu/Backward.h"
 #include "Kernels/Gpu/Backward.h"
+#include "Kernels/Gpu/Hopper/Backward.h"
 
 using namespace mlir;
 
@@ -43,6 +44,16 @@ public:
                      IntegerLookup integer) const override {
     return target.isGpu() ? gpu::backwardPhaseCount(config, target, integer)
                           : cpu::backwardPhaseCount(config, target, integer);
+  }
+
+  std::vector<Tuning> tunings(const Target &target) const override {
+    return gpu::hopper::backwardTunings(config, target);
+  }
+
+  std::unique_ptr<Kernel>
+  tuned(const Target &, const Tuning &tuning,
+        function_ref<InFlightDiagnostic()> emitError) const override {
+    return gpu::hopper::tuneBackward(*this, config, tuning, emitError);
   }
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,

@@ -20,9 +20,11 @@ AttentionHead::AttentionHead(const AttentionConfig &config,
     : Slice{arguments, layout, batch, head},
       queries(arguments, "q", arguments["queries"], batch),
       keys(arguments, "kv", arguments["keys"], batch), shared(config) {
+  // On a GPU, dividing an i64 is a call.
+  Expr globalHead = global().second;
+  Expr globalKvHead = globalHead / arguments["group"].to(globalHead.type());
   // A padded query head maps past the last KV head, and may read any.
-  kvHead = (arguments["head_offset"] + head) / arguments["group"] -
-           arguments["kv_head_offset"];
+  kvHead = globalKvHead.to(head.type()) - arguments["kv_head_offset"];
   kvHead = max(min(kvHead, arguments["kv_heads"] - 1), 0);
   q = stridedRows("q", "q", head);
   k = stridedRows("k", "k", kvHead);

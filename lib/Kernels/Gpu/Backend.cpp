@@ -349,8 +349,13 @@ void barrier(Emitter &emit) { mlir::gpu::BarrierOp::create(emit); }
 
 // LLVM has only atom, which also returns the old value.
 void reduceInto(Pointer target, Expr value) {
-  inlinePtx(value.emitter(), "red.global.add.f32 [$0], $1;", {},
-            {target.address, value});
+  Emitter &emit = value.emitter();
+  if (value.lanes() == 1)
+    inlinePtx(emit, "red.global.add.f32 [$0], $1;", {},
+              {target.address, value});
+  else
+    inlinePtx(emit, "red.global.add.v2.f32 [$0], {$1, $2};", {},
+              {target.address, value.lane(0), value.lane(1)});
 }
 
 FailureOr<std::string> compileImage(ModuleOp code) {

@@ -52,7 +52,8 @@ mlir::Value asMemRef(Pointer pointer);
 /// Waits for every thread of the block.
 void barrier(Emitter &emit);
 
-/// Adds an f32 to global memory atomically, and does not wait for that.
+/// Adds an f32 to global memory atomically, and does not wait for that. On
+/// sm_90 it may be a vector of two.
 void reduceInto(Pointer target, Expr value);
 
 /// Lowers the one `gpu.module` in `code`, in place, and returns its PTX.

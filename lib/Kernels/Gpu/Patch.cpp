@@ -17,7 +17,7 @@ Strip Strip::deal(int64_t total, Expr index, int64_t ways) {
   if (ways == 1)
     index = index.emitter().i32(0);
   return {index * kStep, llvm::divideCeilSigned(total, kStep * ways) * kStep,
-          total, ways};
+          total, ways, (ways - 1) * kStep};
 }
 
 Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
@@ -28,7 +28,8 @@ Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
   columnStrip = Strip::deal(columns, warp / rowWarps, columnWarps);
   // A product may be one square wide, which leaves no warp idle.
   if (columnWarps > 1 && columns == kSquare * columnWarps)
-    columnStrip = {warp / rowWarps * kSquare, kSquare, columns, columnWarps};
+    columnStrip = {warp / rowWarps * kSquare, kSquare, columns, columnWarps,
+                   (columnWarps - 1) * kSquare};
 }
 
 Coordinates Patch::rows(Expr first) const {
@@ -62,8 +63,7 @@ void Patch::stage(const Tile &tile, const SharedTile &target) const {
 
 /// Whether every thread's value at `offset` from its first lies in the tile.
 static bool isInside(const Strip &strip, int64_t offset) {
-  return offset / kSquare * kSquare + (strip.ways - 1) * kStep + kSquare <=
-         strip.total;
+  return offset / kSquare * kSquare + strip.lastFirst + kSquare <= strip.total;
 }
 
 /// Runs `body` if this thread's does. Its first is at `own`.
@@ -125,8 +125,8 @@ void Patch::store(const Tile &tile, const Rows &target, Expr first,
 }
 
 void Patch::addAtomically(const Tile &tile, const Rows &target, Expr first,
-                          Expr end) const {
-  scatter(tile, target, first, end, /*lanes=*/1, reduceInto);
+                          Expr end, int64_t lanes) const {
+  scatter(tile, target, first, end, lanes, reduceInto);
 }
 
 // ptxas branches round a predicated red, and then overlaps it with nothing. So

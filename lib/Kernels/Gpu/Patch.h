@@ -29,6 +29,12 @@ struct Strip {
   /// as large as the first, so some may reach past `total`.
   static Strip deal(int64_t total, Expr index, int64_t ways);
 
+  /// This part of a larger whole, of which the first `total` exist. It starts
+  /// `offset` later there, and no other warp's offset is above `most`.
+  Strip within(int64_t total, Expr offset, int64_t most) const {
+    return {first + offset, count, total, ways, lastFirst + most};
+  }
+
   /// How far the `index`th is from the first.
   int64_t offset(int64_t index) const {
     return index / kStep * kStep * ways + index % kStep;
@@ -38,6 +44,8 @@ struct Strip {
   /// A multiple of 16, or just 8.
   int64_t count;
   int64_t total, ways;
+  /// The greatest `first` of any warp.
+  int64_t lastFirst;
 };
 
 class Patch {
@@ -58,8 +66,9 @@ public:
   // the tokens from `first` on; those from `end` on do not exist.
   Tile load(const Rows &source, Expr first, Expr end) const;
   void store(const Tile &tile, const Rows &target, Expr first, Expr end) const;
-  void addAtomically(const Tile &tile, const Rows &target, Expr first,
-                     Expr end) const;
+  /// Two `lanes` at a time take sm_90 and an even width.
+  void addAtomically(const Tile &tile, const Rows &target, Expr first, Expr end,
+                     int64_t lanes = 1) const;
   /// Here the tokens are the tile's columns, so that one instruction covers
   /// whole 32-byte sectors. Those from `end` on must be zero.
   void addTransposed(const Tile &tile, const Rows &target, Expr first,

@@ -1,6 +1,11 @@
 target_sources(
   MeshAttnCompiler
-  PRIVATE Barriers.cpp
+  PRIVATE Backward.cpp
+          BackwardBlock.cpp
+          BackwardConsumer.cpp
+          BackwardProducer.cpp
+          BackwardTiling.cpp
+          Barriers.cpp
           Forward.cpp
           ForwardBuffers.cpp
           ForwardConsumer.cpp
@@ -8,6 +13,7 @@ target_sources(
           ForwardTiling.cpp
           Roles.cpp
           Scheduler.cpp
+          Share.cpp
           SwizzledTile.cpp
           Tma.cpp
           Wgmma.cpp)

@@ -2,6 +2,8 @@
 
 #include "Kernels/Gpu/Warp.h"
 
+#include <limits>
+
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
@@ -12,6 +14,37 @@ constexpr int64_t kThreadRegisters = 255;
 constexpr int64_t kRegisterUnit = 8;
 
 Expr uniform(Expr value) { return valueOfLane(value, value.emitter().i32(0)); }
+
+Bounds Producer::commonBounds(const Tokens &tokens, Expr first,
+                              int64_t count) const {
+  Bounds own = tokens.bounds(first + min(lane * kRunLength, count - kRunLength),
+                             kRunLength);
+  auto reduce = [&](StringRef how, Expr value) {
+    return inlinePtx(lane.emitter(), "redux.sync." + how + ".s32 $0, $1, -1;",
+                     {value.type()}, {value})[0];
+  };
+  return {reduce("min", own.minPosition), reduce("max", own.maxPosition),
+          reduce("min", own.minSegment), reduce("max", own.maxSegment)};
+}
+
+// The last few runs may overlap those before.
+Bounds Producer::ownBounds(const Tokens &tokens, Expr first,
+                           int64_t count) const {
+  int64_t runsAtOnce = registers / kRegisterUnit - 2;
+  Emitter &emit = first.emitter();
+  int64_t piece = std::min(count, runsAtOnce * kRunLength);
+  Expr least = emit.i32(std::numeric_limits<int32_t>::min());
+  Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
+  auto joinPiece = [&](Expr offset, const Exprs &known) {
+    Bounds next = tokens.bounds(first + min(offset, count - piece), piece);
+    return Bounds::of(known).join(next).values();
+  };
+  Exprs all =
+      emit.loop(emit.i32(0), count, piece,
+                Bounds{greatest, least, greatest, least}.values(), joinPiece);
+  keepLastLoopRolled(emit);
+  return Bounds::of(all);
+}
 
 int64_t Roles::consumerRegisters() const {
   if (consumers == 1)
@@ -45,7 +78,7 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
       warp < kGroupWarps,
       [&] {
         setRegisters("dec", producerRegisters);
-        produce({warp, entry.thread % kWarpSize});
+        produce({warp, entry.thread % kWarpSize, producerRegisters});
       },
       [&] {
         setRegisters("inc", consumerRegisters());

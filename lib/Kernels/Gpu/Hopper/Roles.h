@@ -23,9 +23,19 @@ constexpr int64_t kSharedCapacity = 227 << 10;
 /// and can keep it in a uniform register.
 Expr uniform(Expr value);
 
-/// A thread of the producer. Both are i32, and `warp` is uniform.
+/// A thread of the producer.
 struct Producer {
+  // These are `tokens.bounds` for a thread with few registers.
+
+  /// Of at most 32 runs that the whole warp asks about. A lane reads one, and
+  /// ptxas keeps the results in uniform registers.
+  Bounds commonBounds(const Tokens &tokens, Expr first, int64_t count) const;
+  /// Reads as many runs at a time as there are registers for.
+  Bounds ownBounds(const Tokens &tokens, Expr first, int64_t count) const;
+
+  /// Both are i32, and `warp` is uniform.
   Expr warp, lane;
+  int64_t registers;
 };
 
 /// A thread of a consumer.

@@ -27,7 +27,8 @@ static void copyPanels(StringRef copy, Expr map, const SwizzledTile &tile,
   for (int64_t index = 0; index < tile.panels(); ++index) {
     Exprs operands = {tile.panel(index).address,
                       map,
-                      emit.i32(index * panelWidth(tile.element())),
+                      origin.column +
+                          emit.i32(index * panelWidth(tile.element())),
                       origin.token,
                       origin.head,
                       origin.batch};
@@ -82,6 +83,10 @@ void Tma::add(const SwizzledTile &tile, Origin origin) const {
 void awaitStores(Emitter &emit, int64_t younger) {
   inlinePtx(emit, "cp.async.bulk.wait_group.read " + Twine(younger) + ";");
   inlinePtx(emit, "bar.warp.sync -1;");
+}
+
+void completeStores(Emitter &emit) {
+  inlinePtx(emit, "cp.async.bulk.wait_group 0;");
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -25,6 +25,7 @@ TensorMap mapRows(IntegerLookup integer, llvm::StringRef buffer,
 /// Where a tile starts in a tensor, as i32.
 struct Origin {
   Expr batch, head, token;
+  Operand column = 0;
 };
 
 /// Tiles have the rows of the map's box. Whole warps call the members.
@@ -45,6 +46,8 @@ struct Tma {
 /// Waits until the warp's stores, but for the `younger` last ones, have read
 /// their shared memory. No block may end before they all have.
 void awaitStores(Emitter &emit, int64_t younger = 0);
+/// Waits until they have all written global memory too.
+void completeStores(Emitter &emit);
 
 } // namespace meshattn::kernels::gpu::hopper
 

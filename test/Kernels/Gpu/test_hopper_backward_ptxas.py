@@ -1,0 +1,47 @@
+"""What NVIDIA's assembler makes of Hopper's backward kernel."""
+
+import pytest
+
+from harness import sass
+from harness.functions import TERMS
+from harness.program import Attention, Program
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def assemble_cleanly(lse=False, **options):
+    program = Program([Attention(queries=1024, **options)], lse=lse)
+    [module] = sass.compile_modules(program, "sm_90", "backward")
+    assembly = sass.assemble_hopper_cleanly(module)
+    assert "UTMAREDG" in assembly.names
+    return assembly
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("dtype", [long("f16"), "bf16"])
+def test_assembles_cleanly(dtype, head_size, causal):
+    assemble_cleanly(dtype=dtype, head_size=head_size, causal=causal)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("option", ["lse", "deterministic"])
+def test_each_option_assembles_cleanly(option, head_size, causal):
+    assemble_cleanly(dtype="bf16", head_size=head_size, causal=causal, **{option: True})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("term", [term for term in TERMS if term != "sinks"])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_one_more_term_assembles_cleanly(head_size, term):
+    assemble_cleanly(dtype="bf16", head_size=head_size, causal=True, **{term: TERMS[term]})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("causal", [False, True])
+def test_three_consumers_assemble_cleanly(causal):
+    assemble_cleanly(dtype="bf16", head_size=192, value_size=128, causal=causal)
