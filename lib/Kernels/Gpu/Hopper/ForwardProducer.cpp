@@ -45,7 +45,8 @@ public:
 
 private:
   Planning planItem(Expr index, Planning place) const;
-  Bounds boundsOf(const Tokens &tokens, Expr first, int64_t count) const;
+  Bounds boundsOfQueries(const Tokens &queries, Expr first) const;
+  Bounds boundsOfKeys(const Tokens &keys, Expr first) const;
   void publish(Expr cursor, Item::State state) const;
   Expr push(Expr cursor, Expr word) const;
 
@@ -106,7 +107,7 @@ Planning Warps::planItem(Expr index, Planning place) const {
   emit.when(lane == 0, [&] {
     buffers.setWork(place.item, work, head.kvHead.to(index.type()));
   });
-  Bounds queryBounds = boundsOf(head.queries, work.firstQuery, tiling.queries);
+  Bounds queryBounds = boundsOfQueries(head.queries, work.firstQuery);
 
   auto hold = [&](Planning before, Expr visit) {
     Exprs step = emit.choose(
@@ -120,7 +121,7 @@ Planning Warps::planItem(Expr index, Planning place) const {
   };
   auto search = [&](Expr firstKey, Exprs values) {
     Expr ownKey = firstKey + lane * tiling.keys;
-    Bounds keyBounds = boundsOf(head.keys, ownKey, tiling.keys);
+    Bounds keyBounds = boundsOfKeys(head.keys, ownKey);
     TileClass pair = head.classify(queryBounds, keyBounds);
     Visit own = Visit::of(ownKey, keyBounds, pair);
     // The lanes that have a visit left go last among the values.
@@ -157,19 +158,31 @@ Planning Warps::planItem(Expr index, Planning place) const {
       }));
 }
 
+/// A lane reads one run. ptxas keeps the results in uniform registers.
+Bounds Warps::boundsOfQueries(const Tokens &queries, Expr first) const {
+  Bounds own = queries.bounds(
+      first + min(lane * kRunLength, tiling.queries - kRunLength), kRunLength);
+  auto reduce = [&](StringRef how, Expr value) {
+    return inlinePtx(emit, "redux.sync." + how + ".s32 $0, $1, -1;",
+                     {value.type()}, {value})[0];
+  };
+  return {reduce("min", own.minPosition), reduce("max", own.maxPosition),
+          reduce("min", own.minSegment), reduce("max", own.maxSegment)};
+}
+
 /// Reads a few runs at a time, as there are no registers for more. The last few
 /// may overlap those before.
-Bounds Warps::boundsOf(const Tokens &tokens, Expr first, int64_t count) const {
-  constexpr int64_t kRunsAtOnce = 3;
-  int64_t piece = std::min(count, kRunsAtOnce * kRunLength);
+Bounds Warps::boundsOfKeys(const Tokens &keys, Expr first) const {
+  int64_t runs = tiling.roles().producerRegisters > 32 ? 3 : 2;
+  int64_t piece = std::min(tiling.keys, runs * kRunLength);
   Expr least = emit.i32(std::numeric_limits<int32_t>::min());
   Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
   auto joinPiece = [&](Expr offset, const Exprs &known) {
-    Bounds next = tokens.bounds(first + min(offset, count - piece), piece);
+    Bounds next = keys.bounds(first + min(offset, tiling.keys - piece), piece);
     return Bounds::of(known).join(next).values();
   };
   Exprs all =
-      emit.loop(emit.i32(0), count, piece,
+      emit.loop(emit.i32(0), tiling.keys, piece,
                 Bounds{greatest, least, greatest, least}.values(), joinPiece);
   keepLastLoopRolled(emit);
   return Bounds::of(all);

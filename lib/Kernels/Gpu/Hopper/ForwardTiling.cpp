@@ -14,12 +14,13 @@ struct Published {
   int64_t queries, keys, causalKeys, windowKeys;
 };
 
-// FlashAttention-3's tiles, by the greatest sizes that they are for.
+// FlashAttention-3's tiles, by the greatest sizes that they are for. At
+// size 256 it has 80 causal keys too, with which this kernel spills.
 constexpr Published kPublished[] = {{64, 64, 192, 192, 128, 128},
                                     {128, 128, 128, 176, 128, 128},
                                     {192, 128, 128, 128, 128, 96},
                                     {192, 192, 128, 112, 112, 96},
-                                    {256, 256, 128, 80, 80, 64}};
+                                    {256, 256, 128, 80, 64, 64}};
 
 constexpr int64_t kMaxConsumers = 3, kMaxKeys = 256, kMaxStages = 4;
 /// The least that a consumer needs besides its tiles.
@@ -64,11 +65,14 @@ std::string objection(const ForwardConfig &config,
   return {};
 }
 
-/// Registers that the mask and the score's terms want for themselves.
-int64_t featureRegisters(const ForwardConfig &config) {
-  return config.alwaysNeedsTags() || config.softcap ||
-                 config.visibility.tensor || config.visibility.function
-             ? 48
+/// Registers that the mask and the score's terms want for themselves. ptxas
+/// reads the tags of most of a tile's keys at once.
+int64_t featureRegisters(const ForwardConfig &config, int64_t keys) {
+  const Visibility &visibility = config.visibility;
+  if (visibility.window || visibility.tensor)
+    return keys / 2;
+  return config.alwaysNeedsTags() || config.softcap || visibility.function
+             ? keys * 3 / 8
              : 0;
 }
 
@@ -82,12 +86,12 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
                                                   : row.keys,
                        /*stages=*/2, /*overlap=*/true,
                        /*pingpong=*/row.headSize <= 128};
-  int64_t spare = featureRegisters(config);
-  if (spare)
+  if (featureRegisters(config, tiling.keys))
     tiling.queries = 2 * kGroupRows;
   auto fits = [&] {
     return objection(config, tiling).empty() &&
-           tileRegisters(config, tiling) + kWorkingRegisters + spare <=
+           tileRegisters(config, tiling) + kWorkingRegisters +
+                   featureRegisters(config, tiling.keys) <=
                tiling.roles().consumerRegisters();
   };
   // For 192 x 192, FlashAttention-3 passes the weights through shared memory.
