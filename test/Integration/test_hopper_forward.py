@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.commands import CommandError, tuning_option
+from harness.functions import TERMS
 from harness.program import Attention, Program, sharded
 
 # Several items for each of the emulator's blocks, with tiles of every class.
@@ -52,6 +53,26 @@ def test_every_offered_variant_holds(sm_90, sizes, causal):
     for seed, entry in enumerate(sm_90.commands.tunings(source, "sm_90")):
         artifact = compile_tuned(sm_90, program, entry["tuning"])
         sm_90.check(program, artifact=artifact, schedule_seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [
+        ("bf16", (192, 128)),
+        long("f16", (64, 64)),
+        long("bf16", (128, 128)),
+        long("f16", (256, 256)),
+        long("bf16", (8, 200)),
+    ],
+    ids=str,
+)
+def test_every_term_at_once_in_each_step_of_a_ring(sm_90, dtype, sizes):
+    ring = {"strategy": "ring", "shardings": sharded(tokens="cp", order="zigzag")}
+    op = replace(PACKED, batch=1, dtype=dtype, head_size=sizes[0], value_size=sizes[1])
+    program = Program([replace(op, **TERMS, **ring)], {"cp": 3})
+    artifact = sm_90.compile(program)
+    first, second = (sm_90.check(program, artifact=artifact, schedule_seed=s) for s in (0, 3))
+    assert first.equals(second)
 
 
 def test_the_planner_searches_a_long_row(sm_90):

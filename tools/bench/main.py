@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compile_time, dense, latency, packed, ranks
+from bench import compile_time, dense, latency, main_loop, packed, ranks
 from bench.session import Session
 from devtool.build import build_commands
 from devtool.environment import BUILD, CORES
@@ -20,6 +20,7 @@ SUITES = {
     "ranks": ranks.run,
     "compile": compile_time.run,
     "latency": latency.run,
+    "main-loop": main_loop.run,
 }
 
 

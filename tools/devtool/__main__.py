@@ -16,7 +16,7 @@ COMMANDS = {
     "lint": ("devtool.lint", "lint"),
     "demo": ("devtool.demo", "demo"),
     "docs": ("devtool.reference", "demo"),
-    "bench": ("bench.main", "torch"),
+    "bench": ("bench.main", "bench"),
     "wheel": ("devtool.wheel", "wheel"),
     "gpu-kit": ("gpu_kit.assemble", "demo"),
 }

@@ -11,14 +11,17 @@ from functools import cached_property
 from pathlib import Path
 
 from devtool.environment import BUILD
-from harness.commands import Commands, tuning_option
+from harness.commands import CommandError, Commands, tuning_option
 
 TOOLS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin"
 NO_SPILLS = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
 def _run(tool: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([TOOLS / tool, *arguments], capture_output=True, text=True, check=True)
+    done = subprocess.run([TOOLS / tool, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise CommandError(f"{tool} exited with status {done.returncode}: {done.stderr}")
+    return done
 
 
 def modules_of(text: str, kind: str) -> list[str]:

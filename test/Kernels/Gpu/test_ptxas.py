@@ -1,29 +1,12 @@
 """What NVIDIA's assembler makes of the forward and backward kernels."""
 
 import re
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import pytest
 
-from devtool.environment import BUILD
-from harness.commands import Commands
-from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness import sass
+from harness.functions import TERMS
 from harness.program import Attention, Program, sharded
-
-PTXAS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
-TERMS = {
-    "window": (255, 0),
-    "mask": "qk",
-    "mask_mod": MASK_FUNCTION,
-    "softcap": 30.0,
-    "bias": "qk",
-    "alibi_slopes": True,
-    "score_mod": SCORE_FUNCTION,
-    "sinks": True,
-    "dropout": 0.1,
-}
 
 
 def long(*values):
@@ -38,51 +21,45 @@ def without_lse(op):
 
 
 def assemble_without_spills(
-    folder, op, mesh=None, architectures=("sm_80", "sm_90"), kind="forward", lse=True
+    op, mesh=None, architectures=("sm_80", "sm_90"), kind="forward", lse=True
 ):
     """Returns the names of the op's kernels of one kind."""
-    source, ptx = folder / "program.mlir", folder / "kernel.ptx"
-    source.write_text(str(Program([op], mesh)) if lse else without_lse(op))
-    options = ["--target=sm_80", "--emit=ptx", *(["--grad"] if kind == "backward" else [])]
-    text = Commands(BUILD / "bin").call("meshattn-compile", source, *options)
-    modules = [m for m in re.split(r"(?m)^(?=\.version)", text) if f".entry {kind}" in m]
+    modules = sass.compile_modules(Program([op], mesh) if lse else without_lse(op), "sm_80", kind)
     assert modules
     for module in modules:
         assert ("mma.sync" in module) == (op.dtype != "f32")
-        ptx.write_text(module)
         for architecture in architectures:
-            command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", folder / "kernel.cubin"]
-            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    return re.findall(rf"\.entry ({kind}\w+)", text)
+            assembly = sass.assemble(module, architecture)
+            assert not assembly.spills, assembly.report
+    return re.findall(r"\.entry (\w+)", "".join(modules))
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
-def test_forward_does_not_spill(tmp_path, dtype, head_size, causal):
+def test_forward_does_not_spill(dtype, head_size, causal):
     op = Attention(queries=1024, head_size=head_size, dtype=dtype, causal=causal)
-    assemble_without_spills(tmp_path, op)
+    assemble_without_spills(op)
 
 
 @pytest.mark.parametrize("causal", [long(False), True])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("dtype", [long("f16"), "bf16", long("f32")])
-def test_ring_steps_do_not_spill(tmp_path, dtype, head_size, causal):
+def test_ring_steps_do_not_spill(dtype, head_size, causal):
     ring = {"strategy": "ring", "shardings": sharded(tokens="cp", order="zigzag")}
     op = Attention(queries=1024, head_size=head_size, dtype=dtype, causal=causal, **ring)
-    names = assemble_without_spills(tmp_path, op, {"cp": 4})
+    names = assemble_without_spills(op, {"cp": 4})
     steps = {("_resumed" in name, "_partial" in name) for name in names}
     assert steps == {(False, True), (True, True), (True, False)}
 
 
 @pytest.mark.parametrize("term", TERMS)
 @pytest.mark.parametrize("head_size", [long(64), 128])
-def test_one_more_term_does_not_spill(tmp_path, head_size, term):
+def test_one_more_term_does_not_spill(head_size, term):
     op = Attention(
         queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
     )
-    assemble_without_spills(tmp_path, op, architectures=["sm_80"])
+    assemble_without_spills(op, architectures=["sm_80"])
 
 
 @pytest.mark.parametrize(
@@ -96,18 +73,18 @@ def test_one_more_term_does_not_spill(tmp_path, head_size, term):
 )
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("dtype", [long("f16"), "bf16", "f32"])
-def test_backward_does_not_spill(tmp_path, dtype, head_size, causal, deterministic, lse):
+def test_backward_does_not_spill(dtype, head_size, causal, deterministic, lse):
     options = {"dtype": dtype, "causal": causal, "deterministic": deterministic}
     op = Attention(queries=1024, head_size=head_size, **options)
-    assemble_without_spills(tmp_path, op, kind="backward", lse=lse)
+    assemble_without_spills(op, kind="backward", lse=lse)
 
 
 @pytest.mark.parametrize(
     "term", [term if term == "dropout" else long(term) for term in TERMS if term != "sinks"]
 )
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_backward_with_one_more_term_does_not_spill(tmp_path, head_size, term):
+def test_backward_with_one_more_term_does_not_spill(head_size, term):
     op = Attention(
         queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
     )
-    assemble_without_spills(tmp_path, op, architectures=["sm_80"], kind="backward", lse=False)
+    assemble_without_spills(op, architectures=["sm_80"], kind="backward", lse=False)
