@@ -27,6 +27,7 @@
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
+#include "llvm/IR/OptBisect.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
@@ -226,6 +227,27 @@ void markConvergent(llvm::Module &module) {
           call->setConvergent();
 }
 
+/// LLVM's strength reduction compares integer additions with each other. Those
+/// of dropout's hashes for a large tile would take it half a minute.
+class StrengthReductionGate final : public llvm::OptPassGate {
+public:
+  void inspect(const llvm::Module &module) {
+    for (const llvm::Function &function : module)
+      for (const llvm::Instruction &instruction : llvm::instructions(function))
+        additions += instruction.getOpcode() == llvm::Instruction::Add;
+  }
+
+  bool isEnabled() const override { return additions > kMaxAdditions; }
+  bool shouldRunPass(StringRef name, StringRef) const override {
+    return name != "slsr";
+  }
+
+private:
+  static constexpr int64_t kMaxAdditions = 1000;
+
+  int64_t additions = 0;
+};
+
 std::unique_ptr<llvm::TargetMachine> createMachine(Chip chip) {
   static std::once_flag once;
   std::call_once(once, [] {
@@ -367,7 +389,9 @@ FailureOr<std::string> compileImage(ModuleOp code) {
     return failure();
   Chip chip = passTensorMaps(module);
 
+  StrengthReductionGate gate;
   llvm::LLVMContext llvmContext;
+  llvmContext.setOptPassGate(gate);
   std::unique_ptr<llvm::Module> llvmModule =
       translateModuleToLLVMIR(module, llvmContext, module.getName());
   if (!llvmModule)
@@ -377,6 +401,7 @@ FailureOr<std::string> compileImage(ModuleOp code) {
   llvmModule->setDataLayout(machine->createDataLayout());
   markConvergent(*llvmModule);
   optimize(*llvmModule, *machine);
+  gate.inspect(*llvmModule);
 
   SmallString<0> text;
   llvm::raw_svector_ostream stream(text);

@@ -1,5 +1,6 @@
 """What NVIDIA's assembler makes of Hopper's forward kernel."""
 
+import os
 import re
 
 import pytest
@@ -77,6 +78,14 @@ def test_exponentials_run_under_the_product_with_v(overlap):
         hidden += in_flight and instruction.opcode == "MUFU.EX2"
     # Of a thread's 64, ptxas holds back the last few, to have work for after the wait.
     assert hidden >= 60 if overlap else hidden == 0
+
+
+def test_dropout_compiles_in_seconds(monkeypatch):
+    """One of LLVM's passes can spend half a minute on its hashes."""
+    monkeypatch.setenv("MESHATTN_CACHE_DIR", "")
+    before = os.times().children_user
+    forward_modules(head_size=128, dtype="bf16", dropout=0.1)
+    assert os.times().children_user - before < 8
 
 
 def test_a_serialised_product_is_noticed():
