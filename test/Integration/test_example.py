@@ -43,11 +43,18 @@ def test_causal_gqa(machine):
     communicator = "nccl" if machine.is_gpu else "in-process"
     assert {event["args"]["communicator"] for event in collectives} == {communicator}
 
-    if machine.is_gpu:
+    if machine.target == "sm_80":
         assert run.executed("ldmatrix") > 0
         assert run.executed("cp.async.cg") > 0
         # An m16n8k16 product is 4,096 operations. Tensor cores did all the work, and only once.
         assert 1 <= run.executed("mma.sync") * 4096 / CAUSAL_GQA.flops < 1.1
+    elif machine.target == "sm_90":
+        assert run.executed("cp.async.bulk.tensor") > 0
+        # A warp has 16 of a product's rows. Tiles of 192 queries straddle the shards' chunks.
+        columns = sum(
+            n * run.executed(f"wgmma.mma_async.sync.aligned.m64n{n}k16") for n in range(8, 257, 8)
+        )
+        assert 1 <= columns * 2 * 16 * 16 / CAUSAL_GQA.flops < 1.2
 
 
 def test_packed_ring(machine):
