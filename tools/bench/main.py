@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from bench import compile_time, dense, latency, matmul, packed, ranks
+from bench import compile_time, dense, latency, main_loop, matmul, packed, ranks
 from bench.session import Session
 from devtool.build import build, build_commands
 from devtool.environment import BUILD, CORES, ROOT
@@ -34,6 +34,7 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "block": lambda session: _block().run(session),
     "depth": lambda session: _block().depth(session),
     "latency": latency.run,
+    "main-loop": main_loop.run,
 }
 
 

@@ -85,4 +85,8 @@ void awaitStores(Emitter &emit, int64_t younger) {
   inlinePtx(emit, "bar.warp.sync -1;");
 }
 
+void completeStores(Emitter &emit) {
+  inlinePtx(emit, "cp.async.bulk.wait_group 0;");
+}
+
 } // namespace meshattn::kernels::gpu::hopper
