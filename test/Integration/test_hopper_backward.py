@@ -1,5 +1,7 @@
 """Hopper's backward kernel: each layout, its rings, its padding, its phases and its tuning."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,20 @@ from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION
 from harness.program import Attention, Program
 
 BULK_ADD = "cp.reduce.async.bulk.tensor"
+# A small tile compiles quickly.
+SMALL_FORWARD = {"queries": 64, "keys": 16, "pingpong": 0}
+FEATURES = {
+    "causal": True,
+    "window": (70, 30),
+    "segments": True,
+    "mask": "qk",
+    "mask_mod": MASK_FUNCTION,
+    "softcap": 8.0,
+    "bias": "hqk",
+    "alibi_slopes": True,
+    "score_mod": CURVED_SCORE_FUNCTION,
+    "dropout": 0.2,
+}
 
 
 def long(*values):
@@ -19,8 +35,11 @@ def training(**options):
 
 
 def tuned(machine, program, **tuning):
-    entry = {"target": "sm_90", "kernel": "backward_*", "tuning": tuning}
-    return machine.compile(program, tuning_option(machine.folder / "tuning.json", entry))
+    entries = [
+        {"target": "sm_90", "kernel": kernel, "tuning": own}
+        for kernel, own in (("forward_*", SMALL_FORWARD), ("backward_*", tuning))
+    ]
+    return machine.compile(program, tuning_option(machine.folder / "tuning.json", *entries))
 
 
 @pytest.mark.parametrize(
@@ -84,12 +103,47 @@ def test_there_are_five_products_and_hidden_tiles_are_skipped(sm_90):
 
 @pytest.mark.parametrize("head_size", [32, 256, long(128), long(192)])
 def test_every_term_at_once(sm_90, head_size):
-    terms = {"softcap": 8.0, "bias": "hqk", "alibi_slopes": True, "dropout": 0.2}
-    masks = {"segments": True, "mask": "qk", "window": (70, 30), "mask_mod": MASK_FUNCTION}
-    shape = {"queries": 100, "keys": 140, "kv_heads": 1, "head_size": head_size}
-    program = training(score_mod=CURVED_SCORE_FUNCTION, batch=2, **shape, **terms, **masks)
-    run = sm_90.check(program, schedule_seed=head_size // 32)
+    shape = {"batch": 2, "queries": 100, "keys": 140, "kv_heads": 1, "head_size": head_size}
+    program = training(**shape, **FEATURES)
+    run = sm_90.check(program, artifact=tuned(sm_90, program), schedule_seed=head_size // 32)
     assert all(result.any() for result in run.results)
+
+
+def random_program(rng):
+    options = dict(rng.sample(list(FEATURES.items()), rng.randint(0, 3)))
+    for name in "positions", "kv_lengths", "sinks", "deterministic":
+        options[name] = rng.random() < 0.3
+    for name in "head_size", "value_size":
+        options[name] = 8 * rng.randint(1, rng.choice([8, 16, 32]))
+    options |= {name: rng.randint(1, 300) for name in ("queries", "keys")}
+    # One row might be all padding.
+    options["batch"] = 3 if "segments" in options or options["kv_lengths"] else 1
+    op = Attention(dtype=rng.choice(["f16", "bf16"]), kv_heads=rng.randint(1, 2), **options)
+    return Program([op], grad=True, lse=rng.random() < 0.5)
+
+
+def random_tuning(rng):
+    """It may need too many registers or too much shared memory."""
+    tiles = [
+        {"warpgroups": 2, "queries": 16 * rng.randint(1, 8), "keys": 128},
+        {"warpgroups": 2, "queries": 64, "keys": 16 * rng.randint(1, 7)},
+        {"warpgroups": 3, "queries": 64, "keys": 48 * rng.randint(1, 2)},
+    ]
+    stages = {"stages": (2, 5), "cotangent_stages": (1, 3), "score_stages": (1, 2)}
+    return rng.choice(tiles) | {name: rng.randint(*limits) for name, limits in stages.items()}
+
+
+@pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 60))])
+def test_any_tuning_that_is_accepted_is_right(sm_90, seed):
+    rng = random.Random(seed)
+    program, artifact = random_program(rng), None
+    while artifact is None:
+        try:
+            artifact = tuned(sm_90, program, **random_tuning(rng))
+        except CommandError as error:
+            if "cannot take this tuning: these tiles" not in str(error):
+                raise
+    sm_90.check(program, program.random_inputs(seed), artifact, schedule_seed=seed)
 
 
 @pytest.mark.parametrize("head_size", [32, 256, long(192)])
