@@ -34,9 +34,11 @@ struct Planning {
 
 class Warps {
 public:
-  Warps(const Entry &entry, const ForwardBuffers &buffers, Expr lane)
-      : emit(lane.emitter()), entry(entry), buffers(buffers),
-        config(buffers.config), tiling(buffers.tiling), lane(lane) {}
+  Warps(const Entry &entry, const ForwardBuffers &buffers,
+        const Producer &producer)
+      : emit(producer.lane.emitter()), entry(entry), buffers(buffers),
+        config(buffers.config), tiling(buffers.tiling), producer(producer),
+        lane(producer.lane) {}
 
   void plan() const;
   void loadQueries() const;
@@ -45,8 +47,6 @@ public:
 
 private:
   Planning planItem(Expr index, Planning place) const;
-  Bounds boundsOfQueries(const Tokens &queries, Expr first) const;
-  Bounds boundsOfKeys(const Tokens &keys, Expr first) const;
   void publish(Expr cursor, Item::State state) const;
   Expr push(Expr cursor, Expr word) const;
 
@@ -73,6 +73,7 @@ private:
   const ForwardBuffers &buffers;
   const ForwardConfig &config;
   const ForwardTiling &tiling;
+  Producer producer;
   Expr lane;
 };
 
@@ -107,7 +108,8 @@ Planning Warps::planItem(Expr index, Planning place) const {
   emit.when(lane == 0, [&] {
     buffers.setWork(place.item, work, head.kvHead.to(index.type()));
   });
-  Bounds queryBounds = boundsOfQueries(head.queries, work.firstQuery);
+  Bounds queryBounds =
+      producer.commonBounds(head.queries, work.firstQuery, tiling.queries);
 
   auto hold = [&](Planning before, Expr visit) {
     Exprs step = emit.choose(
@@ -121,7 +123,7 @@ Planning Warps::planItem(Expr index, Planning place) const {
   };
   auto search = [&](Expr firstKey, Exprs values) {
     Expr ownKey = firstKey + lane * tiling.keys;
-    Bounds keyBounds = boundsOfKeys(head.keys, ownKey);
+    Bounds keyBounds = producer.ownBounds(head.keys, ownKey, tiling.keys);
     TileClass pair = head.classify(queryBounds, keyBounds);
     Visit own = Visit::of(ownKey, keyBounds, pair);
     // The lanes that have a visit left go last among the values.
@@ -156,36 +158,6 @@ Planning Warps::planItem(Expr index, Planning place) const {
         Expr step = push(found.step, found.held | Step::kLast);
         return Planning{nextItem, step, found.held}.values();
       }));
-}
-
-/// A lane reads one run. ptxas keeps the results in uniform registers.
-Bounds Warps::boundsOfQueries(const Tokens &queries, Expr first) const {
-  Bounds own = queries.bounds(
-      first + min(lane * kRunLength, tiling.queries - kRunLength), kRunLength);
-  auto reduce = [&](StringRef how, Expr value) {
-    return inlinePtx(emit, "redux.sync." + how + ".s32 $0, $1, -1;",
-                     {value.type()}, {value})[0];
-  };
-  return {reduce("min", own.minPosition), reduce("max", own.maxPosition),
-          reduce("min", own.minSegment), reduce("max", own.maxSegment)};
-}
-
-/// Reads a few runs at a time, as there are no registers for more. The last few
-/// may overlap those before.
-Bounds Warps::boundsOfKeys(const Tokens &keys, Expr first) const {
-  int64_t runs = tiling.roles().producerRegisters > 32 ? 3 : 2;
-  int64_t piece = std::min(tiling.keys, runs * kRunLength);
-  Expr least = emit.i32(std::numeric_limits<int32_t>::min());
-  Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
-  auto joinPiece = [&](Expr offset, const Exprs &known) {
-    Bounds next = keys.bounds(first + min(offset, tiling.keys - piece), piece);
-    return Bounds::of(known).join(next).values();
-  };
-  Exprs all =
-      emit.loop(emit.i32(0), tiling.keys, piece,
-                Bounds{greatest, least, greatest, least}.values(), joinPiece);
-  keepLastLoopRolled(emit);
-  return Bounds::of(all);
 }
 
 void Warps::publish(Expr cursor, Item::State state) const {
@@ -323,7 +295,7 @@ void Warps::loadValues() const {
 void produceForward(const Entry &entry, const ForwardBuffers &buffers,
                     const Producer &producer) {
   Emitter &emit = producer.lane.emitter();
-  Warps warps(entry, buffers, producer.lane);
+  Warps warps(entry, buffers, producer);
   // Four tests for equality would become an indirect branch.
   emit.when(
       producer.warp < 2,
