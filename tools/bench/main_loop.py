@@ -1,17 +1,17 @@
-"""The SASS of the Hopper forward kernel's main loop, beside that of Triton's. It needs no GPU."""
-
-from collections import Counter
+"""The SASS of the Hopper kernels' main loops, and of Triton's forward one. It needs no GPU."""
 
 from bench import triton_forward
 from bench.session import Session, print_table
 from harness import sass
 from harness.program import Attention, Program
 
+Kinds = dict[str, tuple[str, ...]]
+
 # Triton's tiles are powers of two.
 TILE = {"queries": 128, "keys": 128, "stages": 2}
 HEAD_SIZES = (64, 128)
 # By how their opcodes start.
-KINDS = {
+KINDS: Kinds = {
     "matrix products": ("HGMMA",),
     "exponentials": ("MUFU",),
     "f32 arithmetic": ("FADD", "FFMA", "FMUL", "FMNMX", "FSEL", "FSETP"),
@@ -19,8 +19,10 @@ KINDS = {
     "shuffles and votes": ("SHFL", "VOTE"),
     "barriers and waits": ("BAR", "SYNCS", "WARPGROUP", "WARPSYNC", "ELECT", "FENCE", "MEMBAR"),
     "TMA": ("UTMA",),
-    "addresses, moves and branches": ("",),
 }
+BACKWARD_KINDS = KINDS | {"shared memory": ("LDS", "STS")}
+OTHERS = "addresses, moves and branches"
+BACKWARD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 
 
 def our_ptx(head_size: int) -> str:
@@ -30,22 +32,37 @@ def our_ptx(head_size: int) -> str:
     return module
 
 
-def count(ptx: str) -> list[int]:
-    """Of each kind, and then in all."""
+def backward_ptx(head_size: int, value_size: int) -> str:
+    op = Attention(queries=1024, head_size=head_size, value_size=value_size, dtype="bf16")
+    [module] = sass.compile_modules(Program([op], lse=False), "sm_90", "backward")
+    return module
+
+
+def count(ptx: str, kinds: Kinds) -> list[int]:
+    """Of each kind, of none, and then in all."""
     loop = sass.assemble(ptx).shortest_loop("HGMMA")
-    kinds = Counter(
-        next(kind for kind, starts in KINDS.items() if instruction.opcode.startswith(starts))
-        for instruction in loop
-    )
-    return [*(kinds[kind] for kind in KINDS), len(loop)]
+    counts = [sum(each.opcode.startswith(starts) for each in loop) for starts in kinds.values()]
+    return [*counts, len(loop) - sum(counts), len(loop)]
+
+
+def print_counts(kernel: str, modules: dict[str, str], kinds: Kinds) -> None:
+    if modules:
+        columns = [count(ptx, kinds) for ptx in modules.values()]
+        rows = [list(row) for row in zip([*kinds, OTHERS, "all"], *columns, strict=True)]
+        title = f"{kernel} instructions for a warp and a tile with no mask"
+        print_table(title, ["kind", *modules], rows)
 
 
 def run(session: Session) -> None:
-    columns = {}
+    forward = {}
     for size in HEAD_SIZES:
         if session.selects(f"d{size}"):
-            columns[f"meshattn, size {size}"] = count(our_ptx(size))
-            columns[f"Triton, size {size}"] = count(triton_forward.ptx(head_size=size, **TILE))
-    if columns:
-        rows = [list(row) for row in zip([*KINDS, "all"], *columns.values(), strict=True)]
-        print_table("Instructions for a warp and a tile with no mask", ["kind", *columns], rows)
+            forward[f"meshattn, size {size}"] = our_ptx(size)
+            forward[f"Triton, size {size}"] = triton_forward.ptx(head_size=size, **TILE)
+    print_counts("Forward", forward, KINDS)
+    backward = {
+        f"sizes {head}, {value}": backward_ptx(head, value)
+        for head, value in BACKWARD_SIZES
+        if session.selects(f"backward-d{head}")
+    }
+    print_counts("Backward", backward, BACKWARD_KINDS)
