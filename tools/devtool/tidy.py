@@ -8,6 +8,7 @@ cache. Only clean results are stored.
 import functools
 import hashlib
 import json
+import os
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from devtool.build import build
 from devtool.environment import BUILD, CORES, ROOT, announce
 
 CLANG_TIDY = "clang-tidy-22"
+PLUGIN = Path(__file__).with_name("TidyScope.cpp")
 
 
 @functools.cache
@@ -41,8 +43,20 @@ def _key(settings: bytes, command: str, inputs: list[str]) -> str:
     return hashlib.sha256(b"".join([settings, portable.encode(), *digests])).hexdigest()
 
 
-def _run(source: Path, stamp: Path) -> bool:
-    command = [CLANG_TIDY, "--quiet", "-p", str(BUILD), str(source)]
+def _build_plugin(library: Path) -> None:
+    """Builds the plugin and checks it, unless that has been done."""
+    if library.exists():
+        return
+    headers = subprocess.check_output(["llvm-config-22", "--includedir"], text=True).strip()
+    flags = ["-std=c++20", "-fno-exceptions", "-isystem", headers]
+    draft = library.with_suffix(f".{os.getpid()}")
+    subprocess.run(["clang++-22", *flags, "-shared", "-fPIC", PLUGIN, "-o", draft], check=True)
+    subprocess.run([CLANG_TIDY, "--quiet", f"--load={draft}", PLUGIN, "--", *flags], check=True)
+    draft.replace(library)
+
+
+def _run(plugin: Path, source: Path, stamp: Path) -> bool:
+    command = [CLANG_TIDY, "--quiet", f"--load={plugin}", "-p", str(BUILD), str(source)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         stamp.touch()
@@ -56,7 +70,10 @@ def check(sources: list[Path], cache: Path) -> bool:
     build()
     cache.mkdir(parents=True, exist_ok=True)
     settings = subprocess.check_output([CLANG_TIDY, "--version"])
-    settings += (ROOT / ".clang-tidy").read_bytes()
+    settings += (ROOT / ".clang-tidy").read_bytes() + PLUGIN.read_bytes()
+    plugin = cache / f"{hashlib.sha256(settings).hexdigest()}.so"
+    _build_plugin(plugin)
+    sources = [source for source in sources if source != PLUGIN]
     database = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in database}
     inputs = _inputs_by_object()
@@ -73,5 +90,5 @@ def check(sources: list[Path], cache: Path) -> bool:
             stamps[source] = stamp
     announce(f"clang-tidy has {len(stamps)} of {len(sources)} files to check")
     with ThreadPoolExecutor(CORES) as pool:
-        results = list(pool.map(_run, stamps, stamps.values()))
+        results = list(pool.map(functools.partial(_run, plugin), stamps, stamps.values()))
     return all(results) and not unbuilt
