@@ -3,8 +3,9 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 
-from meshattn._compiler import build_artifact
+from meshattn._compiler import build_artifact, tuning_stamp
 from meshattn._executable import Executable
 from meshattn._ir import Call
 
@@ -15,7 +16,7 @@ class ExecutableCache:
     def __init__(self, max_count: int, max_bytes: int) -> None:
         self.max_count = max_count
         self.max_bytes = max_bytes
-        self._entries: OrderedDict[tuple[Call, str, bool], Executable] = OrderedDict()
+        self._entries: OrderedDict[tuple[Call, str, bool, Hashable], Executable] = OrderedDict()
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -30,7 +31,7 @@ class ExecutableCache:
             return sum(executable.nbytes for executable in self._entries.values())
 
     def get(self, call: Call, target: str, emulate: bool) -> Executable:
-        key = call, target, emulate
+        key = call, target, emulate, tuning_stamp()
         with self._lock:
             if found := self._entries.get(key):
                 self._entries.move_to_end(key)

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 from meshattn._native import Compiler, Error
@@ -21,15 +21,35 @@ def compiler() -> Compiler:
 os.register_at_fork(after_in_child=compiler.cache_clear)
 
 
-def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False) -> bytes:
+def default_tuning() -> bytes:
+    return os.environb.get(b"MESHATTN_TUNING", b"")
+
+
+def tuning_stamp() -> Hashable:
+    """Changes when the default tuning table does."""
+    if not (path := default_tuning()):
+        return None
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        # The compiler says what is wrong.
+        return path
+    return path, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def build_artifact(
+    source: bytes, name: str | None, target: str, grad: bool = False, tuning: bytes | None = None
+) -> bytes:
     """`name` is the source's in messages. IR that the user never saw has none."""
-    compiled = compiler().compile(source, name or "", target, grad, False)
+    tuning = default_tuning() if tuning is None else tuning
+    compiled = compiler().compile(source, name or "", target, tuning, grad, False)
     return _report(*compiled, located=bool(name))
 
 
 def build_plan(source: bytes, target: str) -> str:
     """The plan as JSON."""
-    return _report(*compiler().compile(source, "", target, False, True), located=False)
+    compiled = compiler().compile(source, "", target, default_tuning(), False, True)
+    return _report(*compiled, located=False)
 
 
 def _report(

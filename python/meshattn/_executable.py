@@ -105,15 +105,20 @@ def compile(
     target: str | None = None,
     emulate: bool = False,
     grad: bool = False,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Executable:
     """Compiles `@main` of an MLIR module: a file, its text, or its text or bytecode as bytes.
 
     A string is a path unless it has a line break or a brace and names no file. `target` and
     `emulate` are as for `attention`. With `grad`, the program takes a cotangent for each float
     result after its arguments, and returns the gradient of each float argument after its results.
+    `tuning` is the file of a tuning table, by default MESHATTN_TUNING's.
     """
     target = _sessions.choose_target(target, emulate)
     grad = _arguments.flag("grad", grad)
+    table = None if tuning is None else os.fsencode(_path("tuning", tuning))
+    if table and b"\0" in table:
+        raise ValueError("tuning must be a path, which holds no null character")
     given = mlir_text_or_path
     if isinstance(given, str) and {"\n", "{"} & set(given) and not os.path.isfile(given):  # noqa: PTH113
         given = given.encode(errors="surrogateescape")
@@ -122,7 +127,7 @@ def compile(
     else:
         file = _path("mlir_text_or_path", given)
         source, name = _read(file), os.fsencode(file).decode(errors="replace")
-    return Executable(build_artifact(source, name, target, grad), emulate)
+    return Executable(build_artifact(source, name, target, grad, table), emulate)
 
 
 def load(path: str | os.PathLike[str], *, emulate: bool = False) -> Executable:

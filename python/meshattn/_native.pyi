@@ -15,13 +15,27 @@ class Error(Exception): ...
 class Compiler:
     @overload
     def compile(
-        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[False], /
+        self,
+        source: bytes,
+        name: str,
+        target: str,
+        tuning: bytes,
+        grad: bool,
+        plan_only: Literal[False],
+        /,
     ) -> tuple[bytes | None, list[_Diagnostic]]:
         """The artifact, or None after an error."""
 
     @overload
     def compile(
-        self, source: bytes, name: str, target: str, grad: bool, plan_only: Literal[True], /
+        self,
+        source: bytes,
+        name: str,
+        target: str,
+        tuning: bytes,
+        grad: bool,
+        plan_only: Literal[True],
+        /,
     ) -> tuple[str | None, list[_Diagnostic]]:
         """The plan as JSON, or None after an error."""
 
@@ -43,6 +57,8 @@ class Artifact:
 
 class Session:
     def __init__(self, device: int, rank_count: int, /) -> None: ...
+    @property
+    def best_target(self) -> int: ...
 
 class Program:
     def __init__(self, session: Session, artifact: Artifact, /) -> None: ...

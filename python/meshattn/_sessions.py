@@ -70,4 +70,7 @@ def choose_target(target: str | None, emulate: bool) -> str:
     emulate = _arguments.flag("emulate", emulate)
     if target is not None:
         return _arguments.choice("target", target, TARGETS)
-    return "sm_80" if emulate or _first_gpu() else "cpu"
+    if emulate:
+        return "sm_80"
+    gpu = _first_gpu()
+    return TARGETS[gpu.native.best_target] if gpu else "cpu"

@@ -44,8 +44,8 @@ struct Compilation {
 
 struct Compiler {
   Compilation compile(const nb::bytes &source, const std::string &name,
-                      const std::string &target, bool grad,
-                      bool planOnly) const {
+                      const std::string &target, const nb::bytes &tuning,
+                      bool grad, bool planOnly) const {
     Compilation result;
     MeshAttnCompileOptions options{
         .size = sizeof options,
@@ -59,7 +59,8 @@ struct Compiler {
                   {severity == MeshAttnSeverityError, location, message});
             },
         .context = &result,
-        .grad = grad};
+        .grad = grad,
+        .tuningFile = tuning.c_str()};
     std::string_view text(source.c_str(), source.size());
     WithoutGil unlocked;
     std::shared_lock lock(compiling);
@@ -80,10 +81,10 @@ void bindCompiler(nb::module_ &module) {
       .def(nb::init<>())
       .def("compile",
            [](const Compiler &self, const nb::bytes &source,
-              const std::string &name, const std::string &target, bool grad,
-              bool planOnly) {
+              const std::string &name, const std::string &target,
+              const nb::bytes &tuning, bool grad, bool planOnly) {
              Compilation result =
-                 self.compile(source, name, target, grad, planOnly);
+                 self.compile(source, name, target, tuning, grad, planOnly);
              nb::list diagnostics;
              for (const auto &[isError, location, message] : result.diagnostics)
                diagnostics.append(
@@ -141,8 +142,13 @@ void bindRuntime(nb::module_ &module) {
       });
 
   nb::class_<Session>(module, "Session")
-      .def("__init__", [](Session *self, int device, int32_t rankCount) {
-        new (self) Session(static_cast<MeshAttnDeviceKind>(device), rankCount);
+      .def("__init__",
+           [](Session *self, int device, int32_t rankCount) {
+             new (self)
+                 Session(static_cast<MeshAttnDeviceKind>(device), rankCount);
+           })
+      .def_prop_ro("best_target", [](const Session &self) {
+        return static_cast<int>(self.bestTarget);
       });
 
   nb::class_<Program>(module, "Program")

@@ -80,6 +80,9 @@ Session::Session(MeshAttnDeviceKind device, int32_t rankCount)
   MeshAttnSession *created = nullptr;
   check(meshattnSessionCreate(&options, &created));
   handle.reset(created);
+  MeshAttnSessionInfo info{sizeof info};
+  check(meshattnSessionGetInfo(created, &info));
+  bestTarget = info.bestTarget;
 }
 
 /// An array, and the buffer that stands for it in one run.

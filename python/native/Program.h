@@ -30,6 +30,7 @@ struct Session {
   Session(MeshAttnDeviceKind device, int32_t rankCount);
 
   MeshAttnDeviceKind device;
+  MeshAttnTarget bestTarget = MeshAttnTargetCpu;
   Handle<MeshAttnSession, meshattnSessionDestroy> handle;
 };
 

@@ -64,6 +64,19 @@ private:
       nullptr, meshattnCompilerDestroy};
 };
 
+TEST(Compile, ReadsTheTuningTable) {
+  Compiler compiler;
+  std::string source = attention(5);
+  EXPECT_THAT(compiler.compile(source, {.tuningFile = "/absent"}),
+              testing::StartsWith("0||cannot read the tuning table /absent"));
+  setenv("MESHATTN_TUNING", "/unnamed", /*replace=*/1);
+  EXPECT_THAT(compiler.compile(source), HasSubstr("table /unnamed"));
+  EXPECT_EQ(compiler.compile(source,
+                             {.stage = MeshAttnStageTunings, .tuningFile = ""}),
+            "{\"entries\": [\n]}\n");
+  unsetenv("MESHATTN_TUNING");
+}
+
 class Cache : public testing::Test {
 protected:
   Cache() {

@@ -4,11 +4,14 @@ import math
 import random
 from dataclasses import replace
 
+import pytest
+
 from harness import sweep
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split
 from harness.sweep import random_length
 
 LONG_SEEDS = 150
+QUICK_HOPPER_SEEDS = (12, 13)
 TYPES = ("f32", "f16", "bf16")
 # Sizes at which kernels change their tiling or their vector width.
 HEAD_SIZES = (1, 256, 64, 128, 3, 96, 8, 255, 32, 129, 80, 192)
@@ -18,6 +21,11 @@ def pytest_generate_tests(metafunc):
     for name, count in ("seed", sweep.SEEDS), ("few_seed", 5):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, range(LONG_SEEDS if metafunc.config.option.long else count))
+    if "machine" in metafunc.fixturenames:
+        metafunc.parametrize("machine", ["cpu", "sm_80"], indirect=True)
+    if "hopper_seed" in metafunc.fixturenames:
+        seeds = range(2 * sweep.SEEDS) if metafunc.config.option.long else QUICK_HOPPER_SEEDS
+        metafunc.parametrize("hopper_seed", seeds)
 
 
 def random_mesh(rng, rank):
@@ -118,6 +126,35 @@ def test_features_under_every_strategy_and_order(machine, seed):
 
 def test_gradients_of_features_under_every_strategy(machine, seed, pytestconfig):
     check_with_plan(machine, sweep.training_program(seed, pytestconfig.option.long), seed)
+
+
+def suited_to_hopper(op):
+    def rounded(size):
+        return size and min(-(-size // 8) * 8, 256)
+
+    sizes = {name: rounded(getattr(op, name)) for name in ("head_size", "value_size")}
+    return replace(op, dtype="f16" if op.dtype == "f32" else op.dtype, **sizes)
+
+
+@pytest.mark.parametrize("grad", [False, True], ids=["forward", "training"])
+@pytest.mark.parametrize("sort", ["sizes", "features"])
+def test_hopper_under_several_schedules(request, sm_90, hopper_seed, sort, grad):
+    """The sweeps above as they are, then further seeds with no op that would fall back."""
+    seed, is_long = hopper_seed, request.config.option.long
+    program = random_program(seed, longest=300) if sort == "sizes" else sweep.random_program(seed)
+    ops = program.ops if is_long else program.ops[::4]
+    if seed >= sweep.SEEDS:
+        ops = list(map(suited_to_hopper, ops))
+    program = replace(program, ops=ops, grad=grad, lse=not grad or seed % 4 < 2)
+    artifact, inputs = sm_90.compile(program), program.random_inputs(seed)
+    first = sm_90.check(program, inputs, artifact)
+    # An odd schedule reverses the blocks too.
+    for schedule in (2 * seed + 1, 2 * seed + 2)[: 1 + is_long]:
+        if grad and not all(op.deterministic for op in ops):
+            sm_90.check(program, inputs, artifact, schedule_seed=schedule)
+        else:
+            again = sm_90.run(artifact, inputs, program.result_count, schedule_seed=schedule)
+            assert again.equals(first)
 
 
 def test_the_support_table_has_no_empty_cell():

@@ -6,19 +6,25 @@ from pathlib import Path
 import pytest
 
 from devtool.environment import BUILD, ROOT
-from harness.commands import Commands
+from harness.commands import Commands, emulated_gpu
 from harness.program import Attention, Program
 
 FOLDER = Path(__file__).parent / "Inputs" / "artifacts"
 NEWEST = re.search(r"kVersion = (\d+)", (ROOT / "runtime/format/Container.h").read_text())[1]
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_80"])
-@pytest.mark.parametrize("version", range(1, int(NEWEST) + 1))
+# Since version 2 the GPU's is for sm_90, which uses the most of the format.
+@pytest.mark.parametrize(
+    ("version", "target"),
+    [(v, t) for v in range(1, int(NEWEST) + 1) for t in ("cpu", "sm_90" if v > 1 else "sm_80")],
+)
 def test_runs(version, target):
     artifact = FOLDER / f"v{version}-{target}.mattn"
     assert int.from_bytes(artifact.read_bytes()[8:12], "little") == version
-    program = Program([Attention(queries=50, head_size=8, causal=True)])
+    dtype = "f16" if target == "sm_90" else "f32"
+    program = Program([Attention(queries=50, head_size=8, dtype=dtype, causal=True)])
     inputs = program.random_inputs()
-    run = Commands(BUILD / "bin").run(artifact, inputs, 2, "--poison", emulate=target != "cpu")
+    run = Commands(BUILD / "bin", emulated_gpu(target)).run(
+        artifact, inputs, 2, "--poison", emulate=target != "cpu"
+    )
     assert all(verdict.holds for verdict in program.verdicts(inputs, run.results).values())

@@ -1,8 +1,10 @@
 """Makes a folder that checks and times the GPU kernels on a host with no compiler on it."""
 
 import argparse
+import hashlib
 import json
 import shutil
+import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,10 +13,13 @@ import meshattn
 from devtool.build import build_commands
 from devtool.bundle import needed_libraries
 from devtool.environment import BUILD, CORES, ROOT, announce
-from gpu_kit import cases
-from harness.commands import Commands
+from gpu_kit import cases, tuning
+from harness.commands import Commands, tuning_option
 
 MOST_BYTES = 50_000_000
+COMMANDS = Commands(BUILD / "bin")
+# A kit times the defaults, whatever MESHATTN_TUNING says.
+NO_TABLE = "--tuning="
 
 
 def _copy_runtime(kit: Path) -> None:
@@ -34,36 +39,63 @@ def _copy_script(kit: Path) -> None:
         shutil.copytree(ROOT / "tools" / package, kit / "python" / package, ignore=unneeded)
 
 
-def _compile_programs(kit: Path, quick: bool) -> None:
-    catalogues = [cases.Catalogue(small, quick) for small in ([True] if quick else [True, False])]
-    programs = {
-        kit / catalogue.artifact(name): program
-        for catalogue in catalogues
-        for name, program in catalogue.everything().items()
-    }
+def _list_variants(
+    folder: Path, catalogue: cases.Catalogue, target: str
+) -> dict[str, list[tuning.Variant]]:
+    variants, source = {}, folder / "subject.mlir"
+    for name, subject in tuning.subjects(catalogue).items():
+        source.write_text(str(subject.check))
+        listed = COMMANDS.tunings(source, target, NO_TABLE, *subject.check.compile_options)
+        if own := [entry for entry in listed if entry["kernel"].startswith(subject.kind)]:
+            variants[name] = [*own[: 2 if catalogue.quick else None], own[0] | {"tuning": None}]
+    return variants
 
-    def compile_one(artifact: Path) -> None:
+
+def _compile_programs(
+    folder: Path, catalogue: cases.Catalogue, target: str
+) -> dict[str, list[tuning.Variant]]:
+    """Returns the variants that it compiled."""
+    jobs = [(name, program, NO_TABLE) for name, program in catalogue.everything().items()]
+    variants, subjects = _list_variants(folder, catalogue, target), tuning.subjects(catalogue)
+    # Program by program, so that two threads seldom build the same kernel.
+    for name, listed in variants.items():
+        for label, program in subjects[name].programs.items():
+            for number, variant in enumerate(listed):
+                option = tuning_option(folder / f"{name}-{number}.json", variant)
+                jobs.append((tuning.program_name(name, number, label), program, option))
+
+    def compile_one(name: str, program: cases.Check, option: str) -> None:
+        artifact = folder / catalogue.artifact(name)
         artifact.parent.mkdir(parents=True, exist_ok=True)
-        Commands(BUILD / "bin").compile(programs[artifact], cases.TARGET, artifact)
+        COMMANDS.compile(program, target, artifact, option)
 
-    announce(f"compiling {len(programs)} programs")
+    announce(f"compiling {len(jobs)} programs")
     with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(compile_one, programs))
+        list(pool.map(compile_one, *zip(*jobs, strict=True)))
+    return variants
 
 
-def assemble(kit: Path, quick: bool) -> int:
+def assemble(kit: Path, target: str, quick: bool) -> int:
     """Fills an empty folder from a finished build, and returns its size in bytes."""
     _copy_runtime(kit)
     _copy_script(kit)
-    _compile_programs(kit, quick)
-    manifest = {"version": meshattn.__version__, "target": cases.TARGET, "quick": quick}
-    (kit / cases.MANIFEST).write_text(json.dumps(manifest) + "\n")
+    variants = {}
+    with tempfile.TemporaryDirectory(dir=kit) as folder:
+        for size in ["small"] if quick else ["small", "full"]:
+            catalogue = cases.Catalogue(size == "small", quick)
+            variants[size] = _compile_programs(Path(folder), catalogue, target)
+        with tarfile.open(kit / cases.ARCHIVE, "w:xz", preset=3) as archive:
+            archive.add(Path(folder, "artifacts"), "artifacts")
+    digest = hashlib.sha256((kit / cases.ARCHIVE).read_bytes()).hexdigest()
+    manifest = {"version": meshattn.__version__, "target": target, "quick": quick, "sha256": digest}
+    (kit / cases.MANIFEST).write_text(json.dumps(manifest | {"variants": variants}) + "\n")
     return sum(file.stat().st_size for file in kit.rglob("*"))
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=BUILD / "gpu-kit")
+    parser.add_argument("--target", choices=["sm_80", "sm_90"], default="sm_90")
     parser.add_argument("--quick", action="store_true", help="a few programs, for --emulate only")
     options = parser.parse_args(arguments)
     folder = options.folder.resolve()
@@ -76,7 +108,7 @@ def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
         kit = Path(staging, "kit")
         kit.mkdir()
-        size = assemble(kit, options.quick)
+        size = assemble(kit, options.target, options.quick)
         if size > MOST_BYTES:
             announce(f"the kit would take {size:,} bytes, and its limit is {MOST_BYTES:,}")
             return 1

@@ -14,7 +14,8 @@ from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, shard
 Check = Program | Collectives
 
 MANIFEST = "kit.json"
-TARGET = "sm_80"
+# Artifacts share most of their code, so they are compressed together.
+ARCHIVE = "artifacts.tar.xz"
 # Every kind of kernel that the compiler launches. A kit fails unless its checks ran them all.
 KERNEL_KINDS = (
     "forward",
@@ -37,6 +38,10 @@ KERNEL_KINDS = (
     "query_grads",
     "key_grads",
 )
+# The kinds that sm_90 has kernels of its own for.
+HOPPER_KINDS = ("forward", "backward")
+# In the order of their turns, should time run out.
+LENGTHS = (16384, 1024, 4096, 65536)
 MOST_NCCL_RANKS = 8
 # What the stand-in for NCCL is given, having no GPUs to count.
 EMULATED_RANKS = 2
@@ -68,7 +73,7 @@ class Catalogue:
         return f"artifacts/{'small' if self.small else 'full'}/{name}.mattn"
 
     @property
-    def _tokens(self) -> int:
+    def tokens(self) -> int:
         return 150 if self.small else 1100
 
     def kernels(self) -> dict[str, Check]:
@@ -90,8 +95,8 @@ class Catalogue:
                     causal=causal,
                 )
                 for causal, queries, keys in [
-                    (False, self._tokens // 3, self._tokens),
-                    (True, self._tokens, self._tokens),
+                    (False, self.tokens // 3, self.tokens),
+                    (True, self.tokens, self.tokens),
                     (True, 70, 19),
                 ]
             ]
@@ -103,9 +108,7 @@ class Catalogue:
 
     def features(self) -> dict[str, Check]:
         """One device: each kind of mask and score, fused in each type, and all of them unfused."""
-        plain = Attention(
-            batch=2, queries=self._tokens // 2, keys=self._tokens, heads=4, kv_heads=2
-        )
+        plain = Attention(batch=2, queries=self.tokens // 2, keys=self.tokens, heads=4, kv_heads=2)
         sets: list[dict[str, Any]] = [
             {"causal": True, "window": (40, 0), "positions": True, "segments": True},
             {"kv_lengths": True, "softcap": 2.0, "alibi_slopes": True, "sinks": True},
@@ -139,7 +142,7 @@ class Catalogue:
         """Every strategy and order over "cp", and a result that moves from tokens to heads."""
         layouts = [sharded(tokens="cp", heads="tp", order=order) for order in ORDERS]
         layouts.append(layouts[1] | {"out": (Split(), Split(), Split(("tp", "cp")), Split())})
-        op = Attention(queries=self._tokens, heads=4, kv_heads=2, dtype="bf16", causal=True)
+        op = Attention(queries=self.tokens, heads=4, kv_heads=2, dtype="bf16", causal=True)
         ways = itertools.product(STRATEGIES, layouts)
         # Five strategies and four layouts: every third pair still has each of both.
         kept = itertools.islice(ways, 0, None, 3 if self.quick else 1)
@@ -147,7 +150,7 @@ class Catalogue:
 
     def _distributed(self, name: str, mesh: dict[str, int]) -> dict[str, Check]:
         program, few = self._sharded(mesh), replace(self, quick=True)._sharded(mesh)
-        training = _training(few, queries=self._tokens // 2, deterministic=True)
+        training = _training(few, queries=self.tokens // 2, deterministic=True)
         return {name: program, f"{name}-train": training, f"x{mesh['cp']}": Collectives(mesh["cp"])}
 
     def on_one_gpu(self) -> dict[str, Check]:
@@ -156,29 +159,42 @@ class Catalogue:
     def over_nccl(self, ranks: int) -> dict[str, Check]:
         return self._distributed(f"cp{ranks}", {"cp": ranks, "tp": 1})
 
+    def timed_op(self, tokens: int, head_size: int, causal: bool) -> Attention:
+        """FlashAttention's benchmark shapes: 16K tokens in a batch, and a model width of 2,048.
+
+        A longer sequence has fewer heads, and so as many elements.
+        """
+        tokens, total, width = (128, 128, 128) if self.small else (tokens, 16384, 2048)
+        batch = max(total // tokens, 1)
+        return Attention(
+            batch=batch,
+            queries=tokens,
+            heads=total * width // (batch * tokens * head_size),
+            head_size=head_size,
+            dtype="bf16",
+            causal=causal,
+        )
+
     def timed(self) -> dict[str, Program]:
-        """FlashAttention's benchmark shapes: 16K tokens in a batch, and a model width of 2,048."""
-        total, width = (128, 128) if self.small else (16384, 2048)
-        lengths = [total] if self.small else [total, total // 4, total // 16]
         programs = {}
-        for tokens, head_size, causal in itertools.product(lengths, (64, 128), (True, False)):
-            op = Attention(
-                batch=total // tokens,
-                queries=tokens,
-                heads=width // head_size,
-                head_size=head_size,
-                dtype="bf16",
-                causal=causal,
-            )
-            name = f"bf16-d{head_size}-s{tokens}"
+        for tokens, head_size, causal in itertools.product(LENGTHS, (64, 128), (True, False)):
+            op = self.timed_op(tokens, head_size, causal)
+            name = f"bf16-d{head_size}-s{op.queries}"
             programs[f"{name}-{'causal' if causal else 'full'}"] = Program([op])
-            if causal and tokens == total:
+            if causal:
                 programs[f"{name}-packed"] = Program([replace(op, segments=True)])
         kept = list(programs.items())[: 2 if self.quick else None]
-        longest = [(name, program) for name, program in kept if program.ops[0].queries == total]
-        return dict(kept) | {
-            f"{name}-train": replace(p, grad=True, lse=False) for name, p in longest
+        return {
+            f"{name}{suffix}": replace(program, grad=True, lse=False) if suffix else program
+            for name, program in kept
+            for suffix in ("", "-train")
         }
+
+    def sanitized(self) -> dict[str, Check]:
+        """Each tiling and feature in one type, as compute-sanitizer is slow."""
+        programs = self.kernels() | self.features()
+        kept = {name: program for name, program in programs.items() if "bf16" in name}
+        return dict(itertools.islice(kept.items(), 1 if self.quick else None))
 
     def timed_by(self, peer: str) -> dict[str, Program]:
         """Of the peers, only Flex skips the pairs between packed documents."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -23,6 +24,11 @@ def gpus() -> list[str]:
         call("cuDeviceGetName", name, len(name), device)
         names.append(name.value.decode())
     return names
+
+
+def sanitizer() -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
 def runtime_variables(kit: Path) -> dict[str, str]:

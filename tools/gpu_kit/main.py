@@ -1,75 +1,79 @@
-"""Checks meshattn's GPU kernels against an f64 reference, runs sharded programs, times the kernels
-beside PyTorch's, and writes one JSON file. The status is 0 if all of meshattn's own steps passed.
+"""Checks meshattn's GPU kernels against an f64 reference and under compute-sanitizer, runs sharded
+programs, times the kernels beside PyTorch's, and tunes them. It writes a JSON report and a tuning
+table. The status is 1 if one of meshattn's own steps failed, and else 3 if time ran out.
 """
 
 import argparse
 import json
+import os
 import platform
+import re
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Mapping
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpu_kit import cases, host, timing
-from harness.commands import Commands, Run
+from gpu_kit import cases, host, rates, timing, tuning
+from gpu_kit.steps import Entry, Steps
+from harness.commands import Commands, Run, emulated_gpu
 from harness.floats import Array
 from harness.timed import Workload
 
 KIT = Path(__file__).resolve().parents[2]
-PEERS = ("cudnn", "flash", "flex")
-STEP_SECONDS = 60
-Entry = dict[str, Any]
+# Each part, and its weight when the time is shared out.
+PARTS = {"checks": 4, "sanitizer": 1, "timings": 2, "peers": 3, "tuning": 2}
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+STEP_SECONDS = 120
+PASSED, FAILED, UNFINISHED = 0, 1, 3
 
 
 class Kit:
-    def __init__(self, emulate: bool, output: Path, seconds: float) -> None:
-        self.emulate = emulate
-        self.output = output
-        self.deadline = time.monotonic() + seconds
-        self.catalogue = cases.Catalogue.of_kit(KIT, small=emulate)
-        self.kernels: set[str] = set()
-        self.report: dict[str, Any] = {
-            "kit": json.loads((KIT / cases.MANIFEST).read_text()),
-            "emulated": emulate,
+    def __init__(self, options: argparse.Namespace, unpacked: Path) -> None:
+        self.options = options
+        self.emulate: bool = options.emulate
+        self.unpacked = unpacked
+        self.catalogue = cases.Catalogue.of_kit(KIT, small=self.emulate)
+        manifest = json.loads((KIT / cases.MANIFEST).read_text())
+        self.target = manifest["target"]
+        self.variants = manifest.pop("variants").get("small" if self.emulate else "full", {})
+        self.report: Entry = {
+            "kit": manifest,
+            "emulated": self.emulate,
             "platform": platform.platform(),
             "ok": False,
             "notes": [],
-            "checks": {},
-            "timings": {},
-            "peers": {},
+            "left": [],
+            **{part: {} for part in PARTS},
         }
+        self.steps = Steps(self.report, options.output, options.seconds, options.filter)
 
-    def note(self, text: str) -> None:
-        print(text, flush=True)
-        self.report["notes"].append(text)
+    def resume(self) -> None:
+        earlier = json.loads(self.options.output.read_text())
+        if not isinstance(earlier, dict) or any(
+            earlier.get(key) != self.report[key] for key in ("kit", "emulated")
+        ):
+            raise ValueError("it is of another kit, or differs in --emulate")
+        self.report |= {part: earlier.get(part, {}) for part in PARTS}
 
-    def save(self) -> None:
-        self.output.write_text(json.dumps(self.report, indent=1) + "\n")
-
-    def seconds_left(self) -> float:
-        return max(0, self.deadline - time.monotonic())
-
-    def record(self, section: str, name: str, entry: Entry) -> None:
-        """Saves at once, so that whatever ends the script leaves the results so far."""
-        self.report[section][name] = entry
-        outcome = "ok" if entry["ok"] else f"FAILED: {entry.get('failure', 'out of tolerance')}"
-        print(f"{section} {name}: {outcome}", flush=True)
-        self.save()
-
-    def step(self, section: str, name: str, action: Callable[[], Entry]) -> None:
-        try:
-            entry = action() if self.seconds_left() else {"ok": False, "failure": "out of time"}
-        except Exception as error:
-            entry = {"ok": False, "failure": f"{type(error).__name__}: {error}"}
-        self.record(section, name, entry)
-
-    def run(self, name: str, inputs: list[Array], results: int, *options: str, **how: Any) -> Run:
-        timeout = min(STEP_SECONDS, self.seconds_left())
-        commands = Commands(KIT / "bin", host.runtime_variables(KIT), timeout)
-        artifact = KIT / self.catalogue.artifact(name)
+    def run(
+        self,
+        name: str,
+        inputs: list[Array],
+        results: int,
+        *options: str,
+        launcher: Sequence[str] = (),
+        **how: Any,
+    ) -> Run:
+        timeout = min(STEP_SECONDS, self.steps.seconds_left())
+        variables = host.runtime_variables(KIT) | (
+            emulated_gpu(self.target) if self.emulate else {}
+        )
+        commands = Commands(KIT / "bin", variables, timeout, launcher)
+        artifact = self.unpacked / self.catalogue.artifact(name)
         return commands.run(artifact, inputs, results, *options, emulate=self.emulate, **how)
 
     def check(self, name: str, program: cases.Check, communicator: str) -> Entry:
@@ -85,7 +89,6 @@ class Kit:
         # In-process reductions launch this kernel inside the collective's own event.
         if communicator == "in-process" and any("Reduce" in each["kind"] for each in collectives):
             kernels.add("combine")
-        self.kernels |= kernels
         return {
             "ok": repeatable and all(verdict.holds for verdict in verdicts.values()),
             **({} if repeatable else {"failure": "two runs differ"}),
@@ -94,29 +97,42 @@ class Kit:
             "collectives": len(collectives),
         }
 
-    def check_all(self, group: str, programs: Mapping[str, cases.Check], communicator: str) -> None:
-        for name, program in programs.items():
-            self.step("checks", f"{group}/{name}", partial(self.check, name, program, communicator))
+    def check_all(self, group: str, programs: Mapping[str, cases.Check]) -> None:
+        communicator, jobs = ("nccl", 1) if group == "nccl" else ("in-process", self.options.jobs)
+        actions = {
+            f"{group}/{name}": partial(self.check, name, program, communicator)
+            for name, program in programs.items()
+        }
+        self.steps.run("checks", actions, jobs)
 
     def coverage(self) -> Entry:
-        def ran(kind: str) -> bool:
-            return any(f"{kernel}_".startswith(f"{kind}_") for kernel in self.kernels)
+        kernels = {k for entry in self.report["checks"].values() for k in entry.get("kernels", ())}
 
-        if missing := [kind for kind in cases.KERNEL_KINDS if not ran(kind)]:
+        def ran(kind: str, mark: str = "") -> bool:
+            return any(f"{k}_".startswith(f"{kind}_") and mark in k for k in kernels)
+
+        missing = [kind for kind in cases.KERNEL_KINDS if not ran(kind)]
+        if self.target == "sm_90":
+            missing += [
+                f"{kind} for sm_90" for kind in cases.HOPPER_KINDS if not ran(kind, "_sm90")
+            ]
+        if missing:
             return {"ok": False, "failure": f"no check ran a kernel of kind {', '.join(missing)}"}
-        return {"ok": True, "kernels": sorted(self.kernels)}
+        return {"ok": True, "kernels": sorted(kernels)}
 
     def nccl_ranks(self) -> int:
         if self.emulate:
-            self.note("Emulated: NCCL is a stand-in, the peers run on the CPU, and no time counts.")
+            self.steps.note(
+                "Emulated: NCCL is a stand-in, peers run on the CPU, and no time counts."
+            )
             return cases.EMULATED_RANKS
         try:
             self.report["gpus"] = host.gpus()
         except OSError as error:
             self.report["gpus"] = []
-            self.note(f"No GPU was found: {error}. Without one, pass --emulate.")
+            self.steps.note(f"No GPU was found: {error}. Without one, pass --emulate.")
         if len(self.report["gpus"]) == 1:
-            self.note("One GPU allows NCCL only one rank: no data passes between GPUs in this run.")
+            self.steps.note("One GPU allows NCCL only one rank: no data passes between GPUs.")
         return min(len(self.report["gpus"]), cases.MOST_NCCL_RANKS)
 
     def time_ours(
@@ -126,67 +142,176 @@ class Kit:
         return run.seconds, run.results
 
     def time_peer(self, peer: str, seconds: float) -> None:
+        timed = self.catalogue.timed_by(peer)
+        names = [name for name in timed if self.steps.is_pending("peers", f"{peer}/{name}")]
+        if not names:
+            return
         device = "cpu" if self.emulate else "cuda"
-        command = [sys.executable, "-m", "gpu_kit.peer", str(KIT), peer, device]
+        command = [sys.executable, "-m", "gpu_kit.peer", str(KIT), peer, device, *names]
         try:
             done = subprocess.run(command, capture_output=True, timeout=seconds, check=False)
             printed = done.stdout
             failure = f"status {done.returncode}: {done.stderr.decode(errors='replace')[-2000:]}"
         except subprocess.TimeoutExpired as error:
-            printed, failure = error.stdout or b"", "out of time"
+            printed, failure = error.stdout or b"", None
         lines = printed.splitlines()
         entries = [json.loads(x) for x in lines if x.startswith(b'{"name"') and x.endswith(b"}")]
         by_name = {entry.pop("name"): entry for entry in entries}
-        for name in self.catalogue.timed_by(peer):
-            entry = by_name.get(name, {"ok": False, "failure": failure})
-            self.record("peers", f"{peer}/{name}", entry)
+        for name in names:
+            if name in by_name or failure:
+                entry = by_name.get(name, {"ok": False, "failure": failure})
+                self.steps.record("peers", f"{peer}/{name}", entry)
+            else:
+                self.steps.leave("peers", [f"{peer}/{name}"])
 
-    def print_rates(self) -> None:
-        print(f"\n{'TFLOP/s':28}" + "".join(f"{side:>10}" for side in ("meshattn", *PEERS)))
-        for name, ours in self.report["timings"].items():
-            entries = [ours, *(self.report["peers"].get(f"{peer}/{name}") for peer in PEERS)]
-            rates = [
-                "" if not entry else f"{entry['tflops']:.4g}" if entry["ok"] else "failed"
-                for entry in entries
-            ]
-            print(f"{name:28}" + "".join(f"{rate:>10}" for rate in rates))
+    def sanitize(self, name: str, program: cases.Check, launcher: Sequence[str]) -> Entry:
+        self.run(name, program.random_inputs(), program.result_count, launcher=launcher)
+        return {"ok": True}
 
-    def do_everything(self) -> None:
-        ranks = self.report["nccl_ranks"] = self.nccl_ranks()
-        if not ranks:
+    def time_variant(self, name: str, subject: tuning.Subject, number: int) -> Entry:
+        warmup, repeat = timing.repetitions(self.emulate)
+        seconds = {}
+        for length in subject.timed:
+            timed = tuning.program_name(name, number, f"s{length}")
+            run = self.run(timed, [], 0, "--random", f"--warmup={warmup}", repeat=repeat)
+            seconds[str(length)] = run.seconds
+        return {"ok": True, "tuning": self.variants[name][number]["tuning"], "seconds": seconds}
+
+    def do_checks(self) -> None:
+        self.check_all("kernels", self.catalogue.kernels() | self.catalogue.features())
+        self.check_all("in-process", self.catalogue.on_one_gpu())
+        if not self.options.filter.pattern:
+            # It does not start unless there was time for all of the above.
+            self.steps.run("checks", {"coverage": self.coverage})
+        self.check_all("nccl", self.catalogue.over_nccl(self.report["nccl_ranks"]))
+
+    def do_sanitizer(self) -> None:
+        sanitizer = self.options.sanitizer or (None if self.emulate else host.sanitizer())
+        if not sanitizer:
+            self.steps.note("compute-sanitizer did not run. Name it with --sanitizer.")
             return
-        self.check_all("kernels", self.catalogue.kernels(), "in-process")
-        self.check_all("kernels", self.catalogue.features(), "in-process")
-        self.check_all("in-process", self.catalogue.on_one_gpu(), "in-process")
-        self.step("checks", "coverage", self.coverage)
-        self.check_all("nccl", self.catalogue.over_nccl(ranks), "nccl")
+        actions = {
+            f"{tool}/{name}": partial(
+                self.sanitize, name, program, (sanitizer, f"--tool={tool}", "--error-exitcode=1")
+            )
+            for name, program in self.catalogue.sanitized().items()
+            for tool in SANITIZER_TOOLS
+        }
+        self.steps.run("sanitizer", actions, self.options.jobs)
+
+    def do_timings(self) -> None:
         for name, program in self.catalogue.timed().items():
             timer = partial(self.time_ours, name, program.result_count)
-            self.step("timings", name, partial(timing.measure, program, timer, self.emulate))
-        ours = [*self.report["checks"].values(), *self.report["timings"].values()]
-        self.report["ok"] = all(entry["ok"] for entry in ours)
+            self.steps.run("timings", {name: partial(timing.measure, program, timer, self.emulate)})
+
+    def do_peers(self) -> None:
         # A peer that hangs leaves the later ones their share of the time.
-        for i, peer in enumerate(PEERS):
-            self.time_peer(peer, self.seconds_left() / (len(PEERS) - i))
-        self.print_rates()
+        for i, peer in enumerate(rates.PEERS):
+            self.time_peer(peer, self.steps.seconds_allotted() / (len(rates.PEERS) - i))
+
+    def tune(self, name: str, subject: tuning.Subject) -> None:
+        """The checks also have the driver compile the variants, side by side."""
+        numbers = range(len(self.variants[name]))
+        checks = {
+            f"{name}/{n}/check": partial(
+                self.check, tuning.program_name(name, n, "check"), subject.check, "in-process"
+            )
+            for n in numbers
+        }
+        self.steps.run("tuning", checks, self.options.jobs)
+        timings = {
+            f"{name}/{n}": partial(self.time_variant, name, subject, n)
+            for n in numbers
+            if self.report["tuning"].get(f"{name}/{n}/check", {}).get("ok")
+        }
+        self.steps.run("tuning", timings)
+
+    def do_tuning(self) -> None:
+        subjects = tuning.subjects(self.catalogue)
+        where = "the emulator, whose times mean nothing" if self.emulate else self.report["gpus"][0]
+        for name in self.variants:
+            self.tune(name, subjects[name])
+            table = tuning.table(self.variants, self.report["tuning"], f"Timed on {where}.")
+            if table["entries"]:
+                self.options.table.write_text(json.dumps(table, indent=1) + "\n")
+                self.report["table"] = str(self.options.table)
+
+    def do_everything(self) -> int:
+        self.report["nccl_ranks"] = self.nccl_ranks()
+        if not self.report["nccl_ranks"]:
+            return FAILED
+        with tarfile.open(KIT / cases.ARCHIVE) as archive:
+            # The archive is the kit's own, and older Pythons have no filter to pass.
+            archive.extraction_filter = lambda member, _: member
+            archive.extractall(self.unpacked)
+        parts = [part for part in PARTS if part in (self.options.only or PARTS)]
+        # Each part has its share. Then whatever time they left goes to them in order.
+        for is_shared in (True, False):
+            self.report["left"] = []
+            for i, part in enumerate(parts):
+                self.steps.allot(PARTS[part] / sum(PARTS[p] for p in parts[i:]) if is_shared else 1)
+                getattr(self, f"do_{part}")()
+        return self.conclude()
+
+    def conclude(self) -> int:
+        self.report["tflops"] = rates.gather(self.report["timings"], self.report["peers"])
+        if self.report["tflops"]:
+            print(f"\n{rates.render(self.report['tflops'])}")
+        if not any(self.report[part] for part in (*PARTS, "left")):
+            self.steps.note("No step ran.")
+            return FAILED
+        ours = [entry for part in PARTS if part != "peers" for entry in self.report[part].values()]
+        if not all(entry["ok"] for entry in ours):
+            return FAILED
+        self.report["ok"] = not self.report["left"]
+        return PASSED if self.report["ok"] else UNFINISHED
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("--emulate", action="store_true", help="run small sizes with no GPU")
+    parser.add_argument("--only", choices=PARTS, nargs="+", help="run only these parts")
+    parser.add_argument("--filter", type=pattern, default="", help="and only steps that match")
     parser.add_argument("--output", type=Path, default=Path("meshattn-gpu-kit.json"))
+    parser.add_argument("--table", type=Path, default=Path("meshattn-tuning.json"))
+    parser.add_argument("--sanitizer", metavar="FILE", help="where compute-sanitizer is")
     parser.add_argument("--seconds", type=float, default=450, help="stop after this long")
+    parser.add_argument("--resume", action="store_true", help="run the steps that the report lacks")
+    jobs = min(len(os.sched_getaffinity(0)), 8)
+    parser.add_argument("--jobs", type=int, default=jobs, help="untimed steps to run at once")
     options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if options.table.is_dir() or not os.access(options.table.parent, os.W_OK):
+        parser.error(f"cannot write the table {options.table}")
 
-    kit = Kit(options.emulate, options.output, options.seconds)
-    try:
-        kit.save()
-    except OSError as error:
-        parser.error(f"cannot write the report: {error}")
-    kit.do_everything()
-    kit.save()
-    print(f"\n{'Passed' if kit.report['ok'] else 'FAILED'}. The report is in {options.output}.")
-    return 0 if kit.report["ok"] else 1
+    with tempfile.TemporaryDirectory(prefix="meshattn-kit-") as unpacked:
+        kit = Kit(options, Path(unpacked))
+        try:
+            if options.resume:
+                kit.resume()
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot resume from {options.output}: {error}")
+        try:
+            kit.steps.save()
+        except OSError as error:
+            parser.error(f"cannot write the report: {error}")
+        status = kit.do_everything()
+    kit.steps.save()
+    outcome = {PASSED: "Passed", FAILED: "FAILED", UNFINISHED: "Passed so far"}[status]
+    print(f"\n{outcome}. The report is in {options.output}.")
+    if left := kit.report["left"]:
+        print(f"Time ran out with {len(left)} steps left. Run again with --resume.")
+    if "table" in kit.report:
+        print(f"To compile with the fastest variants, pass --tuning={options.table}.")
+    return status
 
 
 if __name__ == "__main__":

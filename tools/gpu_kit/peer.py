@@ -43,11 +43,14 @@ def main() -> None:
     parser.add_argument("kit", type=Path)
     parser.add_argument("peer")
     parser.add_argument("device", choices=["cuda", "cpu"])
+    parser.add_argument("names", nargs="+")
     options = parser.parse_args()
     small = options.device == "cpu"
-    for name, program in Catalogue.of_kit(options.kit, small).timed_by(options.peer).items():
+    programs = Catalogue.of_kit(options.kit, small).timed()
+    for name in options.names:
+        timer = partial(_time, options.peer, options.device)
         try:
-            entry = timing.measure(program, partial(_time, options.peer, options.device), small)
+            entry = timing.measure(programs[name], timer, small)
         except Exception as error:
             entry = {"ok": False, "failure": repr(error)}
         print(json.dumps({"name": name, "torch": torch.__version__, **entry}), flush=True)

@@ -24,6 +24,11 @@ def _values(dtype: FloatType, count: int, seed: int) -> Array:
     return random_normal(np.random.default_rng(seed), dtype, (count,))
 
 
+def repetitions(small: bool) -> tuple[int, int]:
+    """Warm-up runs, then timed ones."""
+    return (1, 1) if small else (10, 30)
+
+
 def measure(program: Program, timer: Timer, small: bool) -> dict[str, Any]:
     (op,) = program.ops
     shapes = enumerate(map(op.shape, ("q", "k", "v", "out")))
@@ -31,7 +36,7 @@ def measure(program: Program, timer: Timer, small: bool) -> dict[str, Any]:
     if op.segments:
         inputs += [operands.documents(op.batch, op.queries, DOCUMENTS)] * 2
     work = Workload(op, inputs, dout if program.grad else None, sample=256)
-    seconds, results = timer(work, 1, 1) if small else timer(work, 10, 30)
+    seconds, results = timer(work, *repetitions(small))
     verdicts = work.verdicts(results)
     return {
         "ok": all(verdict.holds for verdict in verdicts.values()),

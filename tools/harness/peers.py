@@ -79,7 +79,11 @@ def flex(
     mask, device = None, tensors[0].device
     if op.causal or segments is not None:
         visible = _visibility(op, segments, device)
-        mask = create_block_mask(visible, None, None, op.queries, op.queries, device=device)
+        # Uncompiled, it holds several bytes for every pair of tokens.
+        create: Any = create_block_mask
+        if op.queries > 16384:
+            create = torch.compile(create_block_mask, backend=backend, dynamic=False)
+        mask = create(visible, None, None, op.queries, op.queries, device=device)
     # Past a few shapes, PyTorch would stop compiling and run its slow form.
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)

@@ -180,8 +180,9 @@ def support_page() -> str:
         f"with the tokens in {' / '.join(ORDERS)} order. Each op is split over 2 to 8 devices, has",
         "NaN in its padding, and is held to [the tolerance](development.md#the-reference-and-the-"
         "tolerance)",
-        "on `cpu` and on `sm_80`. `sm_80` runs in the emulator, not on a GPU. A third of the ops,",
-        "with every feature under every strategy, run again with all their gradients.",
+        "on `cpu` and on `sm_80`. A third of the ops, with every feature under every strategy, run",
+        "again with all their gradients. With `--long`, all run forward and backward on `sm_90`,",
+        "under three warp schedules. GPU targets run in the emulator, not on a GPU.",
         "",
         "| | " + " | ".join(f"`{strategy}`" for strategy in strategies) + " |",
         "|---|" + ":-:|" * len(strategies),

@@ -1,0 +1,80 @@
+"""The variants of the tuned kernels that a kit carries, and the table made from their times."""
+
+import itertools
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_kit.cases import HOPPER_KINDS, Catalogue
+from harness.program import Program
+
+# An entry of a tuning table. The first of a kernel's is its default, and the last its plain form.
+Variant = dict[str, Any]
+HEAD_SIZES = ((128, 128), (64, 64), (192, 128), (256, 256))
+# Each timed length, and the numbers of keys that it stands for.
+LENGTHS = {1024: (1, 4096), 16384: (4097, 2**31 - 1)}
+# A variant must beat the default by this share, or noise would fill the table.
+MARGIN = 0.02
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One kernel to tune. Each variant is compiled into each of the programs."""
+
+    kind: str
+    check: Program
+    timed: dict[int, Program]
+
+    @property
+    def programs(self) -> dict[str, Program]:
+        return {"check": self.check} | {f"s{length}": p for length, p in self.timed.items()}
+
+
+def subjects(catalogue: Catalogue) -> dict[str, Subject]:
+    found = {}
+    sizes = ((64, 64),) if catalogue.small else HEAD_SIZES
+    masks = (True, False)[: 1 if catalogue.small else None]
+    for (head_size, value_size), kind, causal in itertools.product(sizes, HOPPER_KINDS, masks):
+        grad = kind == "backward"
+        ops = {
+            length: replace(catalogue.timed_op(length, head_size, causal), value_size=value_size)
+            for length in LENGTHS
+        }
+        ragged = replace(ops[1024], batch=1, queries=catalogue.tokens, heads=2, kv_heads=1)
+        found[f"{kind}-d{head_size}-{'causal' if causal else 'full'}"] = Subject(
+            kind,
+            Program([ragged], grad=grad),
+            {length: Program([op], grad=grad, lse=not grad) for length, op in ops.items()},
+        )
+    return dict(itertools.islice(found.items(), 1 if catalogue.quick else None))
+
+
+def program_name(subject: str, number: int, program: str) -> str:
+    return f"tuning/{subject}/{number}-{program}"
+
+
+def table(
+    variants: Mapping[str, list[Variant]], results: Mapping[str, dict[str, Any]], comment: str
+) -> dict[str, Any]:
+    """Picks among the variants that passed, for each kernel whose default did."""
+    entries = []
+    for subject, listed in variants.items():
+        tried = {number: results.get(f"{subject}/{number}", {}) for number in range(len(listed))}
+        passed = {number: result for number, result in tried.items() if result.get("ok")}
+        if 0 not in passed:
+            continue
+        for length, keys in LENGTHS.items():
+            times = {n: statistics.median(r["seconds"][str(length)]) for n, r in passed.items()}
+            best = min(times, key=lambda number: times[number])
+            best = best if times[best] < (1 - MARGIN) * times[0] else 0
+            entries.append(
+                listed[best]
+                | {
+                    # f16 and bf16 cost the same.
+                    "kernel": listed[best]["kernel"].replace("_bf16_", "_*f16_"),
+                    "sizes": {"keys": keys},
+                    "comment": f"{times[best] / times[0]:.3f} of the default's time at {length}",
+                }
+            )
+    return {"comment": comment, "entries": entries}
