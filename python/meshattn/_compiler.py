@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from meshattn._native import Compiler, Error
@@ -33,9 +34,33 @@ def compiler() -> Compiler:
 os.register_at_fork(after_in_child=compiler.cache_clear)
 
 
-def build(source: bytes, name: str | None, target: str, stage: int, grad: bool = False) -> Built:
+def default_tuning() -> bytes:
+    return os.environb.get(b"MESHATTN_TUNING", b"")
+
+
+def tuning_stamp() -> Hashable:
+    """Changes when the default tuning table does."""
+    if not (path := default_tuning()):
+        return None
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        # The compiler says what is wrong.
+        return path
+    return path, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def build(
+    source: bytes,
+    name: str | None,
+    target: str,
+    stage: int,
+    grad: bool = False,
+    tuning: bytes | None = None,
+) -> Built:
     """`name` is the source's in messages. IR that the user never saw has none."""
-    built, diagnostics = compiler().compile(source, name or "", target, grad, stage)
+    tuning = default_tuning() if tuning is None else tuning
+    built, diagnostics = compiler().compile(source, name or "", target, tuning, grad, stage)
     errors = []
     for is_error, location, message in diagnostics:
         text = f"{location}: {message}" if name and location else message
@@ -48,8 +73,8 @@ def build(source: bytes, name: str | None, target: str, stage: int, grad: bool =
     return Built(*built)
 
 
-def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False) -> bytes:
-    return build(source, name, target, ARTIFACT, grad).output
+def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False, tuning: bytes | None = None) -> bytes:
+    return build(source, name, target, ARTIFACT, grad, tuning).output
 
 
 def warn(text: str) -> None:

@@ -14,7 +14,7 @@ class Error(Exception): ...
 
 class Compiler:
     def compile(
-        self, source: bytes, name: str, target: str, grad: bool, stage: int, /
+        self, source: bytes, name: str, target: str, tuning: bytes, grad: bool, stage: int, /
     ) -> tuple[tuple[bytes, str, str] | None, list[_Diagnostic]]:
         """The stage's output and the plan, as JSON and as text; or None after an error."""
 
@@ -36,6 +36,8 @@ class Artifact:
 
 class Session:
     def __init__(self, device: int, rank_count: int, /) -> None: ...
+    @property
+    def best_target(self) -> int: ...
 
 class Buffer:
     def __init__(self, session: Session, artifact: Artifact, slot: int, /) -> None:

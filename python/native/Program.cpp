@@ -95,6 +95,9 @@ Session::Session(MeshAttnDeviceKind device, int32_t rankCount)
   MeshAttnSession *created = nullptr;
   check(meshattnSessionCreate(&options, &created));
   handle.reset(created);
+  MeshAttnSessionInfo info{sizeof info};
+  check(meshattnSessionGetInfo(created, &info));
+  bestTarget = info.bestTarget;
 }
 
 Buffer::Buffer(const Session &session, const Artifact &artifact, size_t slot) {

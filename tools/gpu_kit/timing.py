@@ -26,6 +26,11 @@ def _values(dtype: FloatType, count: int, seed: int) -> Array:
     return random_normal(np.random.default_rng(seed), dtype, (count,))
 
 
+def repetitions(small: bool) -> tuple[int, int]:
+    """Warm-up runs, then timed ones."""
+    return (1, 1) if small else (10, 30)
+
+
 def _attention(program: Program) -> Workload:
     (op,) = program.ops
     shapes = enumerate(map(op.shape, ("q", "k", "v", "out")))
@@ -37,7 +42,7 @@ def _attention(program: Program) -> Workload:
 
 def measure(program: Program | Products, timer: Timer, small: bool) -> dict[str, Any]:
     work = _attention(program) if isinstance(program, Program) else TimedProduct(program)
-    seconds, results = timer(work, 1, 1) if small else timer(work, 10, 30)
+    seconds, results = timer(work, *repetitions(small))
     verdicts = work.verdicts(results)
     return {
         "ok": all(verdict.holds for verdict in verdicts.values()),
