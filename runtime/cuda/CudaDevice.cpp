@@ -237,6 +237,13 @@ int CudaDevice::attribute(CUdevice_attribute which) const {
   return value;
 }
 
+/// Hopper's kernels are PTX 8.1, which came with CUDA 12.1.
+static bool servesHopper(const Driver &driver) {
+  int version = 0;
+  driver.check(driver.cuDriverGetVersion(&version), "query the driver");
+  return version >= 12010 && driver.cuTensorMapEncodeTiled;
+}
+
 void CudaDevice::checkRuns(const format::Program &program) const {
   require(program.target() != format::Target::Cpu,
           "the artifact is for the CPU, but the session is on CUDA");
@@ -248,11 +255,11 @@ void CudaDevice::checkRuns(const format::Program &program) const {
     fail(MeshAttnCodeUnsupported, "the artifact needs compute capability ",
          hopper ? "9.0" : "8.0 or later", ", but ", description, " has ", major,
          ".", minor, "; compile it for ", major < 8 ? "cpu" : "sm_80");
-  if (hopper && !driver.cuTensorMapEncodeTiled)
-    fail(
-        MeshAttnCodeUnsupported,
-        "the artifact is for sm_90, which needs a driver for CUDA 12 or later; "
-        "update the NVIDIA driver, or compile it for sm_80");
+  if (hopper && !servesHopper(driver))
+    fail(MeshAttnCodeUnsupported,
+         "the artifact is for sm_90, which needs a driver for CUDA 12.1 or "
+         "later; "
+         "update the NVIDIA driver, or compile it for sm_80");
   unsigned limit =
       attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   for (const format::Kernel *kernel : Items(program.kernels()))
@@ -264,7 +271,7 @@ void CudaDevice::checkRuns(const format::Program &program) const {
 
 format::Target CudaDevice::bestTarget() const {
   int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-  if (major == 9 && driver.cuTensorMapEncodeTiled)
+  if (major == 9 && servesHopper(driver))
     return format::Target::Sm90;
   return major < 8 ? format::Target::Cpu : format::Target::Sm80;
 }

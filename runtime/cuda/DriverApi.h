@@ -89,6 +89,7 @@
 // clang-format off
 #define MESHATTN_CUDA_FUNCTIONS(X)                                             \
   X(cuInit, (unsigned flags))                                                  \
+  X(cuDriverGetVersion, (int *version))                                        \
   X(cuGetErrorName, (CUresult error, const char **name))                       \
   X(cuGetErrorString, (CUresult error, const char **text))                     \
   X(cuDeviceGetCount, (int *count))                                            \

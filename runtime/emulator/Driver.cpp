@@ -254,6 +254,13 @@ CUresult cuInit(unsigned flags) {
   });
 }
 
+CUresult cuDriverGetVersion(int *version) {
+  if (!version)
+    return CUDA_ERROR_INVALID_VALUE;
+  *version = 13000;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorName(CUresult error, const char **name) {
 #define MESHATTN_NAME(result, value) {result, #result},
   static constexpr std::pair<CUresult, const char *> kNames[] = {

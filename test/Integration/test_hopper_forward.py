@@ -117,8 +117,11 @@ def test_padding_has_no_effect(sm_90, sizes):
         ({"queries": 64}, "'pingpong' is 1, but must be 0 with 64 queries"),
         ({"stages": 4}, r"needs \d+ bytes of shared memory, but there are 232448"),
         ({"queries": 192}, r"needs \d+ registers a thread, but there are 160"),
+        ({"head_size": 64, "queries": 192, "keys": 208, "overlap": 0}, "130 registers for one"),
     ],
 )
 def test_a_tuning_that_cannot_work_is_refused(sm_90, tuning, message):
+    tuning = dict(tuning)
+    op = replace(PACKED, head_size=tuning.pop("head_size", 128))
     with pytest.raises(CommandError, match=message):
-        compile_tuned(sm_90, Program([replace(PACKED, head_size=128)]), tuning)
+        compile_tuned(sm_90, Program([op]), tuning)

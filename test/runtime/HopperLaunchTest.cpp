@@ -110,5 +110,14 @@ TEST_F(HopperLaunch, OnlyHopperIsBestServedBySm90) {
   EXPECT_EQ(infoOf(openSession({})).bestTarget, MeshAttnTargetCpu);
 }
 
+TEST_F(HopperLaunch, AnOldDriverTakesOnlySm80) {
+  mock.driverVersion = 12000;
+  EXPECT_EQ(infoOf(open()).bestTarget, MeshAttnTargetSm80);
+  Builder b(1, Target::Sm90);
+  expectFailure([&] { Loaded(b, open()); }, MeshAttnCodeUnsupported,
+                "needs a driver for CUDA 12.1 or later");
+  mock.driverVersion = 12010;
+}
+
 } // namespace
 } // namespace meshattn::test

@@ -65,6 +65,11 @@ void MockGpu::forget() {
 #pragma GCC visibility push(default)
 extern "C" {
 
+CUresult cuDriverGetVersion(int *version) {
+  *version = MockGpu::get().driverVersion;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
                               CUdevice device) {
   CUresult result = EMULATED(cuDeviceGetAttribute)(value, attribute, device);

@@ -20,7 +20,7 @@ struct [[gnu::visibility("default")]] MockGpu {
   /// ncclAllReduce.
   static std::string takeCalls();
 
-  std::atomic<int> computeMajor = 8;
+  std::atomic<int> computeMajor = 8, driverVersion = 12010;
   /// While set, no group completes.
   std::atomic<bool> stalled = false;
   std::atomic<int> stalledPolls = 0;

@@ -95,6 +95,11 @@ class Catalogue:
     def tokens(self) -> int:
         return 150 if self.small else 1100
 
+    def crowded(self, op: Attention) -> Attention:
+        """Short rows, and so many that each of an H100's 132 persistent blocks takes several."""
+        batch, tokens = (2, 40) if self.small else (70, 200)
+        return replace(op, batch=batch, queries=tokens, keys=tokens, heads=4, kv_heads=2)
+
     def kernels(self) -> dict[str, Check]:
         """One device: every type and tiling of the two fused kernels, with ragged edges."""
         types: tuple[FloatType, ...] = ("bf16", "f16", "f32")
@@ -119,7 +124,7 @@ class Catalogue:
                     (True, 70, 19),
                 ]
             ]
-            programs[f"{dtype}-d{head_size}"] = Program(ops)
+            programs[f"{dtype}-d{head_size}"] = Program([*ops, self.crowded(ops[1])])
             # The causal square runs both with and without atomics.
             ops = [*ops, replace(ops[1], deterministic=True)]
             programs[f"{dtype}-d{head_size}-train"] = Program(ops, grad=True, lse=False)
@@ -206,7 +211,9 @@ class Catalogue:
         ways = itertools.product(STRATEGIES, layouts)
         # Five strategies and four layouts: every third pair still has each of both.
         kept = itertools.islice(ways, 0, None, 3 if self.quick else 1)
-        return Program([replace(op, strategy=s, shardings=layout) for s, layout in kept], mesh)
+        ops = [replace(op, strategy=s, shardings=layout) for s, layout in kept]
+        ring = replace(self.crowded(op), strategy="ring", shardings=layouts[1])
+        return Program(ops if self.quick else [*ops, ring], mesh)
 
     def _distributed(self, name: str, mesh: dict[str, int]) -> dict[str, Check]:
         program, few = self._sharded(mesh), replace(self, quick=True)._sharded(mesh)

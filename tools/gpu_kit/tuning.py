@@ -44,7 +44,7 @@ def subjects(catalogue: Catalogue) -> dict[str, Subject]:
         ragged = replace(ops[1024], batch=1, queries=catalogue.tokens, heads=2, kv_heads=1)
         found[f"{kind}-d{head_size}-{'causal' if causal else 'full'}"] = Subject(
             kind,
-            Program([ragged], grad=grad),
+            Program([ragged] if grad else [ragged, catalogue.crowded(ragged)], grad=grad),
             {length: Program([op], grad=grad, lse=not grad) for length, op in ops.items()},
         )
     return dict(itertools.islice(found.items(), 1 if catalogue.quick else None))

@@ -143,11 +143,9 @@ def assemble(ptx: str, architecture: str = "sm_90a") -> Assembly:
         return Assembly(report, binary.read_bytes())
 
 
-def assemble_hopper_cleanly(ptx: str) -> Assembly:
-    """Asserts what a fast kernel with a producer and consumer warpgroups needs of ptxas."""
+def assemble_hopper(ptx: str) -> Assembly:
+    """Asserts what a kernel with a producer and consumer warpgroups needs of ptxas to run."""
     assembly = assemble(ptx)
-    assert not assembly.spills, assembly.report
-    assert not assembly.complaints, assembly.report
     assert {"HGMMA", "UTMALDG"} <= assembly.names and "HMMA" not in assembly.names
     if shares := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", ptx)):
         # A consumer would wait for ever for registers that its block was never given.
@@ -156,4 +154,12 @@ def assemble_hopper_cleanly(ptx: str) -> Assembly:
         wanted = int(shares["dec"]) + (groups - 1) * int(shares["inc"])
         assert "USETMAXREG" in assembly.names
         assert wanted <= groups * assembly.registers, assembly.report
+    return assembly
+
+
+def assemble_hopper_cleanly(ptx: str) -> Assembly:
+    """Also asserts what it needs to be fast."""
+    assembly = assemble_hopper(ptx)
+    assert not assembly.spills, assembly.report
+    assert not assembly.complaints, assembly.report
     return assembly

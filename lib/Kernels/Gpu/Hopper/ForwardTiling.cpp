@@ -25,6 +25,9 @@ constexpr Published kPublished[] = {{64, 64, 192, 192, 128, 128},
 constexpr int64_t kMaxConsumers = 3, kMaxKeys = 256, kMaxStages = 4;
 /// The least that a consumer needs besides its tiles.
 constexpr int64_t kWorkingRegisters = 24;
+/// ptxas refuses a product unless its result and so many more fit the registers
+/// that a thread starts with, whatever setmaxnreg adds.
+constexpr int64_t kProductRegisters = 26;
 
 /// Those of the output and the scores. The weights take the scores' place,
 /// unless the next scores are already on their way.
@@ -62,6 +65,12 @@ std::string objection(const ForwardConfig &config,
   if (registers > tiling.roles().consumerRegisters())
     return exceeds(registers, " registers a thread",
                    tiling.roles().consumerRegisters());
+  int64_t widest =
+      std::max(tiling.keys, paddedWidth(config.type, config.valueSize));
+  registers = widest / 2 + kProductRegisters;
+  if (registers > tiling.roles().initialRegisters())
+    return exceeds(registers, " registers for one product",
+                   tiling.roles().initialRegisters());
   return {};
 }
 

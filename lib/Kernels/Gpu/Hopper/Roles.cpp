@@ -46,11 +46,16 @@ Bounds Producer::ownBounds(const Tokens &tokens, Expr first,
   return Bounds::of(all);
 }
 
+int64_t Roles::initialRegisters() const {
+  return std::min(kThreadRegisters, kMultiprocessorRegisters / threads() /
+                                        kRegisterUnit * kRegisterUnit);
+}
+
 int64_t Roles::consumerRegisters() const {
   if (consumers == 1)
     return kThreadRegisters;
   // There are only those that the block was launched with to share out.
-  int64_t each = kMultiprocessorRegisters / threads() / kRegisterUnit;
+  int64_t each = initialRegisters() / kRegisterUnit;
   int64_t left = each * (consumers + 1) - producerRegisters / kRegisterUnit;
   return left / consumers * kRegisterUnit;
 }

@@ -49,6 +49,8 @@ struct Consumer {
 struct Roles {
   int64_t threads() const { return (consumers + 1) * kGroupThreads; }
   int64_t consumerWarps() const { return consumers * kGroupWarps; }
+  /// A thread's, at the start of the block and once they are shared out.
+  int64_t initialRegisters() const;
   int64_t consumerRegisters() const;
 
   /// One thread runs `initialize`, for the mbarriers, before either role.
