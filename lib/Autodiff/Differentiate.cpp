@@ -27,6 +27,11 @@ FailureOr<SmallVector<Value>> differentiate(Block &block, ValueRange inputs,
   return autodiff::transpose(block, inputs, cotangents);
 }
 
+void remove(attn::DetachOp op) {
+  op.replaceAllUsesWith(op.getInput());
+  op.erase();
+}
+
 LogicalResult expand(attn::VjpOp op) {
   Block &body = *op.getBody();
   FailureOr<SmallVector<Value>> gradients =
@@ -36,6 +41,10 @@ LogicalResult expand(attn::VjpOp op) {
   Operation *exit = body.getTerminator();
   IRRewriter rewriter(op);
   exit->insertOperands(exit->getNumOperands(), *gradients);
+  body.walk([](attn::DetachOp detach) {
+    if (detach.getOnce())
+      remove(detach);
+  });
   rewriter.inlineBlockBefore(&body, op, op.getInputs());
   rewriter.replaceOp(op, exit->getOperands());
   exit->erase();
@@ -97,10 +106,7 @@ struct DifferentiatePass : impl::DifferentiatePassBase<DifferentiatePass> {
         return signalPassFailure();
     if (ofMain && failed(differentiateMain()))
       return signalPassFailure();
-    module.walk([](attn::DetachOp op) {
-      op.replaceAllUsesWith(op.getInput());
-      op.erase();
-    });
+    module.walk([](attn::DetachOp op) { remove(op); });
   }
 
   LogicalResult differentiateMain() {

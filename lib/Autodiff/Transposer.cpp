@@ -186,9 +186,13 @@ private:
           transpose(op, cotangents.lookup(op->getResult(0)));
           return success();
         })
-        .Default([](Operation *op) {
-          return op->emitOpError() << "cannot be differentiated, but a result "
-                                      "of the function depends on it";
+        .Default([](Operation *op) -> LogicalResult {
+          InFlightDiagnostic error = op->emitOpError(
+              "cannot be differentiated, but a result of the function "
+              "depends on it");
+          if (isa<linalg::LinalgOp>(op))
+            error << "; a linalg op needs " << loops::Nest::kForm;
+          return error;
         });
   }
 

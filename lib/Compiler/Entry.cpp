@@ -105,10 +105,7 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
     }
     if (isa<linalg::LinalgOp>(op) && !loops::Nest::of(&op))
       return op.emitOpError()
-             << "has no kernel: that takes static shapes, indices linear in "
-                "the "
-                "loops, a body of arith and math ops, and any reduction by a "
-                "plain sum, product, maximum or minimum";
+             << "has no kernel: that takes " << loops::Nest::kForm;
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
         !isa<linalg::LinalgOp, tensor::EmptyOp, tensor::ExpandShapeOp,
              tensor::CollapseShapeOp>(op) &&

@@ -216,9 +216,15 @@ bool Nest::isLinearIn(ArrayRef<Input> some) const {
       continue;
     bool stays =
         TypeSwitch<Operation *, bool>(&inner)
-            .Case<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::ExtFOp,
-                  arith::TruncFOp>(
+            .Case<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::ExtFOp>(
                 [&](auto) { return llvm::all_of(operands, isTerm); })
+            // Parts that cancel would lose their sum, or overflow, in a type
+            // that is narrower than their own.
+            .Case([&](arith::TruncFOp cast) {
+              return llvm::all_of(some, [&](const Input &input) {
+                return input.element.getType() == cast.getType();
+              });
+            })
             .Case([&](arith::MulFOp) { return count == 1; })
             .Case([&](arith::DivFOp) { return !isLinear(operands[1]); })
             .Case([&](arith::SelectOp) {

@@ -22,12 +22,12 @@ from meshattn._tensor import (
 
 def stop_gradient(tree: Any) -> Any:
     """The same values, through which no gradient flows."""
+    return _tree.tree_map(lambda leaf: _detach(as_tensor("a leaf of tree", leaf)), tree)
 
-    def detach(leaf: Any) -> Tensor:
-        x = as_tensor("a leaf of tree", leaf)
-        return emit(f"attn.detach {typed([x])}", x.shape, x._element)
 
-    return _tree.tree_map(detach, tree)
+def _detach(x: Tensor, attributes: str = "") -> Tensor:
+    names, types = listed([x])
+    return emit(f"attn.detach {names}{attributes} : {types}", x.shape, x._element)
 
 
 def vjp(function: Callable[..., Any], primals: Sequence[Any], cotangent: Any) -> tuple[Any, Any]:
@@ -60,7 +60,7 @@ def _pull_back(
         given = list(_tree.align(structure, cotangent, "cotangent", lambda part: part is None))
         # No gradient is worked out for what has no cotangent.
         pairs = zip(outputs, given, strict=True)
-        returned = [stop_gradient(x) if seed is None else x for x, seed in pairs]
+        returned = [_detach(x, " {once}") if seed is None else x for x, seed in pairs]
         body = "\n".join([f"  ^bb0({header}):", *scope.lines, f"  attn.return {typed(returned)}"])
     seeds = [
         _seed(f"cotangent{path}", seed, x)

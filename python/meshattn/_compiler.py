@@ -73,13 +73,20 @@ def build(
     return Built(*built)
 
 
-def build_artifact(source: bytes, name: str | None, target: str, grad: bool = False, tuning: bytes | None = None) -> bytes:
+def build_artifact(
+    source: bytes, name: str | None, target: str, grad: bool = False, tuning: bytes | None = None
+) -> bytes:
     return build(source, name, target, ARTIFACT, grad, tuning).output
+
+
+def _is_ours(names: dict[str, Any]) -> bool:
+    """Some of this package's calls pass through functools."""
+    return names.get("__package__") == __package__ or names is vars(functools)
 
 
 def warn(text: str) -> None:
     """At the line that called this package."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and _is_ours(frame.f_globals):
         level, frame = level + 1, frame.f_back
     warnings.warn(text, RuntimeWarning, stacklevel=level)

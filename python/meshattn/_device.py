@@ -118,6 +118,21 @@ class DeviceArray:
     def __ne__(self, other: object) -> Any:
         return np.asarray(self) != other
 
+    def __lt__(self, other: Any) -> Any:
+        return np.asarray(self) < other
+
+    def __le__(self, other: Any) -> Any:
+        return np.asarray(self) <= other
+
+    def __gt__(self, other: Any) -> Any:
+        return np.asarray(self) > other
+
+    def __ge__(self, other: Any) -> Any:
+        return np.asarray(self) >= other
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("a DeviceArray cannot be pickled or copied; use np.asarray or device_put")
 

@@ -189,8 +189,8 @@ std::vector<std::string> bodies() {
       ("%n = arith.fptosi %x : !t to i32 %w = arith.sitofp %n : i32 to !t "
        "%r = arith.mulf %w, %x : !t"),
       // One value reaches the result by three paths, two of them guarded.
-      "%s = math.sin %x : !t %m = arith.maxnumf %s, %y : !t "
-      "%n = arith.minnumf %s, %zero : !t %r = math.fma %m, %n, %s : !t"};
+      ("%s = math.sin %x : !t %m = arith.maxnumf %s, %y : !t "
+       "%n = arith.minnumf %s, %zero : !t %r = math.fma %m, %n, %s : !t")};
   for (const auto &entry : kUnary)
     all.push_back("%r = " + entry.first + " %x : !t");
   for (const auto &entry : kBinary)

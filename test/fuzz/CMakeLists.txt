@@ -14,7 +14,8 @@ meshattn_add_fuzzer(
   artifact
   DRIVER ArtifactFuzzer.cpp
   SOURCES runtime/core/Artifact.cpp runtime/core/Layout.cpp
-          runtime/core/Schedule.cpp runtime/cpu/Host.cpp
+          runtime/core/Schedule.cpp runtime/core/TensorMap.cpp
+          runtime/cpu/Host.cpp
   LIBRARIES MeshAttnFormat)
 foreach(part artifact-driver artifact-parser)
   target_include_directories(${part} PRIVATE ${PROJECT_SOURCE_DIR}/include)

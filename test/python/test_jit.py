@@ -193,6 +193,25 @@ def test_a_gradient_is_sharded_like_its_argument():
     assert (plan.count("reduce_scatter"), plan.count("all_reduce")) == (1, 0)
 
 
+def test_an_outer_gradient_flows_through_a_result_with_no_cotangent():
+    def cubes(x):
+        return ma.value_and_grad(lambda y: ((y * y).sum(), (y**3).sum()), has_aux=True)(x)[0][1]
+
+    x = np.float32([1, 2, 3])
+    np.testing.assert_allclose(ma.jit(ma.grad(cubes), target="cpu")(x), 3 * x * x, rtol=1e-6)
+
+
+def test_parts_are_summed_before_a_cast():
+    def split(function, *specs):
+        return ma.jit(function, mesh=ma.Mesh(a=2), in_specs=specs, target="cpu")
+
+    total = split(lambda x: x.sum().astype("float16"), ("a",))(np.float32([1e5, 1, -1e5, 0]))
+    assert f"{total:.1f}" == "1.0"
+    assert 0.5 < total <= 1
+    widened = split(lambda x: (x @ x).astype("float32"), ("a",))
+    assert widened.lower(np.ones(8, np.float16)).plan.bytes_sent == 2
+
+
 def test_a_jitted_function_inside_another():
     inner = ma.jit(lambda x: x, out_specs=(None, "b"), **CPU)
     assert ma.jit(lambda x: inner(x), **CPU)(X).spec == (None, "b")

@@ -95,9 +95,10 @@ def test_training_follows_pytorch_step_for_step(parallelism):
     assert losses[-1] < 0.8 * losses[0]
 
 
-def test_training_in_the_emulator():
+@pytest.mark.parametrize("target", ["sm_80", pytest.param("sm_90", marks=pytest.mark.long)])
+def test_training_in_the_emulator(target):
     data = list(islice(train.batches(2, 24), 3))
-    check_training(Config(layers=1), "mixed", data, {"target": "sm_80", "emulate": True})
+    check_training(Config(layers=1), "mixed", data, {"target": target, "emulate": True})
 
 
 def test_the_rules_set_the_parallelism():
@@ -111,6 +112,9 @@ def test_the_rules_set_the_parallelism():
     assert kinds("data") == {"all_reduce"}
     assert kinds("fully_sharded") == {"all_gather", "reduce_scatter", "all_reduce"}
     assert kinds("context") > {"all_reduce"}
+    assert "all_reduce" in kinds("tensor")
+    plan = train.stepper(config, "mixed", target="cpu").lower(*arguments).plan
+    assert {axis for each in plan.collectives for axis in each.axes} == set(train.MESH.shape)
 
 
 def test_the_training_demo_plots_its_loss(tmp_path):

@@ -42,6 +42,11 @@ mlir::AffineMap linearMap(mlir::AffineMap map, llvm::ArrayRef<int64_t> sizes);
 /// A view of a `linalg.generic` in that form.
 class Nest {
 public:
+  /// What makes a linalg op one, for diagnostics.
+  static constexpr llvm::StringLiteral kForm =
+      "static shapes, indices linear in the loops, a body of arith and math "
+      "ops, and any reduction by a plain sum, product, maximum or minimum";
+
   struct Input {
     mlir::Value tensor() const { return operand->get(); }
 

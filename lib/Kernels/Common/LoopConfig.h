@@ -52,7 +52,7 @@ struct LoopConfig {
 
     std::string name;
     /// An argument that is the target has its name and access.
-    Access access;
+    Access access = Access::Contiguous;
     mlir::Type element;
   };
 

@@ -32,16 +32,17 @@ func.func @sequence_parallel(%x: !t {spmd.sharding = #rows}, %h: !t {spmd.shardi
   return %second : !t
 }
 
-// Parts pass through a rounding and a reshape, but not through a square root.
+// Parts pass through a negation and a reshape, but not through a rounding.
 // CHECK-LABEL: @linear_ops
-// CHECK: spmd.all_reduce <sum> {{.*}} : tensor<2x4xbf16>
-// CHECK: math.sqrt
+// CHECK: arith.negf
+// CHECK: spmd.all_reduce <sum> {{.*}} : tensor<2x4xf32>
+// CHECK: arith.truncf
 func.func @linear_ops(%x: !t {spmd.sharding = #rows}) -> tensor<2x4xbf16> {
   %zeros = arith.constant dense<0.0> : !row
   %sum = linalg.reduce { arith.addf } ins(%x : !t) outs(%zeros : !row) dimensions = [0]
-  %rounded = arith.truncf %sum : !row to tensor<8xbf16>
-  %folded = tensor.expand_shape %rounded [[0, 1]] output_shape [2, 4] : tensor<8xbf16> into tensor<2x4xbf16>
-  %y = math.sqrt %folded : tensor<2x4xbf16>
+  %negated = arith.negf %sum : !row
+  %folded = tensor.expand_shape %negated [[0, 1]] output_shape [2, 4] : !row into tensor<2x4xf32>
+  %y = arith.truncf %folded : tensor<2x4xf32> to tensor<2x4xbf16>
   return %y : tensor<2x4xbf16>
 }
 

@@ -161,8 +161,7 @@ private:
     if (parts.pending.axes.empty() ||
         parts.pending.reduction != Reduction::Sum || !operand.hasOneUse() ||
         !(rule.isSum || rule.isLinearIn(number)) ||
-        cast<ShapedType>(op->getResult(0).getType()).getNumElements() >
-            cast<ShapedType>(operand.getType()).getNumElements())
+        bytesOf(op->getResult(0).getType()) > bytesOf(operand.getType()))
       return std::nullopt;
     SmallVector<Sharding> shardings;
     for (Type type : llvm::concat<Type>(llvm::to_vector(op->getOperandTypes()),

@@ -94,8 +94,11 @@ def Attn_DetachOp : Attn_Op<"detach", [AllTypesMatch<["input", "result"]>]> {
     ```mlir
     %fixed = attn.detach %x : tensor<8x6xf32>
     ```
+
+    With `once`, it stops only the gradient of the nearest `attn.vjp`, and an
+    outer gradient flows through. That suits a result that has no cotangent.
   }];
-  let arguments = (ins AnyStaticShapeTensor:$input);
+  let arguments = (ins AnyStaticShapeTensor:$input, UnitAttr:$once);
   let results = (outs AnyStaticShapeTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($result)";
   let hasVerifier = 0;
