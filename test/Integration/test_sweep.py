@@ -21,11 +21,15 @@ def pytest_generate_tests(metafunc):
     for name, count in ("seed", sweep.SEEDS), ("few_seed", 5):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, range(LONG_SEEDS if metafunc.config.option.long else count))
-    if "machine" in metafunc.fixturenames:
-        metafunc.parametrize("machine", ["cpu", "sm_80"], indirect=True)
     if "hopper_seed" in metafunc.fixturenames:
         seeds = range(2 * sweep.SEEDS) if metafunc.config.option.long else QUICK_HOPPER_SEEDS
         metafunc.parametrize("hopper_seed", seeds)
+
+
+@pytest.fixture(params=["cpu", "sm_80"])
+def machine(request):
+    """Hopper has a sweep of its own."""
+    return request.getfixturevalue(request.param)
 
 
 def random_mesh(rng, rank):

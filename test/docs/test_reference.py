@@ -30,13 +30,14 @@ def in_order_of_use(examples):
     defined = {
         name: example
         for example in examples
+        if " = " in example
         for name in re.findall(r"%\w+", example.split(" = ")[0])
     }
     ordered = {}
 
     def visit(example):
-        for name in re.findall(r"%\w+", example.partition(" = ")[2]):
-            if name in defined:
+        for name in re.findall(r"%\w+", example):
+            if defined.get(name, example) != example:
                 visit(defined[name])
         ordered[example] = None
 

@@ -114,7 +114,7 @@ def test_a_seed_is_an_input():
 
 def test_deterministic_reaches_the_program():
     check({}, deterministic=True, target=None, emulate=True)
-    call, _, _ = next(reversed(ma._cache.executables._entries))
+    call, *_ = next(reversed(ma._cache.executables._entries))
     assert call.source().count(b"deterministic") == 2
 
 

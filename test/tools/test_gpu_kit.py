@@ -98,7 +98,7 @@ def test_failures_are_reported_and_the_rest_still_runs(kit):
     with tarfile.open(kit / cases.ARCHIVE, "w") as archive:
         archive.add(kit / "artifacts", "artifacts")
 
-    steps = "--filter=(bf16-d64|cp2|x2)$|s128|forward-"
+    steps = "--filter=(bf16-d64|cp2|x2)$|s128|product-|forward-"
     status, report = run(kit, "--emulate", steps, sanitizer(kit, 1), without=["torch"])
     assert (status, report["ok"]) == (1, False)
     assert set(failures(report)) == {
