@@ -8,6 +8,7 @@
 #include "mlir/Dialect/Bufferization/Transforms/FuncBufferizableOpInterfaceImpl.h"
 #include "mlir/Dialect/Bufferization/Transforms/OneShotAnalysis.h"
 #include "mlir/Dialect/Bufferization/Transforms/OneShotModuleBufferize.h"
+#include "mlir/Dialect/Bufferization/Transforms/Transforms.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/SCF/Transforms/BufferizableOpInterfaceImpl.h"
@@ -94,6 +95,35 @@ void pinYieldedTensors(Operation *op) {
   }
 }
 
+/// The analysis compares all the uses of a tensor with each other, and some
+/// tensors are read by every layer of a model. The last command that reads one
+/// keeps it intact for the others, so they get views that the analysis takes to
+/// be unrelated.
+void hideEarlierReads(Value tensor) {
+  constexpr size_t kFewReads = 16;
+  SmallVector<OpOperand *> reads;
+  for (OpOperand &use : tensor.getUses()) {
+    auto command = dyn_cast<DestinationStyleOpInterface>(use.getOwner());
+    if (command && command->getBlock() == tensor.getParentBlock() &&
+        !command.isDpsInit(&use))
+      reads.push_back(&use);
+  }
+  auto type = dyn_cast<RankedTensorType>(tensor.getType());
+  if (!type || reads.size() <= kFewReads)
+    return;
+  Operation *last = (*llvm::max_element(reads, [](auto *a, auto *b) {
+                      return a->getOwner()->isBeforeInBlock(b->getOwner());
+                    }))->getOwner();
+  ImplicitLocOpBuilder builder(tensor.getLoc(), tensor.getContext());
+  builder.setInsertionPointAfterValue(tensor);
+  Value buffer = ToBufferOp::create(
+      builder, MemRefType::get(type.getShape(), type.getElementType()), tensor,
+      /*read_only=*/true);
+  for (OpOperand *read : reads)
+    if (read->getOwner() != last)
+      read->set(ToTensorOp::create(builder, type, buffer, /*restrict=*/true));
+}
+
 /// Commands take buffers of any shape, so only a returned one needs a view.
 void dropViews(ModuleOp module) {
   IRRewriter rewriter(module.getContext());
@@ -137,6 +167,10 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
           writable[*alias] = rewriter.getBoolAttr(true);
       spmd::setArgumentAttributes(
           function, BufferizationDialect::kWritableAttrName, writable);
+      SmallVector<Value> values(function.getArguments());
+      for (Operation &op : function.front())
+        llvm::append_range(values, op.getResults());
+      llvm::for_each(values, hideEarlierReads);
     }
 
     OneShotBufferizationOptions options;
@@ -144,7 +178,12 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
     options.setFunctionBoundaryTypeConversion(
         LayoutMapOption::IdentityLayoutMap);
     BufferizationState state;
-    if (failed(runOneShotModuleBufferize(module, options, state)))
+    // The analysis of a whole module serves only calls, and compares every
+    // argument with every result.
+    OneShotAnalysisState analysis(module, options);
+    if (failed(analyzeOp(module, analysis)) ||
+        failed(insertTensorCopies(module, analysis, state)) ||
+        failed(bufferizeModuleOp(module, options, state)))
       return signalPassFailure();
 
     // Loops and conditions now pass on the very buffers that they were given.

@@ -122,6 +122,29 @@ static LogicalResult verifyShardType(Port port) {
                           << " under its sharding";
 }
 
+/// The last result that has an alias checks them all, as a model has thousands.
+static LogicalResult verifyAliasesDiffer(Port port) {
+  auto aliasOf = [&](unsigned result) {
+    return port.function.getResultAttrOfType<IntegerAttr>(result,
+                                                          SpmdDialect::kAlias);
+  };
+  if (llvm::any_of(llvm::seq(port.index + 1, port.function.getNumResults()),
+                   aliasOf))
+    return success();
+  DenseMap<int64_t, unsigned> owners;
+  for (unsigned result = 0; result <= port.index; ++result) {
+    IntegerAttr alias = aliasOf(result);
+    if (!alias)
+      continue;
+    auto [owner, isFirst] = owners.try_emplace(alias.getInt(), result);
+    if (!isFirst)
+      return Port{port.function, true, result}.emitError()
+             << "result " << owner->second << " already aliases argument "
+             << owner->first;
+  }
+  return success();
+}
+
 static LogicalResult verifyCounterpart(Port port, NamedAttribute attribute) {
   Attribute value = attribute.getValue();
   bool isAlias = attribute.getName() == SpmdDialect::kAlias;
@@ -147,14 +170,7 @@ static LogicalResult verifyCounterpart(Port port, NamedAttribute attribute) {
       ((ours && theirs) || port.function->hasAttr(SpmdDialect::kPerDevice)))
     return port.emitError() << "it is not sharded like argument "
                             << argument.index << ", so it cannot alias it";
-  for (unsigned earlier = 0; earlier < port.index; ++earlier) {
-    auto other = port.function.getResultAttrOfType<IntegerAttr>(
-        earlier, SpmdDialect::kAlias);
-    if (other && other.getValue() == argument.index)
-      return port.emitError() << "result " << earlier
-                              << " already aliases argument " << argument.index;
-  }
-  return success();
+  return verifyAliasesDiffer(port);
 }
 
 static LogicalResult verifyNames(Port port, Attribute value) {
