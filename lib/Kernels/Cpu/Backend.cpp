@@ -17,11 +17,14 @@
 #include "mlir/IR/Verifier.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "mlir/Transforms/DialectConversion.h"
+#include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Module.h"
+#include "llvm/IR/PatternMatch.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 
+#include <map>
 #include <mutex>
 
 using namespace mlir;
@@ -112,6 +115,54 @@ static LogicalResult convertToLlvm(ModuleOp code) {
   return applyFullConversion(code, target, std::move(patterns));
 }
 
+/// Whether LLVM makes this a scalar division or wide product for each lane.
+static bool dividesByLanes(const llvm::Instruction &instruction) {
+  if (!instruction.isIntDivRem() || !instruction.getType()->isVectorTy())
+    return false;
+  const llvm::Value *divisor = instruction.getOperand(1);
+  return !isa<llvm::Constant>(divisor) ||
+         (instruction.getType()->getScalarSizeInBits() == 64 &&
+          !llvm::PatternMatch::match(divisor, llvm::PatternMatch::m_Power2()));
+}
+
+/// On x86 those all want the same two registers, and LLVM's scheduler takes
+/// minutes over a block with thousands of them. So many of them become calls.
+static void outlineDivisions(llvm::Module &module) {
+  constexpr size_t kMostInlined = 16;
+  SmallVector<llvm::Instruction *> divisions;
+  for (llvm::Function &function : module)
+    for (llvm::BasicBlock &block : function) {
+      auto own = llvm::to_vector(llvm::make_pointer_range(
+          llvm::make_filter_range(block, dividesByLanes)));
+      if (own.size() > kMostInlined)
+        divisions.append(own);
+    }
+  std::map<std::tuple<unsigned, llvm::Type *, llvm::Constant *>,
+           llvm::Function *>
+      routines;
+  for (llvm::Instruction *division : divisions) {
+    llvm::Type *type = division->getType();
+    auto *constant = dyn_cast<llvm::Constant>(division->getOperand(1));
+    llvm::Function *&routine =
+        routines[{division->getOpcode(), type, constant}];
+    if (!routine) {
+      routine = llvm::Function::Create(
+          llvm::FunctionType::get(type, {type, type}, /*isVarArg=*/false),
+          llvm::Function::InternalLinkage, "divide", module);
+      routine->setDoesNotAccessMemory();
+      routine->setWillReturn();
+      llvm::IRBuilder<> builder(
+          llvm::BasicBlock::Create(module.getContext(), "", routine));
+      builder.CreateRet(builder.CreateBinOp(
+          cast<llvm::BinaryOperator>(division)->getOpcode(), routine->getArg(0),
+          constant ? cast<llvm::Value>(constant) : routine->getArg(1)));
+    }
+    division->replaceAllUsesWith(llvm::IRBuilder<>(division).CreateCall(
+        routine, {division->getOperand(0), division->getOperand(1)}));
+    division->eraseFromParent();
+  }
+}
+
 /// The processor's name only tunes the code: it would also bring instructions
 /// that the runtime does not check for.
 static std::unique_ptr<llvm::TargetMachine> specialize(llvm::Module &module,
@@ -143,6 +194,7 @@ FailureOr<std::string> compileImage(ModuleOp code, const Target &target) {
   std::unique_ptr<llvm::Module> module = translateModuleToLLVMIR(code, context);
   if (!module)
     return failure();
+  outlineDivisions(*module);
   std::unique_ptr<llvm::TargetMachine> machine = specialize(*module, target);
   llvm::Expected<std::string> image = linkSharedObject(emitMachineCode(
       *module, *machine, kLlvmPasses, llvm::CodeGenFileType::ObjectFile));
