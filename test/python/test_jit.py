@@ -98,6 +98,15 @@ def test_arrays_stay_on_their_devices_and_are_donated(device):
     equal(second["sum"], 4 * X)
 
 
+def test_a_donated_array_lasts_for_its_many_readers():
+    def step(x, weights):
+        return x + 1, [x @ w for w in weights]
+
+    x, *weights = np.random.default_rng(0).integers(-4, 5, (21, 8, 8)).astype(np.float32)
+    actual = ma.jit(step, donate="x", target="cpu")(x, weights)
+    ma.tree_map(np.testing.assert_array_equal, actual, step(x, weights))
+
+
 def test_a_donation_that_no_result_can_take():
     with pytest.warns(RuntimeWarning, match="x is donated, but no result"):
         ma.jit(lambda x: x.T, donate="x", **CPU).lower(X)
