@@ -3,6 +3,7 @@
 #include "Kernels/Common/BackwardConfig.h"
 #include "Kernels/Common/Combine.h"
 #include "Kernels/Common/Copies.h"
+#include "Kernels/Common/DecodeConfig.h"
 #include "Kernels/Common/ForwardConfig.h"
 #include "Kernels/Common/Loops.h"
 #include "Kernels/Common/Matmul.h"
@@ -50,6 +51,7 @@ constexpr Kind kKinds[] = {
     {"forward", getForwardKernel},
     {"scores", getScores},
     {"mix", getMix},
+    {"decode", getDecodeKernel},
     {"delta", getDelta},
     {"map", getLoops},
     {"column_reduce", getLoops},

@@ -3,5 +3,5 @@ target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp ScoreMatrix.cpp U
 target_sources(MeshAttnCompiler PRIVATE Combine.cpp Copies.cpp Descriptor.cpp Sums.cpp Tags.cpp)
 target_sources(MeshAttnCompiler PRIVATE LoopConfig.cpp Loops.cpp Tables.cpp)
 target_sources(MeshAttnCompiler PRIVATE Elementary.cpp ForwardConfig.cpp UserFunction.cpp)
-target_sources(MeshAttnCompiler PRIVATE Dropout.cpp Ranges.cpp ScalarOps.cpp)
+target_sources(MeshAttnCompiler PRIVATE Decode.cpp DecodeConfig.cpp Dropout.cpp Ranges.cpp ScalarOps.cpp)
 target_sources(MeshAttnCompiler PRIVATE AttentionConfig.cpp Backward.cpp BackwardConfig.cpp Head.cpp)

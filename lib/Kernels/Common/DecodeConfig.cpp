@@ -1,0 +1,94 @@
+#include "Kernels/Common/DecodeConfig.h"
+
+#include "meshattn/Kernels/Splits.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+namespace {
+
+class DecodeKernel final : public Kernel {
+public:
+  explicit DecodeKernel(DecodeConfig config) : config(std::move(config)) {}
+
+  std::string name() const override {
+    return "decode" + config.suffix() + (config.quantized ? "_i8" : "") +
+           (config.paged ? "_paged" : "") + (config.strided ? "_strided" : "");
+  }
+
+  std::vector<Parameter> parameters() const override {
+    using enum Parameter::Kind;
+    std::vector<Parameter> all = config.parameters();
+    auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
+      for (const char *name : names)
+        all.push_back({name, kind});
+    };
+    add(Integer, {"splits"});
+    if (config.quantized) {
+      add(Input, {"k_scales", "v_scales"});
+      add(Integer,
+          {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
+    }
+    if (config.paged) {
+      add(Input, {"pages"});
+      add(Integer, {"page_count", "page_slots", "pool_pages", "pool_rows"});
+    }
+    if (config.strided)
+      add(Integer, {"k_dim_stride", "v_dim_stride"});
+    llvm::stable_sort(all, [](const Parameter &a, const Parameter &b) {
+      return a.kind < b.kind;
+    });
+    return all;
+  }
+
+  Resources resources(const Target &) const override { return {}; }
+
+  int64_t blockCount(const Target &, IntegerLookup) const override { return 1; }
+
+  OwningOpRef<ModuleOp> generate(MLIRContext *context,
+                                 const Target &) const override {
+    emitError(UnknownLoc::get(context), "this target has no decode kernel");
+    return nullptr;
+  }
+
+private:
+  DecodeConfig config;
+};
+
+} // namespace
+
+Type DecodeConfig::storedType() const {
+  return quantized ? IntegerType::get(type.getContext(), 8) : type;
+}
+
+std::unique_ptr<Kernel>
+getDecodeKernel(DictionaryAttr descriptor,
+                function_ref<InFlightDiagnostic()> emitError) {
+  DescriptorReader reader(descriptor, "decode", emitError);
+  DecodeConfig config;
+  if (config.read(reader) && reader.finish())
+    return std::make_unique<DecodeKernel>(config);
+  return nullptr;
+}
+
+bool DecodeConfig::read(DescriptorReader &reader) {
+  return readShared(reader) && reader.option("quantized", quantized) &&
+         reader.option("paged", paged) && reader.option("strided", strided);
+}
+
+int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
+                     int64_t kvHeads, int64_t keys) {
+  // Enough blocks to fill the largest GPU a few times over, unless a split's
+  // keys would no longer pay for writing its partial and merging it.
+  constexpr int64_t kBlocks = 512, kBlockRows = 64;
+  constexpr int64_t kLeastKeys = 256, kMostSplits = 128;
+  int64_t blocks =
+      batch *
+      std::max(kvHeads, llvm::divideCeilSigned(queries * heads, kBlockRows));
+  int64_t wanted = kBlocks / std::max<int64_t>(blocks, 1);
+  return std::clamp<int64_t>(std::min(wanted, keys / kLeastKeys), 1,
+                             kMostSplits);
+}
+
+} // namespace meshattn::kernels
