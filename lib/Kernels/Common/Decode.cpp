@@ -45,11 +45,18 @@ Expr GroupRows::usualCount(const Arguments &arguments) {
 }
 
 Cache::Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch)
-    : isPaged(config.paged), firstPage(batch) {
+    : isPaged(config.paged), batch(batch) {
   Emitter &emit = batch.emitter();
+  // On a GPU, dividing an i64 is a call.
+  Type i32 = emit.getI32Type();
+  Expr pool;
+  if (isPaged)
+    pool = (batch.to(i32) / arguments["pool_rows"].to(i32)).to(batch.type());
   auto tensor = [&](StringRef name, const std::string &strides, Type element,
                     bool isStrided) -> CacheTensor {
-    return {arguments.buffer(name, element),
+    Pointer first = arguments.buffer(name, element);
+    return {isPaged ? first + pool * arguments[strides + "_pool_stride"]
+                    : first,
             arguments[strides + "_batch_stride"],
             arguments[strides + "_token_stride"],
             arguments[strides + "_head_stride"],
@@ -62,26 +69,22 @@ Cache::Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch)
     kScales = tensor("k_scales", "scale", emit.getF32Type(), false);
     vScales = tensor("v_scales", "scale", emit.getF32Type(), false);
   }
-  // On a GPU, dividing an i64 is a call.
-  Type i32 = emit.getI32Type();
   lastKey = arguments["keys"].to(i32) - 1;
   if (!isPaged)
     return;
-  Expr pool = batch.to(i32) / arguments["pool_rows"].to(i32);
-  firstPage = pool.to(batch.type()) * arguments["pool_pages"];
   pages = arguments.buffer("pages", i32) + batch * arguments["page_count"];
   pageSlots = arguments["page_slots"].to(i32);
   lastPage = arguments["pool_pages"].to(i32) - 1;
 }
 
 Slot Cache::locate(Expr key) const {
-  Type i64 = firstPage.type();
+  Type i64 = batch.type();
   key = min(key.to(lastKey.type()), lastKey);
   if (!isPaged)
-    return {firstPage, key.to(i64)};
+    return {batch, key.to(i64)};
   Expr entry = key / pageSlots;
   Expr page = max(min(pages.load(entry), lastPage), 0);
-  return {firstPage + page.to(i64), (key - entry * pageSlots).to(i64)};
+  return {page.to(i64), (key - entry * pageSlots).to(i64)};
 }
 
 } // namespace meshattn::kernels

@@ -97,8 +97,7 @@ public:
 
 private:
   bool isPaged;
-  /// The batch row, or the first page of its pool.
-  Expr firstPage;
+  Expr batch;
   Pointer pages;
   /// These are i32.
   Expr lastKey, pageSlots, lastPage;

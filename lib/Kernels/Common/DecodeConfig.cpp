@@ -1,5 +1,6 @@
 #include "Kernels/Common/DecodeConfig.h"
 
+#include "Kernels/Cpu/Decode.h"
 #include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
@@ -18,38 +19,24 @@ public:
   }
 
   std::vector<Parameter> parameters() const override {
-    using enum Parameter::Kind;
-    std::vector<Parameter> all = config.parameters();
-    auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
-      for (const char *name : names)
-        all.push_back({name, kind});
-    };
-    add(Integer, {"splits"});
-    if (config.quantized) {
-      add(Input, {"k_scales", "v_scales"});
-      add(Integer,
-          {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
-    }
-    if (config.paged) {
-      add(Input, {"pages"});
-      add(Integer, {"page_count", "page_slots", "pool_pages", "pool_rows"});
-    }
-    if (config.strided)
-      add(Integer, {"k_dim_stride", "v_dim_stride"});
-    llvm::stable_sort(all, [](const Parameter &a, const Parameter &b) {
-      return a.kind < b.kind;
-    });
-    return all;
+    return config.cacheParameters();
   }
 
-  Resources resources(const Target &) const override { return {}; }
+  Resources resources(const Target &target) const override {
+    return cpu::decodeResources(config, target);
+  }
 
-  int64_t blockCount(const Target &, IntegerLookup) const override { return 1; }
+  int64_t blockCount(const Target &, IntegerLookup integer) const override {
+    return cpu::decodeBlockCount(integer);
+  }
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &) const override {
-    emitError(UnknownLoc::get(context), "this target has no decode kernel");
-    return nullptr;
+                                 const Target &target) const override {
+    if (target.isGpu()) {
+      emitError(UnknownLoc::get(context), "this target has no decode kernel");
+      return nullptr;
+    }
+    return cpu::generateDecode(context, *this, config, target);
   }
 
 private:
@@ -57,6 +44,32 @@ private:
 };
 
 } // namespace
+
+std::vector<Parameter> DecodeConfig::cacheParameters() const {
+  using enum Parameter::Kind;
+  SmallVector<Parameter> own;
+  auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
+    for (const char *name : names)
+      own.push_back({name, kind});
+  };
+  add(Output, {"acc", "max", "sum"});
+  add(Integer, {"splits"});
+  if (quantized) {
+    add(Input, {"k_scales", "v_scales"});
+    add(Integer,
+        {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
+  }
+  if (paged) {
+    add(Input, {"pages"});
+    add(Integer, {"page_count", "page_slots", "pool_pages", "pool_rows",
+                  "k_pool_stride", "v_pool_stride"});
+    if (quantized)
+      add(Integer, {"scale_pool_stride"});
+  }
+  if (strided)
+    add(Integer, {"k_dim_stride", "v_dim_stride"});
+  return withShared(own);
+}
 
 Type DecodeConfig::storedType() const {
   return quantized ? IntegerType::get(type.getContext(), 8) : type;

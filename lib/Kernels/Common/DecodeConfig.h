@@ -13,6 +13,8 @@ struct DecodeConfig : ForwardConfig {
   /// Gives false after a diagnostic.
   bool read(DescriptorReader &reader);
 
+  /// Those of the `decode` kernel, in calling order.
+  std::vector<Parameter> cacheParameters() const;
   /// The element type of `k` and `v`.
   mlir::Type storedType() const;
 

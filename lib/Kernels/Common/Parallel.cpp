@@ -80,15 +80,15 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
   });
 }
 
-/// Combines a vector's halves until one lane is left.
-static Expr reduceLanes(Expr shares, Combiner combine) {
+Expr someLanes(Expr values, int64_t first, int64_t count) {
+  return values.emitter().make<vector::ShuffleOp>(
+      values.value(), values.value(),
+      llvm::to_vector(llvm::seq(first, first + count)));
+}
+
+Expr reduceLanes(Expr shares, Combiner combine) {
   for (int64_t half = shares.lanes() / 2; half > 0; half /= 2) {
-    auto from = [&](int64_t first) {
-      return shares.emitter().make<vector::ShuffleOp>(
-          shares.value(), shares.value(),
-          llvm::to_vector(llvm::seq(first, first + half)));
-    };
-    Expr low = from(0), high = from(half);
+    Expr low = someLanes(shares, 0, half), high = someLanes(shares, half, half);
     shares =
         half == 1 ? combine(low.lane(0), high.lane(0)) : combine(low, high);
   }

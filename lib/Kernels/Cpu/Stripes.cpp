@@ -1,5 +1,7 @@
 #include "Kernels/Cpu/Stripes.h"
 
+#include "Kernels/Cpu/Counts.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -14,11 +16,6 @@ struct Aim {
 constexpr Aim kAims[] = {{1024, 256}, {128, 16}};
 /// A run of bounds for each chunk.
 constexpr int64_t kLeastQueries = 32;
-
-int64_t least(int64_t a, int64_t b) { return std::min(a, b); }
-int64_t greatest(int64_t a, int64_t b) { return std::max(a, b); }
-Expr least(Expr a, Expr b) { return min(a, b); }
-Expr greatest(Expr a, Operand b) { return max(a, b); }
 
 /// One rule, which the compiler and the kernel both evaluate.
 auto countStripes(const auto &size) {

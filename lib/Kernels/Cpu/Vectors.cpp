@@ -47,20 +47,37 @@ Expr VectorLayout::exp2(Expr x, double factor) const {
 
 Expr VectorLayout::log(Expr x) const { return elementary::log(x); }
 
+/// Of each two lanes that differ in `bit`, takes the one that `side` names from
+/// `low`, and then the same one from `high`.
+static Expr interleave(Expr low, Expr high, int64_t bit, int64_t side) {
+  SmallVector<int64_t> sources;
+  for (int64_t lane = 0; lane < low.lanes(); ++lane)
+    sources.push_back((lane & bit ? low.lanes() : 0) + (lane & ~bit) + side);
+  return low.emitter().make<vector::ShuffleOp>(low.value(), high.value(),
+                                               sources);
+}
+
 Exprs transpose(Exprs vectors) {
   // Each round swaps one bit of the vector's index with that of the lane's.
   auto count = static_cast<int64_t>(vectors.size());
   for (int64_t bit = 1; bit < count; bit *= 2) {
     Exprs before = vectors;
-    for (int64_t i = 0; i < count; ++i) {
-      SmallVector<int64_t> sources;
-      for (int64_t lane = 0; lane < count; ++lane)
-        sources.push_back((lane & bit ? count : 0) + (lane & ~bit) + (i & bit));
-      vectors[i] = before[i].emitter().make<vector::ShuffleOp>(
-          before[i & ~bit].value(), before[i | bit].value(), sources);
-    }
+    for (int64_t i = 0; i < count; ++i)
+      vectors[i] = interleave(before[i & ~bit], before[i | bit], bit, i & bit);
   }
   return vectors;
+}
+
+Expr sumLanes(Exprs vectors) {
+  // Each round is one of a transposition, and adds the two halves.
+  for (int64_t bit = 1; vectors.size() > 1; bit *= 2) {
+    Exprs before = std::exchange(vectors, {});
+    for (size_t i = 0; i < before.size(); i += 2) {
+      Expr near = interleave(before[i], before[i + 1], bit, 0);
+      vectors.push_back(near + interleave(before[i], before[i + 1], bit, bit));
+    }
+  }
+  return vectors.front();
 }
 
 Expr widenByBits(Expr value) {

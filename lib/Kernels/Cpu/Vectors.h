@@ -45,6 +45,8 @@ public:
 
 /// Transposes n vectors of n lanes, where n is a power of two.
 Exprs transpose(Exprs vectors);
+/// For n such vectors, one whose lane i is the sum of the lanes of vector i.
+Expr sumLanes(Exprs vectors);
 
 /// From f16 or bf16 to f32, with integer operations.
 Expr widenByBits(Expr value);

@@ -178,3 +178,18 @@ exec.kernel @k {kind = "constant", value = dense<1.0> : tensor<2xf64>}
 
 // expected-error @+1 {{needs 'ids' to be i32 or i64}}
 exec.kernel @k {kind = "lookup", ids = i8, unit = 4}
+
+// -----
+
+exec.kernel @decode {kind = "decode", type = bf16, head_size = 576, value_size = 512, causal = true,
+                     quantized = true, paged = true, strided = false}
+
+// -----
+
+// expected-error @+1 {{a decode kernel's 'paged' must be true or false}}
+exec.kernel @k {kind = "decode", type = bf16, head_size = 64, value_size = 64, causal = true, paged = 16}
+
+// -----
+
+// expected-error @+1 {{a decode kernel has no 'finalizes'}}
+exec.kernel @k {kind = "decode", type = bf16, head_size = 64, value_size = 64, causal = true, finalizes = true}
