@@ -1,7 +1,7 @@
 #include "Autodiff/Transposer.h"
 
 #include "Autodiff/Nests.h"
-#include "meshattn/Dialect/Attn/IR/Attn.h"
+#include "meshattn/Dialect/Attn/IR/Experts.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -107,6 +107,21 @@ private:
       add(operand->get(), gradient);
   }
 
+  void transpose(attn::ExpertsOp op, Value cotangent) {
+    SmallVector<Value> inputs =
+        llvm::map_to_vector(attn::differentiatedByExperts(op),
+                            [](OpOperand *operand) { return operand->get(); });
+    std::array again{primal(op.getGate()), primal(op.getUp()),
+                     primal(op.getDown())};
+    auto grad = attn::ExpertsGradOp::create(
+        builder, ValueRange(inputs).getTypes(), op.getX(), op.getIds(),
+        op.getWeights(), op.getGate(), op.getUp(), op.getDown(), op.getScales(),
+        op.getDispatchAttr(), op.getRunAttr(), op.getCapacityAttr(), cotangent,
+        again[0], again[1], again[2]);
+    for (auto [input, gradient] : llvm::zip_equal(inputs, grad.getResults()))
+      add(input, gradient);
+  }
+
   template <typename Transpose, typename Op>
   void transposeLookup(Op op, Value cotangent) {
     add(op.getInput(),
@@ -181,8 +196,9 @@ private:
       return transpose(*nest);
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case<attn::AttentionOp, attn::EmbedOp, attn::EmbedGradOp,
-              spmd::ConstraintOp, spmd::RefetchOp, tensor::ExpandShapeOp,
-              tensor::CollapseShapeOp, tensor::InsertSliceOp>([&](auto op) {
+              attn::ExpertsOp, spmd::ConstraintOp, spmd::RefetchOp,
+              tensor::ExpandShapeOp, tensor::CollapseShapeOp,
+              tensor::InsertSliceOp>([&](auto op) {
           transpose(op, cotangents.lookup(op->getResult(0)));
           return success();
         })

@@ -29,6 +29,7 @@ void registerDialects(DialectRegistry &registry) {
                   tensor::TensorDialect>();
   loops::registerNestModels(registry);
   loops::registerTensorModels(registry);
+  attn::registerExpertModels(registry);
   attn::registerLookupModels(registry);
   attn::registerShardingModels(registry);
   exec::registerBufferizationModels(registry);
@@ -44,6 +45,7 @@ void buildShardingPipeline(OpPassManager &passes, bool grad) {
   passes.addPass(spmd::createApplyAxisRulesPass());
   passes.addPass(spmd::createInlinePass());
   passes.addPass(attn::createExpandBoundsPass());
+  passes.addPass(attn::createExpandMoePass());
   // The gradient of a fused nest recomputes what it would otherwise store.
   addFusion(passes);
   passes.addPass(createDifferentiatePass({.ofMain = grad}));

@@ -1,3 +1,4 @@
+#include "Conversion/Experts.h"
 #include "Conversion/PartialGrad.h"
 #include "Conversion/Scoring.h"
 #include "meshattn/Conversion/Passes.h"
@@ -241,7 +242,9 @@ struct ConvertAttnToExecPass
               .Case<TagsOp, SpreadHeadsOp, TileBoundsOp, PartialAttentionOp,
                     FinalizeOp, DeltaOp, PartialGradOp, FoldHeadsOp,
                     HeadSumsOp>([&](auto op) { return convert(table, op); })
-              .Default([](Operation *op) {
+              .Default([&](Operation *op) -> LogicalResult {
+                if (std::optional result = convertExpertOp(table, op))
+                  return *result;
                 return op->emitOpError() << "must be partitioned first";
               });
       if (failed(converted))

@@ -1,10 +1,14 @@
 target_sources(MeshAttnCompiler PRIVATE
   Attn/IR/AttnOps.cpp
+  Attn/IR/ExpertOps.cpp
   Attn/IR/LocalOps.cpp
   Attn/IR/ModelOps.cpp
   Attn/IR/Verification.cpp
+  Attn/Transforms/Dispatch.cpp
   Attn/Transforms/Embedding.cpp
   Attn/Transforms/ExpandBounds.cpp
+  Attn/Transforms/ExpandMoe.cpp
+  Attn/Transforms/Experts.cpp
   Attn/Transforms/LocalAttention.cpp
   Attn/Transforms/LocalGradient.cpp
   Attn/Transforms/Partition.cpp

@@ -8,6 +8,7 @@
 #include "Kernels/Common/Loops.h"
 #include "Kernels/Common/Matmul.h"
 #include "Kernels/Common/Merge.h"
+#include "Kernels/Common/Routing.h"
 #include "Kernels/Common/Sums.h"
 #include "Kernels/Common/Tables.h"
 #include "Kernels/Common/Tags.h"
@@ -67,6 +68,11 @@ constexpr Kind kKinds[] = {
     {"query_grads", getQueryGrads},
     {"key_grads", getKeyGrads},
     {"matmul", getMatmul},
+    {"top_k", getTopK},
+    {"admit", getAdmit},
+    {"count_choices", getCountChoices},
+    {"place_choices", getPlaceChoices},
+    {"sum_rows", getSumRows},
 };
 
 template <typename... Dialects>

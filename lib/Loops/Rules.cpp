@@ -162,14 +162,16 @@ struct NestModel
 } // namespace
 
 Value fillPadding(Operation *op, const spmd::PartitionSite &site,
-                  unsigned number, TypedAttr element) {
+                  unsigned number, TypedAttr element,
+                  ArrayRef<unsigned> factors) {
   Value shard = site.operands[number];
   NestBuilder nest(site.builder, op->getLoc(),
                    cast<ShapedType>(shard.getType()).getShape());
   Indices indices(site, nest);
   Value value = nest.read(shard);
   for (auto [dim, factor] : llvm::enumerate(site.rule.tensors[number]))
-    if (site.rule.factors[factor].kind == Factor::Kind::Summed)
+    if (site.rule.factors[factor].kind == Factor::Kind::Summed ||
+        llvm::is_contained(factors, factor))
       value = indices.unlessPadding(value, element, dim, site.factors[factor],
                                     site.rule.factors[factor].size);
   return nest.finish(value);

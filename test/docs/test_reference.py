@@ -11,9 +11,14 @@ PROGRAM = """
 !q = tensor<1x64x8x32xf16>
 !kv = tensor<1x64x2x32xf16>
 !ids = tensor<1x64xi32>
+!tokens = tensor<1x64x6xf32>
+!gate = tensor<4x6x12xf32>
+!down = tensor<4x12x6xf32>
 {declarations}
 func.func @examples(%x: tensor<8x6xf32>, %q: !q, %k: !kv, %v: !kv, %ids: !ids,
-                    %empty: tensor<1x4x4xi32>, %twice: tensor<2x3x64xi32>) {{
+                    %empty: tensor<1x4x4xi32>, %twice: tensor<2x3x64xi32>,
+                    %tokens: !tokens, %router: tensor<6x4xf32>, %gate: !gate, %down: !down,
+                    %weights: tensor<1x64x2xf32>) {{
   %c0 = arith.constant 0 : index
   {body}
   return

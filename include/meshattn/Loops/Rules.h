@@ -13,9 +13,10 @@ void registerNestModels(mlir::DialectRegistry &registry);
 void registerTensorModels(mlir::DialectRegistry &registry);
 
 /// The shard of operand `number` of `op`, with `element` as the padding of the
-/// dimensions that the op sums over.
+/// dimensions that the op sums over, and of any `factors`.
 mlir::Value fillPadding(mlir::Operation *op, const spmd::PartitionSite &site,
-                        unsigned number, mlir::TypedAttr element);
+                        unsigned number, mlir::TypedAttr element,
+                        llvm::ArrayRef<unsigned> factors = {});
 
 } // namespace meshattn::loops
 

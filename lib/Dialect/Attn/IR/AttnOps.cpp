@@ -45,6 +45,7 @@ void AttnDialect::initialize() {
 #define GET_OP_LIST
 #include "meshattn/Dialect/Attn/IR/AttnOps.cpp.inc"
       >();
+  addExpertOps(*this);
 }
 
 LogicalResult AttnDialect::verifyOperationAttribute(Operation *op,

@@ -25,6 +25,9 @@ mlir::LogicalResult verifyPair(mlir::Operation *op, llvm::StringRef name,
 /// global number is not known.
 mlir::LogicalResult verifyScoring(Scoring op, std::optional<int64_t> keys);
 
+/// The ops of Experts.h, which few files need, are registered apart.
+void addExpertOps(mlir::Dialect &dialect);
+
 } // namespace meshattn::attn
 
 #endif // MESHATTN_LIB_DIALECT_ATTN_IR_VERIFICATION_H

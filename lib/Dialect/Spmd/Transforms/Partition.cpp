@@ -138,17 +138,19 @@ private:
       pending.axes =
           pending.axes +
           shards.origin(op->getOperand(asParts.find_first())).pending.axes;
-    FailureOr<SmallVector<Value>> locals =
-        cast<ShardableOpInterface>(op).partition(
-            {builder, mesh, rule, factors, operands, shardings, scalars});
+    auto shardable = cast<ShardableOpInterface>(op);
+    FailureOr<SmallVector<Value>> locals = shardable.partition(
+        {builder, mesh, rule, factors, operands, shardings, scalars});
     if (failed(locals))
       return failure();
     SmallVector<Shard> results;
     for (auto [number, type, local] :
          llvm::enumerate(op->getResultTypes(), *locals))
-      results.push_back({local,
-                         rule.project(factors, operands.size() + number, type),
-                         pending});
+      results.push_back(
+          {local,
+           rule.project(factors, operands.size() + number, type),
+           {pending.axes + shardable.getPendingAxes(factors, number),
+            pending.reduction}});
     return results;
   }
 

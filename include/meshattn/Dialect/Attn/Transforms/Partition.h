@@ -30,6 +30,8 @@ enum AttentionFactor : uint8_t {
 void registerShardingModels(mlir::DialectRegistry &registry);
 /// Likewise `attn.embed` and its gradient.
 void registerLookupModels(mlir::DialectRegistry &registry);
+/// Likewise the ops that `attn.moe` expands to.
+void registerExpertModels(mlir::DialectRegistry &registry);
 
 } // namespace meshattn::attn
 

@@ -17,6 +17,13 @@ def Spmd_ShardableOpInterface : OpInterface<"ShardableOpInterface"> {
     InterfaceMethod<"Says which factor each dimension belongs to.",
       "::meshattn::spmd::ShardingRule", "getShardingRule">,
     InterfaceMethod<[{
+        The axes over which a result is left as a pending sum, besides those of
+        Summed factors. It is for an op whose own collectives do part of a sum.
+      }],
+      "::meshattn::spmd::Axes", "getPendingAxes",
+      (ins "const ::meshattn::spmd::Sharding &":$factors, "unsigned":$result),
+      "", "return {};">,
+    InterfaceMethod<[{
         Builds one device's share of the op. Its results are sharded as the
         rule and `site.factors` say. Reports failure as a diagnostic.
       }],

@@ -1,0 +1,140 @@
+#include "Conversion/Experts.h"
+
+#include "Kernels/Common/Matmul.h"
+#include "meshattn/Dialect/Attn/IR/Experts.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace meshattn {
+namespace {
+
+using namespace attn;
+
+LogicalResult convert(KernelTable &table, TopKOp op) {
+  ArrayRef<int64_t> shape = op.getLogits().getType().getShape();
+  return Launch(table, op, "top_k")
+      .input("logits", op.getLogits())
+      .output("ids", op.getType())
+      .scalar("tokens", shape[0] * shape[1])
+      .scalar("experts", shape[2])
+      .scalar("top_k", op.getType().getDimSize(2))
+      .replace(op);
+}
+
+LogicalResult convert(KernelTable &table, AdmitOp op) {
+  ArrayRef<int64_t> shape = op.getType().getShape();
+  return Launch(table, op, "admit")
+      .input("ids", op.getIds())
+      .output("kept", op.getType())
+      .scalar("batch", shape[0])
+      .scalar("tokens", shape[1])
+      .scalar("top_k", shape[2])
+      .scalar("experts", op.getExperts())
+      .scalar("run", std::min<int64_t>(op.getRun(), kMaxTokens))
+      .scalar("capacity", op.getCapacity())
+      .replace(op);
+}
+
+LogicalResult convert(KernelTable &table, SortChoicesOp op) {
+  // Placing a chunk reads its choices and a count for every chunk.
+  constexpr int64_t kLeastChunk = 256, kMostChunks = 256;
+  RankedTensorType ids = op.getIds().getType();
+  int64_t buckets = op.getOffsets().getType().getDimSize(0) - 1;
+  int64_t chunks =
+      std::clamp(ids.getNumElements() / kLeastChunk, int64_t{1}, kMostChunks);
+  auto launch = [&](StringRef kind) {
+    return Launch(table, op, kind)
+        .input("ids", op.getIds())
+        .scalar("choices", ids.getNumElements())
+        .scalar("first", op.getFirst())
+        .scalar("buckets", buckets)
+        .scalar("bucket_experts",
+                static_cast<int64_t>(op.getExperts()) / buckets)
+        .scalar("chunks", chunks);
+  };
+  FailureOr<ValueRange> counts =
+      launch("count_choices")
+          .output("counts", ids.clone({buckets + 1, chunks}))
+          .build();
+  if (failed(counts))
+    return failure();
+  Launch placing = launch("place_choices");
+  for (auto [name, type] :
+       llvm::zip_equal(std::array{"offsets", "places", "row_tokens",
+                                  "row_choices", "row_experts"},
+                       op->getResultTypes()))
+    placing.output(name, type);
+  int64_t rows = op.getRowTokens().getType().getDimSize(0);
+  return placing.input("counts", counts->front())
+      .scalar("top_k", ids.getDimSize(1))
+      .scalar("rows", rows)
+      .scalar("bucket_rows", op.getPadded() ? rows / buckets : 0)
+      .replace(op);
+}
+
+LogicalResult convert(KernelTable &table, GroupedMatmulOp op) {
+  ArrayRef<int64_t> a = op.getA().getType().getShape();
+  int64_t columns = op.getType().getShape().back();
+  int64_t groups = op.getOffsets().getType().getDimSize(0) - 1;
+  bool sumsRows = op.getType().getRank() == 3, turns = op.getTransposed();
+  Launch launch(table, op, "matmul");
+  for (auto [name, value] : {std::pair<StringRef, Value>{"a_type", op.getA()},
+                             {"b_type", op.getB()},
+                             {"type", op.getResult()}})
+    launch.specialize(name, TypeAttr::get(getElementTypeOrSelf(value)));
+  launch.specialize("grouped",
+                    StringAttr::get(op.getContext(), sumsRows ? "k" : "m"));
+  if (sumsRows)
+    launch.enable("a_transposed");
+  else if (static_cast<int64_t>(op.getExpectedRows()) <=
+           groups * kernels::kFewRows)
+    launch.enable("few_rows");
+  if (turns)
+    launch.enable("b_transposed");
+  return launch.input("a", op.getA())
+      .input("b", op.getB())
+      .input("offsets", op.getOffsets())
+      .output("out", op.getType())
+      .scalar("m", a[sumsRows ? 1 : 0])
+      .scalar("n", columns)
+      .scalar("k", a[sumsRows ? 0 : 1])
+      .scalar("a_offset", 0)
+      .scalar("a_m_stride", sumsRows ? 1 : a[1])
+      .scalar("a_k_stride", sumsRows ? a[1] : 1)
+      .scalar("b_offset", 0)
+      .scalar("b_k_stride", turns ? 1 : columns)
+      .scalar("b_n_stride", turns ? a[1] : 1)
+      .scalar("out_m_stride", columns)
+      .scalar("out_n_stride", 1)
+      .scalar("groups", groups)
+      .scalar("group_stride", a[1] * columns)
+      .replace(op);
+}
+
+LogicalResult convert(KernelTable &table, SumRowsOp op) {
+  RankedTensorType type = op.getType();
+  return Launch(table, op, "sum_rows")
+      .specialize("type", TypeAttr::get(type.getElementType()))
+      .input("source", op.getRows())
+      .input("places", op.getPlaces())
+      .output("target", type)
+      .scalar("tokens", type.getDimSize(0))
+      .scalar("top_k", op.getPlaces().getType().getDimSize(1))
+      .scalar("rows", op.getRows().getType().getDimSize(0))
+      .scalar("inner", type.getDimSize(1))
+      .replace(op);
+}
+
+} // namespace
+
+std::optional<LogicalResult> convertExpertOp(KernelTable &table,
+                                             Operation *op) {
+  return TypeSwitch<Operation *, std::optional<LogicalResult>>(op)
+      .Case<TopKOp, AdmitOp, SortChoicesOp, GroupedMatmulOp, SumRowsOp>(
+          [&](auto op) { return convert(table, op); })
+      .Default([](Operation *) { return std::nullopt; });
+}
+
+} // namespace meshattn
