@@ -28,6 +28,7 @@ from meshattn._lowered import Lowered
 from meshattn._mesh import Mesh, Spec, striped, zigzag
 from meshattn._native import Error
 from meshattn._plan import Candidate, Collective, Plan, ProgramPlan
+from meshattn._quantized import Quantized, quantize
 from meshattn._tensor import Tensor, shard
 from meshattn._tracing import Traced
 from meshattn._tree import register_node, tree_leaves, tree_map
@@ -43,6 +44,7 @@ __all__ = [
     "Mesh",
     "Plan",
     "ProgramPlan",
+    "Quantized",
     "ShapeDtype",
     "Spec",
     "Tensor",
@@ -72,6 +74,7 @@ __all__ = [
     "maximum",
     "minimum",
     "plan",
+    "quantize",
     "register_node",
     "relu",
     "rms_norm",

@@ -38,7 +38,7 @@ def check_axis(name: str, axis: Any, rank: int) -> int:
     return number % rank
 
 
-def _axes(name: str, axis: Axis, rank: int) -> list[int]:
+def check_axes(name: str, axis: Axis, rank: int) -> list[int]:
     given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = [check_axis(name, each, rank) for each in given]
     if len(set(axes)) < len(axes):
@@ -121,7 +121,7 @@ def _with_dimensions(a: Tensor, dimensions: Sequence[int | None]) -> Tensor:
 
 @implements(np.transpose)
 def _transpose(a: Tensor, axes: Axis = None) -> Tensor:
-    order = _axes("axes", range(a.ndim)[::-1] if axes is None else axes, a.ndim)
+    order = check_axes("axes", range(a.ndim)[::-1] if axes is None else axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError(f"axes must name all {a.ndim} dimensions, but is {axes}")
     return _with_dimensions(a, order)
@@ -144,14 +144,14 @@ def _moveaxis(a: Tensor, source: int, destination: int) -> Tensor:
 @implements(np.expand_dims)
 def expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:
     rank = a.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
-    new, old = _axes("axis", axis, rank), iter(range(a.ndim))
+    new, old = check_axes("axis", axis, rank), iter(range(a.ndim))
     return _with_dimensions(a, [None if d in new else next(old) for d in range(rank)])
 
 
 @implements(np.squeeze)
 def _squeeze(a: Tensor, axis: Axis = None) -> Tensor:
     units = [d for d, size in enumerate(a.shape) if size == 1]
-    dropped = units if axis is None else _axes("axis", axis, a.ndim)
+    dropped = units if axis is None else check_axes("axis", axis, a.ndim)
     if not set(dropped) <= set(units):
         raise ValueError(f"axis {axis} of shape {a.shape} does not have size 1")
     return _with_dimensions(a, [d for d in range(a.ndim) if d not in dropped])
@@ -202,7 +202,7 @@ def _slice(a: Tensor, ranges: Sequence[range]) -> Tensor:
 
 @implements(np.flip)
 def _flip(m: Tensor, axis: Axis = None) -> Tensor:
-    axes = _axes("axis", axis, m.ndim)
+    axes = check_axes("axis", axis, m.ndim)
     return m[tuple(slice(None, None, -1 if d in axes else 1) for d in range(m.ndim))]
 
 
@@ -270,7 +270,7 @@ def _reducer(name: str, dtype: str) -> tuple[str, float]:
 
 
 def _reduce(name: str, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    reduced = sorted(_axes("axis", axis, a.ndim))
+    reduced = sorted(check_axes("axis", axis, a.ndim))
     if name in ("max", "min") and dtype_of(a) != "bool" and any(not a.shape[d] for d in reduced):
         raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {name}")
     if not reduced:
@@ -329,7 +329,7 @@ def float_type(a: Tensor) -> str:
 
 
 def _average(a: Tensor, axis: Axis, keepdims: bool, dtype: str, ddof: int = 0) -> Tensor:
-    count = math.prod(a.shape[d] for d in _axes("axis", axis, a.ndim))
+    count = math.prod(a.shape[d] for d in check_axes("axis", axis, a.ndim))
     total = _reduce("sum", a.astype("float32"), axis, keepdims)
     return elementwise(np.divide, total, max(count - ddof, 0), dtype=dtype)
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from meshattn import _arguments, _elements
 from meshattn._arguments import FLOATS
 from meshattn._elements import INTEGERS, Element
 from meshattn._expression import Expression, expression
+from meshattn._quantized import Quantized
 from meshattn._tensor import Tensor, as_tensor, dtype_of, implements, nest, rearranged
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
@@ -24,13 +25,35 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> Tensor:
     """As NumPy's, from left to right. The result is of `dtype`, by default the operands'."""
     if not isinstance(subscripts, str):
         raise _arguments.wrong_type("subscripts", "a string", subscripts)
-    tensors = [as_tensor(f"operand {number}", each) for number, each in enumerate(operands)]
-    terms, result, sizes = _parse(subscripts, tuple(x.shape for x in tensors))
+    given = [_operand(f"operand {number}", each) for number, each in enumerate(operands)]
+    terms, result, sizes = _parse(subscripts, tuple(x.shape for x in given))
     if dtype is None:
-        dtype = _elements.promote(x._element for x in tensors).dtype
+        elements = (x._element if isinstance(x, Tensor) else Element(x._dtype) for x in given)
+        dtype = _elements.promote(elements).dtype
     if _elements.check_dtype("dtype", dtype) not in (*FLOATS, *INTEGERS):
         raise TypeError("einsum and @ take no bools; give a dtype, or use .astype")
+    plain = [(x, term) for x, term in zip(given, terms, strict=True) if isinstance(x, Tensor)]
+    if len(plain) == len(given):
+        return _product(plain, result, sizes, dtype)
 
+    # The kernel widens int8 as it reads it. Scales multiply the sums, or else the other factor.
+    before, weights, after = [], [], []
+    for x, term in zip(given, terms, strict=True):
+        if isinstance(x, Quantized):
+            values, scales = x._tensors()
+            channels = "".join(label for axis, label in enumerate(term) if axis not in x.axes)
+            weights.append((values, term))
+            (after if set(channels) <= set(result) else before).append((scales, channels))
+    return _product([*plain, *before, *weights, *after], result, sizes, "float32").astype(dtype)
+
+
+def _operand(name: str, value: Any) -> Tensor | Quantized:
+    return value if isinstance(value, Quantized) else as_tensor(name, value)
+
+
+def _product(
+    factors: Sequence[tuple[Tensor, str]], result: str, sizes: Mapping[str, int], dtype: Any
+) -> Tensor:
     def contract(parts: Sequence[tuple[Tensor, str]], wanted: str) -> tuple[Tensor, str]:
         loops = list(dict.fromkeys(wanted + "".join(term for _, term in parts)))
         shape = tuple(sizes[label] for label in wanted)
@@ -46,11 +69,13 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> Tensor:
         return "".join(label for label in dict.fromkeys(labels) if label in later)
 
     parts = []
-    for x, term in zip(tensors, terms, strict=True):
+    for x, term in factors:
         # A dimension that is broadcast is dropped.
         whole = [size == sizes[label] for label, size in zip(term, x.shape, strict=True)]
-        x = x.astype(dtype)[tuple(slice(None) if each else 0 for each in whole)]
-        parts.append((x, "".join(label for label, each in zip(term, whole, strict=True) if each)))
+        part = x.astype(dtype)[tuple(slice(None) if each else 0 for each in whole)]
+        parts.append(
+            (part, "".join(label for label, each in zip(term, whole, strict=True) if each))
+        )
     if len(parts) == 1:
         return contract(parts, result)[0]
     # What only one operand has is summed first, which leaves plain products.
@@ -116,7 +141,7 @@ def _parse(
 
 @implements(np.matmul)
 def _matmul(a: Any, b: Any) -> Tensor:
-    a, b = as_tensor("an operand of @", a), as_tensor("an operand of @", b)
+    a, b = _operand("an operand of @", a), _operand("an operand of @", b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"@ cannot multiply shapes {a.shape} and {b.shape}")
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)

@@ -66,6 +66,9 @@ def convert(x: Scalar, type: str) -> Expression:
     if x.is_bool:
         widened = expression("arith.extui", "i64" if type == "i64" else "i32", source)
         return convert(Scalar(widened), type)
+    if type == "f32" and source.op == "arith.extsi" and source.operands[0].type == "i8":
+        # A matrix product reads int8 where it lies only if one op widens it.
+        return expression("arith.sitofp", type, *source.operands)
     op = "fptosi" if x.is_float else {"f32": "sitofp", "i64": "extsi", "i32": "trunci"}[type]
     return expression(f"arith.{op}", type, source)
 

@@ -84,12 +84,17 @@ def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:
 def align(
     structure: Structure | None, tree: Any, name: str, covers: Callable[[Any], bool] | None = None
 ) -> Iterator[Any]:
-    """What `tree` has at each leaf of `structure`. A part that `covers` stands for all below it."""
+    """What `tree` has at each leaf of `structure`. A part that `covers` stands for all below it.
+
+    A node that stands for one array has `_leaf_specs`, which shares out that array's spec.
+    """
     if structure is None:
         yield tree
         return
     parts: Sequence[Any] = [tree] * len(structure.keys)
-    if not (covers and covers(tree)):
+    if covers and isinstance(tree, (tuple, list)) and hasattr(structure.kind, "_leaf_specs"):
+        parts = structure.kind._leaf_specs(structure.rest, tree)
+    elif not (covers and covers(tree)):
         opened = _open(tree)
         if opened is None or opened[0].keys() != set(structure.keys):
             found = _describe(type(tree), opened and tuple(opened[0]))
