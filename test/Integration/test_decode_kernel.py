@@ -135,3 +135,38 @@ def test_narrower_vectors(cpu, processor):
     functions = replace(STEP, score_mod=SCORE_FUNCTION, mask_mod=MASK_FUNCTION, bias="hk")
     program = Decodes([Decode(op), Decode(functions, quantized=True, page_slots=24)])
     cpu.check(program, artifact=cpu.compile(program, f"--cpu={processor}"))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bf16", 128), ("f32", 128), ("f32", 256)])
+def test_each_way_that_warps_share_a_tile(sm_80, dtype, size):
+    """Blocks of four warps, two and one, with rows for one warp, two and all."""
+    op = replace(STEP, batch=1, keys=130, heads=4, kv_heads=1, dtype=dtype, head_size=size)
+    check(sm_80, *(Decode(replace(op, queries=n), splits=1) for n in (4, 5, 9)))
+
+
+def test_more_tiles_than_a_block_lists_at_once(sm_80):
+    op = replace(STEP, batch=1, heads=2, kv_heads=1, keys=17000, head_size=32, kv_lengths=False)
+    window = replace(op, window=(100, -1))
+    check(sm_80, Decode(op, splits=2), Decode(window, splits=1))
+
+
+@pytest.mark.parametrize("factor", [2.0**-10, 2.0**12])
+def test_the_values_scales_cost_f16_no_precision(sm_80, factor):
+    """Scales that differ by a power of two give outputs that differ by just that."""
+    program = Decodes([Decode(replace(STEP, dtype="f16"), quantized=True)])
+    artifact, inputs = sm_80.compile(program), program.random_inputs()
+    expected = sm_80.run(artifact, inputs, 2).results[0] * factor
+    inputs[-1] *= factor
+    out = sm_80.run(artifact, inputs, 2).results[0]
+    assert np.abs(out - expected).max() <= max(2.0**-24, factor * 2.0**-24)
+
+
+def test_int8_is_widened_exactly(sm_80):
+    """With one key, the output is its values."""
+    op = replace(STEP, batch=1, keys=1, heads=2, head_size=128, kv_lengths=False)
+    program = Decodes([Decode(replace(op, dtype=x), quantized=True) for x in ("f16", "bf16")])
+    inputs, values = program.random_inputs(), np.arange(-128, 128)
+    for _, _, v, _, scales in (inputs[:5], inputs[5:]):
+        v.flat, scales.flat = values, 1
+    results = sm_80.run(sm_80.compile(program), inputs, 4).results
+    assert all(np.array_equal(out.ravel(), values) for out in results[::2])

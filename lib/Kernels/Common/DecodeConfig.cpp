@@ -1,6 +1,7 @@
 #include "Kernels/Common/DecodeConfig.h"
 
 #include "Kernels/Cpu/Decode.h"
+#include "Kernels/Gpu/Decode.h"
 #include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
@@ -23,20 +24,20 @@ public:
   }
 
   Resources resources(const Target &target) const override {
-    return cpu::decodeResources(config, target);
+    return target.isGpu() ? gpu::decodeResources(config, target)
+                          : cpu::decodeResources(config, target);
   }
 
-  int64_t blockCount(const Target &, IntegerLookup integer) const override {
-    return cpu::decodeBlockCount(integer);
+  int64_t blockCount(const Target &target,
+                     IntegerLookup integer) const override {
+    return target.isGpu() ? gpu::decodeBlockCount(config, target, integer)
+                          : cpu::decodeBlockCount(integer);
   }
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,
                                  const Target &target) const override {
-    if (target.isGpu()) {
-      emitError(UnknownLoc::get(context), "this target has no decode kernel");
-      return nullptr;
-    }
-    return cpu::generateDecode(context, *this, config, target);
+    return target.isGpu() ? gpu::generateDecode(context, *this, config, target)
+                          : cpu::generateDecode(context, *this, config, target);
   }
 
 private:

@@ -4,9 +4,11 @@ target_sources(
           Backward.cpp
           BackwardGrid.cpp
           BackwardTiling.cpp
+          Decode.cpp
           Forward.cpp
           ForwardWork.cpp
           InlinePtx.cpp
+          KeyRing.cpp
           Matmul.cpp
           Patch.cpp
           Products.cpp

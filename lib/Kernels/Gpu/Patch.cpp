@@ -32,6 +32,12 @@ Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
                    (columnWarps - 1) * kSquare};
 }
 
+Patch Patch::inFours() const {
+  Patch patch = *this;
+  patch.columnStrip.span = kStep;
+  return patch;
+}
+
 Coordinates Patch::rows(Expr first) const {
   Expr own = first + row();
   return {Tile(rowStrip.count / kSquare, 1, [&](unsigned index, unsigned) {
@@ -63,7 +69,8 @@ void Patch::stage(const Tile &tile, const SharedTile &target) const {
 
 /// Whether every thread's value at `offset` from its first lies in the tile.
 static bool isInside(const Strip &strip, int64_t offset) {
-  return offset / kSquare * kSquare + strip.lastFirst + kSquare <= strip.total;
+  return (offset / strip.span + 1) * strip.span + strip.lastFirst <=
+         strip.total;
 }
 
 /// Runs `body` if this thread's does. Its first is at `own`.
@@ -100,28 +107,40 @@ Tile Patch::load(const Rows &source, Expr first, Expr end) const {
   return {tokens.rows(), heldColumns(columnStrip.count), element};
 }
 
+void Patch::scatterRow(const Tile &tile, unsigned row, Pointer target,
+                       int64_t lanes,
+                       function_ref<void(Pointer, Expr)> put) const {
+  Pointer to = target + column();
+  for (unsigned index = 0; index < tile.columns(); index += lanes)
+    whenInside(columnStrip, column(), columnOffset(index), [&] {
+      put(to + columnOffset(index),
+          lanes == 1 ? tile.at(row, index) : pairAt(tile, row, index));
+    });
+}
+
 void Patch::scatter(const Tile &tile, const Rows &target, Expr first, Expr end,
                     int64_t lanes,
                     function_ref<void(Pointer, Expr)> put) const {
   Tile tokens = rows(first).indices;
   for (unsigned row = 0; row < tile.rows(); ++row) {
     lane.emitter().when(tokens.at(row) < end, [&] {
-      Pointer to = target[tokens.at(row)] + column();
-      for (unsigned index = 0; index < tile.columns(); index += lanes)
-        whenInside(columnStrip, column(), columnOffset(index), [&] {
-          put(to + columnOffset(index),
-              lanes == 1 ? tile.at(row, index) : pairAt(tile, row, index));
-        });
+      scatterRow(tile, row, target[tokens.at(row)], lanes, put);
     });
   }
 }
 
+static void storeAligned(Pointer target, Expr value) {
+  target.store(0, value, value.lanes() * sizeof(float));
+}
+
 void Patch::store(const Tile &tile, const Rows &target, Expr first,
                   Expr end) const {
-  int64_t lanes = accessLanes(columnStrip.total);
-  scatter(tile, target, first, end, lanes, [&](Pointer to, Expr value) {
-    to.store(0, value, lanes * sizeof(float));
-  });
+  scatter(tile, target, first, end, accessLanes(columnStrip.total),
+          storeAligned);
+}
+
+void Patch::storeRow(const Tile &tile, Pointer target) const {
+  scatterRow(tile, 0, target, accessLanes(columnStrip.total), storeAligned);
 }
 
 void Patch::addAtomically(const Tile &tile, const Rows &target, Expr first,

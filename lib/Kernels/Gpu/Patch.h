@@ -46,6 +46,8 @@ struct Strip {
   int64_t total, ways;
   /// The greatest `first` of any warp.
   int64_t lastFirst;
+  /// How many consecutive ones the lanes share out among themselves.
+  int64_t span = kSquare;
 };
 
 class Patch {
@@ -53,6 +55,9 @@ public:
   /// A tile of `rows` by `columns`, over all the warps of `team`. They stand in
   /// `columnWarps` columns.
   Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps = 1);
+
+  /// The same patch, where a thread holds 4 neighbouring columns of each 16.
+  Patch inFours() const;
 
   /// This thread's rows or columns, if the tile's first is `first`.
   Coordinates rows(Expr first) const;
@@ -66,6 +71,8 @@ public:
   // the tokens from `first` on; those from `end` on do not exist.
   Tile load(const Rows &source, Expr first, Expr end) const;
   void store(const Tile &tile, const Rows &target, Expr first, Expr end) const;
+  /// Stores a tile of one of this thread's rows, wherever that row starts.
+  void storeRow(const Tile &tile, Pointer target) const;
   /// Two `lanes` at a time take sm_90 and an even width.
   void addAtomically(const Tile &tile, const Rows &target, Expr first, Expr end,
                      int64_t lanes = 1) const;
@@ -76,22 +83,26 @@ public:
 
   /// Where this thread's first value is, and how far its others are from that.
   Expr row() const { return rowStrip.first + (lane >> 2); }
-  Expr column() const { return columnStrip.first + (lane & 3) * 2; }
+  Expr column() const { return columnStrip.first + (lane & 3) * neighbours(); }
   int64_t rowOffset(int64_t index) const {
     return rowStrip.offset(index * kSquare);
   }
   int64_t columnOffset(int64_t index) const {
-    return columnStrip.offset(index / 2 * kSquare + index % 2);
+    return columnStrip.offset(index / neighbours() * columnStrip.span +
+                              index % neighbours());
   }
 
   Expr lane;
   Strip rowStrip, columnStrip;
 
 private:
+  int64_t neighbours() const { return columnStrip.span / 4; }
   /// Calls `put` with each address in `target` of `lanes` of a tile's values.
   void scatter(const Tile &tile, const Rows &target, Expr first, Expr end,
                int64_t lanes,
                llvm::function_ref<void(Pointer, Expr)> put) const;
+  void scatterRow(const Tile &tile, unsigned row, Pointer target, int64_t lanes,
+                  llvm::function_ref<void(Pointer, Expr)> put) const;
 };
 
 /// How many of a warp's `count` columns a thread holds.

@@ -1,6 +1,7 @@
 #include "Kernels/Gpu/Products.h"
 
 #include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/InlinePtx.h"
 #include "Kernels/Gpu/Warp.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
@@ -111,33 +112,110 @@ private:
   SharedTile::Place own;
 };
 
+/// The even or the odd bytes of a word, as two numbers of `type`. Under the
+/// exponent whose last place is 1, a byte's low bits and its sign each make a
+/// number, and their difference is its value.
+Expr widenBytes(Expr word, bool odd, Type type) {
+  constexpr int32_t kBothHalves = 0x10001;
+  int32_t exponent = (type.isBF16() ? 0x4300 : 0x6400) * kBothHalves;
+  Expr bytes = odd ? word >> 8 : word;
+  auto number = [&](int32_t bits) {
+    // LLVM would make two instructions of (bytes & bits) | exponent.
+    Emitter &emit = word.emitter();
+    return inlinePtx(
+               emit, "lop3.b32 $0, $1, $2, $3, 0xea;", word.type(),
+               {bytes, emit.i32(bits * kBothHalves), emit.i32(exponent)})[0]
+        .bitcast(withLanes(type, 2));
+  };
+  return number(0x7f) - number(0x80);
+}
+
+/// The operand whose four squares are these pairs.
+Value operandOf(ArrayRef<Expr> pairs) {
+  Emitter &emit = pairs[0].emitter();
+  Value operand = ub::PoisonOp::create(
+      emit, VectorType::get({4, 2}, pairs[0].elementType()));
+  for (auto [square, pair] : llvm::enumerate(pairs))
+    operand = vector::InsertOp::create(emit, pair.value(), operand,
+                                       static_cast<int64_t>(square));
+  return operand;
+}
+
+/// The right operands of a tile of i8, of which one ldmatrix brings two.
+class WidenedOperands {
+public:
+  WidenedOperands(const Patch &patch, Factor factor)
+      : emit(patch.lane.emitter()), factor(factor),
+        pairs(factor.tile.as(factor.type)),
+        operands(Operands::right(patch, factor.isTransposed ? transposed(pairs)
+                                                            : Factor(pairs))) {}
+
+  Value load(int64_t index, int64_t depth) {
+    int64_t &along = factor.isTransposed ? depth : index;
+    int64_t half = along / kStep % 2;
+    along = along / (2 * kStep) * kStep;
+    Value &both = loaded[{index, depth}];
+    if (!both)
+      both = operands.load(index, depth);
+    auto widen = [&](int64_t square, bool odd) {
+      Expr word =
+          emit.make<vector::ExtractOp>(both, square).bitcast(emit.getI32Type());
+      return widenBytes(word, odd, factor.type);
+    };
+    if (factor.isTransposed)
+      return operandOf({widen(half, false), widen(half, true),
+                        widen(half + 2, false), widen(half + 2, true)});
+    return operandOf({widen(2 * half, false), widen(2 * half + 1, false),
+                      widen(2 * half, true), widen(2 * half + 1, true)});
+  }
+
+private:
+  Emitter &emit;
+  Factor factor;
+  SharedTile pairs;
+  Operands operands;
+  llvm::DenseMap<std::pair<int64_t, int64_t>, Value> loaded;
+};
+
+/// Takes columns 0 1 2 3 to 0 2 1 3, the even and then the odd ones, and back.
+Tile swapMiddleColumns(const Tile &tile) {
+  return {tile.rows(), tile.columns(), [&](unsigned row, unsigned column) {
+            return tile.at(row,
+                           column / 4 * 4 + column % 2 * 2 + column / 2 % 2);
+          }};
+}
+
 /// `left` gives the operand for a row of the patch and a depth.
 Tile addOnTensorCores(const Patch &patch, const Tile &sum,
                       function_ref<Value(int64_t, int64_t)> left, Factor right,
                       int64_t fullDepth) {
-  Operands columns = Operands::right(patch, right);
-  Fragments sums(sum);
-  for (int64_t depth = 0; depth < fullDepth; depth += kStep) {
-    SmallVector<Value> rows;
-    for (int64_t row = 0; row < patch.rowStrip.count; row += kStep)
-      rows.push_back(left(row, depth));
-    for (int64_t first = 0; first < patch.columnStrip.count; first += kStep)
-      sums.add(rows, columns.load(first, depth), first);
-  }
-  return sums.tile();
+  auto add = [&](const Tile &earlier, auto &&columns) {
+    Fragments sums(earlier);
+    for (int64_t depth = 0; depth < fullDepth; depth += kStep) {
+      SmallVector<Value> rows;
+      for (int64_t row = 0; row < patch.rowStrip.count; row += kStep)
+        rows.push_back(left(row, depth));
+      for (int64_t first = 0; first < patch.columnStrip.count; first += kStep)
+        sums.add(rows, columns.load(first, depth), first);
+    }
+    return sums.tile();
+  };
+  if (right.type == right.tile.element())
+    return add(sum, Operands::right(patch, right));
+  WidenedOperands columns(patch, right);
+  return right.isTransposed
+             ? add(sum, columns)
+             : swapMiddleColumns(add(swapMiddleColumns(sum), columns));
 }
 
 /// Rounds the 16 x 16 values of `tile` from (`row`, `depth`) on to `type`.
 Value operandOf(const Tile &tile, Type type, int64_t row, int64_t depth) {
-  Emitter &emit = tile.at(0).emitter();
-  Value operand = ub::PoisonOp::create(emit, VectorType::get({4, 2}, type));
-  for (unsigned square = 0; square < 4; ++square) {
-    Expr pair = pairAt(tile, row / kSquare + square % 2,
-                       heldColumns(depth) + square / 2 * 2);
-    operand = vector::InsertOp::create(emit, pair.to(type).value(), operand,
-                                       int64_t{square});
-  }
-  return operand;
+  Exprs pairs;
+  for (unsigned square = 0; square < 4; ++square)
+    pairs.push_back(pairAt(tile, row / kSquare + square % 2,
+                           heldColumns(depth) + square / 2 * 2)
+                        .to(type));
+  return operandOf(pairs);
 }
 
 //===----------------------------------------------------------------------===//
@@ -147,8 +225,13 @@ Value operandOf(const Tile &tile, Type type, int64_t row, int64_t depth) {
 /// A step of the sums takes one 16-byte chunk of a row.
 constexpr unsigned kChunk = 4;
 
+/// Neighbours that are aligned as one.
+Expr loadAligned(Pointer first, int64_t lanes) {
+  return first.load(0, lanes, lanes * bytesOf(first.element));
+}
+
 Expr loadChunk(Pointer chunk) {
-  return chunk.load(0, kChunk, kChunk * sizeof(float));
+  return loadAligned(chunk, kChunk).to(chunk.address.emitter().getF32Type());
 }
 
 /// A factor's values in this thread's rows, for a chunk of depth.
@@ -178,9 +261,10 @@ Tile loadRow(const Patch &patch, Part part, const SharedTile &tile,
   Expr pair;
   return {1, part.count, [&](unsigned, unsigned index) {
             if (index % 2 == 0)
-              pair = tile.at(own, rows, patch.columnOffset(part.first + index))
-                         .load(0, 2, 2 * sizeof(float));
-            return pair.lane(index % 2);
+              pair = loadAligned(
+                  tile.at(own, rows, patch.columnOffset(part.first + index)),
+                  2);
+            return pair.lane(index % 2).to(pair.emitter().getF32Type());
           }};
 }
 
@@ -265,10 +349,47 @@ Tile addInParts(const Tile &sum, function_ref<Tile(Part)> product) {
 
 } // namespace
 
-Factor transposed(const SharedTile &tile) {
-  Factor factor(tile);
+Factor transposed(Factor factor) {
   factor.isTransposed = true;
   return factor;
+}
+
+KeptFactor::KeptFactor(const Patch &patch, const SharedTile &tile,
+                       Type rightElement)
+    : tile(tile) {
+  if (tile.element().isF32())
+    return;
+  Operands plain = Operands::left(patch, tile);
+  SharedTile::Place own = tile.place(patch.row(), (patch.lane & 3) * 4);
+  auto inFours = [&](int64_t first, int64_t depth) {
+    Expr four;
+    Tile values(2, 4, [&](unsigned row, unsigned column) {
+      if (column == 0)
+        four = loadAligned(
+            tile.at(own, patch.rowOffset(first / kSquare + row), depth), 4);
+      return four.lane(column);
+    });
+    return operandOf(swapMiddleColumns(values), tile.element(), 0, 0);
+  };
+  for (int64_t row = 0; row < patch.rowStrip.count; row += kStep) {
+    SmallVector<Value> &strip = operands.emplace_back();
+    for (int64_t depth = 0; depth < tile.width(); depth += kStep)
+      strip.push_back(rightElement == tile.element() ? plain.load(row, depth)
+                                                     : inFours(row, depth));
+  }
+}
+
+Patch patchFor(const Patch &patch, Type element, Type type) {
+  return element == type || type.isF32() ? patch : patch.inFours();
+}
+
+Tile multiply(const Patch &patch, const KeptFactor &left, Factor right) {
+  if (left.operands.empty())
+    return multiply(patch, left.tile, right);
+  auto kept = [&](int64_t row, int64_t depth) {
+    return left.operands[row / kStep][depth / kStep];
+  };
+  return addOnTensorCores(patch, patch.zeros(), kept, right, left.tile.width());
 }
 
 Tile multiply(const Patch &patch, Factor left, Factor right) {
@@ -290,15 +411,15 @@ Tile accumulate(const Patch &patch, const Tile &sum, Factor left,
 }
 
 Tile accumulate(const Patch &patch, const Tile &sum, const Tile &left,
-                const SharedTile &right) {
-  if (right.element().isF32())
+                Factor right) {
+  if (right.type.isF32())
     return addInParts(sum, [&](Part part) {
-      return multiplyWithFmas(patch, part, left, right);
+      return multiplyWithFmas(patch, part, left, right.tile);
     });
   auto round = [&](int64_t row, int64_t depth) {
-    return operandOf(left, right.element(), row, depth);
+    return operandOf(left, right.type, row, depth);
   };
-  return addOnTensorCores(patch, sum, round, right, right.rows());
+  return addOnTensorCores(patch, sum, round, right, right.tile.rows());
 }
 
 } // namespace meshattn::kernels::gpu

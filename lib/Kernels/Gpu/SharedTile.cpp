@@ -24,6 +24,14 @@ SharedTile SharedTile::narrow(Pointer start, Type element, int64_t rows,
   return tile;
 }
 
+SharedTile SharedTile::as(Type element) const {
+  SharedTile tile(
+      start, element, rowCount,
+      llvm::divideCeilSigned(rowWidth * elementBytes, bytesOf(element)));
+  tile.pitch = pitch;
+  return tile;
+}
+
 int64_t SharedTile::pitchOf(Type element, int64_t width) {
   return llvm::divideCeilSigned(width * bytesOf(element), kLineBytes) *
          kLineBytes;
@@ -45,7 +53,7 @@ Pointer SharedTile::at(Place place, int64_t rows, int64_t columns) const {
 }
 
 /// Eight threads move a line, so a thread has the same chunk of each line, in
-/// every `rowStep`th row.
+/// every `rowStep`th row. Fewer move a narrow row.
 struct SharedTile::Share {
   Expr row, column;
   int64_t rowStep, columnStep, chunkWidth;
@@ -53,16 +61,17 @@ struct SharedTile::Share {
 
 SharedTile::Share SharedTile::shareOf(Team team) const {
   int64_t chunkWidth = kChunkBytes / elementBytes;
-  return {team.thread / kLineChunks, team.thread % kLineChunks * chunkWidth,
-          team.size / kLineChunks, kLineChunks * chunkWidth, chunkWidth};
+  int64_t chunks = std::min(pitch / kChunkBytes, kLineChunks);
+  return {team.thread / chunks, team.thread % chunks * chunkWidth,
+          team.size / chunks, chunks * chunkWidth, chunkWidth};
 }
 
 /// Fills a chunk from `row[column]` on, or with zeros unless `present`.
 void SharedTile::fetchChunk(Pointer target, Pointer row, Expr column,
-                            Expr present) const {
+                            Expr present, std::optional<Expr> stride) const {
   Emitter &emit = column.emitter();
   int64_t count = kChunkBytes / elementBytes;
-  if (isWide) {
+  if (isWide && !stride) {
     std::optional<Expr> read;
     if (!matchPattern(present.value(), m_One()))
       read = select(present, count, emit.constant(emit.getIndexType(), 0));
@@ -70,13 +79,43 @@ void SharedTile::fetchChunk(Pointer target, Pointer row, Expr column,
     return;
   }
   SmallVector<Value> elements;
-  for (int64_t i = 0; i < count; ++i)
-    elements.push_back(select(present & (column + i < rowWidth),
-                              row.load(min(column + i, rowWidth - 1)), 0));
+  for (int64_t i = 0; i < count; ++i) {
+    Expr index = min(column + i, rowWidth - 1);
+    Expr element =
+        row.load(stride ? index.to(stride->type()) * *stride : index);
+    elements.push_back(select(present & (column + i < rowWidth), element, 0));
+  }
   target.store(0,
                emit.make<vector::FromElementsOp>(withLanes(elementType, count),
                                                  elements),
                kChunkBytes);
+}
+
+void SharedTile::fetchRow(const Share &share, Expr row, const Source &source,
+                          std::optional<Expr> stride) const {
+  Emitter &emit = row.emitter();
+  emit.loop(emit.i32(0), rowWidth, share.columnStep, [&](Expr line) {
+    Expr column = share.column + line;
+    Expr inside = column < rowWidth;
+    fetchChunk(at(place(row, column)), source.first,
+               isWide ? select(inside, column, 0) : column,
+               source.isReal & inside, stride);
+  });
+}
+
+void SharedTile::gather(Team team, function_ref<Source(Expr)> source,
+                        std::optional<Expr> stride) const {
+  Emitter &emit = team.thread.emitter();
+  Share share = shareOf(team);
+  auto copy = [&](Expr step) {
+    fetchRow(share, share.row + step, source(share.row + step), stride);
+  };
+  if (!isWide || stride) {
+    emit.loop(emit.i32(0), rowCount, share.rowStep, copy);
+    return;
+  }
+  for (int64_t step = 0; step < rowCount; step += share.rowStep)
+    copy(emit.i32(step));
 }
 
 void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
@@ -88,14 +127,8 @@ void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
     emit.loop(emit.i32(0), rowCount, share.rowStep, [&](Expr step) {
       Expr row = share.row + step;
       Expr isReal = tokens.isReal(first + row);
-      Pointer from = source[min(first + row, last)];
-      emit.loop(emit.i32(0), rowWidth, share.columnStep, [&](Expr line) {
-        Expr column = share.column + line;
-        Expr inside = column < rowWidth;
-        fetchChunk(at(place(row, column)), from,
-                   isWide ? select(inside, column, 0) : column,
-                   isReal & inside);
-      });
+      fetchRow(share, row, {source[min(first + row, last)], isReal},
+               std::nullopt);
     });
     // This is the rare path. Unrolled, it would take the main loop's registers.
     keepLastLoopRolled(emit);
@@ -161,16 +194,25 @@ void SharedTile::write(Team team, const Rows &target, Expr first,
             });
 }
 
-void startCopy(Pointer target, Pointer source, std::optional<Expr> count) {
+static void startCopy(Pointer target, Pointer source, int64_t bytes,
+                      std::optional<Expr> count) {
   Emitter &emit = target.address.emitter();
   Type index = emit.getIndexType();
   Value zero = emit.constant(index, 0);
   nvgpu::DeviceAsyncCopyOp::create(
       emit, asMemRef(target), ValueRange(zero), asMemRef(source),
-      ValueRange(zero),
-      emit.getIndexAttr(kChunkBytes / bytesOf(target.element)),
+      ValueRange(zero), emit.getIndexAttr(bytes / bytesOf(target.element)),
       count ? count->to(index).value() : Value(),
-      /*bypassL1=*/emit.getUnitAttr());
+      /*bypassL1=*/bytes == kChunkBytes ? emit.getUnitAttr() : UnitAttr());
+}
+
+void startCopy(Pointer target, Pointer source, std::optional<Expr> count) {
+  startCopy(target, source, kChunkBytes, count);
+}
+
+void startWordCopy(Pointer target, Pointer source, Expr present) {
+  startCopy(target, source, kWordBytes,
+            present.to(present.emitter().getI32Type()));
 }
 
 Value commitCopies(Emitter &emit) {

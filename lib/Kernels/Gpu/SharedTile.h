@@ -37,13 +37,16 @@ public:
   /// `start` is aligned to a line, and a row has `width` elements.
   SharedTile(Pointer start, mlir::Type element, int64_t rows, int64_t width);
 
-  /// A tile for values from registers, whose rows are a power of two of bytes,
-  /// at least 32, and take no more room than that.
+  /// A tile whose rows are a power of two of bytes, at least 32, and take no
+  /// more room than that.
   static SharedTile narrow(Pointer start, mlir::Type element, int64_t rows,
                            int64_t width);
 
   /// The bytes from one row to the next.
   static int64_t pitchOf(mlir::Type element, int64_t width);
+
+  /// The same bytes, as rows of a wider type.
+  SharedTile as(mlir::Type element) const;
 
   mlir::Type element() const { return elementType; }
   int64_t rows() const { return rowCount; }
@@ -64,6 +67,15 @@ public:
   /// They have arrived after `awaitCopies`.
   void fetch(Team team, const Rows &source, const Tokens &tokens, Expr first,
              Expr padded) const;
+  /// A row in global memory. It becomes zero unless the i1 `isReal` holds.
+  struct Source {
+    Pointer first;
+    Expr isReal;
+  };
+  /// Likewise for rows that lie anywhere. With a `stride` between their
+  /// elements, an i64, they need no alignment.
+  void gather(Team team, llvm::function_ref<Source(Expr row)> source,
+              std::optional<Expr> stride = std::nullopt) const;
   /// Zeroes the rows for which `holds` gives a true i1.
   void clear(Team team, llvm::function_ref<Expr(Expr row)> holds) const;
   /// Copies out the rows of the tokens from `first` up to `end`.
@@ -72,7 +84,10 @@ public:
 private:
   struct Share;
   Share shareOf(Team team) const;
-  void fetchChunk(Pointer target, Pointer row, Expr column, Expr present) const;
+  void fetchRow(const Share &share, Expr row, const Source &source,
+                std::optional<Expr> stride) const;
+  void fetchChunk(Pointer target, Pointer row, Expr column, Expr present,
+                  std::optional<Expr> stride = std::nullopt) const;
 
   Pointer start;
   mlir::Type elementType;
@@ -85,6 +100,8 @@ private:
 /// Starts to copy a chunk into shared memory. With a `count`, it reads only so
 /// many elements, and the rest become zero.
 void startCopy(Pointer target, Pointer source, std::optional<Expr> count);
+/// Likewise for one word, which becomes zero unless the i1 `present` holds.
+void startWordCopy(Pointer target, Pointer source, Expr present);
 /// Makes one group of the copies that this thread has started since the last.
 mlir::Value commitCopies(Emitter &emit);
 /// Waits for all but the last `pending` of this thread's groups.

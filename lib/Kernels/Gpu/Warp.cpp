@@ -18,7 +18,21 @@ static Expr shuffle(Expr value, Expr lane, mlir::gpu::ShuffleMode mode) {
 }
 
 Expr valueOfLane(Expr value, Expr lane) {
-  return shuffle(value, lane, mlir::gpu::ShuffleMode::IDX);
+  if (!value.type().isInteger(64))
+    return shuffle(value, lane, mlir::gpu::ShuffleMode::IDX);
+  auto word = [&](Expr bits) {
+    return shuffle(bits.to(lane.type()), lane, mlir::gpu::ShuffleMode::IDX)
+        .zeroExtend(value.type());
+  };
+  Expr low = word(value);
+  return low | word(value >> 32) << 32;
+}
+
+Expr reduceAcrossLanes(Expr value, int64_t lanes, Combiner combine) {
+  for (int64_t distance = 1; distance < lanes; distance *= 2)
+    value = combine(value, shuffle(value, value.emitter().i32(distance),
+                                   mlir::gpu::ShuffleMode::XOR));
+  return value;
 }
 
 Expr ballot(Expr condition) {
@@ -48,10 +62,7 @@ Expr ThreadLayout::reciprocal(Expr x) const {
 Warp::Warp(Expr thread, Type type) : lane(thread % kWarpSize), type(type) {}
 
 Expr Warp::reduceAcrossThreads(Expr value, Combiner combine) const {
-  for (int64_t distance : {1, 2})
-    value = combine(value, shuffle(value, value.emitter().i32(distance),
-                                   mlir::gpu::ShuffleMode::XOR));
-  return value;
+  return reduceAcrossLanes(value, 4, combine);
 }
 
 Tile Warp::rescale(const Tile &accumulator, const Tile &correction) const {

@@ -41,6 +41,8 @@ private:
 
 /// The `value` of another lane of the warp.
 Expr valueOfLane(Expr value, Expr lane);
+/// Combines `value` over each group of `lanes`, a power of two.
+Expr reduceAcrossLanes(Expr value, int64_t lanes, Combiner combine);
 /// A bit for each lane of the warp, set where an i1 holds.
 Expr ballot(Expr condition);
 /// Whether an i1 holds in any lane of the warp.

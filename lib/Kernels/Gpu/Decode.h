@@ -1,0 +1,23 @@
+//===- Decode.h - The decode schedules for GPUs ---------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_DECODE_H
+#define MESHATTN_LIB_KERNELS_GPU_DECODE_H
+
+#include "Kernels/Common/Decode.h"
+
+namespace meshattn::kernels::gpu {
+
+Resources decodeResources(const DecodeConfig &config, const Target &target);
+
+int64_t decodeBlockCount(const DecodeConfig &config, const Target &target,
+                         IntegerLookup integer);
+
+/// `kernel` gives the entry point's name and parameters.
+mlir::OwningOpRef<mlir::ModuleOp> generateDecode(mlir::MLIRContext *context,
+                                                 const Kernel &kernel,
+                                                 const DecodeConfig &config,
+                                                 const Target &target);
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_KERNELS_GPU_DECODE_H
