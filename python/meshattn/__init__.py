@@ -26,6 +26,7 @@ from meshattn._layers import (
 )
 from meshattn._lowered import Lowered
 from meshattn._mesh import Mesh, Spec, striped, zigzag
+from meshattn._moe import moe
 from meshattn._native import Error
 from meshattn._plan import Candidate, Collective, Plan, ProgramPlan
 from meshattn._quantized import Quantized, quantize
@@ -73,6 +74,7 @@ __all__ = [
     "logsumexp",
     "maximum",
     "minimum",
+    "moe",
     "plan",
     "quantize",
     "register_node",

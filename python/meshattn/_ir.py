@@ -6,8 +6,15 @@ from typing import NamedTuple, TypeAlias
 from meshattn._arguments import ELEMENTS
 from meshattn._mesh import CheckedLinks, Mesh, Sharding, Split, Splits
 
+
+class Number(NamedTuple):
+    """An attribute that is an i64 or an f64. A bare float is an f32."""
+
+    value: int | float
+
+
 # True is a unit attribute. An attribute that is False or None is left out.
-Attribute: TypeAlias = bool | float | str | tuple[int, ...] | None
+Attribute: TypeAlias = bool | float | str | Number | tuple[int, ...] | None
 
 
 class Tensor(NamedTuple):
@@ -159,6 +166,8 @@ def _attribute(name: str, value: Attribute) -> str:
         return name
     if isinstance(value, str):
         return f"{name} = {string(value)}"
+    if isinstance(value, Number):
+        return f"{name} = {value.value:{'d' if isinstance(value.value, int) else '.17e'}}"
     if isinstance(value, tuple):
         return f"{name} = array<i64: {', '.join(map(str, value))}>"
     return f"{name} = {value:.17e} : f32"

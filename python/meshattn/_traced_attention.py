@@ -16,7 +16,7 @@ from meshattn._tensor import Tensor, as_tensor, constrain, elementwise, emit_all
 def attend(q: Any, k: Any, v: Any, return_lse: bool, keywords: Keywords) -> Any:
     options = _builder.current().options
     others, given = separate(keywords)
-    _take_machine(others, options)
+    take_machine(others, options)
     tensors = {name: as_tensor(name, x) for name, x in zip("qkv", (q, k, v), strict=True)}
     q, k, v = tensors.values()
     seed = others.get("seed", 0)
@@ -57,7 +57,7 @@ def attend(q: Any, k: Any, v: Any, return_lse: bool, keywords: Keywords) -> Any:
     return returned if return_lse else returned[0]
 
 
-def _take_machine(keywords: dict[str, Any], options: _builder.Options) -> None:
+def take_machine(keywords: dict[str, Any], options: _builder.Options) -> None:
     """Removes the keywords that are the whole program's, which may only repeat `jit`'s."""
     mesh = options.partitioning.mesh
     agrees: Mapping[str, Any] = {

@@ -22,3 +22,10 @@ def test_model_example(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert "all_reduce" in lines[1]
     assert float(lines[-1]) < 0.7 * float(lines[-10])
+
+
+def test_experts_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experts.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+    assert names["out"].shape == names["x"].shape and 1 <= names["loss"] < 1.2
