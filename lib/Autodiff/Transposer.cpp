@@ -206,6 +206,8 @@ private:
           InFlightDiagnostic error = op->emitOpError(
               "cannot be differentiated, but a result of the function "
               "depends on it");
+          if (isa<attn::CacheAppendOp, attn::CacheAttendOp>(op))
+            error << "; a cache is for inference, so train with attn.attention";
           if (isa<linalg::LinalgOp>(op))
             error << "; a linalg op needs " << loops::Nest::kForm;
           return error;

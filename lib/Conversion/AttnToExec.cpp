@@ -2,6 +2,7 @@
 #include "Conversion/PartialGrad.h"
 #include "Conversion/Scoring.h"
 #include "meshattn/Conversion/Passes.h"
+#include "meshattn/Kernels/Splits.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -94,15 +95,23 @@ LogicalResult convert(KernelTable &table, TileBoundsOp op) {
       .replace(op);
 }
 
+/// The op of this type that takes the whole of a partial, and alone uses it.
+template <typename Merge>
+Merge onlyMerge(PartialAttentionOp op) {
+  if (!llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
+    return {};
+  auto merge = dyn_cast<Merge>(*op->user_begin());
+  if (!merge || merge.getParts() != 1 ||
+      !llvm::equal(merge->getOperands().take_front(3), op.getResults()))
+    return {};
+  return merge;
+}
+
 /// The `attn.finalize` that a forward kernel can do in its epilogue.
 FinalizeOp fusedFinalize(PartialAttentionOp op) {
-  if (!Sizes::of(op).isFused() ||
-      !llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
-    return {};
-  auto finalize = dyn_cast<FinalizeOp>(*op->user_begin());
-  if (!finalize || finalize.getParts() != 1 ||
+  auto finalize = onlyMerge<FinalizeOp>(op);
+  if (!Sizes::of(op).isFused() || !finalize ||
       finalize->getBlock() != op->getBlock() ||
-      !llvm::equal(finalize->getOperands().take_front(3), op.getResults()) ||
       getElementTypeOrSelf(finalize.getOut()) !=
           getElementTypeOrSelf(op.getQ()))
     return {};
@@ -137,12 +146,48 @@ Launch &addSizes(Launch &launch, RankedTensorType out) {
   return launch;
 }
 
-Launch &addResults(Launch &launch, FinalizeOp op) {
+template <typename Finalize>
+Launch &addResults(Launch &launch, Finalize op) {
   return launch.output("out", op.getOut().getType())
       .output("lse", op.getLse().getType());
 }
 
+bool decodes(PartialAttentionOp op) {
+  // So few queries leave most of a forward kernel's tile empty. That is worth a
+  // second launch, to merge the splits, where there are many keys.
+  constexpr int64_t kFewQueries = 8, kManyKeys = 512;
+  Sizes n = Sizes::of(op);
+  if (std::optional<Cache> cache = Cache::of(op))
+    return n.queries <= kFewQueries || cache->isPaged() ||
+           cache->isQuantized() || cache->isStrided() || !n.isFused();
+  return false && n.queries <= kFewQueries && n.keys >= kManyKeys &&
+         n.isFused() && op.getAfter().empty();
+}
+
+/// Splits the keys if the partial is next merged, as that can add them up too.
+LogicalResult convertToDecode(KernelTable &table, PartialAttentionOp op) {
+  Sizes n = Sizes::of(op);
+  int64_t splits =
+      kernels::decodeSplits(n.batch, n.queries, n.heads, n.kvHeads, n.keys);
+  if (auto finalize = onlyMerge<FinalizeOp>(op))
+    finalize.setParts(splits);
+  else if (auto pack = onlyMerge<PackPartialOp>(op))
+    pack.setParts(splits);
+  else
+    splits = 1;
+  Launch launch = describeScoring(table, op, "decode");
+  for (auto [name, type] : llvm::zip(kPartialNames, op.getResultTypes())) {
+    auto part = cast<RankedTensorType>(type);
+    SmallVector<int64_t> shape(part.getShape());
+    shape[kBatchDim] *= splits;
+    launch.output(name, part.clone(shape));
+  }
+  return launch.scalar("splits", splits).replace(op);
+}
+
 LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
+  if (decodes(op))
+    return convertToDecode(table, op);
   Sizes n = Sizes::of(op);
   FinalizeOp finalize = fusedFinalize(op);
   Launch launch =
@@ -170,17 +215,35 @@ LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
   return launch.replace(op);
 }
 
-LogicalResult convert(KernelTable &table, FinalizeOp op) {
+template <typename Merge>
+Launch &addParts(Launch &launch, Merge op) {
+  if constexpr (std::is_same_v<Merge, FinalizePackedOp>)
+    launch.enable("packed").input("packed", op.getPacked());
+  else
+    for (auto [name, value] : llvm::zip(kPartialNames, op->getOperands()))
+      launch.input(name, value);
+  return launch.scalar("parts", static_cast<int64_t>(op.getParts()));
+}
+
+LogicalResult convert(KernelTable &table, PackPartialOp op) {
+  SmallVector<int64_t> shape(op.getType().getShape());
+  shape[kFeatureDim] -= PackPartialOp::kStatistics;
+  Launch launch(table, op, "pack_partial");
+  return addParts(addSizes(launch, op.getType().clone(shape)), op)
+      .output("packed", op.getType())
+      .replace(op);
+}
+
+template <typename Finalize>
+  requires llvm::is_one_of<Finalize, FinalizeOp, FinalizePackedOp>::value
+LogicalResult convert(KernelTable &table, Finalize op) {
   // Its partial's kernel has done the work.
   if (op->use_empty())
     return success();
   RankedTensorType out = op.getOut().getType();
   Launch launch(table, op, "merge");
-  addSizes(launch, out)
-      .specialize("type", TypeAttr::get(out.getElementType()))
-      .scalar("parts", static_cast<int64_t>(op.getParts()));
-  for (auto [name, value] : llvm::zip(kPartialNames, op->getOperands()))
-    launch.input(name, value);
+  addParts(addSizes(launch, out), op)
+      .specialize("type", TypeAttr::get(out.getElementType()));
   if (op.getSinks())
     launch.enable("sinks")
         .input("sinks", op.getSinks())
@@ -226,6 +289,56 @@ LogicalResult convert(KernelTable &table, PartialGradOp op) {
   return convertPartialGrad(table, op);
 }
 
+LogicalResult convert(KernelTable &table, AdvanceLengthsOp op) {
+  Launch launch(table, op, "advance");
+  launch.input("lengths", op.getLengths())
+      .output("new_lengths", op.getNewLengths().getType())
+      .output("ok", op.getOk().getType())
+      .scalar("batch", op.getLengths().getType().getDimSize(0))
+      .scalar("tokens", op.getTokensAttr().getInt())
+      .scalar("slots", op.getSlotsAttr().getInt())
+      .scalar("restart", op.getRestart() ? 1 : 0);
+  if (op.getCounts())
+    launch.enable("counts").input("counts", op.getCounts());
+  if (op.getPages())
+    launch.enable("paged")
+        .input("pages", op.getPages())
+        .scalar("page_count", op.getPages().getType().getDimSize(1))
+        .scalar("pool_pages", static_cast<int64_t>(op.getPoolPages()));
+  return launch.replace(op);
+}
+
+LogicalResult convert(KernelTable &table, CacheWriteOp op) {
+  Cache cache(op);
+  Sizes n = Sizes::of(op.getNewK(), op.getNewK(), op.getNewV());
+  Launch launch(table, op, "append");
+  launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getNewK())))
+      .input("new_k", op.getNewK())
+      .input("new_v", op.getNewV())
+      .input("lengths", op.getLengths())
+      .input("ok", op.getOk())
+      .scalar("batch", n.batch)
+      .scalar("keys", cache.capacity())
+      .scalar("kv_heads", n.kvHeads)
+      .scalar("head_size", n.headSize)
+      .scalar("value_size", n.valueSize)
+      .scalar("slots", op.getSlotsAttr().getInt())
+      .scalar("piece", op.getPiece())
+      .scalar("dealt", op.getDealt() ? 1 : 0)
+      .scalar("size", op.getTokensAttr().getInt())
+      .scalar("devices", op.getDevicesAttr().getInt())
+      .scalar("chunk", op.getChunkAttr().getInt())
+      .scalar("mirrored", op.getMirrored() ? 1 : 0)
+      .scalar("local", n.keys);
+  if (op.getCounts())
+    launch.enable("counts").input("counts", op.getCounts());
+  addCacheFormat(launch, cache, n.batch);
+  for (auto [name, tensor] :
+       llvm::zip(std::array{"k", "v", "k_scales", "v_scales"}, cache.tensors()))
+    launch.output(name, tensor);
+  return launch.replace(op);
+}
+
 struct ConvertAttnToExecPass
     : impl::ConvertAttnToExecPassBase<ConvertAttnToExecPass> {
   void runOnOperation() override {
@@ -240,8 +353,10 @@ struct ConvertAttnToExecPass
       LogicalResult converted =
           TypeSwitch<Operation *, LogicalResult>(op)
               .Case<TagsOp, SpreadHeadsOp, TileBoundsOp, PartialAttentionOp,
-                    FinalizeOp, DeltaOp, PartialGradOp, FoldHeadsOp,
-                    HeadSumsOp>([&](auto op) { return convert(table, op); })
+                    FinalizeOp, PackPartialOp, FinalizePackedOp,
+                    AdvanceLengthsOp, CacheWriteOp, DeltaOp, PartialGradOp,
+                    FoldHeadsOp, HeadSumsOp>(
+                  [&](auto op) { return convert(table, op); })
               .Default([&](Operation *op) -> LogicalResult {
                 if (std::optional result = convertExpertOp(table, op))
                   return *result;

@@ -16,6 +16,37 @@ static void addStrides(Launch &launch, StringRef name, RankedTensorType type) {
       .scalar(name + "_batch_stride", token * type.getDimSize(kTokenDim));
 }
 
+static void addStrides(Launch &launch, StringRef name, const Cache &cache,
+                       Value tensor) {
+  launch.scalar(name + "_head_stride", cache.strideOf(tensor, kHeadDim))
+      .scalar(name + "_token_stride", cache.strideOf(tensor, kTokenDim))
+      .scalar(name + "_batch_stride", cache.strideOf(tensor, kBatchDim));
+  if (cache.isPaged())
+    launch.scalar(
+        name + "_pool_stride",
+        ShapedType::getNumElements(
+            cast<ShapedType>(tensor.getType()).getShape().drop_front()));
+}
+
+void addCacheFormat(Launch &launch, const Cache &cache, int64_t batch) {
+  CacheAccess op = cache.access();
+  addStrides(launch, "k", cache, op.getK());
+  addStrides(launch, "v", cache, op.getV());
+  if (cache.isQuantized())
+    addStrides(launch.enable("quantized"), "scale", cache, op.getKScales());
+  if (cache.isPaged())
+    launch.enable("paged")
+        .input("pages", op.getPages())
+        .scalar("page_count", cache.pageCount())
+        .scalar("page_slots", cache.sizeOf(kTokenDim))
+        .scalar("pool_pages", cache.sizeOf(kBatchDim))
+        .scalar("pool_rows", cache.poolRows(batch));
+  if (cache.isStrided())
+    launch.enable("strided")
+        .scalar("k_dim_stride", cache.strideOf(op.getK(), kFeatureDim))
+        .scalar("v_dim_stride", cache.strideOf(op.getV(), kFeatureDim));
+}
+
 /// A dimension of 1 is broadcast.
 static void addScoreTensor(Launch &launch, StringRef name,
                            TypedValue<RankedTensorType> tensor) {
@@ -62,8 +93,15 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind) {
       .scalar("kv_tag_rows", op.getKvTags().getType().getDimSize(0))
       .real("scale", op.getScaleAttr().getValueAsDouble());
   addStrides(launch, "q", op.getQ().getType());
-  addStrides(launch, "k", op.getK().getType());
-  addStrides(launch, "v", op.getV().getType());
+  if (std::optional<Cache> cache = Cache::of(op)) {
+    addCacheFormat(launch, *cache, n.batch);
+    if (cache->isQuantized())
+      launch.input("k_scales", cache->access().getKScales())
+          .input("v_scales", cache->access().getVScales());
+  } else {
+    addStrides(launch, "k", op.getK().getType());
+    addStrides(launch, "v", op.getV().getType());
+  }
   addStrides(launch, "out", op.getQ().getType().clone(n.outputShape()));
 
   if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {

@@ -12,6 +12,10 @@ namespace meshattn {
 Launch describeScoring(KernelTable &table, attn::PartialScoring op,
                        llvm::StringRef kind);
 
+/// Says how a cache of `batch` requests is stored. It adds no buffer but the
+/// pages.
+void addCacheFormat(Launch &launch, const attn::Cache &cache, int64_t batch);
+
 } // namespace meshattn
 
 #endif // MESHATTN_LIB_CONVERSION_SCORING_H

@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
   Attn/IR/AttnOps.cpp
+  Attn/IR/CacheOps.cpp
   Attn/IR/ExpertOps.cpp
   Attn/IR/LocalOps.cpp
   Attn/IR/ModelOps.cpp
@@ -10,6 +11,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Attn/Transforms/ExpandMoe.cpp
   Attn/Transforms/Experts.cpp
   Attn/Transforms/LocalAttention.cpp
+  Attn/Transforms/LocalCache.cpp
   Attn/Transforms/LocalGradient.cpp
   Attn/Transforms/Partition.cpp
   Attn/Transforms/Roles.cpp

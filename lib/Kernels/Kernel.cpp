@@ -1,5 +1,6 @@
 #include "meshattn/Kernels/Kernel.h"
 
+#include "Kernels/Common/Append.h"
 #include "Kernels/Common/BackwardConfig.h"
 #include "Kernels/Common/Combine.h"
 #include "Kernels/Common/Copies.h"
@@ -49,7 +50,10 @@ constexpr Kind kKinds[] = {
     {"spread", getSpread},
     {"combine", getCombine},
     {"merge", getMerge},
+    {"pack_partial", getPackPartial},
     {"forward", getForwardKernel},
+    {"advance", getAdvance},
+    {"append", getAppend},
     {"scores", getScores},
     {"mix", getMix},
     {"decode", getDecodeKernel},

@@ -137,7 +137,7 @@ int64_t Plan::bytesSent() const {
 }
 
 static void print(llvm::raw_ostream &out, const AttentionPlan &op) {
-  out << "attention";
+  out << (op.cacheBytes ? "attention over a cache" : "attention");
   if (op.hasBackward)
     out << (op.hasForward ? " and its gradient" : "'s gradient");
   out << " at " << op.location << "\n  splits    " << op.split
@@ -146,6 +146,13 @@ static void print(llvm::raw_ostream &out, const AttentionPlan &op) {
   if (!op.chosen.roles.empty())
     out << ": " << op.chosen.roles;
   out << (op.isFused ? "\n" : "\n  kernels   unfused\n");
+  if (op.cacheBytes)
+    out << "  cache     " << describeBytes(*op.cacheBytes)
+        << " on each device\n";
+  if (op.cacheBytes && !op.candidates.empty())
+    out << llvm::formatv("  predicted {0:f3} ms when it is full, sending {1}\n",
+                         op.chosen.seconds * 1e3,
+                         describeBytes(op.chosen.bytesSent));
   if (op.candidates.size() < 2)
     return;
   constexpr const char *kRow =
@@ -186,6 +193,8 @@ static llvm::json::Object asObject(const AttentionPlan &op) {
   object["forward"] = op.hasForward;
   object["backward"] = op.hasBackward;
   object["fused"] = op.isFused;
+  if (op.cacheBytes)
+    object["cache_bytes"] = *op.cacheBytes;
   object["candidates"] = std::move(candidates);
   return object;
 }

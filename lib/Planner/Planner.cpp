@@ -78,6 +78,8 @@ bool hasFreeOrder(const Layer &layer) {
 SmallVector<Choice> listChoices(const Layer &layer,
                                 const spmd::Sharding &factors) {
   GlobalAttention op = layer.front();
+  if (isa<CacheAttendOp>(op))
+    return {{Strategy::SplitKv}};
   const spmd::Axes &keyAxes = factors[kKeys].axes;
   std::optional<Strategy> asked = strategyOf(op);
   SmallVector<Choice> strategies = {{asked.value_or(Strategy::AllGather)}};
@@ -331,10 +333,11 @@ LogicalResult planAttention(func::FuncOp function, const Machine &machine,
       Sizes n = Sizes::of(op);
       report = {.split = describeSplit(mesh, factors),
                 .flops = countFlops(layer),
-                .hasForward = isa<AttentionOp>(op),
+                .hasForward = !isa<AttentionGradOp>(op),
                 .hasBackward = isa<AttentionGradOp>(layer.back()),
-                .isFused = n.isFused()};
-      if (!n.isFused())
+                .isFused = n.isFused() || isa<CacheAttendOp>(op),
+                .cacheBytes = cacheBytes(op)};
+      if (!report.isFused)
         mlir::emitRemark(op.getLoc())
             << "no fused kernel takes a head size of "
             << std::max(n.headSize, n.valueSize) << ", above "

@@ -94,8 +94,8 @@ static double flopsPerPair(const Layer &layer) {
   int64_t depth = 0;
   for (GlobalAttention op : layer) {
     Sizes n = Sizes::of(op);
-    depth += isa<AttentionOp>(op) ? n.headSize + n.valueSize
-                                  : 3 * n.headSize + 2 * n.valueSize;
+    depth += isa<AttentionGradOp>(op) ? 3 * n.headSize + 2 * n.valueSize
+                                      : n.headSize + n.valueSize;
   }
   return 2 * static_cast<double>(depth);
 }
@@ -123,6 +123,19 @@ static double busiestPairs(const Roles &roles, Reach reach) {
          Work::of(roles.keys.place(n.keys), n.queries, reach.transposed())
              .busiest /
          static_cast<double>(roles.localQueries().axes.size());
+}
+
+std::optional<int64_t> cacheBytes(GlobalAttention op) {
+  std::optional<Cache> cache = Cache::of(op);
+  if (!cache)
+    return std::nullopt;
+  spmd::Mesh mesh = spmd::Mesh::of(op);
+  int64_t bytes = 0;
+  for (Value tensor : cache->tensors())
+    bytes += exec::bufferBytes(spmd::localType(
+        tensor.getType(),
+        mesh.resolve(spmd::writtenSharding(tensor), tensor.getType())));
+  return bytes;
 }
 
 Candidate describeChoice(const Layer &layer, const Machine &machine) {
@@ -161,6 +174,10 @@ Candidate describeChoice(const Layer &layer, const Machine &machine) {
       flopsPerPair(layer) /
       (op.getQ().getType().getElementType().isF32() ? machine.singleRate
                                                     : machine.halfRate);
+  // With few queries, a full cache takes longer to read than to score.
+  candidate.seconds = std::max(candidate.seconds,
+                               static_cast<double>(cacheBytes(op).value_or(0)) /
+                                   machine.memoryBandwidth);
   return candidate;
 }
 

@@ -42,6 +42,9 @@ spmd::ShardingAttr wantedSharding(mlir::Value result);
 /// The operations that `layer` needs, as far as its mask is known.
 double countFlops(const Layer &layer);
 
+/// Each device's part of the cache that `op` attends to, if there is one.
+std::optional<int64_t> cacheBytes(attn::GlobalAttention op);
+
 /// All of a candidate that needs no trial: its names, imbalance and compute
 /// time.
 Candidate describeChoice(const Layer &chosen, const Machine &machine);

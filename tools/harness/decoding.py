@@ -29,7 +29,7 @@ def _function(function: Function, result: str) -> str:
 def quantize(rows: Array) -> tuple[Array, Array]:
     """The i8 values, and a scale for each row."""
     scales = np.abs(rows).max(axis=-1) / np.float32(127)
-    return np.rint(rows / scales[..., None]).astype(np.int8), scales
+    return np.rint(rows / np.where(scales > 0, scales, 1)[..., None]).astype(np.int8), scales
 
 
 @dataclass(frozen=True)

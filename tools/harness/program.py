@@ -143,15 +143,9 @@ class Attention:
         }.get(tensor, "i32")
         return f"tensor<{'x'.join(map(str, self.shape(tensor)))}x{element}>"
 
-    def text(self, suffix: int) -> str:
-        """The op, on values that are named as its tensors, with a suffix."""
-
-        def values(tensors: Sequence[str]) -> str:
-            return ", ".join(f"%{tensor}{suffix}" for tensor in tensors)
-
-        def types(tensors: Sequence[str]) -> str:
-            return ", ".join(map(self.type, tensors))
-
+    @property
+    def options(self) -> list[str]:
+        """Its attributes."""
         options = [name for name in ("causal", "deterministic") if getattr(self, name)]
         if self.window:
             options.append(f"window = array<i64: {self.window[0]}, {self.window[1]}>")
@@ -161,16 +155,31 @@ class Attention:
                 options.append(f"{name} = {real:.9e} : f32")
         if self.strategy != "auto":
             options.append(f'strategy = "{self.strategy}"')
+        return options
+
+    @property
+    def regions(self) -> list[str]:
+        return [f"{name} {{ {function.region} }}" for name, function in self._functions().items()]
+
+    def text(self, suffix: int) -> str:
+        """The op, on values that are named as its tensors, with a suffix."""
+
+        def values(tensors: Sequence[str]) -> str:
+            return ", ".join(f"%{tensor}{suffix}" for tensor in tensors)
+
+        def types(tensors: Sequence[str]) -> str:
+            return ", ".join(map(self.type, tensors))
+
         parts = [
             f"{values(('out', 'lse'))} = attn.attention {values('qkv')}",
             *(
                 f"{group}({values(GROUPS[group])} : {types(GROUPS[group])})"
                 for group in self.groups
             ),
-            *(f"{name} {{ {function.region} }}" for name, function in self._functions().items()),
+            *self.regions,
         ]
         signature = f"{types('qkv')} -> {types(('out', 'lse'))}"
-        return "\n      ".join(parts) + f"{_attributes(options)} : {signature}"
+        return "\n      ".join(parts) + f"{attributes(self.options)} : {signature}"
 
     @property
     def flops(self) -> int:
@@ -247,8 +256,17 @@ class Attention:
         return GradientOracle(q, k, v, self.meaning(inputs), self.dtype, dout, dlse, self.bias_type)
 
 
-def _attributes(entries: list[str]) -> str:
+def attributes(entries: list[str]) -> str:
     return f" {{{', '.join(entries)}}}" if entries else ""
+
+
+def annotation(sharding: Sequence[Split]) -> str:
+    return f"spmd.sharding = #spmd.sharding<@mesh, [{', '.join(map(str, sharding))}]>"
+
+
+def mesh_lines(mesh: dict[str, int] | None) -> list[str]:
+    axes = ", ".join(f'"{name}"={size}' for name, size in (mesh or {}).items())
+    return [] if mesh is None else [f"spmd.mesh @mesh = <[{axes}]>"]
 
 
 @dataclass(frozen=True)
@@ -297,9 +315,8 @@ class Program:
             returned += [f"%{tensor}{i}" for tensor in self.returns]
             returned_types += [op.type(tensor) for tensor in self.returns]
             body.append(f"  {op.text(i)}")
-        axes = ", ".join(f'"{name}"={size}' for name, size in (self.mesh or {}).items())
         lines = [
-            *([] if self.mesh is None else [f"spmd.mesh @mesh = <[{axes}]>"]),
+            *mesh_lines(self.mesh),
             "func.func @main(\n    " + ",\n    ".join(arguments),
             ") -> (\n    " + ",\n    ".join(results),
             ") attributes {spmd.any_order} {" if self.any_order else ") {",
@@ -313,12 +330,11 @@ class Program:
         op = self.ops[index]
         entries = []
         if tensor in op.shardings:
-            splits = ", ".join(map(str, op.shardings[tensor]))
-            entries.append(f"spmd.sharding = #spmd.sharding<@mesh, [{splits}]>")
+            entries.append(annotation(op.shardings[tensor]))
         if tensor == "out" and op.alias:
             earlier = sum(len(other.inputs) for other in self.ops[:index])
             entries.append(f"spmd.alias = {earlier + op.inputs.index(op.alias)}")
-        return op.type(tensor) + _attributes(entries)
+        return op.type(tensor) + attributes(entries)
 
     def random_inputs(self, seed: int = 0) -> list[Array]:
         random = np.random.default_rng(seed)

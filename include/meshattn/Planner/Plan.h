@@ -38,6 +38,8 @@ struct AttentionPlan {
   bool hasForward = true;
   bool hasBackward = false;
   bool isFused = true;
+  /// Each device's part of the cache, if it attends to one.
+  std::optional<int64_t> cacheBytes;
   Candidate chosen;
   /// All of them, if the plan is to be explained.
   std::vector<Candidate> candidates;

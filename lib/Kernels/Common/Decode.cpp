@@ -44,7 +44,8 @@ Expr GroupRows::usualCount(const Arguments &arguments) {
   return arguments["queries"] * min(arguments["group"], arguments["heads"]);
 }
 
-Cache::Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch)
+Cache::Cache(const CacheFormat &config, Type stored, const Arguments &arguments,
+             Expr batch)
     : isPaged(config.paged), batch(batch) {
   Emitter &emit = batch.emitter();
   // On a GPU, dividing an i64 is a call.
@@ -62,7 +63,6 @@ Cache::Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch)
             arguments[strides + "_head_stride"],
             isStrided ? arguments[strides + "_dim_stride"] : emit.i64(1)};
   };
-  Type stored = config.storedType();
   k = tensor("k", "k", stored, config.strided);
   v = tensor("v", "v", stored, config.strided);
   if (config.quantized) {

@@ -85,7 +85,10 @@ struct CacheTensor {
 class Cache {
 public:
   /// `batch` is a local index, as an i64.
-  Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch);
+  Cache(const CacheFormat &config, mlir::Type stored,
+        const Arguments &arguments, Expr batch);
+  Cache(const DecodeConfig &config, const Arguments &arguments, Expr batch)
+      : Cache(config, config.storedType(), arguments, batch) {}
 
   /// Any key that is not negative, as an i32 or i64, gives a slot that exists:
   /// those past the end give the last. It may only run where there are keys.

@@ -1,5 +1,6 @@
 #include "Kernels/Common/DecodeConfig.h"
 
+#include "Kernels/Common/Descriptor.h"
 #include "Kernels/Cpu/Decode.h"
 #include "Kernels/Gpu/Decode.h"
 #include "meshattn/Kernels/Splits.h"
@@ -15,8 +16,7 @@ public:
   explicit DecodeKernel(DecodeConfig config) : config(std::move(config)) {}
 
   std::string name() const override {
-    return "decode" + config.suffix() + (config.quantized ? "_i8" : "") +
-           (config.paged ? "_paged" : "") + (config.strided ? "_strided" : "");
+    return "decode" + config.suffix() + config.formatSuffix();
   }
 
   std::vector<Parameter> parameters() const override {
@@ -46,17 +46,26 @@ private:
 
 } // namespace
 
-std::vector<Parameter> DecodeConfig::cacheParameters() const {
+bool CacheFormat::readFormat(DescriptorReader &reader) {
+  return reader.option("quantized", quantized) &&
+         reader.option("paged", paged) && reader.option("strided", strided);
+}
+
+std::string CacheFormat::formatSuffix() const {
+  return std::string(quantized ? "_i8" : "") + (paged ? "_paged" : "") +
+         (strided ? "_strided" : "");
+}
+
+std::vector<Parameter> CacheFormat::withFormat(std::vector<Parameter> own,
+                                               Parameter::Kind scales) const {
   using enum Parameter::Kind;
-  SmallVector<Parameter> own;
   auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
+    auto isLater = [&](const Parameter &other) { return other.kind > kind; };
     for (const char *name : names)
-      own.push_back({name, kind});
+      own.insert(llvm::find_if(own, isLater), {name, kind});
   };
-  add(Output, {"acc", "max", "sum"});
-  add(Integer, {"splits"});
   if (quantized) {
-    add(Input, {"k_scales", "v_scales"});
+    add(scales, {"k_scales", "v_scales"});
     add(Integer,
         {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
   }
@@ -69,7 +78,12 @@ std::vector<Parameter> DecodeConfig::cacheParameters() const {
   }
   if (strided)
     add(Integer, {"k_dim_stride", "v_dim_stride"});
-  return withShared(own);
+  return own;
+}
+
+std::vector<Parameter> DecodeConfig::cacheParameters() const {
+  return withShared(withFormat(signature({}, {"acc", "max", "sum"}, {"splits"}),
+                               Parameter::Kind::Input));
 }
 
 Type DecodeConfig::storedType() const {
@@ -87,8 +101,7 @@ getDecodeKernel(DictionaryAttr descriptor,
 }
 
 bool DecodeConfig::read(DescriptorReader &reader) {
-  return readShared(reader) && reader.option("quantized", quantized) &&
-         reader.option("paged", paged) && reader.option("strided", strided);
+  return readShared(reader) && readFormat(reader);
 }
 
 int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,

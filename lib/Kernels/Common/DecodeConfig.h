@@ -7,9 +7,24 @@
 
 namespace meshattn::kernels {
 
+/// How a cache is stored, for the kernels that read it and that write it.
+struct CacheFormat {
+  /// Gives false after a diagnostic.
+  bool readFormat(DescriptorReader &reader);
+  std::string formatSuffix() const;
+  /// Puts the parameters that the format brings among a kernel's `own`. Any
+  /// scales are of the kind `scales`.
+  std::vector<Parameter> withFormat(std::vector<Parameter> own,
+                                    Parameter::Kind scales) const;
+
+  bool quantized = false;
+  bool paged = false;
+  bool strided = false;
+};
+
 /// A descriptor, checked. It is that of a forward pass which neither
 /// accumulates nor finalizes, and says how the keys and values are stored.
-struct DecodeConfig : ForwardConfig {
+struct DecodeConfig : ForwardConfig, CacheFormat {
   /// Gives false after a diagnostic.
   bool read(DescriptorReader &reader);
 
@@ -17,10 +32,6 @@ struct DecodeConfig : ForwardConfig {
   std::vector<Parameter> cacheParameters() const;
   /// The element type of `k` and `v`.
   mlir::Type storedType() const;
-
-  bool quantized = false;
-  bool paged = false;
-  bool strided = false;
 };
 
 /// Returns the `decode` kernel of a descriptor, or null after a diagnostic.

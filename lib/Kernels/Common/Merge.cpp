@@ -9,26 +9,35 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
+/// A packed row is `acc`, `max` and `sum`.
+constexpr int64_t kStatistics = 2;
+
 class Merge final : public ParallelKernel {
 public:
-  Merge(Type type, bool hasSinks)
-      : ParallelKernel(2 * sizeof(float)), type(type), hasSinks(hasSinks) {}
+  /// With no `type` it does not finalize, and packs the partial.
+  Merge(Type type, bool hasSinks, bool isPacked)
+      : ParallelKernel(2 * sizeof(float)), type(type), hasSinks(hasSinks),
+        isPacked(isPacked) {}
   std::string name() const override {
-    return llvm::formatv("merge_{0}{1}", type, hasSinks ? "_sinks" : "");
+    if (!type)
+      return "pack_partial";
+    return llvm::formatv("merge_{0}{1}{2}", type, hasSinks ? "_sinks" : "",
+                         isPacked ? "_packed" : "");
   }
   std::vector<Parameter> parameters() const override {
-    using enum Parameter::Kind;
-    std::vector<Parameter> all = {{"acc", Input},     {"max", Input},
-                                  {"sum", Input},     {"out", Output},
-                                  {"lse", Output},    {"parts", Integer},
-                                  {"batch", Integer}, {"queries", Integer},
-                                  {"heads", Integer}, {"value_size", Integer}};
+    SmallVector<StringRef> inputs = {"acc", "max", "sum"};
+    SmallVector<StringRef> outputs = {"out", "lse"};
+    SmallVector<StringRef> integers = {"parts", "batch", "queries", "heads",
+                                       "value_size"};
+    if (isPacked)
+      inputs = {"packed"};
+    if (!type)
+      outputs = {"packed"};
     if (hasSinks) {
-      all.insert(all.begin() + 3, {"sinks", Input});
-      all.insert(all.end(),
-                 {{"head_offset", Integer}, {"total_heads", Integer}});
+      inputs.push_back("sinks");
+      integers.append({"head_offset", "total_heads"});
     }
-    return all;
+    return signature(inputs, outputs, integers);
   }
 
 private:
@@ -49,8 +58,19 @@ private:
     Expr parts = arguments["parts"], width = arguments["value_size"];
     Expr rows = arguments["batch"] * heads * queries;
     Expr statistic = (batch * heads + head) * queries + query;
-    Expr first = ((batch * queries + query) * heads + head) * width;
+    Expr row = (batch * queries + query) * heads + head;
+    auto packedRow = [&](Expr number) {
+      return arguments.buffer("packed", f32) + number * (width + kStatistics);
+    };
+    auto accOf = [&](Expr part) {
+      Expr number = part * rows + row;
+      return isPacked ? packedRow(number)
+                      : arguments.buffer("acc", f32) + number * width;
+    };
     auto stateOf = [&](Expr part) -> SoftmaxState {
+      if (isPacked)
+        return {Tile::of(accOf(part).load(width)),
+                Tile::of(accOf(part).load(width + 1))};
       Expr at = part * rows + statistic;
       return {Tile::of(arguments.buffer("max", f32).load(at)),
               Tile::of(arguments.buffer("sum", f32).load(at))};
@@ -77,27 +97,40 @@ private:
       SoftmaxState total{peak, addUp(1, [&](Expr part, Expr weight) {
                            return weight * stateOf(part).sum.at(0);
                          })};
+      auto accumulate = [&](Expr item, int64_t lanes) {
+        return addUp(lanes, [&](Expr part, Expr weight) {
+          return select(weight < 0, 0, weight * accOf(part).load(item, lanes));
+        });
+      };
+      Span firstItem = span.below(emit.i64(1));
+      if (!type) {
+        Pointer packed = packedRow(row);
+        firstItem.forEach([&](Expr) {
+          packed.store(width, total.max.at(0));
+          packed.store(width + 1, total.sum.at(0));
+        });
+        span.forEachVector([&](Expr item, int64_t lanes) {
+          packed.store(item, accumulate(item, lanes).at(0));
+        });
+        return;
+      }
       SoftmaxState withSink =
           hasSinks ? softmax.addSink(total, perHead(arguments, "sinks", head))
                    : total;
-      span.below(emit.i64(1)).forEach([&](Expr) {
+      firstItem.forEach([&](Expr) {
         arguments.buffer("lse", f32)
             .store(statistic, softmax.logSumExp(withSink).at(0));
       });
-      Pointer partials = arguments.buffer("acc", f32) + first;
-      Pointer out = arguments.buffer("out", type) + first;
+      Pointer out = arguments.buffer("out", type) + row * width;
       span.forEachVector([&](Expr item, int64_t lanes) {
-        Tile sum = addUp(lanes, [&](Expr part, Expr weight) {
-          Expr values = partials.load(part * rows * width + item, lanes);
-          return select(weight < 0, 0, weight * values);
-        });
+        Tile sum = accumulate(item, lanes);
         out.store(item, softmax.normalize(total, sum).at(0).to(type));
       });
     });
   }
 
   Type type;
-  bool hasSinks;
+  bool hasSinks, isPacked;
 };
 
 } // namespace
@@ -110,7 +143,15 @@ std::unique_ptr<Kernel> getMerge(DictionaryAttr descriptor,
   std::optional sinks = readOption(descriptor, "sinks", emitError);
   if (!sinks)
     return nullptr;
-  return std::make_unique<Merge>(type, *sinks);
+  std::optional packed = readOption(descriptor, "packed", emitError);
+  if (!packed)
+    return nullptr;
+  return std::make_unique<Merge>(type, *sinks, *packed);
+}
+
+std::unique_ptr<Kernel> getPackPartial(DictionaryAttr, ErrorEmitter) {
+  return std::make_unique<Merge>(Type(), /*hasSinks=*/false,
+                                 /*isPacked=*/false);
 }
 
 } // namespace meshattn::kernels

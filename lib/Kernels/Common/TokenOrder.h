@@ -44,6 +44,20 @@ struct Chunk {
   Expr length, real;
 };
 
+/// The inverse: which piece has a global item, and where.
+struct Holder {
+  Holder(const Arguments &order, Expr global) {
+    Expr dealt = global / order["chunk"];
+    Expr number = dealt / order["devices"];
+    Expr place = dealt - number * order["devices"];
+    Expr isMirrored = (order["mirrored"] != 0) & ((number & 1) != 0);
+    piece = select(isMirrored, order["devices"] - 1 - place, place);
+    local = global - (dealt - number) * order["chunk"];
+  }
+
+  Expr piece, local;
+};
+
 } // namespace meshattn::kernels
 
 #endif // MESHATTN_LIB_KERNELS_COMMON_TOKENORDER_H

@@ -71,8 +71,9 @@ func.func @hybrid(%q: !q {spmd.sharding = #zigzag}, %k: !kv {spmd.sharding = #zi
 // CHECK-LABEL: @decode
 // CHECK-NOT:   spmd.all_
 // CHECK:       attn.partial_attention
-// CHECK-COUNT-3: spmd.all_gather {{.*}} dim 0
-// CHECK:       attn.finalize {{.*}} {parts = 8 : i64}
+// CHECK-NEXT:  %[[PACKED:.*]] = attn.pack_partial
+// CHECK-NEXT:  %[[ALL:.*]] = spmd.all_gather %[[PACKED]] {{.*}} dim 0
+// CHECK-NEXT:  attn.finalize_packed %[[ALL]] {parts = 8 : i64}
 func.func @decode(%q: !one {spmd.sharding = #whole}, %k: !cache {spmd.sharding = #flat}) -> !one {
   %out, %lse = attn.attention %q, %k, %k : !one, !cache, !cache -> !one, tensor<1x8x1xf32>
   return %out : !one

@@ -8,7 +8,7 @@ exec.kernel @scores {kind = "scores", type = f16, head_size = 257, value_size = 
 
 // -----
 
-// expected-error @+1 {{needs a 'kind' among tags, bounds, pack, unpack, spread, combine, merge, forward, scores, mix,}}
+// expected-error @+1 {{needs a 'kind' among tags, bounds, pack, unpack, spread, combine, merge,}}
 exec.kernel @k {kind = "blend"}
 
 // -----

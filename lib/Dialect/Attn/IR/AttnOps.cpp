@@ -67,11 +67,25 @@ Sizes Sizes::of(Value q, Value k, Value v) {
           .valueSize = shapeOf(v)[kFeatureDim]};
 }
 
+Sizes Sizes::of(Scoring op) {
+  Sizes n = of(op.getQ(), op.getK(), op.getV());
+  if (std::optional<Cache> cache = Cache::of(op)) {
+    n.keys = cache->capacity();
+    n.kvHeads = cache->sizeOf(kHeadDim);
+    n.valueSize = cache->sizeOf(op.getV(), kFeatureDim);
+  }
+  return n;
+}
+
 template <typename Op>
 static LogicalResult verifyTokenPairs(Op op) {
-  if (failed(
-          verifyPair(op, "positions", op.getQPositions(), op.getKvPositions())))
+  if (isa<CacheAttendOp>(*op.getOperation())) {
+    if (op.getKvPositions() && !op.getQPositions())
+      return op.emitOpError() << "has kv_positions, so it needs q_positions";
+  } else if (failed(verifyPair(op, "positions", op.getQPositions(),
+                               op.getKvPositions()))) {
     return failure();
+  }
   return verifyPair(op, "segments", op.getQSegments(), op.getKvSegments());
 }
 
@@ -155,6 +169,11 @@ static LogicalResult verifyGlobal(GlobalAttention op) {
 }
 
 LogicalResult AttentionOp::verify() { return verifyGlobal(*this); }
+
+LogicalResult CacheAttendOp::verify() {
+  return failure(failed(verifyCache(*this, "q", getQ(), getKvLengths())) ||
+                 failed(verifyGlobal(*this)));
+}
 
 void AttentionGradOp::build(OpBuilder &builder, OperationState &state,
                             AttentionOp forward, Value dout, Value dlse) {

@@ -80,6 +80,12 @@ static LogicalResult verifyPartial(PartialScoring op) {
 }
 
 LogicalResult PartialAttentionOp::verify() {
+  if (!getAxisOrder() && (getKScales() || getVScales() || getPages()))
+    return emitOpError() << "has scales or pages, so it needs an axis_order";
+  if (getAxisOrder() && !getAfter().empty())
+    return emitOpError() << "reads a cache, so it cannot have 'after'";
+  if (getAxisOrder() && failed(verifyCache(*this, "q", getQ())))
+    return failure();
   Sizes n = Sizes::of(*this);
   if (failed(verifyPartial(*this)) ||
       failed(expectShape(*this, "acc", getAcc(), n.outputShape(),
@@ -91,24 +97,55 @@ LogicalResult PartialAttentionOp::verify() {
   return success();
 }
 
+static SmallVector<int64_t> rowsOf(ArrayRef<int64_t> shape) {
+  return {shape[kBatchDim], shape[kHeadDim], shape[kTokenDim]};
+}
+
+/// The shape of the `acc` of `op`'s stacked parts, if they merge into `merged`
+/// less `extra` elements of each row.
+template <typename Op>
+static SmallVector<int64_t> stackedShape(Op op, Value merged, int64_t extra) {
+  SmallVector<int64_t> shape(shapeOf(merged));
+  shape[kBatchDim] *= static_cast<int64_t>(op.getParts());
+  shape[kFeatureDim] -= extra;
+  return shape;
+}
+
+template <typename Op>
+static LogicalResult verifyParts(Op op, ArrayRef<int64_t> shape) {
+  return failure(failed(expectShape(op, "acc", op.getAcc(), shape,
+                                    "[parts * B, Sq, H, Dv]")) ||
+                 failed(expectShape(op, "max", op.getMax(), rowsOf(shape),
+                                    "[parts * B, H, Sq]")));
+}
+
+template <typename Op>
+static LogicalResult verifyFinalResults(Op op) {
+  return failure(
+      failed(verifyPair(op, "sinks", op.getSinks(), op.getHeadOffset())) ||
+      failed(expectShape(op, "a log-sum-exp", op.getLse(),
+                         rowsOf(shapeOf(op.getOut())), "[B, H, Sq]")));
+}
+
 LogicalResult FinalizeOp::verify() {
-  SmallVector<int64_t> shape(shapeOf(getOut()));
-  SmallVector<int64_t> rows = {shape[kBatchDim], shape[kHeadDim],
-                               shape[kTokenDim]};
-  if (failed(verifyPair(*this, "sinks", getSinks(), getHeadOffset())) ||
-      failed(expectShape(*this, "a log-sum-exp", getLse(), rows, "[B, H, Sq]")))
+  return failure(failed(verifyFinalResults(*this)) ||
+                 failed(verifyParts(*this, stackedShape(*this, getOut(), 0))));
+}
+
+LogicalResult PackPartialOp::verify() {
+  return verifyParts(*this, stackedShape(*this, getPacked(), kStatistics));
+}
+
+LogicalResult FinalizePackedOp::verify() {
+  if (failed(verifyFinalResults(*this)))
     return failure();
-  rows[0] = shape[kBatchDim] *= static_cast<int64_t>(getParts());
-  if (failed(
-          expectShape(*this, "acc", getAcc(), shape, "[parts * B, Sq, H, Dv]")))
-    return failure();
-  return expectShape(*this, "max", getMax(), rows, "[parts * B, H, Sq]");
+  return expectShape(*this, "partials", getPacked(),
+                     stackedShape(*this, getOut(), -PackPartialOp::kStatistics),
+                     "[parts * B, Sq, H, Dv + 2]");
 }
 
 LogicalResult DeltaOp::verify() {
-  ArrayRef<int64_t> shape = shapeOf(getOut());
-  SmallVector<int64_t> rows = {shape[kBatchDim], shape[kHeadDim],
-                               shape[kTokenDim]};
+  SmallVector<int64_t> rows = rowsOf(shapeOf(getOut()));
   return failure(
       failed(expectShape(*this, "dlse", getDlse(), rows, "[B, H, Sq]")) ||
       failed(expectShape(*this, "a result", getDelta(), rows, "[B, H, Sq]")));

@@ -18,7 +18,7 @@ LogicalResult expectShape(Operation *op, StringRef name, Value value,
                            << shapeOf(value) << "]";
 }
 
-static LogicalResult verifyInputs(Scoring op) {
+static LogicalResult verifyPlainKeys(Scoring op) {
   Value q = op.getQ();
   Value k = op.getK();
   Value v = op.getV();
@@ -29,12 +29,18 @@ static LogicalResult verifyInputs(Scoring op) {
            << ", " << getElementTypeOrSelf(k) << " and "
            << getElementTypeOrSelf(v);
   Sizes n = Sizes::of(q, k, v);
-  if (failed(spmd::verifyAttributeNames(op)) ||
+  return failure(
       failed(expectShape(op, "k", k, {n.batch, n.keys, n.kvHeads, n.headSize},
                          "[B, Sk, Hkv, D]")) ||
       failed(expectShape(op, "v", v, {n.batch, n.keys, n.kvHeads, n.valueSize},
-                         "[B, Sk, Hkv, Dv]")))
+                         "[B, Sk, Hkv, Dv]")));
+}
+
+static LogicalResult verifyInputs(Scoring op) {
+  if (failed(spmd::verifyAttributeNames(op)) ||
+      (!Cache::of(op) && failed(verifyPlainKeys(op))))
     return failure();
+  Sizes n = Sizes::of(op);
   if (n.headSize == 0 || n.valueSize == 0)
     return op->emitOpError() << "needs head sizes of at least 1";
   if (n.heads > 0 && n.kvHeads == 0)

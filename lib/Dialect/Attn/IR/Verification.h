@@ -21,6 +21,11 @@ mlir::LogicalResult expectShape(mlir::Operation *op, llvm::StringRef name,
 mlir::LogicalResult verifyPair(mlir::Operation *op, llvm::StringRef name,
                                mlir::Value first, mlir::Value second);
 
+/// Checks a cache against `rows`, which are q or the new keys, and against any
+/// `lengths`. Only then does a `Cache` of the op mean anything.
+mlir::LogicalResult verifyCache(CacheAccess op, llvm::StringRef name,
+                                mlir::Value rows, mlir::Value lengths = {});
+
 /// Checks q, k, v and the terms of the score. `keys` is nothing where their
 /// global number is not known.
 mlir::LogicalResult verifyScoring(Scoring op, std::optional<int64_t> keys);

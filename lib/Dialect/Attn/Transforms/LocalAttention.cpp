@@ -7,6 +7,7 @@
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
 
+#include "Dialect/Attn/Transforms/LocalCache.h"
 #include "Dialect/Attn/Transforms/Share.h"
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -19,7 +20,7 @@ namespace {
 
 class LocalAttention : Share {
 public:
-  LocalAttention(AttentionOp op, const spmd::PartitionSite &site)
+  LocalAttention(GlobalAttention op, const spmd::PartitionSite &site)
       : Share(op, site) {}
 
   Values build() {
@@ -32,11 +33,14 @@ private:
   /// Adds the keys that device `owner` started with to `partial`, if any.
   Values attend(const Values &held, Value owner, ValueRange partial) {
     Sizes local = Sizes::of(q, held[0], held[1]);
+    local.valueSize = n.valueSize;
     auto accType =
         RankedTensorType::get(local.outputShape(), builder.getF32Type());
     Type rowType = accType.clone(local.rowShape());
-    return createPartial<PartialAttentionOp>({accType, rowType, rowType}, held,
-                                             owner, partial)
+    LocalCache stored = cache ? LocalCache::of(*cache, site) : LocalCache();
+    return createPartial<PartialAttentionOp>(
+               {accType, rowType, rowType}, held, owner, partial,
+               stored.kScales, stored.vScales, stored.pages, stored.order)
         ->getResults();
   }
 
@@ -94,27 +98,34 @@ private:
 
   /// Stacks the partials of the devices that kept their keys: all of each, or
   /// where they pooled their queries, the rows that are this device's.
-  Value stack(Value part, Dims dims) {
-    int64_t rows = sizeOf(part, kBatchDim) * roles.keep.size();
+  Value stack(const Values &partial) {
+    Value packed =
+        create<PackPartialOp>(resized(partial[0].getType(), kFeatureDim,
+                                      n.valueSize + PackPartialOp::kStatistics),
+                              partial[0], partial[1], partial[2]);
+    int64_t rows = sizeOf(packed, kBatchDim) * roles.keep.size();
     if (roles.poolsQueries.empty())
-      return create<spmd::AllGatherOp>(resized(part.getType(), kBatchDim, rows),
-                                       part, group(roles.keep), kBatchDim);
-    return allToAll(part, roles.keep, *dims.tokens, roles.queries.order,
+      return create<spmd::AllGatherOp>(
+          resized(packed.getType(), kBatchDim, rows), packed, group(roles.keep),
+          kBatchDim);
+    return allToAll(packed, roles.keep, kTokenDim, roles.queries.order,
                     kBatchDim, spmd::Order::Contiguous, rows);
   }
 
-  Values finalize(Values partial) {
-    if (!roles.keep.empty())
-      partial = {stack(partial[0], kRowDims), stack(partial[1], kStatisticDims),
-                 stack(partial[2], kStatisticDims)};
-    int64_t batch = sizeOf(q, kBatchDim);
+  Values finalize(const Values &partial) {
+    Value stacked = roles.keep.empty() ? partial[0] : stack(partial);
+    int64_t queries = sizeOf(stacked, kTokenDim);
+    Type out = resized(partial[0].getType(), kTokenDim, queries)
+                   .clone(op.getOut().getType().getElementType());
+    Type lse = resized(partial[1].getType(), *kStatisticDims.tokens, queries);
     Value sinks = shardOf(op.getSinksMutable());
-    return create<FinalizeOp>(
-               resized(partial[0].getType(), kBatchDim, batch)
-                   .clone(op.getOut().getType().getElementType()),
-               resized(partial[1].getType(), kBatchDim, batch), partial[0],
-               partial[1], partial[2], sinks, sinks ? atKernel.head : Value(),
-               roles.keep.size())
+    Value head = sinks ? atKernel.head : Value();
+    if (roles.keep.empty())
+      return create<FinalizeOp>(out, lse, partial[0], partial[1], partial[2],
+                                sinks, head)
+          ->getResults();
+    return create<FinalizePackedOp>(out, lse, stacked, sinks, head,
+                                    roles.keep.size())
         ->getResults();
   }
 
@@ -134,6 +145,10 @@ private:
 } // namespace
 
 Values buildLocal(AttentionOp op, const spmd::PartitionSite &site) {
+  return LocalAttention(op, site).build();
+}
+
+Values buildLocal(CacheAttendOp op, const spmd::PartitionSite &site) {
   return LocalAttention(op, site).build();
 }
 

@@ -14,6 +14,8 @@ llvm::SmallVector<mlir::Value> buildLocal(AttentionOp op,
                                           const spmd::PartitionSite &site);
 llvm::SmallVector<mlir::Value> buildLocal(AttentionGradOp op,
                                           const spmd::PartitionSite &site);
+llvm::SmallVector<mlir::Value> buildLocal(CacheAttendOp op,
+                                          const spmd::PartitionSite &site);
 
 } // namespace meshattn::attn
 

@@ -1,60 +1,104 @@
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
+#include "Dialect/Attn/Transforms/LocalCache.h"
 
 using namespace mlir;
 
 namespace meshattn::attn {
 namespace {
 
+/// Takes the tensors of an op in order.
+class RuleBuilder {
+public:
+  explicit RuleBuilder(const Sizes &n) {
+    using enum spmd::Factor::Kind;
+    rule.factors = {{Contiguous, n.batch},
+                    {Parallel, n.queries},
+                    {Reduced, n.keys},
+                    {Contiguous, n.heads},
+                    {Whole, n.headSize},
+                    {Whole, n.valueSize},
+                    {Whole, n.keys},
+                    {Whole, n.heads},
+                    {Whole, 1},
+                    {Whole, 2},
+                    {Whole, n.batch},
+                    {Whole, 1},
+                    {Whole, 1}};
+  }
+
+  /// A null value is an operand that the op lacks.
+  void add(Value value, const spmd::ShardingRule::Dims &dims) {
+    if (value)
+      rule.tensors.push_back(dims);
+  }
+
+  /// Adds k, v and any scales, which alone decide how the batch and the keys
+  /// are split.
+  void addStored(const Cache &cache) {
+    rule.factors[kBatch].isPinned = rule.factors[kKeys].isPinned = true;
+    rule.factors[kPageCount].size = cache.pageCount();
+    rule.factors[kPoolPages].size = cache.sizeOf(kBatchDim);
+    for (auto [number, tensor] : llvm::enumerate(cache.tensors())) {
+      spmd::ShardingRule::Dims dims(
+          cast<ShapedType>(tensor.getType()).getRank(),
+          number == 0 ? kHeadSize : kValueSize);
+      dims[cache.dimOf(tensor, kBatchDim)] = kPoolPages;
+      dims[cache.requestDimOf(tensor)] = kBatch;
+      dims[cache.dimOf(tensor, kTokenDim)] = kKeys;
+      dims[cache.dimOf(tensor, kHeadDim)] = kHeads;
+      rule.pinned.resize(rule.tensors.size());
+      rule.pinned.push_back(true);
+      add(tensor, dims);
+    }
+  }
+
+  spmd::ShardingRule rule;
+};
+
 template <typename Op>
 struct AttentionModel
     : spmd::ShardableOpInterface::ExternalModel<AttentionModel<Op>, Op> {
   spmd::ShardingRule getShardingRule(Operation *operation) const {
     auto op = cast<Op>(operation);
-    Sizes n = Sizes::of(op);
-    using enum spmd::Factor::Kind;
-    spmd::ShardingRule rule{.factors = {{Contiguous, n.batch},
-                                        {Parallel, n.queries},
-                                        {Reduced, n.keys},
-                                        {Contiguous, n.heads},
-                                        {Whole, n.headSize},
-                                        {Whole, n.valueSize},
-                                        {Whole, n.keys},
-                                        {Whole, n.heads},
-                                        {Whole, 1},
-                                        {Whole, 2}}};
-    auto add = [&](Value value, const spmd::ShardingRule::Dims &dims) {
-      if (value)
-        rule.tensors.push_back(dims);
-    };
+    RuleBuilder tensors(Sizes::of(op));
+    spmd::ShardingRule &rule = tensors.rule;
     auto addScores = [&](TypedValue<RankedTensorType> value) {
       spmd::ShardingRule::Dims dims = {kBatch, kHeads, kQueries, kAllKeys};
       for (auto [dim, factor] : llvm::enumerate(dims))
         if (value &&
             value.getType().getDimSize(dim) != rule.factors[factor].size)
           factor = kBroadcast;
-      add(value, dims);
+      tensors.add(value, dims);
     };
-    add(op.getQ(), {kBatch, kQueries, kHeads, kHeadSize});
-    add(op.getK(), {kBatch, kKeys, kHeads, kHeadSize});
-    add(op.getV(), {kBatch, kKeys, kHeads, kValueSize});
-    add(op.getQPositions(), {kBatch, kQueries});
-    add(op.getKvPositions(), {kBatch, kKeys});
-    add(op.getQSegments(), {kBatch, kQueries});
-    add(op.getKvSegments(), {kBatch, kKeys});
-    add(op.getKvLengths(), {kBatch});
+    tensors.add(op.getQ(), {kBatch, kQueries, kHeads, kHeadSize});
+    std::optional<Cache> cache = Cache::of(op);
+    if (cache) {
+      tensors.addStored(*cache);
+      tensors.add(cache->access().getPages(), {kAllRequests, kPageCount});
+    } else {
+      tensors.add(op.getK(), {kBatch, kKeys, kHeads, kHeadSize});
+      tensors.add(op.getV(), {kBatch, kKeys, kHeads, kValueSize});
+    }
+    // No sharding of a request's tokens deals out each of its pages.
+    unsigned keyIds = cache && cache->isPaged() ? kAllKeys : kKeys;
+    tensors.add(op.getQPositions(), {kBatch, kQueries});
+    tensors.add(op.getKvPositions(), {kBatch, keyIds});
+    tensors.add(op.getQSegments(), {kBatch, kQueries});
+    tensors.add(op.getKvSegments(), {kBatch, keyIds});
+    tensors.add(op.getKvLengths(), {cache ? kAllRequests : kBatch});
     addScores(op.getBias());
     addScores(op.getMask());
-    add(op.getAlibiSlopes(), {kAllHeads});
-    add(op.getSeed(), {kSeedWords});
-    add(op.getSinks(), {kAllHeads});
-    add(op.getBounds(), {});
-    add(op.getOut(), {kBatch, kQueries, kHeads, kValueSize});
-    add(op.getLse(), {kBatch, kHeads, kQueries});
+    tensors.add(op.getAlibiSlopes(), {kAllHeads});
+    tensors.add(op.getSeed(), {kSeedWords});
+    tensors.add(op.getSinks(), {kAllHeads});
+    tensors.add(op.getBounds(), {});
+    tensors.add(op.getOut(), {kBatch, kQueries, kHeads, kValueSize});
+    tensors.add(op.getLse(), {kBatch, kHeads, kQueries});
     if constexpr (std::is_same_v<Op, AttentionGradOp>) {
-      add(op.getDout(), {kBatch, kQueries, kHeads, kValueSize});
-      add(op.getDlse(), {kBatch, kHeads, kQueries});
+      tensors.add(op.getDout(), {kBatch, kQueries, kHeads, kValueSize});
+      tensors.add(op.getDlse(), {kBatch, kHeads, kQueries});
       for (OpOperand *operand : differentiated(op))
         rule.tensors.push_back(rule.tensors[operand->getOperandNumber()]);
     }
@@ -67,6 +111,40 @@ struct AttentionModel
     if (op.getBounds())
       return op.emitOpError()
              << "needs its bounds expanded before partitioning";
+    if (std::optional<Cache> cache = Cache::of(op);
+        cache && failed(verifyStaysInPlace(*cache, site)))
+      return failure();
+    return buildLocal(op, site);
+  }
+};
+
+struct AppendModel
+    : spmd::ShardableOpInterface::ExternalModel<AppendModel, CacheAppendOp> {
+  spmd::ShardingRule getShardingRule(Operation *operation) const {
+    auto op = cast<CacheAppendOp>(operation);
+    Cache cache(op);
+    Sizes n = Sizes::of(op.getNewK(), op.getNewK(), op.getNewV());
+    n.keys = cache.capacity();
+    RuleBuilder tensors(n);
+    // Devices that share a part of the cache must all write the same to it.
+    tensors.rule.factors[kHeads].isPinned = true;
+    tensors.add(op.getNewK(), {kBatch, kQueries, kHeads, kHeadSize});
+    tensors.add(op.getNewV(), {kBatch, kQueries, kHeads, kValueSize});
+    tensors.addStored(cache);
+    tensors.add(op.getPages(), {kAllRequests, kPageCount});
+    tensors.add(op.getLengths(), {kAllRequests});
+    tensors.add(op.getCounts(), {kAllRequests});
+    tensors.addStored(cache);
+    tensors.add(op.getNewLengths(), {kAllRequests});
+    tensors.add(op.getOk(), {});
+    return tensors.rule;
+  }
+
+  FailureOr<SmallVector<Value>>
+  partition(Operation *operation, const spmd::PartitionSite &site) const {
+    auto op = cast<CacheAppendOp>(operation);
+    if (failed(verifyStaysInPlace(Cache(op), site)))
+      return failure();
     return buildLocal(op, site);
   }
 };
@@ -77,6 +155,8 @@ void registerShardingModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
     AttentionOp::attachInterface<AttentionModel<AttentionOp>>(*context);
     AttentionGradOp::attachInterface<AttentionModel<AttentionGradOp>>(*context);
+    CacheAttendOp::attachInterface<AttentionModel<CacheAttendOp>>(*context);
+    CacheAppendOp::attachInterface<AppendModel>(*context);
   });
 }
 

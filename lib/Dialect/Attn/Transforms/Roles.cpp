@@ -36,6 +36,13 @@ Layout Layout::of(const spmd::DimSharding &sharding, int64_t size) {
           placement.local()};
 }
 
+Layout Layout::repeated(int64_t pages) const {
+  if (pages == 1)
+    return *this;
+  return {axes,          order, pages * size,       chunk,
+          pages * local, size,  local * axes.size()};
+}
+
 Layout Layout::restriped() const {
   int64_t padded = divideCeilSigned(local, axes.size()) * axes.size();
   if (padded == local)
@@ -60,6 +67,8 @@ Roles Roles::of(GlobalAttention op, const spmd::Sharding &factors) {
               .heads = factors[kHeads],
               .queries = factors[kQueries],
               .keys = factors[kKeys]};
+  if (std::optional<Cache> cache = Cache::of(op))
+    roles.pageCount = cache->pageCount();
   const Axes &keyAxes = roles.keys.axes;
   spmd::DimSharding &queries = roles.queries;
   bool endsWithKeyAxes = queries.axes.before(keyAxes).has_value();
@@ -102,7 +111,7 @@ Layout Roles::dealtQueries() const {
 }
 
 Layout Roles::dealtKeys() const {
-  Layout layout = Layout::of(keys, global.keys);
+  Layout layout = Layout::of(keys, global.keys / pageCount).repeated(pageCount);
   return restripesKeys ? layout.restriped() : layout;
 }
 

@@ -1,8 +1,10 @@
 #include "Dialect/Attn/Transforms/Share.h"
 
+#include "Dialect/Attn/Transforms/LocalCache.h"
 #include "meshattn/Dialect/Spmd/Transforms/Reshard.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;
@@ -28,10 +30,16 @@ RankedTensorType resized(Type type, unsigned dim, int64_t size) {
 Share::Share(GlobalAttention op, const spmd::PartitionSite &site)
     : op(op), site(site), builder(site.builder),
       roles(Roles::of(op, site.factors)), n(roles.global), ring(roles.ring()),
-      lengths(shardOf(op.getKvLengthsMutable())),
-      inShards{offset(roles.batch, n.batch), offset(roles.heads, n.heads),
-               offset(shardingOf(op.getKMutable())[kHeadDim], n.kvHeads)},
+      cache(Cache::of(op)), lengths(shardOf(op.getKvLengthsMutable())),
+      inShards{
+          offset(roles.batch, n.batch), offset(roles.heads, n.heads),
+          offset(shardingOf(
+                     op.getKMutable())[cache ? cache->dimOf(op.getK(), kHeadDim)
+                                             : kHeadDim],
+                 n.kvHeads)},
       atKernel(inShards), fetchesAgain(isa<AttentionGradOp>(op)) {
+  if (cache)
+    lengths = ownRequests(op, site, lengths);
   q = moveQueries(op.getQMutable(), kRowDims);
   bias = moveQueries(op.getBiasMutable(), scoreDims(op.getBias()));
   mask = moveQueries(op.getMaskMutable(), scoreDims(op.getMask()));
@@ -181,11 +189,28 @@ Value Share::moveKeys(const MutableOperandRange &operand, Dims dims) {
   Value value = shardOf(operand);
   if (!value)
     return value;
+  if (cache && cache->isPaged() && !dims.heads)
+    return ownSlots(value);
   if (roles.restripesKeys)
     value = restripe(value, *dims.tokens, roles.dealtKeys());
   if (dims.heads && needsSpreading())
     value = spreadHeads(value);
   return pool(value, dims, roles.dealtKeys(), roles.gather + roles.exchange);
+}
+
+/// This device's share of each page, from the ids of all of a request's tokens.
+Value Share::ownSlots(Value ids) {
+  if (roles.keys.axes.empty())
+    return ids;
+  auto type = cast<RankedTensorType>(ids.getType());
+  int64_t slots = cache->sizeOf(kTokenDim);
+  SmallVector<ReassociationIndices> groups = {{0}, {1, 2}};
+  Value pages = create<tensor::ExpandShapeOp>(
+      type.clone({type.getDimSize(0), roles.pageCount, slots}), ids, groups);
+  pages = create<spmd::SliceOp>(
+      resized(pages.getType(), 2, roles.keys.place(slots).local()), pages,
+      group(roles.keys.axes), 2, roles.keys.order);
+  return create<tensor::CollapseShapeOp>(pages, groups);
 }
 
 bool Share::needsSpreading() {

@@ -99,6 +99,7 @@ protected:
   Roles roles;
   Sizes n;
   Ring ring;
+  std::optional<Cache> cache;
   /// What every step on this device reads.
   mlir::Value q, qTags, qBounds, bias, mask, lengths;
   /// What a ring passes on: K, V, and the tags if no formula gives them.
@@ -115,6 +116,7 @@ private:
                    const spmd::Axes &minor);
   mlir::Value restripe(mlir::Value value, unsigned dim, const Layout &dealt);
   mlir::Value moveKeys(const mlir::MutableOperandRange &operand, Dims dims);
+  mlir::Value ownSlots(mlir::Value ids);
   mlir::Value spreadHeads(mlir::Value value);
   mlir::Value tags(const Layout &layout, mlir::Value number,
                    mlir::Value positions = {}, mlir::Value segments = {},

@@ -60,9 +60,10 @@ struct Assignment {
     for (size_t tensor : order) {
       for (auto [number, dim] :
            llvm::zip(rule.tensors[tensor], shardings[tensor])) {
-        if (dim.axes.empty() || dim == factors[number])
-          continue;
         const Factor &factor = rule.factors[number];
+        if (dim.axes.empty() || dim == factors[number] ||
+            (factor.isPinned && !rule.isPinned(tensor)))
+          continue;
         Axes used;
         for (auto [other, taken] : llvm::zip_equal(rule.factors, factors))
           if (!mayShareAxes(factor.kind, other.kind))
@@ -112,18 +113,19 @@ struct Assignment {
 Sharding ShardingRule::assign(ArrayRef<Sharding> shardings,
                               ArrayRef<bool> yield) const {
   auto yields = [&](size_t tensor) { return !yield.empty() && yield[tensor]; };
-  SmallVector<std::pair<std::pair<bool, double>, size_t>> largestFirst;
+  SmallVector<std::pair<std::tuple<bool, bool, double>, size_t>> largestFirst;
   for (auto [tensor, dims] : llvm::enumerate(tensors)) {
     double size = 1;
     for (unsigned number : dims)
       size *= static_cast<double>(factors[number].size);
-    largestFirst.push_back({{yields(tensor), -size}, tensor});
+    largestFirst.push_back(
+        {{!isPinned(tensor), yields(tensor), -size}, tensor});
   }
   llvm::sort(largestFirst);
   auto order = llvm::to_vector(llvm::make_second_range(largestFirst));
   Assignment best(*this, shardings, order);
   // An op that has its own collectives has its own planner.
-  if (!best.hasConflict || has(Factor::Kind::Reduced))
+  if (!best.hasConflict || has(Factor::Kind::Reduced) || pinned.any())
     return best.factors;
   for (size_t first = 1; first < order.size() && !yields(order[first]);
        ++first) {
@@ -159,7 +161,7 @@ Sharding ShardingRule::project(const Sharding &assigned, unsigned tensor,
   for (auto [dim, number] : llvm::enumerate(tensors[tensor])) {
     int64_t size = cast<ShapedType>(type).getDimSize(dim);
     int64_t factorSize = factors[number].size;
-    sharding.push_back(size >= factorSize
+    sharding.push_back(size >= factorSize || isPinned(tensor)
                            ? assigned[number]
                            : coarsen(assigned[number], factorSize, size));
   }

@@ -128,7 +128,10 @@ private:
     SmallVector<Value> operands(op->getNumOperands());
     SmallVector<Sharding> shardings;
     for (auto [number, operand] : llvm::enumerate(op->getOperands())) {
-      shardings.push_back(rule.project(factors, number, operand.getType()));
+      shardings.push_back(
+          rule.isPinned(number)
+              ? written(operand)
+              : rule.project(factors, number, operand.getType()));
       if (asParts[number])
         operands[number] = shards.origin(operand).local;
       else if (taken[number])

@@ -165,7 +165,8 @@ private:
 
     const ShardingRule &rule = *site.rule;
     auto takesPart = [&](size_t tensor) {
-      return !rule.isUnread(tensor) && (crosses || spans(rule, tensor));
+      return !rule.isUnread(tensor) &&
+             (crosses || spans(rule, tensor) || rule.isPinned(tensor));
     };
     SmallVector<Sharding> shardings;
     SmallVector<bool> yield;
@@ -184,9 +185,17 @@ private:
     if (!activationIsSplit || rule.has(Factor::Kind::Reduced))
       yield.clear();
     Sharding factors = rule.assign(shardings, yield);
+    Sharding ofPinned;
+    if (rule.pinned.any()) {
+      for (auto [number, value] : llvm::enumerate(values))
+        if (!rule.isPinned(number))
+          shardings[number] = replicated(value.getType());
+      ofPinned = rule.assign(shardings);
+    }
     for (auto [number, value] : llvm::enumerate(values))
       if (takesPart(number))
-        offer(value, rule.project(factors, number, value.getType()));
+        offer(value, rule.project(rule.isPinned(number) ? ofPinned : factors,
+                                  number, value.getType()));
   }
 
   void annotate() {

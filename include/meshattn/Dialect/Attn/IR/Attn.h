@@ -44,7 +44,8 @@ inline constexpr unsigned kFeatureDim = 3;
 /// The sizes of one attention, global or local.
 struct Sizes {
   static Sizes of(mlir::Value q, mlir::Value k, mlir::Value v);
-  static Sizes of(Scoring op) { return of(op.getQ(), op.getK(), op.getV()); }
+  /// The keys of a cache are its capacity.
+  static Sizes of(Scoring op);
 
   bool isFused() const {
     return std::max(headSize, valueSize) <= kMaxFusedHeadSize;
@@ -60,6 +61,50 @@ struct Sizes {
   }
 
   int64_t batch, queries, keys, heads, kvHeads, headSize, valueSize;
+};
+
+/// How the tensors of a cache, or of one device's part of it, are laid out. An
+/// axis is a dimension of plain k and v; where there are pages, `kBatchDim`
+/// counts those of a pool and `kTokenDim` the slots of a page.
+class Cache {
+public:
+  /// Nothing if the op's k and v are plain tensors.
+  static std::optional<Cache> of(mlir::Operation *op);
+  explicit Cache(CacheAccess op) : op(op) {}
+
+  bool isPaged() const { return access().getPages() != nullptr; }
+  bool isQuantized() const { return access().getKScales() != nullptr; }
+  /// The axes, major first.
+  llvm::ArrayRef<int64_t> order() const;
+  /// Whether the elements of a head lie apart.
+  bool isStrided() const { return order().back() != kFeatureDim; }
+  /// k and v, and then any scales.
+  llvm::SmallVector<mlir::Value> tensors() const;
+
+  /// Where one of those tensors has an axis.
+  unsigned dimOf(mlir::Value tensor, unsigned axis) const;
+  int64_t sizeOf(mlir::Value tensor, unsigned axis) const;
+  /// That of k.
+  int64_t sizeOf(unsigned axis) const { return sizeOf(access().getK(), axis); }
+  /// In elements.
+  int64_t strideOf(mlir::Value tensor, unsigned axis) const;
+  /// The dimension that is split with the batch: the batch itself, or the
+  /// pools.
+  unsigned requestDimOf(mlir::Value tensor) const {
+    return isPaged() ? 0 : dimOf(tensor, kBatchDim);
+  }
+
+  /// The pages of a request. Without pages, its row is its one page.
+  int64_t pageCount() const;
+  /// The tokens that a request can have.
+  int64_t capacity() const { return pageCount() * sizeOf(kTokenDim); }
+  /// How many of `batch` requests share a pool.
+  int64_t poolRows(int64_t batch) const;
+
+  CacheAccess access() const { return op; }
+
+private:
+  CacheAccess op;
 };
 
 } // namespace meshattn::attn

@@ -66,6 +66,23 @@ def Attn_Bias : Attn_Tensor<[F32, F16, BF16], 4,
 def Attn_Mask : Attn_Tensor<[I1], 4,
     "a static [batch, heads, queries, keys] tensor of i1">;
 
+def Attn_Stored : Type<And<[StaticShapeTensorOf<[F32, F16, BF16, I8]>.predicate,
+                            HasAnyRankOfPred<[4, 5]>]>,
+    "a static tensor of f32, f16, bf16 or i8, of 4 dimensions or, if paged, 5",
+    "::mlir::RankedTensorType">;
+def Attn_Scales : Type<StaticShapeTensorOf<[F32]>.predicate,
+    "a static tensor of f32", "::mlir::RankedTensorType">;
+def Attn_Pages : Attn_Tensor<[I32], 2, "a static [batch, pages] tensor of i32">;
+
+// What says how k and v are stored, where they are a cache.
+defvar CacheArguments = (ins
+    Optional<Attn_Scales>:$k_scales, Optional<Attn_Scales>:$v_scales,
+    Optional<Attn_Pages>:$pages, OptionalAttr<DenseI64ArrayAttr>:$axis_order);
+defvar CacheClauses = [{
+    `scales` `(` $k_scales `,` $v_scales `:` type($k_scales) `,` type($v_scales) `)`
+  | `pages` `(` $pages `:` type($pages) `)`
+}];
+
 // What says where tokens are, and which are padding.
 defvar TokenOperands = (ins
     Optional<Attn_Ids>:$q_positions, Optional<Attn_Ids>:$kv_positions,
@@ -91,7 +108,11 @@ defvar ScoreClauses = [{
   | `alibi_slopes` `(` $alibi_slopes `:` type($alibi_slopes) `)`
   | `seed` `(` $seed `:` type($seed) `)`
 }];
-defvar ScoreFunctions = "(`score_mod` $score_mod^)? (`mask_mod` $mask_mod^)?";
+// What follows the clauses, up to the types of the results.
+defvar ScoreEnding = [{
+    (`score_mod` $score_mod^)? (`mask_mod` $mask_mod^)?
+    attr-dict `:` type($q) `,` type($k) `,` type($v) `->`
+}];
 
 // An attention and its gradient have these, on global tensors.
 defvar GlobalArguments = !con(
@@ -103,12 +124,11 @@ defvar GlobalArguments = !con(
          UnitAttr:$restripe, UnitAttr:$deterministic));
 defvar GlobalClauses = !strconcat("oilist(", TokenClauses, "|", ScoreClauses, [{
     | `sinks` `(` $sinks `:` type($sinks) `)` | `bounds` `(` $bounds `)`)
-}], ScoreFunctions, " attr-dict `:` type($q) `,` type($k) `,` type($v) `->` ");
+}], ScoreEnding);
 
 // And these over some of the keys, on one device.
 defvar PartialArguments = !con(
-    (ins Attn_Tokens:$q, Attn_Tokens:$k, Attn_Tokens:$v,
-         Attn_Tags:$q_tags, Attn_Tags:$kv_tags,
+    (ins Attn_Tags:$q_tags, Attn_Tags:$kv_tags,
          Attn_Bounds:$q_bounds, Attn_Bounds:$kv_bounds,
          Index:$batch_offset, Index:$head_offset, Index:$kv_head_offset,
          Variadic<AnyRankedTensor>:$after),
@@ -120,9 +140,8 @@ defvar PartialOperands = [{
     `bounds` `(` $q_bounds `,` $kv_bounds `:` type($q_bounds) `,` type($kv_bounds) `)`
     `offsets` `(` $batch_offset `,` $head_offset `,` $kv_head_offset `)`
 }];
-defvar PartialClauses = !strconcat(
-    "oilist(`after` `(` $after `:` type($after) `)` |", ScoreClauses, ")",
-    ScoreFunctions, " attr-dict `:` type($q) `,` type($k) `,` type($v) `->` ");
+defvar PartialClauses =
+    !strconcat("`after` `(` $after `:` type($after) `)` |", ScoreClauses);
 
 // The interfaces only name accessors that those arguments generate.
 class Getters<string type, list<string> names> {
@@ -140,6 +159,14 @@ def Attn_Scoring : OpInterface<"Scoring"> {
       Getters<"::std::optional<::llvm::ArrayRef<int64_t>>", ["Window"]>.all,
       Getters<"::mlir::FloatAttr", ["ScaleAttr", "SoftcapAttr", "DropoutAttr"]>.all,
       Getters<"::mlir::Region &", ["ScoreMod", "MaskMod"]>.all);
+}
+
+def Attn_CacheAccess : OpInterface<"CacheAccess"> {
+  let cppNamespace = "::meshattn::attn";
+  let description = "An op whose k and v may be stored as a cache is.";
+  let methods = !listconcat(
+      Getters<Tensor, ["K", "V", "KScales", "VScales", "Pages"]>.all,
+      Getters<"::std::optional<::llvm::ArrayRef<int64_t>>", ["AxisOrder"]>.all);
 }
 
 def Attn_GlobalAttention : OpInterface<"GlobalAttention", [Attn_Scoring]> {

@@ -3,6 +3,7 @@
 #ifndef MESHATTN_DIALECT_ATTN_IR_ATTNOPS_TD
 #define MESHATTN_DIALECT_ATTN_IR_ATTNOPS_TD
 
+include "meshattn/Dialect/Attn/IR/CacheOps.td"
 include "meshattn/Dialect/Attn/IR/LocalOps.td"
 include "meshattn/Dialect/Attn/IR/ModelOps.td"
 
@@ -95,7 +96,7 @@ def Attn_AttentionGradOp : Attn_Op<"attention_grad", [
 }
 
 def Attn_YieldOp : Attn_Op<"yield", [
-    Terminator, ParentOneOf<["AttentionOp", "AttentionGradOp",
+    Terminator, ParentOneOf<["AttentionOp", "AttentionGradOp", "CacheAttendOp",
                              "PartialAttentionOp", "PartialGradOp"]>]> {
   let summary = "Ends a score or mask function";
   let description = [{

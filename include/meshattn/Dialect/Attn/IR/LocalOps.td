@@ -88,7 +88,7 @@ def Attn_TileBoundsOp : Attn_Op<"tile_bounds"> {
 
 def Attn_PartialAttentionOp
     : Attn_Op<"partial_attention", [
-    Attn_PartialScoring, AllTypesMatch<["max", "sum"]>,
+    Attn_PartialScoring, Attn_CacheAccess, AllTypesMatch<["max", "sum"]>,
     AttrSizedOperandSegments, IsolatedFromAbove]> {
   let summary = "Attention over some of the keys";
   let description = [{
@@ -97,6 +97,8 @@ def Attn_PartialAttentionOp
     query head and KV head here; global query head h reads KV head `h / group`.
     Masks and scores are those of `attn.attention`. `bias` and `mask` hold the
     local batch, heads and queries but all the keys, and `alibi_slopes` all the heads.
+    With an `axis_order`, `k` and `v` are one device's part of a cache, as for
+    `attn.cache_attend`, and there is no `after`.
 
     ```mlir
     %acc, %max, %sum = attn.partial_attention %q, %k, %v
@@ -106,11 +108,13 @@ def Attn_PartialAttentionOp
         : !q, !kv, !kv -> tensor<1x64x8x32xf32>, tensor<1x8x64xf32>
     ```
   }];
-  let arguments = PartialArguments;
+  let arguments = !con((ins Attn_Tokens:$q, Attn_Stored:$k, Attn_Stored:$v),
+                       PartialArguments, CacheArguments);
   let results = (outs Attn_Accumulator:$acc, Attn_Rows:$max, Attn_Rows:$sum);
   let regions = ScoreRegions;
-  let assemblyFormat =
-      !strconcat(PartialOperands, PartialClauses, "type($acc) `,` type($max)");
+  let assemblyFormat = !strconcat(
+      PartialOperands, "oilist(", PartialClauses, "|", CacheClauses, ")",
+      ScoreEnding, "type($acc) `,` type($max)");
 }
 
 def Attn_FinalizeOp : Attn_Op<"finalize", [
@@ -133,6 +137,47 @@ def Attn_FinalizeOp : Attn_Op<"finalize", [
   let assemblyFormat = [{
     $acc `,` $max `,` $sum (`sinks` `(` $sinks^ `:` type($sinks) `,` $head_offset `)`)?
     attr-dict `:` type($acc) `,` type($max) `->` type($out) `,` type($lse)
+  }];
+}
+
+def Attn_PackPartialOp : Attn_Op<"pack_partial", [AllTypesMatch<["max", "sum"]>]> {
+  let summary = "Puts a partial in one tensor, for one collective to move";
+  let description = [{
+    Merges `parts` partials, which are stacked along the batch dimension. Each
+    row of the result is a row of `acc`, then its `max`, then its `sum`.
+
+    ```mlir
+    %packed = attn.pack_partial %acc, %max, %sum
+        : tensor<1x64x8x32xf32>, tensor<1x8x64xf32> -> tensor<1x64x8x34xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Accumulator:$acc, Attn_Rows:$max, Attn_Rows:$sum,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$parts);
+  let results = (outs Attn_Accumulator:$packed);
+  let assemblyFormat = [{
+    $acc `,` $max `,` $sum attr-dict `:` type($acc) `,` type($max) `->` type($packed)
+  }];
+  let extraClassDeclaration = [{
+    /// What a row gains.
+    static constexpr int64_t kStatistics = 2;
+  }];
+}
+
+def Attn_FinalizePackedOp : Attn_Op<"finalize_packed", [AttrSizedOperandSegments]> {
+  let summary = "`attn.finalize`, for partials that `attn.pack_partial` made";
+  let description = [{
+    ```mlir
+    %merged, %merged_lse = attn.finalize_packed %packed
+        : tensor<1x64x8x34xf32> -> !q, tensor<1x8x64xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Accumulator:$packed,
+                       Optional<Attn_PerHead>:$sinks, Optional<Index>:$head_offset,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$parts);
+  let results = (outs Attn_Tokens:$out, Attn_Rows:$lse);
+  let assemblyFormat = [{
+    $packed (`sinks` `(` $sinks^ `:` type($sinks) `,` $head_offset `)`)?
+    attr-dict `:` type($packed) `->` type($out) `,` type($lse)
   }];
 }
 
@@ -175,7 +220,8 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
         : !q, !kv, !kv -> tensor<1x64x2x32xf32>, tensor<1x64x2x32xf32>, tensor<1x64x8x32xf32>
     ```
   }];
-  let arguments = !con(PartialArguments,
+  let arguments = !con(
+      (ins Attn_Tokens:$q, Attn_Tokens:$k, Attn_Tokens:$v), PartialArguments,
       (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
            Attn_Rows:$lse, Attn_Rows:$delta, Optional<Attn_Rows>:$dlse,
            UnitAttr:$bias_grad, UnitAttr:$alibi_grad, UnitAttr:$deterministic));
@@ -185,7 +231,7 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     `real` `(` $real_batch `,` $real_heads `)`
     `cotangent` `(` $dout `,` $lse `,` $delta `:` type($dout) `,` type($lse) `)`
     (`dlse` `(` $dlse^ `:` type($dlse) `)`)?
-  }], PartialClauses, "type($gradients)");
+  }], "oilist(", PartialClauses, ")", ScoreEnding, "type($gradients)");
   let extraClassDeclaration = [{
     /// The results before those that `after` adds to.
     static constexpr unsigned kKeyGradients = 2;

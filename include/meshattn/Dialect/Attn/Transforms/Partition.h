@@ -9,7 +9,8 @@
 
 namespace meshattn::attn {
 
-/// The factors of `attn.attention`'s sharding rule.
+/// The factors of attention's sharding rules. New tokens of a cache count as
+/// its queries.
 enum AttentionFactor : uint8_t {
   kBatch,
   kQueries,
@@ -23,10 +24,16 @@ enum AttentionFactor : uint8_t {
   kAllHeads,
   /// A dimension of 1 that is broadcast.
   kBroadcast,
-  kSeedWords
+  kSeedWords,
+  /// The requests of a cache's lengths and pages, which every device has.
+  kAllRequests,
+  /// The pages of a request, and those of a pool.
+  kPageCount,
+  kPoolPages
 };
 
-/// Gives attention and its gradient their sharding rules and per-device forms.
+/// Gives attention, its gradient and the cache's ops their sharding rules and
+/// per-device forms.
 void registerShardingModels(mlir::DialectRegistry &registry);
 /// Likewise `attn.embed` and its gradient.
 void registerLookupModels(mlir::DialectRegistry &registry);

@@ -43,6 +43,8 @@ struct Reach {
 struct Layout {
   static Layout of(const spmd::DimSharding &sharding, int64_t size);
 
+  /// Where this is the layout of a page, that of `pages` of them.
+  Layout repeated(int64_t pages) const;
   /// After each device has dealt its contiguous shard to all, item by item.
   Layout restriped() const;
   /// After the devices along `minor` have joined their shards.
@@ -91,6 +93,8 @@ struct Roles {
   spmd::Axes poolsQueries;
   bool restripesQueries = false;
   bool restripesKeys = false;
+  /// The keys of a paged cache are split within each of a request's pages.
+  int64_t pageCount = 1;
 };
 
 } // namespace meshattn::attn

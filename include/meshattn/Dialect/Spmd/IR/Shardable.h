@@ -41,6 +41,8 @@ struct Factor {
   /// If not 0, shards are contiguous, and stay aligned with those of a
   /// dimension that has this many items for each of the factor's.
   int64_t run = 0;
+  /// Whether only the rule's pinned tensors may split it.
+  bool isPinned = false;
 };
 
 struct ShardingRule {
@@ -50,7 +52,8 @@ struct ShardingRule {
   /// Picks a sharding for each factor from the shardings that the operands and
   /// then the results have. Where they disagree, the tensor goes first that
   /// leaves the least to move, or else the larger, and then the earlier.
-  /// Those that `yield` go after all the others.
+  /// Those that are pinned go before all the others, and those that `yield`
+  /// after them.
   Sharding assign(llvm::ArrayRef<Sharding> tensors,
                   llvm::ArrayRef<bool> yield = {}) const;
 
@@ -64,6 +67,9 @@ struct ShardingRule {
   bool isUnread(unsigned tensor) const {
     return tensor < unread.size() && unread[tensor];
   }
+  bool isPinned(unsigned tensor) const {
+    return tensor < pinned.size() && pinned[tensor];
+  }
   bool isLinearIn(unsigned operand) const {
     return operand < linear.size() && linear[operand];
   }
@@ -75,6 +81,9 @@ struct ShardingRule {
   Reduction reduction = Reduction::Sum;
   /// Operands whose elements do not matter. They have no dimensions here.
   llvm::SmallBitVector unread;
+  /// Tensors that must not be moved, nor even sliced. They take shardings only
+  /// from one another, and the op is given its pinned operands as they lie.
+  llvm::SmallBitVector pinned;
   /// Operands in which the results are linear, the others fixed.
   llvm::SmallBitVector linear;
   /// Whether its one result is linear in all the operands together.
