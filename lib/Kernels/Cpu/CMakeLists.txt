@@ -1,6 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Backend.cpp Backward.cpp BackwardScratch.cpp CacheTile.cpp Decode.cpp
-  Forward.cpp Link.cpp Matmul.cpp Panels.cpp Stripes.cpp Vectors.cpp)
+  Backend.cpp Backward.cpp BackwardScratch.cpp CacheReader.cpp CacheTile.cpp
+  Decode.cpp Forward.cpp Link.cpp Matmul.cpp Panels.cpp Stripes.cpp Vectors.cpp)
 target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
 
 # See Link.cpp.

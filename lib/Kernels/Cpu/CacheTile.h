@@ -18,37 +18,55 @@ namespace meshattn::kernels::cpu {
 
 constexpr int64_t kBandRows = 4;
 /// Whole runs of bounds.
-constexpr int64_t kCacheTileKeys = 128;
+constexpr int64_t kMostTileKeys = 128;
 /// The offset of a padded key.
 constexpr int64_t kNoOffset = -1;
 
-/// One KV head's part of a tile, in one of the cache's tensors.
+/// How the products load a tensor's rows.
+struct RowFormat {
+  RowFormat(const RegisterBlock &block, mlir::Type element, int64_t size,
+            bool isStrided);
+
+  /// Puts the elements of an f32 row in the order in which they are loaded.
+  void arrange(Pointer row) const;
+
+  RegisterBlock block;
+  /// A row's elements, and those rounded up to whole vectors.
+  int64_t size, width;
+  bool isStrided;
+  /// Only whole vectors of consecutive elements can be read in place.
+  bool isStaged;
+  /// Two vectors of bf16 widen in half the steps if one takes the even elements
+  /// and the other the odd.
+  bool isPaired;
+};
+
+/// Some rows of one of the cache's tensors.
 struct TileRows {
   Pointer first;
-  /// An i64 for each key, which counts elements from `first`.
+  /// An i64 for each, which counts elements from `first`.
   Pointer offsets;
 };
 
-/// A tile's keys from `begin` up to `end`, which are whole runs, as i64.
+/// Of a tile's `count` keys, those from `begin` up to `end` are needed. All are
+/// i64, and whole runs.
 struct KeyRange {
-  Expr begin, end;
+  Expr begin, end, count;
 };
 
+/// One KV head's part of a tile.
 class CacheTile {
 public:
-  /// `rows` have `size` elements, and `zeros` is such a row as f32. Work on a
-  /// part of `rows` prefetches as much of `next`.
-  CacheTile(const RegisterBlock &block, const TileRows &rows,
-            const TileRows &next, const KeyRange &keys, int64_t size,
-            Pointer zeros);
+  /// Work on `rows` prefetches as much of `ahead`, in its order. `zeros` is an
+  /// f32 row of them.
+  CacheTile(const RowFormat &format, const TileRows &rows,
+            const TileRows &ahead, const KeyRange &keys, Pointer zeros);
 
-  /// Only whole vectors of consecutive elements can be read in place. This
-  /// copies any other rows to `staging`, as f32 rows of whole vectors.
-  /// `dimStride` is null where the elements are consecutive.
-  void stage(Pointer staging, std::optional<Expr> dimStride);
+  /// Copies the rows to `staging` as f32, if the format calls for that.
+  void stage(Pointer staging, Expr dimStride);
 
-  /// Sets `products[row][key]` for a band of f32 rows, which are whole vectors.
-  /// A row of `products` is a whole tile.
+  /// Sets `products[row][key]` for a band of arranged f32 rows. A row of
+  /// `products` has room for the longest tile.
   void multiply(Pointer band, Pointer products) const;
   /// Passes `add(first, sums)` the band's sums of `weights[row][key]` times the
   /// tile's rows, a few vectors of columns from `first` on at a time.
@@ -59,17 +77,19 @@ public:
 
 private:
   Pointer row(Expr key) const;
-  void prefetch(Expr key, Expr first, int64_t count) const;
-  Tile addProducts(const Tile &sums, Pointer band, llvm::ArrayRef<Pointer> rows,
+  /// The f32 vector of a row from element `first` on.
+  Expr load(Pointer row, int64_t first) const;
+  void prefetch(Expr index) const;
+  Tile addProducts(const Tile &sums, Pointer band, llvm::ArrayRef<Pointer> from,
                    Expr first, int64_t count) const;
+  Tile inNaturalOrder(const Tile &sums) const;
 
   Emitter &emit;
-  RegisterBlock block;
+  RowFormat format;
+  int64_t lanes;
   Panels panels;
-  TileRows rows, next;
+  TileRows rows, ahead;
   KeyRange keys;
-  /// A row's elements, and those rounded up to whole vectors.
-  int64_t size, width;
   Pointer zeros;
   std::optional<Pointer> staged;
 };

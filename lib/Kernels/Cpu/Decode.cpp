@@ -2,7 +2,7 @@
 // are too few rows to fill the lanes, so the softmax has keys across them:
 //
 //   for each tile of the split that the task sees
-//     for each KV head                             prefetching the next's tile
+//     for each KV head
 //       for each band of four rows
 //         scores[row][key] = q[row] . k[key]
 //         scores[row][key] = exp(scores[row][key] - max[row])
@@ -17,10 +17,9 @@
 
 #include "Kernels/Common/Parallel.h"
 #include "Kernels/Cpu/Backend.h"
-#include "Kernels/Cpu/CacheTile.h"
+#include "Kernels/Cpu/CacheReader.h"
 #include "Kernels/Cpu/Counts.h"
 #include "Kernels/Cpu/RunRange.h"
-#include "Kernels/Cpu/Scratch.h"
 
 using namespace mlir;
 
@@ -31,7 +30,6 @@ namespace {
 constexpr int64_t kTaskRows = 64;
 /// A task has fewer KV heads if the launch would have fewer tasks than this.
 constexpr int64_t kLeastTasks = 32;
-constexpr int64_t kTileKeys = kCacheTileKeys;
 
 /// How a launch is cut into tasks. The compiler and the kernel both evaluate
 /// it, from sizes alone.
@@ -57,45 +55,17 @@ struct Grid {
   Integer rowTiles, headTiles, tasks;
 };
 
-/// The cache's tensors that have offsets of their own.
-enum Table : uint8_t { kK, kV, kScales, kTableCount };
-
-struct Scratch : ScratchPlan {
+struct Scratch : ReaderScratch {
   Scratch(const DecodeConfig &config, const RegisterBlock &block)
-      : ScratchPlan(block) {
-    int64_t keyWidth = wholeVectors(config.headSize);
-    int64_t valueWidth = wholeVectors(config.valueSize);
-    q = take(kTaskRows, keyWidth);
-    acc = take(kTaskRows, 2 * valueWidth);
-    sum = take(kTaskRows, 2);
-    max = take(kTaskRows, 1);
-    correction = take(kBandRows, 1);
-    scores = take(kBandRows, kTileKeys);
-    scales = take(2, kTileKeys);
-    tables = take(int64_t{2} * kTableCount, 2 * kTileKeys);
-    zeros = take(1, std::max(keyWidth, valueWidth));
-    if (config.strided || keyWidth != config.headSize)
-      k = take(kTileKeys, keyWidth);
-    if (config.strided || valueWidth != config.valueSize)
-      v = take(kTileKeys, valueWidth);
-  }
+      : ReaderScratch(config, block), q(take(kTaskRows, kFormat.width)),
+        acc(take(kTaskRows, 2 * vFormat.width)), sum(take(kTaskRows, 2)),
+        max(take(kTaskRows, 1)), correction(take(kBandRows, 1)),
+        scores(take(kBandRows, kMostTileKeys)) {}
 
   /// A row of these is one of the task's. `acc` and `sum` are f64.
   Region q, acc, sum, max;
   /// A row of these is one of a band's.
   Region correction, scores;
-  /// A tile's scales, of K and then of V.
-  Region scales;
-  /// The i64 offsets of this tile and of the next, which trade places.
-  Region tables;
-  Region zeros;
-  /// Only for rows that cannot be read in place.
-  std::optional<Region> k, v;
-};
-
-/// A KV head's part of a tile. `tables` is 0 or 1.
-struct Visit {
-  Expr kvHead, tables;
 };
 
 /// One of the task's rows, and its place among them.
@@ -109,7 +79,9 @@ struct Row {
 /// Which rows a task has. Each of its KV heads has `rows` from `firstRow` on,
 /// or as many of those as exist.
 struct Work {
-  Expr batch, split, firstKvHead, endKvHead, firstRow, rows;
+  Expr batch, split;
+  HeadRange kvHeads;
+  Expr firstRow, rows;
 };
 
 class DecodeTask {
@@ -120,27 +92,26 @@ public:
         arguments(argumentsOfSplit(config, entry.arguments, work.split)),
         block(target), scratch(config, block),
         base{entry.scratch, emit.getF32Type()}, panels(block, base, 0),
-        cache(config, arguments, work.batch),
-        keys(arguments, "kv", arguments["keys"], work.batch) {}
+        reader(config, arguments, scratch, base, work.batch, work.kvHeads) {}
 
   void run() const {
     Bounds queries = start();
     // Each turn lists one tile, so that it can be prefetched, and attends to
     // the one before.
-    Expr step = arguments["splits"] * kTileKeys;
+    Expr step = arguments["splits"] * reader.tileKeys;
     Expr zero = emit.i64(0);
     auto turn = [&](Expr firstKey, const Exprs &before) -> Exprs {
       RunRange seen{before[0], before[1], before[2]};
-      Expr tables = before[3];
+      Expr table = before[3];
       RunRange next = find(queries, firstKey);
-      emit.when(next.isVisible(), [&] { list(firstKey, 1 - tables); });
+      emit.when(next.isVisible(), [&] { reader.list(firstKey, 1 - table); });
       emit.when(seen.isVisible(), [&] {
-        attendTile(firstKey - step, seen, tables,
-                   select(next.isVisible(), 1 - tables, tables));
+        attendTile(firstKey - step, seen, table,
+                   select(next.isVisible(), 1 - table, table));
       });
-      return {next.begin, next.end, next.fullRuns, 1 - tables};
+      return {next.begin, next.end, next.fullRuns, 1 - table};
     };
-    emit.loop(work.split * kTileKeys, keys.count() + step, step,
+    emit.loop(work.split * reader.tileKeys, reader.keys.count() + step, step,
               {zero, zero, zero, zero}, turn);
     forEachRow({}, [&](const Row &row, const Exprs &) {
       finish(row);
@@ -155,12 +126,8 @@ private:
   Pointer doubles(Region region, Expr row) const {
     return at(region, row).as(emit.getF64Type());
   }
-  Pointer offsets(Expr tables, Table table) const {
-    return at(scratch.tables, tables * int{kTableCount} + int{table})
-        .as(emit.getI64Type());
-  }
   Expr placeOf(Expr kvHead, Expr row) const {
-    return (kvHead - work.firstKvHead) * work.rows + (row - work.firstRow);
+    return (kvHead - work.kvHeads.first) * work.rows + (row - work.firstRow);
   }
   Expr endRow(const GroupRows &group) const {
     return min(work.firstRow + work.rows, group.count());
@@ -176,7 +143,7 @@ private:
     });
   }
   Exprs forEachRow(ArrayRef<Expr> initial, RowFolder body) const {
-    return emit.loop(work.firstKvHead, work.endKvHead, 1, initial,
+    return emit.loop(work.kvHeads.first, work.kvHeads.end, 1, initial,
                      [&](Expr kvHead, const Exprs &known) {
                        return forEachRow(kvHead, work.firstRow,
                                          endRow({arguments, kvHead}), known,
@@ -187,9 +154,8 @@ private:
   /// Brings the queries into scratch, and returns their bounds. Those stored
   /// for runs would count what lies past a lone query as padding.
   Bounds start() const {
-    panels.clearRow(at(scratch.zeros), scratch.zeros.stride);
     panels.clearRow(at(scratch.correction), kBandRows);
-    Expr places = (work.endKvHead - work.firstKvHead) * work.rows;
+    Expr places = (work.kvHeads.end - work.kvHeads.first) * work.rows;
     emit.loop(0, places, 1, [&](Expr place) {
       panels.clearRow(at(scratch.q, place), scratch.q.stride);
       panels.clearRow(at(scratch.acc, place), scratch.acc.stride);
@@ -200,6 +166,7 @@ private:
     auto startRow = [&](const Row &row, const Exprs &known) {
       panels.convertRow(at(scratch.q, row.place), row.head.q[row.query],
                         config.headSize);
+      scratch.kFormat.arrange(at(scratch.q, row.place));
       at(scratch.max, row.place)
           .store(0, row.head.start(row.coordinates()).max.at(0));
       Tags tags = row.head.queries.tags(row.coordinates());
@@ -226,10 +193,10 @@ private:
       return config.visibility.classify({arguments, layout, work.batch, head},
                                         queries, tile);
     };
-    Expr first = GroupRows(arguments, work.firstKvHead).firstHead;
+    Expr first = GroupRows(arguments, work.kvHeads.first).firstHead;
     if (!config.visibility.function)
       return forHead(first);
-    GroupRows last(arguments, work.endKvHead - 1);
+    GroupRows last(arguments, work.kvHeads.end - 1);
     Exprs all =
         emit.loop(first, last.firstHead + last.headCount, 1,
                   {emit.boolean(false), emit.boolean(true)},
@@ -242,50 +209,18 @@ private:
 
   /// The tile may lie past the end.
   RunRange find(const Bounds &queries, Expr firstKey) const {
-    Expr length = max(min(keys.count() - firstKey, kTileKeys), 0);
+    Expr length = max(min(reader.keys.count() - firstKey, reader.tileKeys), 0);
     return RunRange::find(length, [&](Expr key) {
-      return classify(queries, keys.bounds(firstKey + key, kRunLength));
+      return classify(queries, reader.keys.bounds(firstKey + key, kRunLength));
     });
   }
 
-  void list(Expr firstKey, Expr tables) const {
-    emit.loop(0, kTileKeys, 1, [&](Expr key) {
-      Slot slot = cache.locate(firstKey + key);
-      Expr isReal = keys.isReal(firstKey + key);
-      auto note = [&](Table table, const CacheTensor &tensor) {
-        offsets(tables, table)
-            .store(key, select(isReal, tensor.offset(slot), kNoOffset));
-      };
-      note(kK, cache.k);
-      note(kV, cache.v);
-      if (config.quantized)
-        note(kScales, cache.kScales);
-    });
-  }
-
-  void attendTile(Expr firstKey, const RunRange &seen, Expr tables,
-                  Expr nextTables) const {
-    emit.loop(work.firstKvHead, work.endKvHead, 1, [&](Expr kvHead) {
-      Expr isLast = kvHead + 1 == work.endKvHead;
-      Visit next{select(isLast, work.firstKvHead, kvHead + 1),
-                 select(isLast, nextTables, tables)};
-      auto open = [&](const CacheTensor &tensor, Table table, int64_t size,
-                      const std::optional<Region> &staging = {}) {
-        CacheTile tile(block, {tensor.head(kvHead), offsets(tables, table)},
-                       {tensor.head(next.kvHead), offsets(next.tables, table)},
-                       {seen.begin, seen.end}, size, at(scratch.zeros));
-        if (staging)
-          tile.stage(at(*staging), config.strided
-                                       ? std::optional(tensor.dimStride)
-                                       : std::nullopt);
-        return tile;
-      };
-      if (config.quantized) {
-        open(cache.kScales, kScales, 1).copyScales(at(scratch.scales, int{kK}));
-        open(cache.vScales, kScales, 1).copyScales(at(scratch.scales, int{kV}));
-      }
-      CacheTile k = open(cache.k, kK, config.headSize, scratch.k);
-      CacheTile v = open(cache.v, kV, config.valueSize, scratch.v);
+  void attendTile(Expr firstKey, const RunRange &seen, Expr table,
+                  Expr nextTable) const {
+    emit.loop(work.kvHeads.first, work.kvHeads.end, 1, [&](Expr kvHead) {
+      std::pair tiles =
+          reader.open(kvHead, table, nextTable, seen.begin, seen.end);
+      const CacheTile &k = tiles.first, &v = tiles.second;
       Expr end = endRow({arguments, kvHead});
       emit.loop(work.firstRow, end, kBandRows, [&](Expr first) {
         Expr band = placeOf(kvHead, first);
@@ -310,9 +245,9 @@ private:
     auto columns = [&](Expr key) {
       return Coordinates{Tile::of(firstKey + key), block.lanes};
     };
-    auto scaled = [&](const Tile &values, Table table, Expr key) {
-      Pointer scales = at(scratch.scales, int{table}) + key;
-      return config.quantized ? values * panels.load(scales, 1) : values;
+    auto scaled = [&](const Tile &values, Region scales, Expr key) {
+      return config.quantized ? values * panels.load(at(scales) + key, 1)
+                              : values;
     };
     auto overKeys = [&](double initial, function_ref<Tile(Expr, Tile)> body) {
       return emit.loop(seen.begin, seen.end, block.lanes,
@@ -323,8 +258,9 @@ private:
     };
 
     Expr peaks = overKeys(kMinusInfinity, [&](Expr key, const Tile &peak) {
-      Tile own = head.score(scaled(panels.load(scores + key, 1), kK, key),
-                            row.coordinates(), columns(key), seen.isFull(key));
+      Tile own =
+          head.score(scaled(panels.load(scores + key, 1), scratch.kScales, key),
+                     row.coordinates(), columns(key), seen.isFull(key));
       panels.store(scores + key, own);
       return head.softmax.peak(own, peak);
     });
@@ -341,7 +277,7 @@ private:
       Tile weights =
           head.drop(head.softmax.weigh(part, panels.load(scores + key, 1)),
                     [&] { return head.tags(row.coordinates(), columns(key)); });
-      panels.store(scores + key, scaled(weights, kV, key));
+      panels.store(scores + key, scaled(weights, scratch.vScales, key));
       return part.sum;
     });
     addTo(doubles(scratch.sum, row.place), correction,
@@ -369,8 +305,7 @@ private:
   Scratch scratch;
   Pointer base;
   Panels panels;
-  Cache cache;
-  Tokens keys;
+  CacheReader reader;
 };
 
 } // namespace
@@ -403,11 +338,13 @@ OwningOpRef<ModuleOp> generateDecode(MLIRContext *context, const Kernel &kernel,
         first, end, 1, emit.i64(0), [&](Expr kvHead, const Exprs &most) {
           return Exprs{max(most[0], GroupRows(arguments, kvHead).count())};
         })[0];
-    emit.loop(rowTile * grid.rows, mostRows, grid.rowTiles * grid.rows,
-              [&](Expr firstRow) {
-                Work work{rest, split, first, end, firstRow, grid.rows};
-                DecodeTask(emit, entry, config, target, work).run();
-              });
+    emit.loop(
+        rowTile * grid.rows, mostRows, grid.rowTiles * grid.rows,
+        [&](Expr firstRow) {
+          Work work{
+              rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows};
+          DecodeTask(emit, entry, config, target, work).run();
+        });
   });
 }
 
