@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from bench import compile_time, dense, latency, main_loop, matmul, packed, ranks
+from bench import compile_time, dense, experts, latency, main_loop, matmul, packed, ranks
 from bench.session import Session
 from devtool.build import build, build_commands
 from devtool.environment import BUILD, CORES, ROOT
@@ -29,6 +29,7 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "training": dense.training,
     "packed": packed.run,
     "matmul": matmul.run,
+    "experts": experts.run,
     "ranks": ranks.run,
     "compile": compile_time.run,
     "block": lambda session: _block().run(session),

@@ -20,11 +20,13 @@ from harness.contractions import (
     Types,
     shaped,
 )
+from harness.experts import Layers, Moe
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
 
-Check = Program | Collectives | loops.Cases | Products
+Check = Program | Collectives | loops.Cases | Products | Layers
+Timed = Program | Products | Layers
 
 MANIFEST = "kit.json"
 # Artifacts share most of their code, so they are compressed together.
@@ -50,6 +52,11 @@ KERNEL_KINDS = (
     "lookup",
     "add_rows",
     "matmul",
+    "top_k",
+    "admit",
+    "count_choices",
+    "place_choices",
+    "sum_rows",
     "fold",
     "head_sums",
     "bias_grad",
@@ -203,6 +210,32 @@ class Catalogue:
         kept = itertools.islice(products.items(), 1 if self.quick else None)
         return {f"product-{name}": Products(each) for name, each in kept}
 
+    def _experts(self, mesh: dict[str, int]) -> Layers:
+        """Tokens and experts over "cp": by each way of dispatch, and decode on int8 weights."""
+        op = Moe(
+            tokens=self.tokens,
+            width=32 if self.small else 256,
+            hidden=48 if self.small else 528,
+            dtype="bf16",
+            x_split=(Split(), Split(("cp",)), Split()),
+            expert_split=(Split(("cp",)), Split(), Split(("tp",))),
+        )
+        ops = [
+            replace(op, capacity_factor=1.0, capacity_groups=2, dispatch="all_to_all"),
+            replace(op, dispatch="gather"),
+            replace(op, batch=3, tokens=1, quantized=True, x_split=(Split(),) * 3),
+        ]
+        return Layers(ops[: 1 if self.quick else None], mesh, grad=not self.quick)
+
+    def timed_experts(self) -> dict[str, Layers]:
+        """Top-2 of 8 experts at half of Mixtral 8x7B's width, in prefill and in decode."""
+        width, hidden, tokens = (16, 32, 40) if self.small else (2048, 7168, 8192)
+        op = Moe(tokens=tokens, width=width, hidden=hidden, dtype="bf16")
+        decode = replace(op, tokens=4)
+        ops = {"bf16": op, "bf16-decode": decode, "i8-decode": replace(decode, quantized=True)}
+        kept = itertools.islice(ops.items(), 1 if self.quick else None)
+        return {f"experts-{name}": Layers([each], loss=False) for name, each in kept}
+
     def _sharded(self, mesh: dict[str, int]) -> Program:
         """Every strategy and order over "cp", and a result that moves from tokens to heads."""
         layouts = [sharded(tokens="cp", heads="tp", order=order) for order in ORDERS]
@@ -218,7 +251,12 @@ class Catalogue:
     def _distributed(self, name: str, mesh: dict[str, int]) -> dict[str, Check]:
         program, few = self._sharded(mesh), replace(self, quick=True)._sharded(mesh)
         training = _training(few, queries=self.tokens // 2, deterministic=True)
-        return {name: program, f"{name}-train": training, f"x{mesh['cp']}": Collectives(mesh["cp"])}
+        return {
+            name: program,
+            f"{name}-train": training,
+            f"{name}-experts": self._experts(mesh),
+            f"x{mesh['cp']}": Collectives(mesh["cp"]),
+        }
 
     def on_one_gpu(self) -> dict[str, Check]:
         return self._distributed("cp3-tp2", {"cp": 3, "tp": 2})
@@ -263,16 +301,21 @@ class Catalogue:
         kept = {name: program for name, program in programs.items() if "bf16" in name}
         return dict(itertools.islice(kept.items(), 1 if self.quick else None))
 
-    def timed_by(self, peer: str) -> Mapping[str, Program | Products]:
+    def all_timed(self) -> dict[str, Timed]:
+        return {**self.timed(), **self.timed_products(), **self.timed_experts()}
+
+    def timed_by(self, peer: str) -> Mapping[str, Timed]:
         """Of the peers, only Flex skips the pairs between packed documents."""
         if peer == "cublas":
             return self.timed_products()
+        if peer == "loop":
+            return self.timed_experts()
         programs = self.timed().items()
         return {name: p for name, p in programs if peer == "flex" or not p.ops[0].segments}
 
     def everything(self) -> dict[str, Check]:
-        programs = self.kernels() | self.features() | self.on_one_gpu() | self.timed()
-        programs |= self.around_attention() | self.timed_products()
+        programs = self.kernels() | self.features() | self.on_one_gpu()
+        programs |= self.around_attention() | self.all_timed()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
         return programs

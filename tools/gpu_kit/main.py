@@ -200,7 +200,7 @@ class Kit:
         self.steps.run("sanitizer", actions, self.options.jobs)
 
     def do_timings(self) -> None:
-        for name, program in (self.catalogue.timed() | self.catalogue.timed_products()).items():
+        for name, program in self.catalogue.all_timed().items():
             timer = partial(self.time_ours, name, program.result_count)
             self.steps.run("timings", {name: partial(timing.measure, program, timer, self.emulate)})
 

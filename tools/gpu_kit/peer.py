@@ -14,6 +14,7 @@ from gpu_kit import timing
 from gpu_kit.cases import Catalogue
 from harness import peers
 from harness.contractions import TimedProduct
+from harness.experts import TimedLayer
 from harness.floats import Array
 
 
@@ -23,6 +24,8 @@ def _time(
     """Gives the faster layout's times. Flex would compile for each, so it gets only its own."""
     if isinstance(work, TimedProduct):
         return peers.times(peers.matmul(work.product, work.arguments, device), warmup, repeat)
+    if isinstance(work, TimedLayer):
+        return peers.times(peers.experts(work.op, work.arguments, device), warmup, repeat)
     op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
     segments = work.inputs[3] if op.segments else None
     if peer == "flex" and device == "cpu" and work.dout is not None:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-PEERS = ("cudnn", "flash", "flex", "cublas")
+PEERS = ("cudnn", "flash", "flex", "cublas", "loop")
 Entries = Mapping[str, dict[str, Any]]
 
 

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from gpu_kit.cases import Timed
 from harness import operands
-from harness.contractions import Products, TimedProduct
+from harness.contractions import TimedProduct
+from harness.experts import Layers, TimedLayer
 from harness.floats import Array, FloatType, random_normal
 from harness.program import Program
 from harness.timed import Workload
 
 DOCUMENTS = 12
-Work = Workload | TimedProduct
+Work = Workload | TimedProduct | TimedLayer
 # Takes the numbers of warm-up and timed runs too; gives the times and the results.
 Timer = Callable[[Work, int, int], tuple[list[float], list[Array]]]
 
@@ -40,8 +42,14 @@ def _attention(program: Program) -> Workload:
     return Workload(op, inputs, dout if program.grad else None, sample=256)
 
 
-def measure(program: Program | Products, timer: Timer, small: bool) -> dict[str, Any]:
-    work = _attention(program) if isinstance(program, Program) else TimedProduct(program)
+def _work(program: Timed) -> Work:
+    if isinstance(program, Layers):
+        return TimedLayer(program)
+    return _attention(program) if isinstance(program, Program) else TimedProduct(program)
+
+
+def measure(program: Timed, timer: Timer, small: bool) -> dict[str, Any]:
+    work = _work(program)
     seconds, results = timer(work, *repetitions(small))
     verdicts = work.verdicts(results)
     return {

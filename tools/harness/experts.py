@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -134,7 +135,7 @@ class Moe:
 
         It is in f64, or `rounded` as a loop over the experts would be in the op's type.
         """
-        real = np.float32 if rounded else np.float64
+        real: Any = np.float32 if rounded else np.float64
         fit: Callable[[Array], Array] = partial(round_to, self.dtype) if rounded else np.asarray
         ids, kept = (
             each.reshape(-1, self.top_k) for each in self.route(given["x"], given["router"])
@@ -273,7 +274,7 @@ class Layers:
         unused, unjudged = iter(inputs), iter(results)
         given = [take(unused, op.inputs) for op in self.ops]
         found = [take(unjudged, self.returns) for _ in self.ops]
-        verdicts = {}
+        verdicts: dict[str, Verdict] = {}
         for number, op in enumerate(self.ops):
             cotangents = []
             if self.grad:

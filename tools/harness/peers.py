@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from harness.contractions import Einsum
+from harness.experts import Moe
 from harness.floats import Array
 from harness.program import Attention
 
@@ -101,6 +102,34 @@ def matmul(product: Einsum, inputs: Sequence[Array], device: str) -> Call:
     a, b = a if left[0] == out[0] else a.T, b if right[1] == out[1] else b.T
     result = torch.empty(product.shape(2), dtype=a.dtype, device=device)
     return lambda: [torch.matmul(a, b, out=result)[:, None, None]]
+
+
+def experts(op: Moe, inputs: Sequence[Array], device: str, linear: bool = False) -> Call:
+    """A dropless loop over the experts that have tokens. An i8 weight is widened ahead of time.
+
+    With `linear` each matrix is stored transposed, as `nn.Linear` has it.
+    """
+    dtype = TYPES[op.dtype]
+    x, router, *weights = (torch.from_numpy(each).to(device) for each in inputs)
+    if op.quantized:
+        weights = [w * scales[:, None] for w, scales in zip(weights[:3], weights[3:], strict=True)]
+    gate, up, down = ((w.mT.contiguous().mT if linear else w).to(dtype) for w in weights)
+    x = x.flatten(0, 1).to(dtype)
+
+    def layer() -> list[torch.Tensor]:
+        logits, ids = (x.float() @ router).topk(op.top_k)
+        shares, out = logits.softmax(-1).to(dtype).flatten(), torch.zeros_like(x)
+        # One sort, and one wait for the device, serve all the experts.
+        counts = ids.flatten().bincount(minlength=op.experts).tolist()
+        for expert, choices in enumerate(ids.flatten().argsort().split_with_sizes(counts)):
+            if len(choices):
+                tokens = choices // op.top_k
+                rows = x[tokens]
+                hidden = torch.nn.functional.silu(rows @ gate[expert]).mul_(rows @ up[expert])
+                out.index_add_(0, tokens, (hidden @ down[expert]).mul_(shares[choices, None]))
+        return [out[:, None, None]]
+
+    return layer
 
 
 def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], list[Array]]:
