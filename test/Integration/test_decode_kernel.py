@@ -34,8 +34,13 @@ def test_rows_and_splits(machine):
 
 
 def test_a_task_with_several_kv_heads(cpu):
-    op = replace(EXACT, heads=21, kv_heads=7, batch=4)
-    check(cpu, Decode(op, splits=4), Decode(op, splits=5, quantized=True, page_slots=8))
+    """Its tiles are shorter where the heads are neighbours. The last task has fewer heads."""
+    op = replace(EXACT, heads=21, kv_heads=7, batch=4, head_size=64)
+    paged = Decode(op, splits=5, quantized=True, page_slots=8)
+    program = Decodes([Decode(op, splits=4), Decode(op, 4, axis_order=(0, 2, 1, 3)), paged])
+    artifact, inputs = cpu.compile(program), program.random_inputs()
+    run = cpu.check(program, inputs, artifact)
+    assert run.equals(cpu.run(artifact, inputs, 6, "--threads=5"))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,8 @@ def test_a_long_split_does_not_drift(cpu):
 def test_narrower_vectors(cpu, processor):
     op = replace(STEP, dtype="f16", head_size=80, value_size=22)
     functions = replace(STEP, score_mod=SCORE_FUNCTION, mask_mod=MASK_FUNCTION, bias="hk")
-    program = Decodes([Decode(op), Decode(functions, quantized=True, page_slots=24)])
+    paged = Decode(functions, quantized=True, page_slots=24)
+    program = Decodes([Decode(op), paged, Decode(replace(STEP, head_size=160, value_size=112))])
     cpu.check(program, artifact=cpu.compile(program, f"--cpu={processor}"))
 
 

@@ -17,23 +17,24 @@ from devtool.environment import BUILD, CORES, ROOT
 from harness.commands import Commands
 
 
-def _block() -> ModuleType:
-    """It imports the package and the examples, so it can load only after a build."""
+def _with_package(suite: str) -> ModuleType:
+    """A suite that imports the package or the examples can load only after a build."""
     build("MeshAttnPython")
     sys.path.append(str(ROOT / "examples"))
-    return importlib.import_module("bench.block")
+    return importlib.import_module(f"bench.{suite}")
 
 
 SUITES: dict[str, Callable[[Session], None]] = {
     "forward": dense.forward,
     "training": dense.training,
+    "decode": lambda session: _with_package("decode").run(session),
     "packed": packed.run,
     "matmul": matmul.run,
     "experts": experts.run,
     "ranks": ranks.run,
     "compile": compile_time.run,
-    "block": lambda session: _block().run(session),
-    "depth": lambda session: _block().depth(session),
+    "block": lambda session: _with_package("block").run(session),
+    "depth": lambda session: _with_package("block").depth(session),
     "latency": latency.run,
     "main-loop": main_loop.run,
 }
@@ -62,7 +63,7 @@ def main(arguments: list[str]) -> int:
     except re.error as error:
         parser.error(f"--filter is not a regular expression: {error}")
 
-    build_commands("fma-peak")
+    build_commands("fma-peak", "read-peak")
     print(f"\n{_processor()}, {options.threads} threads, {options.rounds} rounds.")
     with tempfile.TemporaryDirectory(prefix="meshattn-") as folder:
         commands = Commands(BUILD / "bin")
