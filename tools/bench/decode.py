@@ -134,7 +134,7 @@ def _sides(session: Session, cases: dict[str, Step]) -> tuple[dict[str, Side], d
     ours, theirs = {}, {}
     for name, case in cases.items():
         stored = plain.get(name) or store(case)
-        given = stored | {"q": q, "kv_lengths": np.int32([TOKENS]), "pages": pages[None]}
+        given = stored | {"q": q, "kv_lengths": np.array([TOKENS], np.int32), "pages": pages[None]}
         program = ma.compile(_source(case), target="cpu")
         ours[name] = Side(
             functools.partial(program, *(given[each] for each in case.inputs)),
@@ -163,7 +163,7 @@ def run(session: Session) -> None:
     for _ in range(session.rounds):
         for side in sides.values():
             side.take_turn()
-        probe = [BUILD / "bench" / "read-peak", str(CORES)]
+        probe = [str(BUILD / "bench" / "read-peak"), str(CORES)]
         bandwidth = max(bandwidth, float(subprocess.check_output(probe)))
     pytorch = min(side.best for side in theirs.values())
     print_table(
