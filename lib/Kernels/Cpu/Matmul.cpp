@@ -61,10 +61,13 @@ auto taskSize(const MatmulConfig &config, auto size) {
   if (!config.fewRows)
     return std::pair(cut(m, ceilDiv(n, kTaskColumns), kRowCut),
                      zero + kTaskColumns);
-  return std::pair(zero + kFewRows,
-                   config.bTransposed
-                       ? zero + kColumnCut.least
-                       : cut(n, ceilDiv(m, kFewRows), kColumnCut));
+  auto down = ceilDiv(m, kFewRows);
+  // Rows tend to be in different groups, and each group has tiles of its own.
+  if (config.grouped == MatmulConfig::Grouped::M)
+    down = max(down, min(m, size("groups")));
+  return std::pair(zero + kFewRows, config.bTransposed
+                                        ? zero + kColumnCut.least
+                                        : cut(n, down, kColumnCut));
 }
 
 struct Scratch : ScratchPlan {
@@ -186,6 +189,8 @@ private:
   void packB(Expr firstStep, Expr steps, Expr paddedSteps) const;
   void packA(const Matrix &from, Extent size, Expr paddedSteps) const;
   void prefetchBand(const Matrix &band, Expr strip, Expr column) const;
+  Tile multiplyBlock(const Factor &a, Expr row, Expr column, Expr firstStep,
+                     Expr steps) const;
   void addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const;
 
   void forEachPass(function_ref<void(Expr row, unsigned rows)> body) const;
@@ -259,6 +264,40 @@ void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
     panels.prefetchRow(share.at(0, strip * steps + step), kBandRows + 1);
 }
 
+/// A slab's last register blocks bring in the next slab of B, about as fast as
+/// memory gives it. With few rows, packing would otherwise wait for as long as
+/// the products take.
+Tile Task::multiplyBlock(const Factor &a, Expr row, Expr column, Expr firstStep,
+                         Expr steps) const {
+  static_assert(kTaskColumns == kSlabDepth, "a slab is as wide either way up");
+  constexpr int64_t kLineBits = 512, kLineColumns = 32;
+  // How many of the slab's elements a step asks for, and of its runs a block.
+  int64_t runs = std::max<int64_t>(block.rows() / kLineColumns, 1) * kLineBits /
+                 config.b.getIntOrFloatBitWidth() / Panels::kUnroll;
+  Expr later = (ceilDiv(tile.rows - row, kStripRows) *
+                    ceilDiv(tile.columns, block.rows()) -
+                ceilDiv(column, block.rows()) - 1) *
+               runs;
+  Pointer b = scratch.b.at(base, column / block.rows());
+  Matrix next = tile.b.from(firstStep + kSlabDepth, 0);
+  if (config.bTransposed)
+    next = next.transposed();
+  Tile sums = panels.filled(block.vectors, kStripRows, 0);
+  auto multiply = [&](function_ref<void(Expr)> meanwhile) {
+    return panels.dot(b, a, kStripRows, emit.i64(0), steps, meanwhile).values();
+  };
+  auto prefetch = [&](Expr step) {
+    Expr element = step * runs;
+    panels.prefetchRow(
+        next.at(later + (element >> llvm::ConstantLog2<kSlabDepth>()), 0) +
+            (element & (kSlabDepth - 1)),
+        runs * Panels::kUnroll);
+  };
+  return sums.with(emit.choose(
+      (later < kSlabDepth) & (firstStep + kSlabDepth < tile.depth),
+      [&] { return multiply(prefetch); }, [&] { return multiply(nullptr); }));
+}
+
 /// The sums wait in scratch, in the order of their use, until the last slab.
 void Task::addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const {
   Pointer held = scratch.sums.at(base, row) + column * kStripRows;
@@ -304,8 +343,7 @@ void Task::runPacked() const {
         emit.loop(0, tile.columns, block.rows(), [&](Expr column) {
           Expr row = firstRow + strip * kStripRows;
           prefetchBand(band.from(kBandRows, 0), strip, column);
-          Pointer b = scratch.b.at(base, column / block.rows());
-          addBlock(panels.dot(b, a, kStripRows, emit.i64(0), paddedSteps), row,
+          addBlock(multiplyBlock(a, row, column, firstStep, paddedSteps), row,
                    column, firstStep);
         });
       });

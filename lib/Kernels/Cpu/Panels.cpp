@@ -123,9 +123,12 @@ Tile Panels::addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,
 }
 
 Tile Panels::dot(Pointer panel, const Factor &right, unsigned columns,
-                 Expr begin, Expr end) const {
+                 Expr begin, Expr end,
+                 function_ref<void(Expr)> meanwhile) const {
   Tile sums = filled(block.vectors, columns, 0);
   auto turn = [&](Expr step, const Exprs &known) {
+    if (meanwhile)
+      meanwhile(step);
     return addSteps(sums.with(known), panel, right, step, kUnroll).values();
   };
   return sums.with(emit.loop(begin, end, kUnroll, sums.values(), turn));

@@ -73,8 +73,9 @@ public:
   Tile dot(Pointer panel, const Factor &right, unsigned columns,
            int64_t steps) const;
   /// Likewise over a range of steps, whose length is a multiple of kUnroll.
+  /// `meanwhile` runs in each turn of the loop, and is given its first step.
   Tile dot(Pointer panel, const Factor &right, unsigned columns, Expr begin,
-           Expr end) const;
+           Expr end, llvm::function_ref<void(Expr)> meanwhile = nullptr) const;
   /// Cuts `size` columns into register blocks, calling `body(first, columns)`.
   void forEachBlock(int64_t size,
                     llvm::function_ref<void(Expr, int64_t)> body) const;
