@@ -184,6 +184,14 @@ def test_hopper(sm_90, tmp_path, types, tuning):
     assert run.executed("wgmma.mma_async") and not run.executed("mma.sync")
 
 
+@pytest.mark.parametrize(("types", "transposed"), [(BF16, ""), (("f16", "f16", "f32"), "b")])
+def test_hopper_grouped(sm_90, types, transposed):
+    """Groups end within each consumer's rows, and the second tile of columns is ragged."""
+    cuts = [*OFFSETS, [3, 133, 133, 290, 300]]
+    run = check(sm_90, [Grouped("m", 300, 264, 72, x, types, transposed) for x in cuts])
+    assert run.executed("wgmma.mma_async") and not run.executed("mma.sync")
+
+
 def test_hopper_leaves_what_no_tensor_map_describes(sm_90):
     sizes = {"m": 16, "n": 16, "k": 16}
     products = [

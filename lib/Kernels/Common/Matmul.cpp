@@ -68,33 +68,14 @@ Expr offsetOf(const Arguments &arguments, Expr group, Expr limit) {
 }
 
 /// Narrows `whole` to the rows from tile `slot` to the end of its group.
-///
-/// Run r is group r - 1, between two runs that no group owns. Its tiles start
-/// at slot `start(r) / tileRows + r`, which leaves room for them however the
-/// runs fall, and needs no prefix sum.
 void selectRows(MatmulTile &whole, const Arguments &arguments, Expr slot,
                 Expr tileRows) {
-  Emitter &emit = slot.emitter();
-  Expr groups = arguments["groups"], m = whole.rows;
-  Exprs found = emit.loopWhile(
-      {emit.i64(0), groups + kUngroupedRuns, emit.i64(0), m},
-      [](const Exprs &known) { return known[0] + 1 < known[1]; },
-      [&](const Exprs &known) -> Exprs {
-        Expr run = (known[0] + known[1]) >> 1;
-        Expr start = offsetOf(arguments, run - 1, m);
-        Expr isPassed = start / tileRows + run <= slot;
-        return {select(isPassed, run, known[0]),
-                select(isPassed, known[1], run),
-                select(isPassed, start, known[2]),
-                select(isPassed, known[3], start)};
-      });
-  Expr run = found[0], start = found[2], end = found[3];
-  Expr first = start % tileRows + (slot - run) * tileRows;
+  auto [group, isGrouped, first, count] = rowsOfSlot(arguments, slot, tileRows);
   whole.a = whole.a.from(first, 0);
-  whole.b.first = whole.b.first + (run - 1) * arguments["group_stride"];
+  whole.b.first = whole.b.first + group * arguments["group_stride"];
   whole.out = whole.out.from(first, 0);
-  whole.rows = end - first;
-  whole.depth = select((run > 0) & (run <= groups), whole.depth, 0);
+  whole.rows = count;
+  whole.depth = select(isGrouped, whole.depth, 0);
 }
 
 void selectDepth(MatmulTile &whole, const Arguments &arguments, Expr group) {
@@ -161,13 +142,40 @@ int64_t MatmulConfig::blockCount(IntegerLookup integer, int64_t rows,
   return count * llvm::divideCeilSigned(integer("n"), columns);
 }
 
+// Run r is group r - 1, between two runs that no group owns. Its tiles start
+// at slot `start(r) / tileRows + r`, which leaves room for them however the
+// runs fall, and needs no prefix sum.
+SlotRows rowsOfSlot(const Arguments &arguments, Expr slot, Expr tileRows) {
+  Emitter &emit = slot.emitter();
+  Expr groups = arguments["groups"], m = arguments["m"];
+  Exprs found = emit.loopWhile(
+      {emit.i64(0), groups + kUngroupedRuns, emit.i64(0), m},
+      [](const Exprs &known) { return known[0] + 1 < known[1]; },
+      [&](const Exprs &known) -> Exprs {
+        Expr run = (known[0] + known[1]) >> 1;
+        Expr start = offsetOf(arguments, run - 1, m);
+        Expr isPassed = start / tileRows + run <= slot;
+        return {select(isPassed, run, known[0]),
+                select(isPassed, known[1], run),
+                select(isPassed, start, known[2]),
+                select(isPassed, known[3], start)};
+      });
+  Expr run = found[0], start = found[2], end = found[3];
+  Expr first = start % tileRows + (slot - run) * tileRows;
+  return {run - 1, (run > 0) & (run <= groups), first, end - first};
+}
+
+Expr tilesDown(const MatmulConfig &config, const Arguments &arguments,
+               Expr tileRows) {
+  Expr m = arguments["m"];
+  return config.grouped == Grouped::M
+             ? m / tileRows + arguments["groups"] + kUngroupedRuns
+             : ceilDiv(m, tileRows);
+}
+
 MatmulPlace placeOf(const MatmulConfig &config, const Arguments &arguments,
                     const MatmulGrid &grid, Expr block) {
-  Expr m = arguments["m"];
-  Expr down = (config.grouped == Grouped::M
-                   ? m / grid.rows + arguments["groups"] + kUngroupedRuns
-                   : ceilDiv(m, grid.rows))
-                  .to(block.type());
+  Expr down = tilesDown(config, arguments, grid.rows).to(block.type());
   Expr across = ceilDiv(arguments["n"], grid.columns).to(block.type());
   Expr repeat = block / (down * across), tile = block % (down * across);
   Expr bandTop = tile / (across * grid.band) * grid.band;

@@ -75,6 +75,17 @@ struct MatmulPlace {
   Exprs repeats;
 };
 
+/// Where `m` is grouped, the rows from a slot's tile to the end of its group.
+struct SlotRows {
+  Expr group, isGrouped;
+  /// `count` is not positive if the slot has no tile.
+  Expr first, count;
+};
+
+/// All in i64.
+SlotRows rowsOfSlot(const Arguments &arguments, Expr slot, Expr tileRows);
+Expr tilesDown(const MatmulConfig &config, const Arguments &arguments,
+               Expr tileRows);
 MatmulPlace placeOf(const MatmulConfig &config, const Arguments &arguments,
                     const MatmulGrid &grid, Expr block);
 

@@ -43,6 +43,11 @@ def test_grouped_does_not_spill(along, transposed):
     assert not assembly.spills, assembly.report
 
 
+def test_hopper_grouped():
+    module = module_of(Grouped("m", 256, 256, 256, [0, 9], BF16), "sm_90")
+    assert len(sass.assemble_hopper_cleanly(module).shortest_loop("HGMMA")) < 80
+
+
 @pytest.mark.parametrize(("types", "form"), cases([BF16, TYPES[-1]]))
 def test_hopper(types, form):
     module = module_of(*shaped(form, [(256, 256, 256)], types), "sm_90")

@@ -3,6 +3,9 @@
 // each multiply 64 of a tile's rows, and cover each other's waits. Their sums
 // leave through shared memory a piece at a time, so that the ring keeps the
 // rest of it. TMA zeros and clips at the edges.
+//
+// Where rows are grouped, a group's last tile multiplies the rows that follow
+// it too. Those are another tile's to write, so threads copy its own out.
 
 #include "Kernels/Gpu/Hopper/Matmul.h"
 
@@ -44,6 +47,15 @@ SwizzledTile slabAt(Pointer start, Type type, int64_t count, bool isAcross) {
           isAcross ? count : kSlabDepth};
 }
 
+/// A tile's work, in i32.
+struct Job {
+  /// In `out`.
+  Origin origin;
+  Expr depth;
+  /// Where rows are grouped, which group, and how many rows it has from here.
+  Expr group = {}, rows = {};
+};
+
 class Block {
 public:
   Block(const Entry &entry, const MatmulConfig &config, const Plan &plan)
@@ -65,20 +77,33 @@ public:
 
 private:
   Tma mapOf(StringRef name) const { return {entry.arguments[name]}; }
-  Expr depth() const { return entry.arguments["k"].to(emit.getI32Type()); }
+  bool isGrouped() const { return config.grouped == MatmulConfig::Grouped::M; }
 
-  /// `body` takes a tile's place in `out` and the ring's cursor, and returns
-  /// the cursor after it.
-  void forEachTile(function_ref<Expr(Origin, Expr)> body) const {
+  Job jobOf(Expr tile) const {
+    Type i32 = emit.getI32Type();
+    MatmulPlace place = placeOf(config, entry.arguments, grid, tile);
+    place.repeats.resize(kMostBatchDims, emit.i32(0));
+    Job job{{place.repeats[1], place.repeats[0], place.down * kTileRows,
+             place.across * plan.columns},
+            entry.arguments["k"].to(i32)};
+    if (!isGrouped())
+      return job;
+    auto [group, hasGroup, first, count] = rowsOfSlot(
+        entry.arguments, place.down.to(emit.getI64Type()), grid.rows);
+    job.origin.token = uniform(first.to(i32));
+    job.depth = uniform(select(hasGroup & (count > 0), job.depth, 0));
+    job.group = uniform(group.to(i32));
+    job.rows = uniform(count.to(i32));
+    return job;
+  }
+
+  /// `body` takes the ring's cursor too, and returns the cursor after it.
+  void forEachTile(function_ref<Expr(Job, Expr)> body) const {
     Type i32 = emit.getI32Type();
     auto turn = [&](Expr tile, const Exprs &cursor) -> Exprs {
-      MatmulPlace place = placeOf(config, entry.arguments, grid, tile);
-      place.repeats.resize(kMostBatchDims, emit.i32(0));
-      return {body({place.repeats[1], place.repeats[0], place.down * kTileRows,
-                    place.across * plan.columns},
-                   cursor[0])};
+      return {body(jobOf(tile), cursor[0])};
     };
-    Expr tiles = ceilDiv(entry.arguments["m"], kTileRows) *
+    Expr tiles = tilesDown(config, entry.arguments, grid.rows) *
                  ceilDiv(entry.arguments["n"], plan.columns);
     for (const std::string &name : config.repeats())
       tiles = tiles * entry.arguments[name];
@@ -86,22 +111,24 @@ private:
   }
 
   void produce() const {
-    forEachTile([&](Origin tile, Expr first) {
+    forEachTile([&](Job job, Expr first) {
+      const Origin &tile = job.origin;
       auto turn = [&](Expr step, const Exprs &cursor) -> Exprs {
-        auto load = [&](StringRef map, const SwizzledTile &slabs, Expr item,
-                        bool isAcross) {
+        auto load = [&](StringRef map, const SwizzledTile &slabs, Expr matrix,
+                        Expr item, bool isAcross) {
           mapOf(map).load(slabs[ring.stage(cursor[0])],
-                          {tile.batch, tile.head, isAcross ? step : item,
+                          {tile.batch, matrix, isAcross ? step : item,
                            isAcross ? item : step},
                           ring.full(cursor[0]));
         };
         ring.acquire(cursor[0]);
-        load("a_map", a, tile.token, config.aTransposed);
-        load("b_map", b, *tile.column.expr(), !config.bTransposed);
+        load("a_map", a, tile.head, tile.token, config.aTransposed);
+        load("b_map", b, isGrouped() ? job.group : tile.head,
+             *tile.column.expr(), !config.bTransposed);
         ring.commit(cursor[0]);
         return {ring.next(cursor[0])};
       };
-      return emit.loop(0, depth(), kSlabDepth, first, turn)[0];
+      return emit.loop(0, job.depth, kSlabDepth, first, turn)[0];
     });
   }
 
@@ -124,19 +151,22 @@ private:
       held.push_back(ring.next(cursor));
       return held;
     };
-    forEachTile([&](Origin tile, Expr cursor) {
+    forEachTile([&](Job job, Expr cursor) {
       Exprs held = zeros.values();
       held.push_back(cursor);
-      held = emit.loop(0, depth(), kSlabDepth, held, turn);
-      tile.token = tile.token + row;
-      store(own, patch, zeros.with(held), tile);
+      held = emit.loop(0, job.depth, kSlabDepth, held, turn);
+      job.origin.token = job.origin.token + row;
+      if (isGrouped())
+        job.rows = job.rows - row;
+      store(own, patch, zeros.with(held), job);
       return held.back();
     });
     awaitStores(emit);
   }
 
   void store(const Consumer &own, const Patch &patch, const Tile &sums,
-             Origin origin) const {
+             Job job) const {
+    Origin &origin = job.origin;
     int64_t width = kPiecePanels * panelWidth(config.out);
     SwizzledTile piece = SwizzledTile(entry.scratch + plan.out(), config.out,
                                       kGroupRows, width)[own.group];
@@ -161,9 +191,32 @@ private:
       }
       fenceAsyncProxy(emit);
       group.arriveAndWait();
-      emit.when(leads, [&] { mapOf("out_map").store(piece, origin); });
+      auto storeWhole = [&] {
+        emit.when(leads, [&] { mapOf("out_map").store(piece, origin); });
+      };
+      if (isGrouped())
+        emit.when(job.rows >= kGroupRows, storeWhole,
+                  [&] { copyRows(own.own, piece, width, job); });
+      else
+        storeWhole();
       origin.column = origin.column + emit.i32(width);
     }
+  }
+
+  void copyRows(Team team, const SwizzledTile &piece, int64_t width,
+                const Job &job) const {
+    Type i64 = emit.getI64Type();
+    Pointer out = entry.arguments.buffer("out", config.out);
+    emit.loop(team.thread, max(job.rows, 0) * width, team.size, [&](Expr at) {
+      Expr row = at / width, column = at % width;
+      Expr across = (column + job.origin.column).to(i64);
+      emit.when(across < entry.arguments["n"], [&] {
+        Expr down = (job.origin.token + row).to(i64);
+        out.store(down * entry.arguments["out_m_stride"] + across,
+                  piece.at(row, column, 0, 0).load());
+      });
+    });
+    keepLastLoopRolled(emit);
   }
 
   Emitter &emit;
@@ -234,6 +287,8 @@ private:
                   kPanelPitch};
     for (const std::string &name : config.repeats())
       map.dimensions.push_back({integer(name), stride(name), 1});
+    if (config.grouped == MatmulConfig::Grouped::M && buffer == "b")
+      map.dimensions.push_back({integer("groups"), integer("group_stride"), 1});
     map.dimensions.resize(2 + kMostBatchDims, {1, stride(rows), 1});
     return map;
   }
@@ -247,7 +302,7 @@ private:
 
 std::vector<Tuning> matmulTunings(const MatmulConfig &config) {
   if (config.a != config.b || bytesOf(config.a) != 2 || config.fewRows ||
-      config.grouped != MatmulConfig::Grouped::No ||
+      config.grouped == MatmulConfig::Grouped::K ||
       config.batchDims > kMostBatchDims)
     return {};
   return {{{"columns", 256}, {"stages", 4}}, {{"columns", 128}, {"stages", 6}}};
