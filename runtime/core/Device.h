@@ -64,6 +64,8 @@ struct Stream : DeviceObject {
   virtual void wait(const Event &event) = 0;
   /// Whether all work is done. Fails if some of it did.
   virtual bool isIdle() = 0;
+  /// Whether its work goes into a graph, which the caller will launch.
+  virtual bool isCapturing() const { return false; }
   /// The native stream.
   virtual void *handle() const = 0;
   /// Uses the caller's native stream, or with none its own again.

@@ -234,9 +234,14 @@ void Program::poison() {
 void Program::run(std::span<const Buffer *const> buffers,
                   const MeshAttnRunOptions &options) {
   checkBuffers(buffers);
+  bool isTimed = (options.flags & (MeshAttnRunTime | MeshAttnRunTrace)) != 0;
+  isCaptured = session->isCapturing();
+  require(
+      !isCaptured || !isTimed,
+      "a run cannot be timed or traced while it is captured in a CUDA graph");
   bind(buffers, options.workspaces);
   profile.reset();
-  if (options.flags & (MeshAttnRunTime | MeshAttnRunTrace))
+  if (isTimed)
     profile = std::make_unique<Profile>(
         *session, schedules, (options.flags & MeshAttnRunTrace) != 0);
   try {
@@ -244,7 +249,8 @@ void Program::run(std::span<const Buffer *const> buffers,
     if (profile && session->job())
       session->confer("start a timed run",
                       [](const Job &job) { job.allGather(0); });
-    session->markBusy();
+    if (!isCaptured)
+      session->markBusy();
     if (options.flags & MeshAttnRunPoison)
       poison();
     if (profile)
@@ -350,7 +356,7 @@ void Program::issue(size_t rank, size_t index) {
         session->communicator().issue(
             collective, *stored,
             combine < 0 ? nullptr : state.code->kernels[combine].get());
-        if (session->isAsynchronous())
+        if (session->isAsynchronous() && !isCaptured)
           session->watch(rank, stream, labelOf(*step.command));
       }
       keepInStep(rank, step.value, /*issued=*/true);

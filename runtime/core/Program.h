@@ -62,6 +62,9 @@ private:
   std::vector<RankState> states;
   std::shared_ptr<Shards> workspace;
   bool usesTransfer = false;
+  /// Whether the run in progress goes into a CUDA graph. It then leaves the
+  /// session nothing to wait for, and no event that the host may query.
+  bool isCaptured = false;
   std::unique_ptr<Profile> profile;
   /// By rank, until the first run ends. Each call adds to `arrivals` twice.
   std::vector<std::vector<Round>> rounds;

@@ -352,6 +352,16 @@ void Session::prepare(const Artifact &artifact,
   runTogether(1, [&](size_t) { comm->prepare(artifact, schedules); });
 }
 
+bool Session::isCapturing() const {
+  auto count = std::ranges::count_if(localRanks, [](const Rank &rank) {
+    return rank.streams[kCompute]->isCapturing();
+  });
+  require(count == 0 || count == std::ssize(localRanks), "the streams of only ",
+          count, " of ", localRanks.size(),
+          " ranks are capturing a CUDA graph; capture them all");
+  return count > 0;
+}
+
 void Session::watch(size_t rank, Stream &stream, const char *label) {
   // A caller that waits on its own streams never lets the events be reused.
   constexpr size_t kMostWatched = 4096;
@@ -403,6 +413,8 @@ void Session::synchronize() {
     std::rethrow_exception(std::exchange(unreported, nullptr));
   if (!busy)
     return;
+  require(!isCapturing(),
+          "cannot wait for the GPUs while their streams capture a CUDA graph");
   runTogether(1, [&](size_t) {
     for (size_t rank = 0; rank < localRanks.size(); ++rank)
       awaitStreams(rank);

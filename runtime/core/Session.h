@@ -71,6 +71,9 @@ public:
   /// From a local rank's thread: notes a collective just issued on a GPU, so
   /// that a wait can see it pass, or name it.
   void watch(size_t rank, Stream &stream, const char *label);
+  /// Whether the caller is capturing the ranks' streams in CUDA graphs. Fails
+  /// if that is so of only some.
+  bool isCapturing() const;
   /// Notes that streams were given work.
   void markBusy() { busy = isAsynchronous(); }
   void synchronize();

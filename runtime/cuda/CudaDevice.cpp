@@ -172,6 +172,14 @@ public:
     return true;
   }
 
+  bool isCapturing() const override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    // Whatever makes this fail is reported by the stream's next use.
+    return Scope(device)->cuStreamIsCapturing(stream, &status) ==
+               CUDA_SUCCESS &&
+           status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
   void *handle() const override { return stream; }
   void redirect(std::optional<void *> handle) override {
     stream = static_cast<CUstream>(handle.value_or(own));

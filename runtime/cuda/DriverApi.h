@@ -27,6 +27,7 @@
   X(CUDA_ERROR_INVALID_PTX, 218)                                               \
   X(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                   \
   X(CUDA_ERROR_INVALID_HANDLE, 400)                                            \
+  X(CUDA_ERROR_ILLEGAL_STATE, 401)                                             \
   X(CUDA_ERROR_NOT_FOUND, 500)                                                 \
   X(CUDA_ERROR_NOT_READY, 600)                                                 \
   X(CUDA_ERROR_ILLEGAL_ADDRESS, 700)                                           \
@@ -36,6 +37,15 @@
   X(CUDA_ERROR_MISALIGNED_ADDRESS, 716)                                        \
   X(CUDA_ERROR_LAUNCH_FAILED, 719)                                             \
   X(CUDA_ERROR_NOT_SUPPORTED, 801)                                             \
+  X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                                \
+  X(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, 901)                                \
+  X(CUDA_ERROR_STREAM_CAPTURE_MERGE, 902)                                      \
+  X(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, 903)                                  \
+  X(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, 904)                                   \
+  X(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, 905)                                  \
+  X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)                                   \
+  X(CUDA_ERROR_CAPTURED_EVENT, 907)                                            \
+  X(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, 908)                               \
   X(CUDA_ERROR_UNKNOWN, 999)
 
 #define MESHATTN_CUDA_DEVICE_ATTRIBUTES(X)                                     \
@@ -56,6 +66,16 @@
   X(CU_EVENT_DEFAULT, 0)                                                       \
   X(CU_EVENT_BLOCKING_SYNC, 1)                                                 \
   X(CU_EVENT_DISABLE_TIMING, 2)
+
+#define MESHATTN_CUDA_CAPTURE_MODES(X)                                         \
+  X(CU_STREAM_CAPTURE_MODE_GLOBAL, 0)                                          \
+  X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)                                    \
+  X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
+
+#define MESHATTN_CUDA_CAPTURE_STATUSES(X)                                      \
+  X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                          \
+  X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)                                        \
+  X(CU_STREAM_CAPTURE_STATUS_INVALIDATED, 2)
 
 #define MESHATTN_CUDA_MAP_DATA_TYPES(X)                                        \
   X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                          \
@@ -129,6 +149,7 @@
   X(cuStreamCreate, (CUstream *stream, unsigned flags))                        \
   X(cuStreamDestroy_v2, (CUstream stream))                                     \
   X(cuStreamQuery, (CUstream stream))                                          \
+  X(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status))     \
   X(cuStreamSynchronize, (CUstream stream))                                    \
   X(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned flags))       \
   X(cuEventCreate, (CUevent *event, unsigned flags))                           \
@@ -146,6 +167,16 @@
      const uint32_t *steps, CUtensorMapInterleave interleave,                  \
      CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,             \
      CUtensorMapFloatOOBfill fill))
+
+/// For callers that capture a run. The runtime itself uses none of these.
+#define MESHATTN_CUDA_GRAPH_FUNCTIONS(X)                                       \
+  X(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode mode))      \
+  X(cuStreamEndCapture, (CUstream stream, CUgraph *graph))                     \
+  X(cuGraphDestroy, (CUgraph graph))                                           \
+  X(cuGraphInstantiateWithFlags,                                               \
+    (CUgraphExec *instance, CUgraph graph, unsigned long long flags))          \
+  X(cuGraphLaunch, (CUgraphExec instance, CUstream stream))                    \
+  X(cuGraphExecDestroy, (CUgraphExec instance))
 // clang-format on
 
 struct CUctx_st;
@@ -153,6 +184,8 @@ struct CUmod_st;
 struct CUfunc_st;
 struct CUstream_st;
 struct CUevent_st;
+struct CUgraph_st;
+struct CUgraphExec_st;
 
 namespace meshattn::cuda {
 
@@ -163,6 +196,8 @@ using CUmodule = CUmod_st *;
 using CUfunction = CUfunc_st *;
 using CUstream = CUstream_st *;
 using CUevent = CUevent_st *;
+using CUgraph = CUgraph_st *;
+using CUgraphExec = CUgraphExec_st *;
 
 #define MESHATTN_ENUMERATOR(name, value) name = (value),
 enum CUresult : unsigned { MESHATTN_CUDA_RESULTS(MESHATTN_ENUMERATOR) };
@@ -174,6 +209,12 @@ enum CUfunction_attribute : unsigned {
 };
 enum CUjit_option : unsigned { MESHATTN_CUDA_JIT_OPTIONS(MESHATTN_ENUMERATOR) };
 enum CUflags : unsigned { MESHATTN_CUDA_FLAGS(MESHATTN_ENUMERATOR) };
+enum CUstreamCaptureMode : unsigned {
+  MESHATTN_CUDA_CAPTURE_MODES(MESHATTN_ENUMERATOR)
+};
+enum CUstreamCaptureStatus : unsigned {
+  MESHATTN_CUDA_CAPTURE_STATUSES(MESHATTN_ENUMERATOR)
+};
 enum CUtensorMapDataType : unsigned {
   MESHATTN_CUDA_MAP_DATA_TYPES(MESHATTN_ENUMERATOR)
 };

@@ -7,6 +7,7 @@ add_library(MeshAttnEmulator SHARED
   Counts.cpp
   Driver.cpp
   GlobalMemory.cpp
+  Graph.cpp
   Machine.cpp
   Mailroom.cpp
   Nccl.cpp

@@ -1,5 +1,6 @@
 #include "emulator/Collective.h"
 
+#include "emulator/Graph.h"
 #include "emulator/ptx/Numbers.h"
 
 #include <algorithm>
@@ -91,20 +92,21 @@ std::span<std::byte> targetOf(const Call &call) {
 }
 
 std::string format(const Call &call) {
-  return concat("rank ", call.communicator->rank, "'s ", call.name(), "(count ",
-                call.count, ", type ", call.type,
-                isMessage(call) ? concat(", peer ", call.peer)
-                : call.kind == Call::AllReduce ||
-                        call.kind == Call::ReduceScatter
-                    ? concat(", op ", call.reduction)
-                    : "",
-                ")");
+  return concat(
+      "rank ", call.communicator->rank, "'s ", call.name(), "(count ",
+      call.count, ", type ", call.type,
+      isMessage(call) ? concat(", peer ", call.peer)
+      : call.kind == Call::AllReduce || call.kind == Call::ReduceScatter
+          ? concat(", op ", call.reduction)
+          : "",
+      call.captureNumber ? concat(", captured call ", call.captureNumber) : "",
+      ")");
 }
 
 /// What the members of an operation must agree on.
 std::string signatureOf(const Call &call) {
   return concat(isMessage(call) ? "message" : call.name(), " ", call.count, " ",
-                call.type, " ", call.reduction);
+                call.type, " ", call.reduction, " ", call.captureNumber);
 }
 
 /// Unlike `std::thread::id`, never reused.
@@ -390,9 +392,12 @@ std::optional<std::string> joinOperation(const Call &call, const WorkRef &work,
   return brokenRule;
 }
 
-} // namespace
+Stream &streamOf(const Call &call) {
+  return Machine::get().stream(call.stream, call.communicator->device);
+}
 
-void issueGroup(std::span<const Call> calls) {
+/// A graph's calls go to the stream `instead` of their own.
+void enqueueGroup(std::span<const Call> calls, Stream *instead) {
   static uint64_t groups = 0;
   uint64_t group = ++groups;
   Machine &machine = Machine::get();
@@ -405,7 +410,7 @@ void issueGroup(std::span<const Call> calls) {
     WorkRef &work = works[&device];
     if (!work)
       work = machine.enqueue(device.communication);
-    Machine::append(machine.stream(call.stream, device), work);
+    Machine::append(instead ? *instead : streamOf(call), work);
     call.communicator->lastWork = work;
     if (std::optional<std::string> broken = joinOperation(call, work, group);
         !brokenRule)
@@ -414,6 +419,30 @@ void issueGroup(std::span<const Call> calls) {
   machine.wake();
   if (brokenRule)
     fail(ncclInvalidUsage, *brokenRule);
+}
+
+} // namespace
+
+void issueGroup(std::span<const Call> calls) {
+  std::vector<Call> direct;
+  std::map<Stream *, std::vector<Call>> captured;
+  std::map<Device *, std::set<Stream *>> streams;
+  for (const Call &call : calls) {
+    Stream &stream = streamOf(call);
+    checkUsable(stream);
+    streams[&stream.device].insert(&stream);
+    (stream.captured.capture ? captured[&stream] : direct).push_back(call);
+  }
+  for (auto &[stream, own] : captured) {
+    if (streams[&stream->device].size() > 1)
+      fail(ncclInvalidUsage, "the emulator captures a group only if each "
+                             "device's calls are on one stream");
+    for (Call &call : own)
+      call.captureNumber =
+          ++call.communicator->captured[{call.kind, call.peer}];
+    issue(*stream, [own](Stream &target) { enqueueGroup(own, &target); });
+  }
+  enqueueGroup(direct, nullptr);
 }
 
 } // namespace meshattn::emulator

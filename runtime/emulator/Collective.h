@@ -40,6 +40,8 @@ struct Communicator {
   bool closed = false; // Destroyed or aborted.
   std::optional<NcclFailure> failure;
   WorkRef lastWork;
+  /// How many calls it has captured, by kind and peer.
+  std::map<std::pair<int, int>, uint64_t> captured;
 };
 
 /// What the ranks of a communicator share.
@@ -78,13 +80,15 @@ struct Call {
   int peer = 0;
   std::shared_ptr<Communicator> communicator;
   cuda::CUstream stream = nullptr;
+  /// In a graph, which of its kind it is, from 1 up. The members must agree.
+  uint64_t captureNumber = 0;
 
   const char *name() const;
   /// Checks all that one rank can tell by itself.
   void validate() const;
 };
 
-/// Queues the calls of one group.
+/// Queues the calls of one group, or keeps them for a graph.
 void issueGroup(std::span<const Call> calls);
 
 } // namespace meshattn::emulator

@@ -1,6 +1,6 @@
 // The CUDA driver's entry points.
 
-#include "emulator/Machine.h"
+#include "emulator/Graph.h"
 #include "emulator/TensorMap.h"
 #include "emulator/ptx/Launch.h"
 
@@ -15,6 +15,7 @@ using namespace meshattn::emulator;
   extern "C" [[gnu::visibility("default")]] CUresult name parameters;
 MESHATTN_CUDA_FUNCTIONS(MESHATTN_EXPORT)
 MESHATTN_CUDA_OPTIONAL_FUNCTIONS(MESHATTN_EXPORT)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(MESHATTN_EXPORT)
 #undef MESHATTN_EXPORT
 
 namespace {
@@ -24,7 +25,9 @@ constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
 struct Event {
   Device &device;
   bool isTimed;
+  /// Its last record is one or the other.
   WorkRef recorded;
+  CapturePoint captured;
 };
 
 struct Module {
@@ -44,6 +47,7 @@ struct Objects {
   Handles<Event> events{"event"};
   Handles<Module> modules{"module"};
   Handles<Function> functions{"function"};
+  Handles<Graph> graphs{"graph"}, instances{"executable graph"};
   Handles<Device> contexts{"context"};
   std::map<const Device *, CUcontext> contextOf;
 };
@@ -102,8 +106,25 @@ CUresult produce(T *result, Body body) {
 template <typename Body>
 CUresult onStream(CUstream stream, Body body) {
   return enter([&](Machine &machine) {
-    body(machine, machine.stream(stream, machine.currentDevice()));
+    Stream &found = machine.stream(stream, machine.currentDevice());
+    checkUsable(found);
+    body(machine, found);
   });
+}
+
+/// Queues work that a graph can hold.
+void submit(Stream &stream, std::function<void()> run) {
+  issue(stream, [run = std::move(run)](Stream &target) {
+    Machine::get().enqueue(target, run);
+  });
+}
+
+/// The last record of an event that the host waits for, if there is one.
+WorkRef awaitedRecord(CUevent handle) {
+  const Event &event = *objects().events.at(handle);
+  checkNotCaptured(event.captured, "wait for");
+  checkNoCaptureForbids("wait for an event");
+  return event.recorded;
 }
 
 /// Waiting needs no current context, unless it is for the default stream.
@@ -113,6 +134,8 @@ WorkRef markEnd(Machine &machine, CUstream handle) {
                        : machine.currentDevice();
   device.checkUsable();
   Stream &stream = machine.stream(handle, device);
+  checkNotCapturing(stream, "wait for");
+  checkNoCaptureForbids("wait for a stream");
   return stream.last ? stream.last : machine.enqueue(stream);
 }
 
@@ -152,6 +175,7 @@ int sharedBytesLimit(const Settings &settings) {
 void destroyContext(Machine &machine, Device &device) {
   auto isOwned = [&](const auto &object) { return &object.device == &device; };
   machine.discardWork(device);
+  dropCaptures(device);
   machine.memory.freeAll(device.ordinal);
   machine.streams.removeIf(isOwned);
   objects().events.removeIf(isOwned);
@@ -170,6 +194,7 @@ void freeVariables(Machine &machine, const Module &module) {
 }
 
 CUmodule loadModule(Machine &machine, const char *text) {
+  checkNoCaptureForbids("load a module");
   auto module = std::make_shared<Module>(Module{machine.currentDevice()});
   auto place = [&](std::span<const std::byte> value) {
     uint64_t address = allocate(machine, module->device, value.size());
@@ -394,6 +419,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
   return produce(pointer, [&](Machine &machine) {
     if (bytes == 0)
       fail(CUDA_ERROR_INVALID_VALUE, "an allocation cannot be empty");
+    checkNoCaptureForbids("allocate memory");
     return allocate(machine, machine.currentDevice(), bytes);
   });
 }
@@ -401,6 +427,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
   // CUDA waits for the device here too.
   return enter([&](Machine &machine) {
+    checkNoCaptureForbids("free memory");
     machine.synchronize(machine.currentDevice());
     if (pointer)
       machine.memory.free(pointer);
@@ -411,6 +438,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void *source,
                               size_t bytes, CUstream handle) {
   // CUDA stages pageable memory before it returns.
   return onStream(handle, [&](Machine &machine, Stream &stream) {
+    checkNotCapturing(stream, "copy pageable memory on");
     Range to(target, bytes);
     const auto *from =
         static_cast<const std::byte *>(bytes ? notNull(source) : source);
@@ -423,6 +451,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void *source,
 CUresult cuMemcpyDtoHAsync_v2(void *target, CUdeviceptr source, size_t bytes,
                               CUstream handle) {
   return onStream(handle, [&](Machine &machine, Stream &stream) {
+    checkNotCapturing(stream, "copy pageable memory on");
     auto *to = static_cast<std::byte *>(bytes ? notNull(target) : target);
     machine.enqueue(stream, [to, from = Range(source, bytes)] {
       std::copy_n(from.bytes(), from.size, to);
@@ -432,11 +461,11 @@ CUresult cuMemcpyDtoHAsync_v2(void *target, CUdeviceptr source, size_t bytes,
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source,
                               size_t bytes, CUstream handle) {
-  return onStream(handle, [&](Machine &machine, Stream &stream) {
+  return onStream(handle, [&](Machine &, Stream &stream) {
     Range to(target, bytes), from(source, bytes);
     if (target != source && target < source + bytes && source < target + bytes)
       fail(CUDA_ERROR_INVALID_VALUE, "the source and target of a copy overlap");
-    machine.enqueue(stream, [to, from] {
+    submit(stream, [to, from] {
       if (to.size)
         std::memmove(to.bytes(), from.bytes(), to.size);
     });
@@ -445,8 +474,8 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source,
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes,
                          CUstream handle) {
-  return onStream(handle, [&](Machine &machine, Stream &stream) {
-    machine.enqueue(stream, [value, to = Range(target, bytes)] {
+  return onStream(handle, [&](Machine &, Stream &stream) {
+    submit(stream, [value, to = Range(target, bytes)] {
       std::fill_n(to.bytes(), to.size, std::byte{value});
     });
   });
@@ -473,6 +502,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image,
 
 CUresult cuModuleUnload(CUmodule handle) {
   return enter([&](Machine &machine) {
+    checkNoCaptureForbids("unload a module");
     std::shared_ptr<Module> module = objects().modules.remove(handle);
     for (auto [kernel, function] : module->functions)
       objects().functions.remove(function);
@@ -539,10 +569,15 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned gridX, unsigned gridY,
     for (size_t i = 0; i < kernel.parameters.size(); ++i)
       std::memcpy(launch.parameters.data() + kernel.parameters[i].offset,
                   notNull(notNull(parameters)[i]), kernel.parameters[i].size);
-    machine.enqueue(stream, [&machine, launch = std::move(launch),
-                             keepAlive = function.module] {
-      runAndCount(launch, machine.counts);
-    });
+    issue(stream,
+          [&machine, handle, launch = std::move(launch)](Stream &target) {
+            // A graph does not keep its kernels loaded.
+            machine.enqueue(
+                target, [&machine, launch,
+                         keepAlive = objects().functions.at(handle)->module] {
+                  runAndCount(launch, machine.counts);
+                });
+          });
   });
 }
 
@@ -575,7 +610,55 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream) {
-  return enter([&](Machine &machine) { machine.streams.remove(stream); });
+  return enter([&](Machine &machine) {
+    if (machine.streams.at(stream)->captured.capture)
+      checkNotCapturing(*machine.streams.at(stream), "destroy");
+    machine.streams.remove(stream);
+  });
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode) {
+  return onStream(
+      handle, [&](Machine &, Stream &stream) { beginCapture(stream, mode); });
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  return produce(status, [&](Machine &machine) {
+    return captureStatus(machine.stream(stream, machine.currentDevice()));
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+  return produce(graph, [&](Machine &machine) {
+    *graph = nullptr;
+    return objects().graphs.add<CUgraph>(std::make_shared<Graph>(
+        endCapture(machine.stream(stream, machine.currentDevice()))));
+  });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  return enter([&](Machine &) { objects().graphs.remove(graph); });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph,
+                                     unsigned long long flags) {
+  return produce(instance, [&](Machine &) {
+    if (flags)
+      fail(CUDA_ERROR_NOT_SUPPORTED, "the emulator has no flags for graphs");
+    return objects().instances.add<CUgraphExec>(
+        std::make_shared<Graph>(*objects().graphs.at(graph)));
+  });
+}
+
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream handle) {
+  return onStream(handle, [&](Machine &, Stream &stream) {
+    checkNotCapturing(stream, "launch a graph on");
+    objects().instances.at(instance)->launch(stream);
+  });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec instance) {
+  return enter([&](Machine &) { objects().instances.remove(instance); });
 }
 
 CUresult cuStreamQuery(CUstream stream) {
@@ -592,8 +675,12 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return onStream(handle, [&](Machine &machine, Stream &stream) {
-    if (WorkRef recorded = objects().events.at(event)->recorded)
-      machine.enqueue(stream)->after.push_back(recorded);
+    const Event &awaited = *objects().events.at(event);
+    if (awaited.captured.capture ||
+        (awaited.recorded && stream.captured.capture))
+      waitInCapture(stream, awaited.captured);
+    else if (awaited.recorded)
+      machine.enqueue(stream)->after.push_back(awaited.recorded);
   });
 }
 
@@ -615,13 +702,14 @@ CUresult cuEventRecord(CUevent eventHandle, CUstream handle) {
       fail(CUDA_ERROR_INVALID_HANDLE, "an event of device ",
            event.device.ordinal, " is recorded on a stream of device ",
            stream.device.ordinal);
-    event.recorded = machine.enqueue(stream);
+    event.captured = stream.captured;
+    event.recorded = event.captured.capture ? nullptr : machine.enqueue(stream);
   });
 }
 
 CUresult cuEventQuery(CUevent event) {
   return enter([&](Machine &machine) {
-    WorkRef recorded = objects().events.at(event)->recorded;
+    WorkRef recorded = awaitedRecord(event);
     if (recorded && !machine.poll(recorded))
       fail(CUDA_ERROR_NOT_READY, "the event waits for another rank");
   });
@@ -629,7 +717,7 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuEventSynchronize(CUevent event) {
   return enter([&](Machine &machine) {
-    if (WorkRef recorded = objects().events.at(event)->recorded)
+    if (WorkRef recorded = awaitedRecord(event))
       machine.synchronize(recorded);
   });
 }
@@ -638,6 +726,8 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
   return produce(milliseconds, [&](Machine &) {
     const Event &first = *objects().events.at(start),
                 &last = *objects().events.at(end);
+    for (const Event *event : {&first, &last})
+      checkNotCaptured(event->captured, "time");
     if (!first.isTimed || !last.isTimed || !first.recorded || !last.recorded ||
         &first.device != &last.device)
       fail(CUDA_ERROR_INVALID_HANDLE,

@@ -22,6 +22,7 @@
 namespace meshattn::emulator {
 
 using Time = std::chrono::steady_clock::time_point;
+struct Capture;
 struct Device;
 struct Work;
 using WorkRef = std::shared_ptr<Work>;
@@ -53,10 +54,17 @@ struct Work {
   std::optional<Time> finished, stalledSince;
 };
 
+/// What comes before a point in a capture. Outside one, nothing.
+struct CapturePoint {
+  std::shared_ptr<Capture> capture;
+  std::set<size_t> nodes;
+};
+
 struct Stream {
   Device &device;
   bool followsDefault = false; // Ordered with the device's default stream.
   WorkRef last;
+  CapturePoint captured;
 };
 
 /// A device and its primary context, which is the only kind there is.

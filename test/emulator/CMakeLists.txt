@@ -1,4 +1,4 @@
 meshattn_add_unittest(
   EmulatorTests
-  SOURCES DriverTest.cpp HopperTest.cpp NcclTest.cpp PtxTest.cpp
+  SOURCES DriverTest.cpp GraphTest.cpp HopperTest.cpp NcclTest.cpp PtxTest.cpp
   LIBRARIES MeshAttnEmulator)

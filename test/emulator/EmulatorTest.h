@@ -20,6 +20,7 @@ namespace meshattn::cuda {
 #define MESHATTN_DECLARE(name, parameters) extern "C" CUresult name parameters;
 MESHATTN_CUDA_FUNCTIONS(MESHATTN_DECLARE)
 MESHATTN_CUDA_OPTIONAL_FUNCTIONS(MESHATTN_DECLARE)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(MESHATTN_DECLARE)
 #undef MESHATTN_DECLARE
 
 using testing::AllOf;
@@ -102,6 +103,19 @@ protected:
     return stream;
   }
 
+  /// An executable graph of what `calls` does with `stream`.
+  template <typename Calls>
+  static CUgraphExec capture(CUstream stream, Calls calls) {
+    CUgraph graph = nullptr;
+    CUgraphExec instance = nullptr;
+    EXPECT_OK(cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    calls(stream);
+    EXPECT_OK(cuStreamEndCapture(stream, &graph));
+    EXPECT_OK(cuGraphInstantiateWithFlags(&instance, graph, 0));
+    EXPECT_OK(cuGraphDestroy(graph));
+    return instance;
+  }
+
   /// Loads a kernel `k` with 256 bytes of shared memory, `s`. `body` finds the
   /// argument in %g and the thread's number in %t. %first holds in thread 0,
   /// and %low in warp 0.
@@ -117,7 +131,6 @@ protected:
         ld.param.u64 %g, [argument]; mov.u32 %t, %tid.x;
         setp.eq.u32 %first, %t, 0; setp.lt.u32 %low, %t, 32;
         )" + body + "\nret;\n}";
-    CUmodule module = nullptr;
     CUresult status =
         cuModuleLoadDataEx(&module, text.c_str(), 0, nullptr, nullptr);
     return status ? status : cuModuleGetFunction(&kernel, module, "k");
@@ -141,6 +154,7 @@ protected:
     return status ? status : cuStreamSynchronize(nullptr);
   }
 
+  CUmodule module = nullptr;
   CUfunction kernel = nullptr;
 
 private:

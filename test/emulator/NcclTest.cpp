@@ -95,6 +95,63 @@ protected:
   std::array<Rank, kDevices> ranks{{{0}, {1}, {2}}};
 };
 
+class CapturedNcclTest : public NcclTest {
+protected:
+  /// A graph for each rank that adds up the sources in place.
+  std::array<CUgraphExec, kDevices> captureSums() {
+    std::array<CUgraphExec, kDevices> graphs{};
+    for (Rank &rank : ranks) {
+      use(rank.number);
+      graphs[rank.number] = capture(newStream(), [&](CUstream stream) {
+        EXPECT_OK(ncclAllReduce(rank.source, rank.source, 3, ncclInt32, ncclSum,
+                                rank.comm, stream));
+      });
+      rank.target = rank.source;
+    }
+    return graphs;
+  }
+
+  std::string launch(const Rank &rank, CUgraphExec graph) {
+    use(rank.number);
+    return message(cuGraphLaunch(graph, nullptr));
+  }
+};
+
+TEST_F(CapturedNcclTest, EachLaunchIsACollective) {
+  auto graphs = captureSums();
+  EXPECT_EQ(targets(), (Words{0, 1, 2, 10, 11, 12, 20, 21, 22}));
+  for (int turn = 0; turn < 2; ++turn)
+    EXPECT_OK(threaded(
+        [&](Rank &rank) { EXPECT_EQ(launch(rank, graphs[rank.number]), ""); }));
+  EXPECT_EQ(targets(), (Words{90, 99, 108, 90, 99, 108, 90, 99, 108}));
+}
+
+TEST_F(CapturedNcclTest, AThreadLaunchesForOneRank) {
+  auto graphs = captureSums();
+  EXPECT_EQ(launch(ranks[0], graphs[0]), "");
+  EXPECT_THAT(launch(ranks[1], graphs[1]),
+              HasSubstr("a thread that made another rank's call"));
+}
+
+TEST_F(CapturedNcclTest, AllRanksLaunchTheSameCapture) {
+  auto first = captureSums(), second = captureSums();
+  EXPECT_ERROR(threaded([&](Rank &rank) {
+                 launch(rank, (rank.number ? second : first)[rank.number]);
+               }),
+               "captured call 2) does not match");
+}
+
+TEST_F(CapturedNcclTest, ACapturedCallMatchesNoOther) {
+  auto graphs = captureSums();
+  EXPECT_ERROR(threaded([&](Rank &rank) {
+                 if (rank.number == 0)
+                   launch(rank, graphs[0]);
+                 else
+                   rank.reduce();
+               }),
+               "does not match");
+}
+
 TEST_F(NcclTest, CollectivesGiveTheirResults) {
   // Rank r's source is {10r, 10r + 1, 10r + 2}.
   const std::tuple<const char *, Calls, Words> cases[] = {

@@ -22,6 +22,7 @@ using namespace ours;
 #define NCCL(result, name, parameters) using name##Type = result parameters;
 MESHATTN_CUDA_FUNCTIONS(CUDA)
 MESHATTN_CUDA_OPTIONAL_FUNCTIONS(CUDA)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(CUDA)
 MESHATTN_NCCL_FUNCTIONS(NCCL)
 MESHATTN_NCCL_OPTIONAL_FUNCTIONS(NCCL)
 }
@@ -41,6 +42,7 @@ LAYOUT(CUresult) LAYOUT(CUdevice_attribute) LAYOUT(CUfunction_attribute) LAYOUT(
 LAYOUT(ncclResult_t) LAYOUT(ncclDataType_t) LAYOUT(ncclRedOp_t) LAYOUT(ncclUniqueId)
 LAYOUT(CUtensorMap) LAYOUT(CUtensorMapDataType) LAYOUT(CUtensorMapInterleave)
 LAYOUT(CUtensorMapSwizzle) LAYOUT(CUtensorMapL2promotion) LAYOUT(CUtensorMapFloatOOBfill)
+LAYOUT(CUstreamCaptureMode) LAYOUT(CUstreamCaptureStatus)
 NAME(ncclConfig_t)
 
 constexpr ours::ncclConfig_t ourConfig;
@@ -57,12 +59,14 @@ MESHATTN_CUDA_FLAGS(VALUE) MESHATTN_NCCL_RESULTS(VALUE) MESHATTN_NCCL_DATA_TYPES
 MESHATTN_NCCL_REDUCTIONS(VALUE) MESHATTN_CUDA_MAP_DATA_TYPES(VALUE)
 MESHATTN_CUDA_MAP_INTERLEAVES(VALUE) MESHATTN_CUDA_MAP_SWIZZLES(VALUE)
 MESHATTN_CUDA_MAP_PROMOTIONS(VALUE) MESHATTN_CUDA_MAP_FILLS(VALUE)
+MESHATTN_CUDA_CAPTURE_MODES(VALUE) MESHATTN_CUDA_CAPTURE_STATUSES(VALUE)
 
 #define SAME(Ours, name) static_assert(std::is_same_v<Theirs<Ours>::Type, decltype(::name)>);
 #define SAME_CUDA(name, parameters) SAME(declared::name##Type, name)
 #define SAME_NCCL(result, name, parameters) SAME(declared::name##Type, name)
 MESHATTN_CUDA_FUNCTIONS(SAME_CUDA)
 MESHATTN_CUDA_OPTIONAL_FUNCTIONS(SAME_CUDA)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(SAME_CUDA)
 MESHATTN_NCCL_FUNCTIONS(SAME_NCCL)
 MESHATTN_NCCL_OPTIONAL_FUNCTIONS(SAME_NCCL)
 
@@ -74,6 +78,7 @@ constexpr bool equal(const char *a, const char *b) { return __builtin_strcmp(a, 
   static_assert(equal(#name, QUOTE(name)) || equal(#name, "cuEventElapsedTime"), #name);
 MESHATTN_CUDA_FUNCTIONS(CURRENT)
 MESHATTN_CUDA_OPTIONAL_FUNCTIONS(CURRENT)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(CURRENT)
 """
 
 MPI_COMPARISON = r"""
