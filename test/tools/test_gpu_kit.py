@@ -70,10 +70,12 @@ def test_moved_kit_passes(kit):
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
-    shape, training, packed, packed_training, product, experts = report["timings"]
+    shape, training, packed, packed_training, product, experts, decode, int8 = report["timings"]
     assert {"dq", "dk", "dv"} < set(report["timings"][packed_training])
     peers = {f"{peer}/{x}" for peer in ("cudnn", "flash", "flex") for x in (shape, training)}
-    peers |= {f"cublas/{product}", f"loop/{experts}"}
+    peers |= {f"cublas/{product}", f"loop/{experts}", f"cudnn/{decode}", f"flash/{decode}"}
+    sides = {name: set(row) for name, row in report["gbps"].items()}
+    assert sides == {decode: {"meshattn", "cudnn", "flash"}, int8: {"meshattn"}}
     assert set(report["peers"]) == {*peers, f"flex/{packed}", f"flex/{packed_training}"}
     assert len(report["sanitizer"]) == 3
 

@@ -64,7 +64,7 @@ def _compile_programs(
                 option = tuning_option(folder / f"{name}-{number}.json", variant)
                 jobs.append((tuning.program_name(name, number, label), program, option))
 
-    def compile_one(name: str, program: cases.Check, option: str) -> None:
+    def compile_one(name: str, program: cases.Check | cases.Timed, option: str) -> None:
         artifact = folder / catalogue.artifact(name)
         artifact.parent.mkdir(parents=True, exist_ok=True)
         COMMANDS.compile(program, target, artifact, option)

@@ -24,9 +24,10 @@ from harness.experts import Layers, Moe
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
 from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
+from harness.timed import CacheRead
 
 Check = Program | Collectives | loops.Cases | Products | Layers
-Timed = Program | Products | Layers
+Timed = Program | Products | Layers | CacheRead
 
 MANIFEST = "kit.json"
 # Artifacts share most of their code, so they are compressed together.
@@ -68,6 +69,7 @@ KERNEL_KINDS = (
 HOPPER_KINDS = ("forward", "backward")
 # In the order of their turns, should time run out.
 LENGTHS = (16384, 1024, 4096, 65536)
+CACHE_LENGTHS = (131072, 32768, 8192, 2048)
 MOST_NCCL_RANKS = 8
 # What the stand-in for NCCL is given, having no GPUs to count.
 EMULATED_RANKS = 2
@@ -301,21 +303,47 @@ class Catalogue:
         kept = {name: program for name, program in programs.items() if "bf16" in name}
         return dict(itertools.islice(kept.items(), 1 if self.quick else None))
 
+    def timed_decode(self) -> dict[str, CacheRead]:
+        """Shorter requests come in larger batches, so that no cache fits in a GPU's L2."""
+        programs = {}
+        for keys in [256] if self.small else CACHE_LENGTHS:
+            op = Attention(
+                batch=2 if self.small else CACHE_LENGTHS[0] // keys,
+                queries=1,
+                keys=keys,
+                heads=8 if self.small else 32,
+                kv_heads=2 if self.small else 8,
+                head_size=128,
+                dtype="bf16",
+                causal=True,
+            )
+            for name in ("bf16", "i8"):
+                programs[f"decode-{name}-s{keys}"] = CacheRead(op, quantized=name == "i8")
+        return programs
+
     def all_timed(self) -> dict[str, Timed]:
-        return {**self.timed(), **self.timed_products(), **self.timed_experts()}
+        return {
+            **self.timed(),
+            **self.timed_products(),
+            **self.timed_experts(),
+            **self.timed_decode(),
+        }
 
     def timed_by(self, peer: str) -> Mapping[str, Timed]:
-        """Of the peers, only Flex skips the pairs between packed documents."""
+        """Of the peers, only Flex skips the pairs between packed documents. None reads int8."""
         if peer == "cublas":
             return self.timed_products()
         if peer == "loop":
             return self.timed_experts()
         programs = self.timed().items()
-        return {name: p for name, p in programs if peer == "flex" or not p.ops[0].segments}
+        if peer == "flex":
+            return dict(programs)
+        reads = {name: p for name, p in self.timed_decode().items() if not p.quantized}
+        return {**{name: p for name, p in programs if not p.ops[0].segments}, **reads}
 
-    def everything(self) -> dict[str, Check]:
+    def everything(self) -> dict[str, Check | Timed]:
         programs = self.kernels() | self.features() | self.on_one_gpu()
-        programs |= self.around_attention() | self.all_timed()
+        programs |= self.around_attention()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
-        return programs
+        return {**programs, **self.all_timed()}

@@ -254,9 +254,10 @@ class Kit:
         return self.conclude()
 
     def conclude(self) -> int:
-        self.report["tflops"] = rates.gather(self.report["timings"], self.report["peers"])
-        if self.report["tflops"]:
-            print(f"\n{rates.render(self.report['tflops'])}")
+        for unit in rates.UNITS:
+            self.report[unit] = rates.gather(self.report["timings"], self.report["peers"], unit)
+            if self.report[unit]:
+                print(f"\n{rates.render(self.report[unit], unit)}")
         if not any(self.report[part] for part in (*PARTS, "left")):
             self.steps.note("No step ran.")
             return FAILED

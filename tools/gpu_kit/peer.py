@@ -16,6 +16,26 @@ from harness import peers
 from harness.contractions import TimedProduct
 from harness.experts import TimedLayer
 from harness.floats import Array
+from harness.timed import TimedRead
+
+
+def _backend(peer: str, device: str) -> str:
+    """The CPU has no cuDNN, so there the plain kernel stands in for it."""
+    cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"
+    return cudnn if peer == "cudnn" else "FLASH_ATTENTION"
+
+
+def _fastest(calls: list[peers.Call], warmup: int, repeat: int) -> tuple[list[float], list[Array]]:
+    """A kernel may refuse some of the forms, but not all."""
+    runs, refusals = [], []
+    for call in calls:
+        try:
+            runs.append(peers.times(call, warmup, repeat))
+        except RuntimeError as error:
+            refusals.append(error)
+    if not runs:
+        raise refusals[0]
+    return min(runs, key=lambda run: sum(run[0]))
 
 
 def _time(
@@ -26,6 +46,9 @@ def _time(
         return peers.times(peers.matmul(work.product, work.arguments, device), warmup, repeat)
     if isinstance(work, TimedLayer):
         return peers.times(peers.experts(work.op, work.arguments, device), warmup, repeat)
+    if isinstance(work, TimedRead):
+        forms = peers.decode(work.op, work.arguments, _backend(peer, device), device)
+        return _fastest(forms, warmup, repeat)
     op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
     segments = work.inputs[3] if op.segments else None
     if peer == "flex" and device == "cpu" and work.dout is not None:
@@ -35,12 +58,8 @@ def _time(
         compiler = "inductor" if device == "cuda" else "eager"
         calls = [peers.flex(op, layouts["BHSD"], compiler, segments)]
     else:
-        # The CPU has no cuDNN, so there the plain kernel stands in for it.
-        cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"
-        backend = cudnn if peer == "cudnn" else "FLASH_ATTENTION"
-        calls = [peers.fused(op, tensors, backend) for tensors in layouts.values()]
-    runs = [peers.times(call, warmup, repeat) for call in calls]
-    return min(runs, key=lambda run: sum(run[0]))
+        calls = [peers.fused(op, tensors, _backend(peer, device)) for tensors in layouts.values()]
+    return _fastest(calls, warmup, repeat)
 
 
 def main() -> None:

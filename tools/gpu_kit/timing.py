@@ -14,10 +14,10 @@ from harness.contractions import TimedProduct
 from harness.experts import Layers, TimedLayer
 from harness.floats import Array, FloatType, random_normal
 from harness.program import Program
-from harness.timed import Workload
+from harness.timed import CacheRead, TimedRead, Workload
 
 DOCUMENTS = 12
-Work = Workload | TimedProduct | TimedLayer
+Work = Workload | TimedProduct | TimedLayer | TimedRead
 # Takes the numbers of warm-up and timed runs too; gives the times and the results.
 Timer = Callable[[Work, int, int], tuple[list[float], list[Array]]]
 
@@ -43,6 +43,11 @@ def _attention(program: Program) -> Workload:
 
 
 def _work(program: Timed) -> Work:
+    if isinstance(program, CacheRead):
+        shapes = enumerate(map(program.op.shape, "qkv"))
+        return TimedRead(
+            program, *(_values(program.op.dtype, math.prod(s), i).reshape(s) for i, s in shapes)
+        )
     if isinstance(program, Layers):
         return TimedLayer(program)
     return _attention(program) if isinstance(program, Program) else TimedProduct(program)
@@ -52,9 +57,14 @@ def measure(program: Timed, timer: Timer, small: bool) -> dict[str, Any]:
     work = _work(program)
     seconds, results = timer(work, *repetitions(small))
     verdicts = work.verdicts(results)
+    median = statistics.median(seconds)
+    if isinstance(work, TimedRead):
+        rate = {"gbps": work.bytes_read / median / 1e9}
+    else:
+        rate = {"tflops": work.flops / median / 1e12}
     return {
         "ok": all(verdict.holds for verdict in verdicts.values()),
         **{name: str(verdict) for name, verdict in verdicts.items()},
         "seconds": seconds,
-        "tflops": work.flops / statistics.median(seconds) / 1e12,
+        **rate,
     }

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,27 @@ def fused(
             )
 
     return _call(attend, tensors)
+
+
+def decode(op: Attention, inputs: Sequence[Array], backend: str, device: str) -> list[Call]:
+    """Each form of one query against a full cache, in each layout. Which is fastest varies.
+
+    A KV head's query heads go as its rows, or as heads, with `enable_gqa`.
+    """
+    allowed = getattr(torch.nn.attention.SDPBackend, backend)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+        with torch.nn.attention.sdpa_kernel(allowed):
+            out = torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        return [out.reshape(op.batch, op.heads, 1, -1)]
+
+    calls: list[Call] = []
+    for q, k, v in layouts(op, inputs[:3], device).values():
+        forms = [q.reshape(op.batch, k.shape[1], -1, op.head_size), q]
+        calls += [partial(attend, form, k, v) for form in forms]
+    return calls
 
 
 def flex(

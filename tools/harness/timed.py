@@ -1,9 +1,11 @@
 """What a timed program is given, and how its results are checked at any length."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from harness.decoding import quantize
 from harness.floats import Array
 from harness.program import Attention
 from harness.reference import Verdict
@@ -50,3 +52,61 @@ class Workload:
             for name, gradient in zip("qkv", results[-3:], strict=True):
                 verdicts[f"d{name}"] = self._backward.gradient(name, gradient[CORNER])
         return verdicts
+
+
+@dataclass(frozen=True)
+class CacheRead:
+    """A program that attends to a full cache with one query a request, and appends nothing."""
+
+    op: Attention
+    quantized: bool = False
+    result_count = 1
+
+    @property
+    def bytes_read(self) -> int:
+        """Those of K and V, and of any scales."""
+        batch, keys, heads, size = self.op.shape("k")
+        row = size + 4 if self.quantized else size * (4 if self.op.dtype == "f32" else 2)
+        return 2 * batch * keys * heads * row
+
+    def __str__(self) -> str:
+        op, rows = self.op, "x".join(map(str, self.op.shape("k")[:3]))
+        q, out, lengths, scales = (
+            op.type("q"),
+            op.type("out"),
+            f"tensor<{op.batch}xi32>",
+            f"tensor<{rows}xf32>",
+        )
+        cache = f"tensor<{rows}x{op.head_size}x{'i8' if self.quantized else op.dtype}>"
+        arguments = f"%q: {q}, %k: {cache}, %v: {cache}, %lengths: {lengths}"
+        clauses = f"lengths(%lengths : {lengths})"
+        if self.quantized:
+            arguments += f", %k_scales: {scales}, %v_scales: {scales}"
+            clauses += f" scales(%k_scales, %v_scales : {scales}, {scales})"
+        return f"""func.func @main({arguments}) -> {out} {{
+            %out, %lse = attn.cache_attend %q, %k, %v {clauses} {{causal}}
+                : {q}, {cache}, {cache} -> {out}, {op.type("lse")}
+            return %out : {out}
+        }}"""
+
+
+class TimedRead:
+    """What a `CacheRead` is given. Its result is checked for the last request's last KV head."""
+
+    def __init__(self, program: CacheRead, q: Array, k: Array, v: Array) -> None:
+        op = self.op = program.op
+        self.bytes_read = program.bytes_read
+        # Many even weights would average V to less than the tolerance.
+        q = 4 * q
+        lengths = np.full(op.batch, k.shape[1], np.int32)
+        self.arguments = [q, k, v, lengths]
+        corners = [k[CORNER], v[CORNER]]
+        if program.quantized:
+            (k, k_scales), (v, v_scales) = quantize(k), quantize(v)
+            self.arguments = [q, k, v, lengths, k_scales, v_scales]
+            corners = [x[CORNER] * s[CORNER][..., None] for x, s in ((k, k_scales), (v, v_scales))]
+        self._group = np.s_[-1:, :, -(op.heads // k.shape[2]) :]
+        self._oracle = op.oracle([q[self._group], *corners])
+
+    def verdicts(self, results: Sequence[Array]) -> dict[str, Verdict]:
+        return {"out": self._oracle.out(results[0][self._group])}
