@@ -10,6 +10,7 @@ from meshattn._device import DeviceArray, ShapeDtype
 from meshattn._einsum import einsum
 from meshattn._executable import Executable, compile, load
 from meshattn._jit import Jitted, device_put, jit
+from meshattn._kv_cache import KVCache
 from meshattn._layers import (
     cross_entropy,
     embedding,
@@ -24,6 +25,7 @@ from meshattn._layers import (
     silu,
     softmax,
 )
+from meshattn._ledger import CacheFullError
 from meshattn._lowered import Lowered
 from meshattn._mesh import Mesh, Spec, striped, zigzag
 from meshattn._moe import moe
@@ -35,12 +37,14 @@ from meshattn._tracing import Traced
 from meshattn._tree import register_node, tree_leaves, tree_map
 
 __all__ = [
+    "CacheFullError",
     "Candidate",
     "Collective",
     "DeviceArray",
     "Error",
     "Executable",
     "Jitted",
+    "KVCache",
     "Lowered",
     "Mesh",
     "Plan",

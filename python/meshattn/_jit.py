@@ -16,6 +16,7 @@ from meshattn._sessions import TARGETS, choose_target
 from meshattn._signature import Arguments, Leaf, Signature, describe, is_on
 from meshattn._specs import Annotation, Partitioning, Rules
 from meshattn._tensor import Tensor, as_tensor, constrain
+from meshattn._variable import Variable
 
 
 class JitKeywords(TypedDict, total=False):
@@ -106,31 +107,38 @@ class Jitted:
             if trace.fits(leaves):
                 return trace
         body = functools.partial(self._body, given)
-        shapes = [(leaf.name, leaf.shape) for leaf in leaves]
-        trace = Trace(body, leaves, self._resolve(shapes, given.specs()), self._options)
+        named = [(leaf.name, leaf.value) for leaf in leaves]
+        trace = Trace(body, leaves, self._resolve(named, given.specs()), self._options)
         traces.append(trace)
         return trace
 
     def _resolve(self, leaves: Sequence[tuple[str, Any]], specs: Any) -> list[Annotation]:
-        return [
-            self._partitioning.resolve(f"the spec of {name}", spec, len(shape))
-            for (name, shape), spec in zip(leaves, specs, strict=True)
-        ]
+        def resolve(name: str, value: Any, spec: Any) -> Annotation:
+            if not isinstance(value, Variable):
+                return self._partitioning.resolve(f"the spec of {name}", spec, len(value.shape))
+            if spec is not None:
+                raise ValueError(f"the spec of {name} must be None, as a KVCache has its own")
+            return None
 
-    def _body(self, given: Arguments, tensors: list[Tensor]) -> tuple[Any, list[Annotation]]:
+        return [resolve(*leaf, spec) for leaf, spec in zip(leaves, specs, strict=True)]
+
+    def _body(self, given: Arguments, tensors: list[Any]) -> tuple[Any, list[Annotation]]:
         named, structure = _tree.flatten(given.call(self._function, tensors), "the result")
-        results = [as_tensor(name, leaf) for name, leaf in named]
-        shapes = [(name, x.shape) for (name, _), x in zip(named, results, strict=True)]
+        if any(isinstance(leaf, Variable) for _, leaf in named):
+            raise TypeError("a KVCache is updated in place, so a function does not return it")
+        results = [(name, as_tensor(name, leaf)) for name, leaf in named]
         specs = list(_specs.for_leaves(structure, self._out_specs, "out_specs"))
-        return _tree.unflatten(structure, results), self._resolve(shapes, specs)
+        return _tree.unflatten(structure, (x for _, x in results)), self._resolve(results, specs)
 
     def _inline(self, given: Arguments) -> Any:
         """Inside another traced function it is part of that, and its specs are constraints."""
         own, outer = self._partitioning, _builder.current().options.partitioning
         if own.mesh not in (None, outer.mesh) or own.rules not in (None, outer.rules):
             raise ValueError("a jitted function that another calls must share its mesh and rules")
-        tensors = {name: as_tensor(name, value) for name, value in given.values()}
-        specs = self._resolve([(name, x.shape) for name, x in tensors.items()], given.specs())
+        tensors: dict[str, Any] = {
+            name: x if isinstance(x, Variable) else as_tensor(name, x) for name, x in given.values()
+        }
+        specs = self._resolve(list(tensors.items()), given.specs())
         tree, wanted = self._body(given, list(map(constrain, tensors.values(), specs)))
         remaining = iter(wanted)
         return _tree.tree_map(lambda x: constrain(x, next(remaining)), tree)
@@ -178,6 +186,8 @@ def device_put(
     ):
         if isinstance(value, Tensor):
             raise TypeError(f"{name} is a Tensor; inside a jitted function, use ma.shard")
+        if isinstance(value, Variable):
+            raise TypeError(f"{name} is part of a KVCache, which never moves")
         leaf = describe(name, value)
         if isinstance(value, DeviceArray) and not is_on(value, options):
             leaf = leaf._replace(value=np.asarray(value))

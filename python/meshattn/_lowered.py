@@ -19,9 +19,10 @@ from meshattn._sessions import Session
 from meshattn._signature import Leaf, describe
 from meshattn._specs import Annotation, Names
 from meshattn._tensor import Shape, Tensor, as_tensor, dtype_of, typed
+from meshattn._variable import Updates, Variable
 
 # Gives a traced function's result, and an annotation for each of its leaves.
-Body = Callable[[list[Tensor]], tuple[Any, Sequence[Annotation]]]
+Body = Callable[[list[Any]], tuple[Any, Sequence[Annotation]]]
 
 
 class Trace:
@@ -36,13 +37,21 @@ class Trace:
         builder = Builder(options)
         with builder.active():
             arguments = [Tensor(f"arg{n}", x.shape, x.element) for n, x in enumerate(leaves)]
-            tree, wanted = body(arguments)
+            passed = [
+                Variable(x, leaf.sharding, options) if isinstance(leaf.value, Variable) else x
+                for x, leaf in zip(arguments, leaves, strict=True)
+            ]
+            tree, wanted = body(passed)
             named, self.structure = _tree.flatten(tree, "the result")
             results = [as_tensor(name, leaf) for name, leaf in named]
+            self.updates = Updates(passed, arguments, len(results))
+            results += self.updates.results
             returned = typed(results)
         given = [self._found[n] if spec is None else spec for n, spec in enumerate(specs)]
         self.results = [(x.shape, dtype_of(x)) for x in results]
         self.aliases = self._pair(leaves, specs, [name for name, _ in named], wanted)
+        self.aliases |= self.updates.aliases
+        wanted = [*wanted, *(None for _ in self.updates.results)]
 
         def port(x: Tensor, annotation: Annotation, *more: str) -> str:
             if isinstance(annotation, Names):
@@ -131,6 +140,7 @@ class Program:
         self._shardings = list(map(_specs.read_sharding, plan["results"]))
         self._options, self._structure = trace.options, trace.structure
         self._results, self._aliases = trace.results, trace.aliases
+        self._updates = trace.updates
 
     def run(self, leaves: Sequence[Leaf], zeros: bool = False) -> Any:
         """With `zeros`, a ShapeDtype stands for those."""
@@ -140,6 +150,8 @@ class Program:
             value = leaf.value
             if isinstance(value, ShapeDtype) and not zeros:
                 raise TypeError(f"{leaf.name} is a ShapeDtype, which has no values; see .lower")
+            if isinstance(value, Variable) and uses[id(value)] > 1:
+                raise ValueError(f"{leaf.name} is updated in place, so it cannot be passed twice")
             if isinstance(value, DeviceArray):
                 if leaf.donated and uses[id(value)] > 1:
                     raise ValueError(f"{leaf.name} is donated, so it cannot be passed twice")
@@ -147,35 +159,49 @@ class Program:
                     value = place(leaf, sharding, self._options)
             values.append(value)
         results: list[DeviceArray] = []
+        mesh, has_run = self._options.partitioning.mesh, False
 
         def bind(session: Session) -> list[Array | _native.Buffer]:
-            def allocate(slot: int) -> _native.Buffer:
-                return _native.Buffer(session.native, self.executable._artifact, slot)
+            nonlocal has_run
+
+            def allocate(slot: int, initial: Any = None) -> _native.Buffer:
+                if isinstance(initial, _native.Buffer):
+                    return initial
+                buffer = _native.Buffer(session.native, self.executable._artifact, slot)
+                if initial is not None:
+                    buffer.clear() if isinstance(initial, ShapeDtype) else buffer.scatter(initial)
+                return buffer
 
             bound = [_in(session, x, leaf.name) for x, leaf in zip(values, leaves, strict=True)]
+            for slot, leaf in enumerate(leaves):
+                if isinstance(leaf.value, Variable) and not isinstance(bound[slot], _native.Buffer):
+                    bound[slot] = buffer = allocate(slot, bound[slot])
+                    leaf.value.value = DeviceArray(
+                        buffer, session, leaf.shape, leaf.element.dtype, mesh, self.arguments[slot]
+                    )
             for number, (shape, dtype) in enumerate(self._results):
-                slot = self._aliases.get(number)
-                if slot is None:
+                if (argument := self._aliases.get(number)) is None:
                     buffer = allocate(len(leaves) + number)
-                elif isinstance(given := bound[slot], _native.Buffer):
-                    buffer = given
                 else:
-                    buffer = bound[slot] = allocate(slot)
-                    buffer.clear() if isinstance(given, ShapeDtype) else buffer.scatter(given)
+                    buffer = bound[argument] = allocate(argument, bound[argument])
                 bound.append(buffer)
-                mesh, sharding = self._options.partitioning.mesh, self._shardings[number]
+                sharding = self._shardings[number]
                 results.append(DeviceArray(buffer, session, shape, dtype, mesh, sharding))
             # From here on a donated buffer may be overwritten, even if the run fails.
+            has_run = True
             for leaf in leaves:
                 if leaf.donated and isinstance(leaf.value, DeviceArray):
                     leaf.value._buffer = None
             return bound
 
-        self.executable._run_on(bind)
+        with self._updates.kept(values, results, lambda: has_run):
+            self.executable._run_on(bind)
         return _tree.unflatten(self._structure, results)
 
 
 def _in(session: Session, value: Any, name: str) -> Any:
+    if isinstance(value, Variable):
+        value = value.value
     if not isinstance(value, DeviceArray):
         return value
     # An array outlives a session that a failed run has retired.
@@ -227,5 +253,8 @@ class Lowered:
         return self._call
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the artifact. Its arguments and results are the leaves of the function's."""
+        """Writes the artifact. Its arguments and results are the leaves of the function's.
+
+        What it updates of a KVCache follows those results, each aliased to its argument.
+        """
         self._trace.program.executable.save(path)

@@ -11,9 +11,10 @@ from meshattn._arguments import ELEMENTS
 from meshattn._builder import Options
 from meshattn._device import DeviceArray, ShapeDtype
 from meshattn._elements import Element
-from meshattn._mesh import Sharding
+from meshattn._mesh import Mesh, Sharding
 from meshattn._sessions import CPU, CUDA, EMULATED_CUDA, device_for
 from meshattn._tensor import Tensor
+from meshattn._variable import Variable
 
 _Kind = inspect.Parameter
 _DEVICES = {CPU: "the CPU", CUDA: "a GPU", EMULATED_CUDA: "the emulator"}
@@ -21,7 +22,7 @@ _DEVICES = {CPU: "the CPU", CUDA: "a GPU", EMULATED_CUDA: "the emulator"}
 
 class Leaf(NamedTuple):
     name: str
-    # A NumPy array, a DeviceArray or a ShapeDtype.
+    # A NumPy array, a DeviceArray, a ShapeDtype or a Variable.
     value: Any
     shape: tuple[int, ...]
     element: Element
@@ -29,10 +30,14 @@ class Leaf(NamedTuple):
 
     @property
     def sharding(self) -> Sharding | None:
+        if isinstance(self.value, Variable):
+            return self.value.sharding
         return self.value._sharding if isinstance(self.value, DeviceArray) else None
 
 
 def describe(name: str, value: Any, donated: bool = False) -> Leaf:
+    if isinstance(value, Variable):
+        return describe(name, value.value)._replace(value=value)
     if isinstance(value, DeviceArray):
         value._live(name)
         return Leaf(name, value, value.shape, Element(value._dtype), donated)
@@ -53,9 +58,15 @@ def describe(name: str, value: Any, donated: bool = False) -> Leaf:
     return Leaf(name, value, value.shape, element, donated)
 
 
-def is_on(array: DeviceArray, options: Options) -> bool:
-    device = device_for(options.target, options.emulate)
-    return (array.mesh, array._session.device) == (options.partitioning.mesh, device)
+def is_on(array: DeviceArray | Variable, options: Options) -> bool:
+    return _home(array) == _home(options)
+
+
+def _home(of: DeviceArray | Variable | Options) -> tuple[int, Mesh | None]:
+    if isinstance(of, DeviceArray):
+        return of._session.device, of.mesh
+    options = of.options if isinstance(of, Variable) else of
+    return device_for(options.target, options.emulate), options.partitioning.mesh
 
 
 class Signature:
@@ -153,13 +164,13 @@ class Arguments:
             donated = self._signature.is_in(self._signature.donate, argument)
             leaves += [describe(name, value, donated) for name, value in values]
         for name, value, *_ in leaves:
-            if isinstance(value, DeviceArray) and not is_on(value, options):
-                device = device_for(options.target, options.emulate)
-                raise ValueError(
-                    f"{name} is on {_DEVICES[value._session.device]} with mesh={value.mesh}, but"
-                    f" the function is for {_DEVICES[device]} with"
-                    f" mesh={options.partitioning.mesh}; move it with ma.device_put"
+            if isinstance(value, (DeviceArray, Variable)) and not is_on(value, options):
+                found, wanted = (
+                    f"{_DEVICES[device]} with mesh={mesh}"
+                    for device, mesh in map(_home, (value, options))
                 )
+                remedy = "; move it with ma.device_put" if isinstance(value, DeviceArray) else ""
+                raise ValueError(f"{name} is on {found}, but the function is for {wanted}{remedy}")
         return leaves
 
     def key(self, leaves: Sequence[Leaf]) -> Hashable:
@@ -173,7 +184,7 @@ class Arguments:
             parts.append((name, part))
         return tuple(parts), tuple((leaf.shape, leaf.element) for leaf in leaves)
 
-    def call(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+    def call(self, function: Callable[..., Any], tensors: Sequence[Tensor | Variable]) -> Any:
         """With `tensors` in place of the leaves."""
         remaining = iter(tensors)
         named = [

@@ -49,7 +49,7 @@ class Partitioning:
         for name, entry in pairs:
             if not isinstance(name, str) or not name or not name.isprintable():
                 raise ValueError(f"rules cannot give {name!r} as the name of a dimension")
-            checked.append((name, _sharding(f"rules[{name!r}]", [entry], mesh)[0]))
+            checked.append((name, check_sharding(f"rules[{name!r}]", [entry], mesh)[0]))
         return Partitioning(mesh, tuple(checked))
 
     def resolve(self, name: str, spec: Any, rank: int) -> Annotation:
@@ -61,10 +61,10 @@ class Partitioning:
             return None
         given = [entry for entry in spec if entry is not None]
         if self.rules is None or not all(isinstance(entry, str) for entry in given):
-            return _sharding(name, spec, self.mesh)
+            return check_sharding(name, spec, self.mesh)
         ruled, axes = dict(self.rules), self.mesh.shape
         if all(entry in axes and entry not in ruled for entry in given):
-            return _sharding(name, spec, self.mesh)
+            return check_sharding(name, spec, self.mesh)
         for entry in given:
             if entry in axes and entry not in ruled:
                 raise ValueError(
@@ -96,7 +96,7 @@ class Partitioning:
         return Partitioning(self.mesh, rules)
 
 
-def _sharding(name: str, spec: Sequence[Any], mesh: Mesh | None) -> Sharding:
+def check_sharding(name: str, spec: Sequence[Any], mesh: Mesh | None) -> Sharding:
     splits = tuple(
         entry
         if isinstance(entry, Split)

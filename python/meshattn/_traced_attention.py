@@ -1,11 +1,12 @@
 """`attention` on Tensors: the op that it compiles for arrays, inside a traced function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meshattn import _builder, _ir, _operands
+from meshattn._arguments import Shaped
 from meshattn._array_ops import arange, broadcast_to
 from meshattn._elements import INTEGERS
 from meshattn._keywords import Keywords, describe, seed_words, separate
@@ -14,47 +15,71 @@ from meshattn._tensor import Tensor, as_tensor, constrain, elementwise, emit_all
 
 
 def attend(q: Any, k: Any, v: Any, return_lse: bool, keywords: Keywords) -> Any:
+    q, k, v = (as_tensor(name, x) for name, x in zip("qkv", (q, k, v), strict=True))
+    call, tensors = trace_call("attention", q, k, v, return_lse, keywords)
+    tensors |= {"k": k, "v": v}
+
+    def value(operand: _ir.Tensor) -> Tensor:
+        if operand.name in tensors:
+            return tensors[operand.name]
+        positions = arange(operand.shape[1])
+        if operand.name == "kv_positions":
+            return positions
+        lengths = tensors["kv_lengths"][..., None] if "kv_lengths" in tensors else k.shape[1]
+        shifted: Tensor = positions - q.shape[1] + lengths
+        return shifted
+
+    (op,) = call.ops
+    return returned(call, emit_attention(op, [(x, value(x)) for x in op.operands], call.order))
+
+
+def trace_call(
+    function: str, q: Tensor, k: Shaped, v: Shaped, return_lse: bool, keywords: Keywords
+) -> tuple[_ir.Call, dict[str, Tensor]]:
+    """Checks every argument. Gives the call, and by name q and the operands among the keywords."""
     options = _builder.current().options
     others, given = separate(keywords)
     take_machine(others, options)
-    tensors = {name: as_tensor(name, x) for name, x in zip("qkv", (q, k, v), strict=True)}
-    q, k, v = tensors.values()
     seed = others.get("seed", 0)
     if isinstance(seed, Tensor) and as_tensor("seed", others.pop("seed"), INTEGERS).ndim:
         raise ValueError(f"seed must be one integer, but has shape {seed.shape}")
     mesh = options.partitioning.mesh
     call, _, _ = describe(
-        "attention", q, k, v, given, mesh=mesh, target="cpu", return_lse=return_lse, **others
+        function, q, k, v, given, mesh=mesh, target="cpu", return_lse=return_lse, **others
     )
     if not q.shape[3] or not v.shape[3]:
         raise ValueError(f"q and v need a head size, but have shapes {q.shape} and {v.shape}")
     (op,) = call.ops
 
     # Constants are checked as any arrays are.
-    tensors |= {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    tensors = {"q": q} | {name: x for name, x in given.items() if isinstance(x, Tensor)}
     arrays = {name: _operands.as_array(name, x) for name, x in given.items() if name not in tensors}
     constant = [operand for operand in op.operands if operand.name in arrays]
     for operand, array in zip(constant, _operands.bind(arrays, constant, k.shape[1]), strict=True):
         tensors[operand.name] = as_tensor(operand.name, array)
+    if op.operands[-1].name == "seed":
+        tensors["seed"] = _seed(seed)
+    return call, tensors
 
-    def bind(operand: _ir.Tensor) -> _ir.Tensor:
-        if operand.name == "seed":
-            x = _seed(seed)
-        elif operand.name in tensors:
-            x = tensors[operand.name]
-        else:
-            x = arange(operand.shape[1])
-            if operand.name == "q_positions":
-                lengths = tensors["kv_lengths"][..., None] if "kv_lengths" in given else k.shape[1]
-                x = x - q.shape[1] + lengths
+
+def emit_attention(
+    op: _ir.Op, operands: Sequence[tuple[_ir.Tensor, Tensor]], order: str
+) -> list[Tensor]:
+    """Writes `op` with these operands, each given the type and the sharding that it asks for."""
+
+    def bind(operand: _ir.Tensor, x: Tensor) -> _ir.Tensor:
         x = broadcast_to(x.astype(operand.dtype), operand.shape)
-        return operand._replace(name=name_of(constrain(x, operand.sharding(call.order))))
+        return operand._replace(name=name_of(constrain(x, operand.sharding(order))))
 
-    text = op._replace(operands=tuple(map(bind, op.operands))).text()
-    results = emit_all(text, [(result.shape, result.dtype) for result in op.results])
+    text = op._replace(operands=tuple(bind(*pair) for pair in operands)).text()
+    return emit_all(text, [(result.shape, result.dtype) for result in op.results])
+
+
+def returned(call: _ir.Call, results: Sequence[Tensor]) -> Any:
+    """The output, or the output and the log-sum-exp."""
     pairs = zip(results, call.returned, strict=False)
-    returned = tuple(constrain(x, result.sharding(call.order)) for x, result in pairs)
-    return returned if return_lse else returned[0]
+    tensors = tuple(constrain(x, result.sharding(call.order)) for x, result in pairs)
+    return tensors if len(tensors) > 1 else tensors[0]
 
 
 def take_machine(keywords: dict[str, Any], options: _builder.Options) -> None:
