@@ -101,7 +101,7 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
             exec::createTuneKernelsPass(options.target, options.tuning));
       })))
     return failure();
-  compiled.plan.describeCommands(*entry);
+  compiled.plan.describeCommands(*entry, *machine);
   if (compiled.plan.workspaceBytes > machine->memoryBudget)
     return entry->emitError()
            << "@main needs " << compiled.plan.workspaceBytes

@@ -93,7 +93,7 @@ LogicalResult convert(KernelTable &table, GroupedMatmulOp op) {
     launch.enable("few_rows");
   if (turns)
     launch.enable("b_transposed");
-  return launch.input("a", op.getA())
+  launch.input("a", op.getA())
       .input("b", op.getB())
       .input("offsets", op.getOffsets())
       .output("out", op.getType())
@@ -109,8 +109,12 @@ LogicalResult convert(KernelTable &table, GroupedMatmulOp op) {
       .scalar("out_m_stride", columns)
       .scalar("out_n_stride", 1)
       .scalar("groups", groups)
-      .scalar("group_stride", a[1] * columns)
-      .replace(op);
+      .scalar("group_stride", a[1] * columns);
+  if (failed(launch.replace(op)))
+    return failure();
+  // The plan's time follows the rows in groups, which only the device knows.
+  op->getPrevNode()->setAttr("exec.expected_rows", op.getExpectedRowsAttr());
+  return success();
 }
 
 LogicalResult convert(KernelTable &table, SumRowsOp op) {

@@ -1,4 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE
+  Forecast.cpp
   Machine.cpp
   Plan.cpp
   Planner.cpp

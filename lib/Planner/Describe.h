@@ -13,7 +13,10 @@ std::string describe(spmd::GroupAttr group);
 /// "1.5 MiB".
 std::string describeBytes(int64_t bytes);
 
-/// The turns of the loops around `op`. One with no static count counts once.
+/// Of a loop with a static count. Any other op takes one.
+int64_t turnsOf(mlir::Operation *op);
+
+/// The turns of the loops around `op`.
 int64_t timesRun(mlir::Operation *op);
 
 } // namespace meshattn

@@ -1,6 +1,7 @@
 #include "meshattn/Planner/Plan.h"
 
 #include "Planner/Describe.h"
+#include "Planner/Forecast.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -68,16 +69,20 @@ std::string describeBytes(int64_t bytes) {
   return llvm::formatv("{0:f1} {1}iB", amount, prefixes.front());
 }
 
+int64_t turnsOf(Operation *op) {
+  auto loop = dyn_cast<scf::ForOp>(op);
+  std::optional<APInt> turns = loop ? loop.getStaticTripCount() : std::nullopt;
+  return turns ? turns->getSExtValue() : 1;
+}
+
 int64_t timesRun(Operation *op) {
   int64_t count = 1;
-  for (auto loop = op->getParentOfType<scf::ForOp>(); loop;
-       loop = loop->getParentOfType<scf::ForOp>())
-    if (std::optional<APInt> turns = loop.getStaticTripCount())
-      count *= turns->getSExtValue();
+  for (op = op->getParentOp(); op; op = op->getParentOp())
+    count *= turnsOf(op);
   return count;
 }
 
-void Plan::describeCommands(func::FuncOp planned) {
+void Plan::describeCommands(func::FuncOp planned, const Machine &machine) {
   spmd::Mesh grid = spmd::Mesh::of(planned);
   devices = grid.size();
   mesh = llvm::join(llvm::map_range(grid.axes(),
@@ -88,6 +93,9 @@ void Plan::describeCommands(func::FuncOp planned) {
                                     }),
                     " x ");
   workspaceBytes = exec::workspaceBytes(planned);
+  for (Type type : planned.getArgumentTypes())
+    argumentBytes += exec::bufferBytes(type);
+  time = forecast(planned, machine, attention);
   planned.walk([&](exec::CollectiveOp op) {
     collectives.push_back({exec::stringifyCollectiveKind(op.getKind()).str(),
                            namesOf(op.getGroup()), timesRun(op),
@@ -213,7 +221,13 @@ std::string Plan::toText() const {
         << llvm::join(op.axes, " x ") << " sends "
         << describeBytes(op.bytesSent) << "\n";
   out << "each device sends " << describeBytes(bytesSent()) << " and needs "
-      << describeBytes(workspaceBytes) << " of workspace\n";
+      << describeBytes(workspaceBytes) << " of workspace, beside "
+      << describeBytes(argumentBytes) << " of arguments\n"
+      << llvm::formatv("predicted {0:f3} ms: matrix products {1:f3}, attention "
+                       "{2:f3}, other kernels {3:f3}, collectives {4:f3}\n",
+                       time.total() * 1e3, time.products * 1e3,
+                       time.attention * 1e3, time.other * 1e3,
+                       time.collectives * 1e3);
   return text;
 }
 
@@ -231,7 +245,13 @@ llvm::json::Value Plan::toJson() const {
                               {"bytes_sent", op.bytesSent}});
   return Object{{"devices", devices},
                 {"workspace_bytes", workspaceBytes},
+                {"argument_bytes", argumentBytes},
                 {"bytes_sent", bytesSent()},
+                {"predicted_seconds", Object{{"total", time.total()},
+                                             {"products", time.products},
+                                             {"attention", time.attention},
+                                             {"other", time.other},
+                                             {"collectives", time.collectives}}},
                 {"flops", flops()},
                 {"imbalance", imbalance()},
                 {"attention", std::move(ops)},

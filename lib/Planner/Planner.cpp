@@ -352,8 +352,12 @@ LogicalResult planAttention(func::FuncOp function, const Machine &machine,
       choice = *winner;
     }
     choice.applyTo(layer);
-    if (report.chosen.strategy.empty())
-      report.chosen = describeChoice(layer, machine);
+    if (isNew) {
+      Candidate bare = describeChoice(layer, machine);
+      report.kernelSeconds = bare.seconds;
+      if (report.chosen.strategy.empty())
+        report.chosen = bare;
+    }
     report.location = describeLocation(op.getLoc());
     plan.attention.push_back(report);
   }

@@ -1,6 +1,7 @@
 #include "Planner/Trial.h"
 
 #include "Planner/Describe.h"
+#include "Planner/Forecast.h"
 #include "Planner/Work.h"
 #include "meshattn/Compiler/Registration.h"
 #include "meshattn/Conversion/Passes.h"
@@ -257,16 +258,9 @@ LogicalResult Trial::price() {
   scratch->walk([&](Operation *op) {
     auto times = static_cast<double>(timesRun(op));
     if (auto collective = dyn_cast<exec::CollectiveOp>(op)) {
-      spmd::Axes axes = mesh.resolve(collective.getGroup());
-      Link link = machine->link(axes);
-      double transfer =
-          static_cast<double>(collective.getBytesSent()) / link.bandwidth;
       candidate.bytesSent += timesRun(op) * collective.getBytesSent();
-      unsigned hops = collective.getKind() == exec::CollectiveKind::Permute
-                          ? 1
-                          : llvm::Log2_64_Ceil(axes.size());
       (isHidden(collective) ? rotating : exposed) +=
-          times * (transfer + link.latency * hops);
+          times * transferSeconds(collective, mesh, *machine);
       return;
     }
     // A kernel is taken to read about as much as it writes.

@@ -30,7 +30,7 @@ from meshattn._lowered import Lowered
 from meshattn._mesh import Mesh, Spec, striped, zigzag
 from meshattn._moe import moe
 from meshattn._native import Error
-from meshattn._plan import Candidate, Collective, Plan, ProgramPlan
+from meshattn._plan import Candidate, Collective, Forecast, Plan, ProgramPlan
 from meshattn._quantized import Quantized, quantize
 from meshattn._tensor import Tensor, shard
 from meshattn._tracing import Traced
@@ -43,6 +43,7 @@ __all__ = [
     "DeviceArray",
     "Error",
     "Executable",
+    "Forecast",
     "Jitted",
     "KVCache",
     "Lowered",

@@ -60,6 +60,18 @@ class Collective(NamedTuple):
     bytes_sent: int
 
 
+class Forecast(NamedTuple):
+    """The seconds that the cost model predicts for a whole program, by their use."""
+
+    total: float
+    products: float
+    attention: float
+    # Kernels that memory bounds, and copies.
+    other: float
+    # Only what no kernel hides.
+    collectives: float
+
+
 class ProgramPlan:
     """What a traced function does on its busiest device. It prints as `--explain` does."""
 
@@ -68,6 +80,8 @@ class ProgramPlan:
         self._text = built.plan_text.rstrip()
         self.bytes_sent: int = plan["bytes_sent"]
         self.workspace_bytes: int = plan["workspace_bytes"]
+        self.argument_bytes: int = plan["argument_bytes"]
+        self.seconds = Forecast(**{name: float(x) for name, x in plan["predicted_seconds"].items()})
         # In program order. One in a ring appears once for each step.
         self.collectives = tuple(
             Collective(each["kind"], tuple(each["axes"]), each["bytes_sent"] // each["count"])

@@ -11,6 +11,8 @@
 
 namespace meshattn {
 
+struct Machine;
+
 /// One way to run an attention op. Bytes are those of the busiest device.
 struct Candidate {
   std::string strategy;
@@ -34,6 +36,8 @@ struct AttentionPlan {
   /// The axes that split batch, queries, keys and heads.
   std::string split;
   double flops = 0;
+  /// What the busiest device's kernels should take over its pairs of tokens.
+  double kernelSeconds = 0;
   /// An attention and its gradient are planned, and priced, as one.
   bool hasForward = true;
   bool hasBackward = false;
@@ -53,11 +57,23 @@ struct CollectivePlan {
   int64_t bytesSent = 0;
 };
 
+/// The seconds that the cost model predicts for a whole program, by their use.
+struct Forecast {
+  double total() const { return products + attention + other + collectives; }
+
+  double products = 0;
+  double attention = 0;
+  /// Kernels that memory bounds, and copies.
+  double other = 0;
+  /// Only what no kernel hides.
+  double collectives = 0;
+};
+
 /// Bytes are those of the busiest device.
 struct Plan {
-  /// Reads the shardings, the collectives and the workspace of a program on
-  /// planned buffers.
-  void describeCommands(mlir::func::FuncOp planned);
+  /// Reads the shardings, the collectives, the memory and the time of a program
+  /// on planned buffers.
+  void describeCommands(mlir::func::FuncOp planned, const Machine &machine);
 
   double flops() const;
   /// That of the least balanced attention.
@@ -69,6 +85,8 @@ struct Plan {
   std::string mesh;
   int64_t devices = 1;
   int64_t workspaceBytes = 0;
+  int64_t argumentBytes = 0;
+  Forecast time;
   std::vector<AttentionPlan> attention;
   std::vector<CollectivePlan> collectives;
   /// For each, the axes and the order of each dimension; null with no mesh.

@@ -46,6 +46,7 @@ struct CommandModel
         Op::create(rewriter, op->getLoc(), TypeRange(), operands,
                    cast<Op>(op).getProperties())
             .getOperation());
+    command->setDiscardableAttrs(op->getDiscardableAttrDictionary());
     replaceOpWithBufferizedValues(rewriter, op, command.getDpsInits());
     return success();
   }

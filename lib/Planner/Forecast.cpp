@@ -1,0 +1,222 @@
+// A kernel takes a launch, and then the longer of its arithmetic and its memory
+// traffic. Commands follow one another, except that a collective with an event
+// goes on until its wait.
+
+#include "Planner/Forecast.h"
+
+#include "Kernels/Common/LoopConfig.h"
+#include "Planner/Describe.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace meshattn {
+namespace {
+
+using exec::LaunchOp;
+
+/// What a launch asks of a device.
+class Demand {
+public:
+  Demand(LaunchOp op, const SymbolTable &kernels, const Machine &machine)
+      : op(op), machine(machine),
+        descriptor(
+            kernels.lookup<exec::KernelOp>(op.getCallee()).getDescriptor()) {}
+
+  bool isProduct() const { return kind() == "matmul"; }
+  bool isScoring() const { return descriptor.contains("causal"); }
+
+  /// Of attention, if every pair of its tokens were visible.
+  double scoringSeconds() {
+    auto depth = [&](StringRef name) {
+      return static_cast<double>(descriptor.getAs<IntegerAttr>(name).getInt());
+    };
+    double keys = depth("head_size"), values = depth("value_size");
+    return arithmetic(
+        size("batch") * size("heads") * size("queries") * size("keys") *
+            (buffer("dout") ? 3 * keys + 2 * values : keys + values),
+        {"q"});
+  }
+
+  double productSeconds() {
+    double m = size("m"), n = size("n"), k = size("k"), batch = 1;
+    if (auto dims = descriptor.getAs<IntegerAttr>("batch_dims"))
+      for (int64_t dim : llvm::seq(dims.getInt()))
+        batch *= size("batch" + std::to_string(dim));
+    // Only the rows in groups are multiplied, and only their matrices read.
+    double read = 1, written = 1;
+    if (auto grouped = descriptor.getAs<StringAttr>("grouped")) {
+      double &rows = grouped == "m" ? m : k;
+      if (auto expected = op->getAttrOfType<IntegerAttr>("exec.expected_rows"))
+        rows = static_cast<double>(expected.getInt());
+      if (grouped == "m")
+        read = std::min(rows, size("groups"));
+      else
+        written = size("groups");
+    }
+    double bytes = bytesOf(buffer("a"), batch * m * k) +
+                   bytesOf(buffer("b"), batch * k * n * read) +
+                   bytesOf(buffer("out"), batch * m * n * written);
+    return std::max(arithmetic(batch * m * n * k, {"a", "b"}),
+                    bytes / machine.memoryBandwidth);
+  }
+
+  /// Of one pass over as much of each buffer as the kernel can reach.
+  double memorySeconds() {
+    double reach = elementsReached(), bytes = 0;
+    for (Value operand : op->getOperands())
+      if (isa<ShapedType>(operand.getType()))
+        bytes += bytesOf(operand, reach);
+    return bytes / machine.memoryBandwidth;
+  }
+
+private:
+  StringRef kind() const { return descriptor.getAs<StringAttr>("kind"); }
+
+  double size(StringRef name) const {
+    return static_cast<double>(exec::LaunchSizes(op)(name));
+  }
+
+  /// Null if it has none of that name.
+  Value buffer(StringRef name) {
+    for (auto [names, values] : {std::pair(op.getInputNames(), op.getInputs()),
+                                 {op.getOutputNames(), op.getOutputs()}})
+      for (auto [own, value] : llvm::zip_equal(names, values))
+        if (cast<StringAttr>(own) == name)
+          return value;
+    return {};
+  }
+
+  static double elementsOf(Value buffer) {
+    return static_cast<double>(
+        cast<ShapedType>(buffer.getType()).getNumElements());
+  }
+
+  static double bytesOf(Value buffer, double most) {
+    return std::min(elementsOf(buffer), most) *
+           static_cast<double>(exec::elementBytes(buffer.getType()));
+  }
+
+  double arithmetic(double products, ArrayRef<StringRef> factors) {
+    bool isSingle = llvm::any_of(factors, [&](StringRef name) {
+      return getElementTypeOrSelf(buffer(name)).isF32();
+    });
+    return 2 * products / (isSingle ? machine.singleRate : machine.halfRate);
+  }
+
+  /// Some kernels touch a few rows of a large table or cache, or a slice.
+  double elementsReached() {
+    for (auto [sparse, rows] : {std::pair("lookup", "target"),
+                                {"add_rows", "source"},
+                                {"append", "new_k"}})
+      if (kind() == sparse)
+        return elementsOf(buffer(rows));
+    if (!descriptor.contains("access"))
+      return std::numeric_limits<double>::infinity();
+    double turns = 1;
+    for (unsigned loop = 0;
+         op.getConstants().contains(kernels::LoopConfig::size(loop)); ++loop)
+      turns *= size(kernels::LoopConfig::size(loop));
+    return turns;
+  }
+
+  LaunchOp op;
+  const Machine &machine;
+  DictionaryAttr descriptor;
+};
+
+class Forecaster {
+public:
+  Forecaster(func::FuncOp planned, const Machine &machine,
+             ArrayRef<AttentionPlan> attention)
+      : kernels(planned->getParentOp()), mesh(spmd::Mesh::of(planned)),
+        machine(machine) {
+    double dense = 0, visible = 0;
+    planned.walk([&](LaunchOp op) {
+      if (Demand demand(op, kernels, machine); demand.isScoring())
+        dense += static_cast<double>(timesRun(op)) * demand.scoringSeconds();
+    });
+    for (const AttentionPlan &op : attention)
+      visible += op.kernelSeconds;
+    if (!attention.empty() && dense > 0)
+      visibleShare = visible / dense;
+  }
+
+  Forecast of(Block &block) {
+    Forecast time;
+    // When each collective with an event ends. They share one stream.
+    DenseMap<uint32_t, double> ends;
+    double lastEnd = 0;
+    for (Operation &op : block) {
+      if (auto launch = dyn_cast<LaunchOp>(op)) {
+        add(time, Demand(launch, kernels, machine));
+      } else if (auto copy = dyn_cast<exec::CopyOp>(op)) {
+        int64_t bytes = 2 * exec::bufferBytes(copy.getSource().getType());
+        time.other += machine.launchSeconds +
+                      static_cast<double>(bytes) / machine.memoryBandwidth;
+      } else if (auto collective = dyn_cast<exec::CollectiveOp>(op)) {
+        double seconds = transferSeconds(collective, mesh, machine);
+        if (std::optional<uint32_t> event = collective.getEvent())
+          lastEnd = ends[*event] = std::max(lastEnd, time.total()) + seconds;
+        else
+          time.collectives += seconds;
+      } else if (auto wait = dyn_cast<exec::WaitOp>(op)) {
+        time.collectives += std::max(0.0, ends[wait.getEvent()] - time.total());
+      } else if (op.getNumRegions() > 0) {
+        addInner(time, op);
+      }
+    }
+    return time;
+  }
+
+private:
+  void add(Forecast &time, Demand demand) const {
+    if (demand.isProduct())
+      time.products += machine.launchSeconds + demand.productSeconds();
+    else if (demand.isScoring())
+      time.attention +=
+          machine.launchSeconds + std::max(visibleShare * demand.scoringSeconds(),
+                                           demand.memorySeconds());
+    else
+      time.other += machine.launchSeconds + demand.memorySeconds();
+  }
+
+  /// The turns of a loop, or the slower arm of a condition.
+  void addInner(Forecast &time, Operation &op) {
+    Forecast slowest;
+    for (Region &region : op.getRegions())
+      for (Block &block : region)
+        if (Forecast inner = of(block); inner.total() > slowest.total())
+          slowest = inner;
+    auto turns = static_cast<double>(turnsOf(&op));
+    time.products += turns * slowest.products;
+    time.attention += turns * slowest.attention;
+    time.other += turns * slowest.other;
+    time.collectives += turns * slowest.collectives;
+  }
+
+  SymbolTable kernels;
+  spmd::Mesh mesh;
+  const Machine &machine;
+  double visibleShare = 1;
+};
+
+} // namespace
+
+double transferSeconds(exec::CollectiveOp op, const spmd::Mesh &mesh,
+                       const Machine &machine) {
+  spmd::Axes axes = mesh.resolve(op.getGroup());
+  Link link = machine.link(axes);
+  unsigned hops = op.getKind() == exec::CollectiveKind::Permute
+                      ? 1
+                      : llvm::Log2_64_Ceil(axes.size());
+  return static_cast<double>(op.getBytesSent()) / link.bandwidth +
+         link.latency * hops;
+}
+
+Forecast forecast(func::FuncOp planned, const Machine &machine,
+                  ArrayRef<AttentionPlan> attention) {
+  return Forecaster(planned, machine, attention).of(planned.front());
+}
+
+} // namespace meshattn
