@@ -174,9 +174,9 @@ private:
     if (demand.isProduct())
       time.products += machine.launchSeconds + demand.productSeconds();
     else if (demand.isScoring())
-      time.attention +=
-          machine.launchSeconds + std::max(visibleShare * demand.scoringSeconds(),
-                                           demand.memorySeconds());
+      time.attention += machine.launchSeconds +
+                        std::max(visibleShare * demand.scoringSeconds(),
+                                 demand.memorySeconds());
     else
       time.other += machine.launchSeconds + demand.memorySeconds();
   }

@@ -243,21 +243,22 @@ llvm::json::Value Plan::toJson() const {
                               {"axes", op.axes},
                               {"count", op.count},
                               {"bytes_sent", op.bytesSent}});
-  return Object{{"devices", devices},
-                {"workspace_bytes", workspaceBytes},
-                {"argument_bytes", argumentBytes},
-                {"bytes_sent", bytesSent()},
-                {"predicted_seconds", Object{{"total", time.total()},
-                                             {"products", time.products},
-                                             {"attention", time.attention},
-                                             {"other", time.other},
-                                             {"collectives", time.collectives}}},
-                {"flops", flops()},
-                {"imbalance", imbalance()},
-                {"attention", std::move(ops)},
-                {"collectives", std::move(messages)},
-                {"arguments", llvm::json::Array(arguments)},
-                {"results", llvm::json::Array(results)}};
+  return Object{
+      {"devices", devices},
+      {"workspace_bytes", workspaceBytes},
+      {"argument_bytes", argumentBytes},
+      {"bytes_sent", bytesSent()},
+      {"predicted_seconds", Object{{"total", time.total()},
+                                   {"products", time.products},
+                                   {"attention", time.attention},
+                                   {"other", time.other},
+                                   {"collectives", time.collectives}}},
+      {"flops", flops()},
+      {"imbalance", imbalance()},
+      {"attention", std::move(ops)},
+      {"collectives", std::move(messages)},
+      {"arguments", llvm::json::Array(arguments)},
+      {"results", llvm::json::Array(results)}};
 }
 
 } // namespace meshattn

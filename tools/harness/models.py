@@ -1,5 +1,6 @@
 """The examples' models in PyTorch, on one device, in the type of the weights given."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,17 +58,22 @@ def _rms_norm(x: Tensor, scale: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], scale, eps=1e-6)
 
 
-def llama_block(
-    weights: Tree, x: Tensor, positions: Tensor, documents: Tensor | None = None
-) -> Tensor:
-    half = weights["query"].shape[-1] // 2
-    angles = positions[..., None, None] * 10000 ** -(torch.arange(half, dtype=x.dtype) / half)
+def _rotary(head_size: int, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    half = head_size // 2
+    angles = positions[..., None, None] * 10000 ** -(torch.arange(half, dtype=dtype) / half)
     cos, sin = angles.cos(), angles.sin()
 
     def rotated(heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
+    return rotated
+
+
+def llama_block(
+    weights: Tree, x: Tensor, positions: Tensor, documents: Tensor | None = None
+) -> Tensor:
+    rotated = _rotary(weights["query"].shape[-1], positions, x.dtype)
     visible: dict[str, Any] = {"is_causal": True}
     if documents is not None:
         visible = {"attn_mask": (documents[:, None, :, None] == documents[:, None, None]).tril()}
@@ -87,3 +93,62 @@ def llama_loss(weights: Tree, batch: Tree) -> Tensor:
         x = llama_block(own, x, batch["positions"], batch["documents"])
     logits = _rms_norm(x, weights["norm"]) @ weights["unembedding"]
     return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+
+def _mixture(weights: Tree, x: Tensor, factor: float | None, groups: int) -> tuple[Tensor, Tensor]:
+    """A loop over the experts, of which each token takes two, and the load-balancing loss."""
+    scores = x @ weights["router"]
+    best, ids = scores.topk(2)
+    experts = scores.shape[-1]
+    chosen = functional.one_hot(ids, experts)
+    shares, kept = (chosen * best.softmax(-1)[..., None]).sum(2), chosen.sum(2)
+    loss = experts * (kept.to(x.dtype).mean((0, 1)) / 2 * scores.softmax(-1).mean((0, 1))).sum()
+    if factor is not None:
+        run = math.ceil(x.shape[1] / groups)
+        capacity = int(max(math.ceil(run * 2 / experts) * factor, factor))
+        kept = torch.cat(
+            [each * (each.cumsum(1) <= capacity) for each in torch.split(kept, run, 1)], 1
+        )
+    out = torch.zeros_like(x)
+    for expert in range(experts):
+        gate, up, down = (weights[name][expert] for name in ("gate", "up", "down"))
+        rows = x[own := kept[..., expert] > 0]
+        out[own] += (functional.silu(rows @ gate) * (rows @ up)) @ down * shares[own][:, [expert]]
+    return out, loss
+
+
+def _through_int8(x: Tensor) -> Tensor:
+    scales = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scales).round() * scales
+
+
+def mixtral(
+    weights: Tree,
+    tokens: Tensor,
+    int8_from: int | None = None,
+    capacity_factor: float | None = None,
+    capacity_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """The logits, and the layers' load-balancing losses. It has no cache.
+
+    The queries from `int8_from` on see keys and values that were rounded to int8.
+    """
+    x, losses = weights["embedding"][tokens], []
+    length = tokens.shape[1]
+    rotated = _rotary(weights["blocks"][0]["query"].shape[1], torch.arange(length), x.dtype)
+    for own in weights["blocks"]:
+        normed = _rms_norm(x, own["attention_norm"])
+        q, k, v = (einsum("bse,hde->bshd", normed, own[name]) for name in ("query", "key", "value"))
+        q, k = rotated(q), rotated(k)
+        attended = _attend(q, k, v, is_causal=True)
+        if int8_from is not None:
+            visible = torch.ones(length - int8_from, length, dtype=torch.bool).tril(int8_from)
+            attended[:, int8_from:] = _attend(
+                q[:, int8_from:], _through_int8(k), _through_int8(v), attn_mask=visible
+            )
+        x = x + einsum("bshd,ehd->bse", attended, own["output"])
+        normed = _rms_norm(x, own["expert_norm"])
+        mixed, loss = _mixture(own, normed, capacity_factor, capacity_groups)
+        x = x + mixed
+        losses.append(loss)
+    return _rms_norm(x, weights["norm"]) @ weights["unembedding"].T, torch.stack(losses)
