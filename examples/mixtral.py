@@ -1,4 +1,4 @@
-"""A Mixtral-style model, to serve and to train. It names dimensions, and knows nothing of a mesh."""
+"""A Mixtral-style model to serve and train. It names dimensions, and knows nothing of a mesh."""
 
 import math
 from collections.abc import Callable, Sequence

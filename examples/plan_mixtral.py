@@ -8,7 +8,7 @@ from serve import LAYOUTS, Server
 
 import meshattn as ma
 
-HEADINGS = "phase, layout, sends, weights and cache, workspace, time, products, attention, other, collectives"
+HEADINGS = "phase", "layout", "sends", "weights and cache", "workspace", *ma.Forecast._fields
 
 
 def size(count: float) -> str:
@@ -21,9 +21,8 @@ def size(count: float) -> str:
 
 def table(prompt: int = 2048, batch: int = 32) -> Iterator[str]:
     """Markdown. Sizes are each device's, and times are in milliseconds."""
-    headings = HEADINGS.split(", ")
-    yield f"| {' | '.join(headings)} |"
-    yield "|---" * len(headings) + "|"
+    yield f"| {' | '.join(HEADINGS)} |"
+    yield "|---" * len(HEADINGS) + "|"
     for phase, requests in ("prefill", 1), ("decode", 1), ("decode", batch):
         for name, layout in LAYOUTS.items():
             server = Server(MIXTRAL_8X7B, layout, requests, prompt, target="sm_80")

@@ -17,9 +17,9 @@ import meshattn as ma
 
 
 class Layout(NamedTuple):
-    mesh: ma.Mesh | None = None
+    mesh: ma.Mesh | None
     # Both phases share the weights, so they share these rules.
-    rules: dict[str, str] = {}
+    rules: dict[str, str]
     # The axes that split a prompt's tokens, and so the cache's.
     tokens: tuple[str, ...] = ()
 
@@ -96,7 +96,7 @@ def main() -> None:
         weights = mixtral.quantized(weights)
     prompt = np.random.default_rng(1).integers(config.vocabulary, size=(1, options.prompt))
     runs = []
-    for label, layout in (options.layout, LAYOUTS[options.layout]), ("one device", Layout()):
+    for label, layout in (options.layout, LAYOUTS[options.layout]), ("one device", Layout(None, {})):
         server = Server(
             config,
             layout,

@@ -221,7 +221,7 @@ def test_requests_share_a_pool_of_pages():
     twin = Twin(page_size=2, pool_pages=4, **TOKENS)
     twin.add(21, [21, 0, 8])
     assert twin.cache.free_pages == 0
-    with pytest.raises(ma.CacheFullError, match="0 to 2 need 5 pages of 8 tokens, but .* has 4"):
+    with pytest.raises(ma.CacheFullError, match=r"0 to 2 need 5 pages of 8 tokens, but .* has 4"):
         twin.add(21, [0, 0, 1])
     twin.check()
     twin.reset(0)
