@@ -111,7 +111,7 @@ def layers(
         q, k, v = (ma.einsum("bse,hde->bshd", normed, own[n]) for n in ("query", "key", "value"))
         attended = attend(number, ma.rotary(q, positions), ma.rotary(k, positions), v)
         x = ma.shard(x + ma.einsum("bshd,ehd->bse", attended, own["output"]), *ACTIVATION)
-        experts = (own[name] for name in ("router", "gate", "up", "down"))
+        experts = own["router"], own["gate"], own["up"], own["down"]
         mixed, uneven = ma.moe(
             ma.rms_norm(x, own["expert_norm"]), *experts, top_k=2, return_loss=True, **routing
         )
@@ -120,7 +120,7 @@ def layers(
 
 
 def logits(weights: Tree, x: ma.Tensor) -> ma.Tensor:
-    return ma.rms_norm(x, weights["norm"]) @ weights["unembedding"].T
+    return ma.einsum("bse,ve->bsv", ma.rms_norm(x, weights["norm"]), weights["unembedding"])
 
 
 def prefill(
@@ -137,7 +137,7 @@ def prefill(
         # As a sum over the tokens, it moves one row between the devices that split them.
         length = x.shape[1]
         is_last = (ma.arange(length) == length - 1)[:, None]
-        x = ma.where(is_last, x, 0).sum(1, keepdims=True)  # type: ignore[assignment]
+        x = ma.where(is_last, x, 0).sum(1, keepdims=True)
     return logits(weights, x)
 
 
@@ -152,7 +152,7 @@ def decode(weights: Tree, caches: Sequence[ma.KVCache], tokens: ma.Tensor) -> ma
     return logits(weights, layers(weights, tokens, positions, attend)[0])
 
 
-def loss(weights: Tree, tokens: ma.Tensor, labels: ma.Tensor, **routing: Any) -> ma.Tensor:
+def loss(weights: Tree, tokens: ma.Tensor, labels: ma.Tensor, **routing: Any) -> Any:
     """For training. `routing` may hold `capacity_factor` and `capacity_groups`."""
     x, imbalance = layers(
         weights, tokens, None, lambda _, q, k, v: ma.attention(q, k, v, causal=True), **routing

@@ -53,12 +53,12 @@ class Server:
             for _ in range(config.layers)
         ]
         self._names = config.names()
-        self._options = device | {"mesh": layout.mesh, "rules": layout.rules}
+        self._options: dict[str, Any] = device | {"mesh": layout.mesh, "rules": layout.rules}
         specs = {"weights": self._names, "tokens": ("batch", "length")}
         # A prompt is striped as the cache is, so each device stores the keys that it computes. A
         # decode step has too few tokens to split.
         length = {"length": ma.striped(*layout.tokens)} if layout.tokens else {}
-        options = self._options | {"rules": layout.rules | length}
+        options: dict[str, Any] = self._options | {"rules": layout.rules | length}
         self.prefill = ma.jit(mixtral.prefill, in_specs=specs, static="every_position", **options)
         self.decode = ma.jit(mixtral.decode, in_specs=specs, **self._options)
 
@@ -96,7 +96,10 @@ def main() -> None:
         weights = mixtral.quantized(weights)
     prompt = np.random.default_rng(1).integers(config.vocabulary, size=(1, options.prompt))
     runs = []
-    for label, layout in (options.layout, LAYOUTS[options.layout]), ("one device", Layout(None, {})):
+    for label, layout in (
+        (options.layout, LAYOUTS[options.layout]),
+        ("one device", Layout(None, {})),
+    ):
         server = Server(
             config,
             layout,

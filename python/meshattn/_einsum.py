@@ -37,7 +37,9 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> Tensor:
         return _product(plain, result, sizes, dtype)
 
     # The kernel widens int8 as it reads it. Scales multiply the sums, or else the other factor.
-    before, weights, after = [], [], []
+    before: list[tuple[Tensor, str]] = []
+    after: list[tuple[Tensor, str]] = []
+    weights = []
     for x, term in zip(given, terms, strict=True):
         if isinstance(x, Quantized):
             values, scales = x._tensors()

@@ -22,7 +22,17 @@ from meshattn._ledger import NO_PAGE, Append, Ledger
 from meshattn._mesh import Mesh, Sharding, Split
 from meshattn._sessions import choose_target
 from meshattn._specs import Partitioning
-from meshattn._tensor import Shape, Tensor, as_tensor, dtype_of, emit_all, filled, listed, typed
+from meshattn._tensor import (
+    Shape,
+    Tensor,
+    as_tensor,
+    constrain,
+    dtype_of,
+    emit_all,
+    filled,
+    listed,
+    typed,
+)
 from meshattn._traced_attention import emit_attention, returned, trace_call
 from meshattn._variable import Note, Variable
 
@@ -156,7 +166,7 @@ class KVCache:
         self._check_new("q", q := _host_array("q", q))
         others, given = separate(keywords)
         options = self._variables["k"].options
-        machine = {"mesh": options.partitioning.mesh, "target": options.target}
+        machine: dict[str, Any] = {"mesh": options.partitioning.mesh, "target": options.target}
         for name, own in (machine | {"emulate": options.emulate}).items():
             if others.pop(name, None) not in (None, own):
                 raise ValueError(f"{name} differs from the cache's; give it to KVCache alone")
@@ -290,7 +300,12 @@ class KVCache:
             results=tuple(map(stored, op.results)),
         )
         out, lse = emit_attention(op, [q, *cache, *others], call.order)
-        return returned(call, [out[:, :, :heads], lse[:, :heads]])
+        if out.shape[HEADS] != heads:
+            # Heads are gathered to drop the padded ones, as a split dimension cannot be sliced.
+            batch, whole = layout.splits[BATCH], Split()
+            out = constrain(out, (batch, whole, whole, whole))[:, :, :heads]
+            lse = constrain(lse, (batch, whole, whole))[:, :heads]
+        return returned(call, [out, lse])
 
 
 def _host_array(name: str, value: Any) -> Any:

@@ -165,6 +165,31 @@ def test_a_prefill_in_the_caches_own_order_sends_nothing():
     assert prefill.lower(cache, k).plan.collectives == ()
 
 
+def test_a_saved_step_takes_and_returns_the_caches_tensors(tmp_path):
+    def step(cache, k):
+        cache.append(k, -k)
+        return cache.lengths * 2
+
+    k, stored = normal(2, 1, 2, SIZE), np.zeros((2, 5, 2, SIZE), np.float32)
+    cache = ma.KVCache(2, 5, 2, SIZE, **TOKENS, **CPU)
+    ma.jit(step, mesh=MESH, **CPU).lower(cache, k).save(tmp_path / "step.mattn")
+    twice, keys, values, lengths = ma.load(tmp_path / "step.mattn")(
+        stored, stored, np.int32([4, 1]), k
+    )
+    stored[[0, 1], [4, 1]] = k[:, 0]
+    assert (twice.tolist(), lengths.tolist()) == ([10, 4], [5, 2])
+    np.testing.assert_array_equal([keys, -values], [stored, stored])
+
+
+def test_a_prompt_fills_one_slot_in_chunks_among_running_requests():
+    twin = Twin(page_size=2, **TOKENS)
+    twin.add(7, [7, 0, 6])
+    for count in 7, 4:
+        positions = np.int32(twin.cache.lengths[:, None] + np.arange(7))
+        twin.add(7, [1, count, 1])
+        twin.check(7, q_positions=positions)
+
+
 def append_twice(caches, k, counts):
     for cache in caches:
         cache.append(k, k)

@@ -29,6 +29,8 @@ def test_experts_example():
     names = {}
     exec(example, names)
     assert names["out"].shape == names["x"].shape and 1 <= names["loss"] < 1.2
+
+
 def test_serving_examples(capsys):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S):

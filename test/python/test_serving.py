@@ -84,7 +84,6 @@ def test_logits_with_int8_cache_and_weights(shape, steps, options):
     assert np.concatenate(errors(rounded, int8_from=length)).max() < 2e-4
     # The bound of docs/serving.md. A token whose router nearly ties may change experts.
     for each in errors(weights):
-        print(np.median(each), np.quantile(each, 0.9), each.max(), (each > 0.03).mean())
         assert np.median(each) < 0.015
         assert (each < 0.03).mean() > 0.9
 
