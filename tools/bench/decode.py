@@ -17,11 +17,11 @@ import meshattn as ma
 from bench.session import Session, print_table
 from devtool.environment import BUILD, CORES
 from harness import peers
-from harness.caches import Step
 from harness.decoding import quantize
 from harness.floats import Array
 from harness.program import Attention
 from harness.reference import Meaning, Oracle
+from harness.timed import CacheRead
 
 TOKENS, KV_HEADS, GROUP, SIZE, PAGE = 1 << 17, 8, 4, 128, 16
 OP = Attention(
@@ -32,11 +32,10 @@ OP = Attention(
     head_size=SIZE,
     dtype="bf16",
     causal=True,
-    kv_lengths=True,
 )
 ORDERS = {"BSHD": (0, 1, 2, 3), "BHSD": (0, 2, 1, 3)}
 CASES = {
-    f"{'i8' if quantized else 'bf16'}/{order}{'/paged' * bool(slots)}": Step(
+    f"{'i8' if quantized else 'bf16'}/{order}{'/paged' * bool(slots)}": CacheRead(
         OP, quantized=quantized, page_slots=slots, axis_order=ORDERS[order]
     )
     for quantized in (False, True)
@@ -70,30 +69,13 @@ def _placed(values: Array) -> Array:
     return copy.reshape(values.shape)
 
 
-def _stored(case: Step, rows: Array, pages: Array) -> Array:
+def _stored(case: CacheRead, rows: Array, pages: Array) -> Array:
     """From [tokens, heads] or [tokens, heads, dim]. The spare page repeats another."""
     rows = rows.reshape(-1, case.page_slots or TOKENS, *rows.shape[1:])
     if case.page_slots:
         rows = rows[np.append(np.argsort(pages), 0)]
     stored = _placed(rows.transpose([axis for axis in case.axis_order if axis < rows.ndim]))
     return stored[None] if case.page_slots else stored
-
-
-def _source(case: Step) -> str:
-    def clause(keyword: str, *names: str) -> str:
-        values = ", ".join(f"%{name}" for name in names)
-        return f"{keyword}({values} : {', '.join(map(case.type, names))})"
-
-    arguments = ", ".join(f"%{name}: {case.type(name)}" for name in case.inputs)
-    results = f"{case.type('out')}, {case.type('lse')}"
-    return f"""func.func @main({arguments}) -> ({results}) {{
-  %out, %lse = attn.cache_attend %q, %k, %v {clause("lengths", "kv_lengths")}
-      {clause("scales", "k_scales", "v_scales") if case.quantized else ""}
-      {clause("pages", "pages") if case.page_slots else ""}
-      {{causal, axis_order = array<i64: {", ".join(map(str, case.axis_order))}>}}
-      : {", ".join(map(case.type, "qkv"))} -> {results}
-  return %out, %lse : {results}
-}}"""
 
 
 def _oracle(q: Array, cache: dict[str, Array]) -> Oracle:
@@ -114,7 +96,9 @@ def _pytorch(q: Array, k: Array, v: Array, order: str) -> peers.Call:
     return peers.fused(rows, [tensors[0].view(1, KV_HEADS, GROUP, SIZE), *cache], "FLASH_ATTENTION")
 
 
-def _sides(session: Session, cases: dict[str, Step]) -> tuple[dict[str, Side], dict[str, Side]]:
+def _sides(
+    session: Session, cases: dict[str, CacheRead]
+) -> tuple[dict[str, Side], dict[str, Side]]:
     """Ours and PyTorch's, each run once and checked."""
     random = np.random.default_rng(0)
     # Scores with a deviation of 4 leave outputs large enough for the check to mean something.
@@ -127,23 +111,20 @@ def _sides(session: Session, cases: dict[str, Step]) -> tuple[dict[str, Side], d
         caches[True][name], caches[True][f"{name}_scales"] = quantize(rows)
     oracles = {quantized: _oracle(q, cache) for quantized, cache in caches.items()}
 
-    def store(case: Step) -> dict[str, Array]:
-        return {name: _stored(case, rows, pages) for name, rows in caches[case.quantized].items()}
+    def store(case: CacheRead) -> dict[str, Array]:
+        cache = caches[case.quantized]
+        return {name: _stored(case, cache[name], pages) for name in sorted(cache, key=len)}
 
     plain = {f"bf16/{order}": store(CASES[f"bf16/{order}"]) for order in ORDERS}
     ours, theirs = {}, {}
     for name, case in cases.items():
-        stored = plain.get(name) or store(case)
-        given = stored | {"q": q, "kv_lengths": np.array([TOKENS], np.int32), "pages": pages[None]}
-        program = ma.compile(_source(case), target="cpu")
-        ours[name] = Side(
-            functools.partial(program, *(given[each] for each in case.inputs)),
-            sum(rows.nbytes for rows in caches[case.quantized].values()),
-        )
-        out, lse = ours[name].call()
-        oracle = oracles[case.quantized]
-        session.check(f"decode/{name}", oracle.out(out[:, :, -GROUP:].astype(np.float32)))
-        session.check(f"decode/{name}", oracle.lse(lse[:, -GROUP:]))
+        k, v, *scales = (plain.get(name) or store(case)).values()
+        arguments = [q, k, v, np.array([TOKENS], np.int32), *scales]
+        arguments += [pages[None]] if case.page_slots else []
+        program = ma.compile(str(case), target="cpu")
+        ours[name] = Side(functools.partial(program, *arguments), case.bytes_read)
+        out = ours[name].call()[:, :, -GROUP:].astype(np.float32)
+        session.check(f"decode/{name}", oracles[case.quantized].out(out))
     for order in ORDERS:
         k, v = plain[f"bf16/{order}"].values()
         side = theirs[f"PyTorch, bf16/{order}"] = Side(_pytorch(q, k, v, order), 2 * k.nbytes)

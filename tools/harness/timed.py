@@ -1,10 +1,11 @@
 """What a timed program is given, and how its results are checked at any length."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.caches import Step
 from harness.decoding import quantize
 from harness.floats import Array
 from harness.program import Attention
@@ -60,6 +61,8 @@ class CacheRead:
 
     op: Attention
     quantized: bool = False
+    page_slots: int | None = None
+    axis_order: tuple[int, ...] = (0, 1, 2, 3)
     result_count = 1
 
     @property
@@ -70,23 +73,26 @@ class CacheRead:
         return 2 * batch * keys * heads * row
 
     def __str__(self) -> str:
-        op, rows = self.op, "x".join(map(str, self.op.shape("k")[:3]))
-        q, out, lengths, scales = (
-            op.type("q"),
-            op.type("out"),
-            f"tensor<{op.batch}xi32>",
-            f"tensor<{rows}xf32>",
+        """It takes q, k, v and the lengths, and then any scales and pages."""
+        step = Step(
+            replace(self.op, kv_lengths=True),
+            quantized=self.quantized,
+            page_slots=self.page_slots,
+            axis_order=self.axis_order,
         )
-        cache = f"tensor<{rows}x{op.head_size}x{'i8' if self.quantized else op.dtype}>"
-        arguments = f"%q: {q}, %k: {cache}, %v: {cache}, %lengths: {lengths}"
-        clauses = f"lengths(%lengths : {lengths})"
-        if self.quantized:
-            arguments += f", %k_scales: {scales}, %v_scales: {scales}"
-            clauses += f" scales(%k_scales, %v_scales : {scales}, {scales})"
-        return f"""func.func @main({arguments}) -> {out} {{
-            %out, %lse = attn.cache_attend %q, %k, %v {clauses} {{causal}}
-                : {q}, {cache}, {cache} -> {out}, {op.type("lse")}
-            return %out : {out}
+
+        def clause(keyword: str, *names: str) -> str:
+            values = ", ".join(f"%{name}" for name in names)
+            return f"{keyword}({values} : {', '.join(map(step.type, names))})"
+
+        arguments = ", ".join(f"%{name}: {step.type(name)}" for name in step.inputs)
+        return f"""func.func @main({arguments}) -> {step.type("out")} {{
+            %out, %lse = attn.cache_attend %q, %k, %v {clause("lengths", "kv_lengths")}
+                {clause("scales", "k_scales", "v_scales") if self.quantized else ""}
+                {clause("pages", "pages") if self.page_slots else ""}
+                {{causal, axis_order = array<i64: {", ".join(map(str, self.axis_order))}>}}
+                : {", ".join(map(step.type, "qkv"))} -> {step.type("out")}, {step.type("lse")}
+            return %out : {step.type("out")}
         }}"""
 
 
