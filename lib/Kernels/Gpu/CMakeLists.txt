@@ -5,6 +5,7 @@ target_sources(
           BackwardGrid.cpp
           BackwardTiling.cpp
           Decode.cpp
+          DecodeBlock.cpp
           Forward.cpp
           ForwardWork.cpp
           InlinePtx.cpp

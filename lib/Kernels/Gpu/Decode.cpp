@@ -1,26 +1,7 @@
-//===- Decode.cpp - The decode schedule for mma.sync ----------------------===//
-//
-// A block takes one split of one KV head's keys, for up to 64 of the rows that
-// read it. A warp multiplies 16 rows by a slice of 16 keys at a time. How the
-// warps share a tile's four slices depends on how many rows there are:
-//
-//   rows       warp 0         warp 1         warp 2         warp 3
-//   to 16      slice 0        slice 1        slice 2        slice 3
-//   to 32      slices 0, 2    slices 0, 2    slices 1, 3    slices 1, 3
-//   to 64      all            all            all            all
-//
-// One barrier a tile publishes its stage of the ring and frees the one before.
-// Warps that have the same rows merge their partials at the end.
-//
-//===----------------------------------------------------------------------===//
-
 #include "Kernels/Gpu/Decode.h"
 
-#include "Kernels/Common/Elementary.h"
-#include "Kernels/Gpu/Backend.h"
+#include "Kernels/Gpu/DecodeBlock.h"
 #include "Kernels/Gpu/ForwardWork.h"
-#include "Kernels/Gpu/KeyRing.h"
-#include "Kernels/Gpu/Products.h"
 #include "Kernels/Gpu/Warp.h"
 
 using namespace mlir;
@@ -28,68 +9,10 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 namespace {
 
-/// A thread holds this many of a warp's 16 rows.
-constexpr unsigned kHeldRows = kStep / kSquare;
-
-/// A block's warps, and its offsets in shared memory. The ring is at 0, and at
-/// the end the warps' partials are.
-struct Tiling {
-  Tiling(const DecodeConfig &config, int64_t warps, int64_t stages)
-      : warps(warps), stages(stages),
-        warpQueryBytes(kStep *
-                       SharedTile::pitchOf(config.type, config.headSize)) {
-    int64_t ring = stages * KeyRing::stageBytes(config, warps);
-    // Tensor cores have Q in registers before the ring starts to fill.
-    q = config.type.isF32() ? ring : 0;
-    int64_t columns = llvm::divideCeilSigned(config.valueSize, kStep) * kStep;
-    int64_t partials =
-        threads() * kHeldRows * (heldColumns(columns) + 2) * kWordBytes;
-    list = std::max({ring, q + warps * warpQueryBytes, partials});
-    bytes = list + WorkList::bytesOf(threads());
-  }
-
-  int64_t threads() const { return warps * kWarpSize; }
-  /// The rows of a tile, and its keys.
-  int64_t side() const { return warps * kStep; }
-
-  int64_t warps, stages, warpQueryBytes, q, list, bytes;
-};
-
-/// Nothing for heads that are too large for a warp's registers.
-std::optional<Tiling> tilingFor(const DecodeConfig &config) {
-  constexpr int64_t kMaxSize = 256;
-  // Two such blocks share a multiprocessor of sm_80. That keeps as many bytes
-  // in flight as a third stage would, with twice the warps.
-  constexpr int64_t kModestBytes = 81 << 10;
-  if (std::max(config.headSize, config.valueSize) <= kMaxSize)
-    for (int64_t warps : {4, 2, 1})
-      for (int64_t stages : {4, 3, 2})
-        if (Tiling tiling(config, warps, stages);
-            tiling.bytes <= (stages > 2 ? kModestBytes : kMaxSharedBytes))
-          return tiling;
-  return std::nullopt;
-}
-
-/// What a block does for one tile of rows.
-struct Work {
-  /// They have this split's outputs.
-  const Arguments &arguments;
-  /// An i64. The others are i32.
-  Expr batch;
-  Expr kvHead, split;
-  GroupRows rows;
-  Expr firstRow;
-
-  Expr size(StringRef name) const { return arguments[name].to(split.type()); }
-  ForwardHead head(const DecodeConfig &config, const Layout &layout,
-                   Expr index) const {
-    return {config, arguments, layout, batch, index.to(batch.type())};
-  }
-};
-
 /// Blocks that start together read neighbouring heads of the same keys.
 void forEachTile(const DecodeConfig &config, const Entry &entry,
-                 int64_t tileRows, function_ref<void(const Work &)> body) {
+                 int64_t tileRows,
+                 function_ref<void(const DecodeWork &)> body) {
   Emitter &emit = entry.block.emitter();
   Expr rest = entry.block;
   auto digit = [&](Expr count) {
@@ -109,313 +32,10 @@ void forEachTile(const DecodeConfig &config, const Entry &entry,
   });
 }
 
-Tile rowOf(const Tile &tile, unsigned row) {
-  return {1, tile.columns(),
-          [&](unsigned, unsigned column) { return tile.at(row, column); }};
-}
-
-/// What a thread carries from one slice to the next.
-struct Progress : Running {
-  Exprs values() const {
-    Exprs all = unit.values();
-    all.append(Running::values());
-    return all;
-  }
-  Progress with(ArrayRef<Expr> values) const {
-    return {Running::with(values.drop_front(unit.values().size())),
-            unit.with(values)};
-  }
-
-  /// If not empty, what each row of the accumulator has yet to be multiplied
-  /// by.
-  Tile unit;
-};
-
-class Block {
-public:
-  Block(const Entry &entry, const DecodeConfig &config, const Tiling &tiling,
-        const Work &work);
-  void run();
-
-private:
-  /// One of a thread's rows. Those past the last repeat it.
-  struct Row {
-    ForwardHead head;
-    Coordinates query;
-    Tags tags;
-    Expr exists;
-  };
-
-  Bounds queryBounds() const;
-  Expr listVisits(Expr firstTile, Expr tiles, const Bounds &queries) const;
-  Progress attendToList(const KeptFactor &q, const Progress &state,
-                        Expr count) const;
-  Progress attend(const KeptFactor &q, Progress state, Expr turn, Expr index,
-                  Visit visit) const;
-  void normalize(Tile &weights, Tile &correction, Tile &unit) const;
-  Running mergeWarps(const Running &own) const;
-
-  Expr lastRow() const { return work.rows.count() - 1; }
-  const ForwardHead &anyHead() const { return rows.front().head; }
-  /// Puts together the tiles of one row that `step` gives for each.
-  Tile byRow(function_ref<Tile(const Row &, unsigned)> step) const {
-    std::array tiles = {step(rows[0], 0), step(rows[1], 1)};
-    return {kHeldRows, tiles[0].columns(), [&](unsigned row, unsigned column) {
-              return tiles[row].at(0, column);
-            }};
-  }
-
-  Emitter &emit;
-  const DecodeConfig &config;
-  const Tiling &tiling;
-  const Work &work;
-  Pointer scratch;
-  Team team, warpTeam;
-  Warp warp;
-  Patch scorePatch, outputPatch;
-  Cache cache;
-  KeyRing ring;
-  WorkList list;
-  /// How many warps have different rows, and this one's first row and slice.
-  Expr rowWarps, firstRow, firstSlice;
-  SmallVector<Row, kHeldRows> rows;
-};
-
-Block::Block(const Entry &entry, const DecodeConfig &config,
-             const Tiling &tiling, const Work &work)
-    : emit(entry.thread.emitter()), config(config), tiling(tiling), work(work),
-      scratch(entry.scratch), team{entry.thread, tiling.threads()},
-      warpTeam{entry.thread % kWarpSize, kWarpSize},
-      warp(entry.thread, config.type), scorePatch(warpTeam, kStep, kStep),
-      outputPatch(patchFor({warpTeam, kStep, config.valueSize},
-                           config.storedType(), config.type)),
-      cache(config, work.arguments, work.batch),
-      ring(config, scratch, team, tiling.stages),
-      list(scratch + tiling.list, team, team.size), rowWarps(emit.i32(1)) {
-  for (int64_t count = 1; count < tiling.warps; count *= 2)
-    rowWarps =
-        select(work.firstRow + count * kStep <= lastRow(), 2 * count, rowWarps);
-  Expr index = team.thread / kWarpSize;
-  firstRow = work.firstRow + index % rowWarps * kStep;
-  firstSlice = index / rowWarps;
-  Tile held = scorePatch.rows(firstRow).indices;
-  for (Expr wanted : held.values()) {
-    Expr row = min(wanted, lastRow());
-    ForwardHead head = work.head(config, warp, work.rows.head(row));
-    Coordinates query{Tile::of(work.rows.query(row))};
-    rows.push_back({head, query,
-                    head.queries.tags(query, config.needsQueryIndices()),
-                    row == wanted});
-  }
-}
-
-void Block::run() {
-  SharedTile staged(
-      scratch + (tiling.q + team.thread / kWarpSize * tiling.warpQueryBytes),
-      config.type, kStep, config.headSize);
-  staged.gather(warpTeam, [&](Expr place) -> SharedTile::Source {
-    Expr row = min(firstRow + place, lastRow());
-    return {
-        work.head(config, warp, work.rows.head(row)).q[work.rows.query(row)],
-        emit.boolean(true)};
-  });
-  Bounds queries = queryBounds();
-  awaitCopies(emit);
-  KeptFactor q(scorePatch, staged, config.storedType());
-
-  Progress state{
-      {outputPatch.zeros(), anyHead().start(scorePatch.rows(firstRow))}, {}};
-  bool hasUnit = config.quantized && config.type.isF16();
-  if (hasUnit)
-    state.unit = Tile::filled(kHeldRows, 1, emit.f32(0));
-  Expr allTiles = ceilDiv(work.size("keys"), tiling.side());
-  Expr tiles = ceilDiv(max(allTiles - work.split, 0), work.size("splits"));
-  state = state.with(emit.loop(
-      0, tiles, team.size, state.values(), [&](Expr first, const Exprs &held) {
-        return attendToList(q, state.with(held),
-                            listVisits(first, tiles, queries))
-            .values();
-      }));
-  if (hasUnit)
-    state.accumulator = state.accumulator * state.unit;
-
-  Running total = mergeWarps(state);
-  for (auto [index, row] : llvm::enumerate(rows)) {
-    // A query past the end stores nothing.
-    Expr stores = row.exists & (firstSlice == 0);
-    Expr query = row.query.indices.at(0);
-    row.head.finish(
-        {rowOf(total.softmax.max, index), rowOf(total.softmax.sum, index)},
-        {Tile::of(select(stores, query, work.size("queries")))});
-    emit.when(stores, [&] {
-      outputPatch.storeRow(rowOf(total.accumulator, index),
-                           row.head.acc[query]);
-    });
-  }
-}
-
-/// A run's stored bounds would count the padding after a lone query, and so
-/// leave every tile partial.
-Bounds Block::queryBounds() const {
-  auto boundsOf = [&](Expr query) -> Bounds {
-    Tags tags = anyHead().queries.tags({Tile::of(query)});
-    Expr position = tags.position.at(0), segment = max(tags.segment.at(0), -1);
-    return {position, position, segment, segment};
-  };
-  Expr first = work.rows.query(work.firstRow);
-  Expr last =
-      work.rows.query(min(work.firstRow + (tiling.side() - 1), lastRow()));
-  return Bounds::of(
-      emit.loop(first + 1, last + 1, 1, boundsOf(first).values(),
-                [&](Expr query, const Exprs &known) {
-                  return Bounds::of(known).join(boundsOf(query)).values();
-                }));
-}
-
-/// Each thread classes one of the split's `tiles`, from `firstTile` on.
-Expr Block::listVisits(Expr firstTile, Expr tiles,
-                       const Bounds &queries) const {
-  Expr own = firstTile + team.thread;
-  Expr key =
-      (work.split + min(own, tiles - 1) * work.size("splits")) * tiling.side();
-  Bounds keys = anyHead().keys.bounds(key, tiling.side());
-  auto addHead = [&](Expr index, const Exprs &known) {
-    TileClass pair = work.head(config, warp, work.rows.firstHead + index)
-                         .classify(queries, keys);
-    return Exprs{known[0] | pair.visible, known[1] & pair.full};
-  };
-  // Only a mask function tells the heads apart.
-  Exprs none = {emit.boolean(false), emit.boolean(true)};
-  Exprs all = config.visibility.function
-                  ? emit.loop(0, work.rows.headCount, 1, none, addHead)
-                  : addHead(emit.i32(0), none);
-  return list.fill(key, keys, {all[0] & (own < tiles), all[1]});
-}
-
-/// The loop starts early, with turns that only fill the ring.
-Progress Block::attendToList(const KeptFactor &q, const Progress &state,
-                             Expr count) const {
-  int64_t lead = tiling.stages - 1;
-  auto takeTurn = [&](Expr turn, const Exprs &before) {
-    // What these read from global memory arrives during the wait.
-    Expr ahead = turn + lead, current = max(turn, 0);
-    KeyRing::Located next =
-        ring.locate(cache, anyHead().keys, list[min(ahead, count - 1)]);
-    Visit visit = list[current];
-    TagTable tags = ring.tags(current);
-    TokenTable::Row own =
-        tags.fetch((visit.isPartial() | config.alwaysNeedsTags()) & (turn >= 0),
-                   anyHead().keys, visit.first());
-    awaitOwnCopies(emit, lead - 1);
-    tags.write(own);
-    barrier(emit);
-    emit.when(ahead < count,
-              [&] { ring.fetch(ahead, cache, work.kvHead, next); });
-    commitCopies(emit);
-    Exprs after = emit.loop(
-        firstSlice, select(turn < 0, 0, emit.i32(tiling.warps)),
-        tiling.warps / rowWarps, before, [&](Expr index, const Exprs &held) {
-          return attend(q, state.with(held), current, index, visit).values();
-        });
-    keepLastLoopRolled(emit);
-    return after;
-  };
-  Exprs last = emit.loop(select(count > 0, -lead, count), count, 1,
-                         state.values(), takeTurn);
-  keepLastLoopRolled(emit);
-  return state.with(last);
-}
-
-Progress Block::attend(const KeptFactor &q, Progress state, Expr turn,
-                       Expr index, Visit visit) const {
-  KeyRing::Slice slice = ring.slice(turn, index);
-  auto scaled = [&](const Tile &tile, int64_t field) {
-    if (!config.quantized)
-      return tile;
-    return map([](Expr value,
-                  Expr scale) { return value * scale.bitcast(value.type()); },
-               tile, slice.scales.read(scorePatch.columns(emit.i32(0)), field));
-  };
-  auto tagsOf = [&](const Row &row) {
-    return [&] {
-      return std::pair{row.tags,
-                       ring.tags(turn).read(scorePatch.columns(index * kStep))};
-    };
-  };
-  Tile products =
-      scaled(multiply(scorePatch, q, transposed({slice.k, config.type})), 0);
-  Tile scores = byRow([&](const Row &row, unsigned held) {
-    return row.head.score(rowOf(products, held), row.query, tagsOf(row),
-                          !visit.isPartial());
-  });
-  Softmax::Update update = anyHead().softmax.update(state.softmax, scores);
-  Tile weights =
-      scaled(byRow([&](const Row &row, unsigned held) {
-               return row.head.drop(rowOf(update.weights, held), tagsOf(row));
-             }),
-             1);
-  if (state.unit.rows() > 0)
-    normalize(weights, update.correction, state.unit);
-  state.accumulator = accumulate(
-      outputPatch, warp.rescale(state.accumulator, update.correction), weights,
-      {slice.v, config.type});
-  return state;
-}
-
-/// V's scales would take weights out of f16's range. So a row counts in units
-/// of its greatest scaled weight so far.
-void Block::normalize(Tile &weights, Tile &correction, Tile &unit) const {
-  constexpr double kLeastUnit = 0x1p-100;
-  auto greater = [](Expr a, Expr b) { return max(a, b); };
-  Tile earlier = unit * correction;
-  auto raise = [&](Expr before, Expr share) {
-    return max(max(before, kLeastUnit),
-               warp.reduceAcrossThreads(share, greater));
-  };
-  unit =
-      map(raise, earlier, reduceRows(map(elementary::abs, weights), greater));
-  Tile inverse = map([&](Expr value) { return warp.reciprocal(value); }, unit);
-  weights = weights * inverse;
-  correction =
-      map([](Expr before, Expr after,
-             Expr by) { return select(before == after, 1, before * by); },
-          earlier, unit, inverse);
-}
-
-/// The warps of the first slice get the partial over all slices.
-Running Block::mergeWarps(const Running &own) const {
-  Pointer words = scratch.as(emit.getF32Type()) + team.thread;
-  Exprs values = own.values();
-  barrier(emit);
-  for (auto [index, value] : llvm::enumerate(values))
-    words.store(index * team.size, value);
-  barrier(emit);
-  Softmax softmax(warp, std::nullopt);
-  auto addWarp = [&](Expr distance, const Exprs &held) {
-    Pointer theirs = words + distance * kWarpSize;
-    Exprs loaded;
-    for (size_t index = 0; index < held.size(); ++index)
-      loaded.push_back(theirs.load(index * team.size));
-    Running total = own.with(held), other = own.with(loaded);
-    Tile earlier =
-        total.accumulator * softmax.raise(total.softmax, other.softmax.max);
-    Tile later =
-        other.accumulator * softmax.raise(other.softmax, total.softmax.max);
-    total.softmax.sum = total.softmax.sum + other.softmax.sum;
-    return Running{earlier + later, total.softmax}.values();
-  };
-  values =
-      emit.loop(rowWarps, select(firstSlice == 0, emit.i32(tiling.warps), 0),
-                rowWarps, values, addWarp);
-  keepLastLoopRolled(emit);
-  barrier(emit);
-  return own.with(values);
-}
-
 /// For any head size. One warp takes one row, a key at a time, with the row's
 /// elements across its lanes.
 void attendByWarp(const Entry &entry, const DecodeConfig &config,
-                  const Work &work) {
+                  const DecodeWork &work) {
   Emitter &emit = entry.thread.emitter();
   Type f32 = emit.getF32Type();
   ThreadLayout layout;
@@ -442,7 +62,7 @@ void attendByWarp(const Entry &entry, const DecodeConfig &config,
     };
     Expr share =
         emit.loop(lane, config.headSize, kWarpSize, emit.f32(0),
-                  [&](Expr column, Exprs sum) {
+                  [&](Expr column, const Exprs &sum) {
                     return Exprs{fma(head.q[query].load(column).to(f32),
                                      element(cache.k, column), sum[0])};
                   })[0];
@@ -475,14 +95,14 @@ void attendByWarp(const Entry &entry, const DecodeConfig &config,
 }
 
 int64_t rowsOfBlock(const DecodeConfig &config) {
-  std::optional tiling = tilingFor(config);
+  std::optional tiling = DecodeTiling::of(config);
   return tiling ? tiling->side() : 1;
 }
 
 } // namespace
 
 Resources decodeResources(const DecodeConfig &config, const Target &) {
-  std::optional tiling = tilingFor(config);
+  std::optional tiling = DecodeTiling::of(config);
   if (!tiling)
     return {kWarpSize, 0};
   return {static_cast<unsigned>(tiling->threads()),
@@ -499,15 +119,16 @@ int64_t decodeBlockCount(const DecodeConfig &config, const Target &,
 OwningOpRef<ModuleOp> generateDecode(MLIRContext *context, const Kernel &kernel,
                                      const DecodeConfig &config,
                                      const Target &target) {
-  std::optional tiling = tilingFor(config);
+  std::optional tiling = DecodeTiling::of(config);
   auto body = [&](Emitter &emit, const Entry &entry) {
     allowAllRegisters(emit);
-    forEachTile(config, entry, rowsOfBlock(config), [&](const Work &work) {
-      if (tiling)
-        Block(entry, config, *tiling, work).run();
-      else
-        attendByWarp(entry, config, work);
-    });
+    forEachTile(config, entry, rowsOfBlock(config),
+                [&](const DecodeWork &work) {
+                  if (tiling)
+                    attendByBlock(entry, config, *tiling, work);
+                  else
+                    attendByWarp(entry, config, work);
+                });
   };
   return buildKernel(context, kernel, decodeResources(config, target), body);
 }

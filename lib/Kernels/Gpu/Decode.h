@@ -1,4 +1,4 @@
-//===- Decode.h - The decode schedules for GPUs ---------------------------===//
+//===- Decode.h - The decode kernel's grid on GPUs ------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_GPU_DECODE_H
 #define MESHATTN_LIB_KERNELS_GPU_DECODE_H
