@@ -160,8 +160,8 @@ bool decodes(PartialAttentionOp op) {
   if (std::optional<Cache> cache = Cache::of(op))
     return n.queries <= kFewQueries || cache->isPaged() ||
            cache->isQuantized() || cache->isStrided() || !n.isFused();
-  return false && n.queries <= kFewQueries && n.keys >= kManyKeys &&
-         n.isFused() && op.getAfter().empty();
+  return n.queries <= kFewQueries && n.keys >= kManyKeys && n.isFused() &&
+         op.getAfter().empty();
 }
 
 /// Splits the keys if the partial is next merged, as that can add them up too.
@@ -228,7 +228,7 @@ Launch &addParts(Launch &launch, Merge op) {
 LogicalResult convert(KernelTable &table, PackPartialOp op) {
   SmallVector<int64_t> shape(op.getType().getShape());
   shape[kFeatureDim] -= PackPartialOp::kStatistics;
-  Launch launch(table, op, "pack_partial");
+  Launch launch(table, op, "partial_pack");
   return addParts(addSizes(launch, op.getType().clone(shape)), op)
       .output("packed", op.getType())
       .replace(op);

@@ -50,7 +50,7 @@ constexpr Kind kKinds[] = {
     {"spread", getSpread},
     {"combine", getCombine},
     {"merge", getMerge},
-    {"pack_partial", getPackPartial},
+    {"partial_pack", getPartialPack},
     {"forward", getForwardKernel},
     {"advance", getAdvance},
     {"append", getAppend},

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import loops
+from harness.caches import Step, Steps
 from harness.collectives import Collectives
 from harness.contractions import (
     BF16,
@@ -23,10 +24,10 @@ from harness.contractions import (
 from harness.experts import Layers, Moe
 from harness.floats import FloatType
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
-from harness.program import ORDERS, STRATEGIES, Attention, Program, Split, sharded
+from harness.program import ORDERS, STRATEGIES, Attention, Program, Sharding, Split, sharded
 from harness.timed import CacheRead
 
-Check = Program | Collectives | loops.Cases | Products | Layers
+Check = Program | Steps | Collectives | loops.Cases | Products | Layers
 Timed = Program | Products | Layers | CacheRead
 
 MANIFEST = "kit.json"
@@ -41,6 +42,10 @@ KERNEL_KINDS = (
     "unpack",
     "combine",
     "merge",
+    "partial_pack",
+    "advance",
+    "append",
+    "decode",
     "spread",
     "scores",
     "mix",
@@ -171,6 +176,30 @@ class Catalogue:
             "deterministic-train": _training(Program([shared]), deterministic=True),
         }
 
+    def _steps(self, dtype: FloatType, shardings: dict[str, Sharding]) -> list[Step]:
+        """Decode and a chunk of a prompt, over each form of cache."""
+        op = Attention(
+            batch=3,
+            queries=1,
+            keys=96 if self.small else 2400,
+            heads=8,
+            kv_heads=2,
+            head_size=64 if self.small else 128,
+            dtype=dtype,
+            causal=True,
+            kv_lengths=True,
+            shardings=shardings,
+        )
+        paged = Step(op, quantized=True, page_slots=12, pools=2, has_counts=True)
+        prompt = replace(paged, op=replace(op, queries=19), new_tokens=50, restart=True)
+        others = [Step(op), Step(op, axis_order=(0, 2, 3, 1)), Step(prompt.op)]
+        return [paged, prompt, *others[: 1 if self.quick else None]]
+
+    def caches(self) -> dict[str, Check]:
+        """One device: an append and then attention, in each type."""
+        types: tuple[FloatType, ...] = ("bf16",) if self.quick else ("bf16", "f16", "f32")
+        return {f"cache-{dtype}": Steps(self._steps(dtype, {})) for dtype in types}
+
     def around_attention(self) -> dict[str, Check]:
         """One device: maps, reductions, tables and products, in every type and way of access."""
         groups = (loops.maps, loops.reductions, loops.tables)
@@ -253,9 +282,11 @@ class Catalogue:
     def _distributed(self, name: str, mesh: dict[str, int]) -> dict[str, Check]:
         program, few = self._sharded(mesh), replace(self, quick=True)._sharded(mesh)
         training = _training(few, queries=self.tokens // 2, deterministic=True)
+        cache = dict.fromkeys("kv", sharded(tokens="cp", heads="tp", order="striped")["k"])
         return {
             name: program,
             f"{name}-train": training,
+            f"{name}-cache": Steps(self._steps("bf16", cache), mesh),
             f"{name}-experts": self._experts(mesh),
             f"x{mesh['cp']}": Collectives(mesh["cp"]),
         }
@@ -299,7 +330,7 @@ class Catalogue:
 
     def sanitized(self) -> dict[str, Check]:
         """Each tiling and feature in one type, as compute-sanitizer is slow."""
-        programs = self.kernels() | self.features()
+        programs = self.kernels() | self.features() | self.caches()
         kept = {name: program for name, program in programs.items() if "bf16" in name}
         return dict(itertools.islice(kept.items(), 1 if self.quick else None))
 
@@ -343,7 +374,7 @@ class Catalogue:
 
     def everything(self) -> dict[str, Check | Timed]:
         programs = self.kernels() | self.features() | self.on_one_gpu()
-        programs |= self.around_attention()
+        programs |= self.caches() | self.around_attention()
         for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
             programs |= self.over_nccl(ranks)
         return {**programs, **self.all_timed()}

@@ -178,7 +178,7 @@ class Kit:
 
     def do_checks(self) -> None:
         self.check_all("kernels", self.catalogue.kernels() | self.catalogue.features())
-        self.check_all("kernels", self.catalogue.around_attention())
+        self.check_all("kernels", self.catalogue.caches() | self.catalogue.around_attention())
         self.check_all("in-process", self.catalogue.on_one_gpu())
         if not self.options.filter.pattern:
             # It does not start unless there was time for all of the above.

@@ -20,7 +20,7 @@ public:
         isPacked(isPacked) {}
   std::string name() const override {
     if (!type)
-      return "pack_partial";
+      return "partial_pack";
     return llvm::formatv("merge_{0}{1}{2}", type, hasSinks ? "_sinks" : "",
                          isPacked ? "_packed" : "");
   }
@@ -149,7 +149,7 @@ std::unique_ptr<Kernel> getMerge(DictionaryAttr descriptor,
   return std::make_unique<Merge>(type, *sinks, *packed);
 }
 
-std::unique_ptr<Kernel> getPackPartial(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> getPartialPack(DictionaryAttr, ErrorEmitter) {
   return std::make_unique<Merge>(Type(), /*hasSinks=*/false,
                                  /*isPacked=*/false);
 }

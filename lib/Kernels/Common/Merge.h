@@ -15,7 +15,7 @@ namespace meshattn::kernels {
 
 /// Returns null, after a diagnostic, if the descriptor is wrong.
 std::unique_ptr<Kernel> getMerge(mlir::DictionaryAttr, ErrorEmitter);
-std::unique_ptr<Kernel> getPackPartial(mlir::DictionaryAttr, ErrorEmitter);
+std::unique_ptr<Kernel> getPartialPack(mlir::DictionaryAttr, ErrorEmitter);
 
 } // namespace meshattn::kernels
 
