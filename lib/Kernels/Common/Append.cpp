@@ -159,55 +159,62 @@ private:
 
   void emitRun(Emitter &emit, const Arguments &arguments,
                ArrayRef<Expr> coordinates, const Span &span) const override {
-    Expr row = coordinates[0], item = coordinates[1];
-    Chunk chunk(arguments, arguments["piece"], item / arguments["chunk"]);
+    // Tokens are counted in i32, as on a GPU dividing an i64 is a call.
+    Type i32 = emit.getI32Type();
+    Arguments order;
+    for (StringRef name : kOrder)
+      order.add(name, arguments[name].to(i32));
+    Expr row = coordinates[0], item = coordinates[1].to(i32);
+    Expr piece = arguments["piece"].to(i32), slots = arguments["slots"].to(i32);
+    Chunk chunk(order, piece, item / order["chunk"]);
     Expr index = select(arguments["dealt"] != 0,
                         chunk.global + item - chunk.local, item);
     Expr count =
-        hasCounts ? integerAt(arguments, "counts", row) : arguments["size"];
+        hasCounts ? arguments.buffer("counts", i32).load(row) : order["size"];
     // A row that is padding has a length of 0, and so starts before that.
-    Expr token = integerAt(arguments, "lengths", row) - count + index;
-    Expr page = token / arguments["slots"];
-    Holder holder(arguments, token - page * arguments["slots"]);
+    Expr token = arguments.buffer("lengths", i32).load(row) - count + index;
+    Expr page = token / slots;
+    Holder holder(order, token - page * slots);
     Expr ok = arguments.buffer("ok", emit.getI8Type()).load() != 0;
-    emit.when(
-        ok & (index < count) & (token >= 0) &
-            (holder.piece == arguments["piece"]),
-        [&] {
-          Cache cache(format, format.quantized ? emit.getI8Type() : type,
-                      arguments, row);
-          Slot slot = cache.locate(
-              format.paged ? page * arguments["page_slots"] + holder.local
-                           : holder.local);
-          Expr firstHead =
-              (row * arguments["local"] + item) * arguments["kv_heads"];
-          span.forEach([&](Expr head) {
-            auto write = [&](StringRef source, Expr size,
-                             const CacheTensor &rows,
-                             const CacheTensor &scales) {
-              Pointer from =
-                  arguments.buffer(source, type) + (firstHead + head) * size;
-              Span elements = elementsOf(span, size);
-              Expr scale;
-              if (format.quantized) {
-                scale = scaleOf(span, from, size);
-                span.once([&] { scales.at(slot, head).store(0, scale); });
-              }
-              auto copy = [&](Expr at, int64_t lanes) {
-                Expr values = from.load(at, lanes);
-                rows.at(slot, head)
-                    .store(at * rows.dimStride,
-                           format.quantized ? quantize(values, scale) : values);
-              };
-              if (format.strided)
-                elements.forEach([&](Expr at) { copy(at, 1); });
-              else
-                elements.forEachVector(copy);
-            };
-            write("new_k", arguments["head_size"], cache.k, cache.kScales);
-            write("new_v", arguments["value_size"], cache.v, cache.vScales);
-          });
-        });
+    Expr isKept = ok & (index < count) & (token >= 0);
+    emit.when(isKept & (holder.piece == piece), [&] {
+      Cache cache(format, format.quantized ? emit.getI8Type() : type, arguments,
+                  row);
+      Slot slot = cache.locate(
+          format.paged ? page * arguments["page_slots"].to(i32) + holder.local
+                       : holder.local);
+      Expr firstHead =
+          (row * arguments["local"] + coordinates[1]) * arguments["kv_heads"];
+      span.forEach([&](Expr head) {
+        auto write = [&](StringRef source, Expr size, const CacheTensor &rows,
+                         const CacheTensor &scales) {
+          writeHead(span,
+                    arguments.buffer(source, type) + (firstHead + head) * size,
+                    size, rows.at(slot, head), rows.dimStride,
+                    format.quantized ? scales.at(slot, head) : Pointer());
+        };
+        write("new_k", arguments["head_size"], cache.k, cache.kScales);
+        write("new_v", arguments["value_size"], cache.v, cache.vScales);
+      });
+    });
+  }
+
+  void writeHead(const Span &item, Pointer from, Expr size, Pointer to,
+                 Expr stride, Pointer scaleSlot) const {
+    Expr scale;
+    if (format.quantized) {
+      scale = scaleOf(item, from, size);
+      item.once([&] { scaleSlot.store(0, scale); });
+    }
+    auto copy = [&](Expr at, int64_t lanes) {
+      Expr values = from.load(at, lanes);
+      to.store(at * stride,
+               format.quantized ? quantize(values, scale) : values);
+    };
+    if (format.strided)
+      elementsOf(item, size).forEach([&](Expr at) { copy(at, 1); });
+    else
+      elementsOf(item, size).forEachVector(copy);
   }
 
   /// Magnitudes are compared as integers, so that a NaN wins and is not lost.

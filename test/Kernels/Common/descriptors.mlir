@@ -193,3 +193,13 @@ exec.kernel @k {kind = "decode", type = bf16, head_size = 64, value_size = 64, c
 
 // expected-error @+1 {{a decode kernel has no 'finalizes'}}
 exec.kernel @k {kind = "decode", type = bf16, head_size = 64, value_size = 64, causal = true, finalizes = true}
+
+// -----
+
+// expected-error @+1 {{'quantized'}}
+exec.kernel @k {kind = "append", type = f16, quantized = 1}
+
+// -----
+
+// expected-error @+1 {{'strided'}}
+exec.kernel @k {kind = "advance", strided = true}

@@ -1,10 +1,11 @@
-"""What NVIDIA's assembler makes of the forward and backward kernels."""
+"""What NVIDIA's assembler makes of the forward, backward and append kernels."""
 
 import re
 
 import pytest
 
 from harness import sass
+from harness.caches import Step, Steps
 from harness.functions import TERMS
 from harness.program import Attention, Program, sharded
 
@@ -88,3 +89,12 @@ def test_backward_with_one_more_term_does_not_spill(head_size, term):
         queries=1024, head_size=head_size, dtype="bf16", causal=True, **{term: TERMS[term]}
     )
     assemble_without_spills(op, architectures=["sm_80"], kind="backward", lse=False)
+
+
+@pytest.mark.parametrize("kind", ["advance", "append"])
+def test_appends_do_not_spill(kind):
+    op = Attention(queries=1, keys=64, dtype="bf16", kv_lengths=True)
+    program = Steps([Step(op, quantized=True, page_slots=16, has_counts=True)])
+    (module,) = sass.compile_modules(program, "sm_80", kind)
+    assembly = sass.assemble(module, "sm_80")
+    assert not assembly.spills, assembly.report
