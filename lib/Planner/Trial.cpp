@@ -265,7 +265,7 @@ LogicalResult Trial::price() {
     }
     // A kernel is taken to read about as much as it writes.
     if (!isa<exec::LaunchOp, PartialScoring, SpreadHeadsOp, FoldHeadsOp,
-             linalg::GenericOp>(op))
+             PackPartialOp, linalg::GenericOp>(op))
       return;
     double bytes = 0;
     for (Type type : op->getResultTypes())
