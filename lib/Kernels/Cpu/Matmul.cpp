@@ -270,8 +270,10 @@ void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
 Tile Task::multiplyBlock(const Factor &a, Expr row, Expr column, Expr firstStep,
                          Expr steps) const {
   static_assert(kTaskColumns == kSlabDepth, "a slab is as wide either way up");
-  constexpr int64_t kLineBits = 512, kLineColumns = 32;
-  // How many of the slab's elements a step asks for, and of its runs a block.
+  // A turn of the product asks for a line for each 32 columns of the block.
+  // This is then the elements that a step asks for, and the slab's runs for a
+  // block.
+  constexpr int64_t kLineColumns = 32;
   int64_t runs = std::max<int64_t>(block.rows() / kLineColumns, 1) * kLineBits /
                  config.b.getIntOrFloatBitWidth() / Panels::kUnroll;
   Expr later = (ceilDiv(tile.rows - row, kStripRows) *
@@ -371,12 +373,14 @@ Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
 
 /// Reads a few rows of B side by side, with its columns across the lanes.
 Extent Task::addAlongRows(const Matrix &b, Extent size) const {
-  // More rows, with those being prefetched, could overflow a set of the cache.
-  constexpr int64_t kSteps = 4;
+  // Where each load is a whole line, a Xeon's own prefetcher is faster than
+  // ours. With ours, more rows could overflow a set of the cache.
+  bool prefetches = block.lanes * config.b.getIntOrFloatBitWidth() < kLineBits;
+  int64_t steps = prefetches ? 4 : 8;
   int64_t lanes = block.lanes, unit = sumsAcross(1) * lanes;
-  Extent done{select(b.columnStride == 1, size.rows / kSteps * kSteps, 0),
+  Extent done{select(b.columnStride == 1, size.rows / steps * steps, 0),
               size.columns / unit * unit};
-  emit.loop(0, done.rows, kSteps, [&](Expr first) {
+  emit.loop(0, done.rows, steps, [&](Expr first) {
     forEachPass([&](Expr row, unsigned rows) {
       Pointer a = scratch.a.at(base, row) + first;
       unsigned vectors = sumsAcross(rows);
@@ -384,8 +388,9 @@ Extent Task::addAlongRows(const Matrix &b, Extent size) const {
       emit.loop(0, done.columns, width, [&](Expr column) {
         Tile sums = panels.filled(rows, vectors, 0);
         Pointer from = b.at(first, 0) + column;
-        for (int64_t step = 0; step < kSteps; ++step) {
-          panels.prefetchRow(from + b.rowStride * kSteps, width);
+        for (int64_t step = 0; step < steps; ++step) {
+          if (prefetches)
+            panels.prefetchRow(from + b.rowStride * steps, width);
           Tile left(rows, 1, [&](unsigned line, unsigned) {
             return a.load(line * scratch.a.stride + step);
           });

@@ -65,7 +65,6 @@ void Panels::addRow(Pointer to, Pointer from, int64_t size) const {
 }
 
 void Panels::prefetchRow(Pointer from, int64_t size) const {
-  constexpr int64_t kLineBits = 512;
   int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
   for (int64_t first = 0; first < size; first += step)
     LLVM::Prefetch::create(emit, (from + first).address.value(), /*rw=*/0,

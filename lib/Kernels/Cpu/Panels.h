@@ -18,6 +18,9 @@
 
 namespace meshattn::kernels::cpu {
 
+/// Of a cache line.
+constexpr int64_t kLineBits = 512;
+
 /// The right operand of a product. Strides count floats.
 struct Factor {
   Pointer first;
