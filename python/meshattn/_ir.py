@@ -27,6 +27,8 @@ class Tensor(NamedTuple):
     token_dimension: int | None = None
     # An optional operand is written after this keyword, with its neighbours of the same group.
     group: str = ""
+    # A sharding with orders of its own, in place of `splits` and the program's order.
+    placement: Sharding | None = None
 
     @property
     def type(self) -> str:
@@ -35,7 +37,7 @@ class Tensor(NamedTuple):
     def sharding(self, order: str) -> Sharding | None:
         """With its tokens in `order`."""
         if self.splits is None:
-            return None
+            return self.placement
         ordered = None if order == "auto" else self.token_dimension
         return tuple(
             Split(axes, order) if axes and dimension == ordered else Split(axes)

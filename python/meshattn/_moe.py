@@ -1,16 +1,19 @@
 """`moe`, a mixture of experts, on arrays or inside a traced function."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from meshattn import _arguments, _builder, _ir
 from meshattn._arguments import FLOATS, Array
 from meshattn._cache import executables
-from meshattn._mesh import Mesh, Spec, check_mesh, check_rank, check_spec
+from meshattn._mesh import Mesh, Split, check_mesh, check_rank
 from meshattn._quantized import Quantized
 from meshattn._sessions import choose_target
+from meshattn._specs import check_sharding
 from meshattn._tensor import Tensor, as_tensor, constrain, emit_all, name_of
 from meshattn._traced_attention import take_machine
+
+Spec: TypeAlias = Sequence[str | Sequence[str] | Split | None]
 
 DISPATCHES = ("auto", "all_to_all", "gather")
 MAX_CHOICES = 2**30
@@ -218,7 +221,9 @@ def _specs(x_spec: Spec | None, expert_spec: Spec | None) -> dict[str, tuple[str
 def _split(x: _ir.Tensor, specs: Mapping[str, tuple[str, Spec]], mesh: Mesh | None) -> _ir.Tensor:
     if x.name not in specs:
         return x
-    return x._replace(splits=check_spec(*specs[x.name], mesh, len(x.shape)))
+    keyword, spec = specs[x.name]
+    check_rank(keyword, spec, len(x.shape))
+    return x._replace(placement=check_sharding(keyword, spec, mesh))
 
 
 def _trace(

@@ -61,6 +61,13 @@ def test_arrays(target):
     assert_holds(OP, arrays, out=out, loss=loss)
 
 
+@pytest.mark.parametrize("order", [ma.zigzag, ma.striped])
+def test_specs_with_an_order(order):
+    specs = {"x_spec": (None, order("cp", "ep"), None), "expert_spec": (order("ep"), None, None)}
+    arrays = inputs()
+    assert_holds(OP, arrays, out=ma.moe(*arrays, **LIMIT, mesh=MESH, **specs, target="cpu"))
+
+
 def test_the_factor_is_a_double():
     """As a float32, 0.7 is below seven tenths, and an expert would keep 6 tokens."""
     x, router, *matrices = inputs(Moe(tokens=40, experts=4))

@@ -72,18 +72,26 @@ def test_logits_with_int8_cache_and_weights(shape, steps, options):
         config, int8, "context_expert", shape, steps, quantize="int8", **options
     )
 
-    def errors(weights, **rounding):
-        """For the prompt and for the steps: each token's, relative to the size of its logits."""
+    def compare(weights, **rounding):
+        """Each token's relative error, and in each layer its three best experts."""
+        routers, given = [], models.parameters(weights)
         with torch.no_grad():
-            wanted = models.mixtral(models.parameters(weights), tokens, **rounding)[0].numpy()[0]
-        relative = np.linalg.norm(logits[0] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-        return relative[:length], relative[length:]
+            wanted = models.mixtral(given, tokens, router_logits=routers, **rounding)[0].numpy()[0]
+        errors = np.linalg.norm(logits[0] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        scores, ids = (x.numpy() for x in torch.cat(routers).topk(3))
+        return errors, np.sort(ids[..., :2]), scores[..., 1] - scores[..., 2]
 
     # PyTorch rounds the same numbers, though a key on the edge may go to the other integer.
     rounded = models.map_leaves(lambda w: w.dequantize() if hasattr(w, "axes") else w, int8)
-    assert np.concatenate(errors(rounded, int8_from=length)).max() < 2e-4
-    # The bound of docs/serving.md. A token whose router nearly ties may change experts.
-    for each in errors(weights):
+    errors, experts, _ = compare(rounded, int8_from=length)
+    assert errors.max() < 2e-4
+    # The bounds of docs/serving.md.
+    errors, exact_experts, margins = compare(weights)
+    changes = (experts != exact_experts).any(-1)
+    is_rerouted = changes.any(0)
+    assert errors[~is_rerouted].max() < 0.03
+    assert (margins[changes.argmax(0), np.arange(len(errors))][is_rerouted] < 0.05).all()
+    for each in errors[:length], errors[length:]:
         assert np.median(each) < 0.015
         assert (each < 0.03).mean() > 0.9
 

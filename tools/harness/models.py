@@ -128,10 +128,12 @@ def mixtral(
     int8_from: int | None = None,
     capacity_factor: float | None = None,
     capacity_groups: int = 1,
+    router_logits: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The logits, and the layers' load-balancing losses. It has no cache.
 
-    The queries from `int8_from` on see keys and values that were rounded to int8.
+    The queries from `int8_from` on see keys and values that were rounded to int8. Each layer
+    adds its own to `router_logits`.
     """
     x, losses = weights["embedding"][tokens], []
     length = tokens.shape[1]
@@ -148,6 +150,8 @@ def mixtral(
             )
         x = x + einsum("bshd,ehd->bse", attended, own["output"])
         normed = _rms_norm(x, own["expert_norm"])
+        if router_logits is not None:
+            router_logits.append(normed @ own["router"])
         mixed, loss = _mixture(own, normed, capacity_factor, capacity_groups)
         x = x + mixed
         losses.append(loss)
