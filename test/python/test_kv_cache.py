@@ -94,6 +94,15 @@ def test_requests_grow_end_and_start_again(options):
     twin.check()
 
 
+@pytest.mark.parametrize("group", [1, 2, 7])
+def test_query_heads_split_further_than_the_caches(group):
+    spec = None, None, "tp", None
+    twin = Twin(mesh=ma.Mesh(tp=4), spec=spec)
+    twin.add(7, [7, 1, 6])
+    q = twin.new(1, group)
+    twin.judge(q, *twin.cache.attend(q, q_spec=spec, return_lse=True))
+
+
 def test_what_a_slot_held_before_its_reset_has_no_effect():
     twin = Twin(**TOKENS)
     twin.cache.append(*[twin.new(21) * np.nan] * 2)

@@ -57,6 +57,7 @@ struct Assignment {
   Assignment(const ShardingRule &rule, ArrayRef<Sharding> shardings,
              ArrayRef<size_t> order)
       : factors(rule.factors.size()) {
+    llvm::SmallBitVector splitsPinned(factors.size());
     for (size_t tensor : order) {
       for (auto [number, dim] :
            llvm::zip(rule.tensors[tensor], shardings[tensor])) {
@@ -68,8 +69,15 @@ struct Assignment {
         for (auto [other, taken] : llvm::zip_equal(rule.factors, factors))
           if (!mayShareAxes(factor.kind, other.kind))
             used = used + taken.axes;
-        factors[number].refine(fit(factor, dim), used);
-        factors[number] = fit(factor, factors[number]);
+        DimSharding finer = factors[number];
+        finer.refine(fit(factor, dim), used);
+        finer = fit(factor, finer);
+        // Uneven shards would straddle those of the pinned tensor.
+        if (rule.isPinned(tensor))
+          splitsPinned[number] = finer.axes.size() > 1;
+        else if (splitsPinned[number] && factor.size % finer.axes.size() != 0)
+          continue;
+        factors[number] = finer;
       }
     }
     price(rule, shardings);
