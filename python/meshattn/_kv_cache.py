@@ -6,7 +6,7 @@ themselves.
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import numpy as np
 
@@ -184,6 +184,9 @@ class KVCache:
         )
         attend = _jitted(KVCache._attend, "call", options, self._layout, call)
         return _tree.tree_map(np.asarray, attend(self, call, arrays))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a KVCache stays on its devices, so it cannot be pickled or copied")
 
     def __repr__(self) -> str:
         int8 = " as int8" if self._layout.is_quantized else ""

@@ -1,7 +1,7 @@
 """int8 weights with a scale for each channel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -71,6 +71,12 @@ class Quantized:
     def _leaf_specs(rest: Any, spec: Sequence[Any]) -> list[Any]:
         """A spec is written for the weight."""
         return [spec, _without(rest[0], spec)]
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "NumPy cannot take a Quantized; multiply a Tensor by it inside ma.jit, or use"
+            " .dequantize()"
+        )
 
     def __repr__(self) -> str:
         return f"Quantized({self.values!r}, {self.scales!r}, {self.axes}, {self._dtype!r})"

@@ -1,5 +1,7 @@
 """`KVCache`, eagerly and under `jit`, against attention over the tokens that it should hold."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -328,6 +330,7 @@ def jitted(function, *more, **options):
         (lambda c: c.reset(3), ValueError, "request must be from 0 to 2"),
         (lambda c: c.reset([True]), TypeError, "request must be an integer"),
         (lambda c: ma.device_put(c, **CPU), TypeError, "never moves"),
+        (copy.copy, TypeError, "a KVCache .* cannot be pickled or copied"),
         (lambda c: ma.tree_map(id, c), TypeError, "cannot replace them"),
         (lambda c: ma.jit(lambda k: c.append(k, k), **CPU)(K), TypeError, "not capture it"),
         (lambda c: ma.jit(lambda a, b: 0, **CPU)(c, c), ValueError, "cannot be passed twice"),

@@ -124,3 +124,9 @@ def test_the_kernel_reads_the_weight_as_int8_where_it_lies():
 def test_bad_arguments(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+def test_numpy_refuses_it():
+    weight = np.eye(4, dtype=np.float32)
+    with pytest.raises(TypeError, match="NumPy cannot take a Quantized"):
+        weight @ ma.quantize(weight)
