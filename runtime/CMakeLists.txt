@@ -23,7 +23,8 @@ add_library(
   cpu/Host.cpp
   cpu/TaskPool.cpp
   cuda/CudaDevice.cpp
-  cuda/Libraries.cpp)
+  cuda/Libraries.cpp
+  xla/Handler.cpp)
 add_library(MeshAttn::Runtime ALIAS MeshAttnRuntime)
 target_include_directories(
   MeshAttnRuntime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

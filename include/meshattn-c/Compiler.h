@@ -54,11 +54,13 @@ typedef enum MeshAttnStage {
   MeshAttnStageArtifact = 0,
   /// No output but the plan. No kernel is generated.
   MeshAttnStagePlan = 1,
-  /// These four are text.
+  /// These five are text.
   MeshAttnStagePartitioned = 2,
   MeshAttnStageKernels = 3,
   MeshAttnStagePtx = 4,
   MeshAttnStageTunings = 5,
+  /// JSON, for a host that owns the buffers and the collectives.
+  MeshAttnStageSteps = 6,
 } MeshAttnStage;
 
 typedef enum MeshAttnSeverity {

@@ -406,6 +406,19 @@ MESHATTN_API MeshAttnStatus *meshattnProgramGetTrace(MeshAttnProgram *program,
                                                      const char **json);
 MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);
 
+//===----------------------------------------------------------------------===//
+// XLA
+//===----------------------------------------------------------------------===//
+
+/// Keeps an artifact that has no collective, until the process ends, for calls
+/// whose attribute `step` is `name`. A name stays with its first artifact.
+MESHATTN_API MeshAttnStatus *
+meshattnXlaRegisterStep(const char *name, const MeshAttnArtifact *artifact);
+/// Gives the XLA_FFI_Handler that runs such steps on a kind of device. Register
+/// it for both the instantiate and the execute stage.
+MESHATTN_API MeshAttnStatus *meshattnXlaGetHandler(MeshAttnDeviceKind device,
+                                                   void **handler);
+
 #ifdef __cplusplus
 }
 #endif

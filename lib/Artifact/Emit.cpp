@@ -99,16 +99,7 @@ public:
 private:
   std::unique_ptr<format::TensorT> tensor(const Twine &name, Type local,
                                           DictionaryAttr attributes) {
-    NamedAttrList list(attributes);
-    auto global =
-        dyn_cast_or_null<TypeAttr>(list.get(spmd::SpmdDialect::kGlobalType));
-    auto type = cast<ShapedType>(global ? global.getValue() : local);
-    spmd::Sharding sharding =
-        mesh.resolve(cast_or_null<spmd::ShardingAttr>(
-                         list.get(spmd::SpmdDialect::kSharding)),
-                     type);
-    sharding.resize(type.getRank());
-
+    auto [type, sharding] = globalTensor(mesh, local, attributes);
     auto result = std::make_unique<format::TensorT>();
     result->name = name.str();
     result->type = *elementType(type.getElementType());
@@ -367,6 +358,19 @@ private:
 } // namespace
 
 bool isArtifactElementType(Type type) { return elementType(type).has_value(); }
+
+std::pair<ShapedType, spmd::Sharding>
+globalTensor(const spmd::Mesh &mesh, Type local, DictionaryAttr attributes) {
+  NamedAttrList list(attributes);
+  auto global =
+      dyn_cast_or_null<TypeAttr>(list.get(spmd::SpmdDialect::kGlobalType));
+  auto type = cast<ShapedType>(global ? global.getValue() : local);
+  spmd::Sharding sharding = mesh.resolve(
+      cast_or_null<spmd::ShardingAttr>(list.get(spmd::SpmdDialect::kSharding)),
+      type);
+  sharding.resize(type.getRank());
+  return {type, sharding};
+}
 
 FailureOr<std::string> emitArtifact(func::FuncOp entry,
                                     const kernels::Target &target,

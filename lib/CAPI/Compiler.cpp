@@ -67,9 +67,9 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
     return nullptr;
   };
 
-  constexpr std::array kStages = {Stage::Artifact,    Stage::Plan,
-                                  Stage::Partitioned, Stage::Kernels,
-                                  Stage::Ptx,         Stage::Tunings};
+  constexpr std::array kStages = {
+      Stage::Artifact, Stage::Plan,    Stage::Partitioned, Stage::Kernels,
+      Stage::Ptx,      Stage::Tunings, Stage::Steps};
   if (!compiler || !source)
     return refuse("meshattnCompile needs a compiler and a source");
   if (given && given->size == 0)

@@ -4,7 +4,8 @@ target_sources(MeshAttnCompiler PRIVATE
   Entry.cpp
   KernelCache.cpp
   KernelImages.cpp
-  Registration.cpp)
+  Registration.cpp
+  Steps.cpp)
 
 # A cached kernel is good only for the generators that made it. Their digest
 # tells builds apart where a version number would not.

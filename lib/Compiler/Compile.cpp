@@ -2,7 +2,9 @@
 
 #include "Compiler/Entry.h"
 #include "Compiler/KernelImages.h"
+#include "Compiler/Steps.h"
 #include "meshattn/Artifact/Emit.h"
+#include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Compiler/Registration.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
@@ -20,6 +22,12 @@ static LogicalResult run(ModuleOp module,
   PassManager passes(module.getContext());
   build(passes);
   return passes.run(module);
+}
+
+static LogicalResult tune(ModuleOp module, const CompileOptions &options) {
+  return run(module, [&](OpPassManager &passes) {
+    passes.addPass(exec::createTuneKernelsPass(options.target, options.tuning));
+  });
 }
 
 /// Takes `module`, on planned buffers, to `options.stage`.
@@ -52,6 +60,26 @@ static FailureOr<std::string> generate(ModuleOp module, func::FuncOp entry,
   for (auto kernel : module.getOps<exec::KernelOp>())
     out << images->at(kernel.getSymName());
   return text;
+}
+
+/// `module` has launches and collectives on tensors.
+static FailureOr<std::string> generateSteps(ModuleOp module,
+                                            CompileOptions options) {
+  // Steps share most of their kernels.
+  KernelCache inMemory{CacheOptions()};
+  if (!options.cache)
+    options.cache = &inMemory;
+  options.stage = Stage::Artifact;
+  return exportSteps(
+      module.lookupSymbol<func::FuncOp>("main"),
+      [&](ModuleOp step, func::FuncOp entry) -> FailureOr<std::string> {
+        if (failed(run(step, buildBufferPipeline)) ||
+            failed(tune(step, options)))
+          return failure();
+        Plan plan;
+        plan.workspaceBytes = exec::workspaceBytes(entry);
+        return generate(step, entry, options, plan);
+      });
 }
 
 FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
@@ -92,14 +120,17 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
     return failure();
   if (options.stage == Stage::Partitioned)
     compiled.output = debugString(*module->getOperation());
-  if (failed(run(*module, buildLoweringPipeline)))
+  if (failed(run(*module, buildConversionPipeline)))
+    return failure();
+  // The plan is read from buffers, whatever the stage.
+  OwningOpRef<ModuleOp> onValues;
+  if (options.stage == Stage::Steps)
+    onValues = module->clone();
+  if (failed(run(*module, buildBufferPipeline)))
     return failure();
   if (options.stage == Stage::Tunings)
     compiled.output = exec::listTunings(*module, options.target).toJson();
-  if (failed(run(*module, [&](OpPassManager &passes) {
-        passes.addPass(
-            exec::createTuneKernelsPass(options.target, options.tuning));
-      })))
+  if (failed(tune(*module, options)))
     return failure();
   compiled.plan.describeCommands(*entry, *machine);
   if (compiled.plan.workspaceBytes > machine->memoryBudget)
@@ -112,7 +143,8 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
     return compiled;
 
   FailureOr<std::string> output =
-      generate(*module, *entry, options, compiled.plan);
+      onValues ? generateSteps(*onValues, options)
+               : generate(*module, *entry, options, compiled.plan);
   if (failed(output))
     return failure();
   compiled.output = std::move(*output);

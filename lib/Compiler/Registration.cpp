@@ -59,15 +59,23 @@ void buildPartitionPipeline(OpPassManager &passes) {
   passes.addPass(createCSEPass());
 }
 
-void buildLoweringPipeline(OpPassManager &passes) {
+void buildConversionPipeline(OpPassManager &passes) {
   passes.addPass(createConvertAttnToExecPass());
   addFusion(passes);
   passes.addPass(createConvertLoopsToExecPass());
   passes.addPass(createConvertSpmdToExecPass());
+}
+
+void buildBufferPipeline(OpPassManager &passes) {
   passes.addPass(exec::createBufferizePass());
   passes.addPass(exec::createOverlapPass());
   passes.addPass(exec::createVerifyCollectivesPass());
   passes.addPass(exec::createPlanBuffersPass());
+}
+
+void buildLoweringPipeline(OpPassManager &passes) {
+  buildConversionPipeline(passes);
+  buildBufferPipeline(passes);
 }
 
 void registerPasses() {

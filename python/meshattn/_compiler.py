@@ -11,6 +11,7 @@ from meshattn._native import Compiler, Error
 
 # In the order of MeshAttnStage.
 ARTIFACT, PLAN, PARTITIONED = range(3)
+STEPS = 6
 
 
 class Built(NamedTuple):

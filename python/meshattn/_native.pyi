@@ -51,3 +51,7 @@ class Program:
     def __init__(self, session: Session, artifact: Artifact, /) -> None: ...
     def run(self, arrays: Sequence[NDArray[Any] | Buffer], /) -> int:
         """Takes the arguments, then the results. Returns how many of them it had to copy."""
+
+def register_step(name: str, artifact: Artifact, /) -> None: ...
+def xla_handler(device: int, /) -> object:
+    """A capsule."""

@@ -162,6 +162,17 @@ void bindRuntime(nb::module_ &module) {
       .def(nb::init<const Session &, const Artifact &>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("run", &Program::run);
+
+  module.def(
+      "register_step", [](const std::string &name, const Artifact &artifact) {
+        check(meshattnXlaRegisterStep(name.c_str(), artifact.handle.get()));
+      });
+  module.def("xla_handler", [](int device) {
+    void *handler = nullptr;
+    check(meshattnXlaGetHandler(static_cast<MeshAttnDeviceKind>(device),
+                                &handler));
+    return nb::capsule(handler);
+  });
 }
 
 } // namespace

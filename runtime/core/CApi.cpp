@@ -7,6 +7,7 @@
 
 #include "core/Error.h"
 #include "core/Program.h"
+#include "xla/Handler.h"
 
 #include <algorithm>
 #include <cstring>
@@ -501,4 +502,19 @@ void meshattnProgramDestroy(MeshAttnProgram *program) {
   std::shared_ptr<Session> session = program->session;
   auto lock = session->lock();
   delete program;
+}
+
+MeshAttnStatus *meshattnXlaRegisterStep(const char *name,
+                                        const MeshAttnArtifact *artifact) {
+  return guard([&] {
+    registerStep(&deref(name, "name"), deref(artifact, "artifact").artifact);
+  });
+}
+
+MeshAttnStatus *meshattnXlaGetHandler(MeshAttnDeviceKind device,
+                                      void **handler) {
+  return create(handler, [&] {
+    checkEnum(device, MeshAttnDeviceEmulatedCuda, "kind of device");
+    return reinterpret_cast<void *>(xlaHandlerFor(device));
+  });
 }

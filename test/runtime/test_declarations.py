@@ -1,4 +1,4 @@
-"""The runtime's declarations of CUDA, NCCL and MPI are their makers', and its own header is C."""
+"""The runtime's declarations of CUDA, NCCL, MPI and XLA are their makers', and its header is C."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", ROOT / "build"))
-NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
+PACKAGES = Path(sysconfig.get_path("purelib"))
+NVIDIA = PACKAGES / "nvidia"
 
 COMPARISON = r"""
 #include "cuda/NcclApi.h"
@@ -99,6 +100,59 @@ static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
 static_assert(kMaxErrorString == MPI_MAX_ERROR_STRING && MPI_SUCCESS == 0);
 """
 
+XLA_COMPARISON = r"""
+#include "xla/FfiApi.h"
+#include <xla/ffi/api/c_api.h>
+
+using namespace meshattn::xla;
+static_assert(kApiMajor == XLA_FFI_API_MAJOR && kApiMinor == XLA_FFI_API_MINOR);
+#define VALUE(ours, theirs) static_assert(static_cast<int>(ours) == XLA_FFI_##theirs);
+VALUE(ExtensionType::Metadata, Extension_Metadata) VALUE(AttrType::String, AttrType_STRING)
+VALUE(Stage::Instantiate, ExecutionStage_INSTANTIATE) VALUE(Stage::Execute, ExecutionStage_EXECUTE)
+#define CODE(ours, theirs) VALUE(Code::ours, Error_Code_##theirs)
+CODE(InvalidArgument, INVALID_ARGUMENT) CODE(ResourceExhausted, RESOURCE_EXHAUSTED)
+CODE(Unimplemented, UNIMPLEMENTED) CODE(Internal, INTERNAL) CODE(Unavailable, UNAVAILABLE)
+#define TYPE(name) VALUE(DataType::name, DataType_##name)
+VALUE(DataType::Pred, DataType_PRED)
+TYPE(S8) TYPE(S32) TYPE(S64) TYPE(U8) TYPE(F16) TYPE(F32) TYPE(BF16)
+
+#define F(ours, theirs) static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
+  sizeof(Ours::ours) == sizeof(Theirs::theirs));
+#define PREFIX(ours, theirs, fields) \
+  namespace for_##theirs { using Ours = ours; using Theirs = XLA_FFI_##theirs; fields }
+#define WHOLE(ours, theirs, fields) \
+  PREFIX(ours, theirs, fields static_assert(sizeof(Ours) == sizeof(Theirs));)
+PREFIX(Header, Buffer, F(size, struct_size) F(extension, extension_start))
+WHOLE(Extension, Extension_Base, F(size, struct_size) F(type, type) F(next, next))
+WHOLE(Version, Api_Version, F(major, major_version) F(minor, minor_version))
+PREFIX(Metadata, Metadata, F(version, api_version) F(traits, traits))
+WHOLE(MetadataExtension, Metadata_Extension, F(base, extension_base) F(metadata, metadata))
+WHOLE(Span, ByteSpan, F(data, ptr) F(size, len))
+namespace all {
+WHOLE(Buffer, Buffer, F(type, dtype) F(data, data) F(rank, rank) F(shape, dims))
+}
+WHOLE(Buffers, Args, F(count, size) F(kinds, types) F(items, args))
+WHOLE(Buffers, Rets, F(count, size) F(kinds, types) F(items, rets))
+WHOLE(Attributes, Attrs, F(count, size) F(types, types) F(names, names) F(values, attrs))
+WHOLE(ErrorArgs, Error_Create_Args, F(message, message) F(code, errc))
+WHOLE(MessageArgs, Error_GetMessage_Args, F(error, error) F(message, message))
+WHOLE(DestroyArgs, Error_Destroy_Args, F(error, error))
+WHOLE(StreamArgs, Stream_Get_Args, F(context, ctx) F(stream, stream))
+WHOLE(OrdinalArgs, DeviceOrdinal_Get_Args, F(context, ctx) F(ordinal, device_ordinal))
+WHOLE(TypeInfo, TypeInfo, F(destroy, deleter))
+WHOLE(TypeArgs, Type_Register_Args, F(name, name) F(type, type_id) F(info, type_info))
+#define STATE F(context, ctx) F(stage, stage) F(type, type_id) F(state, state)
+WHOLE(StateArgs, State_Set_Args, STATE) WHOLE(StateArgs, State_Get_Args, STATE)
+static_assert(sizeof(XLA_FFI_TypeId) == sizeof(int64_t));
+#define CALL(ours, theirs) F(ours, XLA_FFI_##theirs)
+PREFIX(Api, Api, F(version, api_version) CALL(createError, Error_Create)
+  CALL(getMessage, Error_GetMessage) CALL(destroyError, Error_Destroy) CALL(getStream, Stream_Get)
+  CALL(registerType, Type_Register) CALL(setState, State_Set) CALL(getState, State_Get)
+  CALL(getOrdinal, DeviceOrdinal_Get))
+PREFIX(CallFrame, CallFrame, F(api, api) F(context, ctx) F(stage, stage) F(operands, args)
+  F(results, rets) F(attributes, attrs))
+"""
+
 
 def check_syntax(source, *flags):
     command = ["clang-22", "-fsyntax-only", *flags, "-"]
@@ -115,6 +169,11 @@ def test_types_constants_and_symbols_are_open_mpis():
     flags = subprocess.check_output(["mpicc", "--showme:compile"], text=True).split()
     flags += ["-DOMPI_SKIP_MPICXX", f"-I{ROOT / 'runtime'}"]
     check_syntax(MPI_COMPARISON, "-xc++", "-std=c++20", *flags)
+
+
+def test_types_and_constants_are_xlas():
+    headers = [ROOT / "runtime", PACKAGES / "jaxlib/include"]
+    check_syntax(XLA_COMPARISON, "-xc++", "-std=c++20", *(f"-I{path}" for path in headers))
 
 
 def test_the_header_is_c99():

@@ -45,7 +45,9 @@ struct Flags {
                  clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
                  clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX"),
                  clEnumValN(Stage::Tunings, "tunings",
-                            "the kernels' variants, as a tuning table")),
+                            "the kernels' variants, as a tuning table"),
+                 clEnumValN(Stage::Steps, "steps",
+                            "artifacts and collectives on values, as JSON")),
       cl::cat(category)};
   cl::opt<bool> grad{"grad",
                      cl::desc("Also take the results' cotangents, and return "

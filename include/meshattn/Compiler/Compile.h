@@ -25,6 +25,8 @@ enum class Stage : uint8_t {
   Artifact,
   /// A tuning table, with an entry for each tuning that is worth timing.
   Tunings,
+  /// The per-device program as JSON: artifacts and collectives on values.
+  Steps,
 };
 
 struct CompileOptions {

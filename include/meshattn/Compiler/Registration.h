@@ -22,7 +22,13 @@ void buildShardingPipeline(mlir::OpPassManager &passes, bool grad = false);
 /// per-device one.
 void buildPartitionPipeline(mlir::OpPassManager &passes);
 
-/// Turns a per-device program into commands on planned buffers.
+/// Turns a per-device program into launches and flat collectives on tensors.
+void buildConversionPipeline(mlir::OpPassManager &passes);
+
+/// Turns those into commands on planned buffers.
+void buildBufferPipeline(mlir::OpPassManager &passes);
+
+/// The last two, one after the other.
 void buildLoweringPipeline(mlir::OpPassManager &passes);
 
 } // namespace meshattn

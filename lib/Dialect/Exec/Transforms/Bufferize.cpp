@@ -52,19 +52,6 @@ struct CommandModel
   }
 };
 
-/// The tensor in whose buffer `value` is computed.
-Value destinationOf(Value value) {
-  auto result = dyn_cast<OpResult>(value);
-  if (!result)
-    return value;
-  if (auto command = dyn_cast<DestinationStyleOpInterface>(result.getOwner()))
-    return destinationOf(command.getTiedOpOperand(result)->get());
-  if (auto branch = dyn_cast<scf::IfOp>(result.getOwner()))
-    return destinationOf(
-        branch.thenYield().getOperand(result.getResultNumber()));
-  return value;
-}
-
 /// Buffers have fixed places, so a loop must carry a tensor in one buffer, and
 /// both arms of a condition must leave it in the same one. Adds the copies.
 void pinYieldedTensors(Operation *op) {
@@ -200,6 +187,18 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
 };
 
 } // namespace
+
+Value destinationOf(Value value) {
+  auto result = dyn_cast<OpResult>(value);
+  if (!result)
+    return value;
+  if (auto command = dyn_cast<DestinationStyleOpInterface>(result.getOwner()))
+    return destinationOf(command.getTiedOpOperand(result)->get());
+  if (auto branch = dyn_cast<scf::IfOp>(result.getOwner()))
+    return destinationOf(
+        branch.thenYield().getOperand(result.getResultNumber()));
+  return value;
+}
 
 bool isView(Operation *op) {
   return isa_and_present<memref::ExpandShapeOp, memref::CollapseShapeOp>(op);

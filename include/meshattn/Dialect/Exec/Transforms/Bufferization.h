@@ -16,6 +16,9 @@ bool isView(mlir::Operation *op);
 /// The buffer behind any such views.
 mlir::Value viewed(mlir::Value buffer);
 
+/// The tensor in whose buffer `value` is computed.
+mlir::Value destinationOf(mlir::Value value);
+
 } // namespace meshattn::exec
 
 #endif // MESHATTN_DIALECT_EXEC_TRANSFORMS_BUFFERIZATION_H

@@ -1,0 +1,365 @@
+#include "xla/Handler.h"
+
+#include "core/Error.h"
+#include "core/Program.h"
+#include "cuda/CudaDevice.h"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+
+namespace meshattn::runtime {
+namespace {
+
+/// A map for many threads, whose entries are made once and never removed.
+/// Making one holds up only those who want the same: loading code on a GPU can
+/// wait for a collective, and so for another GPU's thread.
+template <typename Key, typename Value>
+class Memo {
+public:
+  template <typename Make>
+  Value &get(const Key &key, const Make &make) {
+    std::unique_lock whole(mutex);
+    Entry &entry = entries[key];
+    whole.unlock();
+    std::lock_guard lock(entry.mutex);
+    if (!entry.value)
+      entry.value = make();
+    return *entry.value;
+  }
+
+private:
+  struct Entry {
+    std::mutex mutex;
+    std::optional<Value> value;
+  };
+  std::mutex mutex;
+  std::map<Key, Entry> entries;
+};
+
+/// Which rank of how many a session plays, and where.
+struct Seat {
+  MeshAttnDeviceKind device;
+  int32_t ordinal, rank, rankCount;
+  auto operator<=>(const Seat &) const = default;
+};
+
+struct LocalStep {
+  std::shared_ptr<const Artifact> artifact;
+  /// If not, every device plays rank 0.
+  bool readsRank = false;
+  Memo<Seat, std::unique_ptr<Program>> programs;
+};
+
+/// One call in one of XLA's executables, where a device keeps its rank.
+struct Site {
+  LocalStep &step;
+  Memo<int32_t, int32_t> ranksByOrdinal;
+};
+
+struct Registry {
+  /// It is never destroyed, as XLA's threads may outlive static objects.
+  static Registry &get() {
+    static auto *registry = new Registry;
+    return *registry;
+  }
+
+  Memo<std::string, std::unique_ptr<LocalStep>> steps;
+  Memo<Seat, std::shared_ptr<Session>> sessions;
+  /// Each copy of XLA in the process has its own number for `Site`.
+  Memo<const xla::Api *, int64_t> siteTypes;
+};
+
+bool holdsCollective(Commands commands) {
+  return std::any_of(commands.begin(), commands.end(), [](const auto *command) {
+    const format::Loop *loop = command->action_as_Loop();
+    return loop ? holdsCollective(Commands(loop->body()))
+                : command->action_as_Collective() != nullptr;
+  });
+}
+
+/// A session of one rank among several must have some communicator.
+struct NoCommunicator : Communicator {
+  const char *name() const override { return "XLA"; }
+  void issue(const MeshAttnCollective &, const format::Collective &,
+             const Kernel *) override {
+    fail(MeshAttnCodeInternal, "a local step has a collective");
+  }
+  void interrupt() override {}
+};
+
+std::shared_ptr<Session> sessionAt(const Seat &seat) {
+  return Registry::get().sessions.get(seat, [&] {
+    return std::make_shared<Session>(
+        MeshAttnSessionOptions{.size = sizeof(MeshAttnSessionOptions),
+                               .device = seat.device,
+                               .rankCount = seat.rankCount,
+                               .firstRank = seat.rank,
+                               .localRankCount = 1,
+                               .deviceOrdinals = &seat.ordinal},
+        std::make_unique<NoCommunicator>());
+  });
+}
+
+void checkBuffer(const xla::Buffer &buffer, const MeshAttnTensor &tensor) {
+  using enum xla::DataType;
+  // In the order of MeshAttnType.
+  constexpr std::array kTypes = {F32, F16, BF16, S32, Pred, S8, S64};
+  static_assert(kTypes.size() ==
+                static_cast<size_t>(format::ElementType::MAX) + 1);
+  require(buffer.type == kTypes[tensor.layout.type] &&
+              std::ranges::equal(std::span(buffer.shape, buffer.rank),
+                                 tensor.shardShape),
+          "the step's ", tensor.name, " must be a shard of ",
+          tensor.description, ", but has another type or shape");
+}
+
+class Call {
+public:
+  Call(const xla::CallFrame &frame, MeshAttnDeviceKind device)
+      : frame(frame), api(*frame.api), device(device) {}
+
+  void instantiate() {
+    std::string name = stepName();
+    auto missing = [&]() -> std::unique_ptr<LocalStep> {
+      fail(MeshAttnCodeInvalidArgument, "no step '", name,
+           "' is registered; trace the function in this process");
+    };
+    auto site =
+        std::make_unique<Site>(*Registry::get().steps.get(name, missing));
+    xla::StateArgs args = stateArgs(site.get());
+    check(api.setState(&args), "keep a call's state");
+    std::ignore = site.release();
+  }
+
+  void execute() {
+    xla::StateArgs state = stateArgs(nullptr);
+    check(api.getState(&state), "find a call's state");
+    Site &site = *static_cast<Site *>(state.state);
+    const Artifact &artifact = *site.step.artifact;
+    checkBuffers(artifact);
+    if (device != MeshAttnDeviceCpu)
+      findGpu();
+    Seat seat{device, ordinal, site.step.readsRank ? rankAt(site) : 0,
+              artifact.rankCount};
+    run(*site.step.programs.get(seat, [&] {
+      std::shared_ptr<Session> session = sessionAt(seat);
+      auto lock = session->lock();
+      return std::make_unique<Program>(session, site.step.artifact,
+                                       /*callerWorkspace=*/true);
+    }));
+  }
+
+private:
+  /// `purpose` completes "failed to".
+  void check(xla::Error *error, const char *purpose) const {
+    if (!error)
+      return;
+    xla::MessageArgs message{{sizeof message}, error};
+    api.getMessage(&message);
+    std::string text = message.message;
+    xla::DestroyArgs destroy{{sizeof destroy}, error};
+    api.destroyError(&destroy);
+    fail(MeshAttnCodeInternal, "XLA failed to ", purpose, ": ", text);
+  }
+
+  std::string stepName() const {
+    const xla::Attributes &attributes = frame.attributes;
+    auto text = [](const void *value) {
+      const auto *span = static_cast<const xla::Span *>(value);
+      return std::string(span->data, span->size);
+    };
+    require(attributes.count == 1 && text(attributes.names[0]) == "step" &&
+                attributes.types[0] == xla::AttrType::String,
+            "a call takes one attribute, the string 'step'");
+    return text(attributes.values[0]);
+  }
+
+  xla::StateArgs stateArgs(Site *site) const {
+    int64_t &type = Registry::get().siteTypes.get(&api, [&] {
+      constexpr std::string_view kName = "meshattn.site";
+      static constexpr xla::TypeInfo kInfo{
+          {sizeof kInfo}, [](void *site) { delete static_cast<Site *>(site); }};
+      int64_t given = 0;
+      xla::TypeArgs args{
+          {sizeof args}, {kName.data(), kName.size()}, &given, &kInfo};
+      check(api.registerType(&args), "register a type");
+      return given;
+    });
+    return {{sizeof(xla::StateArgs)},
+            frame.context,
+            xla::Stage::Instantiate,
+            &type,
+            site};
+  }
+
+  void findGpu() {
+    xla::StreamArgs streamArgs{{sizeof streamArgs}, frame.context};
+    check(api.getStream(&streamArgs), "give its stream");
+    stream = streamArgs.stream;
+    xla::OrdinalArgs ordinalArgs{{sizeof ordinalArgs}, frame.context};
+    check(api.getOrdinal(&ordinalArgs), "name its GPU");
+    ordinal = ordinalArgs.ordinal;
+  }
+
+  const xla::Buffer &operand(size_t i) const {
+    return *frame.operands.items[i];
+  }
+  const xla::Buffer &result(size_t i) const { return *frame.results.items[i]; }
+
+  void checkBuffers(const Artifact &artifact) const {
+    const auto &[arguments, results] =
+        std::tie(artifact.arguments, artifact.results);
+    require(frame.operands.count == std::ssize(arguments) + 1 &&
+                frame.results.count == std::ssize(results) + 1,
+            "the step takes the rank and ", arguments.size(),
+            " inputs, and gives ", results.size(),
+            " outputs and the workspace, but the call has ",
+            frame.operands.count, " operands and ", frame.results.count,
+            " results");
+    require(operand(0).type == xla::DataType::S32 && operand(0).rank == 0,
+            "the first operand must be the rank, an int32 scalar");
+    for (size_t i = 0; i < arguments.size(); ++i)
+      checkBuffer(operand(1 + i), arguments[i]);
+    for (size_t i = 0; i < results.size(); ++i) {
+      checkBuffer(result(i), results[i]);
+      int alias = results[i].alias;
+      require(alias < 0 || results[i].layout.shardBytes() == 0 ||
+                  result(i).data == operand(1 + alias).data,
+              "result ", i, " must alias operand ", 1 + alias);
+    }
+    const xla::Buffer &workspace = result(results.size());
+    uint64_t bytes = artifact.program->workspace_bytes();
+    require(workspace.type == xla::DataType::U8 && workspace.rank == 1 &&
+                std::cmp_greater_equal(workspace.shape[0], bytes),
+            "the last result must be the workspace, ", bytes, " of uint8");
+  }
+
+  /// XLA tells a call neither its place in the mesh nor its executable's
+  /// devices, so a GPU's first run, which also loads the code, reads it back.
+  int32_t rankAt(Site &site) const {
+    int32_t rank = 0;
+    auto read = [&](const void *host) {
+      std::memcpy(&rank, host, sizeof rank);
+    };
+    if (device == MeshAttnDeviceCpu) {
+      read(operand(0).data);
+    } else {
+      rank = site.ranksByOrdinal.get(ordinal, [&] {
+        CudaDevice gpu(Driver::get(device == MeshAttnDeviceEmulatedCuda),
+                       ordinal);
+        std::unique_ptr<Stream> reader = gpu.createStream();
+        reader->redirect(stream);
+        reader->download(operand(0).data, sizeof rank, read);
+        return rank;
+      });
+    }
+    int count = site.step.artifact->rankCount;
+    require(rank >= 0 && rank < count, "rank ", rank, " is not among ", count);
+    return rank;
+  }
+
+  void run(Program &program) const {
+    const Artifact &artifact = *program.artifact;
+    size_t argumentCount = artifact.arguments.size();
+    std::deque<Buffer> wrapped;
+    std::vector<const Buffer *> buffers(artifact.workspaceSlot());
+    for (size_t slot = 0; slot < buffers.size(); ++slot) {
+      const MeshAttnTensor &tensor = artifact.tensorAt(slot);
+      const xla::Buffer &given = slot < argumentCount
+                                     ? operand(1 + slot)
+                                     : result(slot - argumentCount);
+      // XLA gives an empty buffer any address.
+      void *address = tensor.layout.shardBytes() > 0 ? given.data : nullptr;
+      if (tensor.alias < 0)
+        buffers[slot] =
+            &wrapped.emplace_back(program.session, tensor.layout, &address);
+    }
+    void *workspace = artifact.program->workspace_bytes() > 0
+                          ? result(artifact.results.size()).data
+                          : nullptr;
+    auto lock = program.session->lock();
+    if (device != MeshAttnDeviceCpu)
+      program.session->ranks().front().streams[kCompute]->redirect(stream);
+    program.run(buffers,
+                {.size = sizeof(MeshAttnRunOptions), .workspaces = &workspace});
+  }
+
+  const xla::CallFrame &frame;
+  const xla::Api &api;
+  MeshAttnDeviceKind device;
+  int32_t ordinal = 0;
+  void *stream = nullptr;
+};
+
+xla::Code toXla(MeshAttnCode code) {
+  switch (code) {
+  case MeshAttnCodeInvalidArgument:
+  case MeshAttnCodeInvalidArtifact:
+    return xla::Code::InvalidArgument;
+  case MeshAttnCodeUnsupported:
+    return xla::Code::Unimplemented;
+  case MeshAttnCodeUnavailable:
+    return xla::Code::Unavailable;
+  case MeshAttnCodeOutOfMemory:
+    return xla::Code::ResourceExhausted;
+  default:
+    return xla::Code::Internal;
+  }
+}
+
+template <MeshAttnDeviceKind Kind>
+xla::Error *handle(xla::CallFrame *frame) noexcept {
+  if (xla::Extension *extension = frame->header.extension;
+      extension && extension->type == xla::ExtensionType::Metadata) {
+    xla::Metadata &metadata =
+        *reinterpret_cast<xla::MetadataExtension *>(extension)->metadata;
+    metadata.version = {{sizeof(xla::Version)}, xla::kApiMajor, xla::kApiMinor};
+    metadata.traits = 0;
+    return nullptr;
+  }
+  auto refuse = [&](xla::Code code, const char *message) {
+    xla::ErrorArgs args{{sizeof args}, message, code};
+    return frame->api->createError(&args);
+  };
+  try {
+    if (frame->stage == xla::Stage::Instantiate)
+      Call(*frame, Kind).instantiate();
+    else if (frame->stage == xla::Stage::Execute)
+      Call(*frame, Kind).execute();
+    return nullptr;
+  } catch (const Error &error) {
+    return refuse(toXla(error.code), error.what());
+  } catch (const std::bad_alloc &) {
+    return refuse(xla::Code::ResourceExhausted, "out of memory");
+  } catch (const std::exception &error) {
+    return refuse(xla::Code::Internal, error.what());
+  }
+}
+
+} // namespace
+
+void registerStep(const std::string &name,
+                  std::shared_ptr<const Artifact> artifact) {
+  require(!holdsCollective(Commands(artifact->program->commands())), "step '",
+          name, "' has a collective; export the program as steps");
+  const auto &step = Registry::get().steps.get(name, [&] {
+    auto made = std::make_unique<LocalStep>(artifact);
+    for (const format::Expression *each :
+         Items(artifact->program->expressions()))
+      made->readsRank |= each->op() == format::Operator::Rank;
+    return made;
+  });
+  require(step->artifact->checksum() == artifact->checksum(),
+          "another step is already named '", name, "'");
+}
+
+xla::Handler *xlaHandlerFor(MeshAttnDeviceKind device) {
+  constexpr std::array kHandlers = {handle<MeshAttnDeviceCpu>,
+                                    handle<MeshAttnDeviceCuda>,
+                                    handle<MeshAttnDeviceEmulatedCuda>};
+  return kHandlers[device];
+}
+
+} // namespace meshattn::runtime
