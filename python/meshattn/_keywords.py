@@ -130,7 +130,9 @@ def describe(
         Tensor("out", out_shape, operands[0].dtype, q_splits, token_dimension=1),
         Tensor("lse", (batch, heads, queries), "float32", lse_splits, token_dimension=2),
     )
-    traced = () if score_mod is None and mask_mod is None else _trace(operands, score_mod, mask_mod)
+    positioned = any(operand.group == "positions" for operand in operands)
+    scores = batch, heads, queries, operands[1].shape[1]
+    traced = trace_functions(scores, positioned, score_mod, mask_mod)
     call = Call(
         (Op("attn.attention", operands, attributes, results, traced),),
         results if _arguments.flag("return_lse", return_lse) else results[:1],
@@ -167,11 +169,14 @@ def _check_dropout(dropout: float) -> float:
     return rate
 
 
-def _trace(
-    operands: tuple[Tensor, ...], score_mod: ScoreMod | None, mask_mod: MaskMod | None
+def trace_functions(
+    scores: Sequence[int], positioned: bool, score_mod: ScoreMod | None, mask_mod: MaskMod | None
 ) -> tuple[tuple[str, str], ...]:
-    (batch, queries, heads, _), keys = operands[0].shape, operands[1].shape[1]
-    if any(operand.group == "positions" for operand in operands):
+    """The op's regions, for scores of this shape, with positions of the caller's or without."""
+    if score_mod is None and mask_mod is None:
+        return ()
+    batch, heads, queries, keys = scores
+    if positioned:
         pq = pk = -_operands.MAX_POSITION, _operands.MAX_POSITION
     else:
         # One bound for all usual lengths, so that they share a kernel.

@@ -108,7 +108,7 @@ def _broadcast_shape(name: str, value: Any, scores: tuple[int, ...]) -> tuple[in
 def bind(given: Mapping[str, Array], operands: Sequence[Tensor], keys: int) -> list[Array]:
     """An array for each of the operands that `describe` gave."""
     lengths = given.get("kv_lengths", np.asarray(keys))
-    lengths = _narrow("kv_lengths", lengths, 0, keys, lambda: True)
+    lengths = narrow("kv_lengths", lengths, 0, keys, lambda: True)
 
     def real(side: str, segments: bool) -> Any:
         """Which tokens are not padding."""
@@ -123,9 +123,9 @@ def bind(given: Mapping[str, Array], operands: Sequence[Tensor], keys: int) -> l
             first = lengths[..., None] - tokens if side == "q" else 0
             return np.arange(tokens, dtype=np.int32) + first
         if operand.group == "positions":
-            return _narrow(name, value, -MAX_POSITION, MAX_POSITION, lambda: real(side, True))
+            return narrow(name, value, -MAX_POSITION, MAX_POSITION, lambda: real(side, True))
         if operand.group == "segments":
-            return _narrow(name, value, -(2**31), 2**31 - 1, lambda: real(side, False))
+            return narrow(name, value, -(2**31), 2**31 - 1, lambda: real(side, False))
         if name == "kv_lengths":
             return lengths
         value = value[(None,) * (len(operand.shape) - value.ndim)]
@@ -137,7 +137,7 @@ def bind(given: Mapping[str, Array], operands: Sequence[Tensor], keys: int) -> l
     return [x if x.shape == shape else np.broadcast_to(x, shape) for x, shape in arrays]
 
 
-def _narrow(name: str, values: Array, low: int, high: int, real: Callable[[], Any]) -> Array:
+def narrow(name: str, values: Array, low: int, high: int, real: Callable[[], Any]) -> Array:
     """As int32. Padding may hold anything, and what is out of range there becomes 0."""
     if values.size and not low <= int(values.min()) <= int(values.max()) <= high:
         outside = (values < low) | (values > high)

@@ -15,11 +15,7 @@ CPU, CUDA, EMULATED_CUDA = range(3)
 
 class Session:
     def __init__(self, device: int, rank_count: int) -> None:
-        if device in _lost_in_fork:
-            raise Error(
-                "neither CUDA nor its emulator survives a fork, and this process's parent has used"
-                " it; start processes by 'spawn' or 'forkserver', or pass target='cpu'"
-            )
+        check_usable(device)
         try:
             self.native = _native.Session(device, rank_count)
         except Error as error:
@@ -30,13 +26,25 @@ class Session:
         # Programs leave a retired session for a new one.
         self.retired = False
         self.process = os.getpid()
-        _used.add(device)
+        note_use(device)
 
 
 _sessions: weakref.WeakValueDictionary[tuple[int, int], Session] = weakref.WeakValueDictionary()
 _opening = threading.RLock()
 _used: set[int] = set()
 _lost_in_fork: set[int] = set()
+
+
+def check_usable(device: int) -> None:
+    if device in _lost_in_fork:
+        raise Error(
+            "neither CUDA nor its emulator survives a fork, and this process's parent has used"
+            " it; start processes by 'spawn' or 'forkserver', or pass target='cpu'"
+        )
+
+
+def note_use(device: int) -> None:
+    _used.add(device)
 
 
 def open_session(device: int, rank_count: int) -> Session:

@@ -1,0 +1,281 @@
+"""The custom ops, and a call's arguments as they take them: a list of tensors, and two strings.
+
+The ops check the arguments and have the ranks agree, so a compiled graph does both when it runs.
+What is here, torch.compile traces.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from meshattn import _arguments, _operands, _torch_run
+from meshattn._keywords import trace_functions
+from meshattn._shards import Options
+from meshattn._torch_groups import Ranks
+
+
+@torch.library.custom_op("meshattn::attention", mutates_args=())
+def _forward(
+    tensors: list[torch.Tensor], options: str, mesh: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = _torch_run.run(tensors, options, mesh)
+    return out, lse
+
+
+@_forward.register_fake
+def _(tensors: list[torch.Tensor], options: str, mesh: str) -> tuple[torch.Tensor, torch.Tensor]:
+    q, _, v = tensors[:3]
+    batch, queries, heads, _ = q.shape
+    out = q.new_empty((batch, queries, heads, v.shape[3]))
+    return out, q.new_empty((batch, heads, queries), dtype=torch.float32)
+
+
+@torch.library.custom_op("meshattn::attention_grad", mutates_args=())
+def _backward(
+    tensors: list[torch.Tensor], options: str, mesh: str, wrt: list[int]
+) -> list[torch.Tensor]:
+    names = Options.decode(options).names
+    results = _torch_run.run(tensors, options, mesh, [names[n] for n in wrt])
+    return [x.view(tensors[n].shape).to(tensors[n]) for n, x in zip(wrt, results, strict=True)]
+
+
+@_backward.register_fake
+def _(tensors: list[torch.Tensor], options: str, mesh: str, wrt: list[int]) -> list[torch.Tensor]:
+    return [tensors[n].new_empty(tensors[n].shape) for n in wrt]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    tensors, ctx.options, ctx.mesh = inputs
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _differentiate(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> tuple[Any, None, None]:
+    needed = ctx.needs_input_grad[0]
+    wrt = [n for n, is_needed in enumerate(needed) if is_needed]
+    results = _backward([*ctx.saved_tensors, dout, dlse], ctx.options, ctx.mesh, wrt)
+    gradients = dict(zip(wrt, results, strict=True))
+    return [gradients.get(n) for n in range(len(needed))], None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _constant(value: Any) -> Any:
+    """Has torch.compile specialise on the numbers in `value`."""
+    if isinstance(value, (tuple, list)):
+        return [_constant(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _constant(each) for key, each in value.items()}
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _as_json(value: Any) -> str:
+    return json.dumps(value)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _encode(fields: dict[str, Any], traced: list[Any] | None, _captured: Any) -> str:
+    return Options(**fields, regions=trace_functions(*traced) if traced else ()).encode()
+
+
+def _captured(function: Any) -> Any:
+    """Reading what a function has captured makes torch.compile guard on it."""
+    if not torch.compiler.is_compiling() or function is None:
+        return None
+    cells = getattr(function, "__closure__", None) or ()
+    values = [
+        *(cell.cell_contents for cell in cells),
+        *(getattr(function, "__defaults__", 0) or ()),
+    ]
+    plain = (int, float, tuple, list)
+    return [_constant(x) if isinstance(x, plain) else id(x) for x in values]
+
+
+def axis_names(mesh: DeviceMesh) -> Sequence[str]:
+    return mesh.mesh_dim_names or [str(axis) for axis in range(mesh.ndim)]
+
+
+def encode_mesh(mesh: DeviceMesh) -> str:
+    """For `Ranks`."""
+    if not isinstance(mesh, DeviceMesh):
+        raise _arguments.wrong_type("mesh", "a DeviceMesh of torch.distributed", mesh)
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ValueError("this process is not a rank of the mesh")
+    axes = [
+        [name, mesh.size(axis), coordinate[axis], mesh._dim_group_names[axis]]
+        for axis, name in enumerate(axis_names(mesh))
+    ]
+    return str(_as_json(axes))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _tell_ranks(mesh: str, kind: type[Exception], message: str) -> None:
+    """Takes the part of a call that fails, so that the other ranks do not wait for this one."""
+
+    def fail() -> None:
+        raise kind(message)
+
+    ranks = Ranks(mesh)
+    ranks.all_hold(0)
+    with contextlib.suppress(kind):
+        ranks.share(fail)
+
+
+@contextlib.contextmanager
+def failing_together(mesh: DeviceMesh | None) -> Iterator[None]:
+    """For the checks that come before the op."""
+    encoded = "" if mesh is None else encode_mesh(mesh)
+    try:
+        yield
+    except Exception as error:
+        if encoded:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            _tell_ranks(encoded, kind if isinstance(error, kind) else RuntimeError, str(error))
+        raise
+
+
+def find_mesh(keywords: Mapping[str, Any], *tensors: object) -> DeviceMesh | None:
+    meshes = [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]
+    mesh: DeviceMesh | None = meshes[0] if meshes else keywords.get("mesh")
+    return mesh
+
+
+def check_tensor(name: str, value: object, layout: str = "", dimensions: int | None = None) -> None:
+    if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
+        raise _arguments.wrong_type(name, "a torch.Tensor that is neither sparse nor nested", value)
+    if dimensions not in (None, value.ndim):
+        raise ValueError(f"{name} must be {layout}, but has shape {tuple(value.shape)}")
+
+
+def _spec(name: str, tensor: DTensor, mesh: DeviceMesh | None) -> list[list[str]]:
+    if mesh is None:
+        raise TypeError(f"{name} is a DTensor, so q, k and v must be too")
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{name} is on another mesh than q")
+    spec: list[list[str]] = [[] for _ in range(tensor.ndim)]
+    for axis, placement in zip(axis_names(mesh), tensor.placements, strict=True):
+        if type(placement) is Shard:
+            spec[placement.dim].append(axis)
+        elif not isinstance(placement, Replicate):
+            raise ValueError(f"{name} must be Shard or Replicate on axis {axis!r}; redistribute it")
+    return spec
+
+
+def _seed_tensor(seed: Any) -> torch.Tensor:
+    if isinstance(seed, torch.Tensor):
+        if seed.ndim or seed.dtype != torch.int64:
+            raise TypeError("seed must be an integer, or an int64 tensor of no dimensions")
+        return seed
+    number = seed if type(seed) is int else _arguments.integer("seed", seed)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"seed must be from 0 to 2**64 - 1, but is {seed}")
+    return torch.full((), number if number < 2**63 else number - 2**64, device="cpu")
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    kind = tensor.device.type
+    castable = kind in ("cpu", "cuda") and tensor.is_floating_point()
+    if castable and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+class Packed(NamedTuple):
+    tensors: list[torch.Tensor]
+    options: str
+    mesh: DeviceMesh | None
+    # q, if it is a DTensor.
+    distributed: DTensor | None
+
+    def run(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The output and the log-sum-exp."""
+        mesh = "" if self.mesh is None else encode_mesh(self.mesh)
+        out, lse = _forward(self.tensors, self.options, mesh)
+        if (q := self.distributed) is None:
+            return out, lse
+        batch, queries, heads, _ = q.shape
+        swapped = [Shard((0, 2, 1)[p.dim]) if isinstance(p, Shard) else p for p in q.placements]
+        shape = batch, queries, heads, out.shape[3]
+        return (
+            _distribute(out, q.device_mesh, q.placements, shape),
+            _distribute(lse, q.device_mesh, swapped, (batch, heads, queries)),
+        )
+
+
+def _distribute(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Any], shape: Sequence[int]
+) -> DTensor:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(
+        local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
+    )
+
+
+def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = False) -> Packed:
+    """Checks what the op cannot take, or its stand-in for tracing cannot."""
+    given = {"q": q, "k": k, "v": v}
+    for name, value in given.items():
+        check_tensor(name, value, "[batch, tokens, heads, dim]", 4)
+        if isinstance(value, DTensor) != isinstance(q, DTensor):
+            raise TypeError("q, k and v must all be DTensors, or none of them")
+    others, mesh = dict(keywords), find_mesh(keywords, q)
+    if (named := others.pop("mesh", None)) is not None and named != mesh:
+        raise ValueError("mesh is not the one that the DTensors are on")
+    for name in _operands.NAMES:
+        if (value := others.pop(name, None)) is not None:
+            if not isinstance(value, torch.Tensor):
+                value = torch.tensor(_operands.as_array(name, value), device=q.device)
+            check_tensor(name, value)
+            given[name] = value
+
+    distributed = q if isinstance(q, DTensor) else None
+    specs = {}
+    for name, value in list(given.items()):
+        if isinstance(value, DTensor):
+            specs[name] = _spec(name, value, None if distributed is None else mesh)
+            given[name] = value.to_local()
+    if specs and (specs["q"][3] or specs["k"][3]):
+        raise ValueError("the head size of DTensors cannot be split; redistribute them")
+    for name in "qkv":
+        given[name] = _autocast(given[name])
+
+    seed = _seed_tensor(others.pop("seed", 0))
+    functions = others.pop("score_mod", None), others.pop("mask_mod", None)
+    traced = None
+    if functions[0] is not None or functions[1] is not None:
+        scores = _score_shape(q, k, None if specs else mesh, others.get("q_spec"))
+        traced = [scores, top_left or "q_positions" in given or "kv_positions" in given, *functions]
+    needs_gradient = torch.is_grad_enabled()
+    fields = {
+        "names": list(given),
+        "differentiated": [name for name in given if needs_gradient and given[name].requires_grad],
+        "keywords": {name: _constant(value) for name, value in others.items() if value is not None},
+        "top_left": top_left,
+        "specs": specs,
+    }
+    options = _encode(fields, traced, [_captured(function) for function in functions])
+    return Packed([*given.values(), seed], options, mesh, distributed)
+
+
+def _score_shape(q: Any, k: Any, mesh: DeviceMesh | None, spec: Any) -> list[int]:
+    """At least the global shape, as far as the bounds of a traced function depend on it."""
+    batch, heads = guard_scalar(q.shape[0]), guard_scalar(q.shape[2])
+    tokens = max(q.shape[1], k.shape[1]) * (1 if mesh is None else mesh.size())
+    if mesh is not None and isinstance(spec, (tuple, list)) and len(spec) == 4:
+        for axis, name in enumerate(axis_names(mesh)):
+            for dimension in 0, 2:
+                entry = spec[dimension]
+                if name in (entry if isinstance(entry, (tuple, list)) else (entry,)):
+                    batch *= mesh.size(axis) if dimension == 0 else 1
+                    heads *= mesh.size(axis) if dimension == 2 else 1
+    reach = 2**24 if tokens <= 2**24 else 2**31 - 1
+    return [batch, heads, reach, reach]

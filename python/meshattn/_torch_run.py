@@ -1,0 +1,277 @@
+"""Runs one pass of attention on torch's tensors, with torch's allocator and current stream."""
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from meshattn import _arguments, _ir, _operands, _ranks, _runtime, _sessions
+from meshattn._compiler import build_artifact, tuning_stamp
+from meshattn._keywords import seed_words
+from meshattn._mesh import Split
+from meshattn._native import Error
+from meshattn._shards import Options, Place, Request, Shard, check_equal, global_call
+from meshattn._torch_groups import Ranks
+
+MAX_PASSES = 256
+_open_session = functools.cache(_runtime.Session)
+_passes: OrderedDict[Hashable, "_Pass"] = OrderedDict()
+_lock = threading.Lock()
+
+
+def _forget_parents_state() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _passes.clear()
+    _open_session.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_state)
+
+
+class _Slot(NamedTuple):
+    """This rank's shard of an argument or result."""
+
+    name: str
+    dtype: torch.dtype
+    splits: Sequence[Split]
+    whole: tuple[int, ...]
+    # What the caller has, and with padding what the program has.
+    held: tuple[int, ...]
+    padded: tuple[int, ...]
+
+    def unpadded(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self.held == self.padded else tensor[tuple(map(slice, self.held))]
+
+
+class _Pass:
+    """A compiled pass, as one rank runs it."""
+
+    def __init__(self, requests: Sequence[Request], rank: int, session: _runtime.Session) -> None:
+        call = global_call(requests)
+        self.options = Options.decode(requests[rank].options)
+        self.place = Place(call.mesh, rank)
+        self.arguments = {each.name: self._slot(each, call.order) for each in call.arguments}
+        self.results = [self._slot(each, call.order) for each in call.returned]
+        source = call.source()
+        self.fingerprint = _ranks.fingerprint(source, [each.shards for each in requests])
+        self.program = _runtime.Program(session, build_artifact(source, None, requests[0].target))
+
+    def _slot(self, tensor: _ir.Tensor, order: str) -> _Slot:
+        splits = tensor.sharding(order) or (Split(),) * len(tensor.shape)
+        dimensions = list(zip(tensor.shape, splits, strict=True))
+        held = tuple(len(self.place.indices(n, split)) for n, split in dimensions)
+        padded = tuple(
+            _ranks.shard_size(n, self.place.piece(split)[0], split.order) for n, split in dimensions
+        )
+        return _Slot(tensor.name, getattr(torch, tensor.dtype), splits, tensor.shape, held, padded)
+
+    def _indices(self, slot: _Slot, dimension: int, device: torch.device) -> torch.Tensor:
+        indices = self.place.indices(slot.whole[dimension], slot.splits[dimension])
+        return torch.from_numpy(indices).to(device, non_blocking=True)
+
+    def _own_part(self, slot: _Slot, tensor: torch.Tensor) -> torch.Tensor:
+        """Of a tensor in which each dimension is that already, or whole, or broadcast."""
+        if tensor.shape == slot.held:
+            return tensor
+        tensor = tensor[(None,) * (len(slot.held) - tensor.ndim)]
+        for dimension, size in enumerate(tensor.shape):
+            if size not in (slot.held[dimension], 1):
+                tensor = tensor.index_select(
+                    dimension, self._indices(slot, dimension, tensor.device)
+                )
+        return tensor.expand(slot.held)
+
+    def _default_positions(self, slot: _Slot, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        positions = self._indices(slot, 1, parts["q"].device)
+        if slot.name == "q_positions" and not self.options.top_left:
+            keys: Any = self.arguments["k"].whole[1]
+            if "kv_lengths" in parts:
+                if self.arguments["kv_lengths"].splits[0] != slot.splits[0]:
+                    raise ValueError(
+                        "kv_positions needs q_positions if q and k split the batch apart"
+                    )
+                keys = parts["kv_lengths"][:, None]
+            positions = positions + keys - slot.whole[1]
+        return positions.expand(slot.held)
+
+    def _check_integers(self, parts: dict[str, torch.Tensor]) -> None:
+        """On the CPU, where reading them costs no wait."""
+        keys, limit = self.arguments["k"].whole[1], _operands.MAX_POSITION
+        ranges = {"lengths": (0, keys), "segments": (-(2**31), 2**31 - 1)}
+
+        def real(side: str, kind: str) -> Any:
+            """Which tokens are not padding."""
+            found: Any = True
+            if kind == "positions" and f"{side}_segments" in parts:
+                found = parts[f"{side}_segments"].numpy() >= 0
+            if kind != "lengths" and side == "kv" and "kv_lengths" in parts:
+                indices = self.place.indices(keys, self.arguments["k"].splits[1])
+                found = found & (indices < parts["kv_lengths"].numpy()[:, None])
+            return found
+
+        for name in parts.keys() & _operands.NAMES[:5]:
+            side, kind = name.split("_")
+            low, high = ranges.get(kind, (-limit, limit))
+            _operands.narrow(
+                name, parts[name].numpy(), low, high, functools.partial(real, side, kind)
+            )
+
+    def bind(self, given: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The program's arguments, its results and its workspace."""
+        device, slots = given["q"].device, self.arguments
+        parts = {name: self._own_part(slots[name], given[name]) for name in slots if name in given}
+        if device.type == "cpu":
+            self._check_integers(parts)
+        elif "kv_lengths" in parts:
+            parts["kv_lengths"] = parts["kv_lengths"].clamp(0, slots["k"].whole[1])
+        for name in slots.keys() - parts.keys():
+            parts[name] = self._default_positions(slots[name], parts)
+        return [
+            *(_dense(slot, parts[name], device) for name, slot in slots.items()),
+            *(torch.empty(slot.padded, dtype=slot.dtype, device=device) for slot in self.results),
+            torch.empty(self.program.workspace_bytes, dtype=torch.uint8, device=device),
+        ]
+
+    def run(self, memory: list[torch.Tensor], ranks: Ranks | None) -> list[torch.Tensor]:
+        *shards, workspace = (tensor.data_ptr() for tensor in memory)
+        device = memory[0].device
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        communicate = None if ranks is None else functools.partial(ranks.communicate, memory)
+        self.program.run(shards, workspace, stream, communicate)
+        results = zip(self.results, memory[len(self.arguments) : -1], strict=True)
+        return [self._finish(slot, result) for slot, result in results]
+
+    def _finish(self, slot: _Slot, result: torch.Tensor) -> torch.Tensor:
+        if slot.held != slot.padded:
+            result = slot.unpadded(result).clone(memory_format=torch.contiguous_format)
+        if self.place.mesh is None or self.options.specs:
+            return result
+        # Ranks with different queries each get a share of the gradient of what they all hold.
+        axes = {axis for split in self.arguments["q"].splits[:3] for axis in split.axes}
+        axes -= {axis for split in slot.splits for axis in split.axes}
+        sharers = math.prod(self.place.mesh.shape[str(axis)] for axis in axes)
+        return result if sharers == 1 else result.div_(sharers)
+
+
+def _dense(slot: _Slot, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` itself, if the program can read it."""
+    if (
+        (tensor.shape, tensor.dtype, tensor.device) == (slot.padded, slot.dtype, device)
+        and tensor.is_contiguous()
+        and tensor.data_ptr() % _runtime.ALIGNMENT == 0
+    ):
+        return tensor
+    make = torch.empty if slot.held == slot.padded else torch.zeros
+    dense = make(slot.padded, dtype=slot.dtype, device=device)
+    slot.unpadded(dense).copy_(tensor, non_blocking=dense.is_cuda)
+    return dense
+
+
+def _choose_session(
+    device: torch.device, keywords: Mapping[str, Any], ranks: Ranks | None
+) -> tuple[_runtime.Session, str]:
+    """Also gives the target, which follows the tensors."""
+    wanted, emulate = keywords.get("target"), keywords.get("emulate", False)
+    target = "cpu" if wanted is None and not emulate else _sessions.choose_target(wanted, emulate)
+    kind = _sessions.device_for(target, emulate)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"q must be on the CPU or a CUDA device, not on {device}")
+    if device.type == "cuda" and not emulate and wanted != "cpu":
+        kind = _sessions.CUDA
+    if (kind == _sessions.CUDA) != (device.type == "cuda"):
+        raise ValueError(
+            f"target={target!r} with emulate={emulate} cannot take tensors on {device}"
+        )
+    if kind == _sessions.EMULATED_CUDA and ranks:
+        raise ValueError("emulate=True takes no DeviceMesh; meshattn.attention emulates a mesh")
+    threads = torch.get_num_threads() if kind == _sessions.CPU else 0
+    rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
+    session = _open_session(kind, device.index or 0, threads, rank, count)
+    if kind == _sessions.CUDA and wanted is None and (target := session.best_target) == "cpu":
+        raise Error(f"{device} is too old: the kernels need compute capability 8.0")
+    return session, target
+
+
+class _Attempt:
+    """One rank's side of a call. Making it does nothing that can fail."""
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], options: str, wrt: Sequence[str], ranks: Ranks | None
+    ) -> None:
+        self.encoded, self.options = options, Options.decode(options)
+        self.wrt, self.ranks = tuple(wrt), ranks
+        names = *self.options.names, "seed", "out", "lse", "dout", "dlse"
+        self.given = dict(zip(names, tensors, strict=False))
+        self.seed = int(self.given["seed"]) % 2**64 if self.options.keywords.get("dropout") else 0
+        self.given["seed"] = torch.from_numpy(seed_words(self.seed))
+        for name in ("bias", "mask") if ranks is None else ():
+            if name in self.given and name not in self.options.differentiated:
+                # What the caller has broadcast is not expanded.
+                strides = self.given[name].stride()
+                self.given[name] = self.given[name][tuple(slice(None if n else 1) for n in strides)]
+
+    def request(self) -> Request:
+        device = self.given["q"].device
+        for name in self.options.names:
+            # As elsewhere in torch, a number may stay on the CPU.
+            if self.given[name].device != device and self.given[name].ndim:
+                raise ValueError(f"{name} is on {self.given[name].device}, but q is on {device}")
+        self.session, target = _choose_session(device, self.options.keywords, self.ranks)
+        tensors = (self.given[name] for name in self.options.names)
+        shards = tuple(Shard(tuple(x.shape), _arguments.dtype_name(x.dtype)) for x in tensors)
+        mesh = self.ranks.mesh if self.ranks else None
+        request = Request(self.encoded, self.wrt, mesh, target, shards)
+        self.key = request, self.session, tuning_stamp()
+        return request
+
+    def bind(self, requests: Sequence[Request] | None) -> int:
+        """To the pass for `requests`, or else this rank's latest for such a call, if it has one."""
+        if requests is None:
+            with _lock:
+                found = _passes.get(self.key)
+        else:
+            found = _Pass(requests, self.ranks.rank if self.ranks else 0, self.session)
+        if found is None:
+            return 0
+        with _lock:
+            _passes[self.key] = self.found = found
+            _passes.move_to_end(self.key)
+            dropped = _passes.popitem(last=False) if len(_passes) > MAX_PASSES else None
+        # Unloading may wait for a GPU, so it is outside the lock.
+        del dropped
+        self.memory = found.bind(self.given)
+        return _ranks.fingerprint(found.fingerprint, self.seed) if self.ranks else 1
+
+
+def run(
+    tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: Sequence[str] = ()
+) -> list[torch.Tensor]:
+    """The output and the log-sum-exp, or with `wrt` those gradients.
+
+    The tensors are those that `options` names, the seed, and for gradients out, lse, dout and dlse.
+    """
+    ranks = Ranks(mesh) if mesh else None
+    attempt = _Attempt(tensors, options, wrt, ranks)
+    if ranks is None:
+        request = attempt.request()
+        if not attempt.bind(None):
+            attempt.bind([request])
+        return attempt.found.run(attempt.memory, None)
+
+    # A repeated call takes one small exchange. An error here recurs below, where all learn of it.
+    fingerprint = 0
+    with contextlib.suppress(Exception):
+        attempt.request()
+        fingerprint = attempt.bind(None)
+    if not ranks.all_hold(fingerprint):
+        requests = ranks.share(attempt.request)
+        views = ranks.share(lambda: {"seed": attempt.seed, "the program": attempt.bind(requests)})
+        check_equal(views)
+    return attempt.found.run(attempt.memory, ranks)

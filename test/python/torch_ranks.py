@@ -1,0 +1,237 @@
+"""What each of four processes checks under torchrun. test_torch.py launches them."""
+
+import copy
+import datetime
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import meshattn.torch as mt
+from harness.reference import judge
+
+STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
+ORDERS = ("zigzag", "striped", "contiguous")
+
+
+def normal(*shape):
+    """The same on every rank, as all draw alike."""
+    return torch.randn(shape)
+
+
+def unfused(q, k, v, causal=True, bias=0, sinks=None):
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[3] ** 0.5 + bias
+    seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+    scores = scores.masked_fill(~seen, -torch.inf) if causal else scores
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3)[..., : k.shape[1]], v)
+
+
+def expect(function, inputs, dout):
+    """The output and the inputs' gradients, in f64 and in f32."""
+
+    def results(dtype):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        return [out, *torch.autograd.grad(out, leaves, dout.to(dtype))]
+
+    return list(zip(results(torch.float64), results(torch.float32), strict=True))
+
+
+def check(case, results, expected):
+    for n, (actual, references) in enumerate(zip(results, expected, strict=True)):
+        verdict = judge(*(x.detach().numpy() for x in (actual, *references)), "f32", 3 if n else 2)
+        assert verdict.holds, f"{case}, result {n}: {verdict}"
+
+
+def summed(tensor, mesh):
+    dist.all_reduce(tensor, group=mesh.get_group())
+    return tensor
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (torch.nn.Linear(64, n) for n in (64, 32, 32, 64))
+
+    def forward(self, x, attend=mt.attention, **keywords):
+        q, k, v = (each(x).unflatten(2, (-1, 16)) for each in (self.q, self.k, self.v))
+        return self.o(attend(q, k, v, causal=True, **keywords).flatten(2))
+
+
+def check_layer(mesh, cases, prepare=copy.copy):
+    layer = Layer()
+    weights = dict(layer.named_parameters())
+
+    def whole(x, *values):
+        replaced = dict(zip(weights, values, strict=True))
+        return torch.func.functional_call(layer, replaced, (x, unfused))
+
+    run = prepare(layer)
+    for strategy, order, length in cases:
+        x, dout = normal(2, length, 64).requires_grad_(), normal(2, length, 64)
+        expected = expect(whole, [x, *weights.values()], dout)
+        out = layer(x)
+        check("one", [out, *torch.autograd.grad(out, [x, *weights.values()], dout)], expected)
+        own, own_dout = (mt.shard(each, mesh, order=order) for each in (x, dout))
+        out = run(own, mesh=mesh, strategy=strategy, order=order)
+        dx, *dweights = torch.autograd.grad(out, [own, *weights.values()], own_dout)
+        results = [mt.unshard(each, mesh, order=order) for each in (out, dx)]
+        check((strategy, order, length), results + [summed(w, mesh) for w in dweights], expected)
+
+
+def check_other_tensors(mesh):
+    """A bias of this rank's queries, sinks that all hold, and a function of the positions."""
+    inputs = [normal(2, 13, 4, 16), normal(2, 21, 2, 16), normal(2, 21, 2, 16)]
+    inputs += [normal(4, 13, 21), normal(4)]
+    dout = normal(2, 13, 4, 16)
+    visible = (torch.arange(13)[:, None] + 8 >= torch.arange(21)) & (torch.arange(21) != 3)
+    hidden = torch.where(visible, 0, -torch.inf)
+    expected = expect(lambda q, k, v, b, s: unfused(q, k, v, False, b + hidden, s), inputs, dout)
+    how = {"mesh": mesh, "order": "zigzag"}
+    own = [mt.shard(x, **how).requires_grad_() for x in inputs[:4]] + [inputs[4].requires_grad_()]
+    out = mt.attention(
+        *own[:3],
+        bias=own[3],
+        sinks=own[4],
+        q_segments=torch.zeros(13, dtype=torch.int64),
+        kv_segments=torch.where(mt.positions(21, **how) == 3, -1, 0),
+        kv_positions=mt.positions(21, **how),
+        mask_mod=lambda b, h, pq, pk: pk <= pq,
+        strategy="ring",
+        **how,
+    )
+    *split, dsinks = torch.autograd.grad(out, own, mt.shard(dout, **how))
+    results = [mt.unshard(x, **how) for x in (out, *split)]
+    check("other tensors", [*results, summed(dsinks, mesh)], expected)
+
+    heads_first = [x.transpose(1, 2) for x in inputs[:3]]
+    options = {"is_causal": True, "enable_gqa": True}
+    own = (mt.shard(x, mesh, dim=2) for x in heads_first)
+    out = mt.scaled_dot_product_attention(*own, mesh=mesh, **options)
+    theirs = torch.nn.functional.scaled_dot_product_attention(*heads_first, **options)
+    torch.testing.assert_close(mt.unshard(out, mesh, dim=2), theirs)
+
+
+def check_dtensors(mesh, q_placements, kv_placements, attend=mt.attention, **keywords):
+    inputs = [normal(2, 23, 4, 16), normal(2, 23, 2, 16), normal(2, 23, 2, 16)]
+    dout = normal(2, 23, 4, 16)
+    placements = q_placements, kv_placements, kv_placements
+    leaves = [
+        distribute_tensor(x, mesh, each).requires_grad_()
+        for x, each in zip(inputs, placements, strict=True)
+    ]
+    out, lse = attend(*leaves, causal=True, return_lse=True, **keywords)
+    assert out.placements == tuple(q_placements)
+    gradients = torch.autograd.grad(out, leaves, distribute_tensor(dout, mesh, q_placements))
+    results = [x.full_tensor() for x in (out, *gradients)]
+    check((placements, keywords), results, expect(unfused, inputs, dout))
+    alone = mt.attention(*inputs, causal=True, return_lse=True)[1]
+    torch.testing.assert_close(lse.full_tensor(), alone)
+
+
+def check_helpers(mesh):
+    rank = mesh.get_local_rank()
+    chunks = [2 * rank, 2 * rank + 1, 14 - 2 * rank, 15 - 2 * rank]
+    assert mt.positions(16, mesh, order="zigzag").tolist() == chunks
+    for order, length in itertools.product(ORDERS, (2, 13)):
+        x = normal(3, length, 2).requires_grad_()
+        whole = mt.unshard(mt.shard(x, mesh, order=order), mesh, order=order)
+        assert torch.equal(whole, x)
+        assert torch.equal(summed(torch.autograd.grad(whole, x, whole)[0], mesh), x)
+
+
+def check_errors(line, grid):
+    """Rank 2 is the odd one. After each error the ranks are still in step."""
+    x, odd = normal(1, 8, 2, 16), dist.get_rank() == 2
+    usual = {"q": x, "k": x, "v": x, "mesh": line, "dropout": 0.25, "kv_lengths": [32]}
+    first = mt.attention(**usual)
+    for change, kind, message in [
+        ({"q": normal(1, 9, 2, 16)}, ValueError, r"dimension 1 of q.*\[8, 8, 9, 8\]"),
+        ({"v": normal(1, 8, 2, 8)}, ValueError, "dimension 3 of v"),
+        (
+            {"k": x.half()},
+            ValueError,
+            "the type of k: it is float32 on rank 0 and float16 on rank 2",
+        ),
+        ({"causal": True}, ValueError, "disagree on causal"),
+        ({"strategy": "rung"}, ValueError, "disagree on strategy"),
+        ({"seed": 1}, ValueError, "disagree on seed"),
+        ({"sinks": [0, 0]}, ValueError, "the tensors given"),
+        ({"mask_mod": lambda b, h, pq, pk: pk > 0}, ValueError, "disagree on mask_mod"),
+        ({"v": x.clone().requires_grad_()}, ValueError, "need gradients"),
+        ({"q": None}, TypeError, "q must be a torch.Tensor"),
+        ({"q": x[0]}, ValueError, "q must be .batch"),
+        ({"scale": object()}, TypeError, "scale cannot be"),
+        ({"target": "sm_80"}, ValueError, "cannot take tensors on cpu"),
+        ({"kv_lengths": [33]}, ValueError, r"within \[0, 32\]"),
+    ]:
+        with pytest.raises(kind, match=message):
+            mt.attention(**(usual | change if odd else usual))
+        assert torch.equal(mt.attention(**usual), first)
+
+    with pytest.raises(ValueError, match="enable_gqa"):
+        mt.scaled_dot_product_attention(x, x[:, : 2 if odd else 8], x, mesh=line)
+    with pytest.raises(ValueError, match="disagree on order"):
+        mt.unshard(x, line, order="zigzag" if odd else "striped")
+    with pytest.raises(ValueError, match="dim is 7"):
+        mt.unshard(x, line, dim=7 if odd else 1)
+    partial, split = (DTensor.from_local(x, line, [each]) for each in (Partial(), Shard(1)))
+    for call, kind, message in [
+        (lambda: mt.attention(x, x, x, mesh=grid), ValueError, "q_spec must say"),
+        (lambda: mt.attention(x, x, x, mesh=line, emulate=True), ValueError, "no DeviceMesh"),
+        (lambda: mt.attention(x, x, x, mesh=line, bias=x[0, :, 0, :8]), ValueError, "all 32 keys"),
+        (lambda: mt.attention(split, x, x), TypeError, "all be DTensors"),
+        (lambda: mt.attention(partial, split, split), ValueError, "Shard or Replicate"),
+        (lambda: mt.attention(split, split, split, mesh=grid), ValueError, "not the one"),
+        (lambda: mt.shard(x, grid), ValueError, "one axis"),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+
+
+def main(long):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
+    torch.manual_seed(0)
+    line = init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
+    check_helpers(line)
+    check_errors(line, grid)
+    cases = zip(STRATEGIES, itertools.cycle(ORDERS), itertools.cycle((32, 29)))
+    check_layer(line, itertools.product(STRATEGIES, ORDERS, (3, 29, 256)) if long else cases)
+    check_other_tensors(line)
+    check_dtensors(grid, [Shard(0), Shard(1)], [Shard(0), Shard(1)], strategy="ulysses")
+    check_dtensors(grid, [Shard(2), Replicate()], [Shard(2), Shard(1)])
+    check_dtensors(grid, [Shard(1), Shard(1)], [Replicate(), Replicate()])
+
+    # Two sub-meshes make different calls, and then the ranks of one make them alone.
+    row = grid["cp"]
+    check_layer(row, [("ring", "zigzag", 32 + 3 * grid.get_local_rank("dp"))])
+    torch.manual_seed(1)
+    pair = DeviceMesh("cpu", [3, 1])
+    if pair.get_coordinate() is None:
+        with pytest.raises(ValueError, match="not a rank of the mesh"):
+            mt.attention(*[normal(1, 8, 2, 16)] * 3, mesh=pair)
+    else:
+        check_layer(pair, [("all_gather", "striped", 29)])
+    torch.manual_seed(2)
+
+    def compiled(function):
+        return torch.compile(function, fullgraph=True, backend="inductor" if long else "eager")
+
+    check_layer(line, [("ring", "zigzag", 32)], compiled)
+    if long:
+        check_dtensors(line, [Shard(1)], [Shard(1)], compiled(mt.attention))
+    dist.barrier()
+    dist.destroy_process_group()
+    print("passed")
+
+
+if __name__ == "__main__":
+    main("--long" in sys.argv)
