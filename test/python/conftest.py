@@ -10,6 +10,8 @@ from devtool.environment import BUILD, PACKAGE_PARENT
 # This build's package, whichever one .venv points at.
 sys.path.insert(0, str(PACKAGE_PARENT))
 os.environ["MESHATTN_CACHE_DIR"] = str(BUILD / "kernel-cache")
+# JAX reads these when it is imported.
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
 PRELUDE = """
 import os, signal, sys, threading, time

@@ -35,6 +35,7 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "compile": compile_time.run,
     "block": lambda session: _with_package("block").run(session),
     "depth": lambda session: _with_package("block").depth(session),
+    "jax": lambda session: _with_package("jax_attention").run(session),
     "latency": latency.run,
     "main-loop": main_loop.run,
 }

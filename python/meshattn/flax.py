@@ -1,0 +1,155 @@
+"""A Flax module for attention, with context parallelism."""
+
+from typing import Any
+
+try:
+    import jax
+    from flax import linen
+except ImportError as error:
+    raise ImportError("meshattn.flax needs Flax; install meshattn[flax]") from error
+import numpy as np
+
+from meshattn import _arguments
+from meshattn._jax_call import AnyMesh, find_mesh
+from meshattn.jax import _with_defaults, attention, reorder
+
+__all__ = ["DotProductAttention"]
+
+MASK_TYPES = (
+    "no_mask",
+    "padding",
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+)
+
+
+class DotProductAttention(linen.Module):
+    """Attention on `[batch, tokens, heads, dim]` arrays. It has no parameters.
+
+    With none of the three axes set, it is split as a surrounding `attention_specs` says.
+
+    Attributes:
+        head_dim: If set, the queries are checked against it, as they are against the next.
+        num_attention_heads: The query heads.
+        num_gqa_groups: The KV heads.
+        attn_mask_type: One of `MASK_TYPES`. Plain "causal" aligns the first query with the first
+            key, and "bottom_right" the last with the last. "padding" requires segment ids.
+        attention_dropout: The chance that a weight is dropped.
+        dropout_rng_name: The stream that seeds it.
+        scale_factor: By default `1 / sqrt(head_dim)`.
+        window_size: `(left, right)`, with -1 for unbounded.
+        context_parallel_axis: The mesh axis that splits the tokens.
+        context_parallel_causal_load_balanced: The inputs are in zigzag order, as
+            `meshattn.jax.reorder` leaves them, and so is the output.
+        context_parallel_strategy: Any `strategy` of `meshattn.attention`.
+        batch_axis: The mesh axes that split the batch.
+        head_axis: Those that split the heads.
+        mesh: By default the current one.
+    """
+
+    head_dim: int | None = None
+    num_attention_heads: int | None = None
+    num_gqa_groups: int | None = None
+    attn_mask_type: str = "causal"
+    attention_dropout: float = 0.0
+    dropout_rng_name: str = "dropout"
+    scale_factor: float | None = None
+    window_size: tuple[int, int] | None = None
+    context_parallel_axis: str = ""
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_strategy: str = "auto"
+    batch_axis: str | tuple[str, ...] | None = None
+    head_axis: str | tuple[str, ...] | None = None
+    mesh: AnyMesh | None = None
+
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        segment_ids: Any = None,
+        positions: Any = None,
+        bias: Any = None,
+        *,
+        deterministic: bool = False,
+    ) -> jax.Array:
+        """`segment_ids` and `positions` are `[batch, tokens]`, or a tuple for queries and keys.
+
+        A negative id marks padding. `deterministic` turns dropout off.
+        """
+        kind = _arguments.choice("attn_mask_type", self.attn_mask_type, MASK_TYPES)
+        if kind.startswith("padding") and segment_ids is None:
+            raise ValueError(f"attn_mask_type {kind!r} needs segment_ids, negative for padding")
+        if kind.endswith("right") and isinstance(segment_ids, tuple) and positions is None:
+            raise ValueError(
+                f"attn_mask_type {kind!r} needs positions to align queries and keys that have"
+                " separate segment_ids"
+            )
+        keywords = self._placement()
+        self._check_sizes(query, key, keywords)
+        for name, given in ("segments", segment_ids), ("positions", positions):
+            keywords[f"q_{name}"], keywords[f"kv_{name}"] = _pair(name, given)
+        if positions is None and not kind.endswith("right"):
+            keywords["q_positions"] = _from_first_key(query, key, keywords)
+        if self.attention_dropout and not deterministic:
+            seed = jax.random.bits(self.make_rng(self.dropout_rng_name))
+            keywords |= {"dropout": self.attention_dropout, "seed": seed}
+        keywords |= {"causal": "causal" in kind, "window": self.window_size, "bias": bias}
+        out: jax.Array = attention(query, key, value, scale=self.scale_factor, **keywords)
+        return out
+
+    def _placement(self) -> dict[str, Any]:
+        keywords: dict[str, Any] = {"mesh": self.mesh}
+        if any(spec := (self.batch_axis, self.context_parallel_axis or None, self.head_axis, None)):
+            keywords["q_spec"] = spec
+        if self.context_parallel_causal_load_balanced:
+            keywords |= {"order": "zigzag", "reordered": True}
+        if self.context_parallel_strategy != "auto":
+            keywords["strategy"] = self.context_parallel_strategy
+        keywords = _with_defaults(keywords)
+        if self.context_parallel_causal_load_balanced and "q_spec" not in keywords:
+            raise ValueError("context_parallel_causal_load_balanced needs a context_parallel_axis")
+        return keywords
+
+    def _check_sizes(self, query: jax.Array, key: jax.Array, keywords: dict[str, Any]) -> None:
+        for field, name, x, dimension in (
+            ("head_dim", "query", query, 3),
+            ("num_attention_heads", "query", query, 2),
+            ("num_gqa_groups", "key", key, 2),
+        ):
+            if len(shape := _arguments.shape(name, x)) != 4:
+                raise ValueError(f"{name} must be [batch, tokens, heads, dim], not {shape}")
+            size = shape[dimension] * _devices(keywords, x, name == "key", dimension)[1]
+            if getattr(self, field) not in (None, size):
+                raise ValueError(f"{field} is {getattr(self, field)}, but {name} has {size}")
+
+
+def _pair(name: str, given: Any) -> tuple[Any, Any]:
+    if not isinstance(given, tuple):
+        return given, given
+    if len(given) != 2:
+        raise ValueError(f"a tuple of {name} must hold the queries' and the keys', and no more")
+    return given
+
+
+def _devices(keywords: dict[str, Any], x: Any, of_keys: bool, dimension: int) -> tuple[int, int]:
+    """How many split a dimension, and how many of those are a surrounding shard_map's."""
+    mesh = find_mesh(keywords["mesh"], x)
+    spec = (of_keys and keywords.get("kv_spec")) or keywords.get("q_spec") or (None,) * 4
+    axes = spec[dimension] if isinstance(spec[dimension], (tuple, list)) else (spec[dimension],)
+    count = int(np.prod([mesh.shape.get(axis, 1) for axis in axes]))
+    return count, count if set(axes) & set(mesh.manual_axes) else 1
+
+
+def _from_first_key(query: jax.Array, key: jax.Array, keywords: dict[str, Any]) -> Any:
+    """Positions that count the queries from 0, or None where the default ones do."""
+    devices, shards = _devices(keywords, query, False, 1)
+    queries = query.shape[1] * shards
+    if queries == key.shape[1] * _devices(keywords, key, True, 1)[1]:
+        return None
+    positions = np.arange(queries)
+    if shards == 1 and keywords.get("reordered") and keywords.get("order"):
+        return reorder(positions, keywords["order"], devices, axis=0)
+    return positions
