@@ -29,6 +29,7 @@ ArrayLike: TypeAlias = Shaped | Sequence[Any] | float
 ScoreMod: TypeAlias = Callable[[Traced, Traced, Traced, Traced, Traced], object]
 MaskMod: TypeAlias = Callable[[Traced, Traced, Traced, Traced], object]
 
+USUAL_TOKENS = 2**24
 ORDERS = ("auto", "contiguous", "zigzag", "striped")
 STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
 
@@ -180,7 +181,7 @@ def trace_functions(
         pq = pk = -_operands.MAX_POSITION, _operands.MAX_POSITION
     else:
         # One bound for all usual lengths, so that they share a kernel.
-        reach = 2**24 if max(queries, keys) <= 2**24 else 2**31 - 1
+        reach = USUAL_TOKENS if max(queries, keys) <= USUAL_TOKENS else 2**31 - 1
         pq, pk = (-reach, reach), (0, reach)
     bounds = (0, batch - 1), (0, heads - 1), pq, pk
     functions = ("score_mod", score_mod), ("mask_mod", mask_mod)

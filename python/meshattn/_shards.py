@@ -188,7 +188,7 @@ def global_call(requests: Sequence[Request]) -> Call:
     check_equal([_view(request) for request in requests])
     request = requests[0]
     options = Options.decode(request.options)
-    keywords = options.keywords | {"target": request.target}
+    keywords: dict[str, Any] = options.keywords | {"target": request.target}
     mesh = None if request.mesh is None else Mesh(**dict(request.mesh))
     order = _arguments.choice("order", keywords.get("order", "auto"), ORDERS)
     order = keywords["order"] = "contiguous" if order == "auto" else order

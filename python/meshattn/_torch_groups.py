@@ -38,7 +38,7 @@ class Ranks:
         self.rank, self.count = 0, 1
         for _, size, coordinate, _ in axes:
             self.rank, self.count = self.rank * size + coordinate, self.count * size
-        resolve = dist.distributed_c10d._resolve_process_group
+        resolve = dist.distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
         self.groups = [resolve(group) for _, size, _, group in axes if size > 1]
         # Each rank's number in the world. `all_hold` finds them.
         self._processes: list[int] = []

@@ -6,7 +6,9 @@ What is here, torch.compile traces.
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from meshattn import _arguments, _operands, _torch_run
-from meshattn._keywords import trace_functions
+from meshattn._keywords import USUAL_TOKENS, trace_functions
 from meshattn._shards import Options
 from meshattn._torch_groups import Ranks
 
@@ -87,13 +89,12 @@ def _encode(fields: dict[str, Any], traced: list[Any] | None, _captured: Any) ->
 
 def _captured(function: Any) -> Any:
     """Reading what a function has captured makes torch.compile guard on it."""
-    if not torch.compiler.is_compiling() or function is None:
+    if not torch.compiler.is_compiling() or not isinstance(function, FunctionType):
         return None
-    cells = getattr(function, "__closure__", None) or ()
-    values = [
-        *(cell.cell_contents for cell in cells),
-        *(getattr(function, "__defaults__", 0) or ()),
-    ]
+    names = function.__globals__
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    values += [names[name] for name in function.__code__.co_names if name in names]
+    values += function.__defaults__ or ()
     plain = (int, float, tuple, list)
     return [_constant(x) if isinstance(x, plain) else id(x) for x in values]
 
@@ -266,16 +267,17 @@ def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = F
     return Packed([*given.values(), seed], options, mesh, distributed)
 
 
-def _score_shape(q: Any, k: Any, mesh: DeviceMesh | None, spec: Any) -> list[int]:
-    """At least the global shape, as far as the bounds of a traced function depend on it."""
-    batch, heads = guard_scalar(q.shape[0]), guard_scalar(q.shape[2])
+def _score_shape(q: Any, k: Any, mesh: DeviceMesh | None, spec: Any) -> list[Any]:
+    """The global shape if shards are even, as far as a traced function's bounds depend on it."""
+
+    def pieces(dimension: int) -> int:
+        if mesh is None or not isinstance(spec, (tuple, list)) or len(spec) != 4:
+            return 1
+        entry = spec[dimension]
+        axes = entry if isinstance(entry, (tuple, list)) else (entry,)
+        return math.prod([mesh.size(n) for n, name in enumerate(axis_names(mesh)) if name in axes])
+
+    # Of the tokens only this matters, so a compiled graph serves any length.
     tokens = max(q.shape[1], k.shape[1]) * (1 if mesh is None else mesh.size())
-    if mesh is not None and isinstance(spec, (tuple, list)) and len(spec) == 4:
-        for axis, name in enumerate(axis_names(mesh)):
-            for dimension in 0, 2:
-                entry = spec[dimension]
-                if name in (entry if isinstance(entry, (tuple, list)) else (entry,)):
-                    batch *= mesh.size(axis) if dimension == 0 else 1
-                    heads *= mesh.size(axis) if dimension == 2 else 1
-    reach = 2**24 if tokens <= 2**24 else 2**31 - 1
-    return [batch, heads, reach, reach]
+    reach = USUAL_TOKENS if tokens <= USUAL_TOKENS else USUAL_TOKENS + 1
+    return [*(guard_scalar(q.shape[d]) * pieces(d) for d in (0, 2)), reach, reach]

@@ -60,7 +60,7 @@ class _Pass:
         self.arguments = {each.name: self._slot(each, call.order) for each in call.arguments}
         self.results = [self._slot(each, call.order) for each in call.returned]
         source = call.source()
-        self.fingerprint = _ranks.fingerprint(source, [each.shards for each in requests])
+        self.fingerprint = _ranks.fingerprint(source, requests)
         self.program = _runtime.Program(session, build_artifact(source, None, requests[0].target))
 
     def _slot(self, tensor: _ir.Tensor, order: str) -> _Slot:

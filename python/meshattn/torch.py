@@ -75,7 +75,7 @@ def scaled_dot_product_attention(
     from PyTorch's CPU generator, unless one is given.
     """
     with failing_together(mesh := find_mesh(keywords, query, key, value)):
-        own = {"dropout": dropout_p, "causal": is_causal, "scale": scale}
+        own: dict[str, Any] = {"dropout": dropout_p, "causal": is_causal, "scale": scale}
         for name in *own, "bias", "mask", "return_lse":
             if name in keywords:
                 raise TypeError(f"scaled_dot_product_attention() does not take {name}")
@@ -96,7 +96,7 @@ def scaled_dot_product_attention(
         elif not enable_gqa and key.shape[1] not in (1, query.shape[1]):
             raise ValueError("key has other heads than query, which needs enable_gqa=True")
         if attn_mask is not None:
-            own["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask  # type: ignore[assignment]
+            own["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
         for name in "q_spec", "kv_spec":
             if isinstance(spec := keywords.get(name), (tuple, list)) and len(spec) == 4:
                 keywords[name] = spec[0], spec[2], spec[1], spec[3]
@@ -117,7 +117,7 @@ def _four_dimensions(
         raise ValueError(f"query has {heads[0]} heads and key {kv_heads}: pass enable_gqa=True")
     heads = [kv_heads if heads[0] == 1 else heads[0], kv_heads, kv_heads]
     try:
-        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))
+        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))  # type: ignore[no-untyped-call]
         tensors = [x.expand(*batch, n, -1, -1) for x, n in zip(tensors, heads, strict=True)]
         if mask is not None and mask.ndim > 3 and len(batch) > 1:
             mask = mask.expand(*batch, -1, -1, -1).flatten(0, -4)

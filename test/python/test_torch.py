@@ -5,10 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch_ranks import manual_examples
 
 import meshattn.torch as mt
 from devtool.environment import PACKAGE_PARENT, ROOT
@@ -168,15 +170,19 @@ def test_compile(backend):
         torch.testing.assert_close(actual, expected)
 
 
-def test_compile_follows_what_a_function_captures():
+AHEAD, ONES = 0, np.ones(4, int)
+
+
+def test_compile_follows_what_a_function_captures(monkeypatch):
     def within(reach):
-        return lambda b, h, pq, pk: pq - pk < reach
+        return lambda b, h, pq, pk: (pq - pk < reach * ONES[h]) & np.less_equal(pk, pq + AHEAD)
 
     compiled = torch.compile(mt.attention, fullgraph=True, backend="eager")
-    for reach in 3, 5:
+    for reach, ahead in (3, 0), (5, 0), (5, 2):
+        monkeypatch.setitem(globals(), "AHEAD", ahead)
         inputs = [x.detach() for x in tokens()]
         out = compiled(*inputs, mask_mod=within(reach))
-        meaning = Meaning(window=(reach - 1, -1))
+        meaning = Meaning(window=(reach - 1, ahead))
         assert Oracle(*map(array, inputs), meaning, "f32").out(array(out)).holds
 
 
@@ -267,6 +273,14 @@ def test_the_orders():
     assert held(13, "zigzag") == [[0, 1], [2, 3, 12], [4, 5, 10, 11], [6, 7, 8, 9]]
     assert held(6, "striped") == [[0, 4], [1, 5], [2], [3]]
     assert held(5, "contiguous") == [[0, 1], [2, 3], [4], []]
+
+
+def test_the_manuals_examples():
+    names = {}
+    for example in manual_examples():
+        if "init_process_group" not in example:
+            exec(example, names)
+    assert names["out"].shape == (1001, 8, 64)
 
 
 def test_torch_is_optional(python):

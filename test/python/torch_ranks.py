@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+import re
 import sys
 
 import pytest
@@ -12,10 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import meshattn.torch as mt
+from devtool.environment import ROOT
 from harness.reference import judge
 
 STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
 ORDERS = ("zigzag", "striped", "contiguous")
+
+
+def manual_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
 
 
 def normal(*shape):
@@ -111,6 +117,12 @@ def check_other_tensors(mesh):
     results = [mt.unshard(x, **how) for x in (out, *split)]
     check("other tensors", [*results, summed(dsinks, mesh)], expected)
 
+    # A mask of this rank's keys, for all queries.
+    kept = torch.arange(21) % 3 > 0
+    out = mt.attention(*own[:3], mask=mt.shard(kept, dim=0, **how), **how)
+    alone = unfused(*inputs[:3], False, torch.where(kept, 0, -torch.inf))
+    torch.testing.assert_close(mt.unshard(out, **how), alone)
+
     heads_first = [x.transpose(1, 2) for x in inputs[:3]]
     options = {"is_causal": True, "enable_gqa": True}
     own = (mt.shard(x, mesh, dim=2) for x in heads_first)
@@ -201,6 +213,8 @@ def main(long):
     torch.manual_seed(0)
     line = init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
+    (example,) = (text for text in manual_examples() if "init_process_group" in text)
+    exec(re.sub(r"dist.\w+_process_group.*", "", example), {})
     check_helpers(line)
     check_errors(line, grid)
     cases = zip(STRATEGIES, itertools.cycle(ORDERS), itertools.cycle((32, 29)))
@@ -214,6 +228,8 @@ def main(long):
     row = grid["cp"]
     check_layer(row, [("ring", "zigzag", 32 + 3 * grid.get_local_rank("dp"))])
     torch.manual_seed(1)
+    single = init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "cp"))["cp"]
+    check_layer(single, [("ring", "zigzag", 29)])
     pair = DeviceMesh("cpu", [3, 1])
     if pair.get_coordinate() is None:
         with pytest.raises(ValueError, match="not a rank of the mesh"):

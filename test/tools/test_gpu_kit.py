@@ -70,6 +70,7 @@ def test_moved_kit_passes(kit):
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
+    assert {"ring/dk", "eager/out", "compiled/dq"} < set(report["checks"]["torch"]["results"])
     shape, training, packed, packed_training, product, experts, decode, int8 = report["timings"]
     assert {"dq", "dk", "dv"} < set(report["timings"][packed_training])
     peers = {f"{peer}/{x}" for peer in ("cudnn", "flash", "flex") for x in (shape, training)}

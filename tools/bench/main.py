@@ -37,6 +37,7 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "depth": lambda session: _with_package("block").depth(session),
     "jax": lambda session: _with_package("jax_attention").run(session),
     "latency": latency.run,
+    "adapters": lambda session: _with_package("adapters").run(session),
     "main-loop": main_loop.run,
 }
 

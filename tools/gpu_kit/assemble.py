@@ -13,8 +13,10 @@ import meshattn
 from devtool.build import build_commands
 from devtool.bundle import needed_libraries
 from devtool.environment import BUILD, CORES, ROOT, announce
-from gpu_kit import cases, tuning
+from gpu_kit import cases, precompiled, torch_cases, tuning
 from harness.commands import Commands, tuning_option
+from meshattn import _ranks
+from meshattn._shards import Options, Request, Shard, global_call
 
 MOST_BYTES = 50_000_000
 COMMANDS = Commands(BUILD / "bin")
@@ -37,6 +39,37 @@ def _copy_script(kit: Path) -> None:
     unneeded = shutil.ignore_patterns("__pycache__", "assemble.py", "run")
     for package in ("gpu_kit", "harness"):
         shutil.copytree(ROOT / "tools" / package, kit / "python" / package, ignore=unneeded)
+    # Enough of the package for meshattn.torch, with no compiler.
+    ours = kit / "python" / "meshattn"
+    shutil.copytree(ROOT / "python" / "meshattn", ours, ignore=unneeded)
+    (ours / "__init__.py").write_text("")
+    shutil.copy(precompiled.__file__, ours / "_native.py")
+
+
+def _torch_source(case: torch_cases.Case, target: str, wrt: tuple[str, ...]) -> bytes:
+    """What meshattn.torch will ask the compiler for."""
+    options, count = Options(list("qkv"), [], case.keywords).encode(), case.ranks or 1
+    mesh, requests = None if case.ranks is None else (("cp", count),), []
+    for rank in range(count):
+        tokens = len(_ranks.indices(case.tokens, count, rank, case.order))
+        shards = (Shard(case._replace(tokens=tokens).shape(name), "bfloat16") for name in "qkv")
+        requests.append(Request(options, wrt, mesh, target, tuple(shards)))
+    return global_call(requests).source()
+
+
+def _compile_for_torch(folder: Path, target: str, quick: bool) -> None:
+    calls = [(torch_cases.alone(True), target)]
+    calls += [(case, "cpu") for case in torch_cases.sharded(True, torch_cases.EMULATED_RANKS)]
+    if not quick:
+        calls.append((torch_cases.alone(False), target))
+        for ranks in torch_cases.RANK_COUNTS:
+            calls += [(case, target) for case in torch_cases.sharded(False, ranks)]
+    folder.mkdir()
+    for case, its_target in calls:
+        for wrt in (), ("q", "k", "v"):
+            source = _torch_source(case, its_target, wrt)
+            artifact = folder / precompiled.artifact_name(source, its_target)
+            COMMANDS.compile(source.decode(), its_target, artifact, NO_TABLE)
 
 
 def _list_variants(
@@ -84,6 +117,7 @@ def assemble(kit: Path, target: str, quick: bool) -> int:
         for size in ["small"] if quick else ["small", "full"]:
             catalogue = cases.Catalogue(size == "small", quick)
             variants[size] = _compile_programs(Path(folder), catalogue, target)
+        _compile_for_torch(Path(folder, torch_cases.FOLDER), target, quick)
         with tarfile.open(kit / cases.ARCHIVE, "w:xz", preset=3) as archive:
             archive.add(Path(folder, "artifacts"), "artifacts")
     digest = hashlib.sha256((kit / cases.ARCHIVE).read_bytes()).hexdigest()

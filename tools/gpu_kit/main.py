@@ -13,11 +13,12 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpu_kit import cases, host, rates, timing, tuning
+from gpu_kit import cases, host, precompiled, rates, timing, torch_cases, tuning
 from gpu_kit.steps import Entry, Steps
 from harness.commands import Commands, Run, emulated_gpu
 from harness.floats import Array
@@ -104,6 +105,35 @@ class Kit:
         }
         self.steps.run("checks", actions, jobs)
 
+    def check_torch(self) -> Entry:
+        ranks = max(n for n in torch_cases.RANK_COUNTS if n <= self.report["nccl_ranks"])
+        ranks = torch_cases.EMULATED_RANKS if self.emulate else ranks
+        variables = {
+            **os.environ,
+            **(emulated_gpu(self.target) if self.emulate else {}),
+            precompiled.FOLDER_VARIABLE: str(self.unpacked / torch_cases.FOLDER),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        script = [sys.executable, "-m", "gpu_kit.torch_rank", "cpu" if self.emulate else "cuda"]
+        script += [self.target, str(self.unpacked / "store")]
+        timeout = min(STEP_SECONDS, self.steps.seconds_left())
+        run = partial(
+            subprocess.run,
+            cwd=KIT / "python",
+            env=variables,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        with ThreadPoolExecutor(ranks) as pool:
+            ended = list(pool.map(run, ([*script, str(n), str(ranks)] for n in range(ranks))))
+        if failures := [
+            f"status {x.returncode}: {x.stderr[-2000:]}" for x in ended if x.returncode
+        ]:
+            return {"ok": False, "failure": "\n".join(failures)}
+        return dict(json.loads(re.findall(r'^{"ok".*', ended[0].stdout, re.MULTILINE)[-1]))
+
     def coverage(self) -> Entry:
         kernels = {k for entry in self.report["checks"].values() for k in entry.get("kernels", ())}
 
@@ -184,6 +214,7 @@ class Kit:
             # It does not start unless there was time for all of the above.
             self.steps.run("checks", {"coverage": self.coverage})
         self.check_all("nccl", self.catalogue.over_nccl(self.report["nccl_ranks"]))
+        self.steps.run("checks", {"torch": self.check_torch})
 
     def do_sanitizer(self) -> None:
         sanitizer = self.options.sanitizer or (None if self.emulate else host.sanitizer())
