@@ -1,8 +1,5 @@
 """meshattn.torch in one process. torch_ranks.py has what takes several."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from torch_ranks import manual_examples
 
 import meshattn.torch as mt
-from devtool.environment import PACKAGE_PARENT, ROOT
 from harness.gradients import GradientOracle
 from harness.reference import Meaning, Oracle, judge
 from meshattn import _ranks, _runtime
@@ -295,17 +291,6 @@ def test_torch_is_optional(python):
     assert "meshattn[torch]" in python(script)
 
 
-def test_four_ranks_under_torchrun(request):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
-    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+def test_four_ranks_under_torchrun(request, torchrun):
     script = [Path(__file__).with_name("torch_ranks.py"), *["--long"] * request.config.option.long]
-    variables = {"PYTHONPATH": f"{PACKAGE_PARENT}:{ROOT / 'tools'}", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [*launcher, *address, *script],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("passed") == 4
+    assert torchrun(4, *script).count("passed") == 4

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import meshattn.torch as mt
 from devtool.environment import ROOT
+from harness.manual import run_examples
 from harness.reference import judge
 
 STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
@@ -208,6 +209,14 @@ def check_errors(line, grid):
             call()
 
 
+def check_migrated_ulysses(mesh):
+    names = run_examples("migrating.md", "From a hand-written Ulysses layer")
+    q, k, v, dout = (mt.shard(normal(2, 20, n, 16), mesh).requires_grad_() for n in (8, 4, 4, 8))
+    outputs = [names[layer](q, k, v, mesh) for layer in ("from_ulysses", "by_hand")]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), dout) for out in outputs))
+
+
 def main(long):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
     torch.manual_seed(0)
@@ -220,6 +229,7 @@ def main(long):
     cases = zip(STRATEGIES, itertools.cycle(ORDERS), itertools.cycle((32, 29)))
     check_layer(line, itertools.product(STRATEGIES, ORDERS, (3, 29, 256)) if long else cases)
     check_other_tensors(line)
+    check_migrated_ulysses(line)
     check_dtensors(grid, [Shard(0), Shard(1)], [Shard(0), Shard(1)], strategy="ulysses")
     check_dtensors(grid, [Shard(2), Replicate()], [Shard(2), Shard(1)])
     check_dtensors(grid, [Shard(1), Shard(1)], [Replicate(), Replicate()])
