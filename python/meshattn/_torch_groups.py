@@ -17,7 +17,7 @@ from meshattn._runtime import Collective
 _Value = TypeVar("_Value")
 # Keeps our messages apart from the caller's, where the backend has tags.
 _FIRST_TAG = 0x6D61
-_ERRORS = (TypeError, ValueError, Exception)
+ERROR_KINDS = (TypeError, ValueError, Exception)
 # Each has had two names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -64,7 +64,7 @@ class Ranks:
             outcomes: list[Any] = [(self.rank, attempt(), None)]
         except Exception as error:
             failure = error
-            kind = next(n for n, each in enumerate(_ERRORS) if isinstance(error, each))
+            kind = next(n for n, each in enumerate(ERROR_KINDS) if isinstance(error, each))
             outcomes = [(self.rank, None, (kind, str(error)))]
         for group in self.groups:
             parts: list[Any] = [None] * group.size()
@@ -75,7 +75,7 @@ class Ranks:
         outcomes.sort(key=lambda outcome: outcome[0])
         for rank, _, problem in outcomes:
             if problem:
-                raise (*_ERRORS[:-1], Error)[problem[0]](f"on rank {rank}: {problem[1]}")
+                raise (*ERROR_KINDS[:-1], Error)[problem[0]](f"on rank {rank}: {problem[1]}")
         return [value for _, value, _ in outcomes]
 
     @staticmethod

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from meshattn import _arguments, _operands, _torch_run
 from meshattn._keywords import USUAL_TOKENS, trace_functions
 from meshattn._shards import Options
-from meshattn._torch_groups import Ranks
+from meshattn._torch_groups import ERROR_KINDS, Ranks
 
 
 @torch.library.custom_op("meshattn::attention", mutates_args=())
@@ -116,7 +117,7 @@ def encode_mesh(mesh: DeviceMesh) -> str:
     return str(_as_json(axes))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _tell_ranks(mesh: str, kind: type[Exception], message: str) -> None:
     """Takes the part of a call that fails, so that the other ranks do not wait for this one."""
 
@@ -129,6 +130,13 @@ def _tell_ranks(mesh: str, kind: type[Exception], message: str) -> None:
         ranks.share(fail)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _tell_ranks_while_tracing(mesh: str, kind: type[Exception]) -> None:
+    """With `fullgraph` the error ends the call here. Without, the call is made again, eagerly."""
+    if InstructionTranslator.current_tx().one_graph:
+        _tell_ranks(mesh, kind, "torch.compile stopped at a bad argument")
+
+
 @contextlib.contextmanager
 def failing_together(mesh: DeviceMesh | None) -> Iterator[None]:
     """For the checks that come before the op."""
@@ -137,8 +145,11 @@ def failing_together(mesh: DeviceMesh | None) -> Iterator[None]:
         yield
     except Exception as error:
         if encoded:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            _tell_ranks(encoded, kind if isinstance(error, kind) else RuntimeError, str(error))
+            kind = next(each for each in ERROR_KINDS if isinstance(error, each))
+            if torch.compiler.is_dynamo_compiling():
+                _tell_ranks_while_tracing(encoded, kind)
+            else:
+                _tell_ranks(encoded, kind, str(error))
         raise
 
 
@@ -247,7 +258,8 @@ def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = F
     if specs and (specs["q"][3] or specs["k"][3]):
         raise ValueError("the head size of DTensors cannot be split; redistribute them")
     for name in "qkv":
-        given[name] = _autocast(given[name])
+        # Any copy is made here, once for both passes.
+        given[name] = _autocast(given[name]).contiguous()
 
     seed = _seed_tensor(others.pop("seed", 0))
     functions = others.pop("score_mod", None), others.pop("mask_mod", None)

@@ -217,6 +217,7 @@ def shard(tensor: Tensor, mesh: DeviceMesh, *, dim: int = 1, order: str = "conti
     return tensor.index_select(dim, held.to(tensor.device))
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def unshard(tensor: Tensor, mesh: DeviceMesh, *, dim: int = 1, order: str = "contiguous") -> Tensor:
     """The whole batch, in natural order, on every rank. Its gradient reaches this rank's tokens."""
     ranks = Ranks(encode_mesh(mesh))

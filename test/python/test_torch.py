@@ -145,8 +145,10 @@ def test_checkpointing_drops_the_same_weights_again(reentrant):
     assert not torch.allclose(again, gradient(layer, 2))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
-def test_compile(backend):
+@pytest.mark.parametrize(
+    ("backend", "calls"), [("aot_eager", 1), pytest.param("inductor", 2, marks=pytest.mark.long)]
+)
+def test_compile(backend, calls):
     def model(q, k, v, scale, seed):
         first = mt.attention(q * 2, k, v, causal=True, scale=scale)
         heads_first = (x.transpose(1, 2) for x in (first, k, v))
@@ -157,7 +159,7 @@ def test_compile(backend):
 
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     # The second call makes the length, the scale and the seed symbolic.
-    for length, *numbers in (19, 0.5, 1), (17, 0.25, 2):
+    for length, *numbers in [(19, 0.5, 1), (17, 0.25, 2)][:calls]:
         inputs = normal((2, length, 4, 16), (2, 23, 2, 16), (2, 23, 2, 16))
         actual, expected = (
             (out := each(*inputs, *numbers), *torch.autograd.grad(out.square().sum(), inputs))

@@ -253,7 +253,23 @@ def main(long):
 
     check_layer(line, [("ring", "zigzag", 32)], compiled)
     if long:
-        check_dtensors(line, [Shard(1)], [Shard(1)], compiled(mt.attention))
+
+        def attend(*arguments, **keywords):
+            # A compiled graph needs a cotangent for each DTensor result that has a gradient.
+            out, lse = mt.attention(*arguments, **keywords)
+            return out, lse.detach()
+
+        check_dtensors(line, [Shard(1)], [Shard(1)], compiled(attend))
+        x, odd = normal(1, 8, 2, 16), dist.get_rank() == 2
+        with pytest.raises(ValueError, match="disagree on causal"):
+            compiled(mt.attention)(x, x, x, mesh=line, causal=odd)
+        for fullgraph in True, False:
+            torch.compiler.reset()
+            with pytest.raises(Exception, match="q must be" if odd else "on rank 2"):
+                torch.compile(mt.attention, fullgraph=fullgraph)(
+                    x[0] if odd else x, x, x, mesh=line
+                )
+            mt.attention(x, x, x, mesh=line)
     dist.barrier()
     dist.destroy_process_group()
     print("passed")
