@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+import optax  # type: ignore[import-untyped]
 from flax import linen
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 

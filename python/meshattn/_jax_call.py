@@ -251,7 +251,7 @@ def _constants(program: Program, arrays: Mapping[str, Any]) -> dict[str, Any]:
     ]
     # Lengths count global keys, and so cannot say which of a shard's are padding.
     is_shard = program.held_shape(k)[:2] != k.shape[:2] or program.reordered
-    bound = {}
+    bound: dict[str, Any] = {}
     for operands in ([each] for each in constants) if is_shard else [constants]:
         given = {operand.name: arrays[operand.name] for operand in operands}
         bound |= dict(zip(given, _operands.bind(given, operands, k.shape[1]), strict=True))
@@ -260,7 +260,7 @@ def _constants(program: Program, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_seed(seed: jax.Array) -> jax.Array:
     kinds = jax.dtypes.prng_key, np.integer
-    if seed.shape or not any(jax.dtypes.issubdtype(seed.dtype, kind) for kind in kinds):
+    if seed.shape or not any(jax.numpy.issubdtype(seed.dtype, kind) for kind in kinds):
         raise TypeError(
             f"seed must be one integer or one key from jax.random.key, not {jax.typeof(seed)}"
         )

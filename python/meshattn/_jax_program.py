@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
@@ -51,7 +52,7 @@ def _apply(program: Program, arrays: Arrays) -> list[jax.Array]:
     for tensor, x in zip(program.call.returned, _attend(program, laid), strict=True):
         # The types of a shard_map know a value to be replicated only if a reduction made it.
         if replicas := tuple(a for a in _replicas(program, tensor) if a in varying_axes([x])):
-            x = lax.psum(_on_first(replicas, x), replicas)
+            x = lax.psum(_on_first(replicas, x), replicas)  # type: ignore[no-untyped-call]
         results.append(_take_back(program, tensor, x))
     return results
 
@@ -67,7 +68,7 @@ def _bind(program: Program, operand: Tensor, arrays: Arrays) -> jax.Array:
             lengths = jnp.clip(arrays.get("kv_lengths", keys), 0, keys).astype(jnp.int32)
             x += lengths[..., None] - operand.shape[1]
     elif operand.name == "kv_lengths":
-        x = jnp.clip(x, 0, min(keys, jnp.iinfo(x.dtype).max))
+        x = jnp.clip(x, 0, min(keys, np.iinfo(x.dtype).max))
     x = x.astype(_arguments.numpy_dtype(operand.dtype))
     return jnp.broadcast_to(x, program.held_shape(operand))
 
@@ -75,7 +76,7 @@ def _bind(program: Program, operand: Tensor, arrays: Arrays) -> jax.Array:
 def _seed_words(seed: jax.Array) -> jax.Array:
     if seed.shape:
         return seed
-    if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         return jax.random.bits(seed, (2,), jnp.uint32).view(jnp.int32)
     high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
     return jnp.stack([seed, high]).astype(jnp.int32)
@@ -123,7 +124,7 @@ def _run(program: Program, call: Call, arrays: Arrays) -> list[jax.Array]:
     mesh, current = program.mesh, jax.sharding.get_abstract_mesh()
     if not current.empty:
         # A concrete mesh may be all that tells jit which devices to use.
-        mesh = mesh.update(axis_types=current.axis_types)  # type: ignore[no-untyped-call]
+        mesh = mesh.update(axis_types=current.axis_types)
     if not (axes := set(mesh.axis_names) - set(mesh.manual_axes)):
         return run(known, arguments)
 
@@ -160,7 +161,7 @@ def _backward(program: Program, saved: Any, cotangents: Sequence[Any]) -> tuple[
     values = {**arrays, "out": out, "lse": lse}
     for result, x in zip(program.call.returned, cotangents, strict=True):
         if not isinstance(x, SymbolicZero):
-            total = lax.psum(x, _replicas(program, result))
+            total = lax.psum(x, _replicas(program, result))  # type: ignore[no-untyped-call]
             values[f"d{result.name}"] = vary(total, varying_axes([x]))
     if "dout" not in values:
         values["dout"] = vary(jnp.zeros(out.shape, out.dtype), varying_axes([out]))

@@ -79,7 +79,7 @@ def replay(
     if not compares or not axes:
         return run()
     # The one collective that is the same in every program comes before all that may differ.
-    marks = lax.all_gather(seed_words(fingerprint(call.source(), target)), axes)  # type: ignore[no-untyped-call]
+    marks = lax.all_gather(seed_words(fingerprint(call.source(), target)), axes)
 
     def refuse() -> list[jax.Array]:
         types = [_struct(port.type) for port in program.results]
@@ -115,7 +115,7 @@ def _communicate(step: _steps.Collective, axes: tuple[str, ...], x: jax.Array) -
     if step.kind in ("all_gather", "all_reduce"):
         if is_native:
             return lax.psum(x, **over)  # type: ignore[no-untyped-call]
-        pieces = lax.all_gather(x, **over)  # type: ignore[no-untyped-call]
+        pieces = lax.all_gather(x, **over)
     else:
         pieces = x.reshape(group.size, x.size // group.size)
         if is_native:

@@ -137,7 +137,7 @@ def _pair(name: str, given: Any) -> tuple[Any, Any]:
 def _devices(keywords: dict[str, Any], x: Any, of_keys: bool, dimension: int) -> tuple[int, int]:
     """How many split a dimension, and how many of those are a surrounding shard_map's."""
     mesh = find_mesh(keywords["mesh"], x)
-    spec = (of_keys and keywords.get("kv_spec")) or keywords.get("q_spec") or (None,) * 4
+    spec: Any = (of_keys and keywords.get("kv_spec")) or keywords.get("q_spec") or (None,) * 4
     axes = spec[dimension] if isinstance(spec[dimension], (tuple, list)) else (spec[dimension],)
     count = int(np.prod([mesh.shape.get(axis, 1) for axis in axes]))
     return count, count if set(axes) & set(mesh.manual_axes) else 1

@@ -10,7 +10,8 @@ from devtool.environment import BUILD, PACKAGE_PARENT, ROOT
 # This build's package, whichever one .venv points at.
 sys.path.insert(0, str(PACKAGE_PARENT))
 os.environ["MESHATTN_CACHE_DIR"] = str(BUILD / "kernel-cache")
-# JAX reads these when it is imported.
+# JAX reads these when it is imported. XLA's optimiser would take half of its tests' time.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 PATH = f"{PACKAGE_PARENT}:{ROOT / 'tools'}"
 

@@ -425,6 +425,13 @@ def test_training_example():
         np.testing.assert_allclose(losses, alone, rtol=1e-4)
 
 
+@pytest.mark.long
+def test_training_example_as_a_script(python):
+    output = python(ROOT / "examples/jax_training.py", JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+    runs = np.float64(re.findall(r"from (\S+) to (\S+), within (\S+)", output))
+    assert len(runs) == 3 and all(last < first / 2 and gap < 1e-3 for first, last, gap in runs)
+
+
 def test_the_manuals_examples():
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.S):
