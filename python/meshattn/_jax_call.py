@@ -18,6 +18,7 @@ from meshattn._keywords import describe, seed_words, separate
 from meshattn._mesh import Mesh, Spec, Splits, check_spec
 from meshattn._native import Error
 from meshattn._sessions import TARGETS
+from meshattn._shards import FOLLOWS
 
 AnyMesh: TypeAlias = jax.sharding.Mesh | AbstractMesh
 AnySpec: TypeAlias = PartitionSpec | Spec
@@ -182,23 +183,18 @@ def _wholes(
     size of their shard, and otherwise whole.
     """
 
-    def dimensions(name: str, splits: Splits) -> list[tuple[int, tuple[str, ...]]]:
-        return list(zip((*arrays[name].shape, 0, 0, 0, 0), splits, strict=False))
-
-    q, k = dimensions("q", q_splits), dimensions("k", kv_splits)
-    follows = {"q": q, "k": k, "v": dimensions("v", kv_splits), "kv_lengths": k[:1]}
-    follows |= dict.fromkeys(("q_positions", "q_segments"), q[:2])
-    follows |= dict.fromkeys(("kv_positions", "kv_segments"), k[:2])
-    follows |= dict.fromkeys(("bias", "mask"), [q[0], q[2], q[1], (0, ())])  # noqa: RUF024
-    follows |= dict.fromkeys(("alibi_slopes", "sinks"), q[2:3])
-
+    leaders = {"q": q_splits, "k": kv_splits, "v": kv_splits}
+    follows = {name: tuple((name, d) for d in range(4)) for name in leaders}
+    follows |= FOLLOWS
     wholes, splits = {}, {}
     for name, x in arrays.items():
-        shape, split = list(x.shape), [axes for _, axes in follows[name]]
-        for d in range(-min(x.ndim, len(split)), 0) if x.ndim <= len(split) else ():
-            size, axes = follows[name][d]
+        shape, split = list(x.shape), [leaders[leader][d] for leader, d in follows[name]]
+        if name in ("bias", "mask"):
+            split[3] = ()
+        for d in range(-x.ndim, 0) if x.ndim <= len(split) else ():
+            (leader, its), axes = follows[name][d], split[d]
             if axes and axes[0] in mesh.manual_axes:
-                if shape[d] == size:
+                if (shape[d],) == arrays[leader].shape[its : its + 1]:
                     shape[d] *= math.prod(mesh.shape[axis] for axis in axes)
                 elif shape[d] != 1:
                     split[d] = ()

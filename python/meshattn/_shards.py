@@ -18,7 +18,7 @@ from meshattn._mesh import Mesh, Sharding, Split, check_spec
 
 # The dimension of q or k with which each dimension of an optional array goes.
 _SCORES = ("q", 0), ("q", 2), ("q", 1), ("k", 1)
-_FOLLOWS = {
+FOLLOWS = {
     **dict.fromkeys(("q_positions", "q_segments"), (("q", 0), ("q", 1))),
     **dict.fromkeys(("kv_positions", "kv_segments"), (("k", 0), ("k", 1))),
     "kv_lengths": (("k", 0),),
@@ -169,7 +169,7 @@ class _Globals:
         """A dimension is split like the one that it goes with if its sizes are, and else whole."""
         sizes = self.sizes[name]
         sharding = [Split()] * len(sizes)
-        for d, (leader, its) in zip(range(len(sizes))[::-1], _FOLLOWS[name][::-1], strict=False):
+        for d, (leader, its) in zip(range(len(sizes))[::-1], FOLLOWS[name][::-1], strict=False):
             if sizes[d] == self.sizes[leader][its]:
                 sharding[d] = self.shardings[leader][its]
         axes = [axis for split in sharding for axis in split.axes]
