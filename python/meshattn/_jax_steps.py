@@ -68,7 +68,9 @@ def replay(
 
     def collective(step: _steps.Collective, x: jax.Array) -> jax.Array:
         communicate: Any = functools.partial(_communicate, step, axes)
-        if step.group.axes is None:
+        if step.kind == "all_to_all" and step.group.size == 2 and target == "cpu":
+            communicate = functools.partial(_swap, step.group, axes, rank)
+        elif step.group.axes is None:
             # JAX cannot batch a collective over part of an axis.
             communicate = jax.custom_batching.sequential_vmap(communicate)  # type: ignore[no-untyped-call]
         return vary(communicate(x).reshape(step.type.shape), varying)
@@ -124,3 +126,11 @@ def _communicate(step: _steps.Collective, axes: tuple[str, ...], x: jax.Array) -
     if step.reduction is None:
         return pieces
     return pieces.sum(0, x.dtype) if step.reduction == "sum" else pieces.max(0)
+
+
+def _swap(group: _steps.Group, axes: tuple[str, ...], rank: Any, x: jax.Array) -> jax.Array:
+    """An all-to-all of two. XLA's own, on a CPU, copies the half that stays three times."""
+    halves, other = x.reshape(2, x.size // 2), 1 - group.member(rank)
+    pairs = [pair for a, b in group.members() for pair in ((a, b), (b, a))]
+    received = lax.ppermute(lax.dynamic_index_in_dim(halves, other), axes, pairs)  # type: ignore[no-untyped-call]
+    return lax.dynamic_update_index_in_dim(halves, received, other, 0)

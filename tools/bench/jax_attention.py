@@ -20,7 +20,7 @@ from harness.reference import Meaning, Oracle, spread_rows
 TOKENS, HEADS, KV_HEADS, HEAD_SIZE = 4096, 8, 2, 64
 SPEC = (None, "context", None, None)
 CHECKED_ROWS = 32
-PAIRS_A_ROUND = 5
+PAIRS_A_ROUND = 10
 
 
 def _seconds(call: Callable[[], Any]) -> float:
