@@ -128,7 +128,7 @@ def _communicate(step: _steps.Collective, axes: tuple[str, ...], x: jax.Array) -
     return pieces.sum(0, x.dtype) if step.reduction == "sum" else pieces.max(0)
 
 
-def _swap(group: _steps.Group, axes: tuple[str, ...], rank: Any, x: jax.Array) -> jax.Array:
+def _swap(group: _steps.Group, axes: tuple[str, ...], rank: Any, x: jax.Array) -> Any:
     """An all-to-all of two. XLA's own, on a CPU, copies the half that stays three times."""
     halves, other = x.reshape(2, x.size // 2), 1 - group.member(rank)
     pairs = [pair for a, b in group.members() for pair in ((a, b), (b, a))]
