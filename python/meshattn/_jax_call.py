@@ -100,7 +100,7 @@ def describe_call(
     mesh = find_mesh(others.pop("mesh", None), q)
     named = {axis: size for axis, size in mesh.shape.items() if isinstance(axis, str)}
     others["mesh"] = Mesh(**named) if named else None
-    q_splits, kv_splits = _splits(others, mesh, q, k)
+    q_splits, kv_splits = _splits(others | given, mesh, q, k)
     others |= {"q_spec": q_splits, "kv_spec": kv_splits}
     if others.get("order") in (None, "auto"):
         others["order"] = "contiguous"
@@ -142,6 +142,8 @@ def _splits(keywords: Mapping[str, Any], mesh: AnyMesh, q: Any, k: Any) -> list[
     found = []
     for name, spec in specs.items():
         splits = check_spec(name, entries(name, spec), keywords["mesh"], rank=4) or ()
+        if keywords.get("reordered") and mesh.size > 1 and not splits[1]:
+            _check_whole_tokens(name, keywords)
         splits = tuple(tuple(axis for axis in axes if mesh.shape[axis] > 1) for axes in splits)
         for axes in splits:
             if len({axis in mesh.manual_axes for axis in axes}) > 1:
@@ -151,6 +153,18 @@ def _splits(keywords: Mapping[str, Any], mesh: AnyMesh, q: Any, k: Any) -> list[
                 )
         found.append(splits)
     return found
+
+
+def _check_whole_tokens(spec: str, keywords: Mapping[str, Any]) -> None:
+    """Of tokens that no axis splits, `reordered` cannot say whether they were reordered too."""
+    positions = spec.replace("spec", "positions")
+    readers = "window", "alibi_slopes", "score_mod", "mask_mod"
+    is_read = keywords.get("causal") or any(keywords.get(name) is not None for name in readers)
+    if is_read and keywords.get(positions) is None:
+        raise ValueError(
+            f"reordered is set, but {spec} does not split the tokens, so their order is unknown;"
+            f" split them, or pass {positions}"
+        )
 
 
 def _explicit_spec(x: Any) -> AnySpec:

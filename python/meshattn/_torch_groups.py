@@ -76,6 +76,8 @@ class Ranks:
         for rank, _, problem in outcomes:
             if problem:
                 raise (*ERROR_KINDS[:-1], Error)[problem[0]](f"on rank {rank}: {problem[1]}")
+        if len({type(value) for _, value, _ in outcomes}) > 1:
+            raise ValueError("the ranks disagree on which function to call")
         return [value for _, value, _ in outcomes]
 
     @staticmethod

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -248,6 +249,10 @@ def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = F
                 value = torch.tensor(_operands.as_array(name, value), device=q.device)
             check_tensor(name, value)
             given[name] = value
+    for name, value in given.items():
+        # A custom op would drop the tangent without a word.
+        if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
+            raise NotImplementedError(f"attention has no forward-mode derivative, as {name} needs")
 
     distributed = q if isinstance(q, DTensor) else None
     specs = {}

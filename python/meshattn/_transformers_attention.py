@@ -5,8 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
+from meshattn._ranks import fingerprint
+from meshattn._torch_groups import Ranks
+from meshattn._torch_op import encode_mesh
 from meshattn._transformers_masks import Mask, runs
 from meshattn.torch import attention
 
@@ -40,8 +44,7 @@ def attend(
         # From torch's generator, whose state activation checkpointing restores.
         seed = torch.randint(2**62, (), device="cpu")
         if mesh is not None:
-            seed = seed.to(q.device)
-            dist.broadcast(seed, group=mesh.get_group(), group_src=0)
+            seed = _first_ranks(seed.to(q.device), mesh)
         keywords |= {"dropout": dropout, "seed": seed}
     keywords |= {"scale": scaling, "softcap": others.get("softcap")}
 
@@ -54,6 +57,20 @@ def attend(
     out, lse = attention(q, k, v, return_lse=True, **keywords)
     kept = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * kept).to(out.dtype).contiguous(), None
+
+
+def _first_ranks(seed: Tensor, mesh: DeviceMesh) -> Tensor:
+    """A rank with no dropout is in attention's own first exchange, so this starts with the same."""
+
+    def refuse() -> None:
+        raise ValueError("the ranks disagree on dropout, as under train() and eval()")
+
+    if not torch.compiler.is_compiling():
+        ranks = Ranks(encode_mesh(mesh))
+        if not ranks.all_hold(fingerprint("dropout's seed")):
+            ranks.share(refuse)
+    dist.broadcast(seed, group=mesh.get_group(), group_src=0)
+    return seed
 
 
 def _attend_by_kv_head(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:

@@ -326,6 +326,12 @@ ERRORS = {
     "the emulator cannot read XLA's buffers": lambda: attend(emulate=True),
     "target is 'sm_90', but JAX's devices are of kind cpu": lambda: attend(target="sm_90"),
     "reordered needs the order": lambda: split(reordered=True),
+    "q_spec does not split the tokens": lambda: split(
+        q_spec=P(), order="zigzag", reordered=True, causal=True
+    ),
+    "so their order is unknown; split them, or pass kv_positions": lambda: split(
+        kv_spec=P(), order="zigzag", reordered=True, window=(3, 0)
+    ),
     "q has 30 tokens, but striped order on 4 devices needs a multiple of 4": lambda: split(
         q=Q[:, :30], order="striped", reordered=True
     ),

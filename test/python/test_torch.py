@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import manual_examples
 
@@ -261,6 +262,12 @@ sdpa, varlen = mt.scaled_dot_product_attention, mt.varlen_attention
 def test_errors(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_tangent_is_refused_and_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="as k needs"):
+        mt.attention(X, forward_ad.make_dual(X, X + 1), X)
 
 
 def test_the_orders():

@@ -195,6 +195,8 @@ def check_errors(line, grid):
         mt.unshard(x, line, order="zigzag" if odd else "striped")
     with pytest.raises(ValueError, match="dim is 7"):
         mt.unshard(x, line, dim=7 if odd else 1)
+    with pytest.raises(ValueError, match="disagree on which function"):
+        mt.unshard(x, line) if odd else mt.attention(**usual)
     partial, split = (DTensor.from_local(x, line, [each]) for each in (Partial(), Shard(1)))
     for call, kind, message in [
         (lambda: mt.attention(x, x, x, mesh=grid), ValueError, "q_spec must say"),

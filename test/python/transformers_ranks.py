@@ -91,6 +91,8 @@ torch.testing.assert_close(mt.unshard(hidden, mesh)[:, :21], eager(**batch)[0], 
 model = small("llama", attention_dropout=0.5)
 torch.manual_seed(dist.get_rank())
 assert model(**shard_batch(padded, mesh)).loss.isfinite()
+with pytest.raises(ValueError, match="disagree on dropout"):
+    model.train(dist.get_rank() == 0)(**shard_batch(padded, mesh))
 
 for batch, error, message in [
     ({"labels": ids}, ValueError, "either input_ids or inputs_embeds"),
