@@ -22,7 +22,8 @@ def _describe_ranks(run: Run) -> None:
 
 def main(arguments: list[str]) -> int:
     argparse.ArgumentParser(description=__doc__).parse_args(arguments)
-    build_commands()
+    # The README goes on to import the package.
+    build_commands("python/all")
     commands = Commands(BUILD / "bin")
     folder = BUILD / "demo"
     folder.mkdir(exist_ok=True)
