@@ -1,5 +1,6 @@
 """Importing this registers `attn_implementation="meshattn"` with transformers."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,9 @@ except ModuleNotFoundError as error:
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshattn._shards import check_equal
+from meshattn._torch_groups import Ranks
+from meshattn._torch_op import encode_mesh
 from meshattn._transformers_attention import attend, documents_at, documents_of
 from meshattn._transformers_masks import Mask, make_mask
 from meshattn.torch import shard
@@ -44,14 +48,17 @@ def shard_batch(
 ) -> dict[str, Any]:
     """This process's share of every sequence in the batch, as a model's keyword arguments.
 
-    All the processes of the one-dimensional `mesh` pass the same batch. The mean of their losses
-    is a causal language model's loss on the whole batch, and likewise their gradients. `keywords`
-    go to `meshattn.torch.attention`, such as its `strategy`.
+    All the processes of the one-dimensional `mesh` pass the same batch, or all raise. The mean of
+    their losses is a causal language model's loss on the whole batch, and likewise their gradients.
+    `keywords` go to `meshattn.torch.attention`, such as its `strategy`.
     """
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, not {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, as mesh['cp'] has, but has {mesh.ndim}")
+    ranks = Ranks(encode_mesh(mesh))
+    ranks.all_hold(0)
+    check_equal(ranks.share(lambda: _summarize(batch) | {"order": order}))
     tokens = _check_batch(batch)
     inputs = tokens.get("input_ids", tokens.get("inputs_embeds"))
     assert inputs is not None
@@ -85,6 +92,16 @@ def shard_batch(
         (q_ids, kv_ids),
     )
     return result
+
+
+def _summarize(batch: Mapping[str, Any]) -> dict[str, str]:
+    """What the processes must agree on. Embeddings may differ by rounding, or by dropout."""
+    summary = {}
+    for name, x in (_check_batch(batch) | {"cu_seq_lens_q": batch.get("cu_seq_lens_q")}).items():
+        if isinstance(x, Tensor):
+            values = b"" if x.is_floating_point() else x.long().numpy(force=True).tobytes()
+            summary[f"the batch's {name}"] = f"{list(x.shape)} with checksum {zlib.crc32(values):x}"
+    return summary
 
 
 def _check_batch(batch: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -98,6 +98,9 @@ for batch, error, message in [
     ({"labels": ids}, ValueError, "either input_ids or inputs_embeds"),
     ({"input_ids": ids, "pixel_values": ids}, ValueError, "cannot split 'pixel_values'"),
     ({"input_ids": ids, "labels": ids[:, 1:]}, ValueError, r"labels must be .* \(2, 20\)"),
+    ({"input_ids": ids + dist.get_rank()}, ValueError, "disagree on the batch's input_ids"),
+    ({"input_ids": ids[:, dist.get_rank() :]}, ValueError, r"\[2, 21\] .* \[2, 20\]"),
+    ({"input_ids": ids if dist.get_rank() else None}, ValueError, "either input_ids"),
     ({"input_ids": ids.tolist()}, TypeError, "input_ids must be a tensor"),
 ]:
     with pytest.raises(error, match=message):
