@@ -4,6 +4,8 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,10 @@ class DriverError(Exception):
 
 @functools.cache
 def library():
-    emulator = ctypes.CDLL(str(BUILD / "lib" / "libmeshattn_emulator.so"))
+    """A copy of our own. A fault lasts until its context's last user has released it, and the
+    package's sessions in this process never do."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        emulator = ctypes.CDLL(shutil.copy(BUILD / "lib" / "libmeshattn_emulator.so", folder))
     emulator.meshattnEmulatorInstructionCount.restype = ctypes.c_uint64
     return emulator
 
