@@ -178,12 +178,12 @@ private:
 
   xla::StateArgs stateArgs(Site *site) const {
     int64_t &type = Registry::get().siteTypes.get(&api, [&] {
-      constexpr std::string_view kName = "meshattn.site";
+      static constexpr const char *kName = "meshattn.site";
       static constexpr xla::TypeInfo kInfo{
           {sizeof kInfo}, [](void *site) { delete static_cast<Site *>(site); }};
       int64_t given = 0;
       xla::TypeArgs args{
-          {sizeof args}, {kName.data(), kName.size()}, &given, &kInfo};
+          {sizeof args}, {kName, std::strlen(kName)}, &given, &kInfo};
       check(api.registerType(&args), "register a type");
       return given;
     });
