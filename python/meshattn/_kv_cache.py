@@ -101,7 +101,10 @@ class KVCache:
             own |= {name: stored("float32", scales=True) for name in ("k_scales", "v_scales")}
         own["lengths"] = lengths = variable(np.zeros(batch, np.int32))
         if layout.paging:
-            own["pages"] = variable(np.full((batch, layout.page_count), NO_PAGE, np.int32))
+            shape = (batch, layout.page_count)
+            table = _arguments.allocate("the page table", shape, np.dtype(np.int32))
+            table.fill(NO_PAGE)
+            own["pages"] = variable(table)
         lengths.keeper = Ledger(layout.shape[TOKENS], lengths, own.get("pages"), layout.paging)
 
     @property

@@ -303,6 +303,11 @@ def test_bad_caches(options, kind, message):
         Twin(**options)
 
 
+def test_a_page_table_too_large_for_memory():
+    with pytest.raises(ma.Error, match="not enough memory for the page table"):
+        ma.KVCache(2**20, 2**30, 8, 128, page_size=1, target="cpu")
+
+
 K = normal(3, 2, 2, SIZE)
 
 
