@@ -107,6 +107,8 @@ struct MessageArgs {
   Header header;
   Error *error;
   const char *message;
+  /// Version 0.4 writes this too.
+  Code code;
 };
 
 struct DestroyArgs {
