@@ -14,8 +14,11 @@ from harness.caches import Step, Steps
 from harness.floats import random_normal
 from harness.program import Attention, Program, sharded
 
-EMULATED_CUDA, IN_PROCESS, NCCL, RUN_TIME = 2, 1, 2, 1
+IN_PROCESS, NCCL, RUN_TIME = 1, 2, 1
 NON_BLOCKING, GLOBAL_MODE = 1, 0
+# A kind of device and its library. test/gpu runs these tests on the second.
+DRIVER = 2, str(BUILD / "lib/libmeshattn_emulator.so")
+NVIDIAS = 1, "libcuda.so.1"
 
 
 def structure(**fields):
@@ -35,7 +38,7 @@ def runtime(name, *arguments):
 
 
 def driver(name, *arguments):
-    library, text = ctypes.CDLL(str(BUILD / "lib/libmeshattn_emulator.so")), ctypes.c_char_p()
+    library, text = ctypes.CDLL(DRIVER[1]), ctypes.c_char_p()
     if status := getattr(library, f"cu{name}")(*arguments):
         library.cuGetErrorString(status, byref(text))
         raise RuntimeError(text.value.decode())
@@ -46,7 +49,7 @@ def handles(values):
 
 
 class Embedder(contextlib.ExitStack):
-    """A caller with a stream for each rank, which has a GPU of its own."""
+    """A caller with a stream for each rank, which has a GPU of its own if there are enough."""
 
     def __init__(self, artifact, communicator, aliases):
         """`aliases` has the argument that each result is left in, or None."""
@@ -69,7 +72,7 @@ class Embedder(contextlib.ExitStack):
         options = structure(
             device=c_int32, communicator=c_int32, rankCount=c_int32, others=c_int32 * 9
         )
-        options.device, options.communicator = EMULATED_CUDA, communicator
+        options.device, options.communicator = DRIVER[0], communicator
         options.rankCount = info.rankCount
         self.session = self.create("Session", "Create", byref(options))
         self.program = self.create("Program", "Create", self.session, loaded, None)
@@ -83,9 +86,10 @@ class Embedder(contextlib.ExitStack):
             for i, alias in enumerate(aliases)
         ]
         self.contexts, self.streams = [], []
+        driver("DeviceGetCount", byref(gpus := c_int32()))
         for rank in range(info.rankCount):
-            self.contexts.append(self.make("DevicePrimaryCtxRetain", rank))
-            self.callback(driver, "DevicePrimaryCtxRelease_v2", rank)
+            self.contexts.append(self.make("DevicePrimaryCtxRetain", rank % gpus.value))
+            self.callback(driver, "DevicePrimaryCtxRelease_v2", rank % gpus.value)
             driver("CtxSetCurrent", self.contexts[rank])
             self.streams.append(self.make("StreamCreate", NON_BLOCKING))
         runtime("SessionSetStreams", self.session, handles(self.streams))
