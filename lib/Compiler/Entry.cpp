@@ -1,6 +1,7 @@
 #include "Compiler/Entry.h"
 
 #include "meshattn/Artifact/Emit.h"
+#include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Loops/Nest.h"
@@ -52,6 +53,11 @@ static LogicalResult verifyAttributes(func::FuncOp function, ArrayAttr ports) {
         return function.emitError()
                << "unknown attribute '" << attribute.getName().getValue()
                << "'; a sharding is written 'spmd.sharding'";
+      if (isa<exec::ExecDialect>(attribute.getNameDialect()) &&
+          (attribute.getName() != kStrides || function.getName() != "main"))
+        return function.emitError()
+               << "cannot have '" << attribute.getName().getValue()
+               << "'; strides are written '" << kStrides << "', on @main";
       if (attribute.getName() == spmd::SpmdDialect::kGlobalType &&
           failed(verifyTensor(cast<TypeAttr>(attribute.getValue()).getValue(),
                               function.getLoc())))

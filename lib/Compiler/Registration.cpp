@@ -60,6 +60,7 @@ void buildPartitionPipeline(OpPassManager &passes) {
 }
 
 void buildConversionPipeline(OpPassManager &passes) {
+  passes.addPass(createConvertStridesToNestsPass());
   passes.addPass(createConvertAttnToExecPass());
   addFusion(passes);
   passes.addPass(createConvertLoopsToExecPass());

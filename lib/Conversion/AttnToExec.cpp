@@ -1,6 +1,7 @@
 #include "Conversion/Experts.h"
 #include "Conversion/PartialGrad.h"
 #include "Conversion/Scoring.h"
+#include "Conversion/Strides.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Kernels/Splits.h"
 
@@ -126,9 +127,10 @@ FinalizeOp fusedFinalize(PartialAttentionOp op) {
 }
 
 Launch describeForward(KernelTable &table, PartialAttentionOp op,
-                       StringRef kind, FinalizeOp finalize = {}) {
+                       StringRef kind, FinalizeOp finalize = {},
+                       ArrayRef<int64_t> outStrides = {}) {
   Builder builder(op);
-  Launch launch = describeScoring(table, op, kind);
+  Launch launch = describeScoring(table, op, kind, outStrides);
   launch.specialize("accumulates", builder.getBoolAttr(!op.getAfter().empty()))
       .specialize("finalizes", builder.getBoolAttr(finalize != nullptr));
   if (finalize && finalize.getSinks())
@@ -144,12 +146,6 @@ Launch &addSizes(Launch &launch, RankedTensorType out) {
                        out.getShape()))
     launch.scalar(name, size);
   return launch;
-}
-
-template <typename Finalize>
-Launch &addResults(Launch &launch, Finalize op) {
-  return launch.output("out", op.getOut().getType())
-      .output("lse", op.getLse().getType());
 }
 
 bool decodes(PartialAttentionOp op) {
@@ -185,18 +181,30 @@ LogicalResult convertToDecode(KernelTable &table, PartialAttentionOp op) {
   return launch.scalar("splits", splits).replace(op);
 }
 
+/// The launch also does the work of any transpose that follows.
+LogicalResult convertWithFinalize(KernelTable &table, PartialAttentionOp op,
+                                  FinalizeOp finalize) {
+  Strided out = Strided::targetOfRows(finalize.getOut());
+  Launch launch = describeForward(table, op, "forward", finalize, out.strides);
+  for (auto [name, value] : llvm::zip(kPartialNames, op.getAfter()))
+    launch.input(name, value);
+  if (out.buffer != finalize.getOut()) {
+    out.buffer.replaceAllUsesWith(finalize.getOut());
+    finalize.getOut().setType(cast<RankedTensorType>(out.buffer.getType()));
+    out.buffer.getDefiningOp()->erase();
+  }
+  return launch.output("out", finalize.getOut().getType())
+      .output("lse", finalize.getLse().getType())
+      .replace(finalize);
+}
+
 LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
   if (decodes(op))
     return convertToDecode(table, op);
+  if (FinalizeOp finalize = fusedFinalize(op))
+    return convertWithFinalize(table, op, finalize);
   Sizes n = Sizes::of(op);
-  FinalizeOp finalize = fusedFinalize(op);
-  Launch launch =
-      describeForward(table, op, n.isFused() ? "forward" : "mix", finalize);
-  if (finalize) {
-    for (auto [name, value] : llvm::zip(kPartialNames, op.getAfter()))
-      launch.input(name, value);
-    return addResults(launch, finalize).replace(finalize);
-  }
+  Launch launch = describeForward(table, op, n.isFused() ? "forward" : "mix");
   if (!n.isFused()) {
     Type type =
         op.getAcc().getType().clone({n.batch, n.heads, n.queries, n.keys});
@@ -249,16 +257,24 @@ LogicalResult convert(KernelTable &table, Finalize op) {
         .input("sinks", op.getSinks())
         .scalar("head_offset", op.getHeadOffset())
         .scalar("total_heads", op.getSinks().getType().getDimSize(0));
-  return addResults(launch, op).replace(op);
+  return launch.output("out", out)
+      .output("lse", op.getLse().getType())
+      .replace(op);
 }
 
 LogicalResult convert(KernelTable &table, DeltaOp op) {
   RankedTensorType out = op.getOut().getType();
   Launch launch(table, op, "delta");
+  Strided rows = Strided::sourceOfRows(op.getOut());
+  Strided grads = Strided::sourceOfRows(op.getDout());
   addSizes(launch, out)
       .specialize("type", TypeAttr::get(out.getElementType()))
-      .input("out", op.getOut())
-      .input("dout", op.getDout());
+      .input("out", rows.buffer)
+      .input("dout", grads.buffer);
+  if (rows.buffer != op.getOut() || grads.buffer != op.getDout()) {
+    rows.describeRows(launch.enable("strided"), "out");
+    grads.describeRows(launch, "dout");
+  }
   if (op.getDlse())
     launch.enable("dlse").input("dlse", op.getDlse());
   return launch.output("delta", op.getType()).replace(op);

@@ -7,4 +7,5 @@ target_sources(MeshAttnCompiler PRIVATE
   PartialGrad.cpp
   Scoring.cpp
   SpmdToExec.cpp
+  Strides.cpp
   Traversal.cpp)

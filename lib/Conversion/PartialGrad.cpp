@@ -79,8 +79,7 @@ private:
   LogicalResult run(StringRef kind, ArrayRef<StringRef> inputs,
                     ArrayRef<StringRef> outputs) {
     Launch launch = describeScoring(table, op, kind);
-    launch.input("dout", op.getDout())
-        .input("lse", op.getLse())
+    launch.input("lse", op.getLse())
         .input("delta", op.getDelta())
         .scalar("real_batch", op.getRealBatch())
         .scalar("real_heads", op.getRealHeads());

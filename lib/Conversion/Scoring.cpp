@@ -1,5 +1,7 @@
 #include "Conversion/Scoring.h"
 
+#include "Conversion/Strides.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -8,12 +10,9 @@ namespace meshattn {
 
 using namespace attn;
 
-static void addStrides(Launch &launch, StringRef name, RankedTensorType type) {
-  int64_t head = type.getDimSize(kFeatureDim);
-  int64_t token = head * type.getDimSize(kHeadDim);
-  launch.scalar(name + "_head_stride", head)
-      .scalar(name + "_token_stride", token)
-      .scalar(name + "_batch_stride", token * type.getDimSize(kTokenDim));
+static void addRows(Launch &launch, StringRef name, Value tensor) {
+  Strided source = Strided::sourceOfRows(tensor);
+  source.describeRows(launch.input(name, source.buffer), name);
 }
 
 static void addStrides(Launch &launch, StringRef name, const Cache &cache,
@@ -49,15 +48,16 @@ void addCacheFormat(Launch &launch, const Cache &cache, int64_t batch) {
 
 /// A dimension of 1 is broadcast.
 static void addScoreTensor(Launch &launch, StringRef name,
-                           TypedValue<RankedTensorType> tensor) {
-  launch.input(name, tensor);
-  int64_t stride = 1;
-  for (auto [dim, size] :
-       llvm::zip_equal(std::array{"key", "query", "head", "batch"},
-                       llvm::reverse(tensor.getType().getShape()))) {
+                           TypedValue<RankedTensorType> tensor,
+                           bool hasGradient = false) {
+  // A gradient is dense, and is written with its tensor's strides.
+  Strided source =
+      hasGradient ? Strided::dense(tensor) : Strided::sourceOf(tensor);
+  launch.input(name, source.buffer);
+  for (auto [dim, size, stride] :
+       llvm::zip_equal(std::array{"batch", "head", "query", "key"},
+                       tensor.getType().getShape(), source.strides))
     launch.scalar(name + "_" + dim + "_stride", size == 1 ? 0 : stride);
-    stride *= size;
-  }
 }
 
 static void addFunction(Launch &launch, StringRef name, Region &body) {
@@ -65,17 +65,25 @@ static void addFunction(Launch &launch, StringRef name, Region &body) {
     launch.function(name, body.front());
 }
 
-Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind) {
+Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
+                       ArrayRef<int64_t> outStrides) {
   Builder builder(op);
   Sizes n = Sizes::of(op);
+  auto grad = dyn_cast<PartialGradOp>(*op);
   Launch launch(table, op, kind);
+  addRows(launch, "q", op.getQ());
+  std::optional<Cache> cache = Cache::of(op);
+  for (auto [name, tensor] : {std::pair<StringRef, Value>("k", op.getK()),
+                              std::pair<StringRef, Value>("v", op.getV())}) {
+    if (cache)
+      launch.input(name, tensor);
+    else
+      addRows(launch, name, tensor);
+  }
   launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getQ())))
       .specialize("head_size", builder.getI64IntegerAttr(n.headSize))
       .specialize("value_size", builder.getI64IntegerAttr(n.valueSize))
       .specialize("causal", builder.getBoolAttr(op.getCausal()))
-      .input("q", op.getQ())
-      .input("k", op.getK())
-      .input("v", op.getV())
       .input("q_tags", op.getQTags())
       .input("kv_tags", op.getKvTags())
       .input("q_bounds", op.getQBounds())
@@ -92,17 +100,19 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind) {
       .scalar("q_tag_rows", op.getQTags().getType().getDimSize(0))
       .scalar("kv_tag_rows", op.getKvTags().getType().getDimSize(0))
       .real("scale", op.getScaleAttr().getValueAsDouble());
-  addStrides(launch, "q", op.getQ().getType());
-  if (std::optional<Cache> cache = Cache::of(op)) {
+  if (cache) {
     addCacheFormat(launch, *cache, n.batch);
     if (cache->isQuantized())
       launch.input("k_scales", cache->access().getKScales())
           .input("v_scales", cache->access().getVScales());
-  } else {
-    addStrides(launch, "k", op.getK().getType());
-    addStrides(launch, "v", op.getV().getType());
   }
-  addStrides(launch, "out", op.getQ().getType().clone(n.outputShape()));
+  Strided out{.strides = outStrides.empty() ? computeStrides(n.outputShape())
+                                            : llvm::to_vector(outStrides)};
+  if (grad) {
+    out = Strided::sourceOfRows(grad.getDout());
+    launch.input("dout", out.buffer);
+  }
+  out.describeRows(launch, "out");
 
   if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {
     auto bounded = [](int64_t size) {
@@ -118,7 +128,7 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind) {
   if (op.getBias()) {
     launch.specialize("bias",
                       TypeAttr::get(getElementTypeOrSelf(op.getBias())));
-    addScoreTensor(launch, "bias", op.getBias());
+    addScoreTensor(launch, "bias", op.getBias(), grad && grad.getBiasGrad());
   }
   if (op.getMask())
     addScoreTensor(launch.enable("mask"), "mask", op.getMask());

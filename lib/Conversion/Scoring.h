@@ -8,9 +8,11 @@
 
 namespace meshattn {
 
-/// A launch of `kind` with the operands, masks and score terms of `op`.
+/// A launch of `kind` with the operands, masks and score terms of `op`, and
+/// any `dout`. Without `outStrides` its output is dense.
 Launch describeScoring(KernelTable &table, attn::PartialScoring op,
-                       llvm::StringRef kind);
+                       llvm::StringRef kind,
+                       llvm::ArrayRef<int64_t> outStrides = {});
 
 /// Says how a cache of `batch` requests is stored. It adds no buffer but the
 /// pages.

@@ -1,5 +1,6 @@
 """A program of an op or two, as a value that is quick to build and to hash, and as IR."""
 
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
@@ -92,25 +93,29 @@ class Call(NamedTuple):
         operands = {operand.name: operand for op in self.ops for operand in op.operands}
         return [operand for name, operand in operands.items() if name not in defined]
 
-    def source(self) -> bytes:
+    def source(self, strides: Mapping[str, Sequence[int]] | None = None) -> bytes:
+        """`strides` are those of the shards that are not dense, by name."""
+
+        def annotated(tensor: Tensor) -> str:
+            attributes = []
+            if self.mesh is not None and (sharding := tensor.sharding(self.order)) is not None:
+                attributes.append(f"spmd.sharding = #spmd.sharding{sharding_text(sharding)}")
+            if strides and tensor.name in strides:
+                attributes.append(_attribute("exec.strides", tuple(strides[tensor.name])))
+            return f"{tensor.type} {{{', '.join(attributes)}}}" if attributes else tensor.type
+
         arguments = ", ".join(
-            f'%{tensor.name}: {self._annotated(tensor)} loc("{tensor.name}")'
-            for tensor in self.arguments
+            f'%{tensor.name}: {annotated(tensor)} loc("{tensor.name}")' for tensor in self.arguments
         )
         freedom = " attributes {spmd.any_order}" if self.mesh and self.order == "auto" else ""
         lines = [
             f"func.func @main({arguments})",
-            f"    -> ({', '.join(map(self._annotated, self.returned))}){freedom} {{",
+            f"    -> ({', '.join(map(annotated, self.returned))}){freedom} {{",
             *(f"  {_values(op.results)} = {op.text()}" for op in self.ops),
             f"  return {_values(self.returned)} : {_types(self.returned)}",
             "}",
         ]
         return "\n".join(module(lines, self.mesh, self.links, self.memory_budget)).encode()
-
-    def _annotated(self, tensor: Tensor) -> str:
-        if self.mesh is None or (sharding := tensor.sharding(self.order)) is None:
-            return tensor.type
-        return f"{tensor.type} {{spmd.sharding = #spmd.sharding{sharding_text(sharding)}}}"
 
 
 def module(

@@ -1,5 +1,6 @@
 """One rank of the runtime's C interface, on memory, a stream and a communicator of the caller's."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -117,7 +118,8 @@ def _function(name: str, result: Any = c_void_p) -> Any:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if status := c_void_p(_function(name)(*arguments)):
+    if address := _function(name)(*arguments):
+        status = c_void_p(address)
         message = _function("StatusGetMessage", c_char_p)(status).decode(errors="replace")
         _function("StatusDestroy")(status)
         raise Error(message)
@@ -129,10 +131,14 @@ def _create(name: str, *arguments: object) -> c_void_p:
     return handle
 
 
+def _end_with(owner: object, end: Callable[[], object]) -> None:
+    """Calls `end` when `owner` goes, but not after a fork or at exit, when CUDA may be gone."""
+    process, current = os.getpid(), os.getpid
+    weakref.finalize(owner, lambda: current() == process and end()).atexit = False
+
+
 def _own(owner: object, kind: str, handle: c_void_p) -> c_void_p:
-    """The handle ends with `owner`, but not after a fork or at exit, when CUDA may be gone."""
-    destroy, process, current = _function(f"{kind}Destroy"), os.getpid(), os.getpid
-    weakref.finalize(owner, lambda: current() == process and destroy(handle)).atexit = False
+    _end_with(owner, functools.partial(_function(f"{kind}Destroy"), handle))
     return handle
 
 
@@ -147,6 +153,8 @@ class Session:
         check_usable(device)
         self.device = device
         self.turn = threading.Lock()
+        # The latest that was set.
+        self.stream: int | None = None
         # For the run in progress.
         self.communicate: Callable[[Collective], None] | None = None
         self.failure: BaseException | None = None
@@ -176,6 +184,24 @@ class Session:
         return None
 
 
+class _Wrappers(dict[tuple[int, int], int]):
+    """The runtime's buffer for each slot and address. It owns no memory, and addresses recur."""
+
+    LIMIT = 512
+
+    def __init__(self, session: Session, tensors: Sequence[c_void_p]) -> None:
+        self._session, self._tensors = session, tensors
+
+    def __missing__(self, key: tuple[int, int]) -> int:
+        tensor, shards = self._tensors[key[0]], _pointer_to(key[1])
+        self[key] = buffer = _create("BufferWrap", self._session.handle, tensor, shards).value or 0
+        return buffer
+
+    def release(self) -> None:
+        while self:
+            _function("BufferDestroy")(c_void_p(self.popitem()[1]))
+
+
 class Program:
     """An artifact in a session. It keeps no device memory."""
 
@@ -192,6 +218,20 @@ class Program:
         options = _ProgramOptions(caller_workspace=not self._staged)
         program = _create("ProgramCreate", session.handle, artifact, byref(options))
         self._handle = _own(self, "Program", program)
+        self._wrappers = _Wrappers(session, self._tensors)
+        _end_with(self, self._wrappers.release)
+        # A run only fills in these two.
+        self._buffers, self._workspace = (c_void_p * len(tensors))(), c_void_p()
+        self._run_arguments = (
+            self._handle,
+            byref(self._buffers),
+            c_size_t(info.argument_count),
+            byref(self._buffers, info.argument_count * ctypes.sizeof(c_void_p)),
+            c_size_t(info.result_count),
+            None
+            if self._staged
+            else byref(_RunOptions(workspaces=ctypes.pointer(self._workspace))),
+        )
 
     def run(
         self,
@@ -202,35 +242,36 @@ class Program:
     ) -> None:
         """Takes the addresses of the arguments, then the results. On a GPU it only issues work."""
         session = self._session
-        buffers: list[c_void_p] = []
         with session.turn:
             session.communicate = communicate
             try:
-                if session.device == CUDA:
+                if session.device == CUDA and stream != session.stream:
                     _call("SessionSetStreams", session.handle, _pointer_to(stream))
-                for tensor, shard in zip(self._tensors, shards, strict=True):
-                    how = ("Create",) if self._staged else ("Wrap", _pointer_to(shard))
-                    buffers.append(_create(f"Buffer{how[0]}", session.handle, tensor, *how[1:]))
-                self._run_on(buffers, shards, workspace)
+                    session.stream = stream
+                if self._staged:
+                    return self._run_staged(shards)
+                if len(self._wrappers) > _Wrappers.LIMIT:
+                    self._wrappers.release()
+                self._buffers[:] = [self._wrappers[key] for key in enumerate(shards)]
+                self._workspace.value = workspace
+                _call("ProgramRun", *self._run_arguments)
             except Error as error:
                 if isinstance(session.failure, KeyboardInterrupt):
                     raise session.failure from None
                 raise error from session.failure
             finally:
                 session.communicate = session.failure = None
-                for buffer in buffers:
-                    _function("BufferDestroy")(buffer)
 
-    def _run_on(self, buffers: list[c_void_p], shards: Sequence[int], workspace: int) -> None:
-        count = self._argument_count
-        staged = list(zip(buffers, shards, strict=True)) if self._staged else []
-        for buffer, shard in staged[:count]:
-            _call("BufferScatter", buffer, c_void_p(shard), None)
-        arguments, results = (
-            ((c_void_p * len(part))(*part), c_size_t(len(part)))
-            for part in (buffers[:count], buffers[count:])
-        )
-        options = None if self._staged else byref(_RunOptions(workspaces=_pointer_to(workspace)))
-        _call("ProgramRun", self._handle, *arguments, *results, options)
-        for buffer, shard in staged[count:]:
-            _call("BufferGather", buffer, c_void_p(shard), None)
+    def _run_staged(self, shards: Sequence[int]) -> None:
+        with contextlib.ExitStack() as stack:
+            staged = []
+            for tensor, shard in zip(self._tensors, shards, strict=True):
+                buffer = _create("BufferCreate", self._session.handle, tensor)
+                stack.callback(_function("BufferDestroy"), buffer)
+                staged.append((buffer, c_void_p(shard), None))
+            for each in staged[: self._argument_count]:
+                _call("BufferScatter", *each)
+            self._buffers[:] = [buffer for buffer, _, _ in staged]
+            _call("ProgramRun", *self._run_arguments)
+            for each in staged[self._argument_count :]:
+                _call("BufferGather", *each)

@@ -4,6 +4,8 @@ A process knows only its shards. Once all have told each other their `Request`, 
 same global shapes, and so the same program or the same error.
 """
 
+import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +15,7 @@ from meshattn import _arguments, _ranks
 from meshattn._arguments import Array
 from meshattn._gradients import backward
 from meshattn._ir import Call, Tensor
-from meshattn._keywords import ORDERS, describe
+from meshattn._keywords import ORDERS, describe, trace_functions
 from meshattn._mesh import Mesh, Sharding, Split, check_spec
 
 # The dimension of q or k with which each dimension of an optional array goes.
@@ -25,7 +27,9 @@ FOLLOWS = {
     **dict.fromkeys(("bias", "mask"), _SCORES),
     **dict.fromkeys(("alibi_slopes", "sinks"), (("q", 2),)),
 }
+DENSE = 0, 1, 2, 3
 _Specs: TypeAlias = Mapping[str, Sequence[Sequence[str]]]
+_Regions: TypeAlias = Sequence[tuple[str, str]]
 
 
 class Shard(NamedTuple):
@@ -42,22 +46,31 @@ class Options(NamedTuple):
     differentiated: Sequence[str]
     # For `describe`.
     keywords: dict[str, Any]
-    regions: Sequence[tuple[str, str]] = ()
+    regions: _Regions = ()
     # Queries are by default at 0, 1, ..., whatever the number of keys.
     top_left: bool = False
     # For the tensors that know how they are split, each dimension's axes.
     specs: _Specs = {}  # noqa: RUF012
+    # The output's dimensions as they lie in memory, major first.
+    out_order: Sequence[int] = DENSE
+    # See `trace_shards`.
+    fitted: tuple[int, int, _Regions] | None = None
 
     def encode(self) -> str:
-        for name, value in self.keywords.items():
-            try:
-                json.dumps(value, default=_as_number)
-            except (TypeError, ValueError):
-                raise TypeError(f"{name} cannot be {value!r}") from None
-        return json.dumps(self, default=_as_number, sort_keys=True)
+        try:
+            return _to_json(self)
+        except (TypeError, ValueError):
+            for name, value in self.keywords.items():
+                try:
+                    _to_json(value)
+                except (TypeError, ValueError):
+                    raise TypeError(f"{name} cannot be {value!r}") from None
+            raise
 
     @staticmethod
+    @functools.lru_cache(256)
     def decode(text: str) -> "Options":
+        """Callers share the result, and must not change it."""
         return Options(*json.loads(text))
 
 
@@ -65,6 +78,34 @@ def _as_number(value: Any) -> Any:
     if not type(value).__module__.startswith("numpy"):
         raise TypeError
     return value.tolist()
+
+
+_to_json = json.JSONEncoder(default=_as_number, sort_keys=True).encode
+
+
+def trace_shards(
+    held: Sequence[int], pieces: Sequence[int], reach: int, positioned: bool, *functions: Any
+) -> dict[str, Any]:
+    """The fields of `Options` for `score_mod` and `mask_mod`, from a shard's batch and heads.
+
+    A rank knows the global sizes only to within the number of pieces. So `fitted` has the largest
+    of those sizes that the functions' tables allow, and their regions. `regions` is then for one
+    row and head, which ranks with unlike shards can compare.
+    """
+
+    def trace(batch: int, heads: int) -> _Regions:
+        return trace_functions((batch, heads, reach, reach), positioned, *functions)
+
+    if math.prod(pieces) == 1:
+        return {"regions": trace(*held)}
+    probe = trace(1, 1)
+    sizes = (range(n * p, (n - 1) * p, -1) for n, p in zip(held, pieces, strict=True))
+    for batch, heads in itertools.product(*sizes):
+        try:
+            return {"regions": probe, "fitted": (batch, heads, trace(batch, heads))}
+        except (TypeError, ValueError) as error:
+            failure = error
+    raise failure
 
 
 class Request(NamedTuple):
@@ -222,12 +263,28 @@ def global_call(requests: Sequence[Request]) -> Call:
         return operand._replace(placement=whole + sharding)
 
     (op,) = call.ops
-    regions = tuple((name, text) for name, text in options.regions)
+    regions = tuple((name, text) for name, text in _global_regions(requests, q.shape))
     op = op._replace(operands=tuple(map(pinned, op.operands)), regions=regions)
     forward = call._replace(ops=(op,), returned=op.results)
     if not request.wrt:
         return forward
     return backward(forward, request.wrt, forward=False, dlse=len(call.returned) > 1)
+
+
+def _global_regions(requests: Sequence[Request], q: Sequence[int]) -> _Regions:
+    """Rank 0 has the largest shard, so what it has traced reaches as far as any rank's."""
+    options = [Options.decode(request.options) for request in requests]
+    if (fitted := options[0].fitted) is None:
+        return options[0].regions
+    batch, heads, regions = fitted
+    peers = (x.fitted if x.fitted and x.fitted[:2] == fitted[:2] else fitted for x in options)
+    check_equal([dict(each[2]) for each in peers])
+    if batch < q[0] or heads < q[2]:
+        raise ValueError(
+            f"{' or '.join(dict(regions))} has a table that ends before b reaches {q[0] - 1} or h"
+            f" {q[2] - 1}, as they do over all the ranks"
+        )
+    return regions
 
 
 def _default_specs(keywords: dict[str, Any], known: _Specs, mesh: Mesh | None) -> None:

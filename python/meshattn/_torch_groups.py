@@ -177,6 +177,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def _find(memory: Sequence[torch.Tensor], address: int | None, size: int) -> torch.Tensor:
     for tensor in memory:
         start = (address or 0) - tensor.data_ptr()
-        if 0 <= start <= tensor.nbytes - size:
+        # A view is copied before it is sent.
+        if 0 <= start <= tensor.nbytes - size and tensor.is_contiguous():
             return as_bytes(tensor)[start : start + size]
     raise Error("a collective's buffer lies in none of the call's tensors")

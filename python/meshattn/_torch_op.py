@@ -1,6 +1,5 @@
-"""The custom ops, and a call's arguments as they take them: a list of tensors, and two strings.
+"""A call's arguments as the custom ops take them: a list of tensors, and two strings.
 
-The ops check the arguments and have the ranks agree, so a compiled graph does both when it runs.
 What is here, torch.compile traces.
 """
 
@@ -8,7 +7,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,56 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from meshattn import _arguments, _operands, _torch_run
-from meshattn._keywords import USUAL_TOKENS, trace_functions
-from meshattn._shards import Options
+from meshattn import _arguments, _operands, _torch_library
+from meshattn._keywords import USUAL_TOKENS
+from meshattn._shards import DENSE, Options, trace_shards
 from meshattn._torch_groups import ERROR_KINDS, Ranks
-
-
-@torch.library.custom_op("meshattn::attention", mutates_args=())
-def _forward(
-    tensors: list[torch.Tensor], options: str, mesh: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    out, lse = _torch_run.run(tensors, options, mesh)
-    return out, lse
-
-
-@_forward.register_fake
-def _(tensors: list[torch.Tensor], options: str, mesh: str) -> tuple[torch.Tensor, torch.Tensor]:
-    q, _, v = tensors[:3]
-    batch, queries, heads, _ = q.shape
-    out = q.new_empty((batch, queries, heads, v.shape[3]))
-    return out, q.new_empty((batch, heads, queries), dtype=torch.float32)
-
-
-@torch.library.custom_op("meshattn::attention_grad", mutates_args=())
-def _backward(
-    tensors: list[torch.Tensor], options: str, mesh: str, wrt: list[int]
-) -> list[torch.Tensor]:
-    names = Options.decode(options).names
-    results = _torch_run.run(tensors, options, mesh, [names[n] for n in wrt])
-    return [x.view(tensors[n].shape).to(tensors[n]) for n, x in zip(wrt, results, strict=True)]
-
-
-@_backward.register_fake
-def _(tensors: list[torch.Tensor], options: str, mesh: str, wrt: list[int]) -> list[torch.Tensor]:
-    return [tensors[n].new_empty(tensors[n].shape) for n in wrt]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    tensors, ctx.options, ctx.mesh = inputs
-    ctx.save_for_backward(*tensors, *output)
-
-
-def _differentiate(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> tuple[Any, None, None]:
-    needed = ctx.needs_input_grad[0]
-    wrt = [n for n, is_needed in enumerate(needed) if is_needed]
-    results = _backward([*ctx.saved_tensors, dout, dlse], ctx.options, ctx.mesh, wrt)
-    gradients = dict(zip(wrt, results, strict=True))
-    return [gradients.get(n) for n in range(len(needed))], None, None
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _constant(value: Any) -> Any:
@@ -86,7 +39,7 @@ def _as_json(value: Any) -> str:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _encode(fields: dict[str, Any], traced: list[Any] | None, _captured: Any) -> str:
-    return Options(**fields, regions=trace_functions(*traced) if traced else ()).encode()
+    return Options(**fields, **(trace_shards(*traced) if traced else {})).encode()
 
 
 def _captured(function: Any) -> Any:
@@ -97,6 +50,8 @@ def _captured(function: Any) -> Any:
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     values += [names[name] for name in function.__code__.co_names if name in names]
     values += function.__defaults__ or ()
+    # PyTorch 2.11 cannot trace a module's id.
+    values = [x for x in values if not isinstance(x, ModuleType)]
     plain = (int, float, tuple, list)
     return [_constant(x) if isinstance(x, plain) else id(x) for x in values]
 
@@ -210,7 +165,7 @@ class Packed(NamedTuple):
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The output and the log-sum-exp."""
         mesh = "" if self.mesh is None else encode_mesh(self.mesh)
-        out, lse = _forward(self.tensors, self.options, mesh)
+        out, lse = _torch_library.attend(self.tensors, self.options, mesh)
         if (q := self.distributed) is None:
             return out, lse
         batch, queries, heads, _ = q.shape
@@ -233,7 +188,14 @@ def _distribute(
     )
 
 
-def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = False) -> Packed:
+def pack(
+    q: Any,
+    k: Any,
+    v: Any,
+    keywords: Mapping[str, Any],
+    top_left: bool = False,
+    out_order: Sequence[int] = DENSE,
+) -> Packed:
     """Checks what the op cannot take, or its stand-in for tracing cannot."""
     given = {"q": q, "k": k, "v": v}
     for name, value in given.items():
@@ -262,16 +224,25 @@ def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = F
             given[name] = value.to_local()
     if specs and (specs["q"][3] or specs["k"][3]):
         raise ValueError("the head size of DTensors cannot be split; redistribute them")
-    for name in "qkv":
-        # Any copy is made here, once for both passes.
-        given[name] = _autocast(given[name]).contiguous()
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        given |= {name: _autocast(given[name]) for name in "qkv"}
 
-    seed = _seed_tensor(others.pop("seed", 0))
+    tensors = list(given.values())
+    seed = _seed_tensor(others.pop("seed")) if "seed" in others else None
+    if type(rate := others.get("dropout")) in (int, float) and not rate:
+        # A seed on the CPU would keep a compiled call out of a CUDA graph.
+        del others["dropout"]
+    elif rate is not None:
+        tensors.append(_seed_tensor(0) if seed is None else seed)
     functions = others.pop("score_mod", None), others.pop("mask_mod", None)
     traced = None
     if functions[0] is not None or functions[1] is not None:
         scores = _score_shape(q, k, None if specs else mesh, others.get("q_spec"))
-        traced = [scores, top_left or "q_positions" in given or "kv_positions" in given, *functions]
+        traced = [
+            *scores,
+            top_left or "q_positions" in given or "kv_positions" in given,
+            *functions,
+        ]
     needs_gradient = torch.is_grad_enabled()
     fields = {
         "names": list(given),
@@ -279,13 +250,14 @@ def pack(q: Any, k: Any, v: Any, keywords: Mapping[str, Any], top_left: bool = F
         "keywords": {name: _constant(value) for name, value in others.items() if value is not None},
         "top_left": top_left,
         "specs": specs,
+        "out_order": list(out_order),
     }
-    options = _encode(fields, traced, [_captured(function) for function in functions])
-    return Packed([*given.values(), seed], options, mesh, distributed)
+    options = _encode(fields, traced, traced and [_captured(each) for each in functions])
+    return Packed(tensors, options, mesh, distributed)
 
 
 def _score_shape(q: Any, k: Any, mesh: DeviceMesh | None, spec: Any) -> list[Any]:
-    """The global shape if shards are even, as far as a traced function's bounds depend on it."""
+    """The shard's batch and heads, the pieces that each is one of, and a bound on the tokens."""
 
     def pieces(dimension: int) -> int:
         if mesh is None or not isinstance(spec, (tuple, list)) or len(spec) != 4:
@@ -297,4 +269,4 @@ def _score_shape(q: Any, k: Any, mesh: DeviceMesh | None, spec: Any) -> list[Any
     # Of the tokens only this matters, so a compiled graph serves any length.
     tokens = max(q.shape[1], k.shape[1]) * (1 if mesh is None else mesh.size())
     reach = USUAL_TOKENS if tokens <= USUAL_TOKENS else USUAL_TOKENS + 1
-    return [*(guard_scalar(q.shape[d]) * pieces(d) for d in (0, 2)), reach, reach]
+    return [[guard_scalar(q.shape[d]) for d in (0, 2)], [pieces(0), pieces(2)], reach]

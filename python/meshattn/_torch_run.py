@@ -13,13 +13,14 @@ import torch
 
 from meshattn import _arguments, _ir, _operands, _ranks, _runtime, _sessions
 from meshattn._compiler import build_artifact, tuning_stamp
-from meshattn._keywords import seed_words
 from meshattn._mesh import Split
 from meshattn._native import Error
 from meshattn._shards import Options, Place, Request, Shard, check_equal, global_call
 from meshattn._torch_groups import Ranks
 
 MAX_PASSES = 256
+# The tensors whose strides the kernels take.
+_STRIDED = frozenset(("q", "k", "v", "out", "dout", "bias", "mask"))
 _open_session = functools.cache(_runtime.Session)
 _passes: OrderedDict[Hashable, "_Pass"] = OrderedDict()
 _lock = threading.Lock()
@@ -46,22 +47,59 @@ class _Slot(NamedTuple):
     held: tuple[int, ...]
     padded: tuple[int, ...]
 
+    def takes(self, tensor: torch.Tensor, device: torch.device) -> bool:
+        """Whether the program can have `tensor` itself, if it knows its strides."""
+        shape = (1,) * (len(self.held) - tensor.ndim) + tuple(tensor.shape)
+        return (
+            shape == self.held == self.padded
+            and (tensor.dtype, tensor.device) == (self.dtype, device)
+            and tensor.data_ptr() % _runtime.ALIGNMENT == 0
+        )
+
     def unpadded(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.held == self.padded else tensor[tuple(map(slice, self.held))]
 
 
 class _Pass:
-    """A compiled pass, as one rank runs it."""
+    """A compiled pass, as one rank runs it on tensors that lie as `given` do."""
 
-    def __init__(self, requests: Sequence[Request], rank: int, session: _runtime.Session) -> None:
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        rank: int,
+        session: _runtime.Session,
+        given: Mapping[str, torch.Tensor],
+    ) -> None:
         call = global_call(requests)
         self.options = Options.decode(requests[rank].options)
-        self.place = Place(call.mesh, rank)
+        self.place, self.device = Place(call.mesh, rank), given["q"].device
         self.arguments = {each.name: self._slot(each, call.order) for each in call.arguments}
         self.results = [self._slot(each, call.order) for each in call.returned]
-        source = call.source()
-        self.fingerprint = _ranks.fingerprint(source, requests)
-        self.program = _runtime.Program(session, build_artifact(source, None, requests[0].target))
+        self.in_place = {
+            name: slot
+            for name, slot in self.arguments.items()
+            if name in given
+            and slot.takes(given[name], self.device)
+            and (name in _STRIDED or given[name].is_contiguous())
+        }
+        # With no integer to check or clamp either.
+        self.is_direct = all(
+            name in self.in_place and name not in _operands.NAMES[:5] for name in self.arguments
+        )
+        blanks = [
+            torch.empty_permuted(slot.padded, list(self.options.out_order), device="meta")
+            if slot.name == "out"
+            else torch.empty(slot.padded, device="meta")
+            for slot in self.results
+        ]
+        self.result_strides = [blank.stride() for blank in blanks]
+        tensors = {name: given[name].expand(slot.held) for name, slot in self.in_place.items()}
+        tensors |= {slot.name: blank for slot, blank in zip(self.results, blanks, strict=True)}
+        # Strides change no collective, so each rank may have its own.
+        strides = {name: x.stride() for name, x in tensors.items() if not x.is_contiguous()}
+        self.fingerprint = _ranks.fingerprint(call.source(), requests) if call.mesh else 1
+        artifact = build_artifact(call.source(strides), None, requests[0].target)
+        self.program = _runtime.Program(session, artifact)
 
     def _slot(self, tensor: _ir.Tensor, order: str) -> _Slot:
         splits = tensor.sharding(order) or (Split(),) * len(tensor.shape)
@@ -73,6 +111,8 @@ class _Pass:
         return _Slot(tensor.name, getattr(torch, tensor.dtype), splits, tensor.shape, held, padded)
 
     def _indices(self, slot: _Slot, dimension: int, device: torch.device) -> torch.Tensor:
+        if not slot.splits[dimension].axes:
+            return torch.arange(slot.whole[dimension], device=device)
         indices = self.place.indices(slot.whole[dimension], slot.splits[dimension])
         return torch.from_numpy(indices).to(device, non_blocking=True)
 
@@ -123,30 +163,43 @@ class _Pass:
                 name, parts[name].numpy(), low, high, functools.partial(real, side, kind)
             )
 
-    def bind(self, given: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        """The program's arguments, its results and its workspace."""
-        device, slots = given["q"].device, self.arguments
+    def _prepare(self, given: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        slots = self.arguments
+        if "seed" in slots:
+            given = {**given, "seed": _seed_words(given["seed"], self.device)}
         parts = {name: self._own_part(slots[name], given[name]) for name in slots if name in given}
-        if device.type == "cpu":
+        if self.device.type == "cpu":
             self._check_integers(parts)
         elif "kv_lengths" in parts:
             parts["kv_lengths"] = parts["kv_lengths"].clamp(0, slots["k"].whole[1])
         for name in slots.keys() - parts.keys():
             parts[name] = self._default_positions(slots[name], parts)
         return [
-            *(_dense(slot, parts[name], device) for name, slot in slots.items()),
-            *(torch.empty(slot.padded, dtype=slot.dtype, device=device) for slot in self.results),
-            torch.empty(self.program.workspace_bytes, dtype=torch.uint8, device=device),
+            given[name]
+            if name in _STRIDED and name in self.in_place
+            else _dense(slot, parts[name], self.device)
+            for name, slot in slots.items()
         ]
 
+    def bind(self, given: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The program's arguments, its results and its workspace."""
+        memory = [given[x] for x in self.arguments] if self.is_direct else self._prepare(given)
+        device = self.device
+        for slot, strides in zip(self.results, self.result_strides, strict=True):
+            memory.append(
+                torch.empty_strided(slot.padded, strides, dtype=slot.dtype, device=device)
+            )
+        memory.append(torch.empty(self.program.workspace_bytes, dtype=torch.uint8, device=device))
+        return memory
+
     def run(self, memory: list[torch.Tensor], ranks: Ranks | None) -> list[torch.Tensor]:
-        *shards, workspace = (tensor.data_ptr() for tensor in memory)
-        device = memory[0].device
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        *shards, workspace = [tensor.data_ptr() for tensor in memory]
+        # `torch.cuda.current_stream` takes many times as long.
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if memory[0].is_cuda else 0
         communicate = None if ranks is None else functools.partial(ranks.communicate, memory)
         self.program.run(shards, workspace, stream, communicate)
-        results = zip(self.results, memory[len(self.arguments) : -1], strict=True)
-        return [self._finish(slot, result) for slot, result in results]
+        results = memory[len(self.arguments) : -1]
+        return results if ranks is None else list(map(self._finish, self.results, results))
 
     def _finish(self, slot: _Slot, result: torch.Tensor) -> torch.Tensor:
         if slot.held != slot.padded:
@@ -162,16 +215,19 @@ class _Pass:
 
 def _dense(slot: _Slot, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor` itself, if the program can read it."""
-    if (
-        (tensor.shape, tensor.dtype, tensor.device) == (slot.padded, slot.dtype, device)
-        and tensor.is_contiguous()
-        and tensor.data_ptr() % _runtime.ALIGNMENT == 0
-    ):
+    if slot.takes(tensor, device) and tensor.is_contiguous():
         return tensor
     make = torch.empty if slot.held == slot.padded else torch.zeros
     dense = make(slot.padded, dtype=slot.dtype, device=device)
     slot.unpadded(dense).copy_(tensor, non_blocking=dense.is_cuda)
     return dense
+
+
+def _seed_words(seed: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The low word, then the high. A CUDA graph could not hold a copy from the host."""
+    if seed.device != device:
+        seed = torch.full((), int(seed), device=device)
+    return seed.view(1).view(torch.int32)
 
 
 def _choose_session(
@@ -203,19 +259,25 @@ class _Attempt:
     """One rank's side of a call. Making it does nothing that can fail."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], options: str, wrt: Sequence[str], ranks: Ranks | None
+        self, tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: tuple[str, ...]
     ) -> None:
         self.encoded, self.options = options, Options.decode(options)
-        self.wrt, self.ranks = tuple(wrt), ranks
-        names = *self.options.names, "seed", "out", "lse", "dout", "dlse"
-        self.given = dict(zip(names, tensors, strict=False))
-        self.seed = int(self.given["seed"]) % 2**64 if self.options.keywords.get("dropout") else 0
-        self.given["seed"] = torch.from_numpy(seed_words(self.seed))
-        for name in ("bias", "mask") if ranks is None else ():
-            if name in self.given and name not in self.options.differentiated:
-                # What the caller has broadcast is not expanded.
-                strides = self.given[name].stride()
-                self.given[name] = self.given[name][tuple(slice(None if n else 1) for n in strides)]
+        self.wrt, self.ranks = wrt, Ranks(mesh) if mesh else None
+        dropout = self.options.keywords.get("dropout")
+        names = *self.options.names, *["seed"] * (dropout is not None), "out", "lse", "dout", "dlse"
+        self.given = given = dict(zip(names, tensors, strict=False))
+        # For the ranks to compare.
+        self.seed = int(given["seed"]) % 2**64 if dropout and mesh else 0
+        for name in () if mesh else ("bias", "mask"):
+            if name in given and name not in wrt and 0 in (strides := given[name].stride()):
+                # What the caller has broadcast is not expanded, even by a change of type.
+                given[name] = given[name][tuple(slice(None if n else 1) for n in strides)]
+        layouts = [
+            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % _runtime.ALIGNMENT == 0)
+            for x in given.values()
+        ]
+        # All that this rank's request, session and use of the tensors depend on.
+        self.key = options, mesh, wrt, torch.get_num_threads(), tuning_stamp(), *layouts
 
     def request(self) -> Request:
         device = self.given["q"].device
@@ -227,48 +289,45 @@ class _Attempt:
         tensors = (self.given[name] for name in self.options.names)
         shards = tuple(Shard(tuple(x.shape), _arguments.dtype_name(x.dtype)) for x in tensors)
         mesh = self.ranks.mesh if self.ranks else None
-        request = Request(self.encoded, self.wrt, mesh, target, shards)
-        self.key = request, self.session, tuning_stamp()
-        return request
+        return Request(self.encoded, self.wrt, mesh, target, shards)
 
     def bind(self, requests: Sequence[Request] | None) -> int:
         """To the pass for `requests`, or else this rank's latest for such a call, if it has one."""
         if requests is None:
             with _lock:
-                found = _passes.get(self.key)
+                if (found := _passes.get(self.key)) is None:
+                    return 0
+                _passes.move_to_end(self.key)
         else:
-            found = _Pass(requests, self.ranks.rank if self.ranks else 0, self.session)
-        if found is None:
-            return 0
-        with _lock:
-            _passes[self.key] = self.found = found
-            _passes.move_to_end(self.key)
-            dropped = _passes.popitem(last=False) if len(_passes) > MAX_PASSES else None
-        # Unloading may wait for a GPU, so it is outside the lock.
-        del dropped
-        self.memory = found.bind(self.given)
+            found = _Pass(requests, self.ranks.rank if self.ranks else 0, self.session, self.given)
+            with _lock:
+                dropped = [_passes.pop(self.key, None)]
+                _passes[self.key] = found
+                if len(_passes) > MAX_PASSES:
+                    dropped.append(_passes.popitem(last=False)[1])
+            # Unloading may wait for a GPU, so it is outside the lock.
+            del dropped
+        self.found, self.memory = found, found.bind(self.given)
         return _ranks.fingerprint(found.fingerprint, self.seed) if self.ranks else 1
 
 
 def run(
-    tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: Sequence[str] = ()
+    tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: tuple[str, ...] = ()
 ) -> list[torch.Tensor]:
     """The output and the log-sum-exp, or with `wrt` those gradients.
 
-    The tensors are those that `options` names, the seed, and for gradients out, lse, dout and dlse.
+    The tensors are those that `options` names, then the seed if it has `dropout`, and for gradients
+    out, lse, dout and, if it has `return_lse`, dlse.
     """
-    ranks = Ranks(mesh) if mesh else None
-    attempt = _Attempt(tensors, options, wrt, ranks)
-    if ranks is None:
-        request = attempt.request()
+    attempt = _Attempt(tensors, options, mesh, wrt)
+    if (ranks := attempt.ranks) is None:
         if not attempt.bind(None):
-            attempt.bind([request])
+            attempt.bind([attempt.request()])
         return attempt.found.run(attempt.memory, None)
 
     # A repeated call takes one small exchange. An error here recurs below, where all learn of it.
     fingerprint = 0
     with contextlib.suppress(Exception):
-        attempt.request()
         fingerprint = attempt.bind(None)
     if not ranks.all_hold(fingerprint):
         requests = ranks.share(attempt.request)

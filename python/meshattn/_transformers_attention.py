@@ -49,10 +49,7 @@ def attend(
     keywords |= {"scale": scaling, "softcap": others.get("softcap")}
 
     if (sinks := others.get("sinks")) is None:
-        cached = q.shape[1] < k.shape[1] and k.transpose(1, 2).is_contiguous()
-        by_head = any(name in keywords for name in ("bias", "mask", "sinks"))
-        run = _attend_by_kv_head if cached and not by_head else attention
-        return run(q, k, v, **keywords).contiguous(), None
+        return attention(q, k, v, **keywords), None
     # A sink for each query, `[batch, heads, queries, 1]`, takes its share of the weight.
     out, lse = attention(q, k, v, return_lse=True, **keywords)
     kept = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
@@ -71,19 +68,6 @@ def _first_ranks(seed: Tensor, mesh: DeviceMesh) -> Tensor:
             ranks.share(refuse)
     dist.broadcast(seed, group=mesh.get_group(), group_src=0)
     return seed
-
-
-def _attend_by_kv_head(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
-    """Makes each KV head a batch row, so that a cache is dense as it lies, and is not copied."""
-    batch, _, kv_heads, _ = k.shape
-    q, k, v = (
-        torch.unflatten(x, 2, (kv_heads, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v)
-    )
-    for name in "q_segments", "kv_segments":
-        if name in keywords:
-            keywords[name] = keywords[name].repeat_interleave(kv_heads, dim=0)
-    out: Tensor = attention(q, k, v, **keywords)
-    return out.view(batch, kv_heads, *out.shape[1:]).transpose(1, 2).flatten(2, 3)
 
 
 def _refuse_unsupported(others: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Attention on PyTorch's tensors, in one process or across a DeviceMesh."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -12,11 +13,12 @@ except ModuleNotFoundError as error:
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from meshattn import _arguments, _ranks
 from meshattn._keywords import ORDERS
 from meshattn._mesh import Mesh, Split
-from meshattn._shards import check_equal, global_size
+from meshattn._shards import DENSE, check_equal, global_size
 from meshattn._torch_groups import Ranks
 from meshattn._torch_op import check_tensor, encode_mesh, failing_together, find_mesh, pack
 
@@ -88,34 +90,68 @@ def scaled_dot_product_attention(
             if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
                 raise TypeError(f"attn_mask must be of bool or a float type, not {attn_mask.dtype}")
         leading = None
+        order: Sequence[int] = DENSE
+        key, value = _same_heads(query, key, value, enable_gqa, mesh is None)
         if mesh is None:
-            fold = attn_mask is None and not keywords
-            leading, (query, key, value), attn_mask = _four_dimensions(
-                [query, key, value], attn_mask, enable_gqa, fold
-            )
-        elif not enable_gqa and key.shape[1] not in (1, query.shape[1]):
-            raise ValueError("key has other heads than query, which needs enable_gqa=True")
+            leading, (query, key, value), attn_mask = _four_dimensions(query, key, value, attn_mask)
+            order = _order_in_memory(query)
         if attn_mask is not None:
             own["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+        if isinstance(dropout_p, (int, float)) and dropout_p == 1:
+            # To drop every weight is to have no keys.
+            own |= {
+                "dropout": 0,
+                "kv_lengths": torch.zeros((), dtype=torch.int32, device=key.device),
+            }
         for name in "q_spec", "kv_spec":
             if isinstance(spec := keywords.get(name), (tuple, list)) and len(spec) == 4:
                 keywords[name] = spec[0], spec[2], spec[1], spec[3]
-        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        packed = pack(q, k, v, _with_seed(keywords | own), top_left=True)
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        # Where nothing reads the positions, none need be made.
+        top_left = bool(is_causal or keywords)
+        packed = pack(q, k, v, _with_seed(keywords | own), top_left, order)
     out = packed.run()[0].transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
 
+def _heads(tensor: Tensor) -> int:
+    return tensor.shape[-3] if tensor.ndim > 2 else 1
+
+
+def _same_heads(
+    query: Tensor, key: Tensor, value: Tensor, grouped: bool, spreads_query: bool
+) -> tuple[Tensor, Tensor]:
+    """The kernels take one number of heads for both key and value."""
+    heads, of_key, of_value = _heads(query), _heads(key), _heads(value)
+    if heads == 1 and spreads_query:
+        heads = max(of_key, of_value)
+    for name, count in ("key", of_key), ("value", of_value):
+        if not grouped and count not in (1, heads):
+            raise ValueError(f"query has {heads} heads and {name} {count}: pass enable_gqa=True")
+        if of_key != of_value and (not count or heads % count):
+            raise ValueError(f"query has {heads} heads, which is no multiple of {name}'s {count}")
+    if of_key == of_value:
+        return key, value
+    common = math.lcm(int(guard_scalar(of_key)), int(guard_scalar(of_value)))
+
+    def repeated(x: Tensor) -> Tensor:
+        if _heads(x) in (1, common):
+            return x.expand(*x.shape[:-3], common, -1, -1)
+        return x.repeat_interleave(common // _heads(x), -3)
+
+    return repeated(key), repeated(value)
+
+
 def _four_dimensions(
-    tensors: list[Tensor], mask: Tensor | None, grouped: bool, fold: bool
-) -> tuple[Sequence[int], list[Tensor], Tensor | None]:
-    """Broadcasts what comes before the tokens, and gives the output's shape there."""
-    query, key, value = tensors
-    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in tensors]
-    kv_heads = max(heads[1:])
-    if not grouped and heads[0] != 1 and kv_heads not in (1, heads[0]):
-        raise ValueError(f"query has {heads[0]} heads and key {kv_heads}: pass enable_gqa=True")
-    heads = [kv_heads if heads[0] == 1 else heads[0], kv_heads, kv_heads]
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Sequence[int] | None, list[Tensor], Tensor | None]:
+    """Broadcasts what comes before the tokens, and gives the output's shape there if it differs."""
+    tensors, kv_heads = [query, key, value], _heads(key)
+    heads = [kv_heads if _heads(query) == 1 else _heads(query), kv_heads, kv_heads]
+    if query.ndim == key.ndim == value.ndim == 4:
+        size = query.shape[0]
+        if key.shape[0] == size and value.shape[0] == size and query.shape[1] == heads[0]:
+            return None, tensors, mask
     try:
         batch = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))  # type: ignore[no-untyped-call]
         tensors = [x.expand(*batch, n, -1, -1) for x, n in zip(tensors, heads, strict=True)]
@@ -124,10 +160,18 @@ def _four_dimensions(
     except RuntimeError as error:
         raise ValueError(f"the tensors' leading dimensions do not broadcast: {error}") from None
     leading = (*batch, heads[0]) if max(query.ndim, key.ndim, value.ndim) > 2 else ()
-    if fold and heads[0] == kv_heads and tensors[1].is_contiguous():
-        # As a batch of single heads, these are dense in the kernels' layout too.
-        return leading, [x.flatten(0, -3).unsqueeze(1) for x in tensors], mask
     return leading, [x.flatten(0, -4) if batch else x.unsqueeze(0) for x in tensors], mask
+
+
+def _order_in_memory(query: Tensor) -> Sequence[int]:
+    """Of the dimensions of `attention`'s layout, major first. One that is broadcast stays put."""
+    batch, heads, tokens, _ = query.stride()
+    strides, order = (batch, tokens, heads), [0, 2, 1, 3]
+    # torch.compile cannot sort by symbols, but can compare them.
+    for first, second in (0, 1), (0, 2), (1, 2):
+        if 0 < strides[order[first]] < strides[order[second]]:
+            order[first], order[second] = order[second], order[first]
+    return order
 
 
 def _with_seed(keywords: dict[str, Any]) -> dict[str, Any]:

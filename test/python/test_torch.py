@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
-from torch_ranks import manual_examples
+from torch_ranks import manual_examples, recorded_runs
 
 import meshattn.torch as mt
 from harness.gradients import GradientOracle
 from harness.reference import Meaning, Oracle, judge
-from meshattn import _ranks, _runtime
+from meshattn import _ranks
 
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -97,33 +97,18 @@ def test_autocast():
     check(q, k, v.detach().bfloat16(), function, causal=True)
 
 
-@pytest.fixture
-def addresses(monkeypatch):
-    """Of each run's arguments and results."""
-    runs, run = [], _runtime.Program.run
-    monkeypatch.setattr(
-        _runtime.Program, "run", lambda self, *given: (runs.append(given[0]), run(self, *given))
-    )
-    return runs
-
-
-def test_dense_tensors_are_not_copied(addresses):
+def test_dense_tensors_are_not_copied():
     inputs = tokens()
-    out, lse = mt.attention(*inputs, causal=True, return_lse=True)
-    cotangents = torch.ones_like(out), torch.ones_like(lse)
-    gradients = torch.autograd.grad((out, lse), inputs, cotangents)
+    with recorded_runs() as runs:
+        out, lse = mt.attention(*inputs, causal=True, return_lse=True)
+        cotangents = torch.ones_like(out), torch.ones_like(lse)
+        gradients = torch.autograd.grad((out, lse), inputs, cotangents)
     forward = [*inputs, out, lse]
     passes = forward, [*forward, *cotangents, *gradients]
-    assert addresses == [[x.data_ptr() for x in each] for each in passes]
-
-    heads_first = normal(*[(2, 4, 19, 16)] * 3)
-    out = mt.scaled_dot_product_attention(*heads_first, is_causal=True)
-    assert addresses[-1][:4] == [x.data_ptr() for x in (*heads_first, out)]
+    assert [run.addresses for run in runs] == [[x.data_ptr() for x in each] for each in passes]
 
 
-def test_strided_unaligned_and_empty_tensors():
-    q, k, v = normal((2, 4, 19, 16), (2, 23, 2, 32), (2 * 23 * 2 * 16 + 1,))
-    check(q.transpose(1, 2), k[..., ::2], v[1:].view(2, 23, 2, 16), causal=True)
+def test_empty_tensors():
     q, k, v = tokens()
     out = mt.attention(q, k[:, :0], v[:, :0], causal=True)
     assert not out.any() and not torch.autograd.grad(out.sum(), q)[0].any()
@@ -203,6 +188,63 @@ def test_scaled_dot_product_attention_is_torchs(q, kv, keywords):
     )
 
 
+@pytest.mark.parametrize(("of_key", "of_value"), [(2, 3), (6, 2), (1, 3)])
+def test_key_and_value_with_unlike_heads(of_key, of_value):
+    check_against(
+        lambda *inputs: mt.scaled_dot_product_attention(*inputs, enable_gqa=True),
+        lambda *inputs: F.scaled_dot_product_attention(*inputs, enable_gqa=True),
+        normal((2, 6, 19, 16), (2, of_key, 23, 16), (2, of_value, 23, 16)),
+    )
+
+
+def test_dropping_every_weight():
+    inputs = normal((2, 4, 19, 16), (2, 4, 23, 16), (2, 4, 23, 16))
+    actual, expected = (
+        (out := each(*inputs, dropout_p=1.0), *torch.autograd.grad(out.sum(), inputs))
+        for each in (mt.scaled_dot_product_attention, F.scaled_dot_product_attention)
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.long)])
+def test_torch_func(backend):
+    def transformed(attend, q, k, v, bias):
+        def loss(q, k, bias):
+            return attend(q, k, v, bias).square().sum()
+
+        # k and the bias are not mapped, and yet have a gradient for each item.
+        each = torch.func.vmap(torch.func.grad(loss, (0, 1, 2)), (1, None, None))(q, k, bias)
+        return torch.func.vmap(attend, (1, None, None, None))(q, k, v, bias), each
+
+    def results(function, attend):
+        inputs = normal((2, 3, 4, 19, 16), (2, 4, 23, 16), (2, 4, 23, 16), (1, 23))
+        with torch.set_grad_enabled(not backend):
+            out, each = function(attend, *inputs[:3], inputs[3].expand(19, 23))
+        return out, each, () if backend else torch.autograd.grad(out.square().sum(), inputs)
+
+    ours = torch.compile(transformed, fullgraph=True, backend=backend) if backend else transformed
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = results(transformed, F.scaled_dot_product_attention)
+    torch.testing.assert_close(results(ours, mt.scaled_dot_product_attention), expected)
+
+
+def test_a_gradient_from_the_log_sum_exp_alone():
+    q, k, v = normal(*[(2, 19, 4, 16)] * 3)
+    lse = mt.attention(q, k, v, return_lse=True)[1]
+    unfused = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 4).logsumexp(3)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (q, k)) for x in (lse, unfused)))
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v = tokens()
+    (dq,) = torch.autograd.grad(mt.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        dq.sum().backward()
+    slope = torch.func.grad(lambda q: mt.attention(q, k, v).sum())
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.grad(lambda q: slope(q).sum())(q)
+
+
 def test_packed_sequences():
     q_starts, k_starts = [0, 5, 5, 17], [0, 9, 11, 23]
 
@@ -248,6 +290,9 @@ sdpa, varlen = mt.scaled_dot_product_attention, mt.varlen_attention
         (lambda: mt.attention(X, X, X, seed=X), TypeError, "int64 tensor"),
         (lambda: mt.attention(X, X, X, mask_mod=3), TypeError, "mask_mod must be a function"),
         (lambda: sdpa(X, X[:, :2], X[:, :2]), ValueError, "enable_gqa"),
+        (lambda: sdpa(X, X, X[:, :3], enable_gqa=True), ValueError, "no multiple of value's 3"),
+        (lambda: sdpa(X, X, X, dropout_p=1.5), ValueError, "dropout must be"),
+        (lambda: torch.vmap(sdpa)(X[:0], X[:0], X[:0]), ValueError, "dimension of size 0"),
         (lambda: sdpa(X, X, X, STARTS), TypeError, "attn_mask must be of bool or a float"),
         (lambda: sdpa(X, X, X, causal=True), TypeError, "does not take causal"),
         (lambda: sdpa(STARTS, X, X), ValueError, r"query must be \[\.\.\., tokens"),
@@ -268,6 +313,8 @@ def test_errors(call, kind, message):
 def test_a_tangent_is_refused_and_not_dropped():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="as k needs"):
         mt.attention(X, forward_ad.make_dual(X, X + 1), X)
+    with pytest.raises(NotImplementedError, match="as v needs"):
+        torch.func.jvp(lambda v: mt.attention(X, X, v), (X,), (X,))
 
 
 def test_the_orders():

@@ -34,9 +34,10 @@ DECODERS = {
 @pytest.fixture(scope="module", autouse=True)
 def frameworks():
     """Imported only by the processes that run these tests."""
-    global torch, transformers, masking_utils, attend
+    global torch, transformers, masking_utils, attend, recorded_runs
     import torch
     import transformers
+    from torch_ranks import recorded_runs
     from transformers import masking_utils
 
     import meshattn.transformers  # noqa: F401
@@ -142,14 +143,11 @@ def test_generation(kind, cache, calls):
     assert is_tags(calls)
 
 
-def test_a_cache_is_read_where_it_lies(monkeypatch):
-    def check(q, k, v, **keywords):
-        assert k.is_contiguous() and k.data_ptr() == cache.data_ptr()
-        return q
-
-    cache = torch.zeros(3, 2, 9, 16)
-    monkeypatch.setattr("meshattn._transformers_attention.attention", check)
-    attend(torch.nn.Module(), torch.zeros(3, 4, 1, 16), cache, cache)
+def test_a_cache_is_read_where_it_lies():
+    cache = torch.zeros(3, 2, 12, 16)[:, :, :9]
+    with recorded_runs() as runs:
+        attend(torch.nn.Module(), torch.zeros(3, 4, 1, 16), cache, cache, s_aux=torch.zeros(4))
+    assert runs[0].addresses[1:3] == [cache.data_ptr()] * 2 and not runs[0].copies
 
 
 def test_chunked_prefill_with_no_padding_passes_no_tensors(calls):

@@ -1,10 +1,12 @@
 """What each of four processes checks under torchrun. test_torch.py launches them."""
 
+import contextlib
 import copy
 import datetime
 import itertools
 import re
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import meshattn.torch as mt
 from devtool.environment import ROOT
 from harness.manual import run_examples
 from harness.reference import judge
+from meshattn import _runtime, _torch_run
 
 STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv")
 ORDERS = ("zigzag", "striped", "contiguous")
@@ -23,6 +26,40 @@ ORDERS = ("zigzag", "striped", "contiguous")
 
 def manual_examples():
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+
+
+class Run(NamedTuple):
+    # Of the arguments, then the results.
+    addresses: list[int]
+    artifact: bytes
+    # How many more kernels move a tensor than if all were dense.
+    copies: int
+
+
+@contextlib.contextmanager
+def recorded_runs():
+    runs, copies, build = [], {}, _torch_run.build_artifact
+
+    def build_both(source, *others):
+        artifact = build(source, *others)
+        dense = build(re.sub(rb"(, )?exec.strides = array<.*?>", b"", source), *others)
+        copies[artifact] = artifact.count(b"linalg.generic") - dense.count(b"linalg.generic")
+        return artifact
+
+    class Recording(_runtime.Program):
+        def __init__(self, session, data):
+            super().__init__(session, data)
+            self.data = data
+
+        def run(self, shards, *others):
+            runs.append(Run(list(shards), self.data, copies[self.data]))
+            super().run(shards, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_runtime, "Program", Recording)
+        patch.setattr(_torch_run, "build_artifact", build_both)
+        patch.setattr(_torch_run, "_passes", type(_torch_run._passes)())
+        yield runs
 
 
 def normal(*shape):
@@ -132,6 +169,50 @@ def check_other_tensors(mesh):
     torch.testing.assert_close(mt.unshard(out, mesh, dim=2), theirs)
 
 
+def check_views(mesh, strategies):
+    """Each rank's shards lie in a way of their own. Only what is sent is copied."""
+    rank = mesh.get_local_rank()
+    inputs = [normal(2, 32, 4, 16) for _ in range(4)]
+    expected = expect(unfused, inputs[:3], inputs[3])
+    dense = [mt.shard(x, mesh, order="zigzag") for x in inputs]
+    *own, dout = [
+        torch.stack(dense, 2).unbind(2),
+        dense,
+        [x.transpose(1, 2).contiguous().transpose(1, 2) for x in dense],
+        [torch.cat([x, x * torch.nan], 1)[:, :8] for x in dense],
+    ][rank]
+    own = [x.detach().requires_grad_() for x in own]
+    for strategy in strategies:
+        with recorded_runs() as runs:
+            out = mt.attention(*own, causal=True, mesh=mesh, order="zigzag", strategy=strategy)
+            results = [out, *torch.autograd.grad(out, own, dout)]
+        assert all(run.addresses[:3] == [x.data_ptr() for x in own] for run in runs)
+        if strategy in ("ring", "all_gather"):
+            assert runs[0].copies == (0 if rank == 1 else 2)
+        check(strategy, [mt.unshard(x, mesh, order="zigzag") for x in results], expected)
+
+
+def check_tables_on_uneven_shards(grid):
+    q, k, v = (normal(3, 9, 3, 16) for _ in range(3))
+    by_row, by_head = [0.5, -1.0, 2.0], [0.25, 1.0, -0.5]
+    rows, heads = (slice(2 * n, 2 * n + 2) for n in grid.get_coordinate())
+
+    def attend(by_head):
+        return mt.attention(
+            *(x[rows, :, heads] for x in (q, k, v)),
+            score_mod=lambda score, b, h, pq, pk: score + by_row[b] * by_head[h] * pk,
+            mesh=grid,
+            q_spec=("dp", None, "cp", None),
+        )
+
+    bias = torch.outer(*map(torch.tensor, (by_row, by_head)))[..., None, None] * torch.arange(9)
+    torch.testing.assert_close(attend(by_head), unfused(q, k, v, False, bias)[rows, :, heads])
+    with pytest.raises(ValueError, match="score_mod"):
+        attend(by_head[:2])
+    with pytest.raises(ValueError, match="disagree on score_mod"):
+        attend([0.0, 0.0, 0.0] if dist.get_rank() == 3 else by_head)
+
+
 def check_dtensors(mesh, q_placements, kv_placements, attend=mt.attention, **keywords):
     inputs = [normal(2, 23, 4, 16), normal(2, 23, 2, 16), normal(2, 23, 2, 16)]
     dout = normal(2, 23, 4, 16)
@@ -231,6 +312,8 @@ def main(long):
     cases = zip(STRATEGIES, itertools.cycle(ORDERS), itertools.cycle((32, 29)))
     check_layer(line, itertools.product(STRATEGIES, ORDERS, (3, 29, 256)) if long else cases)
     check_other_tensors(line)
+    check_views(line, STRATEGIES if long else ("ring", "ulysses"))
+    check_tables_on_uneven_shards(grid)
     check_migrated_ulysses(line)
     check_dtensors(grid, [Shard(0), Shard(1)], [Shard(0), Shard(1)], strategy="ulysses")
     check_dtensors(grid, [Shard(2), Replicate()], [Shard(2), Shard(1)])

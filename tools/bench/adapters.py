@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from harness.timed import Workload
 from meshattn import _runtime
 
 CALLS_PER_ROUND = 5
+SMALL_CALLS_PER_ROUND = 500
 
 
 @contextmanager
@@ -47,8 +48,13 @@ def _measure(session: Session, case: str, op: Attention, training: bool, form: s
     dtype = torch.float32 if op.dtype == "f32" else torch.bfloat16
     tensors = [torch.from_numpy(x).to(dtype) for x in work.tensors]
     inputs, dout = tensors[:3], tensors[3:]
-    if form == "strided":
-        inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs]
+    if form == "transposed":
+        inputs, dout = (
+            [x.transpose(1, 2).contiguous().transpose(1, 2) for x in each]
+            for each in (inputs, dout)
+        )
+    elif form == "fused":
+        inputs = list(torch.stack(inputs, 2).unbind(2))
     inputs = [x.requires_grad_(training) for x in inputs]
     attend = torch.compile(mt.attention, fullgraph=True) if form == "compiled" else mt.attention
 
@@ -67,12 +73,44 @@ def _measure(session: Session, case: str, op: Attention, training: bool, form: s
     return [case, f"{total * 1e3:.1f}", f"{extra * 1e3:.2f}", f"{extra / (total - extra):.1%}"]
 
 
+def _small_calls(session: Session) -> list[list[str]]:
+    """The host's time for a call whose kernels take next to none, beside PyTorch's own."""
+    leaves = [torch.randn(1, 2, 2, 16, requires_grad=True) for _ in range(3)]
+    inputs, cache = [x.detach() for x in leaves], torch.randn(2, 1, 2, 2**16, 16)
+
+    def microseconds(call: Callable[[int], object], count: int) -> str:
+        seconds = []
+        for number in range(1 + count * session.rounds):
+            start = time.perf_counter()
+            call(number)
+            seconds.append(time.perf_counter() - start)
+        return f"{statistics.median(seconds[1:]) * 1e6:.0f}"
+
+    def row(name: str, attend: Callable[..., torch.Tensor], tokens: int) -> list[str]:
+        def train(_: int) -> object:
+            return torch.autograd.grad(attend(*leaves), leaves, inputs[0])
+
+        def decode(step: int) -> object:
+            k, v = cache[:, :, :, : 16 + step].transpose(3, tokens + 1)
+            return attend(inputs[0], k, v)
+
+        forward = microseconds(lambda _: attend(*inputs), SMALL_CALLS_PER_ROUND)
+        both = microseconds(train, SMALL_CALLS_PER_ROUND)
+        return [name, forward, both, microseconds(decode, CALLS_PER_ROUND)]
+
+    return [
+        row("attention", mt.attention, 1),
+        row("scaled_dot_product_attention", mt.scaled_dot_product_attention, 2),
+        row("PyTorch's own", torch.nn.functional.scaled_dot_product_attention, 2),
+    ]
+
+
 def run(session: Session) -> None:
     torch.set_num_threads(session.threads)
     rows = []
     for dtype in "f32", "bf16":
         op = Attention(queries=4096, heads=8, head_size=64, dtype=dtype, causal=True)
-        for form in "dense", "strided", "compiled":
+        for form in "dense", "transposed", "fused", "compiled":
             for training in False, True:
                 case = f"{dtype}/{form}/{'training' if training else 'forward'}"
                 if session.selects(case):
@@ -80,3 +118,6 @@ def run(session: Session) -> None:
     if rows:
         columns = ["case", "call, ms", "outside the runtime, ms", "added"]
         print_table("meshattn.torch.attention on 4K tokens", columns, rows)
+    if session.selects("small"):
+        columns = ["function", "forward, us", "training, us", "a new length, us"]
+        print_table("A call on two tokens", columns, _small_calls(session))

@@ -8,6 +8,9 @@
 
 namespace meshattn {
 
+/// On an argument or a result: the strides of each device's shard, in elements.
+inline constexpr llvm::StringLiteral kStrides = "exec.strides";
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "meshattn/Conversion/Passes.h.inc"

@@ -9,12 +9,32 @@ defvar ExecDialects = ["::meshattn::exec::ExecDialect",
                        "::mlir::arith::ArithDialect",
                        "::mlir::tensor::TensorDialect"];
 
+def ConvertStridesToNestsPass
+    : Pass<"convert-strides-to-nests", "::mlir::ModuleOp"> {
+  let summary = "Makes flat buffers of arguments and results that have strides";
+  let description = [{
+    `exec.strides` says how each device's shard lies in memory. The argument or
+    result becomes the elements that the strides span, and a nest copies between
+    those and the dense shard. Later passes fuse that nest, or give its strides
+    to attention's kernels, so it runs only for what needs dense memory.
+
+    ```mlir
+    func.func @main(%x: tensor<2x4xf32> {exec.strides = array<i64: 12, 1>}) ...
+    // becomes
+    func.func @main(%span: tensor<16xf32>) ... {
+      %x = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i * 12 + j)>, ...
+    ```
+  }];
+  let dependentDialects = ExecDialects # ["::mlir::linalg::LinalgDialect"];
+}
+
 def ConvertAttnToExecPass : Pass<"convert-attn-to-exec", "::mlir::ModuleOp"> {
   let summary = "Picks a kernel for each per-device attention op";
   let description = [{
     A partial and the `attn.finalize` that is its only user become one launch, so
     the partial is never stored. Ops that need the same code share a kernel. A
     head size above 256 takes two launches, with the scores stored between them.
+    A launch reads a rearranged argument, and writes a transposed output, in place.
 
     ```mlir
     %acc, %max, %sum = attn.partial_attention %q, %k, %v ...

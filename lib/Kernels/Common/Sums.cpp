@@ -13,18 +13,23 @@ namespace {
 /// An item is a row, whose size is not known until the launch.
 class Delta final : public ParallelKernel {
 public:
-  Delta(Type type, bool hasDlse)
+  Delta(Type type, bool hasDlse, bool isStrided)
       : ParallelKernel(kTypicalRowBytes, Owner::Warp), type(type),
-        hasDlse(hasDlse) {}
+        hasDlse(hasDlse), isStrided(isStrided) {}
   std::string name() const override {
-    return llvm::formatv("delta_{0}{1}", type, hasDlse ? "_dlse" : "");
+    return llvm::formatv("delta_{0}{1}{2}", type, hasDlse ? "_dlse" : "",
+                         isStrided ? "_strided" : "");
   }
   std::vector<Parameter> parameters() const override {
     SmallVector<StringRef> inputs = {"out", "dout"};
     if (hasDlse)
       inputs.push_back("dlse");
+    static constexpr StringRef kStrides[] = {
+        "out_batch_stride",  "out_token_stride",  "out_head_stride",
+        "dout_batch_stride", "dout_token_stride", "dout_head_stride"};
     return signature(inputs, {"delta"},
-                     {"batch", "queries", "heads", "value_size"});
+                     {"batch", "queries", "heads", "value_size"},
+                     isStrided ? ArrayRef(kStrides) : ArrayRef<StringRef>());
   }
 
 private:
@@ -44,9 +49,16 @@ private:
     Expr queries = arguments["queries"], heads = arguments["heads"];
     Expr width = arguments["value_size"];
     span.forEach([&](Expr head) {
-      Expr first = ((batch * queries + query) * heads + head) * width;
-      Expr delta = span.dot(arguments.buffer("out", type) + first,
-                            arguments.buffer("dout", type) + first, width);
+      auto row = [&](const std::string &name) {
+        Pointer start = arguments.buffer(name, type);
+        if (!isStrided)
+          return start + ((batch * queries + query) * heads + head) * width;
+        return start + (batch * arguments[name + "_batch_stride"] +
+                        query * arguments[name + "_token_stride"] +
+                        head * arguments[name + "_head_stride"]);
+      };
+      Pointer out = row("out");
+      Expr delta = span.dot(out, row("dout"), width);
       span.once([&] {
         Expr at = (batch * heads + head) * queries + query;
         arguments.buffer("delta", f32)
@@ -57,7 +69,7 @@ private:
   }
 
   Type type;
-  bool hasDlse;
+  bool hasDlse, isStrided;
 };
 
 /// An item is a global head, and is work enough for a task.
@@ -138,7 +150,10 @@ std::unique_ptr<Kernel> getDelta(DictionaryAttr descriptor,
   if (!type)
     return nullptr;
   std::optional dlse = readOption(descriptor, "dlse", emitError);
-  return dlse ? std::make_unique<Delta>(type, *dlse) : nullptr;
+  if (!dlse)
+    return nullptr;
+  std::optional strided = readOption(descriptor, "strided", emitError);
+  return strided ? std::make_unique<Delta>(type, *dlse, *strided) : nullptr;
 }
 
 std::unique_ptr<Kernel> getHeadSums(DictionaryAttr descriptor,
