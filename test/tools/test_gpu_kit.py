@@ -110,15 +110,18 @@ def test_failures_are_reported_and_the_rest_still_runs(kit):
         "racecheck/bf16-d64",
         "forward-d64-causal/1/check",
         *report["peers"],
+        *report["timings"],
+        *(f"forward-d64-causal/{number}/s{n}" for number in (0, 2) for n in tuning.LENGTHS),
     }
     assert "findings of --tool=racecheck" in report["sanitizer"]["racecheck/bf16-d64"]["failure"]
-    assert "forward-d64-causal/1" not in report["tuning"], "a wrong variant was timed"
+    assert "forward-d64-causal/1/s1024" not in report["tuning"], "a wrong variant was timed"
     assert all("no torch here" in peer["failure"] for peer in report["peers"].values())
     assert len(report["timings"]) == 5
 
 
 def test_picked_steps_that_time_left_are_resumed(kit, capfd):
-    picked, name = ("--emulate", "--only", "timings", "--filter=causal$"), "bf16-d64-s128-causal"
+    picked = ("--emulate", "--only", "timings", "--peers", "--filter=causal$")
+    name = "bf16-d64-s128-causal"
     status, report = run(kit, *picked, "--seconds=0")
     assert (status, report["ok"], report["left"]) == (3, False, [f"timings {name}"])
     status, first = run(kit, *picked, "--resume")
@@ -142,11 +145,12 @@ def test_a_hang_is_a_failure_unless_the_kit_ran_out_of_time(tmp_path):
 
 
 def test_the_table_takes_only_a_clear_and_correct_winner():
-    def result(short, long, ok=True):
-        return {"ok": ok, "seconds": {"1024": [short], "16384": [long]}}
-
     listed = [{"kernel": "forward_bf16_d64", "tuning": {"keys": keys}} for keys in (1, 2, 3)]
-    results = {"a/0": result(1, 1), "a/1": result(0.99, 0.5), "a/2": result(0.1, 0.1, ok=False)}
+    results = {
+        f"a/{number}/s{length}": {"ok": number != 2, "seconds": [seconds]}
+        for number, pair in enumerate([(1, 1), (0.99, 0.5), (0.1, 0.1)])
+        for length, seconds in zip(tuning.LENGTHS, pair, strict=True)
+    }
     entries = tuning.table({"a": listed, "untimed": listed}, results, "")["entries"]
     assert [(e["kernel"], e["sizes"]["keys"][0], e["tuning"]["keys"]) for e in entries] == [
         ("forward_*f16_d64", 1, 1),

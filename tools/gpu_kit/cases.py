@@ -141,6 +141,8 @@ class Catalogue:
             programs[f"{dtype}-d{head_size}"] = Program([*ops, self.crowded(ops[1])])
             # The causal square runs both with and without atomics.
             ops = [*ops, replace(ops[1], deterministic=True)]
+            # With no groups, a block writes its dK and dV itself.
+            ops.append(replace(ops[1], batch=1, queries=self.tokens // 2, heads=2))
             programs[f"{dtype}-d{head_size}-train"] = Program(ops, grad=True, lse=False)
         return dict(itertools.islice(programs.items(), 2 if self.quick else None))
 

@@ -4,6 +4,7 @@ table. The status is 1 if one of meshattn's own steps failed, and else 3 if time
 """
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -12,23 +13,26 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpu_kit import cases, host, precompiled, rates, timing, torch_cases, tuning
+from gpu_kit import cases, host, precompiled, rates, torch_cases, tuning
+from gpu_kit.bench import STEP_SECONDS, Bench, Job
 from gpu_kit.steps import Entry, Steps
 from harness.commands import Commands, Run, emulated_gpu
 from harness.floats import Array
 
 KIT = Path(__file__).resolve().parents[2]
 # Each part, and its weight when the time is shared out.
-PARTS = {"checks": 4, "sanitizer": 1, "timings": 2, "peers": 3, "tuning": 2}
+PARTS = {"checks": 4, "sanitizer": 1, "timings": 4, "tuning": 2}
+# The lists of steps in the report.
+SECTIONS = (*PARTS, "peers")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
-STEP_SECONDS = 120
 PASSED, FAILED, UNFINISHED = 0, 1, 3
+Place = tuple[str, str]
 
 
 class Kit:
@@ -47,9 +51,15 @@ class Kit:
             "ok": False,
             "notes": [],
             "left": [],
-            **{part: {} for part in PARTS},
+            **{part: {} for part in SECTIONS},
         }
         self.steps = Steps(self.report, options.output, options.seconds, options.filter)
+        self.emulator = emulated_gpu(self.target) if self.emulate else {}
+        device = "cpu" if self.emulate else "cuda"
+        self.bench = Bench(device, self.emulator, options.jobs, self.steps.seconds_left)
+
+    def artifact(self, name: str) -> Path:
+        return self.unpacked / self.catalogue.artifact(name)
 
     def resume(self) -> None:
         earlier = json.loads(self.options.output.read_text())
@@ -57,7 +67,7 @@ class Kit:
             earlier.get(key) != self.report[key] for key in ("kit", "emulated")
         ):
             raise ValueError("it is of another kit, or differs in --emulate")
-        self.report |= {part: earlier.get(part, {}) for part in PARTS}
+        self.report |= {part: earlier.get(part, {}) for part in SECTIONS}
 
     def run(
         self,
@@ -69,11 +79,9 @@ class Kit:
         **how: Any,
     ) -> Run:
         timeout = min(STEP_SECONDS, self.steps.seconds_left())
-        variables = host.runtime_variables(KIT) | (
-            emulated_gpu(self.target) if self.emulate else {}
-        )
+        variables = host.runtime_variables(KIT) | self.emulator
         commands = Commands(KIT / "bin", variables, timeout, launcher)
-        artifact = self.unpacked / self.catalogue.artifact(name)
+        artifact = self.artifact(name)
         return commands.run(artifact, inputs, results, *options, emulate=self.emulate, **how)
 
     def check(self, name: str, program: cases.Check, communicator: str) -> Entry:
@@ -110,7 +118,7 @@ class Kit:
         ranks = torch_cases.EMULATED_RANKS if self.emulate else ranks
         variables = {
             **os.environ,
-            **(emulated_gpu(self.target) if self.emulate else {}),
+            **self.emulator,
             precompiled.FOLDER_VARIABLE: str(self.unpacked / torch_cases.FOLDER),
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
@@ -164,47 +172,28 @@ class Kit:
             self.steps.note("One GPU allows NCCL only one rank: no data passes between GPUs.")
         return min(len(self.report["gpus"]), cases.MOST_NCCL_RANKS)
 
-    def time_ours(
-        self, name: str, results: int, work: timing.Work, warmup: int, repeat: int
-    ) -> tuple[list[float], list[Array]]:
-        run = self.run(name, work.arguments, results, f"--warmup={warmup}", repeat=repeat)
-        return run.seconds, run.results
-
-    def time_peer(self, peer: str, seconds: float) -> None:
-        timed = self.catalogue.timed_by(peer)
-        names = [name for name in timed if self.steps.is_pending("peers", f"{peer}/{name}")]
-        if not names:
-            return
-        device = "cpu" if self.emulate else "cuda"
-        command = [sys.executable, "-m", "gpu_kit.peer", str(KIT), peer, device, *names]
-        try:
-            done = subprocess.run(command, capture_output=True, timeout=seconds, check=False)
-            printed = done.stdout
-            failure = f"status {done.returncode}: {done.stderr.decode(errors='replace')[-2000:]}"
-        except subprocess.TimeoutExpired as error:
-            printed, failure = error.stdout or b"", None
-        lines = printed.splitlines()
-        entries = [json.loads(x) for x in lines if x.startswith(b'{"name"') and x.endswith(b"}")]
-        by_name = {entry.pop("name"): entry for entry in entries}
-        for name in names:
-            if name in by_name or failure:
-                entry = by_name.get(name, {"ok": False, "failure": failure})
-                self.steps.record("peers", f"{peer}/{name}", entry)
-            else:
-                self.steps.leave("peers", [f"{peer}/{name}"])
-
     def sanitize(self, name: str, program: cases.Check, launcher: Sequence[str]) -> Entry:
         self.run(name, program.random_inputs(), program.result_count, launcher=launcher)
         return {"ok": True}
 
-    def time_variant(self, name: str, subject: tuning.Subject, number: int) -> Entry:
-        warmup, repeat = timing.repetitions(self.emulate)
-        seconds = {}
-        for length in subject.timed:
-            timed = tuning.program_name(name, number, f"s{length}")
-            run = self.run(timed, [], 0, "--random", f"--warmup={warmup}", repeat=repeat)
-            seconds[str(length)] = run.seconds
-        return {"ok": True, "tuning": self.variants[name][number]["tuning"], "seconds": seconds}
+    def time_all(self, jobs: Mapping[str, Job], place: Callable[[str, str], Place]) -> None:
+        """`place` gives the part and the step that a side of a job has in the report."""
+        pending = {}
+        for name, (program, sides) in jobs.items():
+            wanted = {
+                x: side for x, side in sides.items() if self.steps.is_pending(*place(name, x))
+            }
+            if wanted:
+                pending[name] = Job(program, wanted)
+        for together in self.bench.rounds(pending):
+            results = self.bench.run(together) if self.steps.seconds_allotted() else {}
+            for name, job in together.items():
+                for side in job.sides:
+                    part, step = place(name, side)
+                    if name in results:
+                        self.steps.record(part, step, results[name][side])
+                    else:
+                        self.steps.leave(part, [step])
 
     def do_checks(self) -> None:
         self.check_all("kernels", self.catalogue.kernels() | self.catalogue.features())
@@ -231,41 +220,52 @@ class Kit:
         self.steps.run("sanitizer", actions, self.options.jobs)
 
     def do_timings(self) -> None:
-        for name, program in self.catalogue.all_timed().items():
-            timer = partial(self.time_ours, name, program.result_count)
-            self.steps.run("timings", {name: partial(timing.measure, program, timer, self.emulate)})
-
-    def do_peers(self) -> None:
-        # A peer that hangs leaves the later ones their share of the time.
-        for i, peer in enumerate(rates.PEERS):
-            self.time_peer(peer, self.steps.seconds_allotted() / (len(rates.PEERS) - i))
-
-    def tune(self, name: str, subject: tuning.Subject) -> None:
-        """The checks also have the driver compile the variants, side by side."""
-        numbers = range(len(self.variants[name]))
-        checks = {
-            f"{name}/{n}/check": partial(
-                self.check, tuning.program_name(name, n, "check"), subject.check, "in-process"
+        timed = {peer: self.catalogue.timed_by(peer) for peer in self.options.peers}
+        jobs = {
+            name: Job(
+                program,
+                {"meshattn": self.artifact(name)} | {x: x for x in timed if name in timed[x]},
             )
-            for n in numbers
+            for name, program in self.catalogue.all_timed().items()
         }
-        self.steps.run("tuning", checks, self.options.jobs)
-        timings = {
-            f"{name}/{n}": partial(self.time_variant, name, subject, n)
-            for n in numbers
-            if self.report["tuning"].get(f"{name}/{n}/check", {}).get("ok")
-        }
-        self.steps.run("tuning", timings)
+        self.time_all(
+            jobs,
+            lambda name, side: ("peers", f"{side}/{name}") if side in timed else ("timings", name),
+        )
 
     def do_tuning(self) -> None:
         subjects = tuning.subjects(self.catalogue)
+        checks = {
+            f"{name}/{n}/check": partial(
+                self.check,
+                tuning.program_name(name, n, "check"),
+                subjects[name].check,
+                "in-process",
+            )
+            for name, listed in self.variants.items()
+            for n in range(len(listed))
+        }
+        self.steps.run("tuning", checks, self.options.jobs)
+        jobs = {
+            f"{name}/s{length}": Job(
+                program,
+                {
+                    f"{name}/{n}/s{length}": self.artifact(
+                        tuning.program_name(name, n, f"s{length}")
+                    )
+                    for n in range(len(listed))
+                    if self.report["tuning"].get(f"{name}/{n}/check", {}).get("ok")
+                },
+            )
+            for name, listed in self.variants.items()
+            for length, program in subjects[name].timed.items()
+        }
+        self.time_all(jobs, lambda _, side: ("tuning", side))
         where = "the emulator, whose times mean nothing" if self.emulate else self.report["gpus"][0]
-        for name in self.variants:
-            self.tune(name, subjects[name])
-            table = tuning.table(self.variants, self.report["tuning"], f"Timed on {where}.")
-            if table["entries"]:
-                self.options.table.write_text(json.dumps(table, indent=1) + "\n")
-                self.report["table"] = str(self.options.table)
+        table = tuning.table(self.variants, self.report["tuning"], f"Timed on {where}.")
+        if table["entries"]:
+            self.options.table.write_text(json.dumps(table, indent=1) + "\n")
+            self.report["table"] = str(self.options.table)
 
     def do_everything(self) -> int:
         self.report["nccl_ranks"] = self.nccl_ranks()
@@ -289,10 +289,10 @@ class Kit:
             self.report[unit] = rates.gather(self.report["timings"], self.report["peers"], unit)
             if self.report[unit]:
                 print(f"\n{rates.render(self.report[unit], unit)}")
-        if not any(self.report[part] for part in (*PARTS, "left")):
+        if not any(self.report[part] for part in (*SECTIONS, "left")):
             self.steps.note("No step ran.")
             return FAILED
-        ours = [entry for part in PARTS if part != "peers" for entry in self.report[part].values()]
+        ours = [entry for part in PARTS for entry in self.report[part].values()]
         if not all(entry["ok"] for entry in ours):
             return FAILED
         self.report["ok"] = not self.report["left"]
@@ -311,12 +311,15 @@ def main() -> int:
     parser.add_argument("--emulate", action="store_true", help="run small sizes with no GPU")
     parser.add_argument("--only", choices=PARTS, nargs="+", help="run only these parts")
     parser.add_argument("--filter", type=pattern, default="", help="and only steps that match")
+    parser.add_argument(
+        "--peers", choices=rates.PEERS, nargs="*", default=rates.PEERS, help="time only these peers"
+    )
     parser.add_argument("--output", type=Path, default=Path("meshattn-gpu-kit.json"))
     parser.add_argument("--table", type=Path, default=Path("meshattn-tuning.json"))
     parser.add_argument("--sanitizer", metavar="FILE", help="where compute-sanitizer is")
     parser.add_argument("--seconds", type=float, default=450, help="stop after this long")
     parser.add_argument("--resume", action="store_true", help="run the steps that the report lacks")
-    jobs = min(len(os.sched_getaffinity(0)), 8)
+    jobs = min(len(os.sched_getaffinity(0)), 16)
     parser.add_argument("--jobs", type=int, default=jobs, help="untimed steps to run at once")
     options = parser.parse_args()
     if options.jobs < 1:
@@ -335,7 +338,8 @@ def main() -> int:
             kit.steps.save()
         except OSError as error:
             parser.error(f"cannot write the report: {error}")
-        status = kit.do_everything()
+        with contextlib.closing(kit.bench):
+            status = kit.do_everything()
     kit.steps.save()
     outcome = {PASSED: "Passed", FAILED: "FAILED", UNFINISHED: "Passed so far"}[status]
     print(f"\n{outcome}. The report is in {options.output}.")

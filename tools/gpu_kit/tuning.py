@@ -60,12 +60,11 @@ def table(
     """Picks among the variants that passed, for each kernel whose default did."""
     entries = []
     for subject, listed in variants.items():
-        tried = {number: results.get(f"{subject}/{number}", {}) for number in range(len(listed))}
-        passed = {number: result for number, result in tried.items() if result.get("ok")}
-        if 0 not in passed:
-            continue
         for length, keys in LENGTHS.items():
-            times = {n: statistics.median(r["seconds"][str(length)]) for n, r in passed.items()}
+            tried = {n: results.get(f"{subject}/{n}/s{length}", {}) for n in range(len(listed))}
+            times = {n: statistics.median(r["seconds"]) for n, r in tried.items() if r.get("ok")}
+            if 0 not in times:
+                continue
             best = min(times, key=lambda number: times[number])
             best = best if times[best] < (1 - MARGIN) * times[0] else 0
             entries.append(

@@ -1,10 +1,7 @@
-"""How one side is timed and checked. Both sides, in their own processes, get the same inputs."""
+"""The inputs that every side of a timing gets, and its rate."""
 
 import functools
 import math
-import statistics
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -18,19 +15,12 @@ from harness.timed import CacheRead, TimedRead, Workload
 
 DOCUMENTS = 12
 Work = Workload | TimedProduct | TimedLayer | TimedRead
-# Takes the numbers of warm-up and timed runs too; gives the times and the results.
-Timer = Callable[[Work, int, int], tuple[list[float], list[Array]]]
 
 
 @functools.cache
 def _values(dtype: FloatType, count: int, seed: int) -> Array:
     """The timed shapes all have as many elements, so they share these."""
     return random_normal(np.random.default_rng(seed), dtype, (count,))
-
-
-def repetitions(small: bool) -> tuple[int, int]:
-    """Warm-up runs, then timed ones."""
-    return (1, 1) if small else (10, 30)
 
 
 def _attention(program: Program) -> Workload:
@@ -42,7 +32,7 @@ def _attention(program: Program) -> Workload:
     return Workload(op, inputs, dout if program.grad else None, sample=256)
 
 
-def _work(program: Timed) -> Work:
+def work_for(program: Timed) -> Work:
     if isinstance(program, CacheRead):
         shapes = enumerate(map(program.op.shape, "qkv"))
         return TimedRead(
@@ -53,18 +43,7 @@ def _work(program: Timed) -> Work:
     return _attention(program) if isinstance(program, Program) else TimedProduct(program)
 
 
-def measure(program: Timed, timer: Timer, small: bool) -> dict[str, Any]:
-    work = _work(program)
-    seconds, results = timer(work, *repetitions(small))
-    verdicts = work.verdicts(results)
-    median = statistics.median(seconds)
+def rate(work: Work, seconds: float) -> dict[str, float]:
     if isinstance(work, TimedRead):
-        rate = {"gbps": work.bytes_read / median / 1e9}
-    else:
-        rate = {"tflops": work.flops / median / 1e12}
-    return {
-        "ok": all(verdict.holds for verdict in verdicts.values()),
-        **{name: str(verdict) for name, verdict in verdicts.items()},
-        "seconds": seconds,
-        **rate,
-    }
+        return {"gbps": work.bytes_read / seconds / 1e9}
+    return {"tflops": work.flops / seconds / 1e12}

@@ -1,0 +1,125 @@
+"""Times programs in worker processes, so that a crash or a hang takes only one program with it.
+
+Making inputs, compiling and checking take far longer than timing. So the workers each ready a
+program at once, and then time theirs one after another, while the others are idle.
+"""
+
+import itertools
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpu_kit.cases import Timed
+from gpu_kit.steps import Entry
+
+STEP_SECONDS = 120
+
+
+class Job(NamedTuple):
+    program: Timed
+    # By name: an artifact of the program, or a peer.
+    sides: dict[str, Path | str]
+
+
+def _serve(pipe: Connection, device: str, variables: Mapping[str, str]) -> None:
+    """Answers a job once it is ready, and then None with its entries."""
+    os.environ.update(variables)
+    # The kit's meshattn goes before any in the working directory.
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    while job := pipe.recv():
+        try:
+            # Only the workers need PyTorch.
+            from gpu_kit.timer import Timer
+
+            timer = Timer(*job, device)
+            pipe.send(None)
+            pipe.recv()
+            pipe.send(timer.measure())
+            del timer
+        except Exception as error:
+            pipe.send(RuntimeError(repr(error)))
+
+
+class _Worker:
+    def __init__(self, device: str, variables: Mapping[str, str]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, device, variables))
+        self.process.start()
+        theirs.close()
+
+    def answer(self, deadline: float) -> Any:
+        if not self.pipe.poll(max(0, deadline - time.monotonic())):
+            raise TimeoutError("the worker did not answer in time")
+        try:
+            reply = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            reply = RuntimeError(f"the worker ended with status {self.process.exitcode}")
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+class Bench:
+    def __init__(
+        self, device: str, variables: Mapping[str, str], size: int, left: Callable[[], float]
+    ) -> None:
+        """`left` gives the seconds until everything must have ended."""
+        # Each worker has about one core.
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1")
+        self._start = lambda: _Worker(device, {**threads, **variables})
+        self.size, self._left = size, left
+        self._idle: list[_Worker] = []
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().end()
+
+    def _deadline(self) -> float:
+        return time.monotonic() + min(STEP_SECONDS, self._left())
+
+    def rounds(self, jobs: Mapping[str, Job]) -> Iterator[dict[str, Job]]:
+        unstarted = iter(jobs.items())
+        while together := dict(itertools.islice(unstarted, self.size)):
+            yield together
+
+    def run(self, jobs: Mapping[str, Job]) -> dict[str, dict[str, Entry]]:
+        """Takes a round. Gives entries by job and side, but none for a job that time cut short."""
+        workers = {name: self._idle.pop() if self._idle else self._start() for name in jobs}
+        results: dict[str, dict[str, Entry]] = {}
+
+        def hear(name: str, deadline: float) -> Any:
+            try:
+                return workers[name].answer(deadline)
+            except (RuntimeError, TimeoutError) as error:
+                workers.pop(name).end()
+                entry = {"ok": False, "failure": str(error)}
+                return dict.fromkeys(jobs[name].sides, entry) if self._left() else None
+
+        for name, job in jobs.items():
+            workers[name].pipe.send(job)
+        deadline = self._deadline()
+        for name in jobs:
+            if failures := hear(name, deadline):
+                results[name] = failures
+        for name, worker in list(workers.items()):
+            worker.pipe.send(None)
+            if entries := hear(name, self._deadline()):
+                results[name] = entries
+        for name, worker in workers.items():
+            # A CUDA error stays with its process.
+            if all(entry["ok"] for entry in results[name].values()):
+                self._idle.append(worker)
+            else:
+                worker.end()
+        return results

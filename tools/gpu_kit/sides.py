@@ -1,0 +1,87 @@
+"""The sides of a timing as calls on PyTorch's tensors: an artifact of ours, or a peer's kernel."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+from gpu_kit.workloads import Work
+from harness import peers
+from harness.contractions import TimedProduct
+from harness.experts import TimedLayer
+from harness.timed import TimedRead
+from meshattn import _runtime, _sessions
+
+# In the order of MeshAttnType.
+_TYPES = ("float32", "float16", "bfloat16", "int32", "bool", "int8", "int64")
+
+
+class _TensorInfo(_runtime._Sized):
+    _fields_ = _runtime._fields(
+        name=ctypes.c_char_p,
+        type=ctypes.c_int32,
+        alias=ctypes.c_int32,
+        dimension_count=ctypes.c_size_t,
+        shape=ctypes.POINTER(ctypes.c_int64),
+        shard_shape=ctypes.c_void_p,
+        orders=ctypes.c_void_p,
+        element_bytes=ctypes.c_uint64,
+        shard_bytes=ctypes.c_uint64,
+        description=ctypes.c_char_p,
+    )
+
+
+def _allocate(tensor: ctypes.c_void_p, device: str) -> torch.Tensor:
+    _runtime._call("TensorGetInfo", tensor, ctypes.byref(info := _TensorInfo()))
+    shape, dtype = info.shape[: info.dimension_count], getattr(torch, _TYPES[info.type])
+    return torch.full(
+        shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device
+    )
+
+
+@functools.cache
+def _session(device: str) -> _runtime.Session:
+    kind = _sessions.CUDA if device == "cuda" else _sessions.EMULATED_CUDA
+    return _runtime.Session(kind, 0, 0, 0, 1)
+
+
+def ours(artifact: Path, device: str, work: Work) -> list[peers.Call]:
+    """Like a peer's, its results have their heads before their tokens."""
+    program = _runtime.Program(_session(device), artifact.read_bytes())
+    tensors = [_allocate(tensor, device) for tensor in program._tensors]
+    for tensor, argument in zip(tensors, work.arguments, strict=False):
+        tensor.copy_(torch.from_numpy(argument).to(device))
+    results = [torch.atleast_3d(x).transpose(1, 2) for x in tensors[len(work.arguments) :]]
+    workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=device)
+    stream = torch.cuda.current_stream().cuda_stream if device == "cuda" else 0
+
+    def call() -> list[torch.Tensor]:
+        program.run([x.data_ptr() for x in tensors], workspace.data_ptr(), stream, None)
+        return results
+
+    return [call]
+
+
+def _backend(peer: str, device: str) -> str:
+    """The CPU has no cuDNN, so there the plain kernel stands in for it."""
+    cudnn = "CUDNN_ATTENTION" if device == "cuda" else "MATH"
+    return cudnn if peer == "cudnn" else "FLASH_ATTENTION"
+
+
+def theirs(peer: str, device: str, work: Work) -> list[peers.Call]:
+    """One call for each layout. Flex would compile for each, so it gets only its own."""
+    if isinstance(work, TimedProduct):
+        return [peers.matmul(work.product, work.arguments, device)]
+    if isinstance(work, TimedLayer):
+        return [peers.experts(work.op, work.arguments, device)]
+    if isinstance(work, TimedRead):
+        return peers.decode(work.op, work.arguments, _backend(peer, device), device)
+    op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
+    segments = work.inputs[3] if op.segments else None
+    if peer != "flex":
+        return [peers.fused(op, tensors, _backend(peer, device)) for tensors in layouts.values()]
+    if device == "cpu" and work.dout is not None:
+        # Flex has no backward pass on the CPU, so there the plain kernel stands in for it.
+        return [peers.fused(op, layouts["BHSD"], "MATH", segments)]
+    return [peers.flex(op, layouts["BHSD"], "inductor" if device == "cuda" else "eager", segments)]
