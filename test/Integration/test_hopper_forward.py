@@ -116,7 +116,7 @@ def test_padding_has_no_effect(sm_90, sizes):
         ({"overlap": 2}, "'overlap' and 'pingpong' must be 0 or 1"),
         ({"queries": 64}, "'pingpong' is 1, but must be 0 with 64 queries"),
         ({"stages": 4}, r"needs \d+ bytes of shared memory, but there are 232448"),
-        ({"queries": 192}, r"needs \d+ registers a thread, but there are 160"),
+        ({"queries": 192, "query_stages": 1}, r"needs \d+ registers a thread, but there are 160"),
         ({"head_size": 64, "queries": 192, "keys": 208, "overlap": 0}, "130 registers for one"),
     ],
 )

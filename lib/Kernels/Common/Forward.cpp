@@ -56,7 +56,9 @@ Tile ForwardHead::score(const Tile &products, const Coordinates &rows,
                         TagSource tags, Expr full) const {
   if (fusesScale())
     return hide(products, rows, tags, full, [&] {
-      return products * Tile::of(select(canDeferScale(), 1, scale));
+      return products.with(batch.emitter().choose(
+          canDeferScale(), [&] { return products.values(); },
+          [&] { return (products * Tile::of(scale)).values(); }));
     });
   Tile scores = config.softcap ? saturations(products) * Tile::of(cap)
                                : products * Tile::of(scale);

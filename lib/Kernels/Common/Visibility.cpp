@@ -217,12 +217,14 @@ TileClass Visibility::classify(const Slice &slice, const Bounds &queries,
 
 Tile Visibility::mask(const Pairs &pairs) const {
   const Tags &queries = pairs.queries, &keys = pairs.keys;
-  // Padded queries and padded keys get segments that cannot be equal, which
-  // leaves one comparison for each pair.
-  Tile querySegments =
-      map([](Expr id) { return max(id, -1); }, queries.segment);
-  Tile keySegments =
-      map([](Expr id) { return select(id < 0, -2, id); }, keys.segment);
+  // The side with fewer tokens gives its padding a segment that no tag has,
+  // which leaves one comparison for each pair.
+  Tile querySegments = queries.segment, keySegments = keys.segment;
+  Tile &fewer = querySegments.values().size() <= keySegments.values().size()
+                    ? querySegments
+                    : keySegments;
+  constexpr int32_t kNoSegment = std::numeric_limits<int32_t>::min();
+  fewer = map([&](Expr id) { return select(id < 0, kNoSegment, id); }, fewer);
   auto sees = [&](Expr querySegment, Expr keySegment, Expr queryPosition,
                   Expr keyPosition) {
     Expr visible = querySegment == keySegment;

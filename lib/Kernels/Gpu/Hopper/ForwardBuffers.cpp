@@ -13,8 +13,10 @@ constexpr int64_t kStepStages = 8;
 
 ForwardPlan::ForwardPlan(const ForwardConfig &config,
                          const ForwardTiling &tiling)
-    : bytes(
-          SwizzledTile::bytesOf(config.type, tiling.queries, config.headSize)) {
+    : queryStage(SwizzledTile::bytesOf(
+          config.type, tiling.queries,
+          std::max(config.headSize, config.finalizes ? config.valueSize : 0))),
+      bytes(tiling.queryStages * queryStage) {
   auto take = [&](int64_t size) {
     return std::exchange(
         bytes, bytes + llvm::divideCeilSigned(size, Mbarrier::kBytes) *
@@ -22,20 +24,18 @@ ForwardPlan::ForwardPlan(const ForwardConfig &config,
   };
   int64_t ring = tiling.stages * tiling.keys;
   k = take(SwizzledTile::bytesOf(config.type, ring, config.headSize));
-  v = take(SwizzledTile::bytesOf(config.type, std::max(ring, tiling.queries),
-                                 config.valueSize));
-  queryTags =
-      take(TagTable::bytesOf(tiling.queries, config.needsQueryIndices()));
+  v = take(SwizzledTile::bytesOf(config.type, ring, config.valueSize));
+  queryTags = take(TagTable::bytesOf(tiling.queryStages * tiling.queries,
+                                     config.needsQueryIndices()));
   keyTags = take(TagTable::bytesOf(ring, config.needsKeyIndices()));
   itemWords = take(kItemStages * kItemWords * kWordBytes);
   stepWords = take(kStepStages * kWordBytes);
   keyStepWords = take(tiling.stages * kWordBytes);
   items = take(Pipeline::bytesOf(kItemStages));
   steps = take(Pipeline::bytesOf(kStepStages));
-  queries = take(Pipeline::bytesOf(1));
+  queries = take(Pipeline::bytesOf(tiling.queryStages));
   keys = take(Pipeline::bytesOf(tiling.stages));
   values = take(Pipeline::bytesOf(tiling.stages));
-  outputs = take(Pipeline::bytesOf(1));
   landing = take(Mbarrier::kBytes);
 }
 
@@ -44,10 +44,10 @@ ForwardBuffers::ForwardBuffers(const ForwardConfig &config,
     : config(config), tiling(tiling), plan(config, tiling), scratch(scratch),
       items(scratch + plan.items, kItemStages),
       steps(scratch + plan.steps, kStepStages),
-      queries(scratch + plan.queries, 1),
+      queries(scratch + plan.queries, tiling.queryStages),
       keys(scratch + plan.keys, tiling.stages),
       values(scratch + plan.values, tiling.stages),
-      outputs(scratch + plan.outputs, 1), landing{scratch + plan.landing} {}
+      landing{scratch + plan.landing} {}
 
 void ForwardBuffers::initialize() const {
   constexpr int64_t kLoaders = 3;
@@ -56,17 +56,16 @@ void ForwardBuffers::initialize() const {
   steps.initialize(1, 2);
   for (const Pipeline &tiles : {queries, keys, values})
     tiles.initialize(1, consumers);
-  outputs.initialize(consumers, 1);
   landing.initialize(1);
 }
 
-void ForwardBuffers::readItems(ArrayRef<Expr> initial,
-                               function_ref<Exprs(Expr, Exprs)> body) const {
+Exprs ForwardBuffers::readItems(ArrayRef<Expr> initial,
+                                function_ref<Exprs(Expr, Exprs)> body) const {
   Emitter &emit = scratch.address.emitter();
   // The cursor goes last among the values.
   Exprs carried(initial);
   carried.push_back(emit.i32(0));
-  emit.loopWhile(
+  return emit.loopWhile(
       carried,
       [&](const Exprs &held) {
         items.wait(held.back());
@@ -120,13 +119,17 @@ TagTable ForwardBuffers::keyTags(Expr cursor, Team team) const {
           team, tiling.keys, hasIndices};
 }
 
-TagTable ForwardBuffers::queryTags(Team team) const {
-  return {scratch + plan.queryTags, team, tiling.queries,
-          config.needsQueryIndices()};
+TagTable ForwardBuffers::queryTags(Expr cursor, Team team) const {
+  bool hasIndices = config.needsQueryIndices();
+  return {scratch + plan.queryTags +
+              queries.stage(cursor) *
+                  TagTable::bytesOf(tiling.queries, hasIndices),
+          team, tiling.queries, hasIndices};
 }
 
-SwizzledTile ForwardBuffers::q() const {
-  return {scratch, config.type, tiling.queries, config.headSize};
+SwizzledTile ForwardBuffers::q(Expr cursor) const {
+  return {scratch + queries.stage(cursor) * plan.queryStage, config.type,
+          tiling.queries, config.headSize};
 }
 
 SwizzledTile ForwardBuffers::k(Expr cursor) const {
@@ -139,8 +142,9 @@ SwizzledTile ForwardBuffers::v(Expr cursor) const {
                       config.valueSize)[values.stage(cursor)];
 }
 
-SwizzledTile ForwardBuffers::out() const {
-  return {scratch + plan.v, config.type, tiling.queries, config.valueSize};
+SwizzledTile ForwardBuffers::out(Expr cursor) const {
+  return {scratch + queries.stage(cursor) * plan.queryStage, config.type,
+          tiling.queries, config.valueSize};
 }
 
 } // namespace meshattn::kernels::gpu::hopper

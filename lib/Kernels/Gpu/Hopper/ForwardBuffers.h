@@ -7,11 +7,11 @@
 //             +-> steps --> the loaders of K and of V
 //
 //   loader of Q --> queries -+
-//   loader of K --> keys ----+--> consumers --> outputs --> loader of V
+//   loader of K --> keys ----+--> consumers
 //   loader of V --> values --+
 //
-// The output is staged where V was, so V's loader is the one to store it. The
-// next item's Q and K arrive meanwhile.
+// A consumer leaves its output in its own rows of Q, so it waits for no other.
+// Q's loader stores the output when it gets the stage back.
 //
 //===----------------------------------------------------------------------===//
 
@@ -44,12 +44,13 @@ struct Step {
   Expr word;
 };
 
-/// Offsets in shared memory. Q is at 0.
+/// Offsets in shared memory. The stages of Q start at 0.
 struct ForwardPlan {
   ForwardPlan(const ForwardConfig &config, const ForwardTiling &tiling);
 
-  int64_t k, v, queryTags, keyTags, itemWords, stepWords, keyStepWords;
-  int64_t items, steps, queries, keys, values, outputs, landing, bytes;
+  int64_t queryStage, k, v, queryTags, keyTags, itemWords, stepWords,
+      keyStepWords;
+  int64_t items, steps, queries, keys, values, landing, bytes;
 };
 
 class ForwardBuffers {
@@ -61,9 +62,10 @@ public:
   void initialize() const;
 
   /// Runs `body` on each item as it comes, with the cursor of `items`, which
-  /// serves for `queries` and `outputs` too. It carries values as a loop does.
-  void readItems(llvm::ArrayRef<Expr> initial,
-                 llvm::function_ref<Exprs(Expr, Exprs)> body) const;
+  /// serves for `queries` too. It carries values as a loop does.
+  /// The last of those that it returns is the cursor after the items.
+  Exprs readItems(llvm::ArrayRef<Expr> initial,
+                  llvm::function_ref<Exprs(Expr, Exprs)> body) const;
 
   // These take the cursor of the pipeline that guards them.
 
@@ -74,11 +76,11 @@ public:
   /// A copy of the step, which comes with K.
   Pointer keyStep(Expr cursor) const;
   TagTable keyTags(Expr cursor, Team team) const;
-  TagTable queryTags(Team team) const;
-  SwizzledTile q() const;
+  TagTable queryTags(Expr cursor, Team team) const;
+  SwizzledTile q(Expr cursor) const;
   SwizzledTile k(Expr cursor) const;
   SwizzledTile v(Expr cursor) const;
-  SwizzledTile out() const;
+  SwizzledTile out(Expr cursor) const;
 
   const ForwardConfig &config;
   const ForwardTiling tiling;
@@ -91,7 +93,7 @@ private:
   Pointer scratch;
 
 public:
-  const Pipeline items, steps, queries, keys, values, outputs;
+  const Pipeline items, steps, queries, keys, values;
   /// Where a tile of V that has padding lands, before it joins `values`.
   const Mbarrier landing;
 };

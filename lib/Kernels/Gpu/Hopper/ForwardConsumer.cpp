@@ -23,7 +23,7 @@ namespace meshattn::kernels::gpu::hopper {
 namespace {
 
 // Named barriers.
-constexpr int64_t kOutputBarrier = 1, kFirstTurnBarrier = 2;
+constexpr int64_t kFirstOwnBarrier = 1, kFirstTurnBarrier = 4;
 
 /// What a thread carries round the loop. The weights belong to the tile at
 /// `cursor`, and have yet to meet V.
@@ -68,21 +68,27 @@ private:
   /// An item's queries and the steps for them.
   struct Task {
     ForwardHead head;
-    Expr firstQuery;
+    /// The second is the cursor of `items`.
+    Expr firstQuery, item;
   };
   Task taskAt(Expr item) const;
 
-  Exprs attend(const Task &task, Expr item, Expr cursor, Running state) const;
+  Exprs attend(const Task &task, Expr cursor, Running state) const;
   Walk advance(const Task &task, const Walk &walk) const;
   Walk advanceOverlapped(const Task &task, const Walk &walk) const;
   void finish(Expr item, const Running &state) const;
 
   Step awaitKeys(Expr cursor) const;
-  Product multiplyKeys(Expr cursor) const;
+  Product multiplyKeys(const Task &task, Expr cursor) const;
   Product multiplyValues(const Walk &walk) const;
   Softmax::Update weigh(const Task &task, Expr cursor, Step step,
                         const Tile &products, SoftmaxState &state) const;
 
+  /// Q's stage is free after its last product, unless the output goes there.
+  void releaseEarly(Expr item) const {
+    if (!config.finalizes)
+      buffers.queries.release(item);
+  }
   void takeTurn() const {
     if (turns)
       turns->take();
@@ -118,9 +124,9 @@ void Group::run() const {
     buffers.queries.wait(item);
     Exprs after = emit.choose(
         buffers.item(item).state == int{Item::kSeesKeys},
-        [&] { return attend(task, item, cursor[0], state); },
+        [&] { return attend(task, cursor[0], state); },
         [&] {
-          buffers.queries.release(item);
+          releaseEarly(item);
           Exprs same = state.values();
           same.push_back(cursor[0]);
           return same;
@@ -136,16 +142,16 @@ Group::Task Group::taskAt(Expr item) const {
   Type i64 = emit.getI64Type();
   Assignment work = buffers.item(item).work;
   return {{config, arguments, warp, work.batch.to(i64), work.head.to(i64)},
-          work.firstQuery};
+          work.firstQuery,
+          item};
 }
 
 /// Walks over an item's keys from `cursor` on. Returns the values of the state,
 /// and then the next item's cursor.
-Exprs Group::attend(const Task &task, Expr item, Expr cursor,
-                    Running state) const {
+Exprs Group::attend(const Task &task, Expr cursor, Running state) const {
   Step step = awaitKeys(cursor);
-  auto [weights, correction] =
-      weigh(task, cursor, step, multiplyKeys(cursor).await(), state.softmax);
+  auto [weights, correction] = weigh(
+      task, cursor, step, multiplyKeys(task, cursor).await(), state.softmax);
   if (config.accumulates)
     state.accumulator = state.accumulator * correction;
   Walk walk{cursor, step, PackedTile::of(weights, config.type), state};
@@ -159,7 +165,7 @@ Exprs Group::attend(const Task &task, Expr item, Expr cursor,
             .values();
       }));
 
-  buffers.queries.release(item);
+  releaseEarly(task.item);
   walk.state.accumulator = multiplyValues(walk).await();
   buffers.values.release(walk.cursor);
   Exprs results = walk.state.values();
@@ -173,7 +179,7 @@ Walk Group::advance(const Task &task, const Walk &walk) const {
   Tile output = multiplyValues(walk).await();
   buffers.values.release(walk.cursor);
   Step step = awaitKeys(cursor);
-  Product products = multiplyKeys(cursor);
+  Product products = multiplyKeys(task, cursor);
   passTurn();
 
   SoftmaxState softmax = walk.state.softmax;
@@ -189,7 +195,7 @@ Walk Group::advanceOverlapped(const Task &task, const Walk &walk) const {
   Expr cursor = buffers.keys.next(walk.cursor);
   Step step = awaitKeys(cursor);
   takeTurn();
-  Product products = multiplyKeys(cursor);
+  Product products = multiplyKeys(task, cursor);
   Product sums = multiplyValues(walk);
   passTurn();
 
@@ -212,9 +218,10 @@ Step Group::awaitKeys(Expr cursor) const {
   return {buffers.keyStep(cursor).load()};
 }
 
-Product Group::multiplyKeys(Expr cursor) const {
-  return {buffers.q().sliceRows(consumer.group * kGroupRows, kGroupRows),
-          transposed(buffers.k(cursor))};
+Product Group::multiplyKeys(const Task &task, Expr cursor) const {
+  return {
+      buffers.q(task.item).sliceRows(consumer.group * kGroupRows, kGroupRows),
+      transposed(buffers.k(cursor))};
 }
 
 Product Group::multiplyValues(const Walk &walk) const {
@@ -228,7 +235,7 @@ Softmax::Update Group::weigh(const Task &task, Expr cursor, Step step,
   auto tags = [&] {
     Expr zero = emit.i32(0);
     return std::pair{
-        buffers.queryTags(consumer.all).read(scorePatch.rows(zero)),
+        buffers.queryTags(task.item, consumer.all).read(scorePatch.rows(zero)),
         buffers.keyTags(cursor, consumer.all).read(scorePatch.columns(zero))};
   };
   Tile scores = task.head.score(products, scorePatch.rows(task.firstQuery),
@@ -253,12 +260,12 @@ void Group::finish(Expr item, const Running &state) const {
     return;
   }
   PackedTile rounded = PackedTile::of(output, config.type);
-  // The last item's output must have left, and every consumer be done with V.
-  buffers.outputs.acquire(item);
-  NamedBarrier{emit.i32(kOutputBarrier), consumer.all.size}.arriveAndWait();
-  buffers.out().store(consumer.all, rounded);
+  // All of the consumer's warps must be done with Q.
+  NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
+      .arriveAndWait();
+  buffers.out(item).store(consumer.all, rounded);
   fenceAsyncProxy(emit);
-  buffers.outputs.commit(item);
+  buffers.queries.release(item);
 }
 
 } // namespace

@@ -212,20 +212,38 @@ void Warps::copyTags(function_ref<TagTable(Team)> table, int64_t count,
     part.write(row);
 }
 
+/// With two stages, it stores each output after it has loaded the next Q.
 void Warps::loadQueries() const {
   Tma map = prefetched("q_map");
-  buffers.readItems({}, [&](Expr cursor, const Exprs &) {
+  Tma out = config.finalizes ? prefetched("out_map") : Tma();
+  // `next` is the cursor that will reuse the stage.
+  auto storeOutput = [&](Expr next, ArrayRef<Expr> origin) {
+    if (!config.finalizes)
+      return;
+    emit.when(next >= tiling.queryStages, [&] {
+      buffers.queries.acquire(next);
+      out.store(buffers.out(next), {origin[0], origin[1], origin[2]});
+      awaitStores(emit);
+    });
+  };
+  auto load = [&](Expr cursor, const Exprs &before) {
     Item item = buffers.item(cursor);
     auto [batch, head, first] = item.work;
     buffers.queries.acquire(cursor);
     emit.when(item.state == int{Item::kSeesKeys}, [&] {
-      map.load(buffers.q(), {batch, head, first}, buffers.queries.full(cursor));
-      copyTags([&](Team team) { return buffers.queryTags(team); },
+      map.load(buffers.q(cursor), {batch, head, first},
+               buffers.queries.full(cursor));
+      copyTags([&](Team team) { return buffers.queryTags(cursor, team); },
                tiling.queries, tokensOf(item, "q", "queries"), first);
     });
     buffers.queries.commit(cursor);
-    return Exprs();
-  });
+    Exprs own = {batch, head, first};
+    storeOutput(cursor + 1, tiling.queryStages == 1 ? own : before);
+    return own;
+  };
+  Exprs last = buffers.readItems(Exprs(3, emit.i32(0)), load);
+  if (tiling.queryStages > 1)
+    storeOutput(last.back() + 1, last);
 }
 
 void Warps::loadKeys() const {
@@ -253,7 +271,6 @@ void Warps::loadKeys() const {
 
 void Warps::loadValues() const {
   Tma map = prefetched("v_map");
-  Tma out = config.finalizes ? prefetched("out_map") : Tma();
   // `parity` is that of the phase that `landing` is in.
   auto load = [&](const Item &item, Visit visit, Expr cursor, Expr parity) {
     SwizzledTile tile = buffers.v(cursor);
@@ -276,17 +293,9 @@ void Warps::loadValues() const {
   };
   buffers.readItems(Exprs(3, emit.i32(0)), [&](Expr cursor, const Exprs &held) {
     Item item = buffers.item(cursor);
-    Exprs after = readSteps(item, held, [&](Step step, const Exprs &own) {
+    return readSteps(item, held, [&](Step step, const Exprs &own) {
       return load(item, step.visit(), own[0], own[1]);
     });
-    if (config.finalizes) {
-      auto [batch, head, first] = item.work;
-      buffers.outputs.wait(cursor);
-      out.store(buffers.out(), {batch, head, first});
-      awaitStores(emit);
-      buffers.outputs.release(cursor);
-    }
-    return after;
   });
 }
 

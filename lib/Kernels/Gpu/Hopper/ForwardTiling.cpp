@@ -51,6 +51,8 @@ std::string objection(const ForwardConfig &config,
     return refuse("keys", tiling.keys, "a multiple of 16, from 16 to 256");
   if (tiling.stages < 1 || tiling.stages > kMaxStages)
     return refuse("stages", tiling.stages, "from 1 to 4");
+  if (tiling.queryStages < 1 || tiling.queryStages > 2)
+    return refuse("query_stages", tiling.queryStages, "1 or 2");
   if (tiling.pingpong && tiling.queries == kGroupRows)
     return refuse("pingpong", 1, "0 with 64 queries");
   auto exceeds = [](int64_t need, StringRef what, int64_t limit) {
@@ -93,8 +95,10 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
                        config.visibility.window   ? row.windowKeys
                        : config.visibility.causal ? row.causalKeys
                                                   : row.keys,
-                       /*stages=*/2, /*overlap=*/true,
-                       /*pingpong=*/row.headSize <= 128};
+                       /*stages=*/2,
+                       /*overlap=*/true,
+                       /*pingpong=*/row.headSize <= 128,
+                       /*queryStages=*/1};
   if (featureRegisters(config, tiling.keys))
     tiling.queries = 2 * kGroupRows;
   auto fits = [&] {
@@ -113,6 +117,9 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
   }
   while (!fits())
     tiling.keys -= kStep;
+  tiling.queryStages = 2;
+  if (!fits())
+    tiling.queryStages = 1;
   return tiling;
 }
 
@@ -121,9 +128,9 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
 std::optional<ForwardTiling> ForwardTiling::parse(const ForwardConfig &config,
                                                   const Tuning &tuning,
                                                   ErrorEmitter emitError) {
-  ForwardTiling tiling{tuning.at("queries"), tuning.at("keys"),
-                       tuning.at("stages"), tuning.at("overlap") != 0,
-                       tuning.at("pingpong") != 0};
+  ForwardTiling tiling{tuning.at("queries"),       tuning.at("keys"),
+                       tuning.at("stages"),        tuning.at("overlap") != 0,
+                       tuning.at("pingpong") != 0, tuning.at("query_stages")};
   std::string problem = tiling.tuning() == tuning
                             ? objection(config, tiling)
                             : "'overlap' and 'pingpong' must be 0 or 1";
@@ -135,11 +142,9 @@ std::optional<ForwardTiling> ForwardTiling::parse(const ForwardConfig &config,
 }
 
 Tuning ForwardTiling::tuning() const {
-  return {{"queries", queries},
-          {"keys", keys},
-          {"stages", stages},
-          {"overlap", overlap},
-          {"pingpong", pingpong}};
+  return {{"queries", queries},   {"keys", keys},
+          {"stages", stages},     {"overlap", overlap},
+          {"pingpong", pingpong}, {"query_stages", queryStages}};
 }
 
 Roles ForwardTiling::roles() const {
@@ -164,6 +169,9 @@ std::vector<Tuning> forwardTunings(const ForwardConfig &config) {
   };
   offer([](ForwardTiling &tiling) { tiling.pingpong = !tiling.pingpong; });
   offer([](ForwardTiling &tiling) { tiling.overlap = !tiling.overlap; });
+  offer([](ForwardTiling &tiling) {
+    tiling.queryStages = 3 - tiling.queryStages;
+  });
   offer([](ForwardTiling &tiling) { tiling.stages = 3; });
   offer([](ForwardTiling &tiling) { tiling.keys = 128; });
   offer([](ForwardTiling &tiling) { tiling.keys += 2 * kStep; });

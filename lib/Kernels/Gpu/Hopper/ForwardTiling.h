@@ -27,6 +27,8 @@ struct ForwardTiling {
   bool overlap;
   /// Whether consumers take turns to start their products.
   bool pingpong;
+  /// How many tiles of Q, which the output replaces, shared memory holds.
+  int64_t queryStages;
 };
 
 /// The tunings worth timing, the default first. There are none for f32.
