@@ -120,7 +120,9 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
     return failure();
   if (options.stage == Stage::Partitioned)
     compiled.output = debugString(*module->getOperation());
-  if (failed(run(*module, buildConversionPipeline)))
+  if (failed(run(*module, [&](OpPassManager &passes) {
+        buildConversionPipeline(passes, options.target.isGpu());
+      })))
     return failure();
   // The plan is read from buffers, whatever the stage.
   OwningOpRef<ModuleOp> onValues;

@@ -33,8 +33,8 @@ void build(Job &job, const kernels::Target &target) {
   std::unique_ptr<kernels::Kernel> kernel = kernels::Kernel::get(
       cast<DictionaryAttr>(parseAttribute(job.descriptor, &context)),
       [&] { return emitError(UnknownLoc::get(&context)); });
-  job.image =
-      kernels::compileImage(*kernel->generate(&context, target), target);
+  if (OwningOpRef<ModuleOp> code = kernel->generate(&context, target))
+    job.image = kernels::compileImage(*code, target);
 }
 
 } // namespace

@@ -59,9 +59,9 @@ void buildPartitionPipeline(OpPassManager &passes) {
   passes.addPass(createCSEPass());
 }
 
-void buildConversionPipeline(OpPassManager &passes) {
+void buildConversionPipeline(OpPassManager &passes, bool gpu) {
   passes.addPass(createConvertStridesToNestsPass());
-  passes.addPass(createConvertAttnToExecPass());
+  passes.addPass(createConvertAttnToExecPass({gpu}));
   addFusion(passes);
   passes.addPass(createConvertLoopsToExecPass());
   passes.addPass(createConvertSpmdToExecPass());

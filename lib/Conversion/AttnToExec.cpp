@@ -301,10 +301,6 @@ LogicalResult convert(KernelTable &table, HeadSumsOp op) {
   return launch.replace(op);
 }
 
-LogicalResult convert(KernelTable &table, PartialGradOp op) {
-  return convertPartialGrad(table, op);
-}
-
 LogicalResult convert(KernelTable &table, AdvanceLengthsOp op) {
   Launch launch(table, op, "advance");
   launch.input("lengths", op.getLengths())
@@ -357,6 +353,8 @@ LogicalResult convert(KernelTable &table, CacheWriteOp op) {
 
 struct ConvertAttnToExecPass
     : impl::ConvertAttnToExecPassBase<ConvertAttnToExecPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     KernelTable table(getOperation());
     SmallVector<Operation *> ops;
@@ -370,9 +368,11 @@ struct ConvertAttnToExecPass
           TypeSwitch<Operation *, LogicalResult>(op)
               .Case<TagsOp, SpreadHeadsOp, TileBoundsOp, PartialAttentionOp,
                     FinalizeOp, PackPartialOp, FinalizePackedOp,
-                    AdvanceLengthsOp, CacheWriteOp, DeltaOp, PartialGradOp,
-                    FoldHeadsOp, HeadSumsOp>(
-                  [&](auto op) { return convert(table, op); })
+                    AdvanceLengthsOp, CacheWriteOp, DeltaOp, FoldHeadsOp,
+                    HeadSumsOp>([&](auto op) { return convert(table, op); })
+              .Case([&](PartialGradOp op) {
+                return convertPartialGrad(table, op, gpu);
+              })
               .Default([&](Operation *op) -> LogicalResult {
                 if (std::optional result = convertExpertOp(table, op))
                   return *result;

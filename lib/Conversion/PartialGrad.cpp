@@ -1,7 +1,9 @@
 #include "Conversion/PartialGrad.h"
 
 #include "Conversion/Scoring.h"
+#include "meshattn/Kernels/Splits.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 
@@ -10,12 +12,38 @@ namespace {
 
 using namespace attn;
 
-/// Every kernel adds to gradients in place, so each launch takes the latest
-/// value of those that it names, and leaves the next.
+/// The op that rounds `sum` to `type`, if nothing else uses it.
+arith::TruncFOp onlyRounding(Value sum, Type type) {
+  auto rounding =
+      sum.hasOneUse() ? dyn_cast<arith::TruncFOp>(*sum.user_begin()) : nullptr;
+  return rounding && !rounding.getRoundingmode() &&
+                 getElementTypeOrSelf(rounding.getType()) == type
+             ? rounding
+             : nullptr;
+}
+
+/// The type that a GPU's kernel can write dK and dV in, or null if several
+/// blocks or launches must add to them.
+Type writtenType(PartialGradOp op) {
+  Sizes n = Sizes::of(op);
+  if (!n.isFused() || op.getDeterministic() || n.queries == 0 ||
+      (n.heads > n.kvHeads &&
+       !kernels::keysFillGpu(n.batch, n.keys, n.kvHeads)))
+    return {};
+  Type type = getElementTypeOrSelf(op.getQ());
+  return onlyRounding(op->getResult(0), type) &&
+                 onlyRounding(op->getResult(1), type)
+             ? type
+             : Float32Type::get(op.getContext());
+}
+
+/// Kernels add to gradients in place, so each launch takes the latest value of
+/// those that it names, and leaves the next.
 class BackwardStep {
 public:
-  BackwardStep(KernelTable &table, PartialGradOp op)
-      : table(table), op(op), n(Sizes::of(op)) {
+  BackwardStep(KernelTable &table, PartialGradOp op, Type writes)
+      : table(table), op(op), n(Sizes::of(op)), writes(writes),
+        results(op.getResults()) {
     if (op.getBiasGrad())
       names.push_back("dbias");
     if (op.getAlibiGrad())
@@ -24,10 +52,18 @@ public:
     for (auto [number, name, type] :
          llvm::enumerate(names, op.getResultTypes())) {
       constexpr unsigned kFirstSum = PartialGradOp::kKeyGradients;
-      values[name] = number >= kFirstSum && !op.getAfter().empty()
-                         ? op.getAfter()[number - kFirstSum]
-                         : arith::ConstantOp::create(builder, op.getLoc(),
-                                                     builder.getZeroAttr(type));
+      if (number < kFirstSum && writes) {
+        Value &result = results[number];
+        if (!writes.isF32())
+          result = onlyRounding(result, writes);
+        values[name] =
+            createDestination(builder, op.getLoc(), result.getType());
+      } else if (number >= kFirstSum && !op.getAfter().empty()) {
+        values[name] = op.getAfter()[number - kFirstSum];
+      } else {
+        values[name] = arith::ConstantOp::create(builder, op.getLoc(),
+                                                 builder.getZeroAttr(type));
+      }
     }
   }
 
@@ -37,8 +73,11 @@ public:
     if (op.getBiasGrad() && !fusesBiasGrad() &&
         failed(run("bias_grad", {}, {"dbias"})))
       return failure();
-    for (auto [name, result] : llvm::zip_equal(names, op.getResults()))
+    for (auto [name, result] : llvm::zip_equal(names, results)) {
       result.replaceAllUsesWith(values[name]);
+      if (result.getDefiningOp() != op)
+        result.getDefiningOp()->erase();
+    }
     return success();
   }
 
@@ -85,6 +124,8 @@ private:
         .scalar("real_heads", op.getRealHeads());
     if (op.getDeterministic())
       launch.enable("deterministic");
+    if (writes && kind == "backward")
+      launch.specialize("writes", TypeAttr::get(writes));
     if (op.getDlse())
       launch.enable("dlse").input("dlse", op.getDlse());
     if (llvm::is_contained(outputs, "dbias"))
@@ -106,15 +147,18 @@ private:
   KernelTable &table;
   PartialGradOp op;
   Sizes n;
-  /// Those of the op's results.
+  Type writes;
+  /// What the launches' results replace, and its names.
+  SmallVector<Value> results;
   SmallVector<StringRef> names = {"dk", "dv", "dq"};
   llvm::StringMap<Value> values;
 };
 
 } // namespace
 
-LogicalResult convertPartialGrad(KernelTable &table, PartialGradOp op) {
-  return BackwardStep(table, op).convert();
+LogicalResult convertPartialGrad(KernelTable &table, PartialGradOp op,
+                                 bool gpu) {
+  return BackwardStep(table, op, gpu ? writtenType(op) : Type()).convert();
 }
 
 } // namespace meshattn

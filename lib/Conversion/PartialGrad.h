@@ -11,7 +11,7 @@ namespace meshattn {
 /// Replaces the uses of `op`. The zeros that its sums start from are left as
 /// constants.
 mlir::LogicalResult convertPartialGrad(KernelTable &table,
-                                       attn::PartialGradOp op);
+                                       attn::PartialGradOp op, bool gpu);
 
 } // namespace meshattn
 

@@ -23,7 +23,8 @@ void buildShardingPipeline(mlir::OpPassManager &passes, bool grad = false);
 void buildPartitionPipeline(mlir::OpPassManager &passes);
 
 /// Turns a per-device program into launches and flat collectives on tensors.
-void buildConversionPipeline(mlir::OpPassManager &passes);
+/// With `gpu` they may have kernels that the CPU lacks.
+void buildConversionPipeline(mlir::OpPassManager &passes, bool gpu = false);
 
 /// Turns those into commands on planned buffers.
 void buildBufferPipeline(mlir::OpPassManager &passes);

@@ -42,7 +42,12 @@ def ConvertAttnToExecPass : Pass<"convert-attn-to-exec", "::mlir::ModuleOp"> {
     // become
     %r:2 = exec.launch "attn.partial_attention" @forward_... ins(q = %q ...) outs(out = ..., lse = ...)
     ```
+
+    With `gpu`, a backward kernel whose blocks each own their keys writes dK and
+    dV once. If all that follows is their rounding, it does that too.
   }];
+  let options = [Option<"gpu", "gpu", "bool", "false",
+                        "Whether the program is for a GPU">];
   let dependentDialects = ExecDialects;
 }
 

@@ -167,11 +167,13 @@ Rows BackwardHead::dq() const {
 }
 
 Rows BackwardHead::dk() const {
-  return denseRows("dk", keys, arguments["kv_heads"], kvHead, config.headSize);
+  return denseRows("dk", keys, arguments["kv_heads"], kvHead, config.headSize,
+                   config.writes);
 }
 
 Rows BackwardHead::dv() const {
-  return denseRows("dv", keys, arguments["kv_heads"], kvHead, config.valueSize);
+  return denseRows("dv", keys, arguments["kv_heads"], kvHead, config.valueSize,
+                   config.writes);
 }
 
 Pointer BackwardHead::dslopes() const { return statistic("dslopes", keys); }

@@ -3,6 +3,7 @@
 #include "Kernels/Cpu/Backward.h"
 #include "Kernels/Gpu/Backward.h"
 #include "Kernels/Gpu/Hopper/Backward.h"
+#include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
 
@@ -58,6 +59,11 @@ public:
 
   OwningOpRef<ModuleOp> generate(MLIRContext *context,
                                  const Target &target) const override {
+    if (config.writes && !target.isGpu()) {
+      emitError(UnknownLoc::get(context))
+          << "kernel " << name() << " has 'writes', which only a GPU takes";
+      return nullptr;
+    }
     return target.isGpu()
                ? gpu::generateBackward(context, *this, config, target)
                : cpu::generateBackward(context, *this, config, target);
@@ -69,10 +75,19 @@ private:
 
 } // namespace
 
+bool keysFillGpu(int64_t batch, int64_t keys, int64_t kvHeads) {
+  // Four waves on an H100, so that the longest block is not the last to end.
+  constexpr int64_t kBlocks = 512, kTileKeys = 128;
+  return batch * kvHeads * llvm::divideCeilSigned(keys, kTileKeys) >= kBlocks;
+}
+
 std::string BackwardConfig::suffix() const {
   return sharedSuffix() + (deterministic ? "_deterministic" : "") +
          (dlse ? "_dlse" : "") + (biasGrad ? "_dbias" : "") +
-         (alibiGrad ? "_dslopes" : "");
+         (alibiGrad ? "_dslopes" : "") +
+         (!writes          ? ""
+          : writes.isF32() ? "_written"
+                           : "_rounded");
 }
 
 std::vector<Parameter>
@@ -99,6 +114,12 @@ BackwardConfig::parse(DictionaryAttr descriptor,
       reader.option("dlse", config.dlse) &&
       reader.option("bias_grad", config.biasGrad) &&
       reader.option("alibi_grad", config.alibiGrad) &&
+      (!reader.has("writes") || reader.type("writes", config.writes)) &&
+      reader.require(!config.writes || config.writes.isF32() ||
+                         config.writes == config.type,
+                     "writes", "f32 or its 'type'") &&
+      reader.require(!config.writes || !config.deterministic, "deterministic",
+                     "false if it has 'writes'") &&
       reader.require(config.bias || !config.biasGrad, "bias_grad",
                      "false unless it has a 'bias'") &&
       reader.require(config.alibi || !config.alibiGrad, "alibi_grad",

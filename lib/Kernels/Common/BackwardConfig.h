@@ -26,6 +26,8 @@ struct BackwardConfig : AttentionConfig {
   bool dlse = false;
   bool biasGrad = false;
   bool alibiGrad = false;
+  /// If not null, dK and dV have this type, and are written and not added to.
+  mlir::Type writes;
 };
 
 /// Returns the `backward` kernel of a descriptor, or null after a diagnostic.

@@ -56,10 +56,11 @@ Rows AttentionHead::stridedRows(StringRef name, const std::string &strides,
 }
 
 Rows AttentionHead::denseRows(StringRef name, const Tokens &tokens, Expr heads,
-                              Expr which, int64_t size) const {
-  return {arguments.buffer(name, batch.emitter().getF32Type()) +
-              (batch * tokens.count() * heads + which) * size,
-          heads * size};
+                              Expr which, int64_t size, Type element) const {
+  return {
+      arguments.buffer(name, element ? element : batch.emitter().getF32Type()) +
+          (batch * tokens.count() * heads + which) * size,
+      heads * size};
 }
 
 Pointer AttentionHead::statistic(StringRef name, const Tokens &tokens) const {

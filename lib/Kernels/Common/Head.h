@@ -62,7 +62,7 @@ protected:
                    Expr which) const;
   /// Head `which` of `heads` in a dense f32 tensor with rows of `size`.
   Rows denseRows(llvm::StringRef name, const Tokens &tokens, Expr heads,
-                 Expr which, int64_t size) const;
+                 Expr which, int64_t size, mlir::Type element = {}) const;
   /// This head's part of an f32 tensor with one element for each of `tokens`.
   Pointer statistic(llvm::StringRef name, const Tokens &tokens) const;
 

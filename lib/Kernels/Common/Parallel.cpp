@@ -112,7 +112,7 @@ static Expr exchange(Expr value, int32_t bit) {
 Expr Span::reduce(Expr shares, Combiner combine) const {
   Expr total = reduceLanes(shares, combine);
   if (lane)
-    for (int32_t bit = gpu::kWarpSize / 2; bit > 0; bit /= 2)
+    for (int32_t bit = static_cast<int32_t>(team / 2); bit > 0; bit /= 2)
       total = combine(total, exchange(total, bit));
   return total;
 }
@@ -152,9 +152,7 @@ Expr Span::sum(Expr count, Type type,
   Expr zero = emit.constant(type, 0);
   auto plus = [](Expr left, Expr right) { return left + right; };
   if (lane)
-    return reduce(
-               addUp(*lane, count, gpu::kWarpSize, zero).to(emit.getF32Type()),
-               plus)
+    return reduce(addUp(*lane, count, team, zero).to(emit.getF32Type()), plus)
         .to(type);
   if (step)
     return addUp(0, count, 1, zero);
@@ -169,6 +167,27 @@ Expr Span::dot(Pointer left, Pointer right, Expr count) const {
     Expr factor = left.load(index, sums.lanes()).to(f32);
     return fma(factor, right.load(index, sums.lanes()).to(f32), sums);
   });
+}
+
+Expr Span::alignedDot(Pointer left, Pointer right, Expr count) const {
+  if (!lane)
+    return dot(left, right, count);
+  constexpr unsigned kBytes = 16;
+  Emitter &emit = count.emitter();
+  int64_t width = kBytes * 8 / left.element.getIntOrFloatBitWidth();
+  auto inChunks = [&] {
+    Type f32 = emit.getF32Type();
+    auto add = [&](Expr index, const Exprs &sums) {
+      Expr factor = left.load(index, width, kBytes).to(f32);
+      return Exprs{
+          fma(factor, right.load(index, width, kBytes).to(f32), sums[0])};
+    };
+    Exprs sums = emit.loop(*lane * width, count, team * width,
+                           emit.f32(0).broadcast(width), add);
+    return Exprs{reduce(sums[0], std::plus<Expr>())};
+  };
+  return emit.choose((count & (width - 1)) == 0, inChunks,
+                     [&] { return Exprs{dot(left, right, count)}; })[0];
 }
 
 void Span::once(function_ref<void()> body) const {
@@ -221,8 +240,13 @@ Resources ParallelKernel::resources(const Target &target) const {
 int64_t ParallelKernel::itemsPerBlock(const Target &target) const {
   if (!target.isGpu())
     return llvm::divideCeilSigned(kTaskBytes, itemBytes);
-  return owner == Owner::Warp ? kBlockThreads / gpu::kWarpSize
-                              : kBlockThreads * itemsPerThread();
+  return kBlockThreads * itemsPerThread() / teamSize();
+}
+
+int64_t ParallelKernel::teamSize() const {
+  if (owner == Owner::Warp)
+    return gpu::kWarpSize;
+  return owner == Owner::Quad ? 4 : 1;
 }
 
 int64_t ParallelKernel::itemsPerThread() const {
@@ -284,17 +308,19 @@ void ParallelKernel::emitThread(Emitter &emit, const Arguments &arguments,
   });
 }
 
-void ParallelKernel::emitWarp(Emitter &emit, const Arguments &arguments,
+void ParallelKernel::emitTeam(Emitter &emit, const Arguments &arguments,
                               Expr thread, Expr threads) const {
-  constexpr int64_t kLaneBits = llvm::ConstantLog2<gpu::kWarpSize>();
+  int64_t team = teamSize(), laneBits = llvm::Log2_64(team);
   Exprs sizes = extents(arguments);
-  Expr lane = thread & (gpu::kWarpSize - 1);
-  emit.loop(thread >> kLaneBits, productOf(sizes), threads >> kLaneBits,
-            [&](Expr at) {
-              Exprs digits = digitsOf(at, sizes);
+  Expr total = productOf(sizes), lane = thread & (team - 1);
+  // Whole warps shuffle, so teams past the end repeat the last item.
+  Expr place = (thread & (gpu::kWarpSize - 1)) >> laneBits;
+  emit.loop((thread >> laneBits) - place, total, threads >> laneBits,
+            [&](Expr first) {
+              Exprs digits = digitsOf(min(first + place, total - 1), sizes);
               Expr item = digits.pop_back_val();
               emitRun(emit, arguments, digits,
-                      Span(item, item + 1, emit.i64(1), lane));
+                      Span(item, item + 1, emit.i64(1), lane, team));
             });
 }
 
@@ -313,8 +339,8 @@ OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
                             Expr first = entry.block.to(i64) * kBlockThreads;
                             Expr thread = first + entry.thread.to(i64);
                             Expr threads = entry.blocks.to(i64) * kBlockThreads;
-                            if (owner == Owner::Warp)
-                              emitWarp(emit, entry.arguments, thread, threads);
+                            if (teamSize() > 1)
+                              emitTeam(emit, entry.arguments, thread, threads);
                             else
                               emitThread(emit, entry.arguments, thread,
                                          threads);

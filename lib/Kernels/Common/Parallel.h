@@ -27,14 +27,16 @@ constexpr int64_t kTaskBytes = 128 << 10;
 /// The items of one run that fall to this task or thread.
 class Span {
 public:
-  /// Without a step, the items are consecutive. With a lane, all the threads of
-  /// a warp have these items.
+  /// Without a step, the items are consecutive. With a lane, `team`
+  /// neighbouring threads have these items.
   Span(Expr begin, Expr end, std::optional<Expr> step = std::nullopt,
-       std::optional<Expr> lane = std::nullopt)
-      : begin(begin), end(end), step(step), lane(lane) {}
+       std::optional<Expr> lane = std::nullopt, int64_t team = 32)
+      : begin(begin), end(end), step(step), lane(lane), team(team) {}
 
   /// Leaves out the items from `limit` on.
-  Span below(Expr limit) const { return {begin, min(end, limit), step, lane}; }
+  Span below(Expr limit) const {
+    return {begin, min(end, limit), step, lane, team};
+  }
 
   /// For a CPU task, whose items are consecutive: the first, and the one after
   /// the last.
@@ -68,6 +70,9 @@ public:
                     llvm::function_ref<void(Expr index)> body) const;
   /// The dot product of two rows, in f32.
   Expr dot(Pointer left, Pointer right, Expr count) const;
+  /// The same, faster, for rows that start at a multiple of 16 bytes if their
+  /// size is one.
+  Expr alignedDot(Pointer left, Pointer right, Expr count) const;
   /// Runs `body` in one of the threads that have an item.
   void once(llvm::function_ref<void()> body) const;
 
@@ -81,6 +86,7 @@ public:
 private:
   Expr begin, end;
   std::optional<Expr> step, lane;
+  int64_t team;
 };
 
 /// A kernel whose items are independent of one another.
@@ -93,8 +99,9 @@ public:
                                              const Target &target) const final;
 
 protected:
-  /// What takes an item on a GPU. A busy thread takes no other.
-  enum class Owner : uint8_t { Thread, BusyThread, Warp };
+  /// What takes an item on a GPU. A busy thread takes no other. A quad is four
+  /// threads, which share sums and dot products but nothing else.
+  enum class Owner : uint8_t { Thread, BusyThread, Quad, Warp };
 
   /// `itemBytes`, the memory that an item stands for, sets the size of a task.
   explicit ParallelKernel(int64_t itemBytes, Owner owner = Owner::Thread)
@@ -118,11 +125,12 @@ protected:
 private:
   int64_t itemsPerBlock(const Target &target) const;
   int64_t itemsPerThread() const;
+  int64_t teamSize() const;
   void emitTask(Emitter &emit, const Arguments &arguments, Expr task,
                 Expr items) const;
   void emitThread(Emitter &emit, const Arguments &arguments, Expr thread,
                   Expr threads) const;
-  void emitWarp(Emitter &emit, const Arguments &arguments, Expr thread,
+  void emitTeam(Emitter &emit, const Arguments &arguments, Expr thread,
                 Expr threads) const;
 
   int64_t itemBytes;

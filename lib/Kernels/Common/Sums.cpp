@@ -14,7 +14,7 @@ namespace {
 class Delta final : public ParallelKernel {
 public:
   Delta(Type type, bool hasDlse, bool isStrided)
-      : ParallelKernel(kTypicalRowBytes, Owner::Warp), type(type),
+      : ParallelKernel(kTypicalRowBytes, Owner::Quad), type(type),
         hasDlse(hasDlse), isStrided(isStrided) {}
   std::string name() const override {
     return llvm::formatv("delta_{0}{1}{2}", type, hasDlse ? "_dlse" : "",
@@ -58,7 +58,7 @@ private:
                         head * arguments[name + "_head_stride"]);
       };
       Pointer out = row("out");
-      Expr delta = span.dot(out, row("dout"), width);
+      Expr delta = span.alignedDot(out, row("dout"), width);
       span.once([&] {
         Expr at = (batch * heads + head) * queries + query;
         arguments.buffer("delta", f32)

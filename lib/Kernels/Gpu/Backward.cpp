@@ -157,8 +157,8 @@ void Block::run(const BackwardWork &assigned) {
       });
 }
 
-/// Keys that no query sees, as in half the steps of a causal ring, are neither
-/// read nor written.
+/// Keys that no query sees, as in half the steps of a causal ring, are not
+/// read, and nothing is added to their gradients.
 void Block::takeKeys() {
   Running zeros{keyPatch.zeros(), valuePatch.zeros(), Tile()};
   Exprs last = emit.loopWhile(
@@ -173,8 +173,10 @@ void Block::takeKeys() {
         return state.values();
       });
 
-  emit.when(cursor().hasKeys, [&] {
+  emit.when(cursor().hasKeys | static_cast<bool>(config.writes), [&] {
     BackwardHead head = headAt(work().heads.first);
+    // That head may belong to another group, if the block's has none here.
+    head.kvHead = work().kvHead.to(head.kvHead.type());
     Running total = zeros.with(last);
     Expr firstKey = cursor().firstKey;
     addKeyGrads(keyPatch, total.dk * Tile::of(head.scale), head.dk(), firstKey);
@@ -314,7 +316,9 @@ void Block::addKeyGrads(const Patch &patch, const Tile &grads,
     patch.store(patch.load(target, firstKey, end) + grads, target, firstKey,
                 end);
   };
-  if (config.deterministic)
+  if (config.writes)
+    patch.store(grads, target, firstKey, end);
+  else if (config.deterministic)
     alone();
   else
     emit.when(work().heads.step == 1, alone,

@@ -21,6 +21,7 @@ static int64_t partsFor(int64_t blocks, int64_t wanted, int64_t most) {
 BackwardWork BackwardWork::read(Pointer place) {
   Pointer words = place.as(place.address.emitter().getI32Type());
   return {words.load(0),
+          words.load(8),
           {words.load(1), words.load(2)},
           words.load(3),
           {words.load(4), words.load(5)},
@@ -35,7 +36,7 @@ static void writeWords(Pointer place, ArrayRef<Expr> words) {
 
 void BackwardWork::write(Pointer place) const {
   writeWords(place, {batch, heads.first, heads.step, endHead, keys.first,
-                     keys.step, queries.first, queries.step});
+                     keys.step, queries.first, queries.step, kvHead});
 }
 
 Cursor Cursor::startOf(const BackwardWork &work, Expr firstKey) {
@@ -68,6 +69,8 @@ int64_t BackwardGrid::blockCount(IntegerLookup integer) const {
   if (config.deterministic)
     return slices * phaseCount(integer);
   int64_t tiles = slices * llvm::divideCeilSigned(integer("keys"), keys);
+  if (config.writes)
+    return tiles;
   return tiles * partsFor(tiles, kUnevenBlocks,
                           std::min(integer("group"), integer("heads")));
 }
@@ -78,11 +81,11 @@ BackwardWork BackwardGrid::assign(const Entry &entry) const {
   auto size = [&](StringRef name) { return entry.arguments[name].to(i32); };
   auto work = [&](Expr slice, Stripe heads, Stripe ownKeys,
                   Stripe ownQueries) -> BackwardWork {
-    Expr batch = slice / size("kv_heads");
-    auto [first, end] = BackwardHead::group(entry.arguments, batch.to(i64),
-                                            (slice % size("kv_heads")).to(i64));
+    Expr batch = slice / size("kv_heads"), kvHead = slice % size("kv_heads");
+    auto [first, end] =
+        BackwardHead::group(entry.arguments, batch.to(i64), kvHead.to(i64));
     heads.first = heads.first + first.to(i32);
-    return {batch, heads, end.to(i32), ownKeys, ownQueries};
+    return {batch, kvHead, heads, end.to(i32), ownKeys, ownQueries};
   };
   Expr slices = size("batch") * size("kv_heads");
   if (config.deterministic) {

@@ -5,7 +5,8 @@
 // ways:
 //
 //   default         Each tile has its own block, and they add in any order.
-//                   Where that makes too few blocks, several share a group.
+//                   Where that makes too few blocks, several share a group,
+//                   unless the kernel writes dK and dV.
 //   deterministic   The tiles of either side are dealt into n stripes, and a
 //                   block takes a stripe of keys. In each of n launches it
 //                   meets another stripe of queries, which no other block does.
@@ -28,12 +29,12 @@ struct Stripe {
 /// A block's work, as i32.
 struct BackwardWork {
   /// A main loop has no register to spare, so this waits in shared memory.
-  static constexpr int64_t kBytes = 8 * kWordBytes;
+  static constexpr int64_t kBytes = 10 * kWordBytes;
   static BackwardWork read(Pointer place);
   void write(Pointer place) const;
 
-  Expr batch;
-  /// Its query heads, which are below `endHead` and share a KV head.
+  Expr batch, kvHead;
+  /// Its query heads, which are below `endHead`. There may be none.
   Stripe heads;
   Expr endHead;
   /// The tokens that its tiles start at. Unless the kernel is deterministic,

@@ -130,7 +130,8 @@ void Patch::scatter(const Tile &tile, const Rows &target, Expr first, Expr end,
 }
 
 static void storeAligned(Pointer target, Expr value) {
-  target.store(0, value, value.lanes() * sizeof(float));
+  target.store(0, value.to(target.element),
+               value.lanes() * target.element.getIntOrFloatBitWidth() / 8);
 }
 
 void Patch::store(const Tile &tile, const Rows &target, Expr first,
@@ -161,6 +162,20 @@ void Patch::addTransposed(const Tile &tile, const Rows &target, Expr first,
         reduceInto(to + rowOffset(held), tile.at(held, index));
       });
   }
+}
+
+void Patch::storeTransposed(const Tile &tile, const Rows &target, Expr first,
+                            Expr end) const {
+  Tile tokens = columns(first).indices;
+  Rows own{target.first + row(), target.stride};
+  for (unsigned index = 0; index < tile.columns(); ++index)
+    lane.emitter().when(tokens.at(0, index) < end, [&] {
+      Pointer to = own[tokens.at(0, index)];
+      for (unsigned held = 0; held < tile.rows(); ++held)
+        whenInside(rowStrip, row(), rowOffset(held), [&] {
+          storeAligned(to + rowOffset(held), tile.at(held, index));
+        });
+    });
 }
 
 } // namespace meshattn::kernels::gpu

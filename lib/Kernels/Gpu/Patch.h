@@ -70,6 +70,7 @@ public:
   // These move a tile between registers and dense f32 rows. The tile's rows are
   // the tokens from `first` on; those from `end` on do not exist.
   Tile load(const Rows &source, Expr first, Expr end) const;
+  /// This one also rounds, if the rows are of another type.
   void store(const Tile &tile, const Rows &target, Expr first, Expr end) const;
   /// Stores a tile of one of this thread's rows, wherever that row starts.
   void storeRow(const Tile &tile, Pointer target) const;
@@ -80,6 +81,9 @@ public:
   /// whole 32-byte sectors. Those from `end` on must be zero.
   void addTransposed(const Tile &tile, const Rows &target, Expr first,
                      Expr end) const;
+  /// Likewise, but the tokens from `end` on may hold anything.
+  void storeTransposed(const Tile &tile, const Rows &target, Expr first,
+                       Expr end) const;
 
   /// Where this thread's first value is, and how far its others are from that.
   Expr row() const { return rowStrip.first + (lane >> 2); }

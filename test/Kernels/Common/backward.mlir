@@ -32,3 +32,15 @@ exec.kernel @k {kind = "backward", type = f16, head_size = 8, value_size = 8, ca
 // expected-error @+1 {{a backward kernel has no 'sinks'}}
 exec.kernel @k {kind = "backward", type = f16, head_size = 8, value_size = 8, causal = true,
   sinks = true}
+
+// -----
+
+// expected-error @+1 {{'writes' must be f32 or its 'type'}}
+exec.kernel @k {kind = "backward", type = f16, head_size = 8, value_size = 8, causal = true,
+  writes = bf16}
+
+// -----
+
+// expected-error @+1 {{'deterministic' must be false if it has 'writes'}}
+exec.kernel @k {kind = "backward", type = f16, head_size = 8, value_size = 8, causal = true,
+  writes = f32, deterministic = true}

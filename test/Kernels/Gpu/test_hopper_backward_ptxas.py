@@ -34,6 +34,11 @@ def test_each_option_assembles_cleanly(option, head_size, causal):
     assemble_cleanly(dtype="bf16", head_size=head_size, causal=causal, **{option: True})
 
 
+@pytest.mark.parametrize("head_size", [long(64), 128])
+def test_blocks_that_share_a_group_assemble_cleanly(head_size):
+    assemble_cleanly(dtype="bf16", head_size=head_size, causal=True, kv_heads=1)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("term", [term for term in TERMS if term != "sinks"])
 @pytest.mark.parametrize("head_size", [64, 128])

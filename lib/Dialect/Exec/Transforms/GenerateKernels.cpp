@@ -27,9 +27,12 @@ struct GenerateKernelsPass
       return signalPassFailure();
     }
     for (auto op : getOperation().getOps<KernelOp>())
-      if (op.getCode().empty())
-        op.getCode().emplaceBlock().push_back(
-            op.getKernel()->generate(&getContext(), *machine).release());
+      if (op.getCode().empty()) {
+        auto code = op.getKernel()->generate(&getContext(), *machine);
+        if (!code)
+          return signalPassFailure();
+        op.getCode().emplaceBlock().push_back(code.release());
+      }
   }
 };
 

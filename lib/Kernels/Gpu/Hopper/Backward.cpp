@@ -67,16 +67,26 @@ std::vector<TensorMap> BackwardKernel::tensorMaps(IntegerLookup integer) const {
                                  ofKeys("k", config.headSize),
                                  ofKeys("v", config.valueSize),
                                  ofQueries("dout", "out", config.valueSize)};
-  if (plan.stagesQueryGrads) {
-    Type f32 = Float32Type::get(config.type.getContext());
-    int64_t tokenStride = integer("heads") * config.headSize;
-    maps.push_back({"dq",
-                    f32,
-                    {{config.headSize, 1, panelWidth(f32)},
-                     {integer("queries"), tokenStride, plan.ownQueries},
-                     {integer("heads"), config.headSize, 1},
-                     {integer("batch"), integer("queries") * tokenStride, 1}},
+  auto addDense = [&](StringRef name, StringRef tokens, StringRef heads,
+                      Type element, int64_t rows, int64_t width) {
+    int64_t tokenStride = integer(heads) * width;
+    maps.push_back({name.str(),
+                    element,
+                    {{width, 1, panelWidth(element)},
+                     {integer(tokens), tokenStride, rows},
+                     {integer(heads), width, 1},
+                     {integer("batch"), integer(tokens) * tokenStride, 1}},
                     kPanelPitch});
+  };
+  if (plan.stagesQueryGrads)
+    addDense("dq", "queries", "heads",
+             Float32Type::get(config.type.getContext()), plan.ownQueries,
+             config.headSize);
+  if (config.writes == config.type) {
+    addDense("dk", "keys", "kv_heads", config.type, tiling.keys,
+             config.headSize);
+    addDense("dv", "keys", "kv_heads", config.type, tiling.keys,
+             config.valueSize);
   }
   return maps;
 }

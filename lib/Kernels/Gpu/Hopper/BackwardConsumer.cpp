@@ -95,8 +95,11 @@ private:
                      const Tile &grads) const;
   void addSlopeGrads(const BackwardHead &head, const Coordinates &keys,
                      const Tile &terms) const;
-  void addKeyGrads(const Share &share, const Tile &grads, const Rows &target,
-                   Expr firstKey, int64_t size) const;
+  void sendKeyGrads(const Running &total, Expr firstKey) const;
+  void stageKeyGrads(const Share &share, const Tile &grads,
+                     const SwizzledTile &target) const;
+  void scatterKeyGrads(const Share &share, const Tile &grads,
+                       const Rows &target, Expr firstKey, int64_t size) const;
 
   /// This consumer's part of a matrix of the keys and `others` of something.
   Share withKeys(int64_t others) const {
@@ -162,14 +165,10 @@ Cursors Multiplier::takeKeys(Expr firstKey, Expr keyCursor,
   queries.release(total.cursors.q);
   block.keyFeed.copies.release(keyCursor);
 
-  emit.when(start.stop.exists(), [&] {
-    BackwardHead head = headAt(start.stop.head);
-    addKeyGrads(keyShare, total.dk * Tile::of(head.scale), head.dk(), firstKey,
-                config.headSize);
-    addKeyGrads(valueShare, total.dv, head.dv(), firstKey, config.valueSize);
-  });
+  emit.when(start.stop.exists() | static_cast<bool>(config.writes),
+            [&] { sendKeyGrads(total, firstKey); });
   // A further tile of keys adds to the same dQ, and copies keep no order.
-  if (plan.stagesQueryGrads)
+  if (plan.stagesQueryGrads || config.writes == config.type)
     emit.when(leadsGroup, [&] {
       config.deterministic ? completeStores(emit) : awaitStores(emit);
     });
@@ -386,17 +385,56 @@ void Multiplier::addSlopeGrads(const BackwardHead &head,
   });
 }
 
-/// A block does not wait for these additions, as it would for a load. Blocks
-/// share keys only where the kernel is not deterministic.
-void Multiplier::addKeyGrads(const Share &share, const Tile &grads,
-                             const Rows &target, Expr firstKey,
-                             int64_t size) const {
-  Expr end = block.size("keys");
+/// Rounded gradients leave by TMA, from where K and V were.
+void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
+  // The loop had no register to keep this in.
+  Expr kvHead = block.work().kvHead;
+  BackwardHead head = headAt(emit.i32(0));
+  head.kvHead = kvHead.to(head.kvHead.type());
+  Tile dk = total.dk * Tile::of(head.scale);
+  if (config.writes != config.type) {
+    scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
+    scatterKeyGrads(valueShare, total.dv, head.dv(), firstKey,
+                    config.valueSize);
+    return;
+  }
+  everyone.arriveAndWait();
+  stageKeyGrads(keyShare, dk, block.k);
+  stageKeyGrads(valueShare, total.dv, block.v);
+  fenceAsyncProxy(emit);
+  everyone.arriveAndWait();
+  emit.when(leadsGroup & (consumer.group == 0), [&] {
+    Origin origin{work.batch, kvHead, firstKey};
+    Tma{block.entry.arguments["dk_map"]}.store(block.k, origin);
+    Tma{block.entry.arguments["dv_map"]}.store(block.v, origin);
+  });
+}
+
+void Multiplier::stageKeyGrads(const Share &share, const Tile &grads,
+                               const SwizzledTile &target) const {
+  PackedTile rounded = PackedTile::of(grads, config.type);
   if (keysAreRows)
-    share.patch(tiling.keys, size)
-        .addAtomically(grads, target, firstKey, end, /*lanes=*/2);
+    share.of(target).tile.store(consumer.own, rounded);
   else
-    share.patch(size, tiling.keys).addTransposed(grads, target, firstKey, end);
+    share.of(transposed(target)).tile.storeTransposed(consumer.own, rounded);
+}
+
+/// A block does not wait for its additions, as it would for a load. Blocks
+/// share keys only where the kernel is not deterministic.
+void Multiplier::scatterKeyGrads(const Share &share, const Tile &grads,
+                                 const Rows &target, Expr firstKey,
+                                 int64_t size) const {
+  Expr end = block.size("keys");
+  Patch patch = keysAreRows ? share.patch(tiling.keys, size)
+                            : share.patch(size, tiling.keys);
+  if (keysAreRows && config.writes)
+    patch.store(grads, target, firstKey, end);
+  else if (keysAreRows)
+    patch.addAtomically(grads, target, firstKey, end, /*lanes=*/2);
+  else if (config.writes)
+    patch.storeTransposed(grads, target, firstKey, end);
+  else
+    patch.addTransposed(grads, target, firstKey, end);
 }
 
 } // namespace
