@@ -4,12 +4,14 @@ import contextlib
 import functools
 
 import pytest
+import test_torch_views as views
 import torch
 import torch.nn.functional as F
 from hardware import DEVICE, REHEARSAL, targets
 from test_torch import check, check_against, normal
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from torch_ranks import recorded_runs
 
 import meshattn.torch as mt
 
@@ -112,6 +114,21 @@ def test_scaled_dot_product_attention_is_torchs(queries, kv_heads, keywords):
         functools.partial(F.scaled_dot_product_attention, **keywords),
         normal((2, 4, queries, 64), *[(2, kv_heads, 150, 64)] * 2),
     )
+
+
+@pytest.mark.parametrize("layout", [views.fused, views.cache, views.expanded])
+def test_views_are_read_in_place(layout):
+    def same_view(x):
+        whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(DEVICE)
+        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    inputs, (dout,) = list(map(same_view, layout())), normal((views.B, views.H, views.S, views.D))
+    dout = dout.detach().to(inputs[0])
+    with recorded_runs() as runs:
+        actual = views.results(sdpa, inputs, dout, is_causal=True)
+    assert [run.addresses[:3] for run in runs] == [[x.data_ptr() for x in inputs]] * 2
+    dense = views.results(sdpa, [x.contiguous() for x in inputs], dout, is_causal=True)
+    torch.testing.assert_close(actual, dense, rtol=2**-7, atol=2**-10)
 
 
 def test_packed_sequences():
