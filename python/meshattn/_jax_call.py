@@ -107,6 +107,8 @@ def describe_call(
     if others.get("strategy") is None:
         others["strategy"] = "auto"
     others["target"] = _target(others, mesh)
+    for name in others.keys() & {"scale", "softcap", "dropout"}:
+        others[name] = _number(name, others[name])
     reordered = _arguments.flag("reordered", others.pop("reordered", None) or False)
     compares = _arguments.flag("check_processes", others.pop("check_processes", True))
     seed = _check_seed(others.pop("seed")) if isinstance(others.get("seed"), jax.Array) else None
@@ -165,6 +167,15 @@ def _check_whole_tokens(spec: str, keywords: Mapping[str, Any]) -> None:
             f"reordered is set, but {spec} does not split the tokens, so their order is unknown;"
             f" split them, or pass {positions}"
         )
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is compiled in, so it cannot be traced, as the result of a jnp function is"
+            " under jit; compute it with Python's operators or NumPy"
+        )
+    return value.item() if isinstance(value, jax.Array) and not value.shape else value
 
 
 def _explicit_spec(x: Any) -> AnySpec:

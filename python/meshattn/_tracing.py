@@ -24,6 +24,10 @@ _LARGE_TABLES = (
     f"tables may have {MAX_TABLE} entries in all, indexed by b, h or a value bounded with % or"
     " np.clip; pass what belongs to tokens as segments, positions, bias or mask"
 )
+_ONLY_NUMPY = (
+    "a function was given a traced value that it cannot take; use operators and NumPy's functions,"
+    " such as np.where and np.tanh, and not those of JAX or PyTorch"
+)
 
 # The integer that each index stands for in this run of the function.
 _indices: ContextVar[dict[Scalar, int]] = ContextVar("indices")
@@ -165,6 +169,8 @@ def trace(name: str, function: Callable[..., object], bounds: Bounds) -> str:
     try:
         return region([each.expression for each in arguments], run({}))
     except (TypeError, AttributeError) as error:
+        if "Traced" in str(error) and isinstance(error, TypeError):
+            raise TypeError(f"{name}: {_ONLY_NUMPY}") from error
         raise TypeError(f"{name}: {error}") from error
     except (IndexError, OverflowError) as error:
         raise ValueError(f"{name}: {error}") from error

@@ -344,6 +344,10 @@ ERRORS = {
     ),
     "Shapes are global here": lambda: in_shard_map(bias=np.zeros((8, 8))),
     "x has 32 tokens, but zigzag order on 3 devices": lambda: maj.reorder(Q, "zigzag", 3),
+    "scale is compiled in": lambda: jax.jit(lambda x: maj.attention(Q, K, V, scale=x))(0.5),
+    "score_mod: a function was given a traced value": lambda: maj.attention(
+        Q, K, V, score_mod=lambda score, *_: jnp.tanh(score)
+    ),
     "and so no axis 4": lambda: maj.restore(Q, "zigzag", 2, axis=4),
     "devices must be at least 1": lambda: maj.reorder(Q, "striped", 0),
     "attn_mask_type must be 'no_mask', ": lambda: in_flax(attn_mask_type="upper"),
@@ -361,6 +365,11 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         ERRORS[message]()
+
+
+def test_a_scale_may_be_a_jax_scalar():
+    out = maj.attention(Q, K, V, scale=1 / jnp.sqrt(4))
+    assert Oracle(Q, K, V, Meaning(scale=0.5), "f32").out(np.asarray(out)).holds
 
 
 def test_the_compilers_error():
