@@ -387,10 +387,10 @@ void Multiplier::addSlopeGrads(const BackwardHead &head,
 
 /// Rounded gradients leave by TMA, from where K and V were.
 void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
-  // The loop had no register to keep this in.
-  Expr kvHead = block.work().kvHead;
-  BackwardHead head = headAt(emit.i32(0));
-  head.kvHead = kvHead.to(head.kvHead.type());
+  // The loop had no registers to keep these in.
+  BackwardWork own = block.work();
+  BackwardHead head = block.head(layout, own.batch, emit.i32(0));
+  head.kvHead = own.kvHead.to(head.kvHead.type());
   Tile dk = total.dk * Tile::of(head.scale);
   if (config.writes != config.type) {
     scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
@@ -404,7 +404,7 @@ void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
   fenceAsyncProxy(emit);
   everyone.arriveAndWait();
   emit.when(leadsGroup & (consumer.group == 0), [&] {
-    Origin origin{work.batch, kvHead, firstKey};
+    Origin origin{own.batch, own.kvHead, own.keys.first};
     Tma{block.entry.arguments["dk_map"]}.store(block.k, origin);
     Tma{block.entry.arguments["dv_map"]}.store(block.v, origin);
   });

@@ -52,7 +52,7 @@ int64_t mostQueries(const BackwardConfig &config) {
   int64_t widest = std::max(config.headSize, config.valueSize);
   bool isNarrow = widest <= 64;
   bool readsPairs = config.bias || config.visibility.tensor;
-  if (readsPairs && !isNarrow && widest <= 128)
+  if ((readsPairs || config.softcap) && !isNarrow && widest <= 128)
     return 48;
   if (readsPairs || config.alwaysNeedsTags())
     return 64;

@@ -14,9 +14,10 @@ struct Published {
   int64_t queries, keys, causalKeys, windowKeys;
 };
 
-// FlashAttention-3's tiles, by the greatest sizes that they are for. At
-// size 256 it has 80 causal keys too, with which this kernel spills.
-constexpr Published kPublished[] = {{64, 64, 192, 192, 128, 128},
+// FlashAttention-3's tiles, by the greatest sizes that they are for. It has
+// 192 keys at size 64, and 80 causal ones at 256, with which this kernel
+// spills.
+constexpr Published kPublished[] = {{64, 64, 192, 176, 128, 128},
                                     {128, 128, 128, 176, 128, 128},
                                     {192, 128, 128, 128, 128, 96},
                                     {192, 192, 128, 112, 112, 96},
@@ -107,14 +108,11 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
                    featureRegisters(config, tiling.keys) <=
                tiling.roles().consumerRegisters();
   };
-  // For 192 x 192, FlashAttention-3 passes the weights through shared memory.
-  // They stay in registers here, and three consumers overlap each other.
-  if (tiling.queries == kMaxConsumers * kGroupRows && !fits()) {
+  // For so large a tile, FlashAttention-3 passes the weights through shared
+  // memory. They stay in registers here, and three consumers overlap each
+  // other.
+  if (tiling.queries == kMaxConsumers * kGroupRows && !fits())
     tiling.overlap = tiling.pingpong = false;
-    // The addresses of a partial's rows would spill.
-    if (!config.finalizes)
-      tiling.keys -= kStep;
-  }
   while (!fits())
     tiling.keys -= kStep;
   tiling.queryStages = 2;
