@@ -4,6 +4,7 @@ Making inputs, compiling and checking take far longer than timing. So the worker
 program at once, and then time theirs one after another, while the others are idle.
 """
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -36,7 +37,7 @@ def _serve(pipe: Connection, device: str, variables: Mapping[str, str]) -> None:
             # Only the workers need PyTorch.
             from gpu_kit.timer import Timer
 
-            timer = Timer(*job, device)
+            timer = Timer(job.program, job.sides, device)
             pipe.send(None)
             pipe.recv()
             pipe.send(timer.measure())
@@ -77,7 +78,7 @@ class Bench:
         """`left` gives the seconds until everything must have ended."""
         # Each worker has about one core.
         threads = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1")
-        self._start = lambda: _Worker(device, {**threads, **variables})
+        self._start = functools.partial(_Worker, device, {**threads, **variables})
         self.size, self._left = size, left
         self._idle: list[_Worker] = []
 

@@ -52,7 +52,9 @@ def ours(artifact: Path, device: str, work: Work) -> list[peers.Call]:
     tensors = [_allocate(tensor, device) for tensor in program._tensors]
     for tensor, argument in zip(tensors, work.arguments, strict=False):
         tensor.copy_(torch.from_numpy(argument).to(device))
-    results = [torch.atleast_3d(x).transpose(1, 2) for x in tensors[len(work.arguments) :]]
+    results = [
+        (x if x.ndim > 2 else x[..., None]).transpose(1, 2) for x in tensors[len(work.arguments) :]
+    ]
     workspace = torch.empty(program.workspace_bytes, dtype=torch.uint8, device=device)
     stream = torch.cuda.current_stream().cuda_stream if device == "cuda" else 0
 

@@ -10,12 +10,15 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-/// An item is a row, whose size is not known until the launch.
+/// An item is a row, whose size is not known until the launch. Beside the
+/// tensor cores' work this kernel's time counts, so f16 and bf16 are read in
+/// chunks. A whole warp sums f32, in shorter chains.
 class Delta final : public ParallelKernel {
 public:
   Delta(Type type, bool hasDlse, bool isStrided)
-      : ParallelKernel(kTypicalRowBytes, Owner::Quad), type(type),
-        hasDlse(hasDlse), isStrided(isStrided) {}
+      : ParallelKernel(kTypicalRowBytes,
+                       type.isF32() ? Owner::Warp : Owner::Quad),
+        type(type), hasDlse(hasDlse), isStrided(isStrided) {}
   std::string name() const override {
     return llvm::formatv("delta_{0}{1}{2}", type, hasDlse ? "_dlse" : "",
                          isStrided ? "_strided" : "");
@@ -57,8 +60,9 @@ private:
                         query * arguments[name + "_token_stride"] +
                         head * arguments[name + "_head_stride"]);
       };
-      Pointer out = row("out");
-      Expr delta = span.alignedDot(out, row("dout"), width);
+      Pointer out = row("out"), dout = row("dout");
+      Expr delta = type.isF32() ? span.dot(out, dout, width)
+                                : span.alignedDot(out, dout, width);
       span.once([&] {
         Expr at = (batch * heads + head) * queries + query;
         arguments.buffer("delta", f32)

@@ -6,11 +6,14 @@
 // CPU: llvm.load {{.*}} -> vector<16xbf16>
 // CPU: vector.fma {{.*}} : vector<16xf32>
 
-// A warp's lanes read neighbouring elements of one row, and then add their shares.
+// Four lanes read neighbouring chunks of one row, and then add their shares.
 // GPU:         gpu.func @delta_bf16
-// GPU:         %[[LANE:.*]] = arith.andi %{{.*}}, %c31_i64
-// GPU:         scf.for %{{.*}} = %[[LANE]] to %{{.*}} step %c32_i64
-// GPU-COUNT-5: gpu.shuffle xor
+// GPU:         %[[LANE:.*]] = arith.andi %{{.*}}, %c3_i64
+// GPU:         llvm.load {{.*}}alignment = 16{{.*}} -> vector<8xbf16>
+// GPU-COUNT-2: gpu.shuffle xor
+// A row that is not whole chunks is read by elements.
+// GPU:         scf.for %{{.*}} = %[[LANE]] to %{{.*}} step %c4_i64
+// GPU-COUNT-2: gpu.shuffle xor
 // GPU:         arith.cmpi eq, %[[LANE]]
 // GPU:         llvm.store
 
