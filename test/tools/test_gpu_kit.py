@@ -144,6 +144,23 @@ def test_a_hang_is_a_failure_unless_the_kit_ran_out_of_time(tmp_path):
     assert report["left"] == ["checks cut", "checks late"]
 
 
+def test_times_outlast_a_profiler_that_fails(monkeypatch):
+    from gpu_kit import timer
+
+    def refuse(**_):
+        raise RuntimeError("no CUPTI")
+
+    program = cases.Catalogue(small=True, quick=True).timed()["bf16-d64-s128-causal"]
+    timed = timer.Timer(program, {"flash": "flash"}, "cpu")
+    timed.device = "cuda"
+    monkeypatch.setattr(timed, "_time", lambda call, count: [0.01] * count)
+    monkeypatch.setattr(timer, "profile", refuse)
+    monkeypatch.setattr(timer.torch.cuda, "synchronize", lambda: None)
+    entry = timed.measure()["flash"]
+    assert entry["ok"] and entry["seconds"] == [0.01] * timer.TURNS
+    assert "no CUPTI" in entry["profiler"]
+
+
 def test_the_table_takes_only_a_clear_and_correct_winner():
     listed = [{"kernel": "forward_bf16_d64", "tuning": {"keys": keys}} for keys in (1, 2, 3)]
     results = {

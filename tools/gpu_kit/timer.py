@@ -43,6 +43,8 @@ class Timer:
                 self.forms[name] = self._ready(side)
             except Exception as error:
                 self.failures[name] = {"ok": False, "failure": repr(error)}
+        # What the job before and the checks left in PyTorch's cache.
+        torch.cuda.empty_cache()
 
     def _ready(self, side: Path | str) -> list[Form]:
         """A kernel may refuse some of the forms, but not all."""
@@ -50,6 +52,8 @@ class Timer:
             calls = sides.ours(side, self.device, self.work)
         else:
             calls = sides.theirs(side, self.device, self.work)
+            # Making Flex's mask takes gigabytes, which the other workers need.
+            torch.cuda.empty_cache()
         forms, refusals = [], []
         for call in calls:
             try:
@@ -77,15 +81,20 @@ class Timer:
         torch.cuda.synchronize()
         return [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(events)]
 
-    def _profile(self, call: peers.Call) -> dict[str, float]:
-        """The microseconds of each kernel in one call."""
+    def _profile(self, call: peers.Call) -> Entry:
+        """The microseconds of each kernel in one call, if the host allows profiling."""
         if self.device == "cpu":
-            return {}
-        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-            call()
+            return {"kernels": {}}
+        try:
+            with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+                call()
+                torch.cuda.synchronize()
+            events = [x for x in recorded.key_averages() if x.device_time_total]
+        except (RuntimeError, AssertionError) as error:
+            # A fault of the call itself recurs here.
             torch.cuda.synchronize()
-        events = recorded.key_averages()
-        return {x.key: round(x.device_time_total, 1) for x in events if x.device_time_total}
+            return {"kernels": {}, "profiler": repr(error)}
+        return {"kernels": {x.key: round(x.device_time_total, 1) for x in events}}
 
     def measure(self) -> dict[str, Entry]:
         """By side, for its fastest form."""
@@ -100,7 +109,7 @@ class Timer:
             entries[name] = best.entry | {
                 "torch": torch.__version__,
                 "seconds": best.seconds,
-                "kernels": self._profile(best.call),
+                **self._profile(best.call),
                 **workloads.rate(self.work, statistics.median(best.seconds)),
             }
         return entries
