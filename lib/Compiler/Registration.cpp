@@ -74,8 +74,8 @@ void buildBufferPipeline(OpPassManager &passes) {
   passes.addPass(exec::createPlanBuffersPass());
 }
 
-void buildLoweringPipeline(OpPassManager &passes) {
-  buildConversionPipeline(passes);
+void buildLoweringPipeline(OpPassManager &passes, bool gpu) {
+  buildConversionPipeline(passes, gpu);
   buildBufferPipeline(passes);
 }
 
@@ -94,9 +94,9 @@ void registerPasses() {
                                passes.addPass(createPlanPass());
                                buildPartitionPipeline(passes);
                              });
-  PassPipelineRegistration<>("meshattn-lower",
-                             "From a per-device program to commands on buffers",
-                             buildLoweringPipeline);
+  PassPipelineRegistration<>(
+      "meshattn-lower", "From a per-device program to commands on buffers",
+      [](OpPassManager &passes) { buildLoweringPipeline(passes); });
 }
 
 } // namespace meshattn

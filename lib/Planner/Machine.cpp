@@ -43,6 +43,7 @@ FailureOr<Machine> Machine::of(ModuleOp module, bool isGpu) {
   spmd::Mesh mesh = spmd::Mesh::of(module);
   Machine machine = isGpu ? Machine{200e12, 15e12, 1.5e12, 3e-6}
                           : Machine{80e9, 80e9, 10e9, 2e-6};
+  machine.isGpu = isGpu;
   machine.links.assign(mesh.axes().size(), isGpu ? kNvLink : kSharedMemory);
   Attribute given = module->getAttr(attn::AttnDialect::kMachine);
   if (!given)

@@ -278,7 +278,9 @@ LogicalResult Trial::price() {
 }
 
 LogicalResult Trial::measureWorkspace() {
-  if (failed(run(*scratch, buildLoweringPipeline)))
+  if (failed(run(*scratch, [&](OpPassManager &passes) {
+        buildLoweringPipeline(passes, machine->isGpu);
+      })))
     return failure();
   candidate.workspaceBytes = exec::workspaceBytes(*scratch);
   return success();

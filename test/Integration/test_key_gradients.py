@@ -1,5 +1,7 @@
 """Where a GPU's block owns its keys, it writes their gradients once, and nothing zeros them."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -51,3 +53,12 @@ def test_blocks_share_a_group_unless_there_are_many(gpu, batch, rounded):
     op = attention((8, 8), batch=batch, queries=3, keys=5, heads=2, kv_heads=1)
     run = gpu.check(Program([op], grad=True))
     assert (launches(run, "backward"), launches(run, "_rounded")) == (1, rounded)
+
+
+def test_the_planner_knows_that_they_need_no_workspace(gpu):
+    op = attention((64, 64), batch=8, queries=4096, heads=16)
+    source = gpu.folder / "budget.mlir"
+    source.write_text(str(Program([op], lse=False)))
+    # Room for dQ in f32, and not for a second such tensor.
+    budget = 6 * math.prod(op.shape("q"))
+    gpu.commands.plan(source, gpu.target, "--grad", f"--memory-budget={budget}")

@@ -30,7 +30,7 @@ void buildConversionPipeline(mlir::OpPassManager &passes, bool gpu = false);
 void buildBufferPipeline(mlir::OpPassManager &passes);
 
 /// The last two, one after the other.
-void buildLoweringPipeline(mlir::OpPassManager &passes);
+void buildLoweringPipeline(mlir::OpPassManager &passes, bool gpu = false);
 
 } // namespace meshattn
 

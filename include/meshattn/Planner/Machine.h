@@ -30,6 +30,7 @@ struct Machine {
   /// For each axis of the mesh.
   llvm::SmallVector<Link> links;
   int64_t memoryBudget = std::numeric_limits<int64_t>::max();
+  bool isGpu = false;
 };
 
 } // namespace meshattn
