@@ -136,6 +136,11 @@ def _spec(name: str, tensor: DTensor, mesh: DeviceMesh | None) -> list[list[str]
     return spec
 
 
+def draw_seed(q: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
+    """On q's device, where a CUDA graph draws it again. But ranks compare theirs on the CPU."""
+    return torch.randint(2**62, (), device=q.device if mesh is None else "cpu")
+
+
 def _seed_tensor(seed: Any) -> torch.Tensor:
     if isinstance(seed, torch.Tensor):
         if seed.ndim or seed.dtype != torch.int64:

@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 
 from meshattn._ranks import fingerprint
 from meshattn._torch_groups import Ranks
-from meshattn._torch_op import encode_mesh
+from meshattn._torch_op import draw_seed, encode_mesh
 from meshattn._transformers_masks import Mask, runs
 from meshattn.torch import attention
 
@@ -42,7 +42,7 @@ def attend(
     }
     if dropout:
         # From torch's generator, whose state activation checkpointing restores.
-        seed = torch.randint(2**62, (), device="cpu")
+        seed = draw_seed(q, mesh)
         if mesh is not None:
             seed = _first_ranks(seed.to(q.device), mesh)
         keywords |= {"dropout": dropout, "seed": seed}

@@ -20,7 +20,14 @@ from meshattn._keywords import ORDERS
 from meshattn._mesh import Mesh, Split
 from meshattn._shards import DENSE, check_equal, global_size
 from meshattn._torch_groups import Ranks
-from meshattn._torch_op import check_tensor, encode_mesh, failing_together, find_mesh, pack
+from meshattn._torch_op import (
+    check_tensor,
+    draw_seed,
+    encode_mesh,
+    failing_together,
+    find_mesh,
+    pack,
+)
 
 __all__ = [
     "attention",
@@ -74,7 +81,7 @@ def scaled_dot_product_attention(
     """As PyTorch's: tensors are `[..., heads, tokens, dim]`, and query i is at position i.
 
     Further keywords are those of `attention`, with specs in this layout. Dropout draws its seed
-    from PyTorch's CPU generator, unless one is given.
+    from PyTorch's generator, unless one is given.
     """
     with failing_together(mesh := find_mesh(keywords, query, key, value)):
         own: dict[str, Any] = {"dropout": dropout_p, "causal": is_causal, "scale": scale}
@@ -109,7 +116,7 @@ def scaled_dot_product_attention(
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         # Where nothing reads the positions, none need be made.
         top_left = bool(is_causal or keywords)
-        packed = pack(q, k, v, _with_seed(keywords | own), top_left, order)
+        packed = pack(q, k, v, _with_seed(keywords | own, q, mesh), top_left, order)
     out = packed.run()[0].transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
@@ -174,9 +181,9 @@ def _order_in_memory(query: Tensor) -> Sequence[int]:
     return order
 
 
-def _with_seed(keywords: dict[str, Any]) -> dict[str, Any]:
+def _with_seed(keywords: dict[str, Any], q: Tensor, mesh: DeviceMesh | None) -> dict[str, Any]:
     if keywords.get("dropout") and "seed" not in keywords:
-        return keywords | {"seed": torch.randint(2**62, (), device="cpu")}
+        return keywords | {"seed": draw_seed(q, mesh)}
     return keywords
 
 
@@ -195,7 +202,7 @@ def varlen_attention(
     Sequence i has the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`, and any after the last
     are padding. Its keys are at 0, 1, ..., and its last query is at its last key. The log-sum-exp
     is `[heads, tokens]`. Further keywords are those of `attention` for one device. Dropout draws
-    its seed from PyTorch's CPU generator, unless one is given.
+    its seed from PyTorch's generator, unless one is given.
     """
     for name in "mesh", "q_positions", "kv_positions", "q_segments", "kv_segments", "kv_lengths":
         if keywords.get(name) is not None:
@@ -219,7 +226,7 @@ def varlen_attention(
         "kv_positions": torch.arange(len(k), device=k.device) - k_starts[k_ids],
         "return_lse": return_lse,
     }
-    out, lse = pack(q[None], k[None], v[None], _with_seed(keywords)).run()
+    out, lse = pack(q[None], k[None], v[None], _with_seed(keywords, q, None)).run()
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
 
 

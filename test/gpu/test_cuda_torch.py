@@ -182,6 +182,12 @@ CALLS = {
 }
 
 
+def test_each_replay_of_a_graph_drops_other_weights():
+    q, k, v = (x.detach().to(DEVICE).transpose(1, 2) for x in tokens())
+    replay = captured(lambda: sdpa(q, k, v, dropout_p=0.5, enable_gqa=True))
+    assert not torch.equal(replay().clone(), replay())
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_a_graph_replays_both_passes_on_new_values(call):
     leaves = [x.detach().to(DEVICE).requires_grad_() for x in tokens()]
