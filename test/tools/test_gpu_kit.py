@@ -1,5 +1,6 @@
 """The kit must work the first time it meets a GPU, so all of it runs here, in the emulator."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import pytest
 
 from devtool.bundle import needed_libraries
 from devtool.environment import BUILD, ROOT
-from gpu_kit import assemble, cases, rates, tuning
+from gpu_kit import assemble, bench, cases, rates, tuning
 from gpu_kit.steps import Steps
 from harness.commands import Commands
 
@@ -142,6 +143,21 @@ def test_a_hang_is_a_failure_unless_the_kit_ran_out_of_time(tmp_path):
     steps.run("checks", {name: partial(hang, limit) for name, limit in limits.items()})
     assert list(report["checks"]) == ["hung"] and not report["checks"]["hung"]["ok"]
     assert report["left"] == ["checks cut", "checks late"]
+
+
+class Fatal:
+    """Ends the worker that unpickles it."""
+
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
+def test_a_side_that_ends_its_worker_takes_no_other_with_it():
+    program = cases.Catalogue(small=True, quick=True).timed()["bf16-d64-s128-causal"]
+    with contextlib.closing(bench.Bench("cpu", {}, 1, lambda: 300)) as workers:
+        results = workers.run({"job": bench.Job(program, {"flash": "flash", "fatal": Fatal()})})
+    assert results["job"]["flash"]["ok"]
+    assert results["job"]["fatal"] == {"ok": False, "failure": "the worker ended with status 9"}
 
 
 def test_times_outlast_a_profiler_that_fails(monkeypatch):

@@ -95,15 +95,17 @@ class Bench:
             yield together
 
     def run(self, jobs: Mapping[str, Job]) -> dict[str, dict[str, Entry]]:
-        """Takes a round. Gives entries by job and side, but none for a job that time cut short."""
+        """Takes a round. Gives entries by job and side, but none for what time cut short."""
         workers = {name: self._idle.pop() if self._idle else self._start() for name in jobs}
         results: dict[str, dict[str, Entry]] = {}
+        lost: list[str] = []
 
         def hear(name: str, deadline: float) -> Any:
             try:
                 return workers[name].answer(deadline)
             except (RuntimeError, TimeoutError) as error:
                 workers.pop(name).end()
+                lost.append(name)
                 entry = {"ok": False, "failure": str(error)}
                 return dict.fromkeys(jobs[name].sides, entry) if self._left() else None
 
@@ -123,4 +125,9 @@ class Bench:
                 self._idle.append(worker)
             else:
                 worker.end()
+        # One side's crash or hang says nothing of the others.
+        for name in (name for name in lost if len(jobs[name].sides) > 1):
+            program, sides = jobs[name]
+            alone = self.run({side: Job(program, {side: sides[side]}) for side in sides})
+            results[name] = {side: entries[side] for side, entries in alone.items()}
         return results

@@ -190,7 +190,7 @@ class Kit:
             for name, job in together.items():
                 for side in job.sides:
                     part, step = place(name, side)
-                    if name in results:
+                    if side in results.get(name, {}):
                         self.steps.record(part, step, results[name][side])
                     else:
                         self.steps.leave(part, [step])

@@ -155,10 +155,13 @@ std::vector<Tuning> forwardTunings(const ForwardConfig &config) {
     return {};
   const ForwardTiling base = defaultTiling(config);
   std::vector<Tuning> tunings = {base.tuning()};
-  // Each variant changes one thing, and then gives up keys until it fits.
+  // Each variant changes one thing, and then gives up a stage of Q, and keys,
+  // until it fits.
   auto offer = [&](function_ref<void(ForwardTiling &)> change) {
     ForwardTiling tiling = base;
     change(tiling);
+    if (base.queryStages > 1 && !objection(config, tiling).empty())
+      tiling.queryStages = 1;
     while (tiling.keys > kGroupRows && !objection(config, tiling).empty())
       tiling.keys -= kStep;
     if (objection(config, tiling).empty() &&
