@@ -20,6 +20,7 @@ enum class ExtensionType : int32_t { Metadata = 1 };
 enum class Stage : int32_t { Instantiate = 0, Execute = 3 };
 enum class AttrType : int32_t { String = 4 };
 enum class Code : int32_t {
+  Ok = 0,
   InvalidArgument = 3,
   ResourceExhausted = 8,
   Unimplemented = 12,
