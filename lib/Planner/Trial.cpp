@@ -245,8 +245,11 @@ static bool isHidden(exec::CollectiveOp collective) {
 }
 
 LogicalResult Trial::price() {
-  if (failed(run(*scratch, [](OpPassManager &passes) {
-        buildPartitionPipeline(passes);
+  if (failed(run(*scratch, buildPartitionPipeline)))
+    return failure();
+  // On a copy: fusing first would hide a rounding that a kernel does itself.
+  OwningOpRef<ModuleOp> fused = scratch->clone();
+  if (failed(run(*fused, [](OpPassManager &passes) {
         passes.addPass(loops::createNormalizePass());
         passes.addPass(loops::createFusePass());
         passes.addPass(createConvertSpmdToExecPass());
@@ -255,7 +258,7 @@ LogicalResult Trial::price() {
   spmd::Mesh mesh = spmd::Mesh::of(*scratch);
   double rotating = 0;
   double exposed = 0;
-  scratch->walk([&](Operation *op) {
+  fused->walk([&](Operation *op) {
     auto times = static_cast<double>(timesRun(op));
     if (auto collective = dyn_cast<exec::CollectiveOp>(op)) {
       candidate.bytesSent += timesRun(op) * collective.getBytesSent();
