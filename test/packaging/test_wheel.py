@@ -92,9 +92,7 @@ def check_installation(shell, folder, requirement):
 
 
 def test_built_wheel(shell, tmp_path):
-    build_wheel(tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    check_installation(shell, tmp_path, wheel)
+    check_installation(shell, tmp_path, build_wheel(tmp_path))
 
 
 @pytest.mark.long

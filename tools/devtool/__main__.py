@@ -18,7 +18,7 @@ COMMANDS = {
     "docs": ("devtool.reference", "demo"),
     "bench": ("bench.main", "bench"),
     "wheel": ("devtool.wheel", "wheel"),
-    "gpu-kit": ("gpu_kit.assemble", "demo"),
+    "gpu-kit": ("gpu_kit.assemble", "wheel"),
 }
 
 

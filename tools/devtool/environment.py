@@ -16,6 +16,8 @@ BUILD = Path(os.environ.get("MESHATTN_BUILD_DIR", ROOT / "build")).absolute()
 # The build puts the package `meshattn` together here.
 PACKAGE_PARENT = BUILD / "python"
 EXAMPLE = ROOT / "examples" / "causal_gqa.mlir"
+# Shared by all clones, and safe to delete.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshattn-dev"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -31,6 +33,11 @@ def _pins(groups: dict[str, Any], name: str) -> Iterator[str]:
             yield from _pins(groups, entry["include-group"])
 
 
+def group_pins(group: str) -> list[str]:
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
+    return sorted(set(_pins(groups, group)))
+
+
 def _is_installed(pin: str) -> bool:
     name, version = pin.split("==")
     try:
@@ -42,8 +49,7 @@ def _is_installed(pin: str) -> bool:
 
 def prepare(group: str) -> None:
     """Installs what is missing of a dependency group, and makes `meshattn` importable."""
-    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
-    pins = sorted(set(_pins(groups, group)))
+    pins = group_pins(group)
     if missing := [pin for pin in pins if not _is_installed(pin)]:
         announce(f"installing with pip into .venv, with what they need: {' '.join(missing)}")
         # pip gets every pin, so that it moves none of them to suit a new package.

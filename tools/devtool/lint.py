@@ -1,14 +1,13 @@
 """Runs clang-format and clang-tidy on the C++, ruff on the Python, and mypy on its source."""
 
 import argparse
-import os
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from devtool import tidy
-from devtool.environment import ROOT, announce
+from devtool.environment import CACHE, ROOT, announce
 
 SOURCE_FOLDERS = ("examples", "include", "lib", "python", "runtime", "test", "tools")
 
@@ -34,12 +33,11 @@ def _ruff(fix: bool) -> bool:
 
 
 def main(arguments: list[str]) -> int:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshattn-dev"
     linters: dict[str, Callable[[bool], bool]] = {
         "clang-format": _clang_format,
         "ruff": _ruff,
-        "mypy": lambda _: _succeeds(sys.executable, "-m", "mypy", "--cache-dir", cache / "mypy"),
-        "clang-tidy": lambda _: tidy.check(_sources(".c", ".cpp"), cache / "clang-tidy"),
+        "mypy": lambda _: _succeeds(sys.executable, "-m", "mypy", "--cache-dir", CACHE / "mypy"),
+        "clang-tidy": lambda _: tidy.check(_sources(".c", ".cpp"), CACHE / "clang-tidy"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=linters, action="append", help="run only this linter")
