@@ -46,7 +46,9 @@ if(MESHATTN_BUILD_COMPILER)
   meshattn_install(compiler EXPORT MeshAttnCompilerTargets
                    TARGETS MeshAttnCompiler MeshAttnMlir meshattn-compile
                            meshattn-opt)
-  meshattn_install(plugin TARGETS MeshAttnPlugin)
+  if(TARGET MeshAttnPlugin)
+    meshattn_install(plugin TARGETS MeshAttnPlugin)
+  endif()
   install(DIRECTORY include/ ${PROJECT_BINARY_DIR}/include/
           DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} COMPONENT development
           FILES_MATCHING PATTERN *.h PATTERN *.inc PATTERN *.td

@@ -12,13 +12,16 @@ if(NOT LLVM_VERSION_MAJOR EQUAL 22)
   message(FATAL_ERROR "meshattn needs MLIR 22, but found ${LLVM_VERSION}")
 endif()
 
-# Only the shared libraries are linked. Mixing in the static archives gives two
-# copies of LLVM's registries, and the second is empty.
+# Mixing the shared libraries with the static archives gives two copies of LLVM's
+# registries, and the second is empty. The wheel links only the archives
+# (tools/bundle), and every other build only the shared libraries.
 add_library(MeshAttnMlir INTERFACE)
 target_include_directories(MeshAttnMlir SYSTEM INTERFACE
   "$<BUILD_INTERFACE:${MLIR_INCLUDE_DIRS};${LLVM_INCLUDE_DIRS}>")
 set_target_properties(MeshAttnMlir PROPERTIES EXPORT_NAME Mlir)
-target_link_libraries(MeshAttnMlir INTERFACE MLIR LLVM)
+if(NOT SKBUILD)
+  target_link_libraries(MeshAttnMlir INTERFACE MLIR LLVM)
+endif()
 
 # meshattn_tablegen(Input.td  Output -gen-flag[,-flag...]  ...)
 # Generates each output beside the input's place in the build tree.

@@ -65,6 +65,8 @@ def _compiled_in() -> dict[str, Path]:
         "CLI11": "CLI/CLI.hpp",
         "FlatBuffers": "flatbuffers/flatbuffers.h",
         "LLD": "../lib/llvm-22/include/lld/Common/Driver.h",
+        "LLVM": "llvm-22/llvm/IR/Module.h",
+        "MLIR": "../lib/llvm-22/include/mlir/IR/Operation.h",
         "nlohmann-json": "nlohmann/json.hpp",
         "xxHash": "xxhash.h",
     }

@@ -208,7 +208,7 @@ int run(const Flags &flags) {
 
 } // namespace
 
-int main(int argc, char **argv) {
+extern "C" int meshattnCompileMain(int argc, char **argv) {
   // A closed pipe or a full quota is then an error from `write`.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

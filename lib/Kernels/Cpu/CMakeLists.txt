@@ -7,5 +7,6 @@ target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
 set(reset _ZN4llvm2cl25ResetAllOptionOccurrencesEv)
 set(parse _ZN4llvm2cl23ParseCommandLineOptionsEiPKPKcNS_9StringRefEPNS_11raw_ostreamEPNS_3vfs10FileSystemES2_b)
 target_link_options(MeshAttnCompiler PRIVATE
-  LINKER:--wrap=${reset},--defsym=__wrap_${reset}=meshattnKeepOptions
-  LINKER:--wrap=${parse},--defsym=__wrap_${parse}=meshattnSkipOptions)
+                    LINKER:--wrap=${reset},--wrap=${parse})
+set_source_files_properties(Link.cpp TARGET_DIRECTORY MeshAttnCompiler PROPERTIES
+  COMPILE_DEFINITIONS "RESET_OPTIONS=\"${reset}\";PARSE_OPTIONS=\"${parse}\"")

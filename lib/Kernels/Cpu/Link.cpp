@@ -2,22 +2,41 @@
 
 #include "lld/Common/Driver.h"
 #include "llvm/Object/ObjectFile.h"
+#include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <mutex>
 
 LLD_HAS_DRIVER(elf)
 
-// LLD resets and reparses LLVM's command-line options, which belong to the
-// program that we are part of. The build sends its two calls here instead.
-extern "C" void meshattnKeepOptions() {}
-extern "C" bool meshattnSkipOptions() { return true; }
-
 using namespace llvm;
 
 namespace meshattn::kernels::cpu {
+
+// LLD resets and reparses LLVM's command-line options, which belong to the
+// program that we are part of. The build sends this library's calls for either
+// here, and only LLD's are dropped: the wheel's commands are in it too.
+static thread_local bool isLinking = false;
+
+decltype(cl::ResetAllOptionOccurrences) realReset asm("__real_" RESET_OPTIONS);
+decltype(realReset) resetOptions asm("__wrap_" RESET_OPTIONS);
+decltype(cl::ParseCommandLineOptions) realParse asm("__real_" PARSE_OPTIONS);
+decltype(realParse) parseOptions asm("__wrap_" PARSE_OPTIONS);
+
+void resetOptions() {
+  if (!isLinking)
+    realReset();
+}
+
+bool parseOptions(int argc, const char *const *argv, StringRef overview,
+                  raw_ostream *errors, vfs::FileSystem *files,
+                  const char *variable, bool doubleDash) {
+  return isLinking ||
+         realParse(argc, argv, overview, errors, files, variable, doubleDash);
+}
 
 /// LLVM calls its own runtime for what a processor lacks, which would only show
 /// when the kernel is loaded.
@@ -43,6 +62,7 @@ static Error runLinker(const char *input, const char *output) {
     return createStringError("the linker crashed earlier in this process");
   std::string log;
   raw_string_ostream stream(log);
+  SaveAndRestore linking(isLinking, true);
   lld::Result result = lld::lldMain(
       {"ld.lld", "-shared", "--threads=1", "--strip-all", input, "-o", output},
       stream, stream, {{lld::Gnu, &lld::elf::link}});
