@@ -1,5 +1,6 @@
 #include "comm/Job.h"
 
+#include "comm/Launch.h"
 #include "core/Library.h"
 #include "core/Polling.h"
 
@@ -17,6 +18,21 @@ namespace {
 constexpr double kLeastLaunchSeconds = 30;
 /// MPI counts in ints, and a finished chunk shows that a long message moves.
 constexpr uint64_t kChunkBytes = 16 << 20;
+
+/// The one that the process already has, or else the first that is installed,
+/// starting with the launcher's family.
+const char *chooseLibrary() {
+  std::vector<const char *> names(std::begin(mpi::kMpichLibraries),
+                                  std::end(mpi::kMpichLibraries));
+  std::optional<Launch> launch = Launch::find();
+  bool wantsMpich = launch && launch->launcher->mpi == Launcher::Mpich;
+  names.insert(wantsMpich ? names.end() : names.begin(), mpi::kLibrary);
+  for (int mode : {RTLD_NOLOAD, RTLD_GLOBAL})
+    for (const char *name : names)
+      if (dlopen(name, RTLD_NOW | mode))
+        return name;
+  return names.front();
+}
 
 /// The process's one MPI, which is never destroyed.
 class Mpi : public mpi::Api {
@@ -57,25 +73,51 @@ public:
             "MPI_Init_thread for that or more");
   }
 
+  mpi::Comm readComm(const void *handle) const {
+    mpi::Comm comm = nullptr;
+    std::memcpy(static_cast<void *>(&comm), handle, handleBytes);
+    return comm;
+  }
+
+  /// A library that does not understand the launcher makes each process a job
+  /// of its own.
+  void checkIsLaunchers(int worldSize) const {
+    if (std::optional<Launch> launch = Launch::find();
+        launch && worldSize == 1 && (launch->size || launch->rank > 0))
+      fail(MeshAttnCodeUnavailable, launch->launcher->name,
+           " started several processes, but ", path,
+           " sees only this one; set MESHATTN_MPI_LIBRARY to the launcher's "
+           "MPI library, or use this library's launcher");
+  }
+
   std::mutex mutex;
   /// Requests were abandoned, and any further call could write their buffers.
   std::atomic<bool> broken = false;
 
 private:
-  Mpi() {
+  Mpi() : path(getSetting("MESHATTN_MPI_LIBRARY", "")) {
+    if (path.empty())
+      path = chooseLibrary();
     // Open MPI's plug-ins look for its symbols in the global scope. So must we:
     // a program that links it has its own copies of the handles' objects.
-    std::string path = getSetting("MESHATTN_MPI_LIBRARY", mpi::kLibrary);
-    Library library(path, "Open MPI",
-                    "install it, or set MESHATTN_MPI_LIBRARY to its path",
+    Library library(path, "MPI",
+                    "install Open MPI or MPICH, or set MESHATTN_MPI_LIBRARY to "
+                    "the path of the launcher's library",
                     RTLD_GLOBAL);
-#define BIND(type, field, symbol, standard)                                    \
-  field = static_cast<mpi::type>(dlsym(RTLD_DEFAULT, #symbol));
+    void (*mpichMark)() = nullptr;
+    library.bind(mpichMark, mpi::kMpichSymbol, false);
+#define BIND(type, field, symbol, value, standard)                             \
+  field = static_cast<mpi::type>(mpichMark ? reinterpret_cast<void *>(value)   \
+                                           : dlsym(RTLD_DEFAULT, #symbol));
     MESHATTN_MPI_HANDLES(BIND)
 #undef BIND
     if (!world)
       fail(MeshAttnCodeUnavailable, path,
-           " is not Open MPI, which is the only MPI that is supported");
+           " has neither Open MPI's binary interface nor MPICH's");
+    if (mpichMark) {
+      ignoreStatus = reinterpret_cast<mpi::Status *>(mpi::kMpichStatusIgnore);
+      handleBytes = sizeof(int);
+    }
 #define BIND(name, parameters) library.bind(name, #name, true);
     MESHATTN_MPI_FUNCTIONS(BIND)
 #undef BIND
@@ -112,6 +154,8 @@ private:
     ended.wait_for(std::chrono::duration<double>(endSeconds));
   }
 
+  std::string path;
+  size_t handleBytes = sizeof(void *);
   std::promise<int> onStart, onEnd;
   std::promise<void> onExit;
   double endSeconds = 0;
@@ -168,7 +212,7 @@ void Job::Messages::finish(double leastSeconds) {
     if (!mpi.broken)
       for (auto entry = pending.begin(); entry != pending.end();) {
         int done = 0;
-        mpi.check(mpi.MPI_Test(&entry->second, &done, nullptr));
+        mpi.check(mpi.MPI_Test(&entry->second, &done, mpi.ignoreStatus));
         if (done)
           job.pulse.beat();
         entry = done ? pending.erase(entry) : entry + 1;
@@ -193,14 +237,16 @@ Job::Messages::~Messages() {
       mpi.MPI_Cancel(&request);
 }
 
-Job::Job(Pulse &pulse, const mpi::Comm *given, int rankCount) : pulse(pulse) {
+Job::Job(Pulse &pulse, const void *given, int rankCount) : pulse(pulse) {
   Mpi &mpi = Mpi::get();
   mpi.start(pulse);
   Messages copying(*this, kHostChannel);
   copying.start(-1, [&](Mpi &, mpi::Request *request) {
-    mpi::Comm parent = given ? *given : mpi.world;
+    mpi::Comm parent = given ? mpi.readComm(given) : mpi.world;
     mpi.check(mpi.MPI_Comm_size(parent, &size));
     mpi.check(mpi.MPI_Comm_rank(parent, &rank));
+    if (!given)
+      mpi.checkIsLaunchers(size);
     require(size == rankCount, "the mesh has ", rankCount,
             rankCount == 1 ? " rank" : " ranks", ", but MPI has ", size,
             size == 1 ? " process" : " processes",

@@ -20,8 +20,9 @@ namespace meshattn::runtime {
 
 class Job {
 public:
-  /// Starts MPI unless the caller has. `given` is null for the whole job.
-  Job(Pulse &pulse, const mpi::Comm *given, int rankCount);
+  /// Starts MPI unless the caller has. `given` points to an MPI_Comm, or is
+  /// null for the whole job.
+  Job(Pulse &pulse, const void *given, int rankCount);
   Job(const Job &) = delete;
   ~Job();
 

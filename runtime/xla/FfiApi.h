@@ -17,7 +17,7 @@ namespace meshattn::xla {
 inline constexpr int kApiMajor = 0, kApiMinor = 3;
 
 enum class ExtensionType : int32_t { Metadata = 1 };
-enum class Stage : int32_t { Instantiate = 0, Execute = 3 };
+enum class Stage : int32_t { Instantiate = 0, Initialize = 2, Execute = 3 };
 enum class AttrType : int32_t { String = 4 };
 enum class Code : int32_t {
   Ok = 0,

@@ -92,12 +92,40 @@ using namespace meshattn::mpi;
 #define FUNCTION(name, parameters) static_assert(std::is_same_v<int parameters, decltype(name)>);
 MESHATTN_MPI_FUNCTIONS(FUNCTION)
 #define QUOTE(...) #__VA_ARGS__
-#define HANDLE(type, field, symbol, standard) \
+#define HANDLE(type, field, symbol, value, standard) \
   static_assert(std::is_same_v<type, decltype(standard)>); \
   static_assert(std::string_view(QUOTE(standard)).find(#symbol) != std::string_view::npos);
 MESHATTN_MPI_HANDLES(HANDLE)
 static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
-static_assert(kMaxErrorString == MPI_MAX_ERROR_STRING && MPI_SUCCESS == 0);
+static_assert(kMaxErrorString >= MPI_MAX_ERROR_STRING && MPI_SUCCESS == 0);
+"""
+
+MPICH_COMPARISON = r"""
+#include "comm/MpiApi.h"
+#include <mpi.h>
+#include <string_view>
+#include <type_traits>
+
+using namespace meshattn::mpi;
+template <typename T> struct Theirs { using Type = T; };
+template <typename T> struct Theirs<T *> { using Type = typename Theirs<T>::Type *; };
+template <typename... A> struct Theirs<int(A...)> {
+  using Type = int(typename Theirs<A>::Type...);
+};
+#define AS(ours, theirs) template <> struct Theirs<ours> { using Type = theirs; };
+AS(Comm, int) AS(meshattn::mpi::Type, int) AS(ErrorHandler, int) AS(Request, int)
+AS(Status, MPI_Status)
+#define FUNCTION(name, parameters) \
+  static_assert(std::is_same_v<Theirs<int parameters>::Type, decltype(name)>);
+MESHATTN_MPI_FUNCTIONS(FUNCTION)
+#define HANDLE(type, field, symbol, value, standard) static_assert(value == standard);
+MESHATTN_MPI_HANDLES(HANDLE)
+#define QUOTE(...) #__VA_ARGS__
+#define EXPANDED(name) std::string_view(QUOTE(name))
+static_assert(EXPANDED(MPI_STATUS_IGNORE) == "(MPI_Status *)1" && kMpichStatusIgnore == 1);
+static_assert(EXPANDED(MPI_DUP_FN) == kMpichSymbol);
+static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
+static_assert(kMaxErrorString >= MPI_MAX_ERROR_STRING && MPI_SUCCESS == 0);
 """
 
 XLA_COMPARISON = r"""
@@ -108,6 +136,7 @@ using namespace meshattn::xla;
 static_assert(kApiMajor == XLA_FFI_API_MAJOR && kApiMinor == XLA_FFI_API_MINOR);
 #define VALUE(ours, theirs) static_assert(static_cast<int>(ours) == XLA_FFI_##theirs);
 VALUE(ExtensionType::Metadata, Extension_Metadata) VALUE(AttrType::String, AttrType_STRING)
+VALUE(Stage::Initialize, ExecutionStage_INITIALIZE)
 VALUE(Stage::Instantiate, ExecutionStage_INSTANTIATE) VALUE(Stage::Execute, ExecutionStage_EXECUTE)
 #define CODE(ours, theirs) VALUE(Code::ours, Error_Code_##theirs)
 CODE(InvalidArgument, INVALID_ARGUMENT) CODE(ResourceExhausted, RESOURCE_EXHAUSTED)
@@ -169,6 +198,13 @@ def test_types_constants_and_symbols_are_open_mpis():
     flags = subprocess.check_output(["mpicc", "--showme:compile"], text=True).split()
     flags += ["-DOMPI_SKIP_MPICXX", f"-I{ROOT / 'runtime'}"]
     check_syntax(MPI_COMPARISON, "-xc++", "-std=c++20", *flags)
+
+
+def test_types_and_constants_are_mpichs():
+    words = subprocess.check_output(["mpicc.mpich", "-compile_info"], text=True).split()
+    flags = [word for word in words if word.startswith("-I")]
+    flags += ["-DMPICH_SKIP_MPICXX", f"-I{ROOT / 'runtime'}"]
+    check_syntax(MPICH_COMPARISON, "-xc++", "-std=c++20", *flags)
 
 
 def test_types_and_constants_are_xlas():

@@ -111,8 +111,8 @@ def test_refuses_a_different_artifact():
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("MESHATTN_MPI_LIBRARY", "./absent.so", "cannot load Open MPI"),
-        ("MESHATTN_MPI_LIBRARY", "libm.so.6", "is not Open MPI"),
+        ("MESHATTN_MPI_LIBRARY", "./absent.so", "cannot load MPI"),
+        ("MESHATTN_MPI_LIBRARY", "libm.so.6", "has neither Open MPI's binary interface"),
         ("MESHATTN_TIMEOUT", "soon", "MESHATTN_TIMEOUT is 'soon'"),
     ],
 )

@@ -2,19 +2,23 @@
 
 #include <atomic>
 #include <csignal>
-#include <cstdlib>
+#include <stdexcept>
+#include <string>
 
 namespace meshattn::run {
 namespace {
 std::atomic<bool> terminated = false;
 } // namespace
 
-std::optional<std::string_view> launchedRank() {
-  // The second is also set by a scheduler that starts the processes itself.
-  for (const char *name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK"})
-    if (const char *rank = std::getenv(name))
-      return rank;
-  return std::nullopt;
+void checkServesMpi(const Launcher &launcher) {
+  if (launcher.mpi == Launcher::None)
+    throw std::runtime_error(
+        std::string(launcher.name) +
+        " started several processes without MPI, so each would run all the "
+        "ranks and write the same files; " +
+        launcher.remedy +
+        ", start only one, or pass --communicator in-process if each has a "
+        "job of its own");
 }
 
 CancelOnTermination::CancelOnTermination(MeshAttnSession *session)

@@ -1,4 +1,4 @@
-//===- Launcher.h - Running as one of mpirun's processes ------------------===//
+//===- Launcher.h - Running as one of a launcher's processes --------------===//
 //
 // Each process has one rank. The first, the leader, alone prints and writes
 // files.
@@ -8,16 +8,15 @@
 #ifndef MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
 #define MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
 
+#include "comm/Launch.h"
 #include "meshattn-c/Runtime.h"
 
-#include <optional>
-#include <string_view>
 #include <thread>
 
 namespace meshattn::run {
 
-/// As the launcher spells it, if there is one.
-std::optional<std::string_view> launchedRank();
+/// Throws unless the launcher's processes can find each other.
+void checkServesMpi(const Launcher &launcher);
 
 /// When a process dies, mpirun sends the others SIGTERM. While this lives, that
 /// cancels the session, whose error says where the rank was.

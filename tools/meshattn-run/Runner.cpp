@@ -210,6 +210,8 @@ public:
   }
 
   void run() {
+    if (launch)
+      checkServesMpi(*launch->launcher);
     checkCounts();
     for (size_t i = 0; i < options.inputs.size(); ++i)
       inputs.push_back(openInput(options.inputs[i], arguments[i]));
@@ -239,11 +241,7 @@ public:
   }
 
 private:
-  bool isInJob() const {
-    return launchedRank() &&
-           options.communicator != MeshAttnCommunicatorInProcess;
-  }
-  bool isLeader() const { return !isInJob() || launchedRank() == "0"; }
+  bool isLeader() const { return !launch || launch->rank == 0; }
 
   void checkCounts() const {
     auto refuse = [](const std::vector<Tensor> &tensors, const char *role,
@@ -312,7 +310,7 @@ private:
         .rankCount = info.rankCount,
         .threadCount = options.threads,
         .timeoutSeconds = options.timeout,
-        .mpiJob = isInJob()};
+        .mpiJob = launch.has_value()};
     session = make(meshattnSessionCreate, meshattnSessionDestroy, &wanted);
     if (wanted.mpiJob)
       termination.emplace(session.get());
@@ -432,6 +430,10 @@ private:
 
   const Options &options;
   Handle<MeshAttnArtifact> artifact;
+  /// Set if this process is one of a job's.
+  const std::optional<Launch> launch =
+      options.communicator == MeshAttnCommunicatorInProcess ? std::nullopt
+                                                            : Launch::find();
   MeshAttnArtifactInfo info{.size = sizeof info};
   std::vector<Tensor> arguments, results;
   std::vector<Input> inputs;
