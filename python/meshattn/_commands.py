@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from meshattn import _nccl
+
 
 def _become(name: str) -> NoReturn:
     command = Path(__file__).parent / "bin" / name
@@ -27,4 +29,6 @@ def meshattn_opt() -> NoReturn:
 
 
 def meshattn_run() -> NoReturn:
+    if library := _nccl.from_pip():
+        os.environ[_nccl.SETTING] = str(library)
     _become("meshattn-run")

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 
-from meshattn import _arguments, _native
+from meshattn import _arguments, _native, _nccl
 from meshattn._native import Error
 
 # In the orders of MeshAttnTarget and MeshAttnDeviceKind.
@@ -16,6 +16,8 @@ CPU, CUDA, EMULATED_CUDA = range(3)
 class Session:
     def __init__(self, device: int, rank_count: int) -> None:
         check_usable(device)
+        if device == CUDA and rank_count > 1:
+            _nccl.preload()
         try:
             self.native = _native.Session(device, rank_count)
         except Error as error:
