@@ -12,7 +12,7 @@ from devtool.environment import BUILD, PACKAGE_PARENT
 
 HERE = Path(__file__).parent
 sys.path[:0] = map(str, [PACKAGE_PARENT, HERE.with_name("python"), HERE.with_name("Integration")])
-os.environ["MESHATTN_CACHE_DIR"] = str(BUILD / "kernel-cache")
+os.environ.setdefault("MESHATTN_CACHE_DIR", str(BUILD / "kernel-cache"))
 
 
 def pytest_collection_modifyitems(items):

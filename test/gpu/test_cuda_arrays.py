@@ -6,7 +6,6 @@ import pytest
 import test_cuda_graphs as graphs
 import test_kv_cache
 import test_moe
-import test_serving
 from hardware import GPUS, REHEARSAL, STRATEGIES, targets
 from test_attention_grad import check as check_gradients
 
@@ -88,6 +87,9 @@ def test_experts(device):
 
 @pytest.mark.slow
 def test_a_model_is_served():
+    # It alone needs the examples' packages, which a host may lack.
+    import test_serving
+
     device = {"target": targets()[0], "emulate": REHEARSAL}
     test_serving.test_logits_match_pytorch("context_expert", (1, 23), 2, device)
 

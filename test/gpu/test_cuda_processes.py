@@ -57,7 +57,7 @@ def test_the_runtimes_own_communicator(program, tmp_path):
     target, ranks = targets()[0], getattr(program, "ranks", None) or program.mesh["cp"]
     commands = Commands(BUILD / "bin", timeout=SECONDS)
     artifact = commands.compile(program, target, tmp_path / "program.mattn")
-    variables = host.runtime_variables(BUILD) | (emulated_gpu(target) if REHEARSAL else {})
+    variables = host.runtime_variables() | (emulated_gpu(target) if REHEARSAL else {})
     exports = " ".join(f"{n}={x}" for n, x in nccl_variables("$PMIX_RANK", ranks).items())
     shell = "sh", "-c", f'{exports} exec "$@"', "sh"
     launcher = *MPIRUN, "--timeout", str(int(SECONDS - 6)), "-n", str(ranks), *shell

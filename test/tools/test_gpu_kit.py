@@ -7,14 +7,19 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
+import time
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from devtool.bundle import needed_libraries
-from devtool.environment import BUILD, ROOT
-from gpu_kit import assemble, bench, cases, rates, tuning
+from devtool.environment import BUILD, ROOT, group_pins
+from devtool.wheel import interpreter
+from gpu_kit import assemble, bench, cases, rates, suite, tuning, workloads
+from gpu_kit.compiler import Compiler
+from gpu_kit.main import SECTIONS
 from gpu_kit.steps import Steps
 from harness.commands import Commands
 
@@ -22,7 +27,7 @@ from harness.commands import Commands
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kit")
-    assert assemble.assemble(folder, "sm_90", quick=True) < assemble.MOST_BYTES
+    assemble.assemble(folder, "sm_90", quick=True, python=None)
     return folder
 
 
@@ -31,26 +36,29 @@ def kit(original, tmp_path):
     return shutil.copytree(original, tmp_path / "moved kit")
 
 
-def run(kit, *options, without=()):
-    """Runs a kit on a host where the modules `without` cannot be imported."""
+def run(kit, *options, without=(), python=sys.executable):
+    """Runs a kit on a host that cannot import the modules `without`, nor what the kit carries."""
     host = kit.parent / "host"
     host.mkdir(exist_ok=True)
-    for module in ("ml_dtypes", "safetensors", "meshattn", *without):
+    for module in ("ml_dtypes", "safetensors", "meshattn", "pytest", "pluggy", "pip", *without):
         (host / f"{module}.py").write_text(f"raise ImportError('no {module} here')")
     variables = os.environ | {
-        "PYTHON": sys.executable,
+        "PYTHON": str(python),
         "PYTHONPATH": str(host),
         "CUDA_VISIBLE_DEVICES": "",
+        "MESHATTN_CACHE_DIR": str(BUILD / "kernel-cache"),
+        "MESHATTN_TUNING": "no such table",
     }
-    done = subprocess.run([kit / "run", *options], cwd=host, env=variables, timeout=600)
-    return done.returncode, json.loads((host / "meshattn-gpu-kit.json").read_text())
+    done = subprocess.run([kit / "run", *options], cwd=host, env=variables)
+    report = host / "meshattn-gpu-kit.json"
+    return done.returncode, json.loads(report.read_text()) if report.exists() else None
 
 
-def sanitizer(folder, status):
+def sanitizer(folder, status, findings="findings of $tool"):
     """Stands in for compute-sanitizer: it runs the program, and racecheck ends with `status`."""
     script = folder / "sanitizer"
     script.write_text(
-        '#!/bin/sh\ntool=$1\nshift 2\n"$@" || exit\necho "findings of $tool"\n'
+        f'#!/bin/sh\ntool=$1\nshift 2\n"$@" || exit\necho "{findings}"\n'
         f'[ "$tool" != --tool=racecheck ] || exit {status}\n'
     )
     script.chmod(0o755)
@@ -58,20 +66,62 @@ def sanitizer(folder, status):
 
 
 def failures(report):
-    sections = ("checks", "sanitizer", "timings", "tuning", "peers")
-    return {name: e for section in sections for name, e in report[section].items() if not e["ok"]}
+    return {name: e for section in SECTIONS for name, e in report[section].items() if not e["ok"]}
 
 
-def test_moved_kit_passes(kit):
-    assert all(
-        file.resolve().parent == kit / "lib" or "meshattn" not in name
-        for name, file in needed_libraries(kit / "bin" / "meshattn-run").items()
-    )
+def append(file, text):
+    file.write_text(file.read_text() + text)
+
+
+@pytest.mark.long
+def test_the_whole_kit_is_small_and_passes_in_a_clean_python_3_12(tmp_path):
+    kit, environment = tmp_path / "kit", BUILD / "gpu-kit-host"
+    assert assemble.main([str(kit)]) == 0
+    assert sum(file.stat().st_size for file in kit.rglob("*")) < 56_000_000
+    python = environment / "bin" / "python"
+    if not python.with_name("pip").exists():
+        subprocess.run([interpreter("3.12"), "-m", "venv", environment], check=True)
+    frameworks = [x for x in group_pins("torch") + group_pins("jax") if "nanobind" not in x]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *frameworks], check=True)
+
+    status, report = run(kit, "--emulate", python=python)
+    assert failures(report) == {}
+    assert (status, report["kit"]["python"]) == (0, "3.12")
+    listed = report["tests"]["collection"]["tests"]
+    needing_more = [name for name in listed if re.search("transformers|is_served", name)]
+    assert set(report["tests"]) == {"collection", *listed} - set(needing_more)
+    assert "test_cuda_transformers did not run: the host lacks transformers." in report["notes"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_the_programs_compile_at_a_gpus_sizes(target):
+    """The emulator gets smaller ones, so a GPU host would be the first to try."""
+    full = cases.Catalogue(small=False, quick=False)
+    groups = [full.kernels(), full.features(), full.caches(), full.around_attention()]
+    groups += [full.on_one_gpu(), full.all_timed()]
+    groups += map(full.over_nccl, range(1, cases.MOST_NCCL_RANKS + 1))
+    for program in (program for group in groups for program in group.values()):
+        with Compiler(Commands(BUILD / "bin"), target).artifact(program) as artifact:
+            assert artifact.stat().st_size
+
+
+def test_moved_kit_passes(kit, capfd):
     status, report = run(kit, "--emulate", sanitizer(kit, 0))
     assert failures(report) == {}
     assert (status, report["ok"], report["emulated"]) == (0, True, True)
+    order = re.findall(r"^(\w+ \S+): ok", capfd.readouterr().out, re.MULTILINE)
+    assert set(order[:2]) == {"checks kernels/bf16-d64", "checks kernels/bf16-d64-train"}
+    assert set(order[2:8]) == {
+        f"{side}bf16-d64-s128-causal{suffix}"
+        for side in ("timings ", "peers cudnn/", "peers flash/")
+        for suffix in ("", "-train")
+    }
+    assert report["tests"]["test_cuda_arrays.py::test_a_ring_in_a_graph"]["ok"]
+    assert {name.partition("::")[0] for name in report["tests"]["collection"]["tests"]} == {
+        file.name for file in ROOT.glob("test/gpu/test_*.py")
+    }
     assert report["checks"][f"nccl/cp{cases.EMULATED_RANKS}"]["collectives"] > 0
-    assert {"ring/dk", "eager/out", "compiled/dq"} < set(report["checks"]["torch"]["results"])
     shape, training, packed, packed_training, product, experts, decode, int8 = report["timings"]
     assert {"dq", "dk", "dv"} < set(report["timings"][packed_training])
     peers = {f"{peer}/{x}" for peer in ("cudnn", "flash", "flex") for x in (shape, training)}
@@ -89,35 +139,112 @@ def test_moved_kit_passes(kit):
     Commands(BUILD / "bin").plan(ROOT / "examples/causal_gqa.mlir", "sm_90", f"--tuning={table}")
 
 
-def test_failures_are_reported_and_the_rest_still_runs(kit):
-    with tarfile.open(kit / cases.ARCHIVE) as archive:
-        archive.extractall(kit)
-    artifacts = kit / "artifacts" / "small"
-    (artifacts / "cp2.mattn").write_bytes(b"damaged")
-    # A program of the same signature that gives a wrong answer.
-    source = artifacts / "bf16-d64.mlir"
-    wrong = source.read_text().replace("{causal}", "")
-    Commands(BUILD / "bin").compile(wrong, "sm_90", source.with_suffix(".mattn"))
-    (artifacts / "tuning/forward-d64-causal/1-check.mattn").write_bytes(b"damaged")
-    with tarfile.open(kit / cases.ARCHIVE, "w") as archive:
-        archive.add(kit / "artifacts", "artifacts")
+# One program gives a wrong answer, and two artifacts are damaged.
+FAULTS = """
+def faulty(self, program, target, artifact, option, compile=Commands.compile):
+    from gpu_kit.cases import Catalogue
+    catalogue = Catalogue(small=True, quick=True)
+    if program == catalogue.kernels()["bf16-d64"]:
+        program = str(program).replace("{causal}", "")
+    compile(self, program, target, artifact, option)
+    is_plain = '"tuning": null' in Path(option.removeprefix("--tuning=")).read_text()
+    if is_plain or program == catalogue.over_nccl(2)["cp2"]:
+        artifact.write_bytes(b"damaged")
+    return artifact
 
-    steps = "--filter=(bf16-d64|cp2|x2)$|s128|product-|forward-"
+Commands.compile = faulty
+"""
+
+
+def test_failures_are_reported_and_the_rest_still_runs(kit):
+    append(kit / "tools/harness/commands.py", FAULTS)
+    for file in kit.glob("test/gpu/test_*.py"):
+        file.write_text("")
+    (kit / "test/gpu/test_broken.py").write_text("import torch")
+    (kit / "test/gpu/test_wrong.py").write_text("def test_a_ring_in_a_graph(): assert 2 + 2 == 5")
+    shutil.copy(kit / "test/gpu/test_wrong.py", kit / "test/gpu/test_needy.py")
+    needs = 'NEEDS["test_needy"] = ["numpy", "no_module"], ["sh", "no-command"]'
+    append(kit / "tools/gpu_kit/suite.py", needs)
+
+    steps = "--filter=(bf16-d64|cp2|x2)$|s128|product-|forward-|graph"
     status, report = run(kit, "--emulate", steps, sanitizer(kit, 1), without=["torch"])
     assert (status, report["ok"]) == (1, False)
     assert set(failures(report)) == {
         "kernels/bf16-d64",
         "nccl/cp2",
         "racecheck/bf16-d64",
-        "forward-d64-causal/1/check",
+        "collection",
+        "test_wrong.py::test_a_ring_in_a_graph",
+        "forward-d64-causal/2/check",
         *report["peers"],
         *report["timings"],
-        *(f"forward-d64-causal/{number}/s{n}" for number in (0, 2) for n in tuning.LENGTHS),
+        *(f"forward-d64-causal/{number}/s{n}" for number in (0, 1) for n in tuning.LENGTHS),
     }
     assert "findings of --tool=racecheck" in report["sanitizer"]["racecheck/bf16-d64"]["failure"]
-    assert "forward-d64-causal/1/s1024" not in report["tuning"], "a wrong variant was timed"
+    assert "(2 + 2) == 5" in report["tests"]["test_wrong.py::test_a_ring_in_a_graph"]["failure"]
+    assert "test_needy did not run: the host lacks no_module, no-command." in report["notes"]
+    assert "forward-d64-causal/2/s1024" not in report["tuning"], "a wrong variant was timed"
     assert all("no torch here" in peer["failure"] for peer in report["peers"].values())
     assert len(report["timings"]) == 5
+
+
+def test_a_sanitizer_that_refuses_the_device_is_a_note(kit):
+    refusing = sanitizer(kit, 1, "========= Error: Device not supported.")
+    steps = "--only", "checks", "sanitizer", "--filter=nccl/x2|racecheck"
+    status, report = run(kit, "--emulate", *steps, refusing)
+    assert (status, report["sanitizer"]) == (0, {})
+    assert report["notes"][-1] == "compute-sanitizer did not run: it does not support this device."
+
+
+def test_a_kit_for_another_python_says_so(kit, capfd):
+    manifest = json.loads((kit / "kit.json").read_text())
+    (kit / "kit.json").write_text(json.dumps(manifest | {"python": "3.99"}))
+    assert run(kit, "--emulate") == (2, None)
+    assert "this kit is for Python 3.99" in capfd.readouterr().err
+
+
+def test_a_test_that_hangs_leaves_no_rank_behind(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\nsleep 600 &\necho $! > '{tmp_path}/rank'\nwait\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with pytest.raises(subprocess.TimeoutExpired):
+        suite.Suite(True, 120).run("test", 1)
+    status = Path("/proc", (tmp_path / "rank").read_text().strip(), "status")
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        deadline = time.monotonic() + 60
+        while "zombie" not in status.read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+@pytest.mark.parametrize("name", ["causal", "packed-train"])
+def test_flash_attention_4_gets_its_own_layout_and_the_documents(name, monkeypatch):
+    """Its two functions, as its interface states them, on the CPU."""
+    import torch
+
+    from gpu_kit import sides
+
+    def dense(q, k, v, *, causal, softmax_scale):
+        assert q.is_contiguous()
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, scale=softmax_scale
+        )
+        return out.transpose(1, 2).contiguous(), None
+
+    def varied(*qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **keywords):
+        lengths = cu_seqlens_q.diff().tolist()
+        assert cu_seqlens_k.dtype == torch.int32 and max(lengths) == max_seqlen_q == max_seqlen_k
+        sequences = zip(*(x[None].split(lengths, 1) for x in qkv), strict=True)
+        return torch.cat([dense(*each, **keywords)[0][0] for each in sequences]), None
+
+    interface = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=varied)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", interface)
+    program = cases.Catalogue(small=True, quick=True).timed_by("fa4")[f"bf16-d64-s128-{name}"]
+    work = workloads.work_for(replace(program, ops=[replace(program.ops[0], batch=2)]))
+    (call,) = sides.theirs("fa4", "cpu", work)
+    verdicts = work.verdicts(list(map(sides.peers.to_array, call())))
+    assert all(verdict.holds for verdict in verdicts.values()), verdicts
 
 
 def test_picked_steps_that_time_left_are_resumed(kit, capfd):
@@ -134,7 +261,7 @@ def test_picked_steps_that_time_left_are_resumed(kit, capfd):
 
 def test_a_hang_is_a_failure_unless_the_kit_ran_out_of_time(tmp_path):
     report = {"left": [], "checks": {}}
-    steps = Steps(report, tmp_path / "report", 0.5, re.compile(""))
+    steps = Steps(report, tmp_path / "report", 0.5, re.compile(""), 60)
 
     def hang(limit):
         subprocess.run(["sleep", "60"], timeout=limit())

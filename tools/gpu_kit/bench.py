@@ -8,30 +8,25 @@ import functools
 import itertools
 import multiprocessing
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpu_kit.cases import Timed
+from gpu_kit.compiler import Compiler
 from gpu_kit.steps import Entry
-
-STEP_SECONDS = 120
 
 
 class Job(NamedTuple):
     program: Timed
-    # By name: an artifact of the program, or a peer.
-    sides: dict[str, Path | str]
+    # By name: what compiles the program, or a peer.
+    sides: dict[str, Compiler | str]
 
 
 def _serve(pipe: Connection, device: str, variables: Mapping[str, str]) -> None:
     """Answers a job once it is ready, and then None with its entries."""
     os.environ.update(variables)
-    # The kit's meshattn goes before any in the working directory.
-    sys.path.insert(0, str(Path(__file__).parents[1]))
     while job := pipe.recv():
         try:
             # Only the workers need PyTorch.
@@ -73,13 +68,11 @@ class _Worker:
 
 class Bench:
     def __init__(
-        self, device: str, variables: Mapping[str, str], size: int, left: Callable[[], float]
+        self, device: str, variables: Mapping[str, str], size: int, timeout: Callable[[], float]
     ) -> None:
-        """`left` gives the seconds until everything must have ended."""
-        # Each worker has about one core.
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1")
-        self._start = functools.partial(_Worker, device, {**threads, **variables})
-        self.size, self._left = size, left
+        """`timeout` gives the seconds for what starts now: 0 once the kit's time has run out."""
+        self._start = functools.partial(_Worker, device, variables)
+        self.size, self._timeout = size, timeout
         self._idle: list[_Worker] = []
 
     def close(self) -> None:
@@ -87,7 +80,7 @@ class Bench:
             self._idle.pop().end()
 
     def _deadline(self) -> float:
-        return time.monotonic() + min(STEP_SECONDS, self._left())
+        return time.monotonic() + self._timeout()
 
     def rounds(self, jobs: Mapping[str, Job]) -> Iterator[dict[str, Job]]:
         unstarted = iter(jobs.items())
@@ -107,7 +100,7 @@ class Bench:
                 workers.pop(name).end()
                 lost.append(name)
                 entry = {"ok": False, "failure": str(error)}
-                return dict.fromkeys(jobs[name].sides, entry) if self._left() else None
+                return dict.fromkeys(jobs[name].sides, entry) if self._timeout() else None
 
         for name, job in jobs.items():
             workers[name].pipe.send(job)

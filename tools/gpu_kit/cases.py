@@ -1,10 +1,8 @@
-"""The programs in a kit. The kit carries no compiler, so each is compiled ahead, by this name."""
+"""The programs that a kit checks and times."""
 
 import itertools
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from harness import loops
@@ -30,9 +28,6 @@ from harness.timed import CacheRead
 Check = Program | Steps | Collectives | loops.Cases | Products | Layers
 Timed = Program | Products | Layers | CacheRead
 
-MANIFEST = "kit.json"
-# Artifacts share most of their code, so they are compressed together.
-ARCHIVE = "artifacts.tar.xz"
 # Every kind of kernel that the compiler launches. A kit fails unless its checks ran them all.
 KERNEL_KINDS = (
     "forward",
@@ -97,13 +92,6 @@ class Catalogue:
 
     small: bool
     quick: bool
-
-    @staticmethod
-    def of_kit(kit: Path, small: bool) -> "Catalogue":
-        return Catalogue(small, json.loads((kit / MANIFEST).read_text())["quick"])
-
-    def artifact(self, name: str) -> str:
-        return f"artifacts/{'small' if self.small else 'full'}/{name}.mattn"
 
     @property
     def tokens(self) -> int:
@@ -363,20 +351,13 @@ class Catalogue:
         }
 
     def timed_by(self, peer: str) -> Mapping[str, Timed]:
-        """Of the peers, only Flex skips the pairs between packed documents. None reads int8."""
+        """Of the peers, only Flex and FlashAttention-4 take packed documents. None reads int8."""
         if peer == "cublas":
             return self.timed_products()
         if peer == "loop":
             return self.timed_experts()
         programs = self.timed().items()
-        if peer == "flex":
+        if peer in ("flex", "fa4"):
             return dict(programs)
         reads = {name: p for name, p in self.timed_decode().items() if not p.quantized}
         return {**{name: p for name, p in programs if not p.ops[0].segments}, **reads}
-
-    def everything(self) -> dict[str, Check | Timed]:
-        programs = self.kernels() | self.features() | self.on_one_gpu()
-        programs |= self.caches() | self.around_attention()
-        for ranks in [EMULATED_RANKS] if self.small else range(1, MOST_NCCL_RANKS + 1):
-            programs |= self.over_nccl(ranks)
-        return {**programs, **self.all_timed()}

@@ -1,9 +1,9 @@
 """What the host has. Nothing here imports PyTorch, so the checks run even if it is broken."""
 
 import ctypes
+import importlib.metadata
 import os
 import shutil
-import sys
 from pathlib import Path
 
 
@@ -26,17 +26,20 @@ def gpus() -> list[str]:
     return names
 
 
+def has_flash_attention_4() -> bool:
+    """FlashAttention-2's package has the same name to import."""
+    return any(importlib.metadata.distributions(name="flash-attn-4"))
+
+
 def sanitizer() -> str | None:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
-def runtime_variables(kit: Path) -> dict[str, str]:
-    """meshattn-run's environment. The kit's libraries are kept out of PyTorch's."""
-    folders = [str(kit / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-    # Every rank is on this host, so NCCL needs no network.
-    variables = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "NCCL_SOCKET_IFNAME": "lo"}
-    wheels = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
-    if library := next(filter(Path.exists, wheels), None):
-        variables["MESHATTN_NCCL_LIBRARY"] = os.environ.get("MESHATTN_NCCL_LIBRARY", str(library))
-    return variables
+def runtime_variables() -> dict[str, str]:
+    """meshattn-run's environment. Every rank is on this host, so NCCL needs no network."""
+    # The kit has no package to import until it has installed the wheel.
+    from meshattn import _nccl
+
+    library = _nccl.from_pip()
+    return {"NCCL_SOCKET_IFNAME": "lo"} | ({_nccl.SETTING: str(library)} if library else {})

@@ -1,33 +1,35 @@
-"""Checks meshattn's GPU kernels against an f64 reference and under compute-sanitizer, runs sharded
-programs, times the kernels beside PyTorch's, and tunes them. It writes a JSON report and a tuning
-table. The status is 1 if one of meshattn's own steps failed, and else 3 if time ran out.
+"""Checks meshattn's GPU kernels against an f64 reference, and times them beside cuDNN. Then it runs
+the other checks and the package's GPU tests, times other peers, runs compute-sanitizer and tunes.
+It writes a JSON report and a tuning table. The status is 1 if one of meshattn's own steps failed,
+and else 3 if time ran out.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import platform
 import re
-import subprocess
 import sys
-import tarfile
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-from gpu_kit import cases, host, precompiled, rates, torch_cases, tuning
-from gpu_kit.bench import STEP_SECONDS, Bench, Job
-from gpu_kit.steps import Entry, Steps
-from harness.commands import Commands, Run, emulated_gpu
-from harness.floats import Array
+from gpu_kit import cases, host, rates, suite, tuning, wheels
+from gpu_kit.bench import Bench, Job
+from gpu_kit.compiler import Compiler
+from gpu_kit.steps import Entry, Steps, Unavailable
+from harness.commands import CommandError, Commands, emulated_gpu
 
-KIT = Path(__file__).resolve().parents[2]
-# Each part, and its weight when the time is shared out.
-PARTS = {"checks": 4, "sanitizer": 1, "timings": 4, "tuning": 2}
+# Each part, and its weight when the time that the first two answers leave is shared out.
+PARTS = {"checks": 3, "tests": 4, "timings": 3, "sanitizer": 1, "tuning": 2}
+# These compile nothing, so they do not hold up the first timings.
+FIRST_PEERS = ("cudnn", "flash")
+# For a call and for a step, on a GPU and in the emulator.
+SECONDS = {False: (450, 120), True: (math.inf, 900)}
 # The lists of steps in the report.
 SECTIONS = (*PARTS, "peers")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -36,14 +38,12 @@ Place = tuple[str, str]
 
 
 class Kit:
-    def __init__(self, options: argparse.Namespace, unpacked: Path) -> None:
-        self.options = options
+    def __init__(self, options: argparse.Namespace, manifest: Entry, prefix: Path) -> None:
+        """`prefix` is an empty folder to install the wheels in."""
+        self.options, self.prefix = options, prefix
         self.emulate: bool = options.emulate
-        self.unpacked = unpacked
-        self.catalogue = cases.Catalogue.of_kit(KIT, small=self.emulate)
-        manifest = json.loads((KIT / cases.MANIFEST).read_text())
+        self.catalogue = cases.Catalogue(small=self.emulate, quick=manifest["quick"])
         self.target = manifest["target"]
-        self.variants = manifest.pop("variants").get("small" if self.emulate else "full", {})
         self.report: Entry = {
             "kit": manifest,
             "emulated": self.emulate,
@@ -53,13 +53,13 @@ class Kit:
             "left": [],
             **{part: {} for part in SECTIONS},
         }
-        self.steps = Steps(self.report, options.output, options.seconds, options.filter)
+        seconds, each = SECONDS[self.emulate]
+        seconds = seconds if options.seconds is None else options.seconds
+        self.steps = Steps(self.report, options.output, seconds, options.filter, each)
         self.emulator = emulated_gpu(self.target) if self.emulate else {}
         device = "cpu" if self.emulate else "cuda"
-        self.bench = Bench(device, self.emulator, options.jobs, self.steps.seconds_left)
-
-    def artifact(self, name: str) -> Path:
-        return self.unpacked / self.catalogue.artifact(name)
+        self.bench = Bench(device, self.emulator, options.jobs, self.steps.timeout)
+        self.is_sanitizable = True
 
     def resume(self) -> None:
         earlier = json.loads(self.options.output.read_text())
@@ -69,28 +69,24 @@ class Kit:
             raise ValueError("it is of another kit, or differs in --emulate")
         self.report |= {part: earlier.get(part, {}) for part in SECTIONS}
 
-    def run(
-        self,
-        name: str,
-        inputs: list[Array],
-        results: int,
-        *options: str,
-        launcher: Sequence[str] = (),
-        **how: Any,
-    ) -> Run:
-        timeout = min(STEP_SECONDS, self.steps.seconds_left())
-        variables = host.runtime_variables(KIT) | self.emulator
-        commands = Commands(KIT / "bin", variables, timeout, launcher)
-        artifact = self.artifact(name)
-        return commands.run(artifact, inputs, results, *options, emulate=self.emulate, **how)
+    def commands(self, launcher: Sequence[str] = ()) -> Commands:
+        variables = host.runtime_variables() | self.emulator
+        return Commands(self.prefix / "bin", variables, self.steps.timeout(), launcher)
 
-    def check(self, name: str, program: cases.Check, communicator: str) -> Entry:
+    def compiler(self, variant: tuning.Variant | None = None) -> Compiler:
+        return Compiler(self.commands(), self.target, variant)
+
+    def check(
+        self, program: cases.Check, communicator: str, variant: tuning.Variant | None = None
+    ) -> Entry:
         inputs = program.random_inputs()
-        options = ("--poison", f"--communicator={communicator}")
-        run = self.run(name, inputs, program.result_count, *options, trace=True)
-        repeatable = not cases.is_repeatable(program) or run.equals(
-            self.run(name, inputs, program.result_count, *options)
-        )
+        with self.compiler(variant).artifact(program) as artifact:
+            options = "--poison", f"--communicator={communicator}"
+            given = artifact, inputs, program.result_count, *options
+            run = self.commands().run(*given, emulate=self.emulate, trace=True)
+            repeatable = not cases.is_repeatable(program) or run.equals(
+                self.commands().run(*given, emulate=self.emulate)
+            )
         verdicts = program.verdicts(inputs, run.results)
         kernels = {event["args"]["kernel"] for event in run.spans("kernel")}
         collectives = [event["args"] for event in run.spans("collective")]
@@ -108,39 +104,10 @@ class Kit:
     def check_all(self, group: str, programs: Mapping[str, cases.Check]) -> None:
         communicator, jobs = ("nccl", 1) if group == "nccl" else ("in-process", self.options.jobs)
         actions = {
-            f"{group}/{name}": partial(self.check, name, program, communicator)
+            f"{group}/{name}": partial(self.check, program, communicator)
             for name, program in programs.items()
         }
         self.steps.run("checks", actions, jobs)
-
-    def check_torch(self) -> Entry:
-        ranks = max(n for n in torch_cases.RANK_COUNTS if n <= self.report["nccl_ranks"])
-        ranks = torch_cases.EMULATED_RANKS if self.emulate else ranks
-        variables = {
-            **os.environ,
-            **self.emulator,
-            precompiled.FOLDER_VARIABLE: str(self.unpacked / torch_cases.FOLDER),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
-        script = [sys.executable, "-m", "gpu_kit.torch_rank", "cpu" if self.emulate else "cuda"]
-        script += [self.target, str(self.unpacked / "store")]
-        timeout = min(STEP_SECONDS, self.steps.seconds_left())
-        run = partial(
-            subprocess.run,
-            cwd=KIT / "python",
-            env=variables,
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
-        with ThreadPoolExecutor(ranks) as pool:
-            ended = list(pool.map(run, ([*script, str(n), str(ranks)] for n in range(ranks))))
-        if failures := [
-            f"status {x.returncode}: {x.stderr[-2000:]}" for x in ended if x.returncode
-        ]:
-            return {"ok": False, "failure": "\n".join(failures)}
-        return dict(json.loads(re.findall(r'^{"ok".*', ended[0].stdout, re.MULTILINE)[-1]))
 
     def coverage(self) -> Entry:
         kernels = {k for entry in self.report["checks"].values() for k in entry.get("kernels", ())}
@@ -172,9 +139,18 @@ class Kit:
             self.steps.note("One GPU allows NCCL only one rank: no data passes between GPUs.")
         return min(len(self.report["gpus"]), cases.MOST_NCCL_RANKS)
 
-    def sanitize(self, name: str, program: cases.Check, launcher: Sequence[str]) -> Entry:
-        self.run(name, program.random_inputs(), program.result_count, launcher=launcher)
-        return {"ok": True}
+    def sanitize(self, program: cases.Check, launcher: Sequence[str]) -> Entry:
+        if self.is_sanitizable:
+            try:
+                with self.compiler().artifact(program) as artifact:
+                    given = artifact, program.random_inputs(), program.result_count
+                    self.commands(launcher).run(*given, emulate=self.emulate)
+                return {"ok": True}
+            except CommandError as error:
+                if "Device not supported" not in str(error):
+                    raise
+                self.is_sanitizable = False
+        raise Unavailable("compute-sanitizer did not run: it does not support this device.")
 
     def time_all(self, jobs: Mapping[str, Job], place: Callable[[str, str], Place]) -> None:
         """`place` gives the part and the step that a side of a job has in the report."""
@@ -195,6 +171,25 @@ class Kit:
                     else:
                         self.steps.leave(part, [step])
 
+    def time_beside(self, programs: Mapping[str, cases.Timed], peers: Sequence[str]) -> None:
+        timed = {peer: self.catalogue.timed_by(peer) for peer in peers}
+        ours: dict[str, Compiler | str] = {"meshattn": self.compiler()}
+        jobs = {
+            name: Job(program, ours | {x: x for x in timed if name in timed[x]})
+            for name, program in programs.items()
+        }
+        self.time_all(
+            jobs,
+            lambda name, side: ("peers", f"{side}/{name}") if side in timed else ("timings", name),
+        )
+
+    def check_attention(self) -> None:
+        self.check_all("kernels", self.catalogue.kernels())
+
+    def time_attention(self) -> None:
+        dense = {name: x for name, x in self.catalogue.timed().items() if not x.ops[0].segments}
+        self.time_beside(dense, [peer for peer in self.options.peers if peer in FIRST_PEERS])
+
     def do_checks(self) -> None:
         self.check_all("kernels", self.catalogue.kernels() | self.catalogue.features())
         self.check_all("kernels", self.catalogue.caches() | self.catalogue.around_attention())
@@ -203,7 +198,18 @@ class Kit:
             # It does not start unless there was time for all of the above.
             self.steps.run("checks", {"coverage": self.coverage})
         self.check_all("nccl", self.catalogue.over_nccl(self.report["nccl_ranks"]))
-        self.steps.run("checks", {"torch": self.check_torch})
+
+    def do_tests(self) -> None:
+        tests, listed = suite.Suite(self.emulate, self.steps.each), self.report["tests"]
+        if "collection" not in listed:
+            # Whatever the filter, which is for the names that this finds.
+            self.steps.attempt("tests", "collection", lambda: tests.collect(self.steps.timeout()))
+        actions = {
+            name: partial(lambda name: tests.run(name, self.steps.timeout()), name)
+            for name in listed.get("collection", {}).get("tests", [])
+            if not self.catalogue.quick or suite.FEW.search(name)
+        }
+        self.steps.run("tests", actions, self.options.jobs)
 
     def do_sanitizer(self) -> None:
         sanitizer = self.options.sanitizer or (None if self.emulate else host.sanitizer())
@@ -212,7 +218,7 @@ class Kit:
             return
         actions = {
             f"{tool}/{name}": partial(
-                self.sanitize, name, program, (sanitizer, f"--tool={tool}", "--error-exitcode=1")
+                self.sanitize, program, (sanitizer, f"--tool={tool}", "--error-exitcode=1")
             )
             for name, program in self.catalogue.sanitized().items()
             for tool in SANITIZER_TOOLS
@@ -220,40 +226,36 @@ class Kit:
         self.steps.run("sanitizer", actions, self.options.jobs)
 
     def do_timings(self) -> None:
-        timed = {peer: self.catalogue.timed_by(peer) for peer in self.options.peers}
-        jobs = {
-            name: Job(
-                program,
-                {"meshattn": self.artifact(name)} | {x: x for x in timed if name in timed[x]},
-            )
-            for name, program in self.catalogue.all_timed().items()
+        peers = self.options.peers
+        if "fa4" in peers and (self.emulate or not host.has_flash_attention_4()):
+            self.steps.note("FlashAttention-4 was not timed: it needs a GPU and flash-attn-4.")
+            peers = [peer for peer in peers if peer != "fa4"]
+        self.time_beside(self.catalogue.all_timed(), peers)
+
+    @cached_property
+    def variants(self) -> dict[str, list[tuning.Variant]]:
+        # With no time limit, as it builds no kernel, and `left` needs these names.
+        compiler = Compiler(Commands(self.prefix / "bin"), self.target)
+        return {
+            name: [*own[: 2 if self.catalogue.quick else None], own[0] | {"tuning": None}]
+            for name, subject in tuning.subjects(self.catalogue).items()
+            if (own := compiler.variants(subject))
         }
-        self.time_all(
-            jobs,
-            lambda name, side: ("peers", f"{side}/{name}") if side in timed else ("timings", name),
-        )
 
     def do_tuning(self) -> None:
         subjects = tuning.subjects(self.catalogue)
         checks = {
-            f"{name}/{n}/check": partial(
-                self.check,
-                tuning.program_name(name, n, "check"),
-                subjects[name].check,
-                "in-process",
-            )
+            f"{name}/{n}/check": partial(self.check, subjects[name].check, "in-process", variant)
             for name, listed in self.variants.items()
-            for n in range(len(listed))
+            for n, variant in enumerate(listed)
         }
         self.steps.run("tuning", checks, self.options.jobs)
         jobs = {
             f"{name}/s{length}": Job(
                 program,
                 {
-                    f"{name}/{n}/s{length}": self.artifact(
-                        tuning.program_name(name, n, f"s{length}")
-                    )
-                    for n in range(len(listed))
+                    f"{name}/{n}/s{length}": self.compiler(variant)
+                    for n, variant in enumerate(listed)
                     if self.report["tuning"].get(f"{name}/{n}/check", {}).get("ok")
                 },
             )
@@ -271,11 +273,18 @@ class Kit:
         self.report["nccl_ranks"] = self.nccl_ranks()
         if not self.report["nccl_ranks"]:
             return FAILED
-        with tarfile.open(KIT / cases.ARCHIVE) as archive:
-            # The archive is the kit's own, and older Pythons have no filter to pass.
-            archive.extraction_filter = lambda member, _: member
-            archive.extractall(self.unpacked)
+        try:
+            wheels.install(self.prefix)
+            replace(self.commands(), timeout=None).call("meshattn-compile", "--help")
+        except (OSError, ImportError, CommandError) as error:
+            self.steps.note(f"The wheel does not run on this host, from {self.prefix}: {error}")
+            return FAILED
         parts = [part for part in PARTS if part in (self.options.only or PARTS)]
+        # The two answers that matter most. Neither can take all the time by hanging.
+        for part, answer in ("checks", self.check_attention), ("timings", self.time_attention):
+            if part in parts:
+                self.steps.allot(0.5)
+                answer()
         # Each part has its share. Then whatever time they left goes to them in order.
         for is_shared in (True, False):
             self.report["left"] = []
@@ -289,7 +298,14 @@ class Kit:
             self.report[unit] = rates.gather(self.report["timings"], self.report["peers"], unit)
             if self.report[unit]:
                 print(f"\n{rates.render(self.report[unit], unit)}")
-        if not any(self.report[part] for part in (*SECTIONS, "left")):
+        print()
+        for part in SECTIONS:
+            if entries := self.report[part]:
+                failed = [name for name, entry in entries.items() if not entry["ok"]]
+                print(f"{part}: {len(entries) - len(failed)} passed, {len(failed)} failed", *failed)
+        print(*self.report["notes"], sep="\n")
+        ran = {name for part in (*SECTIONS, "left") for name in self.report[part]}
+        if ran <= {"collection"}:
             self.steps.note("No step ran.")
             return FAILED
         ours = [entry for part in PARTS for entry in self.report[part].values()]
@@ -317,7 +333,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("meshattn-gpu-kit.json"))
     parser.add_argument("--table", type=Path, default=Path("meshattn-tuning.json"))
     parser.add_argument("--sanitizer", metavar="FILE", help="where compute-sanitizer is")
-    parser.add_argument("--seconds", type=float, default=450, help="stop after this long")
+    parser.add_argument("--seconds", type=float, help="stop after this long (450 on a GPU)")
     parser.add_argument("--resume", action="store_true", help="run the steps that the report lacks")
     jobs = min(len(os.sched_getaffinity(0)), 16)
     parser.add_argument("--jobs", type=int, default=jobs, help="untimed steps to run at once")
@@ -327,8 +343,15 @@ def main() -> int:
     if options.table.is_dir() or not os.access(options.table.parent, os.W_OK):
         parser.error(f"cannot write the table {options.table}")
 
-    with tempfile.TemporaryDirectory(prefix="meshattn-kit-") as unpacked:
-        kit = Kit(options, Path(unpacked))
+    manifest = json.loads((wheels.KIT / wheels.MANIFEST).read_text())
+    if (own := f"3.{sys.version_info.minor}") != manifest["python"]:
+        parser.error(
+            f"this kit is for Python {manifest['python']}, and {sys.executable} is {own}; set"
+            f" PYTHON, or make a kit with `tools/dev gpu-kit --python {own}`"
+        )
+
+    with tempfile.TemporaryDirectory(prefix="meshattn-kit-") as prefix:
+        kit = Kit(options, manifest, Path(prefix))
         try:
             if options.resume:
                 kit.resume()

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-PEERS = ("cudnn", "flash", "flex", "cublas", "loop")
+PEERS = ("cudnn", "flash", "flex", "fa4", "cublas", "loop")
 # By their keys in an entry and in the report.
 UNITS = {"tflops": "TFLOP/s", "gbps": "GB/s"}
 Entries = Mapping[str, dict[str, Any]]

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from pathlib import Path
 
 import torch
 
@@ -46,9 +45,9 @@ def _session(device: str) -> _runtime.Session:
     return _runtime.Session(kind, 0, 0, 0, 1)
 
 
-def ours(artifact: Path, device: str, work: Work) -> list[peers.Call]:
+def ours(artifact: bytes, device: str, work: Work) -> list[peers.Call]:
     """Like a peer's, its results have their heads before their tokens."""
-    program = _runtime.Program(_session(device), artifact.read_bytes())
+    program = _runtime.Program(_session(device), artifact)
     tensors = [_allocate(tensor, device) for tensor in program._tensors]
     for tensor, argument in zip(tensors, work.arguments, strict=False):
         tensor.copy_(torch.from_numpy(argument).to(device))
@@ -72,7 +71,7 @@ def _backend(peer: str, device: str) -> str:
 
 
 def theirs(peer: str, device: str, work: Work) -> list[peers.Call]:
-    """One call for each layout. Flex would compile for each, so it gets only its own."""
+    """One call for each layout. The peers that compile get only their own."""
     if isinstance(work, TimedProduct):
         return [peers.matmul(work.product, work.arguments, device)]
     if isinstance(work, TimedLayer):
@@ -81,6 +80,8 @@ def theirs(peer: str, device: str, work: Work) -> list[peers.Call]:
         return peers.decode(work.op, work.arguments, _backend(peer, device), device)
     op, layouts = work.op, peers.layouts(work.op, work.tensors, device)
     segments = work.inputs[3] if op.segments else None
+    if peer == "fa4":
+        return [peers.flash_attention_4(op, layouts["BSHD"], segments)]
     if peer != "flex":
         return [peers.fused(op, tensors, _backend(peer, device)) for tensors in layouts.values()]
     if device == "cpu" and work.dout is not None:

@@ -5,13 +5,13 @@ import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gpu_kit import sides, workloads
 from gpu_kit.cases import Timed
+from gpu_kit.compiler import Compiler
 from gpu_kit.steps import Entry
 from harness import peers
 
@@ -33,23 +33,24 @@ class Form:
 
 
 class Timer:
-    def __init__(self, program: Timed, named: Mapping[str, Path | str], device: str) -> None:
-        """A side is an artifact, or the name of a peer."""
+    def __init__(self, program: Timed, named: Mapping[str, Compiler | str], device: str) -> None:
+        """A side is what compiles the program, or the name of a peer."""
         self.work, self.device = workloads.work_for(program), device
         self.forms: dict[str, list[Form]] = {}
         self.failures: dict[str, Entry] = {}
         for name, side in named.items():
             try:
-                self.forms[name] = self._ready(side)
+                self.forms[name] = self._ready(program, side)
             except Exception as error:
                 self.failures[name] = {"ok": False, "failure": repr(error)}
         # What the job before and the checks left in PyTorch's cache.
         torch.cuda.empty_cache()
 
-    def _ready(self, side: Path | str) -> list[Form]:
+    def _ready(self, program: Timed, side: Compiler | str) -> list[Form]:
         """A kernel may refuse some of the forms, but not all."""
-        if isinstance(side, Path):
-            calls = sides.ours(side, self.device, self.work)
+        if isinstance(side, Compiler):
+            with side.artifact(program) as artifact:
+                calls = sides.ours(artifact.read_bytes(), self.device, self.work)
         else:
             calls = sides.theirs(side, self.device, self.work)
             # Making Flex's mask takes gigabytes, which the other workers need.

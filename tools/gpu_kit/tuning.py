@@ -1,4 +1,4 @@
-"""The variants of the tuned kernels that a kit carries, and the table made from their times."""
+"""The variants of the tuned kernels that a kit times, and the table made from their times."""
 
 import itertools
 import statistics
@@ -26,10 +26,6 @@ class Subject:
     check: Program
     timed: dict[int, Program]
 
-    @property
-    def programs(self) -> dict[str, Program]:
-        return {"check": self.check} | {f"s{length}": p for length, p in self.timed.items()}
-
 
 def subjects(catalogue: Catalogue) -> dict[str, Subject]:
     found = {}
@@ -48,10 +44,6 @@ def subjects(catalogue: Catalogue) -> dict[str, Subject]:
             {length: Program([op], grad=grad, lse=not grad) for length, op in ops.items()},
         )
     return dict(itertools.islice(found.items(), 1 if catalogue.quick else None))
-
-
-def program_name(subject: str, number: int, program: str) -> str:
-    return f"tuning/{subject}/{number}-{program}"
 
 
 def table(

@@ -1,10 +1,12 @@
 """PyTorch's kernels on the harness's arrays. This alone of the harness needs PyTorch."""
 
+import importlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.contractions import Einsum
@@ -112,6 +114,30 @@ def flex(
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False, fullgraph=True)
     return _call(lambda *qkv: compiled(*qkv, block_mask=mask), tensors)
+
+
+def flash_attention_4(
+    op: Attention, tensors: Sequence[torch.Tensor], segments: Array | None = None
+) -> Call:
+    """Self-attention by PyPI's flash-attn-4. Each packed document is a sequence to it."""
+    interface = importlib.import_module("flash_attn.cute.interface")
+    function, keywords = interface.flash_attn_func, {"causal": op.causal, "softmax_scale": op.scale}
+    if segments is not None:
+        lengths = np.concatenate([np.bincount(row) for row in segments])
+        starts = torch.tensor([0, *lengths.cumsum()], dtype=torch.int32, device=tensors[0].device)
+        function = partial(
+            interface.flash_attn_varlen_func,
+            **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), starts),
+            **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), int(lengths.max())),
+        )
+
+    def attend(*qkv: torch.Tensor) -> torch.Tensor:
+        views = [x.transpose(1, 2) for x in qkv]
+        given = views if segments is None else [x.flatten(0, 1) for x in views]
+        out: torch.Tensor = function(*given, **keywords)[0]
+        return out.view(op.shape("out")).transpose(1, 2)
+
+    return _call(attend, tensors)
 
 
 def matmul(product: Einsum, inputs: Sequence[Array], device: str) -> Call:
