@@ -1,6 +1,6 @@
 #include "comm/Job.h"
 
-#include "comm/Launch.h"
+#include "comm/Launchers.h"
 #include "core/Library.h"
 #include "core/Polling.h"
 
@@ -24,7 +24,7 @@ constexpr uint64_t kChunkBytes = 16 << 20;
 const char *chooseLibrary() {
   std::vector<const char *> names(std::begin(mpi::kMpichLibraries),
                                   std::end(mpi::kMpichLibraries));
-  std::optional<Launch> launch = Launch::find();
+  std::optional<LaunchedProcess> launch = LaunchedProcess::find();
   bool wantsMpich = launch && launch->launcher->mpi == Launcher::Mpich;
   names.insert(wantsMpich ? names.end() : names.begin(), mpi::kLibrary);
   for (int mode : {RTLD_NOLOAD, RTLD_GLOBAL})
@@ -82,7 +82,7 @@ public:
   /// A library that does not understand the launcher makes each process a job
   /// of its own.
   void checkIsLaunchers(int worldSize) const {
-    if (std::optional<Launch> launch = Launch::find();
+    if (std::optional<LaunchedProcess> launch = LaunchedProcess::find();
         launch && worldSize == 1 && (launch->size || launch->rank > 0))
       fail(MeshAttnCodeUnavailable, launch->launcher->name,
            " started several processes, but ", path,

@@ -8,7 +8,7 @@
 #ifndef MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
 #define MESHATTN_TOOLS_MESHATTN_RUN_LAUNCHER_H
 
-#include "comm/Launch.h"
+#include "comm/Launchers.h"
 #include "meshattn-c/Runtime.h"
 
 #include <thread>

@@ -431,9 +431,10 @@ private:
   const Options &options;
   Handle<MeshAttnArtifact> artifact;
   /// Set if this process is one of a job's.
-  const std::optional<Launch> launch =
-      options.communicator == MeshAttnCommunicatorInProcess ? std::nullopt
-                                                            : Launch::find();
+  const std::optional<LaunchedProcess> launch =
+      options.communicator == MeshAttnCommunicatorInProcess
+          ? std::nullopt
+          : LaunchedProcess::find();
   MeshAttnArtifactInfo info{.size = sizeof info};
   std::vector<Tensor> arguments, results;
   std::vector<Input> inputs;

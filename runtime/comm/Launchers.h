@@ -1,11 +1,11 @@
-//===- Launch.h - What a launcher tells the processes that it starts ------===//
+//===- Launchers.h - What a launcher tells the processes that it starts ---===//
 //
 // All in the header: meshattn-run and the emulator read it too.
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef MESHATTN_RUNTIME_COMM_LAUNCH_H
-#define MESHATTN_RUNTIME_COMM_LAUNCH_H
+#ifndef MESHATTN_RUNTIME_COMM_LAUNCHERS_H
+#define MESHATTN_RUNTIME_COMM_LAUNCHERS_H
 
 #include <charconv>
 #include <cstdlib>
@@ -49,16 +49,16 @@ inline constexpr Launcher kLaunchers[] = {
      "SLURM_STEP_NUM_TASKS", "use srun --mpi=pmix, srun --mpi=pmi2 or mpirun"}};
 
 /// This process's place among several that a launcher started.
-struct Launch {
+struct LaunchedProcess {
   /// Nothing for a process that no launcher started, or its only one.
-  static std::optional<Launch> find() {
+  static std::optional<LaunchedProcess> find() {
     for (const Launcher &launcher : kLaunchers)
       if (std::optional<int> rank = readNumber(launcher.rank);
           rank && std::getenv(launcher.mark)) {
         std::optional<int> size = readNumber(launcher.size);
         if (size == 1)
           break;
-        return Launch{&launcher, *rank, size};
+        return LaunchedProcess{&launcher, *rank, size};
       }
     return std::nullopt;
   }
@@ -81,4 +81,4 @@ private:
 
 } // namespace meshattn
 
-#endif // MESHATTN_RUNTIME_COMM_LAUNCH_H
+#endif // MESHATTN_RUNTIME_COMM_LAUNCHERS_H
