@@ -93,6 +93,11 @@ def _tell_ranks_while_tracing(mesh: str, kind: type[Exception]) -> None:
         _tell_ranks(mesh, kind, "torch.compile stopped at a bad argument")
 
 
+def _kind_of(error: Exception) -> type[Exception]:
+    """Apart, as an older Dynamo cannot trace a handler whose error a generator captures."""
+    return next(each for each in ERROR_KINDS if isinstance(error, each))
+
+
 @contextlib.contextmanager
 def failing_together(mesh: DeviceMesh | None) -> Iterator[None]:
     """For the checks that come before the op."""
@@ -101,7 +106,7 @@ def failing_together(mesh: DeviceMesh | None) -> Iterator[None]:
         yield
     except Exception as error:
         if encoded:
-            kind = next(each for each in ERROR_KINDS if isinstance(error, each))
+            kind = _kind_of(error)
             if torch.compiler.is_dynamo_compiling():
                 _tell_ranks_while_tracing(encoded, kind)
             else:

@@ -149,11 +149,12 @@ def _translate(
     segments = None
     if chunks and "position_ids" in chunks and documents is not None:
         documents = runs(documents, chunks["position_ids"] // chunks["chunk_size"])
-    elif chunks and documents is not None:
-        return None
     elif chunks:
         first, size = chunks["left_padding"][:, None], chunks["chunk_size"]
         segments = (queries - first) // size, (keys - first) // size
+        if documents is not None:
+            tokens = torch.arange(documents.shape[1], device=documents.device)
+            documents = runs(documents, (tokens - first) // size)
     if documents is not None:
         segments = documents[:, queries], documents[:, keys]
     window = (min(lefts), min(rights) if rights else None) if lefts else None

@@ -240,6 +240,20 @@ def test_other_rules_are_made_dense(rule, calls):
     assert bool(is_tags(calls)) == (rule == "no images")
 
 
+def test_chunks_that_do_not_restart_with_each_document():
+    documents = torch.tensor([[0] * 6 + [1] * 7, [0] * 3 + [1] * 10])
+    rule = masking_utils.and_masks(
+        masking_utils.chunked_causal_mask_function(4, torch.tensor([0, 1])),
+        masking_utils.packed_sequence_mask_function(documents),
+    )
+    arguments = {"batch_size": 2, "q_length": 13, "kv_length": 13, "mask_function": rule}
+    mask = transformers.AttentionMaskInterface()["meshattn"](**arguments)
+    assert not torch.is_tensor(mask)
+    q, k, v = torch.randn(3, 2, 4, 13, 16)
+    weights = (q @ k.mT / 4 + masking_utils.eager_mask(**arguments)).softmax(-1)
+    close(attend(torch.nn.Module(), q, k, v, mask)[0], (weights @ v).transpose(1, 2))
+
+
 def test_a_mask_that_the_model_writes_to():
     ours, eager = pair("llama")
     ids, logits = padded()["input_ids"], []
@@ -270,7 +284,7 @@ def test_dropout_follows_torchs_generator_through_checkpointing():
 
     first = gradient(0)
     assert not torch.allclose(gradient(1), first, atol=1e-3)
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     close(gradient(0), first)
 
 
@@ -292,10 +306,11 @@ def test_compiled_decode_from_a_static_cache():
     same_generation(ours, eager, batch, max_new_tokens=3, cache_implementation="static")
 
 
-def test_whole_graph_compiles():
+@pytest.mark.parametrize("graph", ["whole", pytest.param("may break", marks=pytest.mark.long)])
+def test_training_compiles(graph):
     ours, eager = pair("mistral", num_hidden_layers=1)
     batch = padded() | {"use_cache": False}
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(ours, fullgraph=graph == "whole", backend="aot_eager")
     same_training(compiled, eager, batch, batch["attention_mask"] == 1)
 
 

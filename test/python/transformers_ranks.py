@@ -79,7 +79,7 @@ packed = {"input_ids": ids, "position_ids": positions, "labels": ids}
 
 check_step(small("llama"), small("llama", "eager"), padded, strategy="ring")
 model, eager = (small("gemma2", each, sliding_window=4) for each in ("meshattn", "eager"))
-model.activation_checkpointing_enable()
+model.gradient_checkpointing_enable()
 check_step(model, eager, packed, order="striped", strategy="ulysses")
 
 encoder, eager = (small("bert", each, AutoModel).eval() for each in ("meshattn", "eager"))
