@@ -247,6 +247,55 @@ TEST_F(HopperTest, TheAsyncProxyRacesWithThreads) {
         128);
 }
 
+TEST_F(HopperTest, AWarpReadsOnlyItsOwnRowsOfA) {
+  // A has 512 bytes for each warp, and the second warp writes to it.
+  const std::string product =
+      "PROXY <<bar.sync 0;>> { .reg .b64 a; add.u64 a, %d, 0x1000000000; FENCE "
+      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {c0, c1, c2, c3}, a, "
+      "%d, 1, 1, 1, 0, 0; } //!\nCOMMIT DRAIN";
+  auto write = [](int offset) {
+    return "@%second st.shared.u32 [tile+" + std::to_string(offset) + "], 1;";
+  };
+  for (int offset : {512, 1020})
+    result(write(offset) +
+               std::regex_replace(product, std::regex("<<.*>>"), ""),
+           128);
+  check({{write(508) + product, "race"}, {write(1024) + product, "race"}}, 128);
+}
+
+TEST_F(HopperTest, OnlyAnMbarrierSparesACopyItsProxyFence) {
+  const std::string copy =
+      "@%second cp.async.ca.shared.global [tile], [%g], 8;";
+  const std::string track =
+      "@%second cp.async.mbarrier.arrive.noinc.shared.b64 [s];";
+  const char *unfenced = "no fence.proxy.async orders";
+  check({{copy + track + "bar.sync 0; <<WAIT(s, 0)>> PRODUCT //!\nDRAIN",
+          "cp.async at PTX line 10 has not been waited for"},
+         {copy + "cp.async.wait_all; <<PROXY>> bar.sync 0; PRODUCT //!\nDRAIN",
+          unfenced},
+         {"@%second st.shared.u32 [tile+8], 1; bar.sync 0;" + copy + track +
+              "WAIT(s, 0) <<PROXY>> PRODUCT //!\nDRAIN",
+          unfenced}},
+        128);
+}
+
+TEST_F(HopperTest, OnlyEqualCopiesMayOverlapInGlobalMemory) {
+  Words expected = floats(0);
+  std::copy_n(expected.begin(), 128, expected.begin() + 128);
+  EXPECT_EQ(result("FETCH WAIT(s, 0) STORE(0, 4) GROUP SENT", 32), expected);
+
+  const std::string first = "FETCH WAIT(s, 0) STORE(0, 4) GROUP SENT\n"
+                            "<<cp.async.bulk.wait_group 0;>>";
+  const char *race = "global-memory race: the bulk store at PTX line 10";
+  check({{first + "STORE(0, 3) //!\nGROUP SENT", race},
+         {first + "st.shared.u32 [tile], 1; PROXY STORE(0, 4) //!\nGROUP SENT",
+          race},
+         {first + "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add."
+                  "bulk_group [%g, {0, 4}], [tile]; //!\nGROUP SENT",
+          race}},
+        1);
+}
+
 TEST_F(HopperTest, MbarrierPhasesStayApart) {
   check(
       {{"FETCH WAIT(s, 0) bar.sync 0;\nFETCH bar.sync 0; WAIT(s, 0) //!",
@@ -315,8 +364,16 @@ TEST_F(HopperTest, PollingMakesProgress) {
     result(body, 64);
 }
 
-TEST_F(HopperTest, ANamedBarrierCountsAWarpOnceAPhase) {
-  check({{"bar.arrive 1, 128; bar.sync 1, 128; //!",
+TEST_F(HopperTest, ANamedBarrierCountsArrivalsInOnePhase) {
+  // The first warp counts twice, and waits for the second's write.
+  for (const char *seed : {"0", "1", "2"})
+    EXPECT_EQ(execute(expand("SETUP @%second st.shared.u32 [tile], 1;"
+                             "bar.arrive 1, 96; @!%low ret; bar.sync 1, 96;"
+                             "ld.shared.u32 %r, [tile];"),
+                      64, seed),
+              "");
+  check({{"@%low bar.arrive 1, 64; @%low bar.arrive 1, 64; <<bar.sync 2, 64;>>"
+          "@!%low bar.arrive 1, 64; @!%low bar.sync 1, 64; //!",
           "arrives again at barrier 1"},
          {"@%low bar.arrive 1, 64; @!%low bar.sync 1, 64; <<bar.sync 2, 64;>> "
           "bar.sync 1, 64; //!",
@@ -348,17 +405,29 @@ TEST_F(HopperTest, RegistersComeFromAPool) {
 
 TEST_F(HopperTest, InstructionsNeedTheirTarget) {
   EXPECT_ERROR(load(expand("FENCE"), "", "sm_90"), "needs .target sm_90a");
-  for (const char *body :
-       {"PROXY", "GROUP", "WAIT(s, 0)", "elect.sync _|%p, -1;"})
+  for (const char *body : {"PROXY", "GROUP", "WAIT(s, 0)",
+                           "elect.sync _|%p, -1;", "griddepcontrol.wait;"})
     EXPECT_ERROR(load(expand(body)), "needs .target sm_90 or later");
   EXPECT_OK(set("ARCH", "100"));
   EXPECT_ERROR(load("", "", "sm_90a"), "sm_90a cannot run on sm_100");
+}
+
+TEST_F(HopperTest, EarlierGridsHaveAlwaysEnded) {
+  EXPECT_EQ(result("griddepcontrol.launch_dependents; griddepcontrol.wait;"
+                   "st.global.u32 [%g+256], 7;")[0],
+            7U);
+  EXPECT_ERROR(load("griddepcontrol;", "", "sm_90"), "unknown instruction");
 }
 
 TEST_F(HopperTest, IntegerFormsGiveHandDerivedValues) {
   const std::pair<std::string, uint32_t> cases[] = {
       {"max.relu.s32 %r, -3, -2;", 0},
       {"min.relu.s32 %r, 5, 7;", 5},
+      // 65535 * -2 + 2 * 3 + 10, then -1 * 255 + 2 * 5 + 10.
+      {"dp2a.lo.u32.s32 %r, 0x0002ffff, 0x05ff03fe, 10;", -131054},
+      {"dp2a.hi.s32.u32 %r, 0x0002ffff, 0x05ff03fe, 10;", -235},
+      // -1 * -2 + -1 * 3 + 2 * -1 + 4 * 5 + 10.
+      {"dp4a.s32.s32 %r, 0x0402ffff, 0x05ff03fe, 10;", 27},
       {"add.u16x2 %r, 0x0001ffff, 0x00020002;", 0x00030001},
       {"min.s16x2 %r, 0xffff0005, 0x00010003;", 0xffff0003},
       {"min.u16x2 %r, 0xffff0005, 0x00010003;", 0x00010003},

@@ -40,9 +40,15 @@ Completion BulkStores::join(unsigned thread, unsigned line,
 void BulkStores::issue(Store store) {
   if (store.runs.empty())
     return;
-  for (const Run &run : store.runs)
-    checkSettled(run.global, run.size, store.combine != nullptr);
   std::ranges::sort(store.runs, {}, startOf);
+  for (const Store &earlier : stores) {
+    // CuTe lets every lane of a warp issue the same copy.
+    if (!earlier.combine && !store.combine && earlier.runs == store.runs &&
+        earlier.tile == store.tile)
+      continue;
+    for (const Run &run : store.runs)
+      earlier.checkApart(run.global, run.size, store.combine != nullptr);
+  }
   stores.push_back(std::move(store));
   // A kernel may never wait for its writes, and each costs time and memory.
   constexpr size_t kMaxStores = 16;
@@ -78,19 +84,16 @@ void BulkStores::wait(unsigned thread, uint64_t pending, bool onlyReads,
   std::erase_if(stores, isCovered);
 }
 
-void BulkStores::checkAgainstStores(const std::byte *bytes, size_t size,
-                                    bool isAtomic) const {
+void BulkStores::Store::checkApart(const std::byte *bytes, size_t size,
+                                   bool isAtomic) const {
   auto start = reinterpret_cast<uintptr_t>(bytes);
-  for (const Store &store : stores) {
-    if ((isAtomic && store.combine) || start >= endOf(store.runs.back()) ||
-        start + size <= startOf(store.runs.front()))
-      continue;
-    if (startOf(*std::ranges::upper_bound(store.runs, start, {}, endOf)) <
-        start + size)
-      fail(CUDA_ERROR_LAUNCH_FAILED,
-           "global-memory race: the bulk store at PTX line ", store.line,
-           " has not been waited for, or only with .read");
-  }
+  if ((isAtomic && combine) || start >= endOf(runs.back()) ||
+      start + size <= startOf(runs.front()))
+    return;
+  if (startOf(*std::ranges::upper_bound(runs, start, {}, endOf)) < start + size)
+    fail(CUDA_ERROR_LAUNCH_FAILED,
+         "global-memory race: the bulk store at PTX line ", line,
+         " has not been waited for, or only with .read");
 }
 
 void BulkStores::finish() {

@@ -20,6 +20,7 @@ namespace meshattn::emulator {
 struct Run {
   std::byte *global;
   uint32_t offset, size;
+  bool operator==(const Run &) const = default;
 };
 
 class BulkStores {
@@ -31,6 +32,9 @@ public:
     Type element;
     Completion completion;
     unsigned line;
+
+    /// Fails if it writes any of these bytes, unless both accesses are atomic.
+    void checkApart(const std::byte *bytes, size_t size, bool isAtomic) const;
   };
 
   /// The end of the group that `thread` will commit next, which gains a store.
@@ -44,8 +48,8 @@ public:
   /// Checks that no store to these bytes of global memory is under way.
   /// Atomic accesses do not race with reductions.
   void checkSettled(const std::byte *bytes, size_t size, bool isAtomic) const {
-    if (!stores.empty())
-      checkAgainstStores(bytes, size, isAtomic);
+    for (const Store &store : stores)
+      store.checkApart(bytes, size, isAtomic);
   }
   /// Lands what is left. Shared memory must have been read by now.
   void finish();
@@ -55,9 +59,6 @@ private:
     uint32_t agent = 0, committed = 0, waitedFor = 0, lastWithStore = 0;
     unsigned line = 0;
   };
-
-  void checkAgainstStores(const std::byte *bytes, size_t size,
-                          bool isAtomic) const;
 
   std::map<unsigned, Issuer> issuers; // By thread.
   std::deque<Store> stores;           // Each with its runs sorted.

@@ -45,6 +45,14 @@ Action sleep(Decoder &d) {
   return [](Warp &, LaneMask) {};
 }
 
+/// A stream's kernels never overlap here, so those before this one have ended.
+Action orderGrids(Decoder &d) {
+  d.requireTarget(90);
+  if (d.choose({"launch_dependents", "wait"}).empty())
+    d.unknown();
+  return [](Warp &, LaneMask) {};
+}
+
 /// The member mask of a `.sync` instruction, which is its last operand.
 class Members {
 public:
@@ -78,14 +86,16 @@ Barrier &arrive(Warp &warp, uint32_t id, uint32_t expectedThreads) {
       orAll(barrier.expectedWarps) != orAll(expectedWarps))
     fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
          "warps disagree on the thread count of barrier ", id);
-  // A warp that only arrived could otherwise be counted twice in one phase.
-  bool isEarly = barrier.arrivals[warp.index];
-  for (unsigned other = 0;
-       barrier.lastArrivals[warp.index] && other < kMaxWarps; ++other)
-    isEarly |= barrier.lastArrivals[other] > warp.clock.times[other];
-  if (isEarly)
-    fail(CUDA_ERROR_LAUNCH_FAILED, "the warp arrives again at barrier ", id,
+  // A barrier counts arrivals, not warps, so one warp may count twice. But no
+  // order of the warps may move a second arrival into another phase.
+  bool isAgain = barrier.lastArrivals[warp.index];
+  if ((isAgain || barrier.lastHadRepeat) &&
+      !std::ranges::equal(barrier.lastArrivals, warp.clock.times,
+                          std::less_equal()))
+    fail(CUDA_ERROR_LAUNCH_FAILED, isAgain ? "the" : "another",
+         " warp arrives again at barrier ", id,
          ", whose last phase may not have ended");
+  barrier.hasRepeat |= barrier.arrivals[warp.index] != 0;
   barrier.arrivals[warp.index] = warp.clock.times[warp.index];
   barrier.expectedWarps = expectedWarps;
   ++barrier.arrivedWarps;
@@ -245,6 +255,7 @@ void addControlRules(Rules &rules) {
                 {"exit", exit},
                 {"trap", trap},
                 {"nanosleep", sleep},
+                {"griddepcontrol", orderGrids},
                 {"bar", barrier},
                 {"barrier", barrier},
                 {"shfl", shuffle},

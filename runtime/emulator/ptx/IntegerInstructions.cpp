@@ -228,6 +228,26 @@ Action permuteBytes(Decoder &d) {
       });
 }
 
+/// `dp4a` multiplies bytes by bytes, and `dp2a` halves by two of the bytes.
+Action dotProduct(Decoder &d) {
+  unsigned terms = d.name() == "dp4a" ? 4 : 2;
+  std::string_view half = terms == 2 ? d.choose({"lo", "hi"}) : "lo";
+  Type left = d.type(), right = d.type();
+  for (Type type : {left, right})
+    if (half.empty() || type.bits != 32 || type.isFloat())
+      d.unknown();
+  left.bits = 32 / terms;
+  right.bits = 8;
+  return lanewise<uint32_t, uint32_t, uint32_t, uint32_t>(
+      d, [=, skipped = half == "hi" ? 16 : 0](uint32_t a, uint32_t b,
+                                              uint32_t sum) {
+        for (unsigned i = 0; i < terms; ++i)
+          sum += extend(a >> i * left.bits, left) *
+                 extend(b >> (skipped + 8 * i), right);
+        return sum;
+      });
+}
+
 Action truthTable(Decoder &d) {
   d.require("b32");
   uint64_t table = d.immediate(4);
@@ -394,6 +414,8 @@ void addIntegerRules(Rules &rules) {
                 {"sub", addOrSubtract<std::minus<>>},
                 {"mul", multiply},
                 {"mad", multiply},
+                {"dp2a", dotProduct},
+                {"dp4a", dotProduct},
                 {"div", signAware<kDivide>},
                 {"rem", signAware<kRemainder>},
                 {"min", extremum<kMinimum>},

@@ -2,7 +2,8 @@
 
 namespace meshattn::emulator {
 
-SharedMatrix::SharedMatrix(uint64_t descriptor, unsigned extent, bool isKMajor)
+SharedMatrix::SharedMatrix(uint64_t descriptor, unsigned first, unsigned extent,
+                           bool isKMajor)
     : isKMajor(isKMajor) {
   auto field = [&](unsigned bit) -> uint32_t {
     return (descriptor >> bit & 0x3fff) << 4;
@@ -14,7 +15,7 @@ SharedMatrix::SharedMatrix(uint64_t descriptor, unsigned extent, bool isKMajor)
          " has a base offset, which the emulator does not model");
 
   unsigned perRow = swizzleBytes / kGranule;
-  for (unsigned block = 0; block < extent / 8; ++block)
+  for (unsigned block = first / 8; block < (first + extent) / 8; ++block)
     for (unsigned half = 0; half < 2; ++half) {
       uint32_t core = start;
       if (perRow == 1)
@@ -31,7 +32,7 @@ SharedMatrix::SharedMatrix(uint64_t descriptor, unsigned extent, bool isKMajor)
              "-byte swizzle pattern");
       cores.push_back(core);
       for (unsigned row = 0; row < 8; ++row)
-        footprint.add(rowAddress(block, half, row));
+        footprint.add(rowAddress(block - first / 8, half, row));
     }
 }
 

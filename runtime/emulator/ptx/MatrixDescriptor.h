@@ -19,8 +19,9 @@
 namespace meshattn::emulator {
 
 struct SharedMatrix {
-  /// `extent` is M or N.
-  SharedMatrix(uint64_t descriptor, unsigned extent, bool isKMajor);
+  /// The `extent` rows of A, or columns of B, from `first` on.
+  SharedMatrix(uint64_t descriptor, unsigned first, unsigned extent,
+               bool isKMajor);
 
   uint32_t rowAddress(unsigned block, unsigned half, unsigned row) const {
     return swizzle(cores[2 * block + half] + row * swizzleBytes, swizzleBytes);
@@ -35,10 +36,11 @@ struct SharedMatrix {
 /// A kernel uses few descriptors many times, so each is worked out once.
 class SharedMatrices {
 public:
-  const SharedMatrix &get(uint64_t descriptor, unsigned extent, bool isKMajor) {
+  const SharedMatrix &get(uint64_t descriptor, unsigned first, unsigned extent,
+                          bool isKMajor) {
     return known
-        .try_emplace({descriptor, 2 * extent + isKMajor}, descriptor, extent,
-                     isKMajor)
+        .try_emplace({descriptor, first << 16 | extent << 1 | isKMajor},
+                     descriptor, first, extent, isKMajor)
         .first->second;
   }
 

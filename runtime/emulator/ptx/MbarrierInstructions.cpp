@@ -92,7 +92,7 @@ void acquire(Warp &warp, Mbarrier &barrier, LaneMask lanes) {
   for (Warp &issuer : warp.block->warps)
     if (!issuer.copies.empty())
       issuer.landCopies(released, [&](const Warp::Copy &copy) {
-        return copy.tracker.count && released.hasSeen(copy.tracker);
+        return copy.isSeenBy(released);
       });
 }
 

@@ -98,9 +98,15 @@ inline void SharedMemory::record(Kind kind, const Accessor &by,
   uint32_t &warps = granules[address / kGranule].warps[kind];
   Access &access = latest(kind, by.warp, address);
   uint32_t now = by.clock.times[by.warp];
-  bool extends = (warps >> by.warp & 1) && access.time == now;
-  access = {now, mask | (extends ? access.bytes : 0),
-            by.lanes | (extends ? access.lanes : 0), by.line};
+  if (!(warps >> by.warp & 1))
+    access = {};
+  else if (access.time != now)
+    access = {.bytesToFence = access.bytesToFence};
+  access.time = now;
+  access.bytes |= mask;
+  access.bytesToFence |= mask;
+  access.lanes |= by.lanes;
+  access.line = by.line;
   warps |= 1U << by.warp;
   Page &page = pages[address / kPage];
   page.touched |= granuleBit(address);
@@ -160,10 +166,12 @@ void SharedMemory::beginCopy(const Accessor &by, uint64_t address,
 }
 
 std::byte *SharedMemory::landCopy(const Accessor &by, uint64_t address,
-                                  unsigned size) {
+                                  unsigned size, bool needsFence) {
   uint32_t mask = byteMask(address, size);
   granules[address / kGranule].bytesInFlight &= ~mask;
   record(Write, by, address, mask);
+  if (!needsFence)
+    latest(Write, by.warp, address).bytesToFence &= ~mask;
   return &bytes[address];
 }
 
@@ -181,9 +189,10 @@ void SharedMemory::checkVisibleToProxy(const Accessor &by, uint64_t address,
       if (access.time <= by.clock.fenced[warp])
         continue;
       checkAgainst(kind, by, address, kAllBytes);
-      fail(CUDA_ERROR_LAUNCH_FAILED, "shared-memory race at offset ", address,
-           ": no fence.proxy.async orders this access after warp ", warp,
-           "'s write at PTX line ", access.line);
+      if (access.bytesToFence)
+        fail(CUDA_ERROR_LAUNCH_FAILED, "shared-memory race at offset ", address,
+             ": no fence.proxy.async orders this access after warp ", warp,
+             "'s write at PTX line ", access.line);
     }
 }
 

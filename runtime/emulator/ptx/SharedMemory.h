@@ -9,7 +9,8 @@
 // Hopper's bulk copies and wgmmas go through the async proxy. Their accesses
 // are kept by 1 KiB page, each with the completion that ends it, and they race
 // with any access by a warp whose clock has not seen that completion. They see
-// a warp's write only after a proxy fence.
+// a warp's write only after a proxy fence, except that of a `cp.async` which an
+// mbarrier has waited for: FlashAttention-4 puts no fence there.
 
 #ifndef MESHATTN_RUNTIME_EMULATOR_PTX_SHAREDMEMORY_H
 #define MESHATTN_RUNTIME_EMULATOR_PTX_SHAREDMEMORY_H
@@ -75,7 +76,8 @@ public:
 
   void beginCopy(const Accessor &by, uint64_t address, unsigned size);
   /// Returns the bytes for the copy to fill.
-  std::byte *landCopy(const Accessor &by, uint64_t address, unsigned size);
+  std::byte *landCopy(const Accessor &by, uint64_t address, unsigned size,
+                      bool needsFence);
 
   /// Starts an access through the async proxy. Returns all of shared memory.
   std::byte *accessAsync(const Accessor &by, AsyncKind kind,
@@ -89,7 +91,10 @@ public:
 private:
   enum Kind : uint8_t { Read, Write, Atomic, KindCount };
   struct Access {
-    uint32_t time = 0, bytes = 0;
+    uint32_t time = 0;
+    uint16_t bytes = 0;
+    /// Those of the warp's latest writes, at any time, that need a proxy fence.
+    uint16_t bytesToFence = 0;
     LaneMask lanes = 0;
     unsigned line = 0;
   };

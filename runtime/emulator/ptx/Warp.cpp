@@ -40,7 +40,8 @@ void Warp::landCopies(const Clock &when,
     if (!isDue(copy))
       return false;
     std::byte *target = block->shared.landCopy(
-        {when, index, 1U << copy.lane, copy.line}, copy.target, copy.size);
+        {when, index, 1U << copy.lane, copy.line}, copy.target, copy.size,
+        /*needsFence=*/!copy.isSeenBy(when));
     std::fill(std::copy_n(copy.source, copy.sourceSize, target),
               target + copy.size, std::byte{});
     return true;
@@ -64,7 +65,8 @@ void Block::releaseBarriers() {
       if (resume)
         resume(barrier.threads, barrier.votes);
     }
-    barrier = {.lastArrivals = barrier.arrivals};
+    barrier = {.lastArrivals = barrier.arrivals,
+               .lastHadRepeat = barrier.hasRepeat};
   }
 }
 

@@ -44,6 +44,10 @@ struct Warp {
     unsigned line;
     uint8_t size, sourceSize, lane;
     Completion tracker; // The mbarrier phase that waits for it, if any.
+
+    bool isSeenBy(const Clock &clock) const {
+      return tracker.count && clock.hasSeen(tracker);
+    }
   };
   /// Why a warp sleeps, other than at a named barrier.
   struct Wait {
@@ -136,6 +140,8 @@ struct Barrier {
   std::vector<std::pair<Warp *, Resume>> waiters;
   /// When each warp arrived, or zero: in this phase, and in the last.
   std::array<uint32_t, kMaxWarps> arrivals{}, lastArrivals{};
+  /// Whether some warp arrived twice.
+  bool hasRepeat = false, lastHadRepeat = false;
 };
 
 struct Block {

@@ -71,8 +71,7 @@ void loadLeft(const WarpProduct &product, Warp &warp, unsigned h,
   for (unsigned half = 0; half < 2; ++half) {
     Core core;
     if (product.a) {
-      core = loadByDepth(product.shared, *product.a,
-                         2 * (warp.index % kWarpsPerGroup) + h, half);
+      core = loadByDepth(product.shared, *product.a, h, half);
     } else {
       std::memcpy(core.data(), warp.row(product.fragments[2 * half + h]),
                   sizeof core);

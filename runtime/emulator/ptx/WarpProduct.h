@@ -11,7 +11,7 @@ struct WarpProduct {
   Type element; // f16 or bf16; the accumulator is f32.
   std::span<const Reg> accumulator;
   std::span<const Reg> fragments; // A, unless it is `a`.
-  const SharedMatrix *a, *b;
+  const SharedMatrix *a, *b;      // Of A, only the warp's rows.
   const std::byte *shared;
   bool accumulates, negates;
 

@@ -10,7 +10,7 @@
 namespace meshattn::emulator {
 namespace {
 
-constexpr unsigned kProductRows = 64;
+constexpr unsigned kRowsPerWarp = 16;
 
 /// Checks that the whole warpgroup runs this instruction, with these values.
 Warpgroup &takeStep(Warp &warp, LaneMask lanes,
@@ -91,17 +91,21 @@ void Product::operator()(Warp &warp, LaneMask lanes) const {
                       .fragments = fragments,
                       .accumulates = keepsSums,
                       .negates = negates};
-  // The manual does not say which warp reads which rows, so each reads all.
-  auto read = [&](uint64_t descriptor, unsigned extent, bool isKMajor) {
+  auto read = [&](uint64_t descriptor, unsigned first, unsigned extent,
+                  bool isKMajor) {
     const SharedMatrix &matrix =
-        block.matrices.get(descriptor, extent, isKMajor);
+        block.matrices.get(descriptor, first, extent, isKMajor);
     product.shared =
         block.shared.accessAsync(by, AsyncKind::Product, matrix.footprint,
                                  {warp.index, warp.watch.openGroup()});
     return &matrix;
   };
-  product.a = fragments.empty() ? read(left, kProductRows, isAKMajor) : nullptr;
-  product.b = read(right, columns, isBKMajor);
+  // A warp reads only its own rows of A. The manual is silent on that, but
+  // FlashAttention-4 relies on it.
+  unsigned firstRow = warp.index % kWarpsPerGroup * kRowsPerWarp;
+  product.a = fragments.empty() ? read(left, firstRow, kRowsPerWarp, isAKMajor)
+                                : nullptr;
+  product.b = read(right, 0, columns, isBKMajor);
   product.run(warp);
 }
 
