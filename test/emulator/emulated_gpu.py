@@ -48,7 +48,7 @@ def executed(prefix):
 
 @dataclass
 class TensorMap:
-    """A contiguous array, passed as a map. The box is in NumPy's order."""
+    """An array with no gaps, passed as a map. The box is in NumPy's order."""
 
     array: np.ndarray
     box: tuple
@@ -76,8 +76,20 @@ class TensorMap:
         return encoded
 
 
+@dataclass
+class Structure:
+    """A parameter that starts with an array's address."""
+
+    array: np.ndarray
+    rest: bytes
+
+    def encode(self, address):
+        return ctypes.create_string_buffer(bytes(address) + self.rest)
+
+
 def launch(ptx, name, arguments, grid=1, threads=32, shared=0):
-    """Arrays are copied in and back out. Integers are passed by value."""
+    """Arrays are copied in and back out. Integers and bytes are passed by value."""
+    grid = (grid, 1, 1) if isinstance(grid, int) else grid
     library().meshattnEmulatorResetCounts()
     call("cuInit", 0)
     call("cuCtxSetCurrent", create("cuDevicePrimaryCtxRetain", 0))
@@ -85,21 +97,29 @@ def launch(ptx, name, arguments, grid=1, threads=32, shared=0):
         module = create("cuModuleLoadDataEx", ptx.encode(), 0, None, None)
         function = create("cuModuleGetFunction", module, name.encode())
         call("cuFuncSetAttribute", function, 8, shared)
-        values, buffers = [], []
-        for argument in arguments:
+        buffers = {}
+
+        def upload(array):
+            if (start := array.ctypes.data) not in buffers:
+                host, size = ctypes.c_void_p(start), ctypes.c_size_t(array.nbytes)
+                address = create("cuMemAlloc_v2", size)
+                call("cuMemcpyHtoDAsync_v2", address, host, size, None)
+                buffers[start] = (host, address, size)
+            return buffers[start][1]
+
+        def encode(argument):
             if isinstance(argument, int):
-                values.append(ctypes.c_int64(argument))
-                continue
-            is_map = isinstance(argument, TensorMap)
-            array = argument.array if is_map else argument
-            host, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
-            address = create("cuMemAlloc_v2", size)
-            call("cuMemcpyHtoDAsync_v2", address, host, size, None)
-            buffers.append((host, address, size))
-            values.append(argument.encode(address) if is_map else address)
+                return ctypes.c_int64(argument)
+            if isinstance(argument, bytes):
+                return ctypes.create_string_buffer(argument)
+            if isinstance(argument, np.ndarray):
+                return upload(argument)
+            return argument.encode(upload(argument.array))
+
+        values = list(map(encode, arguments))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        call("cuLaunchKernel", function, grid, 1, 1, threads, 1, 1, shared, None, pointers, None)
-        for buffer in buffers:
+        call("cuLaunchKernel", function, *grid, threads, 1, 1, shared, None, pointers, None)
+        for buffer in buffers.values():
             call("cuMemcpyDtoHAsync_v2", *buffer, None)
         call("cuStreamSynchronize", None)
     finally:

@@ -1,8 +1,14 @@
-"""The SASS of the Hopper kernels' main loops, and of Triton's forward one. It needs no GPU."""
+"""The SASS of Hopper's main loops: ours, Triton's and FlashAttention-4's. It needs no GPU."""
+
+import site
+import sysconfig
+
+import torch
 
 from bench import triton_forward
 from bench.session import Session, print_table
-from harness import sass
+from devtool.environment import prepare
+from harness import flash_attention, sass
 from harness.program import Attention, Program
 
 Kinds = dict[str, tuple[str, ...]]
@@ -32,6 +38,15 @@ def our_ptx(head_size: int) -> str:
     return module
 
 
+def flash_attention_ptx(head_size: int) -> str:
+    tile = (TILE["queries"], TILE["keys"])
+    [module] = flash_attention.compile_kernels(
+        lambda interface, x: interface._flash_attn_fwd(x, x, x, tile_mn=tile, return_lse=True),
+        torch.empty(1, 1024, 1, head_size, dtype=torch.bfloat16),
+    )
+    return module
+
+
 def backward_ptx(head_size: int, value_size: int) -> str:
     op = Attention(queries=1024, head_size=head_size, value_size=value_size, dtype="bf16")
     [module] = sass.compile_modules(Program([op], lse=False), "sm_90", "backward")
@@ -54,11 +69,15 @@ def print_counts(kernel: str, modules: dict[str, str], kinds: Kinds) -> None:
 
 
 def run(session: Session) -> None:
+    prepare("flash-attention")
+    # CuTe's compiler is found through a .pth file, which may be newer than this process.
+    site.addsitedir(sysconfig.get_path("purelib"))
     forward = {}
     for size in HEAD_SIZES:
         if session.selects(f"d{size}"):
             forward[f"meshattn, size {size}"] = our_ptx(size)
             forward[f"Triton, size {size}"] = triton_forward.ptx(head_size=size, **TILE)
+            forward[f"FlashAttention-4, size {size}"] = flash_attention_ptx(size)
     print_counts("Forward", forward, KINDS)
     backward = {
         f"sizes {head}, {value}": backward_ptx(head, value)

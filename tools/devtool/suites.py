@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from devtool.build import build, build_with_thread_sanitizer
-from devtool.environment import BUILD, CORES, ROOT, announce
+from devtool.environment import BUILD, CORES, ROOT, announce, prepare
 
 REPORTS = BUILD / "reports"
 SUITES = ("lit", "unit", "tsan", "pytest")
@@ -63,6 +63,8 @@ def _runners(suite: str, long: bool) -> Iterator[tuple[str, list[str], str]]:
             yield name, [str(program), "--gtest_brief=1"], "--gtest_output=xml:"
     else:
         build("fuzzers")
+        if long:
+            prepare("flash-attention")
         command = [sys.executable, "-m", "pytest", "-q", "-n2", "--dist=worksteal"]
         yield "pytest", [*command, *(["--long"] if long else [])], "--junitxml="
 
