@@ -10,6 +10,7 @@ add_library(
   comm/Job.cpp
   comm/Mpi.cpp
   comm/Nccl.cpp
+  comm/NcclWatchdog.cpp
   core/Artifact.cpp
   core/Buffer.cpp
   core/CApi.cpp

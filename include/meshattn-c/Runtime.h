@@ -195,6 +195,10 @@ typedef struct MeshAttnCollective {
   void *stream;
   /// 0 for the compute stream, 1 for the transfer stream.
   int32_t streamIndex;
+  /// How many more permutes of its batch come next on this stream. None of a
+  /// batch needs another, so the callback may keep them until the last and
+  /// start them together. Only then do they all overlap a GPU's next kernel.
+  int64_t followers;
 } MeshAttnCollective;
 
 typedef struct MeshAttnCommunicatorCallbacks {
@@ -256,9 +260,10 @@ typedef struct MeshAttnSessionOptions {
   uint64_t mpiJob;
   /// Points to an MPI_Comm to use for MPI_COMM_WORLD. Implies `mpiJob`.
   const void *mpiCommunicator;
-  /// How many multiprocessors a persistent kernel leaves to a collective that
-  /// runs beside it; negative for none. By default
-  /// MESHATTN_SPARE_MULTIPROCESSORS, or else 16, or 0 in process.
+  /// How many multiprocessors a persistent kernel leaves to the permutes that
+  /// run beside it; negative for none. By default
+  /// MESHATTN_SPARE_MULTIPROCESSORS, or else 16, or 0 in process. With NCCL it
+  /// is rounded down to a power of two up to 32, and is all that they take.
   int64_t spareMultiprocessors;
 } MeshAttnSessionOptions;
 

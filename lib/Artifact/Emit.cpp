@@ -273,16 +273,26 @@ private:
   }
 
   /// Event 2n says that collective n's source is ready, and 2n + 1 that it is
-  /// over.
+  /// over. Starts with no command between them share the first's wait, and
+  /// their records come after the last: the runtime makes adjacent permutes one
+  /// batch.
   LogicalResult emitStart(exec::CollectiveOp op, Commands &commands) {
     using format::Stream;
     ++collectivesUnderWay;
     uint32_t ready = 2 * *op.getEvent();
     program.event_count = std::max(program.event_count, ready + 2);
-    append(commands).action.Set(format::RecordT{.event = ready});
-    append(commands, Stream::Transfer)
-        .action.Set(format::WaitT{.event = ready});
+    auto isEnd = [](const std::unique_ptr<format::CommandT> &command) {
+      return command->stream == Stream::Transfer && command->action.AsRecord();
+    };
+    auto ends =
+        llvm::find_if_not(llvm::reverse(commands), isEnd) - commands.rbegin();
+    if (ends == 0) {
+      append(commands).action.Set(format::RecordT{.event = ready});
+      append(commands, Stream::Transfer)
+          .action.Set(format::WaitT{.event = ready});
+    }
     LogicalResult emitted = emit(op, append(commands, Stream::Transfer));
+    std::rotate(commands.end() - ends - 1, commands.end() - 1, commands.end());
     append(commands, Stream::Transfer)
         .action.Set(format::RecordT{.event = ready + 1});
     return emitted;

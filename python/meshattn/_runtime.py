@@ -7,7 +7,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    byref,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
 from typing import Any
 
 from meshattn import _native
@@ -49,6 +59,7 @@ class Collective(_Sized):
         target_bytes=c_uint64,
         stream=c_void_p,
         stream_index=c_int32,
+        followers=c_int64,
     )
 
 
@@ -69,6 +80,10 @@ class _SessionOptions(_Sized):
         thread_count=c_int32,
         device_ordinals=POINTER(c_int32),
         callbacks=POINTER(_Callbacks),
+        timeout_seconds=c_double,
+        mpi_job=c_uint64,
+        mpi_communicator=c_void_p,
+        spare_multiprocessors=c_int64,
     )
 
 
@@ -147,9 +162,14 @@ def _pointer_to(address: int) -> Any:
 
 
 class Session:
-    """Rank `rank` of `rank_count`, on GPU `ordinal` or on `threads` threads of the CPU."""
+    """Rank `rank` of `rank_count`, on GPU `ordinal` or on `threads` threads of the CPU.
 
-    def __init__(self, device: int, ordinal: int, threads: int, rank: int, rank_count: int) -> None:
+    `spare` is how many multiprocessors the caller's permutes take, or 0 if that is not known.
+    """
+
+    def __init__(
+        self, device: int, ordinal: int, threads: int, rank: int, rank_count: int, spare: int
+    ) -> None:
         check_usable(device)
         self.device = device
         self.turn = threading.Lock()
@@ -167,6 +187,7 @@ class Session:
             thread_count=threads,
             device_ordinals=ctypes.pointer(c_int32(ordinal)),
             callbacks=ctypes.pointer(self._callbacks),
+            spare_multiprocessors=spare,
         )
         self.handle = _own(self, "Session", _create("SessionCreate", byref(options)))
         note_use(device)

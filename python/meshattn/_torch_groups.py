@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -42,6 +43,15 @@ class Ranks:
         self.groups = [resolve(group) for _, size, _, group in axes if size > 1]
         # Each rank's number in the world. `all_hold` finds them.
         self._processes: list[int] = []
+        # By stream: the messages of a batch whose last permute is still to come.
+        self._unsent: tuple[list[dist.P2POp], ...] = ([], [])
+
+    def transfer_blocks(self, device: torch.device) -> int:
+        """The most that the groups' options let a kernel of NCCL's have, or 0 if none says."""
+        options = (getattr(group._get_backend(device), "options", None) for group in self.groups)
+        limits = [each.config.max_ctas for each in options if each and hasattr(each, "config")]
+        # NCCL rounds a message's up to a power of two.
+        return max((1 << (limit - 1).bit_length() for limit in limits if limit > 0), default=0)
 
     def all_hold(self, fingerprint: int) -> bool:
         """Whether every rank has this fingerprint. 0 is none. Each call starts with this."""
@@ -143,13 +153,19 @@ class Ranks:
         if (own := dist.get_rank()) in sent:
             received.pop(own).copy_(sent.pop(own))
         tag = _FIRST_TAG + collective.stream_index
-        messages = [
+        unsent = self._unsent[collective.stream_index]
+        unsent += [
             dist.P2POp(operation, tensor, peer, group, tag)
             for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
             for peer, tensor in tensors.items()
         ]
-        for work in dist.batch_isend_irecv(messages) if messages else ():
-            work.wait()
+        if collective.followers:
+            return
+        # NCCL makes one kernel of each call.
+        for _, batch in itertools.groupby(unsent, lambda message: message.group):
+            for work in dist.batch_isend_irecv(list(batch)):
+                work.wait()
+        unsent.clear()
         if arrivals is not None:
             reduce = torch.sum if collective.reduction == _runtime.SUM else torch.amax
             reduce(arrivals, 0, out=target)

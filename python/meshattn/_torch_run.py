@@ -249,7 +249,8 @@ def _choose_session(
         raise ValueError("emulate=True takes no DeviceMesh; meshattn.attention emulates a mesh")
     threads = torch.get_num_threads() if kind == _sessions.CPU else 0
     rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
-    session = _open_session(kind, device.index or 0, threads, rank, count)
+    spare = ranks.transfer_blocks(device) if ranks and kind == _sessions.CUDA else 0
+    session = _open_session(kind, device.index or 0, threads, rank, count, spare)
     if kind == _sessions.CUDA and wanted is None and (target := session.best_target) == "cpu":
         raise Error(f"{device} is too old: the kernels need compute capability 8.0")
     return session, target

@@ -56,9 +56,10 @@ void fold(Stream &stream, const Kernel *combine, MeshAttnType type,
 std::unique_ptr<Communicator>
 createInProcessCommunicator(std::span<const Rank> ranks, bool onGpu,
                             const Pulse &pulse);
+/// A permute's kernel has at most `permuteBlocks` blocks, unless that is 0.
 std::unique_ptr<Communicator>
 createNcclCommunicator(std::span<const Rank> ranks, bool emulated,
-                       const Pulse &pulse, const Job *job);
+                       int permuteBlocks, const Pulse &pulse, const Job *job);
 std::unique_ptr<Communicator> createMpiCommunicator(const Rank &rank,
                                                     const Job &job);
 

@@ -1,31 +1,28 @@
 //===- Nccl.cpp - Collectives through NCCL --------------------------------===//
 //
-// Each rank has a communicator over all ranks, which also carries permutes, and
-// one split from it for each kind of group that a program uses.
+// Each rank has a root communicator over all ranks, which carries nothing. It
+// is non-blocking, so that making it, and splitting it, are polls that can give
+// up. Data goes through blocking ones, since a non-blocking one starts a thread
+// for each call: one split for each kind of group that a program uses, and one
+// for permutes, whose kernels take only the multiprocessors that ours leave.
 //
 // NCCL connects and allocates in the first call of each kind, and a kernel that
 // another thread has launched can block that for ever. So `prepare` makes those
 // calls for all local ranks in one group, where NCCL connects before it
 // launches.
 //
-// Aborting frees a communicator, so no thread may be inside NCCL then. The
-// communicators are non-blocking: every wait is a poll here, which an
-// interruption ends.
-//
 //===----------------------------------------------------------------------===//
 
 #include "comm/Communicator.h"
 #include "comm/Job.h"
+#include "comm/NcclWatchdog.h"
 #include "core/Artifact.h"
 #include "core/Error.h"
 #include "core/Polling.h"
 #include "cuda/CudaDevice.h"
 
-#include <atomic>
-#include <condition_variable>
 #include <future>
 #include <map>
-#include <mutex>
 #include <set>
 
 namespace meshattn::runtime {
@@ -39,11 +36,26 @@ ncclDataType_t toNccl(MeshAttnType type) {
   return kTypes[type];
 }
 
+void checkVersion(const NcclApi &nccl, size_t localRanks) {
+  int version = 0;
+  nccl.ncclGetVersion(&version);
+  // Before that, communicators made in one group share that thread's state.
+  constexpr int kFirstForThreads = 22600;
+  if (localRanks > 1 && version < kFirstForThreads)
+    fail(MeshAttnCodeUnsupported, "NCCL ", version / 10000, ".",
+         version / 100 % 100, ".", version % 100, " cannot drive ", localRanks,
+         " ranks in one process; install 2.26 or later, run a process for each "
+         "rank, or choose the in-process communicator");
+}
+
 class NcclCommunicator : public Communicator {
 public:
   NcclCommunicator(std::span<const Rank> ranks, const NcclApi &nccl,
-                   const Pulse &pulse, const Job *job)
-      : ranks(ranks), nccl(nccl), pulse(pulse) {
+                   int permuteBlocks, const Pulse &pulse, const Job *job)
+      : ranks(ranks), nccl(nccl), permuteBlocks(permuteBlocks), pulse(pulse),
+        root(ranks.size()), batches(ranks.size()),
+        watchdog(pulse, [this] { abortAll(); }) {
+    checkVersion(nccl, ranks.size());
     int count = job ? job->size : static_cast<int>(ranks.size());
     world.append(1, count);
     ncclUniqueId id{};
@@ -54,28 +66,28 @@ public:
     for (const Rank &rank : ranks)
       scratch.push_back(rank.device->allocate(2 * scratchHalf()));
     ncclConfig_t config{.blocking = 0};
-    Members &members = comms[world] = Members(ranks.size());
     try {
-      forAllRanks(members, [&](int rank) {
-        check(nccl.ncclCommInitRankConfig(&members[local(rank)], count, id,
-                                          rank, &config));
+      Use use(watchdog);
+      forAllRanks(root, [&](int rank) {
+        check(nccl.ncclCommInitRankConfig(&root[local(rank)], count, id, rank,
+                                          &config));
       });
     } catch (...) {
-      endAll(nccl.ncclCommAbort);
+      watchdog.abort();
       throw;
     }
   }
 
   ~NcclCommunicator() override {
-    if (!aborted)
-      endAll(nccl.ncclCommDestroy);
+    if (!watchdog.isAborted())
+      endAll(everyComm(), nccl.ncclCommDestroy);
   }
 
   const char *name() const override { return "nccl"; }
 
   void prepare(const Artifact &artifact,
                std::span<const Schedule> schedules) override {
-    Use use(*this);
+    Use use(watchdog);
     // Every process must make these calls, even if its rank skips the command.
     std::set<Variant> variants;
     findVariants(Commands(artifact.program->commands()), variants);
@@ -92,7 +104,7 @@ public:
     for (const Variant &variant : variants) {
       if (!comms.contains(variant.group))
         split(variant.group);
-      if (warmVariants.insert(variant).second)
+      if (variant.group && warmVariants.insert(variant).second)
         warmUp(variant);
     }
     std::erase_if(links,
@@ -103,80 +115,64 @@ public:
 
   void issue(const MeshAttnCollective &collective,
              const format::Collective &stored, const Kernel *) override {
-    Use use(*this);
+    std::vector<MeshAttnCollective> &batch = batches[local(collective.rank)];
+    batch.push_back(collective);
+    if (collective.followers > 0)
+      return;
+    Use use(watchdog);
     CudaDevice::Scope scope(deviceOf(collective.rank));
-    ncclComm_t comm = comms.at(collective.kind == MeshAttnCollectivePermute
-                                   ? world
-                                   : groupOf(stored))[local(collective.rank)];
+    ncclComm_t comm = comms.at(keyOf(stored))[local(collective.rank)];
     // Only once this returns is the kernel on its stream.
-    grouped({&comm, 1}, [&] { enqueue(collective, comm); });
+    grouped({&comm, 1}, [&] {
+      for (const MeshAttnCollective &call : batch)
+        enqueue(call, comm);
+    });
+    batch.clear();
   }
 
   void poll() override {
-    Use use(*this);
+    Use use(watchdog);
     for (const auto &[group, members] : comms)
       areReady(members);
   }
 
-  void interrupt() override {
-    std::unique_lock lock(mutex);
-    if (aborted.exchange(true))
-      return;
-    unused.wait(lock, [&] { return users == 0; });
-    endAll(nccl.ncclCommAbort);
-    // A split cannot outlast its parent, so by now it has given all it will.
-    comms = {{world, std::move(splitting)}};
-    endAll(nccl.ncclCommAbort);
-  }
+  void interrupt() override { watchdog.abort(); }
 
   void resume() override {
-    if (aborted)
+    if (watchdog.isAborted())
       fail(MeshAttnCodeCommunication,
            "the session's NCCL communicators were aborted when an earlier run "
            "failed or was cancelled; create a new session");
   }
 
 private:
+  using Use = NcclWatchdog::Use;
+  /// A kind of group, or none for permutes.
+  using Key = std::optional<Digits>;
   /// By local rank.
   using Members = std::vector<ncclComm_t>;
   /// A sender and its receiver.
   using Link = std::pair<int, int>;
   /// What, apart from its size, decides a collective's connections and kernel.
   struct Variant {
-    Digits group;
+    Key group;
     MeshAttnCollectiveKind kind;
     MeshAttnType type;
     MeshAttnReduction reduction;
     auto operator<=>(const Variant &) const = default;
   };
 
-  /// Marks a thread as using the communicators.
-  class Use {
-  public:
-    explicit Use(NcclCommunicator &owner) : owner(owner) {
-      std::lock_guard lock(owner.mutex);
-      if (owner.aborted)
-        failCancelled();
-      ++owner.users;
-    }
-    Use(const Use &) = delete;
-    ~Use() {
-      std::lock_guard lock(owner.mutex);
-      if (--owner.users == 0)
-        owner.unused.notify_all();
-    }
-
-  private:
-    NcclCommunicator &owner;
-  };
+  static Key keyOf(const format::Collective &call) {
+    return call.kind() == format::CollectiveKind::Permute ? Key()
+                                                          : groupOf(call);
+  }
 
   static void findVariants(Commands commands, std::set<Variant> &variants) {
     for (const format::Command *command : commands) {
       if (const format::Loop *loop = command->action_as_Loop())
         findVariants(Commands(loop->body()), variants);
-      const format::Collective *call = command->action_as_Collective();
-      if (call && call->kind() != format::CollectiveKind::Permute)
-        variants.insert({groupOf(*call),
+      if (const format::Collective *call = command->action_as_Collective())
+        variants.insert({keyOf(*call),
                          static_cast<MeshAttnCollectiveKind>(call->kind()),
                          static_cast<MeshAttnType>(call->type()),
                          static_cast<MeshAttnReduction>(call->reduction())});
@@ -186,14 +182,9 @@ private:
   size_t local(int rank) const { return rank - ranks.front().number; }
 
   template <typename IsDone>
-  void await(const IsDone &isDone) const {
-    Patience patience(pulse);
-    pollUntil([&] {
-      if (isDone())
-        return true;
-      patience.check([] { return "NCCL to reach the other ranks"; });
-      return false;
-    });
+  void await(const IsDone &isDone) {
+    pollUntil(isDone);
+    watchdog.noteProgress();
   }
 
   const CudaDevice &deviceOf(int rank) const {
@@ -211,8 +202,7 @@ private:
 
   /// Whether their calls are complete. Fails if one has failed.
   bool areReady(std::span<const ncclComm_t> members) const {
-    if (aborted)
-      failCancelled();
+    watchdog.check();
     bool ready = true;
     for (ncclComm_t comm : members) {
       ncclResult_t state = ncclSuccess;
@@ -225,7 +215,7 @@ private:
 
   /// Makes `calls` on `members` as one group, and waits until it is complete.
   template <typename Calls>
-  void grouped(std::span<const ncclComm_t> members, const Calls &calls) const {
+  void grouped(std::span<const ncclComm_t> members, const Calls &calls) {
     check(nccl.ncclGroupStart());
     try {
       calls();
@@ -233,12 +223,14 @@ private:
       nccl.ncclGroupEnd();
       throw;
     }
-    check(nccl.ncclGroupEnd());
+    ncclResult_t result = ncclSuccess;
+    watchdog.callBlocking([&] { result = nccl.ncclGroupEnd(); });
+    check(result);
     await([&] { return areReady(members); });
   }
 
   template <typename Call>
-  void forAllRanks(const Members &members, const Call &call) const {
+  void forAllRanks(const Members &members, const Call &call) {
     grouped(members, [&] {
       for (const Rank &rank : ranks) {
         CudaDevice::Scope scope(deviceOf(rank.number));
@@ -298,17 +290,23 @@ private:
     }
   }
 
-  void split(const Digits &group) {
-    const Members &parents = comms.at(world);
+  void split(const Key &key) {
+    const Digits &group = key.value_or(world);
+    ncclConfig_t config{.blocking = 1};
+    if (!key && permuteBlocks > 0) {
+      config.maxCTAs = permuteBlocks;
+      // A cluster would need its free multiprocessors side by side.
+      config.cgaClusterSize = 0;
+    }
     splitting.assign(ranks.size(), nullptr);
-    forAllRanks(parents, [&](int rank) {
-      check(nccl.ncclCommSplit(parents[local(rank)], group.withValue(rank, 0),
+    forAllRanks(root, [&](int rank) {
+      check(nccl.ncclCommSplit(root[local(rank)], group.withValue(rank, 0),
                                group.valueAt(rank), &splitting[local(rank)],
-                               nullptr),
-            parents[local(rank)]);
+                               &config),
+            root[local(rank)]);
     });
     await([&] { return areReady(splitting); });
-    comms.emplace(group, std::exchange(splitting, {}));
+    comms.emplace(key, std::exchange(splitting, {}));
   }
 
   /// Holds an element of any type for each rank.
@@ -317,7 +315,7 @@ private:
   /// Issues `calls(rank, stream)` for all ranks, and waits for the GPUs. The
   /// transfer streams are never the caller's.
   template <typename Calls>
-  void runOnAllRanks(const Members &members, const Calls &calls) const {
+  void runOnAllRanks(const Members &members, const Calls &calls) {
     forAllRanks(members, [&](int rank) {
       calls(rank, static_cast<CUstream>(
                       ranks[local(rank)].streams[kTransfer]->handle()));
@@ -328,9 +326,9 @@ private:
       });
   }
 
-  void warmUp(const Variant &variant) const {
+  void warmUp(const Variant &variant) {
     const Members &members = comms.at(variant.group);
-    int count = variant.group.count();
+    int count = variant.group.value_or(world).count();
     size_t elements = variant.kind == MeshAttnCollectiveAllGather ? 1 : count;
     runOnAllRanks(members, [&](int rank, CUstream stream) {
       enqueue({.kind = variant.kind,
@@ -345,8 +343,8 @@ private:
     });
   }
 
-  void warmUp(const std::set<Link> &links) const {
-    const Members &members = comms.at(world);
+  void warmUp(const std::set<Link> &links) {
+    const Members &members = comms.at(Key());
     runOnAllRanks(members, [&](int rank, CUstream stream) {
       std::byte *source = scratch[local(rank)].get(),
                 *targets = source + scratchHalf();
@@ -361,41 +359,63 @@ private:
     });
   }
 
-  /// All at once, since ending one may wait for work that another holds up.
-  void endAll(ncclResult_t (*end)(ncclComm_t)) const {
-    std::vector<std::future<ncclResult_t>> results;
+  Members everyComm() const {
+    Members all = root;
     for (const auto &[group, members] : comms)
-      for (ncclComm_t comm : members)
-        if (comm)
-          results.push_back(std::async(end, comm));
-    for (std::future<ncclResult_t> &result : results)
-      result.wait();
+      all.insert(all.end(), members.begin(), members.end());
+    return all;
+  }
+
+  /// All at once, since ending one may wait for work that another holds up.
+  /// NCCL also waits for every CUDA graph that holds one to be destroyed, so a
+  /// late thread is left to finish by itself. Returns whether none was late.
+  bool endAll(const Members &all, ncclResult_t (*end)(ncclComm_t)) const {
+    auto deadline = std::chrono::steady_clock::now() +
+                    std::chrono::duration<double>(
+                        std::clamp(pulse.timeoutSeconds, 1.0, 10.0));
+    std::vector<std::future<ncclResult_t>> results;
+    for (ncclComm_t comm : all)
+      if (comm) {
+        std::packaged_task<ncclResult_t(ncclComm_t)> task(end);
+        results.push_back(task.get_future());
+        std::thread(std::move(task), comm).detach();
+      }
+    return std::ranges::all_of(results, [&](const auto &result) {
+      return result.wait_until(deadline) == std::future_status::ready;
+    });
+  }
+
+  void abortAll() {
+    // A split cannot outlast its parent, which has then given all it will.
+    if (endAll(everyComm(), nccl.ncclCommAbort))
+      endAll(splitting, nccl.ncclCommAbort);
   }
 
   std::span<const Rank> ranks;
   const NcclApi &nccl;
+  int permuteBlocks;
   const Pulse &pulse;
   Digits world;
-  std::map<Digits, Members> comms;
+  Members root;
+  std::map<Key, Members> comms;
   /// NCCL writes these from its own threads, at the end of a split.
   Members splitting;
   std::set<Variant> warmVariants;
   std::set<Link> warmLinks;
   /// By local rank, for warming up: a source half, then a target half.
   std::vector<Memory> scratch;
-  std::mutex mutex;
-  std::condition_variable unused;
-  int users = 0;
-  std::atomic<bool> aborted = false;
+  /// By local rank: the permutes that wait for the last of their batch.
+  std::vector<std::vector<MeshAttnCollective>> batches;
+  NcclWatchdog watchdog;
 };
 
 } // namespace
 
 std::unique_ptr<Communicator>
 createNcclCommunicator(std::span<const Rank> ranks, bool emulated,
-                       const Pulse &pulse, const Job *job) {
-  return std::make_unique<NcclCommunicator>(ranks, getNccl(emulated), pulse,
-                                            job);
+                       int permuteBlocks, const Pulse &pulse, const Job *job) {
+  return std::make_unique<NcclCommunicator>(ranks, getNccl(emulated),
+                                            permuteBlocks, pulse, job);
 }
 
 } // namespace meshattn::runtime

@@ -87,7 +87,8 @@ struct Device : DeviceObject {
   virtual void checkMemory(double bytes) const = 0;
   virtual Memory allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Image> loadImage(const std::string &code) = 0;
-  virtual std::unique_ptr<Stream> createStream() = 0;
+  /// The blocks of an urgent stream's kernel get multiprocessors first.
+  virtual std::unique_ptr<Stream> createStream(bool urgent = false) = 0;
   virtual std::unique_ptr<Event> createEvent(bool timed) = 0;
   /// Whether work before the event's latest record is no longer pending.
   virtual bool isReached(const Event &event) const = 0;

@@ -133,7 +133,11 @@ std::string Profile::trace(const Artifact &artifact) const {
           describe(artifact, schedule, step, session.communicator().name());
       double start = 1e6 * secondsAt(i, *marks[i][2 * s]);
       event["ts"] = start;
-      event["dur"] = 1e6 * secondsAt(i, *marks[i][2 * s + 1]) - start;
+      // A batch ends together.
+      size_t last = s + (step.command->action_as_Collective()
+                             ? schedule.collectives[step.value].followers
+                             : 0);
+      event["dur"] = 1e6 * secondsAt(i, *marks[i][2 * last + 1]) - start;
       add(event);
     }
   }

@@ -240,6 +240,10 @@ void Program::run(std::span<const Buffer *const> buffers,
       !isCaptured || !isTimed,
       "a run cannot be timed or traced while it is captured in a CUDA graph");
   bind(buffers, options.workspaces);
+  if (isCaptured)
+    for (const auto &[device, loaded] : code)
+      for (const std::shared_ptr<Image> &image : loaded.images)
+        session->pin(image);
   profile.reset();
   if (isTimed)
     profile = std::make_unique<Profile>(
@@ -356,7 +360,8 @@ void Program::issue(size_t rank, size_t index) {
         session->communicator().issue(
             collective, *stored,
             combine < 0 ? nullptr : state.code->kernels[combine].get());
-        if (session->isAsynchronous() && !isCaptured)
+        if (session->isAsynchronous() && !isCaptured &&
+            collective.followers == 0)
           session->watch(rank, stream, labelOf(*step.command));
       }
       keepInStep(rank, step.value, /*issued=*/true);
@@ -396,7 +401,8 @@ void Program::launch(size_t rank, const Step &step, Stream &stream) {
 }
 
 void Program::keepInStep(size_t rank, size_t collective, bool issued) {
-  if (rounds.empty() || collective >= rounds[rank].size())
+  if (rounds.empty() || collective >= rounds[rank].size() ||
+      schedules[rank].collectives[collective].followers > 0)
     return;
   auto await = [&](uint64_t count) {
     pollUntil([&] {

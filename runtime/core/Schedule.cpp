@@ -156,10 +156,7 @@ private:
   template <typename Move>
   std::pair<Range, Range> addRanges(const Move &move) {
     Range source = addRange(*move.source()), target = addRange(*move.target());
-    check(source.slot != target.slot ||
-              source.offset + source.bytes <= target.offset ||
-              target.offset + target.bytes <= source.offset,
-          "has a source and a target that overlap");
+    check(!source.overlaps(target), "has a source and a target that overlap");
     return {source, target};
   }
 
@@ -230,6 +227,35 @@ private:
     schedule.bytesSent += bytesSentBy(schedule.collectives.back());
   }
 
+  /// Whether an earlier step and the latest collective can be in one batch.
+  bool isIndependentPermute(const Step &earlier, const Step &latest) const {
+    auto isPermute = [&](const Step &step) {
+      return step.command->action_as_Collective() &&
+             schedule.collectives[step.value].kind ==
+                 MeshAttnCollectivePermute &&
+             movesData(schedule.collectives[step.value]);
+    };
+    if (!isPermute(earlier) || !isPermute(latest) ||
+        earlier.stream() != latest.stream())
+      return false;
+    std::span a = schedule.rangesOf(earlier), b = schedule.rangesOf(latest);
+    return !a[0].overlaps(b[1]) && !a[1].overlaps(b[0]) && !a[1].overlaps(b[1]);
+  }
+
+  /// Adds a step to the batch of those just before it, or starts one.
+  void joinBatch(const Step &step) {
+    constexpr size_t kLargestBatch = 32;
+    std::span batch = std::span(schedule.steps).last(batchSize);
+    if (batchSize == kLargestBatch ||
+        !std::ranges::all_of(batch, [&](const Step &earlier) {
+          return isIndependentPermute(earlier, step);
+        }))
+      batch = {};
+    for (const Step &earlier : batch)
+      ++schedule.collectives[earlier.value].followers;
+    batchSize = batch.size() + 1;
+  }
+
   /// Leaves out a command that has nothing to do.
   void addStep() {
     checkLimit(schedule.ranges.size() + schedule.scalars.size() +
@@ -268,6 +294,7 @@ private:
         return;
     }
     schedule.usesTransfer |= current->stream() == format::Stream::Transfer;
+    joinBatch(step);
     schedule.steps.push_back(step);
   }
 
@@ -278,6 +305,7 @@ private:
   std::vector<int64_t> latestRecords;
   std::map<View, uint32_t> knownViews;
   const format::Command *current = nullptr;
+  size_t batchSize = 0;
 };
 
 bool agree(const MeshAttnCollective &a, const MeshAttnCollective &b) {
@@ -338,8 +366,6 @@ std::span<const Range> Schedule::rangesOf(const Step &step) const {
           launch ? Items(launch->buffers()).size() : 2};
 }
 
-// Plays the collectives through, each rank in its order of issue. A group goes
-// on when all its members have arrived; a permute pairs each send on its own.
 std::vector<std::vector<Round>>
 findRounds(std::span<const Schedule> schedules) {
   std::vector<std::vector<Round>> rounds(schedules.size());
@@ -361,6 +387,9 @@ findRounds(std::span<const Schedule> schedules) {
   for (uint64_t before = 0;;) {
     for (size_t rank = 0; rank < calls.size(); ++rank) {
       const auto &all = schedules[rank].collectives;
+      while (rounds[rank].size() < all.size() &&
+             all[rounds[rank].size()].followers > 0)
+        rounds[rank].emplace_back();
       size_t next = rounds[rank].size();
       calls[rank] = next < all.size() ? &all[next] : nullptr;
     }
@@ -380,6 +409,8 @@ findRounds(std::span<const Schedule> schedules) {
   }
 }
 
+// Plays the collectives through, each rank in its order of issue. A group goes
+// on when all its members have arrived; a permute pairs each send on its own.
 void checkCollectivesMatch(std::span<const Schedule> schedules) {
   struct Cursor {
     size_t next = 0;

@@ -19,6 +19,11 @@ namespace meshattn::runtime {
 struct Range {
   size_t slot;
   uint64_t offset, bytes;
+
+  bool overlaps(const Range &other) const {
+    return slot == other.slot && offset < other.offset + other.bytes &&
+           other.offset < offset + bytes;
+  }
 };
 
 /// A tensor map, and the place in a slot that it views.
@@ -82,8 +87,8 @@ struct Round {
 };
 
 /// Given every rank's schedule, which must match, the round of each collective
-/// by rank. Rounds end early if a permute's two halves are answered by calls
-/// that cannot be made together.
+/// by rank. A batch's last permute stands for it. Rounds end early if a
+/// permute's two halves are answered by calls that cannot be made together.
 std::vector<std::vector<Round>> findRounds(std::span<const Schedule> schedules);
 
 /// For all the ranks of a process together.

@@ -8,6 +8,7 @@
 #include "cuda/CudaDevice.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <map>
 #include <set>
@@ -30,7 +31,7 @@ double chooseTimeout(double given) {
   return std::min(given, kForEver);
 }
 
-int64_t chooseSpare(int64_t given, MeshAttnCommunicatorKind communicator) {
+int64_t requestedSpare(int64_t given, MeshAttnCommunicatorKind communicator) {
   if (given != 0)
     return std::max<int64_t>(given, 0);
   // The in-process communicator permutes by copies, which take none.
@@ -41,6 +42,16 @@ int64_t chooseSpare(int64_t given, MeshAttnCommunicatorKind communicator) {
   require(error == std::errc() && end == text.end() && given >= 0,
           "MESHATTN_SPARE_MULTIPROCESSORS is '", text, "', not a count");
   return given;
+}
+
+int64_t chooseSpare(int64_t given, MeshAttnCommunicatorKind communicator) {
+  int64_t count = requestedSpare(given, communicator);
+  if (communicator != MeshAttnCommunicatorNccl)
+    return count;
+  // NCCL would round a message's blocks up to a power of two.
+  constexpr uint64_t kMostBlocks = 32;
+  return static_cast<int64_t>(
+      std::bit_floor(std::min<uint64_t>(count, kMostBlocks)));
 }
 
 /// Gives each of `rankCount` ranks a GPU, by default from `first` on.
@@ -117,11 +128,13 @@ Session::Session(const MeshAttnSessionOptions &options,
       rank.device = devices.front().get();
   }
   for (Rank &rank : localRanks)
-    rank.streams = {rank.device->createStream(), rank.device->createStream()};
+    rank.streams = {rank.device->createStream(/*urgent=*/false),
+                    rank.device->createStream(/*urgent=*/true)};
 
   if (chosenKind == MeshAttnCommunicatorNccl) {
-    comm = createNcclCommunicator(
-        localRanks, deviceKind == MeshAttnDeviceEmulatedCuda, pulse, job());
+    comm = createNcclCommunicator(localRanks,
+                                  deviceKind == MeshAttnDeviceEmulatedCuda,
+                                  static_cast<int>(spare), pulse, job());
   } else if (chosenKind == MeshAttnCommunicatorMpi) {
     comm = createMpiCommunicator(localRanks.front(), *job());
   } else if (!comm) {

@@ -15,6 +15,7 @@
 
 #include <atomic>
 #include <exception>
+#include <set>
 #include <unordered_map>
 
 namespace meshattn::runtime {
@@ -62,6 +63,9 @@ public:
   std::shared_ptr<Shards> shareWorkspace(uint64_t bytes);
   /// Code stays loaded, once for each device, while anything holds it.
   std::shared_ptr<Image> shareImage(Device &device, std::string_view code);
+  /// Keeps it loaded for as long as the session. A CUDA graph does not, and
+  /// gives no sign of its end.
+  void pin(const std::shared_ptr<Image> &image) { pinned.insert(image); }
 
   /// Calls `work(0)` to `work(count - 1)`, each on its own thread. The first to
   /// fail stops the others, and its error is thrown.
@@ -118,6 +122,7 @@ private:
   std::vector<Rank> localRanks;
   std::unique_ptr<Communicator> comm;
   std::unordered_multimap<size_t, std::weak_ptr<LoadedImage>> images;
+  std::set<std::shared_ptr<Image>> pinned;
   std::weak_ptr<Shards> workspace;
   bool busy = false;
   std::vector<Watched> watched;

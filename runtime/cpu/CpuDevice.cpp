@@ -182,7 +182,7 @@ public:
   std::unique_ptr<Image> loadImage(const std::string &code) override {
     return std::make_unique<CpuImage>(code, pool);
   }
-  std::unique_ptr<Stream> createStream() override {
+  std::unique_ptr<Stream> createStream(bool) override {
     return std::make_unique<CpuStream>(pool);
   }
   std::unique_ptr<Event> createEvent(bool) override {

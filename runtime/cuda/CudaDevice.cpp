@@ -94,9 +94,13 @@ private:
 
 class CudaStream : public Stream {
 public:
-  explicit CudaStream(const CudaDevice &device) : device(device) {
+  CudaStream(const CudaDevice &device, bool urgent) : device(device) {
     Scope cu(device);
-    cu->check(cu->cuStreamCreate(&own, CU_STREAM_NON_BLOCKING),
+    int least = 0, greatest = 0;
+    cu->check(cu->cuCtxGetStreamPriorityRange(&least, &greatest),
+              "query a GPU");
+    cu->check(cu->cuStreamCreateWithPriority(&own, CU_STREAM_NON_BLOCKING,
+                                             urgent ? greatest : least),
               "create a stream");
     stream = own;
   }
@@ -343,8 +347,8 @@ std::unique_ptr<Image> CudaDevice::loadImage(const std::string &code) {
   return std::make_unique<CudaImage>(*this, code);
 }
 
-std::unique_ptr<Stream> CudaDevice::createStream() {
-  return std::make_unique<CudaStream>(*this);
+std::unique_ptr<Stream> CudaDevice::createStream(bool urgent) {
+  return std::make_unique<CudaStream>(*this, urgent);
 }
 
 std::unique_ptr<Event> CudaDevice::createEvent(bool timed) {

@@ -45,7 +45,7 @@ public:
   void checkMemory(double bytes) const override;
   Memory allocate(size_t bytes) override;
   std::unique_ptr<Image> loadImage(const std::string &code) override;
-  std::unique_ptr<Stream> createStream() override;
+  std::unique_ptr<Stream> createStream(bool urgent = false) override;
   std::unique_ptr<Event> createEvent(bool timed) override;
   bool isReached(const Event &event) const override;
   double secondsBetween(const Event &start, const Event &end) const override;

@@ -147,6 +147,9 @@
      unsigned blockX, unsigned blockY, unsigned blockZ, unsigned sharedBytes,  \
      CUstream stream, void **parameters, void **extra))                        \
   X(cuStreamCreate, (CUstream *stream, unsigned flags))                        \
+  X(cuStreamCreateWithPriority,                                                \
+    (CUstream *stream, unsigned flags, int priority))                          \
+  X(cuCtxGetStreamPriorityRange, (int *least, int *greatest))                  \
   X(cuStreamDestroy_v2, (CUstream stream))                                     \
   X(cuStreamQuery, (CUstream stream))                                          \
   X(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status))     \

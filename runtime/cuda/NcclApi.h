@@ -40,6 +40,7 @@
 #define MESHATTN_NCCL_FUNCTIONS(X)                                             \
   X(const char *, ncclGetErrorString, (ncclResult_t result))                   \
   X(const char *, ncclGetLastError, (ncclComm_t comm))                         \
+  X(ncclResult_t, ncclGetVersion, (int *version))                              \
   X(ncclResult_t, ncclGetUniqueId, (ncclUniqueId *id))                         \
   X(ncclResult_t, ncclCommInitRank,                                            \
     (ncclComm_t *comm, int ranks, ncclUniqueId id, int rank))                  \

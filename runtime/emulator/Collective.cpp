@@ -4,6 +4,7 @@
 #include "emulator/ptx/Numbers.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 using namespace meshattn::cuda;
@@ -109,14 +110,13 @@ std::string signatureOf(const Call &call) {
                 call.type, " ", call.reduction, " ", call.captureNumber);
 }
 
-/// Unlike `std::thread::id`, never reused.
+} // namespace
+
 uint64_t threadNumber() {
   static uint64_t next = 0;
   thread_local uint64_t number = ++next;
   return number;
 }
-
-} // namespace
 
 /// The members are the team's ranks, or a sender and then its receiver.
 class Operation : public Meeting {
@@ -237,6 +237,12 @@ void Call::validate() const {
   if (communicator->failure)
     throw NcclFailure(*communicator->failure);
   communicator->device.checkUsable();
+  if (uint64_t version = Machine::get().settings().ncclVersion;
+      version >= 21900 && version < 22600 &&
+      communicator->groupedBy.value_or(threadNumber()) != threadNumber())
+    fail(ncclInvalidUsage, format(*this),
+         " races: from NCCL 2.19 to 2.25, non-blocking communicators that one "
+         "thread grouped share that thread's state");
   if (reduction != ncclSum && reduction != ncclMax)
     fail(ncclInvalidArgument, "the emulator has no NCCL reduction ", reduction);
   if (peer < 0 || peer >= communicator->team->size())
@@ -421,27 +427,53 @@ void enqueueGroup(std::span<const Call> calls, Stream *instead) {
     fail(ncclInvalidUsage, *brokenRule);
 }
 
+/// A device's part of a group is one kernel. This is what decides whether it
+/// can run beside another, and what it costs the host.
+std::string describeKernel(std::span<const Call> calls) {
+  std::map<std::string, int> names;
+  for (const Call &call : calls)
+    ++names[call.name()];
+  std::string text;
+  for (const auto &[name, count] : names)
+    text += concat(text.empty() ? "" : " + ", count, " ", name);
+  const Call &first = calls.front();
+  const Config &config = first.communicator->config;
+  // NCCL rounds the channels for messages up to a power of two.
+  unsigned blocks = config.blocks;
+  return concat(text, ", ", isMessage(first) ? std::bit_ceil(blocks) : blocks,
+                " blocks", streamOf(first).priority < 0 ? ", priority" : "",
+                config.blocking ? "" : ", new thread");
+}
+
 } // namespace
 
 void issueGroup(std::span<const Call> calls) {
   std::vector<Call> direct;
   std::map<Stream *, std::vector<Call>> captured;
   std::map<Device *, std::set<Stream *>> streams;
+  std::map<Device *, std::vector<Call>> kernels;
   for (const Call &call : calls) {
     Stream &stream = streamOf(call);
     checkUsable(stream);
     streams[&stream.device].insert(&stream);
+    kernels[&stream.device].push_back(call);
     (stream.captured.capture ? captured[&stream] : direct).push_back(call);
   }
   for (auto &[stream, own] : captured) {
     if (streams[&stream->device].size() > 1)
       fail(ncclInvalidUsage, "the emulator captures a group only if each "
                              "device's calls are on one stream");
-    for (Call &call : own)
+    std::vector<std::shared_ptr<char>> tokens;
+    for (Call &call : own) {
       call.captureNumber =
           ++call.communicator->captured[{call.kind, call.peer}];
-    issue(*stream, [own](Stream &target) { enqueueGroup(own, &target); });
+      tokens.push_back(call.communicator->graphToken);
+    }
+    issue(*stream,
+          [own, tokens](Stream &target) { enqueueGroup(own, &target); });
   }
+  for (const auto &[device, own] : kernels)
+    ++Machine::get().counts.groups[describeKernel(own)];
   enqueueGroup(direct, nullptr);
 }
 

@@ -31,11 +31,26 @@ template <typename... Parts>
 struct Team;
 class Operation;
 
+/// Unlike `std::thread::id`, never reused.
+uint64_t threadNumber();
+
+/// What a caller chose of `ncclConfig_t`.
+struct Config {
+  bool blocking = true;
+  /// A kernel's blocks on a node with NVLink.
+  int blocks = 32;
+};
+
 /// One rank's end of a communicator.
 struct Communicator {
   Device &device;
   std::shared_ptr<Team> team;
   int rank = 0;
+  Config config;
+  /// If it is non-blocking and was made in a group with others, that thread.
+  std::optional<uint64_t> groupedBy;
+  /// Each node of a graph that calls it has a copy.
+  std::shared_ptr<char> graphToken = std::make_shared<char>();
   uint64_t splits = 0;
   bool closed = false; // Destroyed or aborted.
   std::optional<NcclFailure> failure;

@@ -26,7 +26,8 @@ std::string formatReport() {
   std::scoped_lock lock(machine.mutex);
   nlohmann::json report = {{"instructions", machine.counts.instructions},
                            {"launches", machine.counts.launches},
-                           {"nccl", machine.counts.nccl}};
+                           {"nccl", machine.counts.nccl},
+                           {"groups", machine.counts.groups}};
   return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -53,6 +54,10 @@ uint64_t meshattnEmulatorLaunchCount(const char *prefix) {
 
 uint64_t meshattnEmulatorNcclCount(const char *prefix) {
   return sumByPrefix(&Counts::nccl, prefix);
+}
+
+uint64_t meshattnEmulatorGroupCount(const char *prefix) {
+  return sumByPrefix(&Counts::groups, prefix);
 }
 
 const char *meshattnEmulatorReport() {

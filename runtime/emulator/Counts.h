@@ -17,6 +17,9 @@ uint64_t meshattnEmulatorInstructionCount(const char *prefix);
 uint64_t meshattnEmulatorLaunchCount(const char *prefix);
 /// How many NCCL calls, over all ranks, have a name that starts with `prefix`.
 uint64_t meshattnEmulatorNcclCount(const char *prefix);
+/// How many NCCL groups, one for each rank in each, have a description that
+/// starts with `prefix`.
+uint64_t meshattnEmulatorGroupCount(const char *prefix);
 /// All counts as JSON. The text lasts until this thread's next call.
 const char *meshattnEmulatorReport();
 void meshattnEmulatorResetCounts();

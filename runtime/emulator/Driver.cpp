@@ -21,6 +21,7 @@ MESHATTN_CUDA_GRAPH_FUNCTIONS(MESHATTN_EXPORT)
 namespace {
 
 constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
+constexpr int kGreatestPriority = -5;
 
 struct Event {
   Device &device;
@@ -602,11 +603,25 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   });
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+  return produce(least, [&](Machine &machine) {
+    machine.currentDevice();
+    *notNull(greatest) = kGreatestPriority;
+    return 0;
+  });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags,
+                                    int priority) {
   return produce(stream, [&](Machine &machine) {
     return machine.streams.add<CUstream>(std::make_shared<Stream>(
-        Stream{machine.currentDevice(), !(flags & CU_STREAM_NON_BLOCKING)}));
+        Stream{machine.currentDevice(), !(flags & CU_STREAM_NON_BLOCKING),
+               std::clamp(priority, kGreatestPriority, 0)}));
   });
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+  return cuStreamCreateWithPriority(stream, flags, 0);
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream) {
@@ -637,7 +652,10 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
-  return enter([&](Machine &) { objects().graphs.remove(graph); });
+  return enter([&](Machine &machine) {
+    objects().graphs.remove(graph);
+    machine.wake();
+  });
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph,
@@ -658,7 +676,10 @@ CUresult cuGraphLaunch(CUgraphExec instance, CUstream handle) {
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec instance) {
-  return enter([&](Machine &) { objects().instances.remove(instance); });
+  return enter([&](Machine &machine) {
+    objects().instances.remove(instance);
+    machine.wake();
+  });
 }
 
 CUresult cuStreamQuery(CUstream stream) {

@@ -37,10 +37,12 @@ void checkValid(const Capture &capture) {
          "the capture has failed: ", *capture.fault);
 }
 
-void close(const std::shared_ptr<Capture> &capture) {
+/// Events may outlive the capture, and must not keep its nodes.
+Graph close(const std::shared_ptr<Capture> &capture) {
   for (Stream *stream : std::exchange(capture->streams, {}))
     stream->captured = {};
   std::erase(openCaptures(), capture);
+  return std::move(capture->graph);
 }
 
 /// The capture that the default stream would have to wait for, if any.
@@ -112,12 +114,12 @@ Graph endCapture(Stream &stream) {
       capture->thread != std::this_thread::get_id())
     invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
                "a capture must end on the thread that began it");
-  close(capture);
+  Graph graph = close(capture);
   checkValid(*capture);
-  if (!leadsTo(capture->graph, last))
+  if (!leadsTo(graph, last))
     fail(CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
          "the capture forked to a stream whose work it has not waited for");
-  return std::move(capture->graph);
+  return graph;
 }
 
 CUstreamCaptureStatus captureStatus(const Stream &stream) {

@@ -64,7 +64,8 @@ Settings Settings::fromEnvironment() {
       .multiprocessors =
           readSetting("MESHATTN_EMULATOR_MULTIPROCESSORS", 3, 65536),
       .seed = readSetting("MESHATTN_EMULATOR_SEED", 0, UINT64_MAX),
-      .timeoutSeconds = readSetting("MESHATTN_EMULATOR_TIMEOUT", 60, 1000000)};
+      .timeoutSeconds = readSetting("MESHATTN_EMULATOR_TIMEOUT", 60, 1000000),
+      .ncclVersion = readSetting("MESHATTN_EMULATOR_NCCL", 22809, INT32_MAX)};
   if (settings.arch != 80 && settings.arch != 86 && settings.arch != 90 &&
       settings.arch != 100)
     fail(CUDA_ERROR_INVALID_VALUE, "MESHATTN_EMULATOR_ARCH is ", settings.arch,

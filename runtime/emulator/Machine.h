@@ -63,6 +63,7 @@ struct CapturePoint {
 struct Stream {
   Device &device;
   bool followsDefault = false; // Ordered with the device's default stream.
+  int priority = 0;            // As in CUDA, the lower the more urgent.
   WorkRef last;
   CapturePoint captured;
 };
@@ -120,13 +121,14 @@ private:
 
 /// The `MESHATTN_EMULATOR_*` variables, as of the last `cuInit`.
 struct Settings {
-  uint64_t devices, memory, arch, multiprocessors, seed, timeoutSeconds;
+  uint64_t devices, memory, arch, multiprocessors, seed, timeoutSeconds,
+      ncclVersion;
   static Settings fromEnvironment();
 };
 
 using Tally = std::map<std::string, uint64_t>;
 struct Counts {
-  Tally instructions, launches, nccl;
+  Tally instructions, launches, nccl, groups;
 };
 
 /// All members need `mutex` held. Those that wait release it meanwhile.

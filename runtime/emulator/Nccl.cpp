@@ -33,6 +33,7 @@ struct Request {
   int size, rank, color, key;
   Device *device;
   ncclComm_t *result;
+  Config config;
   /// For an initialisation.
   Id id{};
 };
@@ -102,6 +103,18 @@ void requirePointer(const void *pointer) {
     fail(ncclInvalidArgument, "a pointer argument is null");
 }
 
+Config readConfig(const ncclConfig_t *given, const Config &inherited) {
+  if (!given)
+    return inherited;
+  Config config{.blocking = given->blocking != 0};
+  if (given->maxCTAs == ncclConfig_t::kUnset)
+    return config;
+  if (given->maxCTAs <= 0)
+    fail(ncclInvalidArgument, "maxCTAs is ", given->maxCTAs);
+  config.blocks = std::min(config.blocks, given->maxCTAs);
+  return config;
+}
+
 void makeCommunicators(Formation &formation) {
   std::map<int, std::map<std::pair<int, int>, Device *>> byColor;
   for (const auto &[rank, request] : formation.requests)
@@ -111,7 +124,8 @@ void makeCommunicators(Formation &formation) {
     auto team = std::make_shared<Team>();
     for (const auto &[place, device] : ordered) {
       auto communicator = std::make_shared<Communicator>(
-          Communicator{*device, team, team->size()});
+          Communicator{*device, team, team->size(),
+                       formation.requests.at(place.second).config});
       team->ranks.push_back(communicator);
       formation.made[place.second] = communicator;
     }
@@ -192,8 +206,8 @@ void formAcrossProcesses(Machine &machine, const Request &request) {
   *request.result = nullptr;
   if (request.color < 0)
     return;
-  auto communicator =
-      std::make_shared<Communicator>(Communicator{*request.device, team});
+  auto communicator = std::make_shared<Communicator>(
+      Communicator{*request.device, team, 0, request.config});
   for (auto [key, rank] : places) {
     if (rank == request.rank)
       communicator->rank = team->size();
@@ -237,6 +251,8 @@ void form(Machine &machine, const std::vector<Request> &requests) {
   }
   for (size_t i = 0; i < requests.size(); ++i) {
     std::shared_ptr<Communicator> made = formations[i]->made[requests[i].rank];
+    if (made && !made->config.blocking && requests.size() > 1)
+      made->groupedBy = threadNumber();
     *requests[i].result =
         made ? library().communicators.add<ncclComm_t>(made) : nullptr;
   }
@@ -271,11 +287,16 @@ ncclResult_t addCall(Call::Kind kind, const void *source, void *target,
   });
 }
 
+/// Its work ends at once, but the call returns only when no graph has any.
 void close(Machine &machine, ncclComm_t comm) {
   std::shared_ptr<Communicator> communicator =
       library().communicators.remove(comm);
   communicator->closed = true;
   machine.wake();
+  if (!machine.waitForOtherThreads(
+          [&] { return communicator->graphToken.use_count() == 1; }))
+    fail(ncclInvalidUsage, "NCCL deadlock: ending a communicator waits until "
+                           "every graph that captured it is destroyed");
 }
 
 } // namespace
@@ -295,6 +316,13 @@ const char *ncclGetLastError(ncclComm_t) {
   return text.c_str();
 }
 
+ncclResult_t ncclGetVersion(int *version) {
+  return enter(nullptr, [&](Machine &machine) {
+    requirePointer(version);
+    *version = static_cast<int>(machine.settings().ncclVersion);
+  });
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   return enter(__func__, [&](Machine &) {
     requirePointer(id);
@@ -305,9 +333,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   });
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
-                              int rank) {
-  return enter(__func__, [&](Machine &machine) {
+// A non-blocking communicator may finish any call at once, and here all do.
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
+                                    ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+  return enter("ncclCommInitRank", [&](Machine &machine) {
     Id given{};
     std::memcpy(&given, id.internal, sizeof given);
     if (given.maker == library().process
@@ -324,18 +354,18 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
                          0,
                          &machine.currentDevice(),
                          comm,
+                         readConfig(config, {}),
                          given});
   });
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
-                                    ncclUniqueId id, int rank, ncclConfig_t *) {
-  // A non-blocking communicator may finish any call at once, and here all do.
-  return ncclCommInitRank(comm, ranks, id, rank);
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, ncclUniqueId id,
+                              int rank) {
+  return ncclCommInitRankConfig(comm, ranks, id, rank, nullptr);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
-                           ncclComm_t *part, ncclConfig_t *) {
+                           ncclComm_t *part, ncclConfig_t *config) {
   return enter(__func__, [&](Machine &machine) {
     Communicator &parent = *library().communicators.at(comm);
     addRequest(machine, {{parent.splits++, parent.team},
@@ -344,7 +374,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
                          color,
                          key,
                          &parent.device,
-                         part});
+                         part,
+                         readConfig(config, parent.config)});
   });
 }
 

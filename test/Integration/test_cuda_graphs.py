@@ -75,7 +75,8 @@ class Embedder(contextlib.ExitStack):
         options.device, options.communicator = DRIVER[0], communicator
         options.rankCount = info.rankCount
         self.session = self.create("Session", "Create", byref(options))
-        self.program = self.create("Program", "Create", self.session, loaded, None)
+        self.program = self.make_handle("ProgramCreate", self.session, loaded, None)
+        self.callback(self.destroy_program)
 
         def buffer(tensor):
             return self.create("Buffer", "Create", self.session, c_void_p(tensor))
@@ -95,10 +96,17 @@ class Embedder(contextlib.ExitStack):
         runtime("SessionSetStreams", self.session, handles(self.streams))
 
     def create(self, kind, verb, *arguments):
-        handle = c_void_p()
-        runtime(kind + verb, *arguments, byref(handle))
+        handle = self.make_handle(kind + verb, *arguments)
         self.callback(runtime, f"{kind}Destroy", handle)
         return handle
+
+    def make_handle(self, name, *arguments):
+        runtime(name, *arguments, byref(handle := c_void_p()))
+        return handle
+
+    def destroy_program(self):
+        runtime("ProgramDestroy", self.program)
+        self.program = None
 
     def make(self, name, *arguments):
         handle = c_void_p()
@@ -145,6 +153,8 @@ class Embedder(contextlib.ExitStack):
             for rank, graph in self.graphs.items():
                 driver("StreamEndCapture", self.stream(rank), byref(graph))
                 self.graphs[rank] = self.make("GraphInstantiateWithFlags", graph, c_uint64(0))
+                driver("GraphDestroy", graph)
+                self.callback(driver, "GraphExecDestroy", self.graphs[rank])
 
     def capture_run(self, communicator):
         """In process, ranks wait for each other's events, and so must share a capture."""
@@ -236,6 +246,24 @@ def test_a_ring_forks_and_rejoins_its_transfer_streams(sm_90, communicator):
         assert np.array_equal(second, out(inputs[::-1], embedder.run))
         assert np.array_equal(first, out(inputs, embedder.replay))
         assert not np.array_equal(first, second)
+
+
+def test_a_graphs_kernels_outlive_their_program(sm_80):
+    """As when PyTorch's adapter drops a pass from its cache. The buffers are the caller's."""
+    program = Program([Attention(queries=48, dtype="f16", causal=True)])
+    inputs = program.random_inputs()
+    with Embedder(sm_80.compile(program), IN_PROCESS, [None] * 2) as embedder:
+        # It shares the workspace, but has no kernel in common.
+        other = Program([Attention(queries=48, dtype="f32", causal=True)])
+        artifact = embedder.create("Artifact", "LoadFile", bytes(sm_80.compile(other)))
+        embedder.create("Program", "Create", embedder.session, artifact, None)
+        embedder.capture_run(IN_PROCESS)
+        embedder.destroy_program()
+        for index, tensor in enumerate(inputs):
+            embedder.write(index, tensor.astype(np.float16))
+        embedder.replay()
+        out = embedder.read(0, inputs[0].astype(np.float16))
+    assert program.ops[0].oracle(inputs).out(out.astype(np.float32)).holds
 
 
 def test_what_cannot_be_captured_is_refused_and_spoils_no_capture(sm_80):

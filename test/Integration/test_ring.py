@@ -1,6 +1,8 @@
 """What a ring sends, and when, as its trace shows."""
 
 import math
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -46,6 +48,40 @@ def test_each_shard_goes_round_once_under_compute(machine, order, causal):
                 sent_before_kernels.append(sent / ROUND_BYTES)
         # The next shard is on its way before each kernel but the last.
         assert sent_before_kernels == [1, 2, 3, 3]
+
+
+def groups_in_a_run(machine, program):
+    """The emulator's NCCL groups, on each rank. A second run adds none that only connects."""
+    artifact, inputs = machine.compile(program), program.random_inputs()
+    once, twice = (
+        Counter(
+            machine.run(artifact, inputs, 0, "--communicator=nccl", repeat=n).emulator["groups"]
+        )
+        for n in (1, 2)
+    )
+    return {
+        group: count / math.prod(program.mesh.values()) for group, count in (twice - once).items()
+    }
+
+
+def messages(count, stream=", priority"):
+    """On the one multiprocessor that the tests' kernels leave, and from the rank's own thread."""
+    return f"{count} ncclRecv + {count} ncclSend, 1 blocks{stream}"
+
+
+@pytest.mark.parametrize(("devices", "segments"), [(3, False), (4, True), (7, False)])
+def test_a_step_is_one_urgent_nccl_group(sm_80, devices, segments):
+    """Keys travel with their values and tags, and backward with the gradients of the last keys."""
+    forward = ring("zigzag", devices, causal=True, segments=segments)
+    keys, steps = 2 + segments, devices - 1
+    assert groups_in_a_run(sm_80, forward) == {messages(keys): steps}
+
+    backward = Counter({messages(keys, stream=""): 1})
+    for step in range(1, devices + 1):
+        if count := keys * (step < steps) + 2 * (step > 1):
+            backward[messages(count)] += 1
+    both = groups_in_a_run(sm_80, replace(forward, grad=True))
+    assert both == backward + Counter({messages(keys): steps})
 
 
 def test_a_causal_ring_sends_no_more(machine):

@@ -126,6 +126,15 @@ TEST_F(CapturedNcclTest, EachLaunchIsACollective) {
   EXPECT_EQ(targets(), (Words{90, 99, 108, 90, 99, 108, 90, 99, 108}));
 }
 
+TEST_F(CapturedNcclTest, ACommunicatorEndsOnlyAfterItsGraphs) {
+  auto graphs = captureSums();
+  EXPECT_OK(set("TIMEOUT", "0"));
+  EXPECT_ERROR(ncclCommAbort(ranks[0].comm), "every graph that captured it");
+  EXPECT_ERROR(ncclCommDestroy(ranks[1].comm), "every graph that captured it");
+  EXPECT_OK(cuGraphExecDestroy(graphs[2]));
+  EXPECT_OK(ncclCommDestroy(ranks[2].comm));
+}
+
 TEST_F(CapturedNcclTest, AThreadLaunchesForOneRank) {
   auto graphs = captureSums();
   EXPECT_EQ(launch(ranks[0], graphs[0]), "");
@@ -270,6 +279,40 @@ TEST_F(NcclTest, OnlySeparateThreadsMayLeaveCallsUngrouped) {
   EXPECT_EQ(targets()[0], 30U);
   EXPECT_OK(ranks[0].reduce());
   EXPECT_ERROR(ranks[1].reduce(), "must put their calls in one group");
+}
+
+TEST_F(NcclTest, SomeReleasesTieGroupedCommunicatorsToTheirThread) {
+  for (auto [version, blocking, races] :
+       {std::tuple("21805", 0, false), std::tuple("21900", 0, true),
+        std::tuple("22501", 0, true), std::tuple("22501", 1, false),
+        std::tuple("22602", 0, false)}) {
+    restart();
+    EXPECT_OK(set("NCCL", version));
+    ncclConfig_t config{.blocking = blocking};
+    EXPECT_OK(grouped(
+        [&](Rank &r) { ncclCommSplit(r.comm, 0, 0, &r.comm, &config); }));
+    EXPECT_OK(threaded([&](Rank &r) {
+      EXPECT_EQ(message(r.reduce()).find("races") != std::string::npos, races)
+          << version;
+    }));
+  }
+}
+
+TEST_F(NcclTest, CountsSayHowEachGroupWouldRun) {
+  EXPECT_OK(grouped([](Rank &r) { r.reduce(); }));
+  EXPECT_EQ(meshattnEmulatorGroupCount("1 ncclAllReduce, 32 blocks"), 3);
+  ncclConfig_t config{.blocking = 0, .maxCTAs = 12};
+  EXPECT_OK(
+      grouped([&](Rank &r) { ncclCommSplit(r.comm, 0, 0, &r.comm, &config); }));
+  EXPECT_OK(grouped([](Rank &r) {
+    CUstream urgent = nullptr;
+    EXPECT_OK(cuStreamCreateWithPriority(&urgent, 0, -1));
+    ncclSend(r.source, 3, ncclInt32, (r.number + 1) % 3, r.comm, urgent);
+    ncclRecv(r.target, 3, ncclInt32, (r.number + 2) % 3, r.comm, urgent);
+  }));
+  EXPECT_EQ(meshattnEmulatorGroupCount(
+                "1 ncclRecv + 1 ncclSend, 16 blocks, priority, new thread"),
+            3);
 }
 
 TEST_F(NcclTest, AnUngroupedRingDeadlocks) {

@@ -192,6 +192,18 @@ def check_views(mesh, strategies):
         check(strategy, [mt.unshard(x, mesh, order="zigzag") for x in results], expected)
 
 
+def check_a_ring_step_is_one_batch(mesh):
+    """NCCL makes each batch one kernel, and only a step's first could overlap its compute."""
+    own = [mt.shard(normal(1, 32, 2, 16), mesh).requires_grad_() for _ in range(3)]
+    sizes, send = [], dist.batch_isend_irecv
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "batch_isend_irecv", lambda ops: sizes.append(len(ops)) or send(ops))
+        out = mt.attention(*own, mesh=mesh, strategy="ring")
+        assert sizes == [4, 4, 4]
+        out.sum().backward()
+    assert sizes[3:] == [4, 4, 8, 4, 4]
+
+
 def check_tables_on_uneven_shards(grid):
     q, k, v = (normal(3, 9, 3, 16) for _ in range(3))
     by_row, by_head = [0.5, -1.0, 2.0], [0.25, 1.0, -0.5]
@@ -313,6 +325,7 @@ def main(long):
     check_layer(line, itertools.product(STRATEGIES, ORDERS, (3, 29, 256)) if long else cases)
     check_other_tensors(line)
     check_views(line, STRATEGIES if long else ("ring", "ulysses"))
+    check_a_ring_step_is_one_batch(line)
     check_tables_on_uneven_shards(grid)
     check_migrated_ulysses(line)
     check_dtensors(grid, [Shard(0), Shard(1)], [Shard(0), Shard(1)], strategy="ulysses")

@@ -81,7 +81,9 @@ TEST_F(HopperLaunch, APersistentGridFillsWhatACollectiveLeaves) {
   EXPECT_THAT(grids(nccl), ElementsAre(40, 8, 5));
   EXPECT_THAT(grids({.spareMultiprocessors = 99}), ElementsAre(40, 2, 2));
   setenv("MESHATTN_SPARE_MULTIPROCESSORS", "3", /*replace=*/1);
-  EXPECT_THAT(grids(nccl), ElementsAre(40, 34, 5));
+  EXPECT_THAT(grids({}), ElementsAre(40, 34, 5));
+  // NCCL's messages take a power of two.
+  EXPECT_THAT(grids(nccl), ElementsAre(40, 36, 5));
   EXPECT_THAT(grids({.spareMultiprocessors = -1}), ElementsAre(40, 40, 5));
   setenv("MESHATTN_SPARE_MULTIPROCESSORS", "few", /*replace=*/1);
   expectFailure([] { open(); }, MeshAttnCodeInvalidArgument,

@@ -21,6 +21,9 @@ thread_local int pollsLeft = 0;
 /// An abort ends every thread's group, whether or not the thread polls again.
 std::atomic<int> aborts = 0;
 thread_local int abortsBeforeGroup = 0;
+/// Whether the open group makes or splits communicators. Those that are split
+/// are non-blocking, and those that carry data are not.
+thread_local bool isMaking = false;
 
 void note(char call) {
   std::lock_guard lock(callsMutex);
@@ -112,9 +115,21 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY,
 void *resolveToNull() { return nullptr; }
 [[gnu::ifunc("resolveToNull")]] void ncclAlltoAll();
 
+ncclResult_t ncclGetVersion(int *version) {
+  *version = MockGpu::get().ncclVersion;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key,
+                           ncclComm_t *part, ncclConfig_t *config) {
+  isMaking = true;
+  return EMULATED(ncclCommSplit)(comm, color, key, part, config);
+}
+
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks,
                                     ncclUniqueId id, int rank,
                                     ncclConfig_t *config) {
+  isMaking = true;
   MockGpu::get().misuses += config->blocking != 0;
   return EMULATED(ncclCommInitRankConfig)(comm, ranks, id, rank, config);
 }
@@ -129,12 +144,19 @@ ncclResult_t ncclAllReduce(const void *source, void *target, size_t count,
 
 ncclResult_t ncclGroupEnd() {
   requireComplete();
+  abortsBeforeGroup = aborts;
+  bool blocks = !std::exchange(isMaking, false);
   ncclResult_t result = EMULATED(ncclGroupEnd)();
   if (result != ncclSuccess)
     return result;
-  pollsLeft = 2;
-  abortsBeforeGroup = aborts;
-  return ncclInProgress;
+  pollsLeft = blocks ? 0 : 2;
+  while (blocks && MockGpu::get().stalled) {
+    if (abortsBeforeGroup != aborts)
+      return ncclInternalError;
+    ++MockGpu::get().stalledPolls;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return blocks ? ncclSuccess : ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {

@@ -21,11 +21,14 @@ struct [[gnu::visibility("default")]] MockGpu {
   static std::string takeCalls();
 
   std::atomic<int> computeMajor = 8, driverVersion = 12010;
-  /// While set, no group completes.
+  static constexpr int kNcclVersion = 22703;
+  std::atomic<int> ncclVersion = kNcclVersion;
+  /// While set, no group completes, and one of blocking communicators returns
+  /// only when they are aborted.
   std::atomic<bool> stalled = false;
   std::atomic<int> stalledPolls = 0;
-  /// Blocking communicators, calls made while a group is in progress, and
-  /// aborts while a thread is inside NCCL.
+  /// Blocking initialisations, calls made while a group is in progress, and
+  /// aborts while a thread polls.
   std::atomic<int> misuses = 0;
 
   static constexpr int kMultiprocessors = 20;

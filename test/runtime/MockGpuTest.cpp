@@ -2,9 +2,18 @@
 
 #include "MockGpu.h"
 #include "Harness.h"
+#include "cuda/DriverApi.h"
 #include "emulator/Counts.h"
 
+#include <future>
 #include <thread>
+
+namespace meshattn::cuda {
+#define MESHATTN_DECLARE(name, parameters) extern "C" CUresult name parameters;
+MESHATTN_CUDA_FUNCTIONS(MESHATTN_DECLARE)
+MESHATTN_CUDA_GRAPH_FUNCTIONS(MESHATTN_DECLARE)
+#undef MESHATTN_DECLARE
+} // namespace meshattn::cuda
 
 namespace meshattn::test {
 namespace {
@@ -22,6 +31,7 @@ protected:
 
   void TearDown() override {
     mock.computeMajor = 8;
+    mock.ncclVersion = MockGpu::kNcclVersion;
     mock.stalled = false;
     mock.stalledPolls = 0;
     EXPECT_EQ(mock.misuses.exchange(0), 0);
@@ -68,6 +78,79 @@ TEST_F(MockedGpu, RefusesAnUnsuitableComputeCapability) {
   expect(8, Target::Sm90, "has 8.0; compile it for sm_80");
   expect(10, Target::Sm90, "needs compute capability 9.0");
   EXPECT_NO_THROW(Loaded(Builder(1, Target::Sm80), open(1)));
+}
+
+TEST_F(MockedGpu, SeveralLocalRanksNeedARecentNccl) {
+  mock.ncclVersion = 22501;
+  expectFailure([] { open(2); }, MeshAttnCodeUnsupported,
+                "NCCL 2.25.1 cannot drive 2 ranks in one process");
+  EXPECT_NO_THROW(openSession({.device = MeshAttnDeviceCuda,
+                               .communicator = MeshAttnCommunicatorNccl}));
+  mock.ncclVersion = 22602;
+  EXPECT_NO_THROW(open(2));
+}
+
+TEST_F(MockedGpu, ARunStartsNoThreadInNccl) {
+  Loaded loaded(sumPairs(), open(4));
+  meshattnEmulatorResetCounts();
+  loaded.run();
+  EXPECT_EQ(meshattnEmulatorGroupCount("1 ncclAllReduce, 32 blocks"), 4);
+  EXPECT_EQ(meshattnEmulatorGroupCount("1 ncclAllReduce, 32 blocks, new"), 0);
+}
+
+TEST_F(MockedGpu, PermutesShareAGroupUnlessOneNeedsAnother) {
+  Builder b(3, Target::Sm80);
+  Buffer source = b.argument(b.rows(2)), passed = b.workspace(2),
+         result = b.result(b.rows(2));
+  for (auto [from, to] : {std::pair(source, passed), std::pair(passed, result)})
+    for (int i = 0; i < 2; ++i)
+      b.collective(Permute, {{1, 3}}, b.slice(from, i, 1), b.slice(to, i, 1))
+          .shift = 1;
+  // NCCL would round 6 up to 8.
+  Loaded loaded(b, openSession({.device = MeshAttnDeviceCuda,
+                                .rankCount = 3,
+                                .spareMultiprocessors = 6}));
+  meshattnEmulatorResetCounts();
+  EXPECT_THAT(loaded(iota(6)), ElementsAre(2, 3, 4, 5, 0, 1));
+  EXPECT_EQ(meshattnEmulatorGroupCount(""), 6);
+  EXPECT_EQ(meshattnEmulatorGroupCount("2 ncclRecv + 2 ncclSend, 4 blocks"), 6);
+}
+
+TEST_F(MockedGpu, AGraphThatHoldsACommunicatorHangsNothing) {
+  using namespace cuda;
+  for (bool isAborted : {false, true}) {
+    Builder b(1, Target::Sm80);
+    Buffer source = b.argument(b.rows(1));
+    b.collective(AllReduce, {{1, 1}}, source, b.result(b.rows(1)));
+    std::optional<Loaded> loaded(
+        std::in_place, b,
+        openSession({.device = MeshAttnDeviceCuda,
+                     .communicator = MeshAttnCommunicatorNccl,
+                     .timeoutSeconds = 0.2}));
+    CUcontext context = nullptr;
+    CUstream stream = nullptr;
+    CUgraph graph = nullptr;
+    cuDevicePrimaryCtxRetain(&context, 0);
+    cuCtxSetCurrent(context);
+    cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+    void *streams[] = {stream};
+    ok(meshattnSessionSetStreams(loaded->session.get(), streams));
+    cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    loaded->run();
+    ASSERT_EQ(cuStreamEndCapture(stream, &graph), CUDA_SUCCESS);
+
+    std::future<void> ended = std::async(std::launch::async, [&] {
+      if (isAborted)
+        expectCancelled(loaded->session, [&] { loaded->run(); });
+      loaded.reset();
+    });
+    // The emulator, unlike NCCL, gives up after a minute.
+    EXPECT_EQ(ended.wait_for(std::chrono::seconds(30)),
+              std::future_status::ready);
+    cuGraphDestroy(graph);
+    ended.get();
+    cuDevicePrimaryCtxRelease_v2(0);
+  }
 }
 
 TEST_F(MockedGpu, AllToAllFallsBackToSendsAndReceives) {
