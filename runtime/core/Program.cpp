@@ -80,7 +80,8 @@ struct Program::RankState {
 };
 
 Program::Program(std::shared_ptr<Session> owner,
-                 std::shared_ptr<const Artifact> source, bool callerWorkspace)
+                 std::shared_ptr<const Artifact> source, bool callerWorkspace,
+                 std::optional<int> playedRank)
     : session(std::move(owner)), artifact(std::move(source)),
       states(session->ranks().size()) {
   const format::Program &program = *artifact->program;
@@ -95,7 +96,9 @@ Program::Program(std::shared_ptr<Session> owner,
   schedules.reserve(ranks.size());
   for (const Rank &rank : ranks)
     usesTransfer |=
-        schedules.emplace_back(*artifact, rank.number, kMaxSteps / ranks.size())
+        schedules
+            .emplace_back(*artifact, playedRank.value_or(rank.number),
+                          kMaxSteps / ranks.size())
             .usesTransfer;
   bool hasAllRanks = std::ssize(ranks) == artifact->rankCount;
   if (hasAllRanks)

@@ -26,8 +26,11 @@ namespace meshattn::runtime {
 
 class Program {
 public:
+  /// A session of one local rank can play `playedRank` in place of its own, if
+  /// the artifact has no collective.
   Program(std::shared_ptr<Session> session,
-          std::shared_ptr<const Artifact> artifact, bool callerWorkspace);
+          std::shared_ptr<const Artifact> artifact, bool callerWorkspace,
+          std::optional<int> playedRank = std::nullopt);
   ~Program();
 
   /// `buffers` has the arguments, then the results.
