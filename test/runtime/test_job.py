@@ -153,7 +153,7 @@ def test_a_gpu_rank_that_dies_or_stalls_in_a_ring_step(fate, cause, tmp_path):
     command = [*MPIRUN, *KEEP_GOING, *settings, *run, ":", *settings, *noted]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
         try:
-            while job.poll() is None and not any(Path().glob("meshattn-nccl-*/*-team-[1-9]*")):
+            while job.poll() is None and not any(Path().glob("meshattn-nccl-*/*-team.0-[1-9]*")):
                 time.sleep(0.01)
             victim = int(Path("pid").read_text())
             os.kill(victim, fate)

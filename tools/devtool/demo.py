@@ -1,13 +1,19 @@
-"""Compiles examples/causal_gqa.mlir for the CPU and for sm_80, runs both and checks them."""
+"""Compiles examples/causal_gqa.mlir, runs it and checks the result.
+
+It runs on the GPU if there is one, and otherwise on the CPU and in the emulator.
+"""
 
 import argparse
+import ctypes.util
+import os
 import statistics
+import sys
 import time
 
 import numpy as np
 
 from devtool.build import build_commands
-from devtool.environment import BUILD, EXAMPLE, ROOT
+from devtool.environment import BUILD, EXAMPLE, PACKAGE_PARENT, ROOT, prepare
 from harness.commands import Commands, Run
 from harness.program import CAUSAL_GQA
 
@@ -20,22 +26,41 @@ def _describe_ranks(run: Run) -> None:
             print(f"rank {event['pid']} holds {held}")
 
 
+def _best_target() -> str:
+    sys.path.insert(0, str(PACKAGE_PARENT))
+    from meshattn import _sessions
+
+    return _sessions.choose_target(None, emulate=False)
+
+
+def _nccl_variables() -> dict[str, str]:
+    """Installs NCCL if the host has none."""
+    from meshattn import _nccl
+
+    if ctypes.util.find_library("nccl") or _nccl.SETTING in os.environ:
+        return {}
+    prepare("nccl")
+    return {_nccl.SETTING: str(_nccl.from_pip())}
+
+
 def main(arguments: list[str]) -> int:
     argparse.ArgumentParser(description=__doc__).parse_args(arguments)
     # The README goes on to import the package.
     build_commands("python/all")
-    commands = Commands(BUILD / "bin")
+    best = _best_target()
+    commands = Commands(BUILD / "bin", {} if best == "cpu" else _nccl_variables())
     folder = BUILD / "demo"
     folder.mkdir(exist_ok=True)
 
     print(f"\n== {EXAMPLE.relative_to(ROOT)}\n{EXAMPLE.read_text()}")
-    print(f"== The plan\n{commands.call('meshattn-compile', EXAMPLE, '--target=cpu', '--explain')}")
+    plan = commands.call("meshattn-compile", EXAMPLE, f"--target={best}", "--explain")
+    print(f"== The plan\n{plan}")
     inputs = CAUSAL_GQA.random_inputs(np.random.default_rng(0))
     oracle = CAUSAL_GQA.oracle(inputs)
 
     verdicts = []
-    for target in ("cpu", "sm_80"):
-        emulate = target != "cpu"
+    for target in ("cpu", "sm_80") if best == "cpu" else (best,):
+        emulate = target != best
         print(f"== {target}{', in the emulator (results, not speed)' if emulate else ''}")
         start = time.monotonic()
         artifact = commands.compile(EXAMPLE, target, folder / f"causal_gqa.{target}.mattn")
