@@ -255,7 +255,7 @@ typedef struct MeshAttnSessionOptions {
   /// How long a rank waits for others while nothing moves; by default
   /// MESHATTN_TIMEOUT, or else 300. The caller's callbacks keep their own time.
   double timeoutSeconds;
-  /// Nonzero: each process of the Open MPI job is one rank. MPI is started, and
+  /// Nonzero: each process of the MPI job is one rank. MPI is started, and
   /// ended at exit, unless the caller has started it.
   uint64_t mpiJob;
   /// Points to an MPI_Comm to use for MPI_COMM_WORLD. Implies `mpiJob`.
@@ -420,7 +420,7 @@ MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);
 MESHATTN_API MeshAttnStatus *
 meshattnXlaRegisterStep(const char *name, const MeshAttnArtifact *artifact);
 /// Gives the XLA_FFI_Handler that runs such steps on a kind of device. Register
-/// it for both the instantiate and the execute stage.
+/// it for the instantiate, initialize and execute stages.
 MESHATTN_API MeshAttnStatus *meshattnXlaGetHandler(MeshAttnDeviceKind device,
                                                    void **handler);
 

@@ -125,9 +125,8 @@ class _RunOptions(_Sized):
 
 @functools.cache
 def _function(name: str, result: Any = c_void_p) -> Any:
-    # A search for a symbol goes on to the libraries that the extension links. The GPU kit has
-    # no extension, and names the runtime.
-    function = ctypes.CDLL(getattr(_native, "RUNTIME", _native.__file__))[f"meshattn{name}"]
+    # A search for a symbol goes on to the libraries that the extension links.
+    function = ctypes.CDLL(_native.__file__)[f"meshattn{name}"]
     function.restype = result
     return function
 

@@ -1,5 +1,6 @@
 #include "emulator/Counts.h"
 
+#include "comm/Launchers.h"
 #include "emulator/Machine.h"
 
 #include <nlohmann/json.hpp>
@@ -33,8 +34,9 @@ std::string formatReport() {
 
 [[gnu::destructor]] void writeReport() {
   const char *path = std::getenv("MESHATTN_EMULATOR_REPORT");
-  const char *rank = std::getenv("PMIX_RANK");
-  bool isFirst = !rank || std::string_view(rank) == "0";
+  std::optional<meshattn::LaunchedProcess> launch =
+      meshattn::LaunchedProcess::find();
+  bool isFirst = !launch || launch->rank == 0;
   if (isFirst && path && *path &&
       !(std::ofstream(path) << formatReport() << '\n'
                             << std::flush))

@@ -1,5 +1,6 @@
 // NCCL's entry points: groups, and making and ending communicators.
 
+#include "comm/Launchers.h"
 #include "emulator/Collective.h"
 
 #include <algorithm>
@@ -222,7 +223,9 @@ bool isAcrossProcesses(const Request &request) {
     return request.occasion.second->mailroom != nullptr;
   // The id's maker cannot tell from the call, but a launcher's process has no
   // other ranks.
-  return request.id.maker != library().process || std::getenv("PMIX_RANK");
+  auto launch = meshattn::LaunchedProcess::find();
+  return request.id.maker != library().process ||
+         (launch && launch->launcher->mpi != meshattn::Launcher::None);
 }
 
 void form(Machine &machine, const std::vector<Request> &requests) {

@@ -61,6 +61,11 @@ def test_mpichs_processes_make_one_job(options):
     assert done.stdout.count("ranks: 2") == 1
 
 
+def test_emulated_gpus_under_mpich_talk_over_nccl():
+    done = run(*MPICH, "-n", 2, *COPY, "--timeout", 5, target="sm_80", TMPDIR=Path.cwd())
+    assert communicators(done) == ["nccl", "nccl"]
+
+
 @pytest.mark.parametrize(
     ("launcher", "variables"),
     [
