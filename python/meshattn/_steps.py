@@ -192,4 +192,4 @@ def export(source: bytes, target: str, grad: bool = False) -> Steps:
 
 def handlers(device: int) -> dict[str, Any]:
     """The capsules that `jax.ffi.register_ffi_target` takes, for a kind of device."""
-    return dict.fromkeys(("instantiate", "execute"), _native.xla_handler(device))
+    return dict.fromkeys(("instantiate", "initialize", "execute"), _native.xla_handler(device))

@@ -2,7 +2,6 @@
 
 #include "core/Error.h"
 #include "core/Program.h"
-#include "cuda/CudaDevice.h"
 
 #include <algorithm>
 #include <cstring>
@@ -38,18 +37,20 @@ private:
   std::map<Key, Entry> entries;
 };
 
-/// Which rank of how many a session plays, and where.
-struct Seat {
+/// Where a session runs. It plays any rank, so that a GPU's code can be loaded
+/// before its rank is known. On the CPU each rank is a device.
+struct Place {
   MeshAttnDeviceKind device;
-  int32_t ordinal, rank, rankCount;
-  auto operator<=>(const Seat &) const = default;
+  int32_t ordinal, rankCount;
+  auto operator<=>(const Place &) const = default;
 };
 
 struct LocalStep {
   std::shared_ptr<const Artifact> artifact;
   /// If not, every device plays rank 0.
   bool readsRank = false;
-  Memo<Seat, std::unique_ptr<Program>> programs;
+  /// By place and rank.
+  Memo<std::pair<Place, int32_t>, std::unique_ptr<Program>> programs;
 };
 
 /// One call in one of XLA's executables, where a device keeps its rank.
@@ -66,7 +67,7 @@ struct Registry {
   }
 
   Memo<std::string, std::unique_ptr<LocalStep>> steps;
-  Memo<Seat, std::shared_ptr<Session>> sessions;
+  Memo<Place, std::shared_ptr<Session>> sessions;
   /// Each copy of XLA in the process has its own number for `Site`.
   Memo<const xla::Api *, int64_t> siteTypes;
 };
@@ -89,16 +90,25 @@ struct NoCommunicator : Communicator {
   void interrupt() override {}
 };
 
-std::shared_ptr<Session> sessionAt(const Seat &seat) {
-  return Registry::get().sessions.get(seat, [&] {
+std::shared_ptr<Session> sessionAt(const Place &place) {
+  return Registry::get().sessions.get(place, [&] {
     return std::make_shared<Session>(
         MeshAttnSessionOptions{.size = sizeof(MeshAttnSessionOptions),
-                               .device = seat.device,
-                               .rankCount = seat.rankCount,
-                               .firstRank = seat.rank,
+                               .device = place.device,
+                               .rankCount = place.rankCount,
                                .localRankCount = 1,
-                               .deviceOrdinals = &seat.ordinal},
+                               .deviceOrdinals = &place.ordinal},
         std::make_unique<NoCommunicator>());
+  });
+}
+
+/// The first at a place loads the step's code, and the other ranks' share it.
+Program &programAt(LocalStep &step, const Place &place, int32_t rank) {
+  return *step.programs.get({place, rank}, [&] {
+    std::shared_ptr<Session> session = sessionAt(place);
+    auto lock = session->lock();
+    return std::make_unique<Program>(session, step.artifact,
+                                     /*callerWorkspace=*/true, rank);
   });
 }
 
@@ -133,22 +143,24 @@ public:
     std::ignore = site.release();
   }
 
-  void execute() {
-    xla::StateArgs state = stateArgs(nullptr);
-    check(api.getState(&state), "find a call's state");
-    Site &site = *static_cast<Site *>(state.state);
-    const Artifact &artifact = *site.step.artifact;
-    checkBuffers(artifact);
+  /// XLA calls this on GPUs only, before every execution. The operands have no
+  /// values yet.
+  void initialize() const {
+    LocalStep &step = findSite().step;
     if (device != MeshAttnDeviceCpu)
-      findGpu();
-    Seat seat{device, ordinal, site.step.readsRank ? rankAt(site) : 0,
-              artifact.rankCount};
-    run(*site.step.programs.get(seat, [&] {
-      std::shared_ptr<Session> session = sessionAt(seat);
-      auto lock = session->lock();
-      return std::make_unique<Program>(session, site.step.artifact,
-                                       /*callerWorkspace=*/true);
-    }));
+      programAt(step, findGpu(step), 0);
+  }
+
+  void execute() const {
+    Site &site = findSite();
+    LocalStep &step = site.step;
+    checkBuffers(*step.artifact);
+    int32_t rank = step.readsRank ? rankAt(site) : 0;
+    run(programAt(step,
+                  device == MeshAttnDeviceCpu
+                      ? Place{device, rank, step.artifact->rankCount}
+                      : findGpu(step),
+                  rank));
   }
 
 private:
@@ -194,13 +206,26 @@ private:
             site};
   }
 
-  void findGpu() {
-    xla::StreamArgs streamArgs{{sizeof streamArgs}, frame.context};
-    check(api.getStream(&streamArgs), "give its stream");
-    stream = streamArgs.stream;
-    xla::OrdinalArgs ordinalArgs{{sizeof ordinalArgs}, frame.context};
-    check(api.getOrdinal(&ordinalArgs), "name its GPU");
-    ordinal = ordinalArgs.ordinal;
+  Site &findSite() const {
+    xla::StateArgs args = stateArgs(nullptr);
+    check(api.getState(&args), "find a call's state");
+    return *static_cast<Site *>(args.state);
+  }
+
+  Place findGpu(const LocalStep &step) const {
+    xla::OrdinalArgs args{{sizeof args}, frame.context};
+    check(api.getOrdinal(&args), "name its GPU");
+    return {device, args.ordinal, step.artifact->rankCount};
+  }
+
+  /// Puts the session's work on XLA's stream. The caller holds its lock.
+  Stream &useStream(const Session &session) const {
+    xla::StreamArgs args{{sizeof args}, frame.context};
+    check(api.getStream(&args), "give its stream");
+    std::span ranks = session.ranks();
+    Stream &stream = *ranks.front().streams[kCompute];
+    stream.redirect(args.stream);
+    return stream;
   }
 
   const xla::Buffer &operand(size_t i) const {
@@ -237,7 +262,8 @@ private:
   }
 
   /// XLA tells a call neither its place in the mesh nor its executable's
-  /// devices, so a GPU's first run, which also loads the code, reads it back.
+  /// devices, so a GPU's first run reads it back, as XLA reads a branch's
+  /// index.
   int32_t rankAt(Site &site) const {
     int32_t rank = 0;
     auto read = [&](const void *host) {
@@ -246,12 +272,11 @@ private:
     if (device == MeshAttnDeviceCpu) {
       read(operand(0).data);
     } else {
-      rank = site.ranksByOrdinal.get(ordinal, [&] {
-        CudaDevice gpu(Driver::get(device == MeshAttnDeviceEmulatedCuda),
-                       ordinal);
-        std::unique_ptr<Stream> reader = gpu.createStream();
-        reader->redirect(stream);
-        reader->download(operand(0).data, sizeof rank, read);
+      Place place = findGpu(site.step);
+      rank = site.ranksByOrdinal.get(place.ordinal, [&] {
+        std::shared_ptr<Session> session = sessionAt(place);
+        auto lock = session->lock();
+        useStream(*session).download(operand(0).data, sizeof rank, read);
         return rank;
       });
     }
@@ -281,7 +306,7 @@ private:
                           : nullptr;
     auto lock = program.session->lock();
     if (device != MeshAttnDeviceCpu)
-      program.session->ranks().front().streams[kCompute]->redirect(stream);
+      useStream(*program.session);
     program.run(buffers,
                 {.size = sizeof(MeshAttnRunOptions), .workspaces = &workspace});
   }
@@ -289,8 +314,6 @@ private:
   const xla::CallFrame &frame;
   const xla::Api &api;
   MeshAttnDeviceKind device;
-  int32_t ordinal = 0;
-  void *stream = nullptr;
 };
 
 xla::Code toXla(MeshAttnCode code) {
@@ -316,6 +339,7 @@ xla::Error *handle(xla::CallFrame *frame) noexcept {
     xla::Metadata &metadata =
         *reinterpret_cast<xla::MetadataExtension *>(extension)->metadata;
     metadata.version = {{sizeof(xla::Version)}, xla::kApiMajor, xla::kApiMinor};
+    // Not fit for command buffers: the rank cannot be read while one is traced.
     metadata.traits = 0;
     return nullptr;
   }
@@ -326,6 +350,8 @@ xla::Error *handle(xla::CallFrame *frame) noexcept {
   try {
     if (frame->stage == xla::Stage::Instantiate)
       Call(*frame, Kind).instantiate();
+    else if (frame->stage == xla::Stage::Initialize)
+      Call(*frame, Kind).initialize();
     else if (frame->stage == xla::Stage::Execute)
       Call(*frame, Kind).execute();
     return nullptr;

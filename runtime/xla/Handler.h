@@ -4,6 +4,9 @@
 // the artifact's and then the workspace. A call names its artifact, which would
 // otherwise be repeated in XLA's program for every step of every layer.
 //
+// Loading code can wait for another GPU's collective, so it belongs in XLA's
+// Initialize stage, which every local GPU leaves before any executes.
+//
 // A step never waits for another rank, so XLA may run any number at once, on
 // any threads. Those that share a session take turns.
 //

@@ -1,11 +1,10 @@
 """Programs that are exported as steps and replayed through XLA's handler give what a run gives."""
 
-from ctypes import byref, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
 import pytest
-from xla_host import Device, Site, XlaError, created, driver, poison, replay
+from xla_host import Device, Site, XlaError, poison, replay
 
 import meshattn as ma
 from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
@@ -115,33 +114,57 @@ def test_hoppers_tensor_maps_follow_xlas_buffers():
     check_attention("sm_90", {"cp": 3}, False, queries=37, strategy="ring", shardings=shardings)
 
 
-def slicing(target):
-    """A step that keeps row `rank % 4`."""
-    (step,) = _steps.export(moved("{}, {}", '{"b"}, {}', 4).encode(), target).steps
-    return step, np.arange(24, dtype=np.float32).reshape(4, 6)
+def slicing(target, rows=4):
+    """A step that keeps the quarter `rank % 4` of the rows. Steps stay loaded, so a test of
+    loading has its own number of rows."""
+    (step,) = _steps.export(moved("{}, {}", '{"b"}, {}', rows).encode(), target).steps
+    return step, np.arange(6 * rows, dtype=np.float32).reshape(rows, 6)
 
 
-def test_after_its_first_run_a_call_only_issues_work_on_the_stream():
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_after_initialize_even_the_first_execute_only_issues_work(target):
+    op = Attention(queries=19, dtype="f16", causal=True)
+    program = Program(ops=[op])
+    inputs = [x.astype(np.float16) for x in op.random_inputs(np.random.default_rng(0))]
+    (step,) = _steps.export(str(program).encode(), target).steps
+    site = Site(EMULATED_CUDA, step.name)
+    with Device(EMULATED_CUDA, 2) as device:
+        operands, results = device.bind(step, 0, inputs)
+        site.initialize(device, operands, results)
+        with device.capturing() as launch:
+            # XLA initializes before each execution, when another GPU may be in a collective.
+            site.initialize(device, operands, results)
+            site.call(device, operands, results)
+        launch()
+        verdicts = program.verdicts(inputs, list(map(device.get, results, step.types)))
+    assert verdicts and all(verdict.holds for verdict in verdicts.values())
+
+
+def test_initialize_loads_a_step_for_whatever_rank_its_gpu_has():
+    step, rows = slicing("sm_80", 20)
+    with Device(EMULATED_CUDA, 3) as device:
+        for rank in 6, 1:
+            site = Site(EMULATED_CUDA, step.name)
+            operands, results = device.bind(step, rank, [rows])
+            site.initialize(device, operands, results)
+            first, second = device.next_handles(), device.next_handles()
+            site.call(device, operands, results)
+            np.testing.assert_array_equal(device.next_handles() - second, second - first)
+            found = device.get(results[0], step.types[0])
+            np.testing.assert_array_equal(found, np.split(rows, 4)[rank % 4])
+
+
+def test_a_call_reads_its_rank_only_in_its_first_run():
     step, rows = slicing("sm_80")
     site = Site(EMULATED_CUDA, step.name)
     with Device(EMULATED_CUDA, 1) as device:
         site.call(device, *device.bind(step, 6, [rows]))
         operands, results = device.bind(step, 6, [-rows])
-        graph = c_void_p()
-        # A capture refuses whatever waits or allocates.
-        driver("StreamBeginCapture_v2", device.stream, 0)
-        site.call(device, operands, results)
-        driver("StreamEndCapture", device.stream, byref(graph))
+        with device.capturing() as launch:
+            site.call(device, operands, results)
         assert np.isnan(device.get(results[0], step.types[0])).all()
-        driver(
-            "GraphLaunch", created("GraphInstantiateWithFlags", graph, c_uint64(0)), device.stream
-        )
+        launch()
         np.testing.assert_array_equal(device.get(results[0], step.types[0]), -rows[2:3])
-
-        # In another executable the same GPU may have another rank.
-        operands, results = device.bind(step, 1, [rows])
-        Site(EMULATED_CUDA, step.name).call(device, operands, results)
-        np.testing.assert_array_equal(device.get(results[0], step.types[0]), rows[1:2])
 
 
 def test_bad_calls_are_errors_for_xla():

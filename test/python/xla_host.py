@@ -14,7 +14,7 @@ from devtool.environment import BUILD
 from meshattn import _steps
 from meshattn._sessions import CPU
 
-INSTANTIATE, EXECUTE, STRING = 0, 3, 4
+INSTANTIATE, INITIALIZE, EXECUTE, STRING = 0, 2, 3, 4
 TYPES = {"bool": 1, "int8": 2, "int32": 4, "int64": 5, "uint8": 6, "float16": 10, "float32": 11}
 
 
@@ -103,18 +103,31 @@ class Site:
     def __init__(self, kind, name, attribute="step"):
         address = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
             ("PyCapsule_GetPointer", ctypes.pythonapi)
-        )(_steps.handlers(kind)["execute"], None)
-        self.handler = CFUNCTYPE(c_void_p, POINTER(Frame))(address)
+        )
+        stages = {"instantiate": INSTANTIATE, "initialize": INITIALIZE, "execute": EXECUTE}
+        self.handlers = {
+            stages[stage]: CFUNCTYPE(c_void_p, POINTER(Frame))(address(capsule, None))
+            for stage, capsule in _steps.handlers(kind).items()
+        }
         texts = (pointers([Span(x.encode(), len(x))], Span) for x in (attribute, name))
         self.attributes = make(Attributes, 1, (c_int32 * 1)(STRING), *texts)
         self.states = {}
         self.call(None, [], [], INSTANTIATE)
 
+    def initialize(self, device, operands, results):
+        """On GPUs XLA does this before every execution, when the buffers may not yet be read."""
+        if device.is_gpu and INITIALIZE in self.handlers:
+            unread = (
+                [make(Buffer, x.type, None, x.rank, x.shape) for x in buffers]
+                for buffers in (operands, results)
+            )
+            self.call(device, *unread, INITIALIZE)
+
     def call(self, device, operands, results, stage=EXECUTE):
         CONTEXTS[context := next(handles)] = self, device
         lists = (make(Buffers, len(x), None, pointers(x, Buffer)) for x in (operands, results))
         frame = make(Frame, ctypes.pointer(API), context, stage, *lists, self.attributes)
-        error = self.handler(byref(frame))
+        error = self.handlers[stage](byref(frame))
         del CONTEXTS[context]
         if error:
             raise ERRORS.pop(error)
@@ -168,6 +181,32 @@ class Device(contextlib.ExitStack):
         else:
             ctypes.memmove(*copy)
         return array
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Refuses what loads, allocates or waits. Gives a function that then runs the work."""
+        graph = c_void_p()
+
+        def launch():
+            executable = created("GraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+            driver("GraphLaunch", executable, self.stream)
+
+        driver("StreamBeginCapture_v2", self.stream, 0)
+        try:
+            yield launch
+        finally:
+            status = emulator().cuStreamEndCapture(self.stream, byref(graph))
+        assert status == 0
+
+    def next_handles(self):
+        """The emulator numbers each kind in turn, so these tell how many were made in between."""
+        ptx = b".version 7.0\n.target sm_80\n.address_size 64\n"
+        module = created("ModuleLoadDataEx", ptx, 0, None, None)
+        stream, event = created("StreamCreate", 1), created("EventCreate", 0)
+        driver("ModuleUnload", module)
+        driver("StreamDestroy_v2", stream)
+        driver("EventDestroy_v2", event)
+        return np.array([module.value, stream.value, event.value], np.uint64)
 
     def bind(self, step, rank, inputs):
         """The operands and results of a local step's call."""
@@ -254,6 +293,7 @@ def replay(steps, kind, arguments):
             # A GPU's ordinal says nothing of its rank.
             with Device(kind, ranks[-1 - rank]) as device:
                 operands, results = device.bind(step, rank, [x.by_rank[rank] for x in inputs])
+                site.initialize(device, operands, results)
                 site.call(device, operands, results)
                 return list(map(device.get, results, step.types))
 
