@@ -23,7 +23,7 @@ ENVIRONMENTS = {
     ),
     "torch": (
         [*PROJECT["dependencies"], "meshattn[transformers]"],
-        [],
+        ["ml-dtypes"],
         ["tensor_ops", "torch", "torch_views", "transformers"],
     ),
     "jax": (["meshattn[flax]"], ["optax"], ["jax"]),

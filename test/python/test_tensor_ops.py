@@ -57,10 +57,15 @@ def test_elementwise_ops():
 
 
 @pytest.mark.filterwarnings("ignore:.*gather:RuntimeWarning")
+def matrix_transpose(x):
+    """NumPy 1 has no `mT`."""
+    return x.swapaxes(-1, -2) if isinstance(x, np.ndarray) else x.mT
+
+
 def test_moving_elements():
     table = {
         "transpose": lambda x: x.transpose(2, 0, 1),
-        "other transposes": lambda x: np.moveaxis(x.T.mT, 0, -1).swapaxes(0, 1),
+        "other transposes": lambda x: np.moveaxis(matrix_transpose(x.T), 0, -1).swapaxes(0, 1),
         "slices": lambda x: x[1:, ::-2, None, 1:4],
         "indices": lambda x: x[-1, ..., 2],
         "empty": lambda x: x[:, 9:],
