@@ -10,8 +10,8 @@
 #define MESHATTN_RUNTIME_COMM_COMMUNICATOR_H
 
 #include "core/Device.h"
-#include "core/Patience.h"
 #include "core/Schedule.h"
+#include "core/StallTimer.h"
 
 #include <array>
 

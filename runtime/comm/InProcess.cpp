@@ -46,10 +46,10 @@ public:
         flags[peer] = Flag::Wanted;
         ++missing;
       }
-    Patience patience(pulse);
+    StallTimer stall(pulse);
     while (!complete.wait_for(lock, std::chrono::milliseconds(100),
                               [&] { return missing == 0 || interrupted; }))
-      patience.check([&] {
+      stall.check([&] {
         return concat("rank ",
                       std::ranges::find(flags, Flag::Wanted) - flags.begin());
       });

@@ -135,10 +135,10 @@ private:
       onEnd.set_value(hasEnded() ? 0 : MPI_Finalize());
     }).detach();
     broken = true;
-    Patience patience(pulse, kLeastLaunchSeconds);
+    StallTimer stall(pulse, kLeastLaunchSeconds);
     while (started.wait_for(std::chrono::milliseconds(50)) !=
            std::future_status::ready)
-      patience.check([] { return "the other processes to start MPI"; });
+      stall.check([] { return "the other processes to start MPI"; });
     check(started.get());
     broken = false;
     endSeconds = std::max(pulse.timeoutSeconds, kLeastLaunchSeconds);
@@ -206,7 +206,7 @@ void Job::Messages::receive(int peer, void *target, uint64_t bytes) {
 
 void Job::Messages::finish(double leastSeconds) {
   Mpi &mpi = Mpi::get();
-  Patience patience(job.pulse, leastSeconds);
+  StallTimer stall(job.pulse, leastSeconds);
   pollUntil([&] {
     std::lock_guard lock(mpi.mutex);
     if (!mpi.broken)
@@ -218,7 +218,7 @@ void Job::Messages::finish(double leastSeconds) {
         entry = done ? pending.erase(entry) : entry + 1;
       }
     if (!pending.empty())
-      patience.check([&] {
+      stall.check([&] {
         int peer = pending.front().first;
         return peer < 0 ? "the other processes" : concat("rank ", peer);
       });

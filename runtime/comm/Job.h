@@ -10,7 +10,7 @@
 #define MESHATTN_RUNTIME_COMM_JOB_H
 
 #include "comm/MpiApi.h"
-#include "core/Patience.h"
+#include "core/StallTimer.h"
 
 #include <cstring>
 #include <span>

@@ -54,7 +54,7 @@ public:
                    int permuteBlocks, const Pulse &pulse, const Job *job)
       : ranks(ranks), nccl(nccl), permuteBlocks(permuteBlocks), pulse(pulse),
         root(ranks.size()), batches(ranks.size()),
-        watchdog(pulse, [this] { abortAll(); }) {
+        watchdog(pulse, [this] { revokeAll(); }, [this] { abortAll(); }) {
     checkVersion(nccl, ranks.size());
     int count = job ? job->size : static_cast<int>(ranks.size());
     world.append(1, count);
@@ -80,7 +80,7 @@ public:
 
   ~NcclCommunicator() override {
     if (!watchdog.isAborted())
-      endAll(everyComm(), nccl.ncclCommDestroy);
+      awaitEnds(endAll(with(root, carriers()), nccl.ncclCommDestroy));
   }
 
   const char *name() const override { return "nccl"; }
@@ -151,6 +151,7 @@ private:
   using Key = std::optional<Digits>;
   /// By local rank.
   using Members = std::vector<ncclComm_t>;
+  using Ends = std::vector<std::future<void>>;
   /// A sender and its receiver.
   using Link = std::pair<int, int>;
   /// What, apart from its size, decides a collective's connections and kernel.
@@ -220,7 +221,7 @@ private:
     try {
       calls();
     } catch (...) {
-      nccl.ncclGroupEnd();
+      watchdog.callBlocking([&] { nccl.ncclGroupEnd(); });
       throw;
     }
     ncclResult_t result = ncclSuccess;
@@ -298,15 +299,15 @@ private:
       // A cluster would need its free multiprocessors side by side.
       config.cgaClusterSize = 0;
     }
-    splitting.assign(ranks.size(), nullptr);
+    splitting->assign(ranks.size(), nullptr);
     forAllRanks(root, [&](int rank) {
       check(nccl.ncclCommSplit(root[local(rank)], group.withValue(rank, 0),
-                               group.valueAt(rank), &splitting[local(rank)],
+                               group.valueAt(rank), &(*splitting)[local(rank)],
                                &config),
             root[local(rank)]);
     });
-    await([&] { return areReady(splitting); });
-    comms.emplace(key, std::exchange(splitting, {}));
+    await([&] { return areReady(*splitting); });
+    comms.emplace(key, std::exchange(*splitting, {}));
   }
 
   /// Holds an element of any type for each rank.
@@ -359,36 +360,56 @@ private:
     });
   }
 
-  Members everyComm() const {
-    Members all = root;
+  static Members with(Members first, const Members &second) {
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
+  }
+
+  Members carriers() const {
+    Members all;
     for (const auto &[group, members] : comms)
-      all.insert(all.end(), members.begin(), members.end());
+      all = with(std::move(all), members);
     return all;
   }
 
   /// All at once, since ending one may wait for work that another holds up.
-  /// NCCL also waits for every CUDA graph that holds one to be destroyed, so a
-  /// late thread is left to finish by itself. Returns whether none was late.
-  bool endAll(const Members &all, ncclResult_t (*end)(ncclComm_t)) const {
+  Ends endAll(const Members &all,
+              const std::function<ncclResult_t(ncclComm_t)> &end) const {
+    Ends ends;
+    for (ncclComm_t comm : all)
+      if (comm) {
+        std::packaged_task<void()> task(
+            [end, comm, keepAlive = splitting] { end(comm); });
+        ends.push_back(task.get_future());
+        std::thread(std::move(task)).detach();
+      }
+    return ends;
+  }
+
+  /// NCCL waits for every CUDA graph that holds a communicator to be destroyed,
+  /// so a late thread is left to finish by itself. Returns whether none is
+  /// late.
+  bool awaitEnds(const Ends &ends) const {
     auto deadline = std::chrono::steady_clock::now() +
                     std::chrono::duration<double>(
                         std::clamp(pulse.timeoutSeconds, 1.0, 10.0));
-    std::vector<std::future<ncclResult_t>> results;
-    for (ncclComm_t comm : all)
-      if (comm) {
-        std::packaged_task<ncclResult_t(ncclComm_t)> task(end);
-        results.push_back(task.get_future());
-        std::thread(std::move(task), comm).detach();
-      }
-    return std::ranges::all_of(results, [&](const auto &result) {
-      return result.wait_until(deadline) == std::future_status::ready;
+    return std::ranges::all_of(ends, [&](const std::future<void> &end) {
+      return end.wait_until(deadline) == std::future_status::ready;
     });
   }
 
+  void revokeAll() {
+    if (auto *revoke = nccl.ncclCommRevoke)
+      awaitEnds(endAll(carriers(),
+                       [revoke](ncclComm_t comm) { return revoke(comm, 0); }));
+  }
+
   void abortAll() {
+    Ends ends = endAll(carriers(), nccl.ncclCommAbort);
     // A split cannot outlast its parent, which has then given all it will.
-    if (endAll(everyComm(), nccl.ncclCommAbort))
-      endAll(splitting, nccl.ncclCommAbort);
+    if (awaitEnds(endAll(root, nccl.ncclCommAbort)))
+      awaitEnds(endAll(*splitting, nccl.ncclCommAbort));
+    awaitEnds(ends);
   }
 
   std::span<const Rank> ranks;
@@ -399,7 +420,7 @@ private:
   Members root;
   std::map<Key, Members> comms;
   /// NCCL writes these from its own threads, at the end of a split.
-  Members splitting;
+  std::shared_ptr<Members> splitting = std::make_shared<Members>();
   std::set<Variant> warmVariants;
   std::set<Link> warmLinks;
   /// By local rank, for warming up: a source half, then a target half.

@@ -5,8 +5,10 @@
 
 namespace meshattn::runtime {
 
-NcclWatchdog::NcclWatchdog(const Pulse &pulse, std::function<void()> abortAll)
-    : pulse(pulse), abortAll(std::move(abortAll)),
+NcclWatchdog::NcclWatchdog(const Pulse &pulse, std::function<void()> revokeAll,
+                           std::function<void()> abortAll)
+    : pulse(pulse), revokeAll(std::move(revokeAll)),
+      abortAll(std::move(abortAll)),
       thread(std::bind_front(&NcclWatchdog::watch, this)) {}
 
 NcclWatchdog::Use::Use(NcclWatchdog &owner) : owner(owner) {
@@ -50,8 +52,15 @@ void NcclWatchdog::abort(MeshAttnCode code, const std::string &message) {
     causeCode = code;
     causeMessage = message;
     aborted = true;
-    usersChanged.wait_for(lock, kGrace, [&] { return users == 0; });
+    auto isUnused = [&] { return users == 0; };
+    usersChanged.wait_for(lock, kGrace, isUnused);
     usersChanged.wait(lock, [&] { return users == blockedUsers; });
+    if (!isUnused()) {
+      lock.unlock();
+      revokeAll();
+      lock.lock();
+      usersChanged.wait_for(lock, kGrace, isUnused);
+    }
     lock.unlock();
     abortAll();
   });
@@ -60,7 +69,7 @@ void NcclWatchdog::abort(MeshAttnCode code, const std::string &message) {
 void NcclWatchdog::watch(const std::stop_token &ended) {
   std::chrono::duration<double> period(std::min(pulse.timeoutSeconds / 4, 1.0));
   std::condition_variable_any alarm;
-  std::optional<Patience> stall;
+  std::optional<StallTimer> stall;
   try {
     std::unique_lock lock(mutex);
     for (uint64_t seen = 0; !alarm.wait_for(

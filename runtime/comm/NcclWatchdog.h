@@ -1,16 +1,16 @@
 //===- NcclWatchdog.h - Ending waits inside NCCL --------------------------===//
 //
-// Only an abort ends a wait for a rank that has gone, and it frees the
-// communicators. So it waits until no thread uses them. A thread that stays in
-// a blocking call cannot leave first: the abort then goes ahead and releases
-// it, as PyTorch's watchdog does.
+// An abort ends a wait for a rank that has gone, but it frees the
+// communicators, so it waits until no thread uses them. A thread that stays in
+// a blocking call is first released by revoking them. An NCCL that cannot do
+// that is aborted under the thread, as PyTorch's watchdog does.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_RUNTIME_COMM_NCCLWATCHDOG_H
 #define MESHATTN_RUNTIME_COMM_NCCLWATCHDOG_H
 
-#include "core/Patience.h"
+#include "core/StallTimer.h"
 
 #include <condition_variable>
 #include <functional>
@@ -22,7 +22,8 @@ namespace meshattn::runtime {
 class NcclWatchdog {
 public:
   /// Aborts by itself if users make no progress for the session's timeout.
-  NcclWatchdog(const Pulse &pulse, std::function<void()> abortAll);
+  NcclWatchdog(const Pulse &pulse, std::function<void()> revokeAll,
+               std::function<void()> abortAll);
 
   /// Marks a thread as using the communicators.
   class Use {
@@ -50,7 +51,7 @@ private:
   void abort(MeshAttnCode code, const std::string &message);
 
   const Pulse &pulse;
-  std::function<void()> abortAll;
+  std::function<void()> revokeAll, abortAll;
   std::atomic<uint64_t> progress = 0;
   std::once_flag abortOnce;
   /// Set before `aborted`.

@@ -394,7 +394,7 @@ void Session::awaitStreams(size_t index) {
   auto isNamed = [&] {
     return mine.passed < std::min(mine.issued, mine.marks.size());
   };
-  Patience patience(pulse);
+  StallTimer stall(pulse);
   try {
     pollUntil([&] {
       if (std::ranges::all_of(rank.streams, &Stream::isIdle))
@@ -409,7 +409,7 @@ void Session::awaitStreams(size_t index) {
       }
       comm->poll();
       if (mine.passed < mine.issued)
-        patience.check([] { return "the other ranks"; });
+        stall.check([] { return "the other ranks"; });
       return false;
     });
     comm->poll();

@@ -9,7 +9,7 @@
 #define MESHATTN_RUNTIME_CPU_CPUDEVICE_H
 
 #include "core/Device.h"
-#include "core/Patience.h"
+#include "core/StallTimer.h"
 
 namespace meshattn::runtime {
 

@@ -11,7 +11,7 @@
 #ifndef MESHATTN_RUNTIME_CPU_TASKPOOL_H
 #define MESHATTN_RUNTIME_CPU_TASKPOOL_H
 
-#include "core/Patience.h"
+#include "core/StallTimer.h"
 
 #include <condition_variable>
 #include <cstddef>

@@ -74,6 +74,7 @@
 
 /// Those that older releases lack.
 #define MESHATTN_NCCL_OPTIONAL_FUNCTIONS(X)                                    \
+  X(ncclResult_t, ncclCommRevoke, (ncclComm_t comm, int flags))                \
   X(ncclResult_t, ncclAlltoAll,                                                \
     (const void *source, void *target, size_t pieceCount, ncclDataType_t type, \
      ncclComm_t comm, CUstream stream))

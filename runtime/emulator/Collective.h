@@ -52,7 +52,7 @@ struct Communicator {
   /// Each node of a graph that calls it has a copy.
   std::shared_ptr<char> graphToken = std::make_shared<char>();
   uint64_t splits = 0;
-  bool closed = false; // Destroyed or aborted.
+  bool closed = false; // Destroyed, aborted or revoked.
   std::optional<NcclFailure> failure;
   WorkRef lastWork;
   /// How many calls it has captured, by kind and peer.

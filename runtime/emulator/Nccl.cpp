@@ -393,6 +393,13 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   });
 }
 
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int) {
+  return enter(__func__, [&](Machine &machine) {
+    library().communicators.at(comm)->closed = true;
+    machine.wake();
+  });
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return enter(__func__, [&](Machine &machine) {
     if (comm)

@@ -35,7 +35,12 @@ def mesh():
     store = f"file://{os.environ['MESHATTN_TEST_FOLDER']}/store"
     timeout = datetime.timedelta(seconds=SECONDS)
     dist.init_process_group(backend, store, timeout, RANKS, RANK, device_id=gpu)
-    yield init_device_mesh(DEVICE, (RANKS,), mesh_dim_names=("cp",))
+    override = {}
+    if backend == "nccl":
+        # As the manual advises.
+        override["cp"] = options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config.max_ctas, options.config.cga_cluster_size = 16, 0
+    yield init_device_mesh(DEVICE, (RANKS,), mesh_dim_names=("cp",), backend_override=override)
     dist.destroy_process_group()
 
 

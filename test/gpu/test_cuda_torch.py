@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import pytest
 import test_torch_views as views
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_ranks import recorded_runs
 
 import meshattn.torch as mt
+from meshattn import _torch_run
 
 LENGTH = 301
 sdpa = mt.scaled_dot_product_attention
@@ -186,6 +188,15 @@ def test_each_replay_of_a_graph_drops_other_weights():
     q, k, v = (x.detach().to(DEVICE).transpose(1, 2) for x in tokens())
     replay = captured(lambda: sdpa(q, k, v, dropout_p=0.5, enable_gqa=True))
     assert not torch.equal(replay().clone(), replay())
+
+
+def test_a_graph_outlives_the_adapters_cache():
+    q, k, v = (x.detach().to(DEVICE) for x in tokens())
+    replay = captured(lambda: mt.attention(q, k, v, softcap=7.0))
+    first = replay().clone()
+    _torch_run._passes.clear()
+    gc.collect()
+    assert torch.equal(replay(), first)
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -1,6 +1,7 @@
 """meshattn.torch in one process. torch_ranks.py has what takes several."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import meshattn.torch as mt
 from harness.gradients import GradientOracle
 from harness.reference import Meaning, Oracle, judge
 from meshattn import _ranks
+from meshattn._torch_groups import Ranks
 
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -345,6 +347,19 @@ def test_torch_is_optional(python):
             print(error)
     """
     assert "meshattn[torch]" in python(script)
+
+
+@pytest.mark.parametrize(("limits", "blocks"), [([None], 0), ([16], 16), ([12, None, 4], 16)])
+def test_kernels_leave_what_the_groups_give_nccl(limits, blocks):
+    def group(limit):
+        options = torch.distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        if limit:
+            options.config.max_ctas, options.config.cga_cluster_size = limit, 0
+        return SimpleNamespace(_get_backend=lambda device: SimpleNamespace(options=options))
+
+    ranks = Ranks("[]")
+    ranks.groups = [group(limit) for limit in limits]
+    assert ranks.transfer_blocks(torch.device("cuda")) == blocks
 
 
 def test_four_ranks_under_torchrun(request, torchrun):

@@ -15,11 +15,11 @@ namespace {
 
 std::mutex callsMutex;
 std::string calls;
-std::atomic<int> threadsPolling = 0;
+std::atomic<int> threadsInside = 0;
 /// How many more polls the thread's latest group stays in progress for.
 thread_local int pollsLeft = 0;
 /// An abort ends every thread's group, whether or not the thread polls again.
-std::atomic<int> aborts = 0;
+std::atomic<int> aborts = 0, revocations = 0;
 thread_local int abortsBeforeGroup = 0;
 /// Whether the open group makes or splits communicators. Those that are split
 /// are non-blocking, and those that carry data are not.
@@ -150,18 +150,20 @@ ncclResult_t ncclGroupEnd() {
   if (result != ncclSuccess)
     return result;
   pollsLeft = blocks ? 0 : 2;
-  while (blocks && MockGpu::get().stalled) {
-    if (abortsBeforeGroup != aborts)
-      return ncclInternalError;
+  for (int before = revocations; blocks && MockGpu::get().stalled;) {
+    ++threadsInside;
     ++MockGpu::get().stalledPolls;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    --threadsInside;
+    if (before != revocations || abortsBeforeGroup != aborts)
+      return ncclInternalError;
   }
   return blocks ? ncclSuccess : ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   MockGpu &mock = MockGpu::get();
-  ++threadsPolling;
+  ++threadsInside;
   ncclResult_t result = EMULATED(ncclCommGetAsyncError)(comm, error);
   if (mock.stalled) {
     pollsLeft = 0;
@@ -172,12 +174,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   } else if (std::exchange(pollsLeft, std::max(pollsLeft - 1, 0)) > 1) {
     *error = ncclInProgress;
   }
-  --threadsPolling;
+  --threadsInside;
   return result;
 }
 
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  ++revocations;
+  return EMULATED(ncclCommRevoke)(comm, flags);
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  MockGpu::get().misuses += threadsPolling;
+  MockGpu::get().misuses += threadsInside;
   ++aborts;
   return EMULATED(ncclCommAbort)(comm);
 }

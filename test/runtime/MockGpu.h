@@ -24,11 +24,11 @@ struct [[gnu::visibility("default")]] MockGpu {
   static constexpr int kNcclVersion = 22703;
   std::atomic<int> ncclVersion = kNcclVersion;
   /// While set, no group completes, and one of blocking communicators returns
-  /// only when they are aborted.
+  /// only when they are revoked or aborted.
   std::atomic<bool> stalled = false;
   std::atomic<int> stalledPolls = 0;
   /// Blocking initialisations, calls made while a group is in progress, and
-  /// aborts while a thread polls.
+  /// aborts while a thread is inside NCCL.
   std::atomic<int> misuses = 0;
 
   static constexpr int kMultiprocessors = 20;

@@ -4,7 +4,6 @@ It runs on the GPU if there is one, and otherwise on the CPU and in the emulator
 """
 
 import argparse
-import ctypes.util
 import os
 import statistics
 import sys
@@ -34,10 +33,10 @@ def _best_target() -> str:
 
 
 def _nccl_variables() -> dict[str, str]:
-    """Installs NCCL if the host has none."""
+    """The host's own NCCL may be too old for several ranks in one process."""
     from meshattn import _nccl
 
-    if ctypes.util.find_library("nccl") or _nccl.SETTING in os.environ:
+    if os.environ.get(_nccl.SETTING):
         return {}
     prepare("nccl")
     return {_nccl.SETTING: str(_nccl.from_pip())}

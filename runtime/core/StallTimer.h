@@ -1,12 +1,12 @@
-//===- Patience.h - When a wait for other ranks gives up ------------------===//
+//===- StallTimer.h - When a wait for other ranks gives up ----------------===//
 //
 // A slow peer looks like a stalled one, so the timeout counts only time in
 // which this process sees nothing move.
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef MESHATTN_RUNTIME_CORE_PATIENCE_H
-#define MESHATTN_RUNTIME_CORE_PATIENCE_H
+#ifndef MESHATTN_RUNTIME_CORE_STALLTIMER_H
+#define MESHATTN_RUNTIME_CORE_STALLTIMER_H
 
 #include "core/Error.h"
 
@@ -27,9 +27,9 @@ struct Pulse {
 };
 
 /// One wait.
-class Patience {
+class StallTimer {
 public:
-  explicit Patience(const Pulse &pulse, double leastSeconds = 0)
+  explicit StallTimer(const Pulse &pulse, double leastSeconds = 0)
       : pulse(pulse), seconds(std::max(pulse.timeoutSeconds, leastSeconds)) {}
 
   /// Fails if the run has stopped or the time is up. `awaited` returns words
@@ -58,4 +58,4 @@ private:
 
 } // namespace meshattn::runtime
 
-#endif // MESHATTN_RUNTIME_CORE_PATIENCE_H
+#endif // MESHATTN_RUNTIME_CORE_STALLTIMER_H
