@@ -248,7 +248,7 @@ def test_flash_attention_4_gets_its_own_layout_and_the_documents(name, monkeypat
 
 
 def test_picked_steps_that_time_left_are_resumed(kit, capfd):
-    picked = ("--emulate", "--only", "timings", "--peers", "--filter=causal$")
+    picked = ("--emulate", "--only", "timings", "--peers", "--filter=causal$", "--jobs=1")
     name = "bf16-d64-s128-causal"
     status, report = run(kit, *picked, "--seconds=0")
     assert (status, report["ok"], report["left"]) == (3, False, [f"timings {name}"])

@@ -170,6 +170,9 @@ class Kit:
                         self.steps.record(part, step, results[name][side])
                     else:
                         self.steps.leave(part, [step])
+        if self.options.jobs == 1:
+            # An idle worker would keep a GPU in exclusive mode from the checks that follow.
+            self.bench.close()
 
     def time_beside(self, programs: Mapping[str, cases.Timed], peers: Sequence[str]) -> None:
         timed = {peer: self.catalogue.timed_by(peer) for peer in peers}
