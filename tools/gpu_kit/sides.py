@@ -42,7 +42,7 @@ def _allocate(tensor: ctypes.c_void_p, device: str) -> torch.Tensor:
 @functools.cache
 def _session(device: str) -> _runtime.Session:
     kind = _sessions.CUDA if device == "cuda" else _sessions.EMULATED_CUDA
-    return _runtime.Session(kind, 0, 0, 0, 1)
+    return _runtime.Session(kind, ordinal=0, threads=0, rank=0, rank_count=1, spare=0)
 
 
 def ours(artifact: bytes, device: str, work: Work) -> list[peers.Call]:
