@@ -1,14 +1,15 @@
 #include "Kernels/Cpu/Link.h"
 
 #include "lld/Common/Driver.h"
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/Object/ObjectFile.h"
 #include "llvm/Support/CommandLine.h"
-#include "llvm/Support/FileSystem.h"
-#include "llvm/Support/FileUtilities.h"
-#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/FileOutputBuffer.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 #include <mutex>
+#include <sys/mman.h>
+#include <unistd.h>
 
 LLD_HAS_DRIVER(elf)
 
@@ -38,6 +39,34 @@ bool parseOptions(int argc, const char *const *argv, StringRef overview,
          realParse(argc, argv, overview, errors, files, variable, doubleDash);
 }
 
+// LLD would map a file on disk for its output, and a full disk would then be a
+// SIGBUS. So that call comes here too.
+static thread_local std::string linked;
+
+namespace {
+class StringOutput : public FileOutputBuffer {
+public:
+  explicit StringOutput(size_t size) : FileOutputBuffer(""), bytes(size) {}
+  uint8_t *getBufferStart() const override { return bytes.data(); }
+  uint8_t *getBufferEnd() const override { return bytes.data() + bytes.size(); }
+  size_t getBufferSize() const override { return bytes.size(); }
+  Error commit() override {
+    linked.assign(bytes.begin(), bytes.end());
+    return Error::success();
+  }
+
+private:
+  mutable std::vector<uint8_t> bytes;
+};
+} // namespace
+
+decltype(FileOutputBuffer::create) createOutput asm("__wrap_" CREATE_OUTPUT);
+
+Expected<std::unique_ptr<FileOutputBuffer>> createOutput(StringRef, size_t size,
+                                                         unsigned) {
+  return std::make_unique<StringOutput>(size);
+}
+
 /// LLVM calls its own runtime for what a processor lacks, which would only show
 /// when the kernel is loaded.
 static Error checkImports(StringRef bytes) {
@@ -53,7 +82,7 @@ static Error checkImports(StringRef bytes) {
   return Error::success();
 }
 
-static Error runLinker(const char *input, const char *output) {
+static Expected<std::string> runLinker(const char *input) {
   // The linker keeps its state in globals.
   static std::mutex mutex;
   static bool usable = true;
@@ -63,47 +92,28 @@ static Error runLinker(const char *input, const char *output) {
   std::string log;
   raw_string_ostream stream(log);
   SaveAndRestore linking(isLinking, true);
-  lld::Result result = lld::lldMain(
-      {"ld.lld", "-shared", "--threads=1", "--strip-all", input, "-o", output},
-      stream, stream, {{lld::Gnu, &lld::elf::link}});
+  lld::Result result =
+      lld::lldMain({"ld.lld", "-shared", "--threads=1", "--strip-all", input,
+                    "-o", "/dev/null"},
+                   stream, stream, {{lld::Gnu, &lld::elf::link}});
   usable = result.canRunAgain;
-  return result.retCode ? createStringError(StringRef(log).trim())
-                        : Error::success();
+  if (result.retCode)
+    return createStringError(StringRef(log).trim());
+  return std::move(linked);
 }
 
 Expected<std::string> linkSharedObject(StringRef object) {
   if (Error error = checkImports(object))
     return error;
 
-  // The linker reads and writes only files.
-  SmallString<128> input;
-  if (std::error_code code =
-          sys::fs::createTemporaryFile("meshattn", "o", input))
-    return createStringError("no temporary file can be made (see TMPDIR): " +
-                             code.message());
-  FileRemover inputRemover(input);
-  SmallString<128> output;
-  if (std::error_code code =
-          sys::fs::createTemporaryFile("meshattn", "so", output))
-    return createFileError(output, code);
-  FileRemover outputRemover(output);
-
-  std::error_code code;
-  raw_fd_ostream stream(input, code);
-  if (!code) {
-    stream << object;
-    stream.close();
-    code = stream.error();
-    stream.clear_error();
-  }
-  if (code)
-    return createFileError(input, code);
-  if (Error error = runLinker(input.c_str(), output.c_str()))
-    return error;
-  auto image = MemoryBuffer::getFile(output);
-  if (!image)
-    return createFileError(output, image.getError());
-  return (*image)->getBuffer().str();
+  // The linker reads only files.
+  int file = memfd_create("meshattn-object", MFD_CLOEXEC);
+  scope_exit closeFile([&] { close(file); });
+  if (file < 0 ||
+      write(file, object.data(), object.size()) != std::ssize(object))
+    return createStringError("it cannot be put in a memory file: " +
+                             errnoAsErrorCode().message());
+  return runLinker(("/proc/self/fd/" + std::to_string(file)).c_str());
 }
 
 } // namespace meshattn::kernels::cpu
