@@ -20,6 +20,7 @@ add_library(
   core/Schedule.cpp
   core/Session.cpp
   core/TensorMap.cpp
+  core/Workspace.cpp
   cpu/CpuDevice.cpp
   cpu/Host.cpp
   cpu/TaskPool.cpp

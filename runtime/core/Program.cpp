@@ -125,7 +125,7 @@ Program::Program(std::shared_ptr<Session> owner,
       states[i].events.push_back(ranks[i].device->createEvent(false));
   }
   if (!callerWorkspace)
-    workspace = session->shareWorkspace(program.workspace_bytes());
+    workspace.emplace(session->workspace(), program.workspace_bytes());
   session->prepare(*artifact, schedules);
   if (hasAllRanks && session->communicatorKind() == MeshAttnCommunicatorNccl)
     rounds = findRounds(schedules);
@@ -202,7 +202,8 @@ void Program::bind(std::span<const Buffer *const> buffers,
       addresses.back() =
           checkAddress(workspaces[i], workspaceBytes, "a workspace");
     else
-      addresses.back() = workspace ? workspace->memory[i].get() : nullptr;
+      addresses.back() =
+          workspace ? workspace->shards().memory[i].get() : nullptr;
     encodeMaps(i);
   }
 }
@@ -234,6 +235,14 @@ void Program::poison() {
   }
 }
 
+void Program::pinForGraph() {
+  for (const auto &[device, loaded] : code)
+    for (const std::shared_ptr<Image> &image : loaded.images)
+      session->pin(image);
+  if (workspace)
+    workspace->pin();
+}
+
 void Program::run(std::span<const Buffer *const> buffers,
                   const MeshAttnRunOptions &options) {
   checkBuffers(buffers);
@@ -242,11 +251,9 @@ void Program::run(std::span<const Buffer *const> buffers,
   require(
       !isCaptured || !isTimed,
       "a run cannot be timed or traced while it is captured in a CUDA graph");
-  bind(buffers, options.workspaces);
   if (isCaptured)
-    for (const auto &[device, loaded] : code)
-      for (const std::shared_ptr<Image> &image : loaded.images)
-        session->pin(image);
+    pinForGraph();
+  bind(buffers, options.workspaces);
   profile.reset();
   if (isTimed)
     profile = std::make_unique<Profile>(

@@ -51,6 +51,7 @@ private:
   void bind(std::span<const Buffer *const> buffers, void *const *workspaces);
   void encodeMaps(size_t rank);
   void poison();
+  void pinForGraph();
   void issueBothStreams(size_t rank);
   void runOneStream(size_t rank, size_t stream);
   /// Issues a launch, a copy or a collective.
@@ -63,7 +64,7 @@ private:
   std::vector<Schedule> schedules;
   std::map<Device *, Code> code;
   std::vector<RankState> states;
-  std::shared_ptr<Shards> workspace;
+  std::optional<Workspace::Claim> workspace;
   bool usesTransfer = false;
   /// Whether the run in progress goes into a CUDA graph. It then leaves the
   /// session nothing to wait for, and no event that the host may query.

@@ -242,13 +242,6 @@ Shards Session::allocate(uint64_t bytes) const {
   return shards;
 }
 
-std::shared_ptr<Shards> Session::shareWorkspace(uint64_t bytes) {
-  std::shared_ptr<Shards> shared = workspace.lock();
-  if (!shared || shared->bytes < bytes)
-    workspace = shared = std::make_shared<Shards>(allocate(bytes));
-  return shared;
-}
-
 struct Session::LoadedImage {
   Device *device;
   std::string code;

@@ -12,6 +12,7 @@
 #include "comm/Communicator.h"
 #include "comm/Job.h"
 #include "core/ThreadTeam.h"
+#include "core/Workspace.h"
 
 #include <atomic>
 #include <exception>
@@ -21,12 +22,6 @@
 namespace meshattn::runtime {
 
 inline constexpr int kMaxLocalRanks = 1024;
-
-/// An allocation for each local rank.
-struct Shards {
-  uint64_t bytes = 0;
-  std::vector<Memory> memory;
-};
 
 class Session {
 public:
@@ -59,8 +54,7 @@ public:
 
   void checkMemory(uint64_t bytesPerRank, uint64_t hostBytes) const;
   Shards allocate(uint64_t bytes) const;
-  /// Runs take turns on the streams, so programs can share a workspace.
-  std::shared_ptr<Shards> shareWorkspace(uint64_t bytes);
+  Workspace &workspace() { return sharedWorkspace; }
   /// Code stays loaded, once for each device, while anything holds it.
   std::shared_ptr<Image> shareImage(Device &device, std::string_view code);
   /// Keeps it loaded for as long as the session. A CUDA graph does not, and
@@ -123,7 +117,7 @@ private:
   std::unique_ptr<Communicator> comm;
   std::unordered_multimap<size_t, std::weak_ptr<LoadedImage>> images;
   std::set<std::shared_ptr<Image>> pinned;
-  std::weak_ptr<Shards> workspace;
+  Workspace sharedWorkspace{*this};
   bool busy = false;
   std::vector<Watched> watched;
   std::exception_ptr unreported;

@@ -18,7 +18,7 @@ struct TaskPool::Job {
 };
 
 TaskPool::TaskPool(int seatCount, Pulse &pulse)
-    : pulse(pulse), seats(seatCount) {
+    : pulse(pulse), seats(seatCount), workers(seatCount) {
   for (int seat = 0; seat < seatCount; ++seat)
     freeSeats.push_back(seat);
 }
@@ -29,8 +29,6 @@ TaskPool::~TaskPool() {
     closing = true;
   }
   wanted.notify_all();
-  for (std::thread &worker : workers)
-    worker.join();
 }
 
 void TaskPool::reserveScratch(size_t bytes) {
@@ -64,14 +62,17 @@ void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock) {
     job.finished.notify_one();
 }
 
-void TaskPool::serve() {
-  std::unique_lock lock(mutex);
-  while (true) {
-    wanted.wait(
-        lock, [&] { return closing || (!jobs.empty() && !freeSeats.empty()); });
+void TaskPool::serve(std::unique_lock<std::mutex> &lock) {
+  auto isCalled = [&] {
+    return closing || (!jobs.empty() && !freeSeats.empty());
+  };
+  // A job that waits for a seat still needs its workers.
+  while (wanted.wait_for(lock, Worker::kLongestIdle, isCalled) ||
+         !jobs.empty()) {
     if (closing)
       return;
-    work(*jobs.front(), lock);
+    if (isCalled())
+      work(*jobs.front(), lock);
   }
 }
 
@@ -84,8 +85,8 @@ void TaskPool::run(TaskFunction function, const int64_t *parameters,
       hasSeat ? std::min<size_t>(taskCount, freeSeats.size()) - 1 : 0;
   // Seats that are taken now may come free before the tasks run out.
   if (!hasSeat || (taskCount > 1 && seats.size() > 1)) {
-    while (workers.size() < seats.size())
-      workers.emplace_back([this] { serve(); });
+    for (Worker &worker : workers)
+      worker.ensureRunning(mutex, [this](auto &held) { serve(held); });
     jobs.push_back(&job);
     for (size_t i = 0; i < helpers; ++i)
       wanted.notify_one();

@@ -12,12 +12,12 @@
 #define MESHATTN_RUNTIME_CPU_TASKPOOL_H
 
 #include "core/StallTimer.h"
+#include "core/Worker.h"
 
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace meshattn::runtime {
@@ -43,7 +43,7 @@ private:
   };
 
   void work(Job &job, std::unique_lock<std::mutex> &lock);
-  void serve();
+  void serve(std::unique_lock<std::mutex> &lock);
 
   Pulse &pulse;
   std::vector<std::vector<CacheLine>> seats;
@@ -53,7 +53,7 @@ private:
   /// Those that may have unclaimed tasks, oldest first.
   std::vector<Job *> jobs;
   bool closing = false;
-  std::vector<std::thread> workers;
+  std::vector<Worker> workers;
 };
 
 } // namespace meshattn::runtime

@@ -86,7 +86,7 @@ class Embedder(contextlib.ExitStack):
             buffer(info.results[i]) if alias is None else self.arguments[alias]
             for i, alias in enumerate(aliases)
         ]
-        self.contexts, self.streams = [], []
+        self.contexts, self.streams, self.workspaces = [], [], None
         driver("DeviceGetCount", byref(gpus := c_int32()))
         for rank in range(info.rankCount):
             self.contexts.append(self.make("DevicePrimaryCtxRetain", rank % gpus.value))
@@ -127,7 +127,7 @@ class Embedder(contextlib.ExitStack):
 
     def run(self, flags=0):
         options = structure(flags=c_uint64, workspaces=c_void_p)
-        options.flags = flags
+        options.flags, options.workspaces = flags, ctypes.cast(self.workspaces, c_void_p)
         arguments = handles(self.arguments), c_size_t(len(self.arguments))
         results = handles(self.results), c_size_t(len(self.results))
         runtime("ProgramRun", self.program, *arguments, *results, byref(options))
@@ -249,14 +249,11 @@ def test_a_ring_forks_and_rejoins_its_transfer_streams(sm_90, communicator):
 
 
 def test_a_graphs_kernels_outlive_their_program(sm_80):
-    """As when PyTorch's adapter drops a pass from its cache. The buffers are the caller's."""
+    """As when PyTorch's adapter drops a pass from its cache. The memory is the caller's."""
     program = Program([Attention(queries=48, dtype="f16", causal=True)])
     inputs = program.random_inputs()
     with Embedder(sm_80.compile(program), IN_PROCESS, [None] * 2) as embedder:
-        # It shares the workspace, but has no kernel in common.
-        other = Program([Attention(queries=48, dtype="f32", causal=True)])
-        artifact = embedder.create("Artifact", "LoadFile", bytes(sm_80.compile(other)))
-        embedder.create("Program", "Create", embedder.session, artifact, None)
+        embedder.workspaces = handles([embedder.make("MemAlloc_v2", c_size_t(1 << 20))])
         embedder.capture_run(IN_PROCESS)
         embedder.destroy_program()
         for index, tensor in enumerate(inputs):
@@ -264,6 +261,20 @@ def test_a_graphs_kernels_outlive_their_program(sm_80):
         embedder.replay()
         out = embedder.read(0, inputs[0].astype(np.float16))
     assert program.ops[0].oracle(inputs).out(out.astype(np.float32)).holds
+
+
+def test_a_captured_program_keeps_its_workspace_when_a_larger_comes(sm_80):
+    small, large = (Program([Attention(queries=n, dtype="f16", causal=True)]) for n in (48, 4800))
+    inputs = small.random_inputs()
+    with Embedder(sm_80.compile(small), IN_PROCESS, [None] * 2) as embedder:
+        embedder.capture_run(IN_PROCESS)
+        artifact = embedder.create("Artifact", "LoadFile", bytes(sm_80.compile(large)))
+        embedder.create("Program", "Create", embedder.session, artifact, None)
+        for index, tensor in enumerate(inputs):
+            embedder.write(index, tensor.astype(np.float16))
+        embedder.replay()
+        out = embedder.read(0, inputs[0].astype(np.float16))
+    assert small.ops[0].oracle(inputs).out(out.astype(np.float32)).holds
 
 
 def test_what_cannot_be_captured_is_refused_and_spoils_no_capture(sm_80):

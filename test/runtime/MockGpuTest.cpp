@@ -153,6 +153,35 @@ TEST_F(MockedGpu, AGraphThatHoldsACommunicatorHangsNothing) {
   }
 }
 
+TEST_F(MockedGpu, TheWorkspaceFollowsTheNeediestProgram) {
+  constexpr int64_t kMebi = 1 << 20;
+  SessionPtr session = open(1);
+  auto mebibytesFree = [] {
+    cuda::CUcontext context = nullptr;
+    size_t free = 0, total = 0;
+    cuda::cuDevicePrimaryCtxRetain(&context, 0);
+    cuda::cuCtxSetCurrent(context);
+    cuda::cuMemGetInfo_v2(&free, &total);
+    cuda::cuDevicePrimaryCtxRelease_v2(0);
+    return (free + kMebi / 2) / kMebi;
+  };
+  size_t all = mebibytesFree();
+  std::vector<Loaded> programs;
+  for (int64_t mebibytes : {1, 2, 8}) {
+    Builder b(1, Target::Sm80);
+    Buffer last = b.slice(b.workspace(mebibytes * kMebi / 4),
+                          mebibytes * kMebi / 4 - 1, 1);
+    b.copy(b.argument({{1}}), last);
+    b.copy(last, b.result({{1}}));
+    programs.emplace_back(b, session);
+    EXPECT_EQ(all - mebibytesFree(), mebibytes);
+  }
+  programs.pop_back();
+  EXPECT_EQ(all - mebibytesFree(), 2U);
+  for (Loaded &program : programs)
+    EXPECT_THAT(program({7}), ElementsAre(7));
+}
+
 TEST_F(MockedGpu, AllToAllFallsBackToSendsAndReceives) {
   Builder b(4, Target::Sm80);
   Buffer source = b.argument(b.rows(4));

@@ -1,0 +1,36 @@
+#include "core/Workspace.h"
+
+#include "core/Session.h"
+
+namespace meshattn::runtime {
+
+Workspace::Claim::Claim(Workspace &owner, uint64_t bytes)
+    : owner(owner), bytes(bytes) {
+  if (!owner.shards || owner.shards->bytes < bytes)
+    owner.resize(bytes);
+  owner.needs.insert(bytes);
+}
+
+Workspace::Claim::~Claim() {
+  owner.needs.erase(owner.needs.find(bytes));
+  if (owner.needs.empty()) {
+    owner.shards.reset();
+    return;
+  }
+  uint64_t most = *owner.needs.rbegin();
+  try {
+    // Allocating would spoil a capture.
+    if (most < owner.shards->bytes / 2 && !owner.session.isCapturing())
+      owner.resize(most);
+  } catch (const std::exception &) { // NOLINT(bugprone-empty-catch)
+    // The larger one still serves.
+  }
+}
+
+void Workspace::resize(uint64_t bytes) {
+  auto resized = std::make_shared<Shards>(session.allocate(bytes));
+  session.drain();
+  shards = std::move(resized);
+}
+
+} // namespace meshattn::runtime
