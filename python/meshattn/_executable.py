@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from meshattn import _arguments, _native, _sessions
+from meshattn import _arguments, _files, _native, _sessions
 from meshattn._arguments import Array
 from meshattn._compiler import build_artifact
 from meshattn._native import Error
@@ -49,11 +48,7 @@ class Executable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the artifact, for `load`, meshattn-run or the C interface."""
-        file = _path("path", path)
-        try:
-            file.write_bytes(self._data)
-        except OSError as error:
-            raise Error(f"cannot write {file}: {error.strerror}") from error
+        _files.save(_files.as_path("path", path), self._data)
 
     def __reduce__(self) -> tuple[type["Executable"], tuple[bytes, bool]]:
         return Executable, (self._data, self._emulate)
@@ -94,19 +89,6 @@ class Executable:
         return self._loaded
 
 
-def _path(name: str, path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise _arguments.wrong_type(name, "a string or a path", path)
-    return Path(path)
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {file}: {error.strerror}") from error
-
-
 def compile(
     mlir_text_or_path: str | bytes | os.PathLike[str],
     target: str | None = None,
@@ -123,7 +105,7 @@ def compile(
     """
     target = _sessions.choose_target(target, emulate)
     grad = _arguments.flag("grad", grad)
-    table = None if tuning is None else os.fsencode(_path("tuning", tuning))
+    table = None if tuning is None else os.fsencode(_files.as_path("tuning", tuning))
     if table and b"\0" in table:
         raise ValueError("tuning must be a path, which holds no null character")
     given = mlir_text_or_path
@@ -132,8 +114,8 @@ def compile(
     if isinstance(given, bytes):
         source, name = given, "<text>"
     else:
-        file = _path("mlir_text_or_path", given)
-        source, name = _read(file), os.fsencode(file).decode(errors="replace")
+        file = _files.as_path("mlir_text_or_path", given)
+        source, name = _files.read(file), os.fsencode(file).decode(errors="replace")
     return Executable(build_artifact(source, name, target, grad, table), emulate)
 
 
@@ -143,8 +125,8 @@ def load(path: str | os.PathLike[str], *, emulate: bool = False) -> Executable:
     With `emulate`, an artifact for a GPU runs on the CPU.
     """
     emulate = _arguments.flag("emulate", emulate)
-    file = _path("path", path)
-    data = _read(file)
+    file = _files.as_path("path", path)
+    data = _files.read(file)
     try:
         return Executable(data, emulate)
     except Error as error:

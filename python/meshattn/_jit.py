@@ -1,7 +1,7 @@
 """`jit`, which traces and compiles a function once for each signature, and `device_put`."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, TypedDict, Unpack, overload
 
@@ -12,11 +12,15 @@ from meshattn._builder import Options
 from meshattn._device import DeviceArray
 from meshattn._lowered import Lowered, Trace, place
 from meshattn._mesh import Links, Mesh, check_budget, check_links
+from meshattn._recent import Recent
 from meshattn._sessions import TARGETS, choose_target
 from meshattn._signature import Arguments, Leaf, Signature, describe, is_on
 from meshattn._specs import Annotation, Partitioning, Rules
 from meshattn._tensor import Tensor, as_tensor, constrain
 from meshattn._variable import Variable
+
+# How many ways of sharding its arguments a signature keeps programs for.
+_MOST_SHARDINGS = 8
 
 
 class JitKeywords(TypedDict, total=False):
@@ -65,7 +69,8 @@ class Jitted:
         self._budget = None if memory_budget is None else check_budget(memory_budget)
         self._target = None if target is None else _arguments.choice("target", target, TARGETS)
         self._emulate = _arguments.flag("emulate", emulate)
-        self._traces: dict[Hashable, list[Trace]] = {}
+        # Captured arrays make a program large, but a few such may well take turns.
+        self._traces = Recent[list[Trace]](max_count=256, max_bytes=256 << 20, min_count=8)
 
     @functools.cached_property
     def _options(self) -> Options:
@@ -102,14 +107,16 @@ class Jitted:
         return Lowered(trace, call)
 
     def _trace(self, given: Arguments, leaves: Sequence[Leaf]) -> Trace:
-        traces = self._traces.setdefault(given.key(leaves), [])
+        key = given.key(leaves)
+        traces = self._traces.find(key) or []
         for trace in traces:
             if trace.fits(leaves):
                 return trace
         body = functools.partial(self._body, given)
         named = [(leaf.name, leaf.value) for leaf in leaves]
         trace = Trace(body, leaves, self._resolve(named, given.specs()), self._options)
-        traces.append(trace)
+        traces = [*traces[1 - _MOST_SHARDINGS :], trace]
+        self._traces.put(key, traces, sum(len(each.ir) for each in traces))
         return trace
 
     def _resolve(self, leaves: Sequence[tuple[str, Any]], specs: Any) -> list[Annotation]:

@@ -69,8 +69,9 @@ def test_bad_source(tmp_path, case):
         ([EXAMPLE, "--target=cpu", "--cpu=z80", "-o", "out.mattn"], "z80"),
         ([EXAMPLE, "--target=cpu", "-o", "absent/out.mattn"], "absent/out.mattn"),
         ([EXAMPLE, "--target=cpu"], "-o"),
+        ([EXAMPLE, "--target=cpu", "-o", "/dev/full"], "No space left"),
     ],
-    ids=["no source", "target", "processor", "no folder", "no output"],
+    ids=["no source", "target", "processor", "no folder", "no output", "full disk"],
 )
 def test_bad_arguments(tmp_path, arguments, mention):
     expect_refusal(tmp_path, arguments, mention)

@@ -5,7 +5,7 @@ meshattn_add_fuzzer(
   tensor
   DRIVER TensorFuzzer.cpp
   SOURCES tools/meshattn-run/Elements.cpp tools/meshattn-run/TensorFormats.cpp
-  LIBRARIES nlohmann_json::nlohmann_json)
+  LIBRARIES MeshAttnOutputFiles nlohmann_json::nlohmann_json)
 target_include_directories(tensor-driver
                            PRIVATE ${PROJECT_SOURCE_DIR}/tools/meshattn-run)
 

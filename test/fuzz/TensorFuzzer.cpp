@@ -23,7 +23,7 @@ static auto attempt(const Step &step) -> std::optional<decltype(step())> {
   }
 }
 
-static std::vector<uint8_t> join(const FileContents &contents) {
+static std::vector<uint8_t> join(const meshattn::FileContents &contents) {
   std::vector<uint8_t> file(contents.header.begin(), contents.header.end());
   for (Bytes piece : contents.pieces)
     file.insert(file.end(), piece.begin(), piece.end());

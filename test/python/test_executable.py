@@ -20,6 +20,18 @@ def holds(results):
     return all(verdict.holds for verdict in PROGRAM.verdicts(INPUTS, results).values())
 
 
+def test_saving_keeps_links_and_permissions_and_sees_a_full_disk(tmp_path):
+    compiled = ma.compile(str(PROGRAM), target="cpu")
+    file, link = tmp_path / "file", tmp_path / "link"
+    file.touch(0o600)
+    link.symlink_to(file)
+    compiled.save(link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    assert holds(ma.load(file)(*INPUTS))
+    with pytest.raises(ma.Error, match="No space left"):
+        compiled.save("/dev/full")
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_80"])
 def test_save_and_load(target, tmp_path):
     emulate = target != "cpu"

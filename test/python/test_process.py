@@ -132,6 +132,82 @@ def test_the_cache_drops_the_least_recently_used():
     assert cache.nbytes <= cache.max_bytes < large.nbytes
 
 
+def test_a_jitted_function_keeps_its_latest_signatures(python, request):
+    """Lengths grow, so that each program needs more workspace than the one before."""
+    shapes = 6000 if request.config.getoption("--long") else 900
+    output = python(f"""
+        traced = []
+
+        @ma.jit(target="cpu")
+        def f(x):
+            traced.append(len(x))
+            return ((x + 1) @ x[:64].T).max(axis=0).sum()
+
+        def call(n):
+            assert float(f(np.ones((n, 64), np.float32))) == 64 * 128
+
+        for lengths in range(1000, 1400), range(1400, 1000 + {shapes}):
+            for n in lengths:
+                call(n)
+                call(100)
+            print(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
+        call(1000)
+        assert (traced.count(100), traced.count(1000)) == (1, 2)
+    """)
+    before, after = map(int, output.split())
+    assert before < 200 << 20 and after - before < 16 << 20
+
+
+def test_sessions_keep_few_threads_and_not_for_long(python):
+    python("""
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+
+        x = normal(1, 256, 2, 16)
+        expected, before = ma.attention(x[:, :1], x, x, **ONE), threads()
+
+        def attend(devices):
+            where = FOUR | {"mesh": ma.Mesh(cp=devices), "strategy": "ring"}
+            return ma.attention(x, x, x, **where)[:, :1]
+
+        for devices in 2, 16, 32, 64, 128:
+            kept = threads()
+            np.testing.assert_allclose(attend(devices), expected, atol=1e-5)
+            assert threads() - kept <= 32 + len(os.sched_getaffinity(0))
+        # The fixture's timeout is the failure.
+        while threads() > before:
+            time.sleep(0.1)
+        np.testing.assert_allclose(attend(16), expected, atol=1e-5)
+    """)
+
+
+def test_compiling_needs_no_temporary_folder(python):
+    script = """
+        x = np.ones((1, 8, 2, 16), np.float32)
+        assert np.array_equal(ma.attention(x, x, x, **ONE), x)
+    """
+    python(script, TMPDIR="/proc/self", MESHATTN_CACHE_DIR="")
+
+
+def test_a_failed_save_keeps_the_old_file(python, tmp_path):
+    (tmp_path / "old.mattn").write_text("old")
+    python(f"""
+        import resource
+        lowered = ma.jit(lambda x: x + 1, target="cpu").lower(normal(4))
+        saves = lowered.save, ma.compile(lowered.ir, target="cpu").save
+        lowered.compile()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        for save in saves:
+            for name in "old", "new":
+                try:
+                    save(f"{tmp_path}/{{name}}.mattn")
+                    sys.exit("it was saved")
+                except ma.Error as error:
+                    assert "File too large" in str(error)
+    """)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"old.mattn": "old"}
+
+
 def test_memory_stays_flat(python, request):
     calls = 10_000 if request.config.getoption("--long") else 1000
     output = python(f"""

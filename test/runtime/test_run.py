@@ -271,6 +271,17 @@ def limit(which, value):
     return {"preexec_fn": lambda: resource.setrlimit(which, (value, value))}
 
 
+@pytest.mark.parametrize("name", ["o.pt", "o.npz", "o.npz:out", "o.CSV", "o.SafeTensors"])
+def test_another_formats_name_gets_no_npy_bytes(name):
+    extension = Path(name).suffix.partition(":")[0]
+    refuse(f"cannot write {name}: {extension} files are not supported", *COPY[:-1], name)
+
+
+def test_a_tensor_within_another_format_is_refused_for_that():
+    np.savez("a.npz", q=CLEAN)
+    refuse(".npz files are not supported", "p.mattn", "--input", "a.npz:q", *COPY[3:])
+
+
 def test_a_failed_write_keeps_the_old_outputs():
     """The tensors fit under the limit, and the trace, which is written last, does not."""
     Path("a.npy").write_text("old")

@@ -21,7 +21,7 @@ from pathlib import Path
 from gpu_kit import cases, host, rates, suite, tuning, wheels
 from gpu_kit.bench import Bench, Job
 from gpu_kit.compiler import Compiler
-from gpu_kit.steps import Entry, Steps, Unavailable
+from gpu_kit.steps import Entry, Steps, Unavailable, save_json
 from harness.commands import CommandError, Commands, emulated_gpu
 
 # Each part, and its weight when the time that the first two answers leave is shared out.
@@ -269,7 +269,7 @@ class Kit:
         where = "the emulator, whose times mean nothing" if self.emulate else self.report["gpus"][0]
         table = tuning.table(self.variants, self.report["tuning"], f"Timed on {where}.")
         if table["entries"]:
-            self.options.table.write_text(json.dumps(table, indent=1) + "\n")
+            save_json(self.options.table, table)
             self.report["table"] = str(self.options.table)
 
     def do_everything(self) -> int:

@@ -13,6 +13,18 @@ from typing import Any
 Entry = dict[str, Any]
 
 
+def save_json(file: Path, value: object) -> None:
+    """A call that is killed, or fills the disk, leaves the last file whole.
+
+    The report is saved even where the package, which has its own way, does not load.
+    """
+    is_stream = file.exists() and not file.is_file()
+    draft = file if is_stream else Path(f"{file.resolve()}.part")
+    draft.write_text(json.dumps(value, indent=1) + "\n")
+    if not is_stream:
+        draft.replace(file.resolve())
+
+
 class Unavailable(Exception):
     """The host lacks what a step needs. That is a note in the report, and no failure."""
 
@@ -43,7 +55,7 @@ class Steps:
         self._last_start = time.monotonic() + share * self.seconds_left()
 
     def save(self) -> None:
-        self.file.write_text(json.dumps(self.report, indent=1) + "\n")
+        save_json(self.file, self.report)
 
     def note(self, text: str) -> None:
         with self._lock:

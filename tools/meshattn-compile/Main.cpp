@@ -6,6 +6,7 @@
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Parser/Parser.h"
+#include "output/OutputFiles.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
@@ -79,43 +80,13 @@ int fail(const llvm::Twine &message) {
   return 1;
 }
 
-std::error_code send(llvm::raw_fd_ostream &stream, llvm::StringRef bytes) {
-  stream << bytes;
-  stream.flush();
-  std::error_code error = stream.error();
-  stream.clear_error();
-  return error;
-}
-
-/// A regular file appears whole or not at all.
-std::error_code write(const std::string &path, llvm::StringRef bytes) {
-  namespace fs = llvm::sys::fs;
-  std::error_code error;
-  if (path == "-" || (fs::exists(path) && !fs::is_regular_file(path))) {
-    llvm::raw_fd_ostream stream(path, error);
-    if (error)
-      return error;
-    return send(stream, bytes);
-  }
-  // A link is written through, not replaced.
-  llvm::SmallString<128> place;
-  if (fs::real_path(path, place))
-    place = path;
-  llvm::Expected<fs::TempFile> file = fs::TempFile::create(place + ".%%%%%%");
-  if (!file)
-    return llvm::errorToErrorCode(file.takeError());
-  llvm::raw_fd_ostream stream(file->FD, /*shouldClose=*/false);
-  error = send(stream, bytes);
-  std::error_code closed =
-      llvm::errorToErrorCode(error ? file->discard() : file->keep(place));
-  return error ? error : closed;
-}
-
 int deliver(const std::string &path, llvm::StringRef bytes) {
-  if (std::error_code error = write(path, bytes))
-    return fail("cannot write " + (path == "-" ? "the output" : path) + ": " +
-                error.message());
-  return 0;
+  try {
+    writeFile(path, bytes);
+    return 0;
+  } catch (const std::runtime_error &error) {
+    return fail(error.what());
+  }
 }
 
 /// The flags take precedence over what the module says.

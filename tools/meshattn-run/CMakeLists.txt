@@ -4,6 +4,7 @@ find_package(nlohmann_json REQUIRED)
 add_library(MeshAttnTensorFormats STATIC Elements.cpp TensorFormats.cpp)
 target_include_directories(MeshAttnTensorFormats PUBLIC .)
 target_link_libraries(MeshAttnTensorFormats
+                      PUBLIC MeshAttnOutputFiles
                       PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(meshattn-run Files.cpp Launcher.cpp Main.cpp Runner.cpp)

@@ -1,7 +1,6 @@
-//===- Files.h - Reading files, and writing all or none -------------------===//
+//===- Files.h - Naming and reading tensor files --------------------------===//
 //
-// Outputs are written beside their targets and renamed only when every one is
-// complete. Failures are std::runtime_error.
+// Failures are std::runtime_error.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,25 +9,14 @@
 
 #include "TensorFormats.h"
 
-#include <filesystem>
 #include <memory>
-#include <stdexcept>
 
 namespace meshattn::run {
 
-/// Runs `body`, and puts `context` before the message of its failure.
-template <typename Body>
-auto withContext(const std::string &context, const Body &body) {
-  try {
-    return body();
-  } catch (const std::runtime_error &error) {
-    throw std::runtime_error(context + ": " + error.what());
-  }
-}
-
 /// "FILE", or "FILE.safetensors:NAME".
 struct TensorPath {
-  explicit TensorPath(const std::string &text);
+  enum Use : uint8_t { Input, Output };
+  TensorPath(const std::string &text, Use use);
   bool isSafetensors() const { return !name.empty(); }
 
   std::string file, name;
@@ -46,12 +34,6 @@ private:
   std::shared_ptr<void> owner;
   Bytes contents;
 };
-
-/// Fails if `path` could not be written. Returns the file that it leads to.
-std::filesystem::path checkOutputPath(const std::string &path);
-
-/// The keys come from checkOutputPath.
-void writeFiles(const std::map<std::filesystem::path, FileContents> &files);
 
 } // namespace meshattn::run
 

@@ -72,7 +72,7 @@ void addBytes(uint64_t &total, uint64_t bytes) {
 Input openInput(const std::string &text, const Tensor &argument) {
   Input input{.context = text + " (argument " + argument.name + ")"};
   withContext(input.context, [&] {
-    TensorPath path(text);
+    TensorPath path(text, TensorPath::Input);
     constexpr uint64_t kRoomForHeader = 1 << 20;
     input.file =
         InputFile(path.file, sizeof(double) * argument.count + kRoomForHeader);
@@ -281,7 +281,9 @@ private:
       return file;
     };
     for (size_t i = 0; i < options.outputs.size(); ++i) {
-      TensorPath path(options.outputs[i]);
+      TensorPath path = withContext("cannot write " + options.outputs[i], [&] {
+        return TensorPath(options.outputs[i], TensorPath::Output);
+      });
       const Output &output =
           outputs.emplace_back(Output{claim(path.file, path.name), path.name});
       if (!path.isSafetensors())

@@ -9,6 +9,7 @@
 #define MESHATTN_TOOLS_MESHATTN_RUN_TENSORFORMATS_H
 
 #include "Elements.h"
+#include "output/OutputFiles.h"
 
 #include <map>
 
@@ -30,12 +31,6 @@ TensorView parseNpy(Bytes file);
 std::string npyHeader(const TensorView &tensor);
 
 TensorView parseSafetensors(Bytes file, const std::string &name);
-
-/// A file as its header and the pieces that follow it.
-struct FileContents {
-  std::string header;
-  std::vector<Bytes> pieces;
-};
 
 /// The file `existing`, which may be empty, with `tensors` added or replaced.
 FileContents
