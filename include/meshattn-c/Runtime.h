@@ -415,10 +415,12 @@ MESHATTN_API void meshattnProgramDestroy(MeshAttnProgram *program);
 // XLA
 //===----------------------------------------------------------------------===//
 
-/// Keeps an artifact that has no collective, until the process ends, for calls
+/// Keeps an artifact that has no collective, until it is released, for calls
 /// whose attribute `step` is `name`. A name stays with its first artifact.
 MESHATTN_API MeshAttnStatus *
 meshattnXlaRegisterStep(const char *name, const MeshAttnArtifact *artifact);
+/// Undoes one registration. XLA's executables keep the steps that they call.
+MESHATTN_API MeshAttnStatus *meshattnXlaReleaseStep(const char *name);
 /// Gives the XLA_FFI_Handler that runs such steps on a kind of device. Register
 /// it for the instantiate, initialize and execute stages.
 MESHATTN_API MeshAttnStatus *meshattnXlaGetHandler(MeshAttnDeviceKind device,

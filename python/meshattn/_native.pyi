@@ -53,5 +53,6 @@ class Program:
         """Takes the arguments, then the results. Returns how many of them it had to copy."""
 
 def register_step(name: str, artifact: Artifact, /) -> None: ...
+def release_step(name: str) -> None: ...
 def xla_handler(device: int, /) -> object:
     """A capsule."""

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -177,11 +178,17 @@ class Steps:
         )
 
 
+class _Name(str):
+    """Its step stays registered while anything, such as a traced function, holds it."""
+
+
 def _register(encoded: str) -> str:
     """The name follows from the code, so XLA's caches of compiled programs stay sound."""
     artifact = base64.b64decode(encoded)
-    name = hashlib.sha256(artifact).hexdigest()
-    _native.register_step(name, _native.Artifact(artifact))
+    digest = hashlib.sha256(artifact).hexdigest()
+    _native.register_step(digest, _native.Artifact(artifact))
+    name = _Name(digest)
+    weakref.finalize(name, _native.release_step, digest).atexit = False
     return name
 
 

@@ -167,6 +167,10 @@ void bindRuntime(nb::module_ &module) {
       "register_step", [](const std::string &name, const Artifact &artifact) {
         check(meshattnXlaRegisterStep(name.c_str(), artifact.handle.get()));
       });
+  module.def("release_step", [](const std::string &name) {
+    WithoutGil unlocked;
+    check(meshattnXlaReleaseStep(name.c_str()));
+  });
   module.def("xla_handler", [](int device) {
     void *handler = nullptr;
     check(meshattnXlaGetHandler(static_cast<MeshAttnDeviceKind>(device),

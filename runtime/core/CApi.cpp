@@ -511,6 +511,10 @@ MeshAttnStatus *meshattnXlaRegisterStep(const char *name,
   });
 }
 
+MeshAttnStatus *meshattnXlaReleaseStep(const char *name) {
+  return guard([&] { releaseStep(&deref(name, "name")); });
+}
+
 MeshAttnStatus *meshattnXlaGetHandler(MeshAttnDeviceKind device,
                                       void **handler) {
   return create(handler, [&] {

@@ -235,7 +235,7 @@ void Program::poison() {
   }
 }
 
-void Program::pinForGraph() {
+void Program::pin() {
   for (const auto &[device, loaded] : code)
     for (const std::shared_ptr<Image> &image : loaded.images)
       session->pin(image);
@@ -252,7 +252,7 @@ void Program::run(std::span<const Buffer *const> buffers,
       !isCaptured || !isTimed,
       "a run cannot be timed or traced while it is captured in a CUDA graph");
   if (isCaptured)
-    pinForGraph();
+    pin();
   bind(buffers, options.workspaces);
   profile.reset();
   if (isTimed)

@@ -36,6 +36,9 @@ public:
   /// `buffers` has the arguments, then the results.
   void run(std::span<const Buffer *const> buffers,
            const MeshAttnRunOptions &options);
+  /// For work that the session cannot wait for, such as a CUDA graph's: keeps
+  /// the code loaded, and the workspace in its place.
+  void pin();
   /// The latest run's times, once it is done. It must have had `flag`.
   const Profile &finishedProfile(MeshAttnRunFlag flag);
 
@@ -51,7 +54,6 @@ private:
   void bind(std::span<const Buffer *const> buffers, void *const *workspaces);
   void encodeMaps(size_t rank);
   void poison();
-  void pinForGraph();
   void issueBothStreams(size_t rank);
   void runOneStream(size_t rank, size_t stream);
   /// Issues a launch, a copy or a collective.

@@ -74,6 +74,8 @@ public:
   bool isCapturing() const;
   /// Notes that streams were given work.
   void markBusy() { busy = isAsynchronous(); }
+  /// Notes that the caller waits for that work itself.
+  void markIdle() { busy = false; }
   void synchronize();
   /// Waits before something that work in flight may use is freed. A failure is
   /// kept for the next `synchronize`.

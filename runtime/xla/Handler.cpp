@@ -50,12 +50,12 @@ struct LocalStep {
   /// If not, every device plays rank 0.
   bool readsRank = false;
   /// By place and rank.
-  Memo<std::pair<Place, int32_t>, std::unique_ptr<Program>> programs;
+  Memo<std::pair<Place, int32_t>, std::shared_ptr<Program>> programs;
 };
 
 /// One call in one of XLA's executables, where a device keeps its rank.
 struct Site {
-  LocalStep &step;
+  std::shared_ptr<LocalStep> step;
   Memo<int32_t, int32_t> ranksByOrdinal;
 };
 
@@ -66,7 +66,17 @@ struct Registry {
     return *registry;
   }
 
-  Memo<std::string, std::unique_ptr<LocalStep>> steps;
+  std::shared_ptr<LocalStep> find(const std::string &name) {
+    std::lock_guard lock(mutex);
+    auto found = steps.find(name);
+    require(found != steps.end(), "no step '", name,
+            "' is registered; trace the function in this process");
+    return found->second;
+  }
+
+  std::mutex mutex;
+  /// An entry for each registration. Those of one name have the same step.
+  std::multimap<std::string, std::shared_ptr<LocalStep>> steps;
   Memo<Place, std::shared_ptr<Session>> sessions;
   /// Each copy of XLA in the process has its own number for `Site`.
   Memo<const xla::Api *, int64_t> siteTypes;
@@ -107,8 +117,16 @@ Program &programAt(LocalStep &step, const Place &place, int32_t rank) {
   return *step.programs.get({place, rank}, [&] {
     std::shared_ptr<Session> session = sessionAt(place);
     auto lock = session->lock();
-    return std::make_unique<Program>(session, step.artifact,
-                                     /*callerWorkspace=*/true, rank);
+    std::shared_ptr<Program> program(
+        new Program(session, step.artifact, /*callerWorkspace=*/true, rank),
+        [session](Program *ended) {
+          auto held = session->lock();
+          delete ended;
+        });
+    // Unloading would have to wait for XLA's stream. Shapes share kernels.
+    if (session->isAsynchronous())
+      program->pin();
+    return program;
   });
 }
 
@@ -131,13 +149,7 @@ public:
       : frame(frame), api(*frame.api), device(device) {}
 
   void instantiate() {
-    std::string name = stepName();
-    auto missing = [&]() -> std::unique_ptr<LocalStep> {
-      fail(MeshAttnCodeInvalidArgument, "no step '", name,
-           "' is registered; trace the function in this process");
-    };
-    auto site =
-        std::make_unique<Site>(*Registry::get().steps.get(name, missing));
+    auto site = std::make_unique<Site>(Registry::get().find(stepName()));
     xla::StateArgs args = stateArgs(site.get());
     check(api.setState(&args), "keep a call's state");
     std::ignore = site.release();
@@ -146,14 +158,14 @@ public:
   /// XLA calls this on GPUs only, before every execution. The operands have no
   /// values yet.
   void initialize() const {
-    LocalStep &step = findSite().step;
+    LocalStep &step = *findSite().step;
     if (device != MeshAttnDeviceCpu)
       programAt(step, findGpu(step), 0);
   }
 
   void execute() const {
     Site &site = findSite();
-    LocalStep &step = site.step;
+    LocalStep &step = *site.step;
     checkBuffers(*step.artifact);
     int32_t rank = step.readsRank ? rankAt(site) : 0;
     run(programAt(step,
@@ -272,7 +284,7 @@ private:
     if (device == MeshAttnDeviceCpu) {
       read(operand(0).data);
     } else {
-      Place place = findGpu(site.step);
+      Place place = findGpu(*site.step);
       rank = site.ranksByOrdinal.get(place.ordinal, [&] {
         std::shared_ptr<Session> session = sessionAt(place);
         auto lock = session->lock();
@@ -280,7 +292,7 @@ private:
         return rank;
       });
     }
-    int count = site.step.artifact->rankCount;
+    int count = site.step->artifact->rankCount;
     require(rank >= 0 && rank < count, "rank ", rank, " is not among ", count);
     return rank;
   }
@@ -309,6 +321,8 @@ private:
       useStream(*program.session);
     program.run(buffers,
                 {.size = sizeof(MeshAttnRunOptions), .workspaces = &workspace});
+    // The work uses nothing that the program's end would free.
+    program.session->markIdle();
   }
 
   const xla::CallFrame &frame;
@@ -370,15 +384,25 @@ void registerStep(const std::string &name,
                   std::shared_ptr<const Artifact> artifact) {
   require(!holdsCollective(Commands(artifact->program->commands())), "step '",
           name, "' has a collective; export the program as steps");
-  const auto &step = Registry::get().steps.get(name, [&] {
-    auto made = std::make_unique<LocalStep>(artifact);
-    for (const format::Expression *each :
-         Items(artifact->program->expressions()))
-      made->readsRank |= each->op() == format::Operator::Rank;
-    return made;
-  });
+  auto step = std::make_shared<LocalStep>(artifact);
+  for (const format::Expression *each : Items(artifact->program->expressions()))
+    step->readsRank |= each->op() == format::Operator::Rank;
+  Registry &registry = Registry::get();
+  std::lock_guard lock(registry.mutex);
+  if (auto found = registry.steps.find(name); found != registry.steps.end())
+    step = found->second;
   require(step->artifact->checksum() == artifact->checksum(),
           "another step is already named '", name, "'");
+  registry.steps.emplace(name, step);
+}
+
+void releaseStep(const std::string &name) {
+  Registry &registry = Registry::get();
+  // It ends outside the registry's lock, as that takes its sessions'.
+  std::shared_ptr<LocalStep> step = registry.find(name);
+  std::lock_guard lock(registry.mutex);
+  if (auto found = registry.steps.find(name); found != registry.steps.end())
+    registry.steps.erase(found);
 }
 
 xla::Handler *xlaHandlerFor(MeshAttnDeviceKind device) {

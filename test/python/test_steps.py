@@ -167,6 +167,42 @@ def test_a_call_reads_its_rank_only_in_its_first_run():
         np.testing.assert_array_equal(device.get(results[0], step.types[0]), -rows[2:3])
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_step_lasts_while_a_trace_or_an_executable_has_it(target):
+    kind, x = device_for(target, emulate=True), np.arange(3, dtype=np.float32)
+    source = ma.jit(lambda x: x * 17).lower(x).ir.encode()
+    (step,), (again,) = (_steps.export(source, target).steps for _ in range(2))
+    step = step._replace(name=str(step.name))
+    site = Site(kind, step.name)
+    del again
+    with pytest.raises(XlaError, match="is registered"):
+        Site(kind, step.name)
+    with Device(kind, 0) as device:
+        operands, results = device.bind(step, 0, [x])
+        site.call(device, operands, results)
+        np.testing.assert_array_equal(device.get(results[0], step.types[0]), 17 * x)
+
+
+def test_jax_holds_the_steps_of_what_it_has_traced(python):
+    python("""
+        import gc, jax
+        import meshattn.jax as maj
+        from meshattn import _jax_steps, _native
+
+        released, release = [], _native.release_step
+        _native.release_step = lambda name: released.append(name) or release(name)
+        x = np.ones((1, 8, 2, 16), np.float32)
+        traced = jax.jit(lambda x: maj.attention(x, x, x)).trace(x)
+        _jax_steps._export.cache_clear()
+        gc.collect()
+        assert not released and (traced.lower().compile()(x) == x).all()
+        del traced
+        jax.clear_caches()
+        gc.collect()
+        assert released
+    """)
+
+
 def test_bad_calls_are_errors_for_xla():
     step, rows = slicing("cpu")
     with pytest.raises(XlaError, match="3: no step 'other' is registered"):
