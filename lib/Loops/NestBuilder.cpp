@@ -95,10 +95,11 @@ void NestBuilder::writeMaps() {
     }
     map = AffineMap::get(sizes.size(), 0, indices, builder.getContext());
   }
-  if (!isSized.all())
-    read(tensor::EmptyOp::create(builder, body.getLoc(), sizes,
+  // One tensor for all the loops could pass the limits on a tensor's shape.
+  for (int loop : isSized.flip().set_bits())
+    read(tensor::EmptyOp::create(builder, body.getLoc(), ArrayRef(sizes[loop]),
                                  builder.getI1Type()),
-         builder.getMultiDimIdentityMap(sizes.size()));
+         AffineMap::get(sizes.size(), 0, builder.getAffineDimExpr(loop)));
 }
 
 Value NestBuilder::finish(Value term, Combiner combiner) {
