@@ -76,6 +76,7 @@ def attention(
         mask_mod: `f(b, h, pq, pk)` says whether a key is visible. It is traced likewise.
         dropout: The chance that a weight is dropped. The others are scaled to make up for it.
         seed: From 0 to `2**64 - 1`. It and a weight's global indices decide whether that drops.
+            Dropout requires it.
         deterministic: Makes `attention_grad` give the same bits in every run, as this always does.
         return_lse: Also return the log-sum-exp, `[B, H, Sq]` in float32.
         target: "cpu", "sm_80" or "sm_90"; by default the GPU if there is one.
@@ -165,6 +166,8 @@ def plan(
 
     It runs nothing, and reads only `.shape` and `.dtype`.
     """
+    if keywords.get("seed") is None:
+        keywords["seed"] = 0
     others, given = separate(keywords)
     call, target, _ = describe("plan", q, k, v, given, return_lse=return_lse, **others)
     if _arguments.flag("grad", grad):

@@ -69,7 +69,8 @@ def entries(name: str, spec: object) -> tuple[Any, ...]:
     """One for each of the four dimensions."""
     if not isinstance(spec, (PartitionSpec, tuple, list)):
         raise _arguments.wrong_type(name, "a PartitionSpec or a tuple", spec)
-    return (*spec, *[None] * (4 - len(spec)))
+    given = (tuple(entry) if isinstance(entry, list) else entry for entry in spec)
+    return (*given, *[None] * (4 - len(spec)))
 
 
 def find_mesh(given: object, q: Any) -> AnyMesh:
@@ -92,7 +93,8 @@ def describe_call(
     for name, x in zip("qkv", (q, k, v), strict=True):
         if not isinstance(x, (jax.Array, np.ndarray)):
             raise _arguments.wrong_type(name, "an array of JAX or NumPy", x)
-    others, given = separate(keywords)
+    numbers: Any = keywords.keys() & {"scale", "softcap", "dropout"}
+    others, given = separate(keywords | {name: _number(name, keywords[name]) for name in numbers})
     arrays = {"q": q, "k": k, "v": v} | {
         name: x if isinstance(x, jax.Array) else _operands.as_array(name, x)
         for name, x in given.items()
@@ -107,8 +109,6 @@ def describe_call(
     if others.get("strategy") is None:
         others["strategy"] = "auto"
     others["target"] = _target(others, mesh)
-    for name in others.keys() & {"scale", "softcap", "dropout"}:
-        others[name] = _number(name, others[name])
     reordered = _arguments.flag("reordered", others.pop("reordered", None) or False)
     compares = _arguments.flag("check_processes", others.pop("check_processes", True))
     seed = _check_seed(others.pop("seed")) if isinstance(others.get("seed"), jax.Array) else None
@@ -131,7 +131,7 @@ def describe_call(
 
     arrays |= _constants(program, arrays)
     if program.call.ops[0].operands[-1].name == "seed":
-        arrays["seed"] = seed_words(others.get("seed", 0)) if seed is None else seed
+        arrays["seed"] = seed_words(others["seed"]) if seed is None else seed
     return program, arrays
 
 
@@ -182,10 +182,16 @@ def _explicit_spec(x: Any) -> AnySpec:
     return jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else ()
 
 
+def _default_device() -> Any:
+    """As `jax.default_device` sets it: to a device, or to a platform's name."""
+    device = getattr(jax.config, "jax_default_device")  # noqa: B009
+    return jax.devices(device)[0] if device is None or isinstance(device, str) else device
+
+
 def _target(keywords: Mapping[str, Any], mesh: AnyMesh) -> str:
     if _arguments.flag("emulate", keywords.get("emulate", False)):
         raise ValueError("the emulator cannot read XLA's buffers; emulate with meshattn.attention")
-    device = mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[0]
+    device = mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else _default_device()
     if (given := keywords.get("target")) is not None:
         if _arguments.choice("target", given, TARGETS) != "cpu" and device.platform != "gpu":
             raise ValueError(

@@ -20,6 +20,7 @@ from meshattn._jax_steps import replay, vary, varying_axes
 from meshattn._ranks import shard_size
 
 Arrays = Mapping[str, jax.Array]
+_INT32 = np.iinfo(np.int32)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -60,17 +61,37 @@ def _apply(program: Program, arrays: Arrays) -> list[jax.Array]:
 def _bind(program: Program, operand: Tensor, arrays: Arrays) -> jax.Array:
     """The operand, in its type and the shape in which this device sees it."""
     if operand.name == "seed":
-        return _seed_words(arrays["seed"])
+        words = _seed_words(arrays["seed"])
+        if arrays["seed"].shape or not (axes := tuple(_manual_axes(program))):
+            return words
+        # One device's backward pass must drop what another's forward pass did.
+        first: jax.Array = lax.psum(_on_first(axes, words), axes)  # type: ignore[no-untyped-call]
+        return first
     x, keys = arrays.get(operand.name), program.call.ops[0].operands[1].shape[1]
     if x is None:
         x = jnp.arange(operand.shape[1])
         if operand.name == "q_positions":
-            lengths = jnp.clip(arrays.get("kv_lengths", keys), 0, keys).astype(jnp.int32)
+            lengths = _saturate(jnp.asarray(arrays.get("kv_lengths", keys)))
             x += lengths[..., None] - operand.shape[1]
-    elif operand.name == "kv_lengths":
-        x = jnp.clip(x, 0, min(keys, np.iinfo(x.dtype).max))
+    elif operand.dtype == "int32":
+        x = _saturate(x)
+    elif operand.name == "q" and (ids := arrays.get("q_segments")) is not None and _is_wide(ids):
+        # Saturated ids would be one segment. A key's alone matches no query's.
+        lost = (ids >= _INT32.max).any(-1).reshape(-1, 1, 1, 1)
+        x = x + jnp.where(lost if len(lost) == len(x) else lost.any(), jnp.nan, 0).astype(x.dtype)
     x = x.astype(_arguments.numpy_dtype(operand.dtype))
     return jnp.broadcast_to(x, program.held_shape(operand))
+
+
+def _is_wide(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer) and not np.can_cast(x.dtype, np.int32)
+
+
+def _saturate(x: jax.Array) -> jax.Array:
+    """As int32. What is out of range stays so, and the program answers it with NaN."""
+    if _is_wide(x):
+        x = jnp.clip(x, max(np.iinfo(x.dtype).min, _INT32.min), _INT32.max)
+    return x.astype(jnp.int32)
 
 
 def _seed_words(seed: jax.Array) -> jax.Array:

@@ -58,7 +58,7 @@ class Keywords(TypedDict, total=False):
     score_mod: ScoreMod | None
     mask_mod: MaskMod | None
     dropout: float
-    seed: int | Shaped
+    seed: int | Shaped | None
     deterministic: bool
     target: str | None
     emulate: bool
@@ -67,6 +67,13 @@ class Keywords(TypedDict, total=False):
 def separate(keywords: Keywords) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords that are not arrays, and the arrays that are given."""
     others: dict[str, Any] = dict(keywords)
+    if others.get("seed") is None:
+        others.pop("seed", None)
+        if "dropout" in others and _check_dropout(others["dropout"]):
+            raise TypeError(
+                "dropout needs a seed, since there is no generator to draw one from; pass another"
+                " seed for each layer and step"
+            )
     names = [name for name in others if name in _operands.NAMES]
     return others, {name: value for name in names if (value := others.pop(name)) is not None}
 

@@ -55,6 +55,8 @@ class Options(NamedTuple):
     out_order: Sequence[int] = DENSE
     # See `trace_shards`.
     fitted: tuple[int, int, _Regions] | None = None
+    # Each rank has drawn a seed of its own, and all use the first rank's.
+    drawn: bool = False
 
     def encode(self) -> str:
         try:
@@ -174,6 +176,7 @@ def _view(request: Request) -> dict[str, object]:
         "the placements": options.specs,
         "the causal rule being top-left": options.top_left,
         **options.keywords,
+        "seed being left out": options.drawn,
         **dict(options.regions),
     }
     for name, shard in zip(options.names, request.shards, strict=True):

@@ -43,6 +43,8 @@ class Ranks:
         self.groups = [resolve(group) for _, size, _, group in axes if size > 1]
         # Each rank's number in the world. `all_hold` finds them.
         self._processes: list[int] = []
+        # The seed that the first rank gave to `all_hold`.
+        self.first_seed = 0
         # By stream: the messages of a batch whose last permute is still to come.
         self._unsent: tuple[list[dist.P2POp], ...] = ([], [])
 
@@ -53,9 +55,9 @@ class Ranks:
         # NCCL rounds a message's up to a power of two.
         return max((1 << (limit - 1).bit_length() for limit in limits if limit > 0), default=0)
 
-    def all_hold(self, fingerprint: int) -> bool:
+    def all_hold(self, fingerprint: int, seed: int = 0) -> bool:
         """Whether every rank has this fingerprint. 0 is none. Each call starts with this."""
-        rows = torch.tensor([[self.rank, dist.get_rank(), fingerprint]], device="cpu")
+        rows = torch.tensor([[self.rank, dist.get_rank(), fingerprint, seed]], device="cpu")
         for group in self.groups:
             if "cpu" in dist.get_backend_config(group):
                 rows = self.gather(rows, group).flatten(0, 1)
@@ -64,8 +66,9 @@ class Ranks:
             with _side_stream(torch.cuda.current_device()):
                 rows = self.gather(rows.cuda(), group).flatten(0, 1).cpu()
         table = sorted(rows.tolist())
-        self._processes = [process for _, process, _ in table]
-        return bool(fingerprint) and all(other == fingerprint for _, _, other in table)
+        self._processes = [process for _, process, _, _ in table]
+        self.first_seed = table[0][3]
+        return bool(fingerprint) and all(other == fingerprint for _, _, other, _ in table)
 
     def share(self, attempt: Callable[[], _Value]) -> list[_Value]:
         """What `attempt` gives on each rank. If it raises on any, all raise."""

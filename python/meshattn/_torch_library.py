@@ -14,14 +14,20 @@ from torch import Tensor
 
 from meshattn import _torch_run
 from meshattn._shards import Options
+from meshattn._torch_seeds import pin_seed
 
 _library: Any = torch.library.Library("meshattn", "DEF")  # type: ignore[no-untyped-call]
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
+def _seed_copy(tensors: list[Tensor], options: str) -> list[Tensor]:
+    """A result too, so that a checkpoint that saves the output saves the seed that made it."""
+    return [x.clone() for x in tensors[len(Options.decode(options).names) :]]
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Tensor]:
-    return tuple(_torch_run.run(tensors, options, mesh))
+    return _torch_run.run(tensors, options, mesh) + _seed_copy(tensors, options)
 
 
 def _fake_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Tensor]:
@@ -29,7 +35,8 @@ def _fake_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Te
     batch, queries, heads, _ = q.shape
     shape, order = (batch, queries, heads, v.shape[3]), Options.decode(options).out_order
     out = torch.empty_permuted(shape, list(order), dtype=q.dtype, device=q.device)
-    return out, q.new_empty((batch, heads, queries), dtype=torch.float32)
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+    return [out, lse, *_seed_copy(tensors, options)]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -49,11 +56,12 @@ def _fake_backward(tensors: list[Tensor], options: str, mesh: str, wrt: list[int
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.options, ctx.mesh, *tensors = inputs
-    ctx.save_for_backward(*tensors, *output)
+    out, lse, *seed = output
+    ctx.save_for_backward(*tensors[: len(tensors) - len(seed)], *seed, out, lse)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     tensors, needed = list(ctx.saved_tensors), ctx.needs_input_grad
     out, lse = tensors[-2:]
     tensors.append(torch.zeros_like(out) if dout is None else dout)
@@ -73,7 +81,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(options: str, mesh: str, *tensors: Tensor) -> Any:
-        return _forward(tensors, options, mesh)
+        return tuple(_forward(tensors, options, mesh))
 
 
 class _Attention(torch.autograd.Function):
@@ -82,7 +90,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: str, mesh: str, *tensors: Tensor) -> Any:
         with _below_autograd():
-            results = _forward(tensors, options, mesh)
+            results = tuple(_forward(tensors, options, mesh))
         _save(ctx, (options, mesh, *tensors), results)
         return results
 
@@ -109,9 +117,14 @@ def _is_tracked(tensors: Sequence[Tensor]) -> bool:
 
 def _track_forward(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
     if _is_tracked(tensors):
-        return _Attention.apply(options, mesh, *tensors)
-    with _below_autograd():
-        return _forward(tensors, options, mesh)
+        results = list(_Attention.apply(options, mesh, *tensors))
+    else:
+        with _below_autograd():
+            results = _forward(tensors, options, mesh)
+    # A call with no gradient may be recomputed too.
+    if len(results) > 2:
+        pin_seed(_forward)
+    return results
 
 
 def _track_backward(tensors: Sequence[Tensor], options: str, mesh: str, wrt: list[int]) -> Any:
@@ -138,8 +151,7 @@ def _define(name: str, schema: str, run: Any, fake: Any, track: Any) -> Any:
             op([x if d is None else x.select(d, n) for x, d in mapped], *others)
             for n in range(info.batch_size)
         ]
-        results = type(items[0])(map(torch.stack, zip(*items, strict=True)))
-        return results, 0
+        return list(map(torch.stack, zip(*items, strict=True))), 0
 
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, one_by_one, lib=_library)
@@ -148,7 +160,7 @@ def _define(name: str, schema: str, run: Any, fake: Any, track: Any) -> Any:
 
 _forward: Any = _define(
     "attention",
-    "(Tensor[] tensors, str options, str mesh) -> (Tensor, Tensor)",
+    "(Tensor[] tensors, str options, str mesh) -> Tensor[]",
     _run_forward,
     _fake_forward,
     _track_forward,
@@ -168,7 +180,7 @@ def _transform(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
 
 
 def attend(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
-    """The output and the log-sum-exp."""
+    """The output, the log-sum-exp and any seed."""
     if torch._C._are_functorch_transforms_active():
         return _transform(tensors, options, mesh)
     if torch.compiler.is_compiling():

@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from meshattn import _arguments, _operands, _torch_library
 from meshattn._keywords import USUAL_TOKENS
-from meshattn._shards import DENSE, Options, trace_shards
+from meshattn._shards import DENSE, Options
+from meshattn._torch_captures import trace_to_json
 from meshattn._torch_groups import ERROR_KINDS, Ranks
+from meshattn._torch_seeds import draw_seed as draw_seed
+from meshattn._torch_seeds import seed_tensor
 
 
 def _constant(value: Any) -> Any:
@@ -38,22 +40,8 @@ def _as_json(value: Any) -> str:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _encode(fields: dict[str, Any], traced: list[Any] | None, _captured: Any) -> str:
-    return Options(**fields, **(trace_shards(*traced) if traced else {})).encode()
-
-
-def _captured(function: Any) -> Any:
-    """Reading what a function has captured makes torch.compile guard on it."""
-    if not torch.compiler.is_compiling() or not isinstance(function, FunctionType):
-        return None
-    names = function.__globals__
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    values += [names[name] for name in function.__code__.co_names if name in names]
-    values += function.__defaults__ or ()
-    # PyTorch 2.11 cannot trace a module's id.
-    values = [x for x in values if not isinstance(x, ModuleType)]
-    plain = (int, float, tuple, list)
-    return [_constant(x) if isinstance(x, plain) else id(x) for x in values]
+def _encode(fields: dict[str, Any], traced: str) -> str:
+    return Options(**fields, **(json.loads(traced) if traced else {})).encode()
 
 
 def axis_names(mesh: DeviceMesh) -> Sequence[str]:
@@ -141,22 +129,6 @@ def _spec(name: str, tensor: DTensor, mesh: DeviceMesh | None) -> list[list[str]
     return spec
 
 
-def draw_seed(q: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
-    """On q's device, where a CUDA graph draws it again. But ranks compare theirs on the CPU."""
-    return torch.randint(2**62, (), device=q.device if mesh is None else "cpu")
-
-
-def _seed_tensor(seed: Any) -> torch.Tensor:
-    if isinstance(seed, torch.Tensor):
-        if seed.ndim or seed.dtype != torch.int64:
-            raise TypeError("seed must be an integer, or an int64 tensor of no dimensions")
-        return seed
-    number = seed if type(seed) is int else _arguments.integer("seed", seed)
-    if not 0 <= number < 2**64:
-        raise ValueError(f"seed must be from 0 to 2**64 - 1, but is {seed}")
-    return torch.full((), number if number < 2**63 else number - 2**64, device="cpu")
-
-
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     kind = tensor.device.type
     castable = kind in ("cpu", "cuda") and tensor.is_floating_point()
@@ -175,7 +147,7 @@ class Packed(NamedTuple):
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The output and the log-sum-exp."""
         mesh = "" if self.mesh is None else encode_mesh(self.mesh)
-        out, lse = _torch_library.attend(self.tensors, self.options, mesh)
+        out, lse = _torch_library.attend(self.tensors, self.options, mesh)[:2]
         if (q := self.distributed) is None:
             return out, lse
         batch, queries, heads, _ = q.shape
@@ -238,21 +210,21 @@ def pack(
         given |= {name: _autocast(given[name]) for name in "qkv"}
 
     tensors = list(given.values())
-    seed = _seed_tensor(others.pop("seed")) if "seed" in others else None
-    if type(rate := others.get("dropout")) in (int, float) and not rate:
+    if (seed := others.pop("seed", None)) is not None:
+        seed = seed_tensor(seed)
+    if isinstance(rate := others.get("dropout"), (int, float)) and not rate:
         # A seed on the CPU would keep a compiled call out of a CUDA graph.
         del others["dropout"]
     elif rate is not None:
-        tensors.append(_seed_tensor(0) if seed is None else seed)
-    functions = others.pop("score_mod", None), others.pop("mask_mod", None)
-    traced = None
-    if functions[0] is not None or functions[1] is not None:
+        tensors.append(draw_seed(q, mesh) if seed is None else seed)
+    if torch.are_deterministic_algorithms_enabled():
+        others["deterministic"] = True
+    score_mod, mask_mod = others.pop("score_mod", None), others.pop("mask_mod", None)
+    traced = ""
+    if score_mod is not None or mask_mod is not None:
         scores = _score_shape(q, k, None if specs else mesh, others.get("q_spec"))
-        traced = [
-            *scores,
-            top_left or "q_positions" in given or "kv_positions" in given,
-            *functions,
-        ]
+        positioned = top_left or "q_positions" in given or "kv_positions" in given
+        traced = trace_to_json([*scores, positioned], score_mod, mask_mod)
     needs_gradient = torch.is_grad_enabled()
     fields = {
         "names": list(given),
@@ -261,8 +233,9 @@ def pack(
         "top_left": top_left,
         "specs": specs,
         "out_order": list(out_order),
+        "drawn": len(tensors) > len(given) and seed is None,
     }
-    options = _encode(fields, traced, traced and [_captured(each) for each in functions])
+    options = _encode(fields, traced)
     return Packed(tensors, options, mesh, distributed)
 
 

@@ -21,6 +21,7 @@ from meshattn._torch_groups import Ranks
 MAX_PASSES = 256
 # The tensors whose strides the kernels take.
 _STRIDED = frozenset(("q", "k", "v", "out", "dout", "bias", "mask"))
+_INT32 = torch.iinfo(torch.int32)
 _open_session = functools.cache(_runtime.Session)
 _passes: OrderedDict[Hashable, "_Pass"] = OrderedDict()
 _lock = threading.Lock()
@@ -82,7 +83,7 @@ class _Pass:
             and slot.takes(given[name], self.device)
             and (name in _STRIDED or given[name].is_contiguous())
         }
-        # With no integer to check or clamp either.
+        # With no integer to check either.
         self.is_direct = all(
             name in self.in_place and name not in _operands.NAMES[:5] for name in self.arguments
         )
@@ -170,8 +171,14 @@ class _Pass:
         parts = {name: self._own_part(slots[name], given[name]) for name in slots if name in given}
         if self.device.type == "cpu":
             self._check_integers(parts)
-        elif "kv_lengths" in parts:
-            parts["kv_lengths"] = parts["kv_lengths"].clamp(0, slots["k"].whole[1])
+        elif (ids := parts.get("q_segments")) is not None and _is_wide(ids):
+            # The keys' need no check: one that is saturated then matches no query's.
+            fit = ids.long() < _INT32.max
+            torch._assert_async(fit.all(), "q_segments must be below 2**31 - 1")
+        for name in parts.keys() & _operands.NAMES[:5]:
+            if _is_wide(parts[name]):
+                # What is out of range stays so, and the program answers it with NaN.
+                parts[name] = parts[name].long().clamp(_INT32.min, _INT32.max)
         for name in slots.keys() - parts.keys():
             parts[name] = self._default_positions(slots[name], parts)
         return [
@@ -211,6 +218,10 @@ class _Pass:
         axes -= {axis for split in slot.splits for axis in split.axes}
         sharers = math.prod(self.place.mesh.shape[str(axis)] for axis in axes)
         return result if sharers == 1 else result.div_(sharers)
+
+
+def _is_wide(integers: torch.Tensor) -> bool:
+    return integers.dtype in (torch.int64, torch.uint32, torch.uint64)
 
 
 def _dense(slot: _Slot, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -267,8 +278,9 @@ class _Attempt:
         dropout = self.options.keywords.get("dropout")
         names = *self.options.names, *["seed"] * (dropout is not None), "out", "lse", "dout", "dlse"
         self.given = given = dict(zip(names, tensors, strict=False))
-        # For the ranks to compare.
-        self.seed = int(given["seed"]) % 2**64 if dropout and mesh else 0
+        # The ranks compare a seed that is given, and take the first rank's of those that are drawn.
+        seed = int(given["seed"]) if dropout and mesh else 0
+        self.seed, self.drawn = (0, seed) if self.options.drawn else (seed % 2**64, 0)
         for name in () if mesh else ("bias", "mask"):
             if name in given and name not in wrt and 0 in (strides := given[name].stride()):
                 # What the caller has broadcast is not expanded, even by a change of type.
@@ -311,6 +323,11 @@ class _Attempt:
         self.found, self.memory = found, found.bind(self.given)
         return _ranks.fingerprint(found.fingerprint, self.seed) if self.ranks else 1
 
+    def use_seed(self, seed: int) -> None:
+        """In place of the one that is bound."""
+        words = _seed_words(torch.tensor(seed, device="cpu"), self.found.device)
+        self.memory[list(self.found.arguments).index("seed")] = words
+
 
 def run(
     tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: tuple[str, ...] = ()
@@ -330,8 +347,10 @@ def run(
     fingerprint = 0
     with contextlib.suppress(Exception):
         fingerprint = attempt.bind(None)
-    if not ranks.all_hold(fingerprint):
+    if not ranks.all_hold(fingerprint, attempt.drawn):
         requests = ranks.share(attempt.request)
         views = ranks.share(lambda: {"seed": attempt.seed, "the program": attempt.bind(requests)})
         check_equal(views)
+    if attempt.drawn != ranks.first_seed:
+        attempt.use_seed(ranks.first_seed)
     return attempt.found.run(attempt.memory, ranks)

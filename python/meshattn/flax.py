@@ -7,11 +7,12 @@ try:
     from flax import linen
 except ImportError as error:
     raise ImportError("meshattn.flax needs Flax; install meshattn[flax]") from error
-import numpy as np
+import jax.numpy as jnp
 
 from meshattn import _arguments
-from meshattn._jax_call import AnyMesh, find_mesh
-from meshattn.jax import _with_defaults, attention, reorder
+from meshattn._jax_call import AnyMesh
+from meshattn._jax_flax import count_devices, from_first_key
+from meshattn.jax import _with_defaults, attention, reorder, restore
 
 __all__ = ["DotProductAttention"]
 
@@ -91,8 +92,12 @@ class DotProductAttention(linen.Module):
         self._check_sizes(query, key, keywords)
         for name, given in ("segments", segment_ids), ("positions", positions):
             keywords[f"q_{name}"], keywords[f"kv_{name}"] = _pair(name, given)
-        if positions is None and not kind.endswith("right"):
-            keywords["q_positions"] = _from_first_key(query, key, keywords)
+        is_ordered = "causal" in kind or self.window_size is not None
+        if positions is None and is_ordered and isinstance(segment_ids, tuple):
+            keywords["q_positions"] = _within_documents(segment_ids[0], query, False, keywords)
+            keywords["kv_positions"] = _within_documents(segment_ids[1], key, True, keywords)
+        elif positions is None and not kind.endswith("right"):
+            keywords["q_positions"] = from_first_key(query, key, keywords)
         if self.attention_dropout and not deterministic:
             seed = jax.random.bits(self.make_rng(self.dropout_rng_name))
             keywords |= {"dropout": self.attention_dropout, "seed": seed}
@@ -121,7 +126,7 @@ class DotProductAttention(linen.Module):
         ):
             if len(shape := _arguments.shape(name, x)) != 4:
                 raise ValueError(f"{name} must be [batch, tokens, heads, dim], not {shape}")
-            size = shape[dimension] * _devices(keywords, x, name == "key", dimension)[1]
+            size = shape[dimension] * count_devices(keywords, x, name == "key", dimension)[1]
             if getattr(self, field) not in (None, size):
                 raise ValueError(f"{field} is {getattr(self, field)}, but {name} has {size}")
 
@@ -134,22 +139,16 @@ def _pair(name: str, given: Any) -> tuple[Any, Any]:
     return given
 
 
-def _devices(keywords: dict[str, Any], x: Any, of_keys: bool, dimension: int) -> tuple[int, int]:
-    """How many split a dimension, and how many of those are a surrounding shard_map's."""
-    mesh = find_mesh(keywords["mesh"], x)
-    spec: Any = (of_keys and keywords.get("kv_spec")) or keywords.get("q_spec") or (None,) * 4
-    axes = spec[dimension] if isinstance(spec[dimension], (tuple, list)) else (spec[dimension],)
-    count = int(np.prod([mesh.shape.get(axis, 1) for axis in axes]))
-    return count, count if set(axes) & set(mesh.manual_axes) else 1
+def _within_documents(ids: Any, x: jax.Array, of_keys: bool, keywords: dict[str, Any]) -> Any:
+    """Positions that count from each document's first token, wherever it is packed."""
+    devices, shards = count_devices(keywords, x, of_keys, 1)
+    if shards > 1:
+        raise ValueError("inside a shard_map, a tuple of segment_ids needs positions")
+    order = (keywords.get("reordered") and keywords.get("order")) or "contiguous"
 
+    def of_row(row: jax.Array) -> jax.Array:
+        by_id = jnp.argsort(row, stable=True)
+        return jnp.arange(len(row)) - by_id[jnp.searchsorted(row[by_id], row)]
 
-def _from_first_key(query: jax.Array, key: jax.Array, keywords: dict[str, Any]) -> Any:
-    """Positions that count the queries from 0, or None where the default ones do."""
-    devices, shards = _devices(keywords, query, False, 1)
-    queries = query.shape[1] * shards
-    if queries == key.shape[1] * _devices(keywords, key, True, 1)[1]:
-        return None
-    positions = np.arange(queries)
-    if shards == 1 and keywords.get("reordered") and keywords.get("order"):
-        return reorder(positions, keywords["order"], devices, axis=0)
-    return positions
+    natural = restore(jnp.atleast_2d(jnp.asarray(ids)), order, devices)
+    return reorder(jax.vmap(of_row)(natural), order, devices)

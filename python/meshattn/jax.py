@@ -1,8 +1,7 @@
 """Attention on JAX arrays, under `jit`, `grad`, `vmap`, `shard_map` and `pmap`."""
 
 import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 try:
@@ -10,13 +9,14 @@ try:
 except ImportError as error:
     raise ImportError("meshattn.jax needs JAX; install meshattn[jax]") from error
 
-from meshattn import _arguments, _jax_call, _jax_orders, _jax_program
+from meshattn import _arguments, _jax_call, _jax_flax, _jax_orders, _jax_program
 from meshattn._jax_call import AnyMesh, AnySpec
 from meshattn._keywords import ORDERS, STRATEGIES
 
 __all__ = ["attention", "attention_specs", "reorder", "restore"]
 
-_defaults: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("attention_specs")
+# The items of `attention_specs`' keywords. They are part of the key of each of JAX's caches.
+_defaults: Any = jax.make_user_context(())  # type: ignore[no-untyped-call]
 
 
 @overload
@@ -27,11 +27,37 @@ def attention(
 def attention(
     q: Any, k: Any, v: Any, *, return_lse: Literal[True], **keywords: Any
 ) -> tuple[jax.Array, jax.Array]: ...
-def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, **keywords: Any) -> Any:
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    return_lse: bool = False,
+    # Linen passes only the keywords that a signature names.
+    bias: Any = None,
+    mask: Any = None,
+    deterministic: bool = False,
+    dropout_rate: float | None = None,
+    dropout_rng: Any = None,
+    broadcast_dropout: bool | None = None,
+    is_causal: bool | None = None,
+    dtype: Any = None,
+    promote_dtype: Callable[..., Any] | None = None,
+    precision: Any = None,
+    force_fp32_for_softmax: bool | None = None,
+    module: Any = None,
+    einsum_dot_general: Any = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+    **keywords: Any,
+) -> Any:
     """`meshattn.attention` on JAX arrays. It takes that function's keywords, but for `emulate`.
 
     Arrays are global, except along the axes of a surrounding `shard_map` or `pmap`. There they are
     this device's shards, and attention spans those of the axes that the specs name.
+
+    It is also an `attention_fn` for Flax's Linen and NNX modules. With any of the keywords from
+    `dropout_rate` on, they and `mask` and `deterministic` mean what they do in Flax.
 
     Args:
         q: `[B, Sq, H, D]`.
@@ -42,14 +68,36 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, **keywords: A
         kv_spec: The same for k and v; by default `q_spec`.
         order: Which tokens each device holds. "auto" starts from contiguous shards.
         reordered: Global arrays are as `reorder` leaves them, and so is the output.
-        seed: An integer, a traced integer or a PRNG key.
+        seed: An integer, a traced integer or a PRNG key. Dropout requires it.
         check_processes: With several processes, have each run make sure that they agree.
         return_lse: Also return the log-sum-exp, `[B, H, Sq]` in float32.
 
     Returns:
         The output, `[B, Sq, H, Dv]`, or with `return_lse` the output and the log-sum-exp.
     """
-    program, arrays = _jax_call.describe_call(q, k, v, return_lse, _with_defaults(keywords))
+    keywords = _with_defaults(keywords) | {"bias": bias, "mask": mask}
+    keywords |= {"deterministic": deterministic, "return_lse": return_lse}
+    flax = _jax_flax.FlaxArguments(
+        dropout_rate,
+        dropout_rng,
+        broadcast_dropout,
+        is_causal,
+        dtype,
+        promote_dtype,
+        precision,
+        force_fp32_for_softmax,
+        module,
+        einsum_dot_general,
+        qk_attn_weights_einsum,
+        attn_weights_value_einsum,
+    )
+    if any(each is not None for each in flax):
+        return _jax_flax.attend(_attend, (q, k, v), flax, keywords)
+    return _attend(q, k, v, **keywords)
+
+
+def _attend(q: Any, k: Any, v: Any, *, return_lse: bool, **keywords: Any) -> Any:
+    program, arrays = _jax_call.describe_call(q, k, v, return_lse, keywords)
     results = _jax_program.apply(program, arrays)
     return tuple(results) if return_lse else results[0]
 
@@ -64,9 +112,9 @@ def attention_specs(
     reordered: bool | None = None,
     strategy: str | None = None,
 ) -> Iterator[None]:
-    """Sets these keywords for the calls to `attention` that are traced inside, and lack them.
+    """Sets these keywords for the calls to `attention` inside it that lack them.
 
-    `jax.jit` does not trace a function again when they change, so enter this inside the function.
+    A jitted function is traced once for each setting that it is called under.
     """
     keywords = {
         "q_spec": _jax_call.entries("q_spec", q_spec),
@@ -76,15 +124,12 @@ def attention_specs(
         "reordered": None if reordered is None else _arguments.flag("reordered", reordered),
         "strategy": strategy and _arguments.choice("strategy", strategy, STRATEGIES),
     }
-    token = _defaults.set(_with_defaults(keywords))
-    try:
+    with _defaults(tuple(_with_defaults(keywords).items())):
         yield
-    finally:
-        _defaults.reset(token)
 
 
 def _with_defaults(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = dict(_defaults.get({}))
+    defaults = dict(_defaults.value)
     # A spec for the keys belongs to the queries' spec that it came with.
     if keywords.get("q_spec") is not None:
         defaults.pop("kv_spec", None)

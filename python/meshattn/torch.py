@@ -22,7 +22,6 @@ from meshattn._shards import DENSE, check_equal, global_size
 from meshattn._torch_groups import Ranks
 from meshattn._torch_op import (
     check_tensor,
-    draw_seed,
     encode_mesh,
     failing_together,
     find_mesh,
@@ -57,7 +56,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **ke
             bring their mesh and their specs.
         q_spec: By default a mesh of one axis splits the tokens.
         order: Which tokens each rank has; by default "contiguous". See `shard`.
-        seed: An integer, or an int64 tensor of no dimensions; the same on every rank.
+        seed: An integer, or an int64 tensor of no dimensions; the same on every rank. By default
+            it is drawn from PyTorch's generator, and on a mesh from the first rank's.
         target: By default that of the tensors' device.
     """
     with failing_together(find_mesh(keywords, q, k, v)):
@@ -80,8 +80,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As PyTorch's: tensors are `[..., heads, tokens, dim]`, and query i is at position i.
 
-    Further keywords are those of `attention`, with specs in this layout. Dropout draws its seed
-    from PyTorch's generator, unless one is given.
+    Further keywords are those of `attention`, with specs in this layout.
     """
     with failing_together(mesh := find_mesh(keywords, query, key, value)):
         own: dict[str, Any] = {"dropout": dropout_p, "causal": is_causal, "scale": scale}
@@ -115,8 +114,8 @@ def scaled_dot_product_attention(
                 keywords[name] = spec[0], spec[2], spec[1], spec[3]
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         # Where nothing reads the positions, none need be made.
-        top_left = bool(is_causal or keywords)
-        packed = pack(q, k, v, _with_seed(keywords | own, q, mesh), top_left, order)
+        top_left = bool(is_causal) or len(keywords) > 0
+        packed = pack(q, k, v, keywords | own, top_left, order)
     out = packed.run()[0].transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
@@ -181,12 +180,6 @@ def _order_in_memory(query: Tensor) -> Sequence[int]:
     return order
 
 
-def _with_seed(keywords: dict[str, Any], q: Tensor, mesh: DeviceMesh | None) -> dict[str, Any]:
-    if keywords.get("dropout") and "seed" not in keywords:
-        return keywords | {"seed": draw_seed(q, mesh)}
-    return keywords
-
-
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -201,8 +194,7 @@ def varlen_attention(
 
     Sequence i has the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`, and any after the last
     are padding. Its keys are at 0, 1, ..., and its last query is at its last key. The log-sum-exp
-    is `[heads, tokens]`. Further keywords are those of `attention` for one device. Dropout draws
-    its seed from PyTorch's generator, unless one is given.
+    is `[heads, tokens]`. Further keywords are those of `attention` for one device.
     """
     for name in "mesh", "q_positions", "kv_positions", "q_segments", "kv_segments", "kv_lengths":
         if keywords.get(name) is not None:
@@ -226,7 +218,7 @@ def varlen_attention(
         "kv_positions": torch.arange(len(k), device=k.device) - k_starts[k_ids],
         "return_lse": return_lse,
     }
-    out, lse = pack(q[None], k[None], v[None], _with_seed(keywords, q, None)).run()
+    out, lse = pack(q[None], k[None], v[None], keywords).run()
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
 
 
@@ -235,11 +227,15 @@ def _sequences(name: str, starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tenso
     check_tensor(name, starts, "[sequences + 1]", 1)
     if starts.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be of type int32 or int64, not {starts.dtype}")
-    readable = starts.device.type == "cpu" and not torch.compiler.is_compiling()
-    if not len(starts) or (
-        readable and (starts[0] or starts[-1] > len(tokens) or (starts.diff() < 0).any())
-    ):
-        raise ValueError(f"{name} must start at 0, never fall, and end at {len(tokens)} at most")
+    rule = f"{name} must start at 0, never fall, and end within the tokens"
+    if not len(starts):
+        raise ValueError(rule)
+    valid = (starts[0] == 0) & (starts[-1] <= len(tokens)) & (starts.diff() >= 0).all()
+    if starts.device.type != "cpu" or torch.compiler.is_compiling():
+        # To read it would stall a GPU, or break the graph.
+        torch._assert_async(valid, rule)
+    elif not valid:
+        raise ValueError(f"{rule}, of which there are {len(tokens)}")
     starts = starts.to(tokens.device, torch.int64).contiguous()
     ids = torch.bucketize(torch.arange(len(tokens), device=tokens.device), starts, right=True) - 1
     return torch.where(ids < len(starts) - 1, ids, -1), starts

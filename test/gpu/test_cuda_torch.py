@@ -185,8 +185,8 @@ CALLS = {
 
 
 def test_each_replay_of_a_graph_drops_other_weights():
-    q, k, v = (x.detach().to(DEVICE).transpose(1, 2) for x in tokens())
-    replay = captured(lambda: sdpa(q, k, v, dropout_p=0.5, enable_gqa=True))
+    q, k, v = (x.detach().to(DEVICE) for x in tokens())
+    replay = captured(lambda: mt.attention(q, k, v, dropout=0.5))
     assert not torch.equal(replay().clone(), replay())
 
 

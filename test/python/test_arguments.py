@@ -95,6 +95,19 @@ def test_a_value_out_of_range_is_named(keywords, message):
         ma.attention(Q, KV, KV, target="cpu", **keywords)
 
 
+@pytest.mark.parametrize("seed", [{}, {"seed": None}])
+def test_dropout_needs_a_seed_but_not_to_be_planned(seed):
+    keywords = {"dropout": 0.5, "target": "cpu"} | seed
+    for call in (
+        lambda: ma.attention(Q, KV, KV, **keywords),
+        lambda: ma.attention_grad(Q, Q, KV, KV, **keywords),
+        lambda: ma.jit(lambda q: ma.attention(q, KV, KV, **keywords), target="cpu")(Q),
+    ):
+        with pytest.raises(TypeError, match="dropout needs a seed"):
+            call()
+    assert str(ma.plan(Q, KV, KV, **keywords)) == str(ma.plan(Q, KV, KV, **keywords | {"seed": 1}))
+
+
 def test_meshes():
     assert (MESH.shape, MESH.size, repr(MESH)) == ({"dp": 2, "cp": 4}, 8, "Mesh(dp=2, cp=4)")
     assert len({MESH, ma.Mesh(dp=np.int64(2), cp=4), ma.Mesh(cp=4, dp=2)}) == 2

@@ -24,9 +24,9 @@ ENVIRONMENTS = {
     "torch": (
         [*PROJECT["dependencies"], "meshattn[transformers]"],
         ["ml-dtypes"],
-        ["tensor_ops", "torch", "torch_views", "transformers"],
+        ["tensor_ops", "torch", "torch_state", "torch_views", "transformers"],
     ),
-    "jax": (["meshattn[flax]"], ["optax"], ["jax"]),
+    "jax": (["meshattn[flax]"], ["optax"], ["jax", "jax_flax"]),
 }
 # What docs/transformers.md says needs newer releases.
 NEEDS_NEWER = ["test_generation[llama4_text-static]", "test_training_compiles[whole]"]

@@ -233,6 +233,44 @@ def test_seeds():
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
+def test_recomputation_and_every_device_use_one_seed():
+    def local(q, k, v):
+        seed = jax.lax.axis_index("cp") + 7
+        return maj.attention(q, k, v, q_spec=TOKENS, strategy="ring", dropout=0.5, seed=seed)
+
+    attend = jax.shard_map(local, mesh=mesh_of(cp=4), in_specs=TOKENS, out_specs=TOKENS)
+    check(jax.checkpoint(attend), {"dropout": 0.5, "seed": 7})
+
+
+def test_jit_follows_attention_specs():
+    attend = jax.jit(functools.partial(maj.attention, causal=True))
+    oracle = Oracle(Q, K, V, Meaning(causal=True), "f32")
+    for order in "zigzag", "striped":
+        with maj.attention_specs([None, ["cp"]], mesh=mesh_of(cp=4), order=order, reordered=True):
+            out = attend(*maj.reorder([Q, K, V], order, 4))
+        assert oracle.out(maj.restore(np.asarray(out), order, 4)).holds
+    assert oracle.out(np.asarray(attend(Q, K, V))).holds
+
+
+def test_a_call_outside_jit_reads_what_a_function_captured():
+    reaches = np.zeros(H, int)
+
+    def mask_mod(b, h, pq, pk):
+        return abs(pq - pk) <= reaches[h]
+
+    for reaches[:] in 2, 5:
+        out = np.asarray(maj.attention(Q, K, V, mask_mod=mask_mod))
+        assert Oracle(Q, K, V, Meaning(window=(int(reaches[0]),) * 2), "f32").out(out).holds
+
+
+def test_segment_ids_that_do_not_fit_give_nan():
+    with jax.enable_x64():
+        ids = jnp.asarray(np.where(DOCUMENTS == 1, [[1], [2**32]], DOCUMENTS))
+        out = np.asarray(maj.attention(Q, K, V, causal=True, q_segments=ids, kv_segments=ids))
+    np.testing.assert_array_equal(out[0], maj.attention(Q, K, V, **PACKED)[0])
+    assert np.isnan(out[1]).all()
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(0, 8), (8, 0)])
 def test_no_tokens(queries, keys):
     *arrays, dout = cut(queries, keys)
@@ -278,6 +316,24 @@ def test_flax_alignment(kind, first):
     assert Oracle(*arrays, meaning, "f32").out(np.asarray(out)).holds
 
 
+def test_flax_aligns_documents_that_are_packed_differently():
+    module = DotProductAttention(
+        attn_mask_type="padding_causal",
+        context_parallel_axis="cp",
+        context_parallel_causal_load_balanced=True,
+        mesh=mesh_of(cp=4),
+    )
+    ids = DOCUMENTS, DOCUMENTS[::-1]
+    q, k = (np.int32([[sum(row[:n] == row[n]) for n in range(S)] for row in x]) for x in ids)
+    out = module.apply({}, *maj.reorder((Q, K, V, ids), "zigzag", 4))
+    meaning = PACKED | {"kv_segments": ids[1], "q_positions": q, "kv_positions": k}
+    assert (
+        Oracle(Q, K, V, Meaning(**meaning), "f32")
+        .out(maj.restore(np.asarray(out), "zigzag", 4))
+        .holds
+    )
+
+
 def test_flax_dropout():
     apply = functools.partial(DotProductAttention(None, None, None, "no_mask", 0.5).apply, {})
     first, other = (apply(Q, K, V, rngs={"dropout": jax.random.key(n)}) for n in (1, 2))
@@ -313,7 +369,8 @@ ERRORS = {
     "q must be [batch, tokens, heads, dim], but has shape (32, 4, 16)": lambda: split(q=Q[0]),
     "k must be of q's type, float32, not float16": lambda: attend(k=jnp.float16(K)),
     "q and v need a head size": lambda: attend(v=V[..., :0]),
-    "unexpected keyword argument 'is_causal'": lambda: attend(is_causal=True),
+    "unexpected keyword argument 'casual'": lambda: attend(casual=True),
+    "dropout needs a seed": lambda: attend(dropout=0.5),
     "mesh must be a jax.sharding.Mesh, not Mesh(cp=4)": lambda: split(mesh=ma.Mesh(cp=4)),
     "q_spec names axis 'cp', but no mesh is given": lambda: attend(q_spec=TOKENS),
     "kv_spec names axis 'tp', which Mesh(cp=4) does not": lambda: split(kv_spec=P("tp")),

@@ -242,6 +242,23 @@ def check_dtensors(mesh, q_placements, kv_placements, attend=mt.attention, **key
     torch.testing.assert_close(lse.full_tensor(), alone)
 
 
+def check_drawn_seeds(mesh):
+    """The generators differ, and the first rank's decides in both passes."""
+    *inputs, dout = (normal(2, 32, 2, 16).requires_grad_() for _ in range(4))
+    own = [mt.shard(x, mesh) for x in inputs]
+    with torch.random.fork_rng():
+        for step in 0, 100:
+            torch.manual_seed(step)
+            whole = mt.attention(*inputs, dropout=0.5)
+            expected = [
+                mt.shard(x, mesh) for x in (whole, *torch.autograd.grad(whole, inputs, dout))
+            ]
+            torch.manual_seed(step + dist.get_rank())
+            out = mt.attention(*own, dropout=0.5, mesh=mesh, strategy="ring")
+            gradients = torch.autograd.grad(out, own, mt.shard(dout, mesh))
+            torch.testing.assert_close([out, *gradients], expected)
+
+
 def check_helpers(mesh):
     rank = mesh.get_local_rank()
     chunks = [2 * rank, 2 * rank + 1, 14 - 2 * rank, 15 - 2 * rank]
@@ -256,7 +273,7 @@ def check_helpers(mesh):
 def check_errors(line, grid):
     """Rank 2 is the odd one. After each error the ranks are still in step."""
     x, odd = normal(1, 8, 2, 16), dist.get_rank() == 2
-    usual = {"q": x, "k": x, "v": x, "mesh": line, "dropout": 0.25, "kv_lengths": [32]}
+    usual = {"q": x, "k": x, "v": x, "mesh": line, "dropout": 0.25, "kv_lengths": [32], "seed": 0}
     first = mt.attention(**usual)
     for change, kind, message in [
         ({"q": normal(1, 9, 2, 16)}, ValueError, r"dimension 1 of q.*\[8, 8, 9, 8\]"),
@@ -269,6 +286,7 @@ def check_errors(line, grid):
         ({"causal": True}, ValueError, "disagree on causal"),
         ({"strategy": "rung"}, ValueError, "disagree on strategy"),
         ({"seed": 1}, ValueError, "disagree on seed"),
+        ({"seed": None}, ValueError, "disagree on seed being left out"),
         ({"sinks": [0, 0]}, ValueError, "the tensors given"),
         ({"mask_mod": lambda b, h, pq, pk: pk > 0}, ValueError, "disagree on mask_mod"),
         ({"v": x.clone().requires_grad_()}, ValueError, "need gradients"),
@@ -320,10 +338,12 @@ def main(long):
     (example,) = (text for text in manual_examples() if "init_process_group" in text)
     exec(re.sub(r"dist.\w+_process_group.*", "", example), {})
     check_helpers(line)
-    check_errors(line, grid)
+    with torch.random.fork_rng():
+        check_errors(line, grid)
     cases = zip(STRATEGIES, itertools.cycle(ORDERS), itertools.cycle((32, 29)))
     check_layer(line, itertools.product(STRATEGIES, ORDERS, (3, 29, 256)) if long else cases)
     check_other_tensors(line)
+    check_drawn_seeds(line)
     check_views(line, STRATEGIES if long else ("ring", "ulysses"))
     check_a_ring_step_is_one_batch(line)
     check_tables_on_uneven_shards(grid)
