@@ -20,6 +20,10 @@ using Commands = std::vector<std::unique_ptr<format::CommandT>>;
 /// A GPU's grid has at most this many blocks along its first dimension.
 constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
 
+/// The format allows 1,024, and a loop's bounds take a few more than were
+/// written.
+constexpr unsigned kMaxIndexDepth = 1000;
+
 /// Our enumerations list their cases in the format's order.
 template <typename To, typename From>
 constexpr To sameCase(From value) {
@@ -311,8 +315,15 @@ private:
   }
 
   LogicalResult emitCommand(Operation *op, Commands &commands, unsigned depth) {
-    if (isa<exec::WorkspaceOp, exec::ResultOp>(op) || expressions.define(op))
+    if (isa<exec::WorkspaceOp, exec::ResultOp>(op))
       return success();
+    if (expressions.define(op)) {
+      if (expressions.depthOf(op->getResult(0)) > kMaxIndexDepth)
+        return op->emitOpError()
+               << "ends a chain of more than " << kMaxIndexDepth
+               << " ops on a device's or a loop's index, which is the limit";
+      return success();
+    }
     if (op->getNumResults() > 0)
       return op->emitOpError()
              << "gives a value that an artifact cannot compute";

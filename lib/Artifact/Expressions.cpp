@@ -3,6 +3,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/CheckedArithmetic.h"
 
 using namespace mlir;
 
@@ -10,11 +11,58 @@ namespace meshattn {
 
 using format::Operator;
 
+/// Nothing if it overflows, or is left to the runtime.
+static std::optional<int64_t> fold(Operator op, int64_t left, int64_t right) {
+  if (op == Operator::Add)
+    return llvm::checkedAdd(left, right);
+  if (op == Operator::Sub)
+    return llvm::checkedSub(left, right);
+  if (op == Operator::Mul)
+    return llvm::checkedMul(left, right);
+  if (op == Operator::Min)
+    return std::min(left, right);
+  if (op == Operator::Div && right > 0)
+    return llvm::divideFloorSigned(left, right);
+  return std::nullopt;
+}
+
 uint32_t Expressions::add(Operator op, int64_t left, uint32_t right) {
   auto [entry, isNew] = known.try_emplace({op, left, right}, table.size());
-  if (isNew)
+  if (isNew) {
     table.emplace_back(left, right, op);
+    depths.push_back(
+        op < Operator::Add ? 1 : 1 + std::max(depths[left], depths[right]));
+  }
   return entry->second;
+}
+
+std::optional<int64_t> Expressions::valueOf(uint32_t expression) const {
+  if (table[expression].op() != Operator::Constant)
+    return std::nullopt;
+  return table[expression].left();
+}
+
+uint32_t Expressions::addFolded(Operator op, uint32_t left, uint32_t right) {
+  if (op == Operator::Add && valueOf(left))
+    std::swap(left, right);
+  std::optional<int64_t> second = valueOf(right);
+  if (!second)
+    return add(op, left, right);
+  if (std::optional<int64_t> first = valueOf(left))
+    if (std::optional<int64_t> folded = fold(op, *first, *second))
+      return constant(*folded);
+  if (op != Operator::Add && op != Operator::Sub)
+    return add(op, left, right);
+  // A run of constant steps is one step.
+  int64_t base = left;
+  int64_t step = 0;
+  if (table[left].op() == Operator::Add && valueOf(table[left].right())) {
+    base = table[left].left();
+    step = table[table[left].right()].left();
+  }
+  std::optional<int64_t> total = fold(op, step, *second);
+  return total ? add(Operator::Add, base, constant(*total))
+               : add(op, left, right);
 }
 
 uint32_t Expressions::constant(int64_t value) {
@@ -85,7 +133,7 @@ bool Expressions::define(Operation *op) {
   if (!result.getType().isIndex() && !isa<arith::CmpIOp>(op))
     return false;
   auto binary = [&](Operator kind) {
-    return add(kind, of(op->getOperand(0)), of(op->getOperand(1)));
+    return addFolded(kind, of(op->getOperand(0)), of(op->getOperand(1)));
   };
   std::optional<uint32_t> expression =
       TypeSwitch<Operation *, std::optional<uint32_t>>(op)

@@ -35,7 +35,12 @@ public:
   /// 1 where a condition is false, and 0 where it is true.
   uint32_t negation(uint32_t condition);
 
+  /// How deeply the operators of a defined value nest.
+  unsigned depthOf(mlir::Value value) const { return depths[of(value)]; }
+
 private:
+  std::optional<int64_t> valueOf(uint32_t expression) const;
+  uint32_t addFolded(format::Operator op, uint32_t left, uint32_t right);
   uint32_t add(format::Operator op, int64_t left = 0, uint32_t right = 0);
   std::optional<uint32_t> compare(mlir::arith::CmpIOp op);
   uint32_t memberIndex(spmd::GroupAttr group);
@@ -43,6 +48,7 @@ private:
   std::vector<format::Expression> &table;
   const spmd::Mesh &mesh;
   std::map<std::tuple<format::Operator, int64_t, uint32_t>, uint32_t> known;
+  std::vector<unsigned> depths;
   llvm::DenseMap<mlir::Value, uint32_t> values;
 };
 

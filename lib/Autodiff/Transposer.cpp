@@ -16,6 +16,38 @@ bool isFloat(Value value) { return getElementTypeOrSelf(value).isFloat(); }
 
 namespace {
 
+/// A box around the places that some plain insertions write.
+class Box {
+public:
+  void add(tensor::InsertSliceOp op) {
+    sides.resize(op.getType().getRank());
+    for (auto [dim, side] : llvm::enumerate(sides)) {
+      Side added = sideOf(op, dim);
+      side = {std::min(side.start, added.start), std::max(side.end, added.end)};
+    }
+  }
+
+  bool isApartFrom(tensor::InsertSliceOp op) const {
+    return llvm::any_of(llvm::seq(sides.size()), [&](size_t dim) {
+      Side other = sideOf(op, dim);
+      return sides[dim].end <= other.start || other.end <= sides[dim].start;
+    });
+  }
+
+private:
+  struct Side {
+    int64_t start = std::numeric_limits<int64_t>::max();
+    int64_t end = 0;
+  };
+
+  static Side sideOf(tensor::InsertSliceOp op, unsigned dim) {
+    int64_t start = op.getStaticOffset(dim);
+    return {start, start + op.getStaticSize(dim) * op.getStaticStride(dim)};
+  }
+
+  SmallVector<Side, 4> sides;
+};
+
 class Transposer {
 public:
   explicit Transposer(Block &block)
@@ -52,6 +84,11 @@ private:
         continue;
       ops.push_back(&op);
       varied.insert_range(llvm::make_filter_range(op.getResults(), isFloat));
+      if (auto insertion = dyn_cast<tensor::InsertSliceOp>(op);
+          loops::isPlainInsertion(&op) &&
+          (!varied.contains(insertion.getDest()) ||
+           variedWithin.contains(insertion.getDest())))
+        grow(variedWithin, insertion);
     }
     return ops;
   }
@@ -61,6 +98,25 @@ private:
       return;
     Value &sum = cotangents[value];
     sum = sum ? arith::AddFOp::create(builder, sum, term) : term;
+  }
+
+  /// Gives `op` its destination's box, and its own place.
+  static void grow(DenseMap<Value, Box> &boxes, tensor::InsertSliceOp op) {
+    Box box = boxes.lookup(op.getDest());
+    box.add(op);
+    boxes[op] = box;
+  }
+
+  /// `op` puts the gradient of a slice among zeros. Slices that lie apart share
+  /// one such tensor, so that each does not cost as much as the whole.
+  void addSlice(Value value, tensor::InsertSliceOp op) {
+    if (Value sum = cotangents.lookup(value);
+        sum && nonzeroWithin.lookup(sum).isApartFrom(op)) {
+      op.getDestMutable().set(sum);
+      cotangents.erase(value);
+    }
+    grow(nonzeroWithin, op);
+    add(value, op);
   }
 
   Value zerosLike(Value value) {
@@ -88,13 +144,20 @@ private:
         nest.inputs, [&](const loops::Nest::Input &input) {
           return varied.contains(input.tensor());
         });
+    Value cotangent = cotangents.lookup(nest.result());
     FailureOr<SmallVector<Value>> gradients =
-        pullBack(builder, nest, inputs, cotangents.lookup(nest.result()),
+        pullBack(builder, nest, inputs, cotangent,
                  [&](Value value) { return primal(value); });
     if (failed(gradients))
       return failure();
-    for (auto [input, gradient] : llvm::zip_equal(inputs, *gradients))
-      add(input.tensor(), gradient);
+    for (auto [input, gradient] : llvm::zip_equal(inputs, *gradients)) {
+      if (gradient && gradient != cotangent &&
+          loops::isPlainInsertion(gradient.getDefiningOp()))
+        addSlice(input.tensor(),
+                 gradient.getDefiningOp<tensor::InsertSliceOp>());
+      else
+        add(input.tensor(), gradient);
+    }
     return success();
   }
 
@@ -164,30 +227,13 @@ private:
     if (!varied.contains(op.getDest()))
       return;
     // An earlier part of a concatenation needs nothing cleared.
-    if (!isOverwritten(op.getDest(), op))
+    if (loops::isPlainInsertion(op) &&
+        variedWithin.lookup(op.getDest()).isApartFrom(op))
       return add(op.getDest(), cotangent);
     add(op.getDest(),
         tensor::InsertSliceOp::create(
             builder, zerosLike(op.getSource()), cotangent, op.getMixedOffsets(),
             op.getMixedSizes(), op.getMixedStrides()));
-  }
-
-  /// Whether `later` may cover an element of `value` that has a gradient.
-  bool isOverwritten(Value value, tensor::InsertSliceOp later) {
-    for (; varied.contains(value);) {
-      auto earlier = value.getDefiningOp<tensor::InsertSliceOp>();
-      if (!loops::isPlainInsertion(earlier) ||
-          !loops::isPlainInsertion(later) ||
-          llvm::all_of(llvm::seq(later.getType().getRank()), [&](int64_t dim) {
-            return earlier.getStaticOffset(dim) +
-                       earlier.getStaticSize(dim) *
-                           earlier.getStaticStride(dim) >
-                   later.getStaticOffset(dim);
-          }))
-        return true;
-      value = earlier.getDest();
-    }
-    return false;
   }
 
   /// Passes the cotangents of an op's results on to its operands.
@@ -218,6 +264,9 @@ private:
   ImplicitLocOpBuilder builder;
   /// The float values that depend on an input.
   DenseSet<Value> varied;
+  /// For tensors that vary, and cotangents that are not zero, only in what was
+  /// inserted into them.
+  DenseMap<Value, Box> variedWithin, nonzeroWithin;
   DenseMap<Value, Value> cotangents, refetched;
 };
 

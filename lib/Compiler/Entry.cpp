@@ -27,9 +27,6 @@ static LogicalResult verifyTensor(Type type, Location location) {
     return emitError(location)
            << type << " has an element type other than f32, f16, bf16, i1, i8, "
            << "i32 and i64";
-  if (tensor.getRank() > kMaxRank)
-    return emitError(location) << type << " has more than " << kMaxRank
-                               << " dimensions, which is the limit";
   int64_t elements = 1;
   for (int64_t size : tensor.getShape()) {
     if (size > kMaxElements / elements)
@@ -37,6 +34,16 @@ static LogicalResult verifyTensor(Type type, Location location) {
                                  << "which is the limit";
     elements *= std::max<int64_t>(size, 1);
   }
+  return success();
+}
+
+/// Only what the runtime and the caller see has a limit on its dimensions.
+static LogicalResult verifyPort(Type type, Location location) {
+  if (failed(verifyTensor(type, location)))
+    return failure();
+  if (cast<ShapedType>(type).getRank() > kMaxRank)
+    return emitError(location) << type << " has more than " << kMaxRank
+                               << " dimensions, which is the limit";
   return success();
 }
 
@@ -59,8 +66,8 @@ static LogicalResult verifyAttributes(func::FuncOp function, ArrayAttr ports) {
                << "cannot have '" << attribute.getName().getValue()
                << "'; strides are written '" << kStrides << "', on @main";
       if (attribute.getName() == spmd::SpmdDialect::kGlobalType &&
-          failed(verifyTensor(cast<TypeAttr>(attribute.getValue()).getValue(),
-                              function.getLoc())))
+          failed(verifyPort(cast<TypeAttr>(attribute.getValue()).getValue(),
+                            function.getLoc())))
         return failure();
     }
   }
@@ -77,10 +84,10 @@ FailureOr<func::FuncOp> findEntry(ModuleOp module) {
     return emitError(module.getLoc())
            << "the program defines no function @main";
   for (BlockArgument argument : entry.getArguments())
-    if (failed(verifyTensor(argument.getType(), argument.getLoc())))
+    if (failed(verifyPort(argument.getType(), argument.getLoc())))
       return failure();
   for (Type type : entry.getResultTypes())
-    if (failed(verifyTensor(type, entry.getLoc())))
+    if (failed(verifyPort(type, entry.getLoc())))
       return failure();
   return entry;
 }

@@ -1,5 +1,6 @@
 #include "Compiler/Steps.h"
 
+#include "Loops/OperandsFirst.h"
 #include "meshattn/Artifact/Emit.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
@@ -147,24 +148,21 @@ public:
   SmallVector<Value> inputs, outputs;
 
 private:
-  void fetch(Value value) {
-    if (mapping.contains(value))
-      return;
-    if (Operation *op = value.getDefiningOp(); isFree(op)) {
-      for (Value operand : op->getOperands())
-        fetch(operand);
-      builder.clone(*op, mapping);
-      return;
-    }
-    inputs.push_back(value);
-    mapping.map(value, function.front().addArgument(value.getType(),
-                                                    builder.getUnknownLoc()));
+  void fetch(Value root) {
+    auto isCopied = [](Value value) { return isFree(value.getDefiningOp()); };
+    loops::mapOperandsFirst(root, mapping, isCopied, [&](Value value) -> Value {
+      if (isCopied(value))
+        return builder.clone(*value.getDefiningOp(), mapping)->getResult(0);
+      inputs.push_back(value);
+      return function.front().addArgument(value.getType(),
+                                          builder.getUnknownLoc());
+    });
   }
 
   bool isUsedOutside(Value value) const {
     return llvm::any_of(value.getUses(), [&](OpOperand &use) {
       Operation *user = use.getOwner();
-      if (isFree(user))
+      if (isReshape(user))
         return isUsedOutside(user->getResult(0));
       if (auto collective = dyn_cast<exec::CollectiveOp>(user))
         return &use == &collective.getSourceMutable();
@@ -176,14 +174,15 @@ private:
   /// number. It is an output even if no step reads it, since a program may
   /// write only those arguments that it returns.
   DenseMap<Value, unsigned> findHomes(ArrayRef<Operation *> ops) const {
+    DenseMap<Value, Value> destinations, lastIn;
+    for (Operation *op : ops)
+      for (Value result : llvm::reverse(op->getResults()))
+        lastIn[exec::destinationOf(mapping.lookup(result), &destinations)] =
+            result;
     DenseMap<Value, unsigned> homes;
-    llvm::DenseSet<Value> taken;
-    for (Operation *op : llvm::reverse(ops))
-      for (Value result : op->getResults())
-        if (auto home = dyn_cast<BlockArgument>(
-                exec::destinationOf(mapping.lookup(result)));
-            home && taken.insert(home).second)
-          homes[result] = home.getArgNumber();
+    for (auto [destination, result] : lastIn)
+      if (auto home = dyn_cast<BlockArgument>(destination))
+        homes[result] = home.getArgNumber();
     return homes;
   }
 

@@ -1,5 +1,6 @@
 #include "Conversion/Contraction.h"
 #include "Conversion/Traversal.h"
+#include "Loops/OperandsFirst.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
@@ -38,7 +39,14 @@ public:
   explicit Term(const Nest &nest)
       : nest(nest), body(nest.op->getLoc(), nest.op) {
     body.setInsertionPointToEnd(&function);
-    func::ReturnOp::create(body, import(nest.term));
+    auto isComputed = [&](Value value) {
+      return isa<OpResult>(value) &&
+             value.getDefiningOp()->getParentOp() == nest.op;
+    };
+    func::ReturnOp::create(
+        body,
+        loops::mapOperandsFirst(nest.term, mapping, isComputed,
+                                [&](Value value) { return build(value); }));
   }
 
   Block function;
@@ -46,14 +54,6 @@ public:
 
 private:
   Type imported(Type type) { return type.isIndex() ? body.getI64Type() : type; }
-
-  Value import(Value value) {
-    if (!mapping.contains(value)) {
-      Value copy = build(value);
-      mapping.map(value, copy);
-    }
-    return mapping.lookup(value);
-  }
 
   Value argument(Value like, const Traversal::Source &source) {
     sources.push_back(source);
@@ -80,11 +80,9 @@ private:
     if (auto constant = dyn_cast<arith::ConstantIndexOp>(op))
       return arith::ConstantIntOp::create(body, constant.value(), 64);
 
-    for (Value operand : op->getOperands())
-      import(operand);
     if (isa<arith::IndexCastOp, arith::IndexCastUIOp>(op))
       return convertScalarToDtype(
-          body, body.getLoc(), import(op->getOperand(0)),
+          body, body.getLoc(), mapping.lookup(op->getOperand(0)),
           imported(value.getType()), isa<arith::IndexCastUIOp>(op));
     Operation *copy = body.clone(*op, mapping);
     copy->setDiscardableAttrs(body.getDictionaryAttr({}));

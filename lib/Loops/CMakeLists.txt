@@ -6,4 +6,5 @@ target_sources(MeshAttnCompiler PRIVATE
   NestBuilder.cpp
   Normalize.cpp
   Rules.cpp
+  Split.cpp
   TensorRules.cpp)

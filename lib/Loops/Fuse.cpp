@@ -1,3 +1,4 @@
+#include "Loops/Split.h"
 #include "meshattn/Dialect/Spmd/IR/Spmd.h"
 #include "meshattn/Loops/Nest.h"
 #include "meshattn/Loops/Passes.h"
@@ -18,13 +19,18 @@ namespace meshattn::loops {
 
 namespace {
 
-/// Bounds on a kernel's buffers and code.
-constexpr size_t kMostInputs = 16;
+/// This also bounds how deep `rebuild` recurses.
 constexpr size_t kMostMembers = 48;
+constexpr size_t kMostFreeOps = 128;
+
+size_t opsOf(const Nest &nest) {
+  return nest.op->getRegion(0).front().getOperations().size();
+}
 
 /// Whether computing it again costs no more than reading it.
 bool isFree(const Nest &nest) {
   return nest.isMap() && nest.inputs.size() <= 1 &&
+         opsOf(nest) <= kMostFreeOps &&
          llvm::all_of(nest.op->getRegion(0).front(), [&](Operation &op) {
            return isa<arith::ConstantOp, arith::ExtFOp, arith::ExtSIOp,
                       arith::ExtUIOp, linalg::YieldOp>(op) ||
@@ -82,6 +88,7 @@ private:
     bool isCurved = false;
     size_t inputs = nest.inputs.size();
     size_t members = 1;
+    size_t ops = opsOf(nest);
     Node *root = nullptr;
     /// Its loops, in terms of the root's.
     AffineMap loops;
@@ -114,6 +121,7 @@ private:
     AffineMap loops;
     Node *root = node.nest.isMap() ? soleReader(node, loops) : nullptr;
     if (!root || root->isContraction || root->members >= kMostMembers ||
+        root->ops + node.ops > kMostOps ||
         root->inputs + node.inputs > kMostInputs + 1 ||
         (!node.isFree && repeats(loops, root->nest.sizes)) ||
         (root->addsParts && node.isCurved) ||
@@ -128,6 +136,7 @@ private:
     root->addsParts |= node.addsParts;
     root->isCurved |= node.isCurved;
     root->inputs = root->inputs + node.inputs - 1;
+    root->ops += node.ops;
     ++root->members;
   }
 
@@ -192,9 +201,11 @@ private:
           [&](const Nest::Input &input) {
             AffineMap map = input.map.compose(loops);
             Node *inner = nodes.lookup(input.tensor().getDefiningOp());
+            // Unless simplified, a map grows with each slice that it goes
+            // through.
             return inner && takesIn(root, *inner)
                        ? self(self, *inner, map)
-                       : fused.read(input.tensor(), map);
+                       : fused.read(input.tensor(), simplifyAffineMap(map));
           },
           [&](unsigned loop) { return fused.evaluate(loops.getResult(loop)); });
       return terms[{&node, loops}] = term;

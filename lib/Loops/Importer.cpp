@@ -1,5 +1,6 @@
 #include "Loops/Importer.h"
 
+#include "Loops/OperandsFirst.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -23,30 +24,33 @@ static Value read(NestBuilder &nest, unsigned loops,
                    AffineMap::get(loops, 0, indices, extract.getContext()));
 }
 
-Value Importer::import(Value value) {
-  if (Value known = mapping.lookupOrNull(value))
-    return known;
+/// An index that the host works out, and a kernel takes as it is.
+static bool isParameter(Value value) {
+  return value.getType().isIndex() &&
+         !isa<linalg::LinalgOp, tensor::GenerateOp>(
+             value.getParentRegion()->getParentOp()) &&
+         !value.getDefiningOp<arith::IndexCastOp>();
+}
+
+static bool isComputed(Value value) {
   Operation *op = value.getDefiningOp();
-  if (auto index = dyn_cast_or_null<linalg::IndexOp>(op))
-    return nest.evaluate(loops.getResult(index.getDim()));
-  if (value.getType().isIndex() &&
-      !isa<linalg::LinalgOp, tensor::GenerateOp>(
-          value.getParentRegion()->getParentOp()) &&
-      !isa_and_present<arith::IndexCastOp>(op))
-    return value;
-  if (auto extract = dyn_cast_or_null<tensor::ExtractOp>(op))
-    return read(nest, loops.getNumDims(), extract);
-  if (!op || !isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
-      !value.getType().isIntOrIndexOrFloat())
-    return {};
-  for (Value operand : op->getOperands()) {
-    Value imported = import(operand);
-    if (!imported)
-      return {};
-    mapping.map(operand, imported);
-  }
-  nest.body.clone(*op, mapping);
-  return mapping.lookup(value);
+  return op && !isParameter(value) && value.getType().isIntOrIndexOrFloat() &&
+         isa<arith::ArithDialect, math::MathDialect>(op->getDialect());
+}
+
+Value Importer::import(Value root) {
+  return mapOperandsFirst(root, mapping, isComputed, [&](Value value) -> Value {
+    if (isComputed(value)) {
+      nest.body.clone(*value.getDefiningOp(), mapping);
+      return mapping.lookup(value);
+    }
+    if (isParameter(value))
+      return value;
+    if (auto index = value.getDefiningOp<linalg::IndexOp>())
+      return nest.evaluate(loops.getResult(index.getDim()));
+    auto extract = value.getDefiningOp<tensor::ExtractOp>();
+    return extract ? read(nest, loops.getNumDims(), extract) : Value();
+  });
 }
 
 } // namespace meshattn::loops

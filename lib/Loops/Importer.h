@@ -16,7 +16,7 @@ public:
       : nest(nest), loops(loops) {}
 
   /// Null if it depends on something that a nest cannot hold.
-  mlir::Value import(mlir::Value value);
+  mlir::Value import(mlir::Value root);
 
   mlir::IRMapping mapping;
 

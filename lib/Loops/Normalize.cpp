@@ -1,5 +1,6 @@
 #include "Loops/Importer.h"
 #include "Loops/Linalg.h"
+#include "Loops/Split.h"
 #include "meshattn/Loops/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -22,6 +23,26 @@ ArrayRef<int64_t> shapeOf(Value value) {
   return cast<ShapedType>(value.getType()).getShape();
 }
 
+bool isStatic(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor ? tensor.hasStaticShape() &&
+                      tensor.getElementType().isIntOrIndexOrFloat()
+                : !isa<ShapedType>(type);
+}
+
+/// What `tensor` is a reshape of, if that is several reshapes away, and
+/// otherwise null. Starting from there keeps every chain of them short.
+Value distantSource(Value tensor) {
+  constexpr int kMostReshapes = 4;
+  int reshapes = 0;
+  for (; isa_and_present<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(
+             tensor.getDefiningOp()) &&
+         isStatic(tensor.getDefiningOp()->getOperand(0).getType());
+       ++reshapes)
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return reshapes < kMostReshapes ? Value() : tensor;
+}
+
 /// Each rewrite gives null, and leaves at most unused ops, where it does not
 /// apply.
 class Rewriter {
@@ -38,6 +59,10 @@ public:
               tensor::GenerateOp, tensor::ExtractSliceOp, tensor::InsertSliceOp,
               tensor::ConcatOp, tensor::PadOp, tensor::ReshapeOp>(
             [&](auto op) { return rewrite(op); })
+        .Case<tensor::ExpandShapeOp, tensor::CollapseShapeOp>([&](auto op) {
+          Value source = distantSource(op.getSrc());
+          return source ? reshaped(source) : Value();
+        })
         .Case([](tensor::CastOp cast) { return cast.getSource(); })
         .Default([&](Operation *) { return rewriteElementwise(result); });
   }
@@ -155,9 +180,13 @@ private:
   }
 
   Value rewrite(tensor::ReshapeOp reshape) {
-    auto from = cast<RankedTensorType>(reshape.getSource().getType());
-    auto to = cast<RankedTensorType>(reshape.getType());
-    Value value = reshape.getSource();
+    Value source = distantSource(reshape.getSource());
+    return reshaped(source ? source : reshape.getSource());
+  }
+
+  Value reshaped(Value value) {
+    auto from = cast<RankedTensorType>(value.getType());
+    auto to = cast<RankedTensorType>(op->getResult(0).getType());
     // The groups of dimensions that hold equally many elements on both sides.
     SmallVector<int64_t> common;
     SmallVector<ReassociationIndices> joined, split;
@@ -201,13 +230,6 @@ private:
   Location location;
 };
 
-bool isStatic(Type type) {
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor ? tensor.hasStaticShape() &&
-                      tensor.getElementType().isIntOrIndexOrFloat()
-                : !isa<ShapedType>(type);
-}
-
 /// Whether a use needs the op as it is written, and not only its elements.
 bool isStructural(OpOperand &use) {
   Operation *user = use.getOwner();
@@ -245,6 +267,17 @@ void normalizeOne(Operation *op) {
         result.replaceUsesWithIf(normal, moves);
 }
 
+/// In order, without those in linalg's bodies.
+SmallVector<Operation *> opsWithin(Operation *root) {
+  SmallVector<Operation *> ops;
+  root->walk<WalkOrder::PreOrder>([&](Operation *op) {
+    ops.push_back(op);
+    return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
+                                     : WalkResult::advance();
+  });
+  return ops;
+}
+
 struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
   void runOnOperation() override { normalize(getOperation()); }
 };
@@ -252,13 +285,10 @@ struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
 } // namespace
 
 void normalize(Operation *root) {
-  SmallVector<Operation *> ops;
-  root->walk<WalkOrder::PreOrder>([&](Operation *op) {
-    ops.push_back(op);
-    return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
-                                     : WalkResult::advance();
-  });
-  llvm::for_each(ops, normalizeOne);
+  llvm::for_each(opsWithin(root), normalizeOne);
+  for (Operation *op : opsWithin(root))
+    if (std::optional<Nest> nest = Nest::of(op->use_empty() ? nullptr : op))
+      splitIfLarge(*nest);
   eraseUnused(root);
 }
 

@@ -19,7 +19,8 @@ def NormalizePass : Pass<"loops-normalize", "::mlir::ModuleOp"> {
     further loops are reduced by a sum, a product or a maximum, from its
     identity. An initial value is combined in by a nest of its own, so that a
     sum over several devices applies it once. An op that has no such form is
-    left alone.
+    left alone. A nest too large for one kernel becomes several, and a long chain
+    of reshapes a short one.
 
     ```mlir
     %y = linalg.matmul ins(%a, %b : !t, !t) outs(%c : !t) -> !t
@@ -37,7 +38,7 @@ def FusePass : Pass<"loops-fuse", "::mlir::ModuleOp"> {
     A nest joins its readers if they all end up in one nest, which would not
     compute any of its elements twice. One that only rearranges, widens or counts
     joins each of its readers. A contraction takes in nothing but rearranging and
-    widening, so that it stays one.
+    widening, so that it stays one. A nest grows to at most 512 ops and 16 inputs.
 
     In a global function, a sum of several reductions stays apart from whatever
     is not linear, so that partitioning can add their parts before one all-reduce.

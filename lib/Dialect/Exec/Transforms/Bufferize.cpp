@@ -83,6 +83,60 @@ void pinYieldedTensors(Operation *op) {
   }
 }
 
+Value bufferOf(ImplicitLocOpBuilder &builder, Value tensor, bool isReadOnly) {
+  auto type = cast<ShapedType>(tensor.getType());
+  builder.setInsertionPointAfterValue(tensor);
+  return ToBufferOp::create(
+      builder, MemRefType::get(type.getShape(), type.getElementType()), tensor,
+      isReadOnly);
+}
+
+/// The analysis takes cubic time in the length of a chain of commands that
+/// write one buffer, as those of a concatenation do. Once a command has written
+/// a buffer, only its result leads there, so every few links that result is
+/// given a name that the analysis takes to be unrelated.
+void cutChainsOfWrites(Block &block) {
+  constexpr int kMostLinks = 8;
+  // The tensors that no op can overwrite without reading them, which is how
+  // the analysis notices a second writer.
+  DenseMap<Value, int> links;
+  auto add = [&](Value tensor, int length, bool isDefined) {
+    if (tensor.hasOneUse() ||
+        (isDefined &&
+         llvm::all_of(tensor.getUsers(),
+                      llvm::IsaPred<LaunchOp, CollectiveOp, func::ReturnOp>)))
+      links[tensor] = length;
+  };
+  for (Value argument : block.getArguments())
+    add(argument, 0, /*isDefined=*/true);
+  for (Operation &op : llvm::make_early_inc_range(block)) {
+    if (isa<AllocTensorOp>(op))
+      add(op.getResult(0), 0, /*isDefined=*/false);
+    if (isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op))
+      if (auto source = links.find(op.getOperand(0)); source != links.end())
+        add(op.getResult(0), source->second, source->second > 0);
+    if (!isa<LaunchOp, CollectiveOp>(op))
+      continue;
+    for (auto [result, initial] :
+         llvm::zip(op.getResults(),
+                   cast<DestinationStyleOpInterface>(op).getDpsInits())) {
+      auto earlier = links.find(initial);
+      if (earlier == links.end())
+        continue;
+      int length = earlier->second + 1;
+      Value written = result;
+      if (length % kMostLinks == 0) {
+        ImplicitLocOpBuilder builder(op.getLoc(), &op);
+        Value buffer = bufferOf(builder, result, /*isReadOnly=*/false);
+        written = ToTensorOp::create(builder, result.getType(), buffer,
+                                     /*restrict=*/true, /*writeable=*/true);
+        result.replaceAllUsesExcept(written, buffer.getDefiningOp());
+      }
+      add(written, length, /*isDefined=*/true);
+    }
+  }
+}
+
 /// The analysis compares all the uses of a tensor with each other, and some
 /// tensors are read by every layer of a model. The last command that reads one
 /// keeps it intact for the others, so they get views that the analysis takes to
@@ -91,25 +145,39 @@ void hideEarlierReads(Value tensor) {
   constexpr size_t kFewReads = 16;
   SmallVector<OpOperand *> reads;
   for (OpOperand &use : tensor.getUses()) {
-    auto command = dyn_cast<DestinationStyleOpInterface>(use.getOwner());
-    if (command && command->getBlock() == tensor.getParentBlock() &&
-        !command.isDpsInit(&use))
+    Operation *user = use.getOwner();
+    auto command = dyn_cast<DestinationStyleOpInterface>(user);
+    // A command that writes over a tensor reads it too, if it holds anything.
+    bool isRead = command ? !command.isDpsInit(&use) ||
+                                !tensor.getDefiningOp<AllocTensorOp>()
+                          : isa<func::ReturnOp>(user);
+    if (isRead && user->getBlock() == tensor.getParentBlock())
       reads.push_back(&use);
   }
   auto type = dyn_cast<RankedTensorType>(tensor.getType());
   if (!type || reads.size() <= kFewReads)
     return;
-  Operation *last = (*llvm::max_element(reads, [](auto *a, auto *b) {
-                      return a->getOwner()->isBeforeInBlock(b->getOwner());
-                    }))->getOwner();
+  OpOperand *last = *llvm::max_element(reads, [](auto *a, auto *b) {
+    return a->getOwner()->isBeforeInBlock(b->getOwner());
+  });
   ImplicitLocOpBuilder builder(tensor.getLoc(), tensor.getContext());
-  builder.setInsertionPointAfterValue(tensor);
-  Value buffer = ToBufferOp::create(
-      builder, MemRefType::get(type.getShape(), type.getElementType()), tensor,
-      /*read_only=*/true);
+  Value buffer = bufferOf(builder, tensor, /*isReadOnly=*/true);
   for (OpOperand *read : reads)
-    if (read->getOwner() != last)
+    if (read->getOwner() != last->getOwner() ||
+        (read != last && isa<func::ReturnOp>(read->getOwner())))
       read->set(ToTensorOp::create(builder, type, buffer, /*restrict=*/true));
+}
+
+/// Upstream would remove them one by one, and copy all the rest each time.
+void dropWritableAttributes(func::FuncOp function) {
+  SmallVector<DictionaryAttr> ports;
+  function.getAllArgAttrs(ports);
+  for (DictionaryAttr &port : ports) {
+    NamedAttrList kept(port);
+    kept.erase(BufferizationDialect::kWritableAttrName);
+    port = kept.getDictionary(function.getContext());
+  }
+  function.setAllArgAttrs(ports);
 }
 
 /// Commands take buffers of any shape, so only a returned one needs a view.
@@ -155,6 +223,7 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
           writable[*alias] = rewriter.getBoolAttr(true);
       spmd::setArgumentAttributes(
           function, BufferizationDialect::kWritableAttrName, writable);
+      cutChainsOfWrites(function.front());
       SmallVector<Value> values(function.getArguments());
       for (Operation &op : function.front())
         llvm::append_range(values, op.getResults());
@@ -170,8 +239,10 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
     // argument with every result.
     OneShotAnalysisState analysis(module, options);
     if (failed(analyzeOp(module, analysis)) ||
-        failed(insertTensorCopies(module, analysis, state)) ||
-        failed(bufferizeModuleOp(module, options, state)))
+        failed(insertTensorCopies(module, analysis, state)))
+      return signalPassFailure();
+    llvm::for_each(module.getOps<func::FuncOp>(), dropWritableAttributes);
+    if (failed(bufferizeModuleOp(module, options, state)))
       return signalPassFailure();
 
     // Loops and conditions now pass on the very buffers that they were given.
@@ -188,16 +259,19 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
 
 } // namespace
 
-Value destinationOf(Value value) {
-  auto result = dyn_cast<OpResult>(value);
-  if (!result)
-    return value;
-  if (auto command = dyn_cast<DestinationStyleOpInterface>(result.getOwner()))
-    return destinationOf(command.getTiedOpOperand(result)->get());
-  if (auto branch = dyn_cast<scf::IfOp>(result.getOwner()))
-    return destinationOf(
-        branch.thenYield().getOperand(result.getResultNumber()));
-  return value;
+Value destinationOf(Value value, DenseMap<Value, Value> *known) {
+  Value first = value;
+  while (auto result = dyn_cast<OpResult>(value)) {
+    if (Value end = known ? known->lookup(value) : Value())
+      return (*known)[first] = end;
+    if (auto command = dyn_cast<DestinationStyleOpInterface>(result.getOwner()))
+      value = command.getTiedOpOperand(result)->get();
+    else if (auto branch = dyn_cast<scf::IfOp>(result.getOwner()))
+      value = branch.thenYield().getOperand(result.getResultNumber());
+    else
+      break;
+  }
+  return known ? (*known)[first] = value : value;
 }
 
 bool isView(Operation *op) {

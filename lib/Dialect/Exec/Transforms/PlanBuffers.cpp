@@ -92,9 +92,11 @@ void placeResults(func::FuncOp function) {
   }
 
   // An argument that one copy overwrites may be what another has yet to read.
+  DenseSet<Value> overwritten(llvm::from_range,
+                              llvm::make_second_range(copies));
   for (auto [returned, home] : copies) {
     Value source = returned->get();
-    if (!llvm::is_contained(llvm::make_second_range(copies), source))
+    if (!overwritten.contains(source))
       continue;
     Value saved = memref::AllocOp::create(builder, exit->getLoc(),
                                           cast<MemRefType>(source.getType()));

@@ -16,8 +16,11 @@ bool isView(mlir::Operation *op);
 /// The buffer behind any such views.
 mlir::Value viewed(mlir::Value buffer);
 
-/// The tensor in whose buffer `value` is computed.
-mlir::Value destinationOf(mlir::Value value);
+/// The tensor in whose buffer `value` is computed. A caller that asks for many,
+/// in the program's order, passes `known` to have the answers kept.
+mlir::Value
+destinationOf(mlir::Value value,
+              llvm::DenseMap<mlir::Value, mlir::Value> *known = nullptr);
 
 } // namespace meshattn::exec
 
