@@ -4,6 +4,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Entry.cpp
   KernelCache.cpp
   KernelImages.cpp
+  Parse.cpp
   Registration.cpp
   Steps.cpp)
 

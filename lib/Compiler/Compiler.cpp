@@ -1,7 +1,8 @@
 #include "meshattn/Compiler/Compiler.h"
 
+#include "Compiler/Threads.h"
+#include "meshattn/Compiler/Parse.h"
 #include "meshattn/Compiler/Registration.h"
-#include "mlir/Parser/Parser.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/SourceMgr.h"
 
@@ -48,23 +49,23 @@ static Message toMessage(const Diagnostic &diagnostic) {
   return message;
 }
 
-static std::optional<Compiled>
-compileIn(MLIRContext *context, StringRef source, StringRef name,
-          const CompileOptions &options,
-          function_ref<void(const Message &)> report) {
+static std::optional<Compiled> compileIn(MLIRContext *context, StringRef source,
+                                         StringRef name,
+                                         const CompileOptions &options,
+                                         std::vector<Message> &messages) {
   // Later errors follow from the first.
   bool hasFailed = false;
   ScopedDiagnosticHandler handler(context, [&](Diagnostic &diagnostic) {
     Message message = toMessage(diagnostic);
-    if (report && !hasFailed)
-      report(message);
+    if (!hasFailed)
+      messages.push_back(message);
     hasFailed |= message.severity == Message::Severity::Error;
   });
   // The copy ends with the zero byte that the lexer needs.
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(source, name),
                              SMLoc());
-  auto module = parseSourceFile<ModuleOp>(sources, context);
+  auto module = parseProgram(sources, context);
   if (!module)
     return std::nullopt;
   return meshattn::compile(*module, options);
@@ -75,10 +76,15 @@ Compiler::compile(StringRef source, StringRef name, CompileOptions options,
                   function_ref<void(const Message &)> report) {
   if (!options.cache)
     options.cache = &kernelCache;
-  Context context = borrow();
-  std::optional<Compiled> compiled =
-      compileIn(context.mlir.get(), source, name, options, report);
-  giveBack(std::move(context));
+  std::optional<Compiled> compiled;
+  std::vector<Message> messages;
+  runOnThreads(1, [&] {
+    Context context = borrow();
+    compiled = compileIn(context.mlir.get(), source, name, options, messages);
+    giveBack(std::move(context));
+  });
+  if (report)
+    llvm::for_each(messages, report);
   return compiled;
 }
 

@@ -1,9 +1,12 @@
 #include "Compiler/KernelImages.h"
 
+#include "Compiler/Threads.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/AsmParser/AsmParser.h"
 #include "mlir/Support/DebugStringHelper.h"
-#include "llvm/Support/ThreadPool.h"
+#include "llvm/Support/Threading.h"
+
+#include <atomic>
 
 using namespace mlir;
 
@@ -59,10 +62,12 @@ buildKernelImages(ModuleOp module, const kernels::Target &target,
   llvm::sort(jobs, [](const Job &left, const Job &right) {
     return left.descriptor.size() > right.descriptor.size();
   });
-  llvm::DefaultThreadPool pool;
-  for (Job &job : jobs)
-    pool.async([&] { build(job, target); });
-  pool.wait();
+  std::atomic<size_t> next = 0;
+  size_t cores = llvm::hardware_concurrency().compute_thread_count();
+  runOnThreads(std::min(cores, jobs.size()), [&] {
+    for (size_t number = next++; number < jobs.size(); number = next++)
+      build(jobs[number], target);
+  });
 
   for (Job &job : jobs) {
     if (failed(job.image))

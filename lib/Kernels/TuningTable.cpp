@@ -17,10 +17,11 @@ constexpr uint64_t kMaxBytes = 16 << 20;
 constexpr int kMaxDepth = 32;
 
 /// LLVM's parser recurses with no limit.
-bool nestsTooDeeply(StringRef text) {
+Error checkNesting(StringRef text) {
   int depth = 0;
   bool quoted = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxDepth; ++i) {
+  size_t i = 0;
+  for (; i < text.size() && depth <= kMaxDepth; ++i) {
     if (text[i] == '\\')
       ++i;
     else if (text[i] == '"')
@@ -29,7 +30,11 @@ bool nestsTooDeeply(StringRef text) {
       depth += int(StringRef("[{").contains(text[i])) -
                int(StringRef("]}").contains(text[i]));
   }
-  return depth > kMaxDepth;
+  if (depth <= kMaxDepth)
+    return Error::success();
+  return createStringError("its brackets nest too deeply at line " +
+                           Twine(text.take_front(i).count('\n') + 1) +
+                           "; the limit is " + Twine(kMaxDepth));
 }
 
 /// Any object may have a comment, of any type.
@@ -88,8 +93,8 @@ Error readFile(TuningTable &table) {
   auto file = MemoryBuffer::getFileAsStream(table.path);
   if (!file)
     return errorCodeToError(file.getError());
-  if (nestsTooDeeply((*file)->getBuffer()))
-    return createStringError("its brackets nest too deeply");
+  if (Error error = checkNesting((*file)->getBuffer()))
+    return error;
   Expected<json::Value> parsed = json::parse((*file)->getBuffer());
   if (!parsed)
     return createStringError("it is not JSON: " + toString(parsed.takeError()));

@@ -8,6 +8,9 @@ from meshattn._arguments import wrong_type
 _Node = TypeVar("_Node")
 _Children: TypeAlias = Mapping[Any, Any]
 
+# Each level takes two frames of Python's stack, which has 1,000 by default.
+MAX_DEPTH = 200
+
 _registered: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 
@@ -54,15 +57,20 @@ def flatten(tree: Any, name: str) -> tuple[list[tuple[str, Any]], Structure | No
     """Each leaf with its name, such as `weights['up'][0]`, and what is left."""
     leaves = []
 
-    def visit(part: Any, name: str) -> Structure | None:
+    def visit(part: Any, path: str, depth: int) -> Structure | None:
         if (opened := _open(part)) is None:
-            leaves.append((name, part))
+            leaves.append((path, part))
             return None
+        if depth == MAX_DEPTH:
+            raise ValueError(
+                f"{name or 'a tree'} holds itself, or is nested more than {MAX_DEPTH} deep, which"
+                " is the limit"
+            )
         children, rest = opened
-        inner = tuple(visit(child, f"{name}[{key!r}]") for key, child in children.items())
-        return Structure(type(part), tuple(children), inner, rest)
+        inner = [visit(child, f"{path}[{key!r}]", depth + 1) for key, child in children.items()]
+        return Structure(type(part), tuple(children), tuple(inner), rest)
 
-    return leaves, visit(tree, name)
+    return leaves, visit(tree, name, 0)
 
 
 def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:

@@ -17,7 +17,7 @@
 
 // CHECK: error: cannot read the tuning table {{.*}}absent: No such file or directory
 // CHECK-NEXT: it must be a regular file of at most 16 MiB
-// CHECK-NEXT: deep: its brackets nest too deeply
+// CHECK-NEXT: deep: its brackets nest too deeply at line 1; the limit is 32
 // CHECK-NEXT: text: it is not JSON: [1:
 // CHECK-NEXT: list: it must be an object with a list of 'entries'
 // CHECK-NEXT: top-key: unknown key 'version'

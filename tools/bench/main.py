@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from bench import compile_time, dense, experts, latency, main_loop, matmul, packed, ranks
+from bench import dense, experts, latency, main_loop, matmul, packed, ranks
 from bench.session import Session
 from devtool.build import build, build_commands
 from devtool.environment import BUILD, CORES, ROOT
@@ -32,7 +32,8 @@ SUITES: dict[str, Callable[[Session], None]] = {
     "matmul": matmul.run,
     "experts": experts.run,
     "ranks": ranks.run,
-    "compile": compile_time.run,
+    "compile": lambda session: _with_package("compile_time").run(session),
+    "growth": lambda session: _with_package("compile_time").growth(session),
     "block": lambda session: _with_package("block").run(session),
     "depth": lambda session: _with_package("block").depth(session),
     "jax": lambda session: _with_package("jax_attention").run(session),

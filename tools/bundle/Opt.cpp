@@ -5,10 +5,10 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "../meshattn-opt/Driver.h"
 #include "meshattn/Compiler/Registration.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 
 extern "C" int meshattnOptMain(int argc, char **argv) {
@@ -20,6 +20,5 @@ extern "C" int meshattnOptMain(int argc, char **argv) {
   meshattn::registerPasses();
   mlir::registerCanonicalizer();
   mlir::registerCSE();
-  return mlir::asMainReturnCode(
-      mlir::MlirOptMain(argc, argv, "meshattn optimizer driver\n", registry));
+  return mlir::asMainReturnCode(meshattn::runOptimizer(argc, argv, registry));
 }

@@ -1,10 +1,10 @@
 //===- Main.cpp - mlir-opt with meshattn's dialects and passes ------------===//
 
+#include "Driver.h"
 #include "meshattn/Compiler/Registration.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/InitAllPasses.h"
-#include "mlir/Tools/mlir-opt/MlirOptMain.h"
 
 extern "C" int meshattnOptMain(int argc, char **argv) {
   mlir::DialectRegistry registry;
@@ -13,6 +13,5 @@ extern "C" int meshattnOptMain(int argc, char **argv) {
   mlir::registerAllPasses();
   meshattn::registerDialects(registry);
   meshattn::registerPasses();
-  return mlir::asMainReturnCode(
-      mlir::MlirOptMain(argc, argv, "meshattn optimizer driver\n", registry));
+  return mlir::asMainReturnCode(meshattn::runOptimizer(argc, argv, registry));
 }
