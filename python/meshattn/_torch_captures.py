@@ -153,7 +153,7 @@ def _reads_a_pending_change(functions: Sequence[Any], output: Any) -> bool:
 def _reachable(functions: Sequence[Any]) -> tuple[dict[int, Any], set[str]]:
     """By id, the objects that the functions may read; and the names that their code mentions."""
     reached = {id(each): each for each in functions}
-    names = {"__call__", "__getattr__", "__getitem__", "cell_contents"}
+    names = {"__call__", "__getattr__", "__getitem__", "forward", "cell_contents"}
     size = 0
     while size < (size := len(reached) + len(names)):
         for each in list(reached.values()):

@@ -165,6 +165,15 @@ class Local(torch.nn.Module):
         return abs(pq - pk) <= self.reach
 
 
+class Buffered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("reach", torch.zeros(()))
+
+    def forward(self, b, h, pq, pk):
+        return abs(pq - pk) <= self.reach.item()
+
+
 def within(reaches, b, h, pq, pk):
     return abs(pq - pk) <= reaches[h]
 
@@ -172,7 +181,7 @@ def within(reaches, b, h, pq, pk):
 def captured(kind):
     """A mask function, and a function that sets its reach."""
     array, tensor, items = np.zeros(2, int), torch.zeros(()), [0, 0]
-    options, module, cell = SimpleNamespace(reach=0), Local(), 0
+    options, module, buffered, cell = SimpleNamespace(reach=0), Local(), Buffered(), 0
 
     def change(reach):
         nonlocal cell
@@ -187,6 +196,8 @@ def captured(kind):
             options.reach = reach
         elif kind == "method":
             module.reach = reach
+        elif kind == "module":
+            buffered.reach = torch.tensor(reach)
         elif kind == "cell":
             cell = reach
         else:
@@ -198,6 +209,7 @@ def captured(kind):
         "partial": functools.partial(within, items),
         "attribute": lambda b, h, pq, pk: abs(pq - pk) <= options.reach,
         "method": module.mask_mod,
+        "module": buffered,
         "cell": lambda b, h, pq, pk: abs(pq - pk) <= cell,
         "global": reads_through_a_call,
     }[kind], change
@@ -208,7 +220,7 @@ def check_reach(out, reach):
     torch.testing.assert_close(out, F.scaled_dot_product_attention(Q, K, DOUT, mask))
 
 
-KINDS = ["array", "tensor", "partial", "attribute", "method", "cell", "global"]
+KINDS = ["array", "tensor", "partial", "attribute", "method", "module", "cell", "global"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
