@@ -1,49 +1,81 @@
-"""A tensor survives the move from any sharding to any other."""
+"""A tensor survives the move from any sharding to any other, and takes the cheapest way."""
 
+import itertools
+import math
 import random
 
-import numpy as np
 import pytest
 
-from harness.program import ORDERS
+from harness.meshes import large_mesh
+from harness.program import Split
+from harness.reshards import Reshard, Reshards, random_reshard
 
-# Each mesh with the axes, and factors of axes, that may be used together.
-MESHES = {
-    '"a"=2, "b"=3': ['"a"', '"b"'],
-    '"a"=2, "b"=4': ['"a"', '"b":(1)2', '"b":(2)2'],
-    '"a"=2, "b"=2, "c"=2': ['"a"', '"b"', '"c"'],
-    '"a"=6': ['"a"'],
-    '"a"=2, "b"=1, "c"=2, "d"=3': ['"a"', '"b"', '"c"', '"d"'],
-}
-
-
-def random_sharding(rng, axes, rank):
-    dims = [[] for _ in range(rank)]
-    for axis in rng.sample(axes, rng.randint(0, len(axes))):
-        rng.choice(dims).append(axis)
-    orders = rng.choices(ORDERS, weights=(3, 1, 1), k=rank)
-    text = ", ".join(f"{{{', '.join(d)} {o}}}" for d, o in zip(dims, orders, strict=True))
-    return f"{{spmd.sharding = #spmd.sharding<@mesh, [{text}]>}}"
+SMALL_MESHES = [
+    {"a": 2, "b": 3},
+    {"a": 2, "b": 4},
+    {"a": 2, "b": 2, "c": 2},
+    {"a": 6},
+    {"a": 2, "b": 1, "c": 2, "d": 3},
+]
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-def test_random_pairs_of_shardings(machine, mesh):
-    rng = random.Random(mesh)
-    shapes = [rng.choices((1, 2, 5, 12, 13, 24, 32, 72), k=rng.randint(1, 3)) for _ in range(60)]
-    types = [f"tensor<{'x'.join(map(str, shape))}xf32>" for shape in shapes]
-    names = [f"%x{i}" for i in range(len(shapes))]
+def seeds(quick, long):
+    return [pytest.param(seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(long)]
 
-    def ports():
-        shardings = (random_sharding(rng, MESHES[mesh], len(shape)) for shape in shapes)
-        return [f"{t} {sharding}" for t, sharding in zip(types, shardings, strict=True)]
 
-    arguments = ", ".join(f"{name}: {port}" for name, port in zip(names, ports(), strict=True))
-    program = f"""
-        spmd.mesh @mesh = <[{mesh}]>
-        func.func @main({arguments}) -> ({", ".join(ports())}) {{
-          return {", ".join(names)} : {", ".join(types)}
-        }}"""
-    inputs = [np.arange(1, np.prod(s) + 1, dtype=np.float32).reshape(s) for s in shapes]
-    run = machine.run(machine.compile(program), inputs, len(inputs))
-    for given, result in zip(inputs, run.results, strict=True):
-        np.testing.assert_array_equal(result, given)
+def random_program(rng, mesh, count, most_elements):
+    return Reshards(mesh, [random_reshard(rng, mesh, most_elements) for _ in range(count)])
+
+
+def check(machine, program, **keywords):
+    inputs = program.inputs()
+    run = machine.run(machine.compile(program), inputs, len(inputs), **keywords)
+    assert program.wrong(inputs, run.results) == [], program.mesh
+    return run
+
+
+@pytest.mark.parametrize("mesh", SMALL_MESHES, ids=lambda mesh: "x".join(map(str, mesh.values())))
+def test_on_small_meshes(machine, mesh):
+    check(machine, random_program(random.Random(str(mesh)), mesh, 60, most_elements=1 << 13))
+
+
+@pytest.mark.parametrize("seed", seeds(quick=4, long=50))
+def test_on_large_meshes(cpu, seed):
+    rng = random.Random(seed)
+    check(cpu, random_program(rng, large_mesh(rng), 40, most_elements=1 << 15))
+
+
+@pytest.mark.parametrize("seed", seeds(quick=3, long=100))
+def test_any_reshard_compiles(cpu, seed):
+    """With `--long` these are 20,000."""
+    rng = random.Random(f"compile {seed}")
+    program = random_program(rng, large_mesh(rng), 200, most_elements=1 << 28)
+    assert cpu.compile(program).stat().st_size > 0
+
+
+def test_a_vector_from_data_to_tensor(cpu):
+    vector = Reshard((4096,), (Split(("data",)),), (Split(("tensor",)),))
+    run = check(cpu, Reshards({"data": 4, "tensor": 8}, [vector]), trace=True)
+    assert max(run.bytes_sent().values()) == 4 * 4096 // 8
+
+
+@pytest.mark.parametrize(
+    "sizes", [(4, 8), (4, 6), (3, 5, 8), (2, 4, 16), (2, 3, 4, 5), (2, 2, 4, 8)], ids=str
+)
+def test_between_other_axes_only_the_new_shard_is_sent(cpu, sizes):
+    """Some device has none of its new shard, so no way sends less."""
+    mesh = dict(zip("abcd", sizes, strict=False))
+    devices, reshards, least = math.prod(sizes), [], 0
+    for axes in itertools.permutations(mesh):
+        for cut in range(1, len(axes)):
+            old, new = axes[:cut], axes[cut:]
+            reshards += [
+                Reshard((devices**2,), (Split(old),), (Split(new),)),
+                Reshard(
+                    (devices, devices),
+                    (Split(old[:1]), Split(old[1:])),
+                    (Split(new[:1]), Split(new[1:])),
+                ),
+            ]
+            least += 2 * 4 * devices**2 // math.prod(mesh[axis] for axis in new)
+    assert cpu.plan(Reshards(mesh, reshards))["bytes_sent"] == least

@@ -3,15 +3,21 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from harness import sweep
-from harness.program import ORDERS, STRATEGIES, Attention, Program, Split
+from harness.caches import Step, Steps
+from harness.experts import Layers, Moe
+from harness.meshes import device_count, large_mesh, random_sharding
+from harness.program import STRATEGIES, Attention, Program, Split
 from harness.sweep import random_length
 
 LONG_SEEDS = 150
 QUICK_HOPPER_SEEDS = (12, 13)
+# The most devices of a small mesh. The axes of a larger one are cut into factors too.
+MOST_SMALL = 12
 TYPES = ("f32", "f16", "bf16")
 # Sizes at which kernels change their tiling or their vector width.
 HEAD_SIZES = (1, 256, 64, 128, 3, 96, 8, 255, 32, 129, 80, 192)
@@ -21,6 +27,9 @@ def pytest_generate_tests(metafunc):
     for name, count in ("seed", sweep.SEEDS), ("few_seed", 5):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, range(LONG_SEEDS if metafunc.config.option.long else count))
+    for name, counts in ("compiled_seed", (2, 60)), ("run_seed", (1, 12)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, range(counts[metafunc.config.option.long]))
     if "hopper_seed" in metafunc.fixturenames:
         seeds = range(2 * sweep.SEEDS) if metafunc.config.option.long else QUICK_HOPPER_SEEDS
         metafunc.parametrize("hopper_seed", seeds)
@@ -37,38 +46,31 @@ def random_mesh(rng, rank):
         return rng.choice([None, {}])
     while True:
         mesh = {name: rng.choice([1, 2, 2, 3, 4, 5]) for name in "abc"[:rank]}
-        if 1 < math.prod(mesh.values()) <= 12:
+        if 1 < math.prod(mesh.values()) <= MOST_SMALL:
             return mesh
-
-
-def random_sharding(rng, mesh, weights):
-    """Gives each axis to one dimension or, with the last weight, to none."""
-    axes = [[] for _ in weights]
-    for axis in rng.sample(list(mesh), len(mesh)):
-        rng.choices(axes, weights)[0].append(axis)
-    return tuple(Split(tuple(names), rng.choice(ORDERS)) for names in axes[:-1])
 
 
 def random_shardings(rng, mesh):
     """Mostly one sharding for all tensors, as in real models, with strays and omissions."""
     if mesh is None:
         return {}
+    draw = partial(random_sharding, rng, mesh, factored=math.prod(mesh.values()) > MOST_SMALL)
     weights = (2, 6, 3, 0.5, 1)
-    common = batch, tokens, heads, _ = random_sharding(rng, mesh, weights)
+    common = batch, tokens, heads, _ = draw(weights)
     stray = rng.choice([0, 0.3, 1])
     shardings = {
-        tensor: random_sharding(rng, mesh, weights) if rng.random() < stray else common
+        tensor: draw(weights) if rng.random() < stray else common
         for tensor in ("q", "k", "v", "out")
     }
-    stray_lse = random_sharding(rng, mesh, (2, 3, 6, 1))
+    stray_lse = draw((2, 3, 6, 1))
     shardings["lse"] = stray_lse if rng.random() < stray else (batch, heads, tokens)
     return {tensor: value for tensor, value in shardings.items() if rng.random() > stray / 4}
 
 
-def random_program(seed, longest):
+def random_program(seed, longest, mesh=None):
     """Plain ops at any head size, whose tensors may each be sharded in their own way."""
     rng = random.Random(seed)
-    mesh = random_mesh(rng, seed % 4)
+    mesh = mesh or random_mesh(rng, seed % 4)
     head_sizes = (HEAD_SIZES[seed] if seed < len(HEAD_SIZES) else None, None)
     ops = []
     for i, head_size in enumerate(head_sizes):
@@ -130,6 +132,95 @@ def test_features_under_every_strategy_and_order(machine, seed):
 
 def test_gradients_of_features_under_every_strategy(machine, seed, pytestconfig):
     check_with_plan(machine, sweep.training_program(seed, pytestconfig.option.long), seed)
+
+
+def with_more_heads(rng, program):
+    """Half the ops get heads enough to be split by several axes."""
+    ops = []
+    for op in program.ops:
+        times, group = rng.choice([(1, 1), (1, 1), (4, 1), (2, 4)])
+        ops.append(replace(op, heads=op.heads * times * group, kv_heads=op.kv_heads * times))
+    return replace(program, ops=ops)
+
+
+def stray_shardings(rng, mesh):
+    program = random_program(rng.randrange(1 << 30), longest=300, mesh=mesh)
+    ops = [replace(op, head_size=8, value_size=None, dtype="f32") for op in program.ops]
+    return with_more_heads(rng, replace(program, ops=ops, grad=True))
+
+
+def features(rng, mesh):
+    program = sweep.training_program(rng.randrange(1 << 30), every_order=False, mesh=mesh)
+    return with_more_heads(rng, program)
+
+
+def cache_steps(rng, mesh):
+    steps = []
+    for _ in range(4):
+        cache, new = (random_sharding(rng, mesh, (1, 3, 1, 0, 1)) for _ in range(2))
+        # Only the tokens of a cache have an order.
+        cache = tuple(split if i == 1 else Split(split.axes) for i, split in enumerate(cache))
+        shardings = dict.fromkeys("kv", cache)
+        shardings |= dict.fromkeys(("q", "out", "new_k", "new_v"), rng.choice([cache, new]))
+        kv_heads, keys = rng.choice([1, 3, 8]), random_length(rng, 300)
+        # A cache is never moved, so a group of query heads cannot straddle its parts.
+        group = 1 if kv_heads % device_count(cache[2], mesh) else 4
+        op = Attention(
+            batch=rng.randint(1, 5),
+            queries=min(rng.choice([1, 3, 20]), keys),
+            keys=keys,
+            heads=kv_heads * group,
+            kv_heads=kv_heads,
+            head_size=16,
+            kv_lengths=True,
+            causal=True,
+            shardings=shardings,
+        )
+        steps.append(Step(op, new_tokens=rng.randint(0, keys), restart=rng.random() < 0.5))
+    return Steps(steps, mesh)
+
+
+def experts(rng, mesh):
+    ops = [
+        Moe(
+            batch=rng.randint(1, 4),
+            tokens=random_length(rng, 70),
+            experts=rng.choice([2, 7, 8, 24]),
+            capacity_factor=rng.choice([None, 0.8]),
+            capacity_groups=rng.choice([1, 3]),
+            dispatch=rng.choice(["auto", "gather", "all_to_all"]),
+            x_split=random_sharding(rng, mesh, (2, 4, 0.3, 1)),
+            expert_split=random_sharding(rng, mesh, (4, 0.5, 1, 1)),
+        )
+        for _ in range(2)
+    ]
+    return Layers(ops, mesh, grad=True)
+
+
+def on_a_large_mesh(draw, seed):
+    rng = random.Random(f"{draw.__name__} {seed}")
+    return draw(rng, large_mesh(rng))
+
+
+@pytest.mark.parametrize("draw", [stray_shardings, features, cache_steps, experts])
+def test_compiles_on_large_meshes(cpu, compiled_seed, draw):
+    program = on_a_large_mesh(draw, 100 + compiled_seed)
+    assert cpu.plan(program)["devices"] == math.prod(program.mesh.values())
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [stray_shardings, cache_steps]
+    + [pytest.param(draw, marks=pytest.mark.long) for draw in (features, experts)],
+)
+def test_runs_on_large_meshes(cpu, run_seed, draw):
+    cpu.check(on_a_large_mesh(draw, run_seed))
+
+
+def test_tokens_and_experts_on_factors_that_do_not_line_up(cpu):
+    halves, thirds, whole = Split(("a:(1)2",)), Split(("a:(1)3",)), Split()
+    op = Moe(tokens=12, x_split=(whole, halves, whole), expert_split=(thirds, whole, whole))
+    cpu.check(Layers([op], {"a": 6}, grad=True))
 
 
 def suited_to_hopper(op):

@@ -26,14 +26,15 @@ FLOAT_INPUTS = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 
 @dataclass(frozen=True)
 class Split:
-    """How one dimension is sharded."""
+    """How one dimension is sharded. A factor of an axis is written as `a:(2)3`."""
 
     axes: tuple[str, ...] = ()
     order: str = "contiguous"
 
     def __str__(self) -> str:
         order = f" {self.order}" if self.axes and self.order != "contiguous" else ""
-        return "{" + ", ".join(f'"{axis}"' for axis in self.axes) + order + "}"
+        axes = ('"{}"{}{}'.format(*axis.partition(":")) for axis in self.axes)
+        return "{" + ", ".join(axes) + order + "}"
 
 
 Sharding = tuple[Split, ...]

@@ -13,10 +13,10 @@ from typing import Any
 
 from harness.floats import EPSILON
 from harness.functions import CURVED_SCORE_FUNCTION, MASK_FUNCTION, SCORE_FUNCTION
+from harness.meshes import Mesh
 from harness.program import GROUPS, ORDERS, STRATEGIES, Attention, Program, Sharding, Split, sharded
 
 SEEDS = 12
-Mesh = dict[str, int]
 
 # The axis "a" always splits the tokens.
 MESHES: tuple[Mesh, ...] = (
@@ -88,10 +88,10 @@ def _shardings(rng: random.Random, mesh: Mesh, order: str) -> dict[str, Sharding
     return shardings
 
 
-def random_program(seed: int) -> Program:
+def random_program(seed: int, mesh: Mesh | None = None) -> Program:
     """Any `len(FEATURES)` seeds in a row have every feature twice."""
     rng = random.Random(seed)
-    mesh = MESHES[seed % len(MESHES)]
+    mesh = mesh or MESHES[seed % len(MESHES)]
     certain = (seed % len(FEATURES), (5 * seed + 7) % len(FEATURES))
     features = [
         name
@@ -125,9 +125,9 @@ def random_program(seed: int) -> Program:
     return Program(ops, mesh)
 
 
-def training_program(seed: int, every_order: bool) -> Program:
+def training_program(seed: int, every_order: bool, mesh: Mesh | None = None) -> Program:
     """The seed's program with its gradients. Otherwise each strategy has one order, in turn."""
-    program = random_program(seed)
+    program = random_program(seed, mesh)
     ops = [op for i, op in enumerate(program.ops) if every_order or (i + i // 3 + seed) % 3 == 0]
     return replace(program, ops=ops, grad=True, lse=seed % 4 < 2)
 

@@ -227,17 +227,3 @@ func.func @f(%rows: tensor<8x4xf32>, %places: tensor<5x2xi32>) {
   %sums = attn.sum_rows %rows, %places : tensor<8x4xf32>, tensor<5x2xi32> -> tensor<8x4xf32>
   return
 }
-
-// -----
-
-spmd.mesh @mesh = <["a"=6]>
-!x = tensor<1x8x4xf32>
-!gate = tensor<3x4x6xf32>
-!down = tensor<3x6x4xf32>
-func.func @f(%x: !x {spmd.sharding = #spmd.sharding<@mesh, [{}, {"a":(1)2}, {}]>}, %ids: tensor<1x8x2xi32>, %w: tensor<1x8x2xf32>, 
-             %gate: !gate {spmd.sharding = #spmd.sharding<@mesh, [{"a":(1)3}, {}, {}]>}, %down: !down) {
-  // expected-error @+1 {{has tokens and experts on factors of one mesh axis that do not line up}}
-  %out = attn.experts %x, %ids, %w, %gate, %gate, %down
-      : !x, tensor<1x8x2xi32>, tensor<1x8x2xf32>, !gate, !gate, !down -> !x
-  return
-}

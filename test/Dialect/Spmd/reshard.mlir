@@ -35,8 +35,9 @@ func.func @gather_the_minor_axis(%x: !t {spmd.sharding = #ab}) -> (!t {spmd.shar
 // Four shards of 2 rows are not one shard of 5, so the split goes by way of the columns.
 // CHECK-LABEL: @shards_do_not_nest
 // CHECK-NEXT: spmd.all_to_all {{.*}} ["a", "b"]> split 1 join 0 : tensor<2x16xf32> -> tensor<9x2xf32>
-// CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 1
-// CHECK-NEXT: spmd.all_to_all {{.*}} ["a"]> split 0 join 1 : tensor<9x8xf32> -> tensor<5x16xf32>
+// CHECK-NEXT: spmd.all_to_all {{.*}} split 0 join 1 : tensor<9x2xf32> -> tensor<5x4xf32>
+// CHECK-NEXT: spmd.permute
+// CHECK-NEXT: spmd.all_gather {{.*}} ["b"]> dim 1 : tensor<5x4xf32> -> tensor<5x16xf32>
 func.func @shards_do_not_nest(%x: !odd {spmd.sharding = #ab}) -> (!odd {spmd.sharding = #a}) {
   return %x : !odd
 }
@@ -52,6 +53,23 @@ func.func @slice_before_gathering(%x: !t {spmd.sharding = #b}) -> (!t {spmd.shar
 // CHECK-NEXT: spmd.permute {{.*}} ["a", "b"]> to <@mesh, ["b", "a"]> shift 0
 // CHECK-NEXT: return
 func.func @swap_the_axes(%x: !t {spmd.sharding = #ab}) -> (!t {spmd.sharding = #spmd.sharding<@mesh, [{"b", "a"}, {}]>}) {
+  return %x : !t
+}
+
+// Only the new shard travels.
+// CHECK-LABEL: @to_a_longer_axis
+// CHECK-NEXT: spmd.slice {{.*}} : tensor<8x16xf32> -> tensor<4x16xf32>
+// CHECK-NEXT: spmd.permute {{.*}} to <@mesh, ["b", "a"]> shift 0
+// CHECK-NEXT: return
+func.func @to_a_longer_axis(%x: !t {spmd.sharding = #a}) -> (!t {spmd.sharding = #b}) {
+  return %x : !t
+}
+
+// CHECK-LABEL: @to_a_shorter_axis
+// CHECK-NEXT: spmd.permute {{.*}} : tensor<4x16xf32>
+// CHECK-NEXT: spmd.all_gather {{.*}} : tensor<4x16xf32> -> tensor<8x16xf32>
+// CHECK-NEXT: return
+func.func @to_a_shorter_axis(%x: !t {spmd.sharding = #b}) -> (!t {spmd.sharding = #a}) {
   return %x : !t
 }
 

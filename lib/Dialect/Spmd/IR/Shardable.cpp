@@ -12,6 +12,17 @@ static bool mayShareAxes(Factor::Kind left, Factor::Kind right) {
          (left == Parallel && right == Reduced);
 }
 
+/// Whether `digit` and `axes` are made of common factors. The halves and the
+/// thirds of an axis of 6 are not.
+static bool linesUp(Digit digit, const Axes &axes) {
+  for (Digit other : axes.digits())
+    for (int64_t ours : {digit.stride, digit.stride * digit.size})
+      for (int64_t theirs : {other.stride, other.stride * other.size})
+        if (ours % theirs != 0 && theirs % ours != 0)
+          return false;
+  return true;
+}
+
 std::optional<ShardingRule> shardingRuleOf(Operation *op) {
   auto shardable = dyn_cast<ShardableOpInterface>(op);
   if (!shardable || !shardable.hasShardingRule())
@@ -67,8 +78,10 @@ struct Assignment {
           continue;
         Axes used;
         for (auto [other, taken] : llvm::zip_equal(rule.factors, factors))
-          if (!mayShareAxes(factor.kind, other.kind))
-            used = used + taken.axes;
+          for (Digit digit : taken.axes.digits())
+            if (!mayShareAxes(factor.kind, other.kind) ||
+                !linesUp(digit, dim.axes))
+              used.append(digit);
         DimSharding finer = factors[number];
         finer.refine(fit(factor, dim), used);
         finer = fit(factor, finer);
@@ -135,8 +148,22 @@ Sharding ShardingRule::assign(ArrayRef<Sharding> shardings,
   // An op that has its own collectives has its own planner.
   if (!best.hasConflict || has(Factor::Kind::Reduced) || pinned.any())
     return best.factors;
+  // Tensors that split the same factors alike would lead to the same end.
+  using Splits = SmallVector<std::pair<unsigned, DimSharding>, 2>;
+  auto splitsOf = [&](size_t tensor) {
+    Splits splits;
+    for (auto [number, dim] : llvm::zip(tensors[tensor], shardings[tensor]))
+      if (!dim.axes.empty() && factors[number].kind != Factor::Kind::Whole)
+        splits.emplace_back(number, dim);
+    return splits;
+  };
+  SmallVector<Splits> tried = {Splits(), splitsOf(order.front())};
   for (size_t first = 1; first < order.size() && !yields(order[first]);
        ++first) {
+    Splits splits = splitsOf(order[first]);
+    if (llvm::is_contained(tried, splits))
+      continue;
+    tried.push_back(splits);
     SmallVector<size_t> turned = order;
     std::rotate(turned.begin(), turned.begin() + first,
                 turned.begin() + first + 1);

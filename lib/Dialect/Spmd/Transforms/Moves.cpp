@@ -1,15 +1,19 @@
 //===- Moves.cpp - The steps between two shardings ------------------------===//
 //
-// A shortest-path search, whose nodes are spreads. Axes move in *atoms*: the
-// factors into which the two ends cut each other's digits. A way may park an
-// atom on a dimension that neither end splits, or deal a dimension in stripes
-// on the way from one order to another.
+// A shortest-path search, whose nodes are spreads. A way uses only the axes
+// that its two ends name. It may park some on a dimension that neither end
+// splits, or deal a dimension in stripes on the way from one order to another.
+//
+// There are too many spreads to try them all, so it searches in three scopes,
+// each for a way that is cheaper than the best so far.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Dialect/Spmd/Transforms/Moves.h"
 
 #include <deque>
+#include <map>
+#include <numeric>
 #include <queue>
 #include <set>
 
@@ -18,8 +22,22 @@ namespace {
 
 using enum Move::Kind;
 
-/// Past this many spreads, the search starts again and takes no detours.
-constexpr size_t kMostSpreads = 4000;
+/// An *atom* is a factor into which the two ends cut each other's digits.
+enum class Scope : uint8_t {
+  /// Adds to a dimension only what the target has next. It always finds a way.
+  Direct,
+  /// Moves any factor anywhere, but takes spreads for the same if a permute
+  /// leads from one to the other, unless just one is lined up with the target.
+  Counts,
+  /// Moves any of the target's atoms anywhere.
+  Atoms
+};
+
+/// Past this many spreads, a search that is not direct gives up.
+constexpr size_t kMostSpreads = 20000;
+
+/// The elements that a device sends, and then the number of moves.
+using Cost = std::pair<double, int>;
 
 /// Whether each shard under `coarse` is exactly the shards under `fine` of one
 /// group of devices, so that collectives on shards lead from one to the other.
@@ -40,11 +58,62 @@ Axes joined(llvm::ArrayRef<Digit> digits) {
   return axes;
 }
 
+/// The least axes of which both are parts. Two digits that overlap make one,
+/// as the halves and the thirds of an axis of 6 make the whole axis.
+Axes spanOf(const Axes &first, const Axes &second) {
+  llvm::SmallVector<Digit> digits;
+  for (Digit digit :
+       llvm::concat<const Digit>(first.digits(), second.digits())) {
+    auto overlaps = [&](Digit other) { return !digit.isIndependentOf(other); };
+    while (llvm::any_of(digits, overlaps)) {
+      Digit *other = llvm::find_if(digits, overlaps);
+      int64_t end =
+          std::lcm(digit.stride * digit.size, other->stride * other->size);
+      digit.stride = std::gcd(digit.stride, other->stride);
+      digit.size = end / digit.stride;
+      digits.erase(other);
+    }
+    digits.push_back(digit);
+  }
+  llvm::sort(digits, [](Digit left, Digit right) {
+    return left.stride > right.stride;
+  });
+  return joined(digits);
+}
+
+/// A part of `axes` with `size` devices, which must divide their number.
+Axes partOf(const Axes &axes, int64_t size) {
+  Axes part;
+  for (Digit digit : axes.digits()) {
+    digit.size = std::gcd(digit.size, size / part.size());
+    part.append(digit);
+  }
+  return part;
+}
+
+/// A part of `axes` of each size above 1.
+llvm::SmallVector<Axes> partsOf(const Axes &axes) {
+  llvm::SmallVector<Axes> parts;
+  for (int64_t all = axes.size(), size = all; size > 1; --size)
+    if (all % size == 0)
+      parts.push_back(partOf(axes, size));
+  return parts;
+}
+
+/// A model's layers, and the planner's candidates, ask for the same ways again.
+constexpr size_t kMostRemembered = 64;
+
+struct Way {
+  std::vector<Move> moves;
+  Cost cost = {std::numeric_limits<double>::infinity(), 0};
+};
+
 class Search {
 public:
   Search(llvm::ArrayRef<int64_t> shape, const Spread &from, const Sharding &to,
-         bool takesDetours)
-      : shape(shape), target(to), takesDetours(takesDetours) {
+         Scope scope, Way &best)
+      : shape(shape), target(to), scope(scope), best(best),
+        named(spanOf(usedAxes(from.sharding) + from.pending, usedAxes(to))) {
     for (const Axes &axes : {usedAxes(from.sharding), from.pending})
       addCuts(axes);
     for (const Sharding &sharding : {from.sharding, to})
@@ -57,48 +126,56 @@ public:
       else if (!spare || shape[dim] > shape[*spare])
         spare = dim;
     }
-    if (spare && takesDetours)
+    if (spare && scope != Scope::Direct)
       dims.push_back(*spare);
-    nodes.push_back({.move = {.kind = Slice, .after = from}});
-    queue.push({0, 0, 0});
+    reach({.kind = Slice, .after = from}, {0, 0});
   }
 
-  std::optional<std::vector<Move>> run() {
-    while (!takesDetours || nodes.size() < kMostSpreads) {
-      here = &nodes[std::get<2>(queue.top())];
+  /// Replaces the best way if there is a cheaper one.
+  void run() {
+    while (!queue.empty() && queue.top().first < best.cost &&
+           (scope == Scope::Direct || cheapest.size() < kMostSpreads)) {
+      here = &nodes[queue.top().second];
       queue.pop();
-      if (here->move.after == Spread{target, {}}) {
-        std::vector<Move> moves;
-        for (; here->previous; here = here->previous)
-          moves.insert(moves.begin(), here->move);
-        return moves;
-      }
-      if (settled.insert(keyOf(here->move.after)).second)
+      if (here->cost == *here->cheapest)
         expand(here->move.after);
     }
-    return std::nullopt;
   }
 
 private:
   struct Node {
     Move move;
-    const Node *previous = nullptr;
-    double sent = 0;
-    int steps = 0;
+    const Node *previous;
+    Cost cost;
+    /// The least cost of any node with the same key.
+    const Cost *cheapest;
   };
   using Key = llvm::SmallVector<int64_t, 16>;
 
-  static Key keyOf(const Spread &spread) {
+  Key keyOf(const Spread &spread) const {
     Key key;
     auto add = [&](const Axes &axes, Order order) {
-      for (Digit digit : axes.digits())
-        key.append({digit.stride, digit.size});
+      if (scope == Scope::Counts)
+        key.push_back(axes.size());
+      else
+        for (Digit digit : axes.digits())
+          key.append({digit.stride, digit.size});
       key.push_back(-static_cast<int64_t>(order));
     };
-    for (const DimSharding &dim : spread.sharding)
-      add(dim.axes, dim.order);
+    for (size_t dim : dims)
+      add(spread.sharding[dim].axes, spread.sharding[dim].order);
     add(spread.pending, Order::Contiguous);
+    if (scope == Scope::Counts)
+      key.push_back(isLinedUp(spread.sharding) ? 1 : 0);
     return key;
+  }
+
+  /// Whether each dimension's axes start the target's, or start with them.
+  bool isLinedUp(const Sharding &sharding) const {
+    return llvm::all_of(dims, [&](size_t dim) {
+      const Axes &ours = sharding[dim].axes, &theirs = target[dim].axes;
+      return ours.after(theirs) || theirs.after(ours);
+    });
   }
 
   void addCuts(const Axes &axes) {
@@ -116,14 +193,22 @@ private:
           span = cut;
         }
       }
+      // A permute may have cut the target's digit anywhere.
+      if (span > digit.stride)
+        atoms.push_back({digit.axis, digit.stride, span / digit.stride});
     }
     return atoms;
   }
 
-  /// Every cut of `axes` between atoms that leaves a minor part.
-  llvm::SmallVector<std::pair<Axes, Axes>> endsOf(const Axes &axes) const {
+  /// The cuts of `axes` in scope that leave a minor part.
+  std::vector<std::pair<Axes, Axes>> endsOf(const Axes &axes) const {
+    std::vector<std::pair<Axes, Axes>> ends;
+    if (scope == Scope::Counts) {
+      ends = axes.cuts();
+      ends.erase(ends.begin());
+      return ends;
+    }
     llvm::SmallVector<Digit> atoms = atomsOf(axes);
-    llvm::SmallVector<std::pair<Axes, Axes>> ends;
     for (size_t kept = 0; kept < atoms.size(); ++kept)
       ends.emplace_back(joined(llvm::ArrayRef(atoms).take_front(kept)),
                         joined(llvm::ArrayRef(atoms).drop_front(kept)));
@@ -137,12 +222,41 @@ private:
     return count;
   }
 
-  void add(Move move, double sent) {
-    if (settled.contains(keyOf(move.after)))
+  /// How much of the target's shard does not even fit in one of `sharding`. No
+  /// way from there sends less.
+  double lacking(const Sharding &sharding) const {
+    double wanted = 1, held = 1;
+    for (auto [ours, theirs, size] : llvm::zip_equal(sharding, target, shape)) {
+      int64_t items = std::min(theirs.place(size).local(), size);
+      wanted *= static_cast<double>(items);
+      held *= static_cast<double>(std::min(ours.place(size).local(), items));
+    }
+    return wanted - held;
+  }
+
+  void reach(Move move, Cost cost) {
+    if (move.after.sharding == target && move.after.pending.empty()) {
+      if (cost >= best.cost)
+        return;
+      best = {{}, cost};
+      Node last{std::move(move), here};
+      for (const Node *node = &last; node->previous; node = node->previous)
+        best.moves.insert(best.moves.begin(), node->move);
       return;
-    const Node &node = nodes.emplace_back(
-        Node{std::move(move), here, here->sent + sent, here->steps + 1});
-    queue.push({node.sent, node.steps, nodes.size() - 1});
+    }
+    Cost least = {cost.first + lacking(move.after.sharding), cost.second + 1};
+    if (least >= best.cost)
+      return;
+    auto [entry, isNew] = cheapest.try_emplace(keyOf(move.after), cost);
+    if (!isNew && cost >= entry->second)
+      return;
+    entry->second = cost;
+    queue.emplace(least, nodes.size());
+    nodes.push_back({std::move(move), here, cost, &entry->second});
+  }
+
+  void add(Move move, double sent) {
+    reach(std::move(move), {here->cost.first + sent, here->cost.second + 1});
   }
 
   /// `spread` with `axes` added to a dimension, if that is legal and of use.
@@ -151,7 +265,7 @@ private:
     const DimSharding &before = spread.sharding[dim];
     DimSharding next(before.axes + axes, target[dim].order);
     if (!nests(before, next, shape[dim]) ||
-        !(takesDetours || nests(next, target[dim], shape[dim])))
+        (scope == Scope::Direct && !nests(next, target[dim], shape[dim])))
       return std::nullopt;
     spread.sharding[dim] = next;
     return spread;
@@ -159,8 +273,16 @@ private:
 
   void expand(const Spread &now) {
     Axes used = usedAxes(now.sharding) + now.pending;
+    llvm::SmallVector<Axes> detours;
+    if (scope == Scope::Counts) {
+      detours = partsOf(*named.without(used));
+      detours.append(partsOf(now.pending));
+    } else if (scope == Scope::Atoms) {
+      for (Digit atom : atomsOf(usedAxes(target)))
+        detours.push_back(joined(atom));
+    }
     for (size_t dim : dims) {
-      // What the target splits this dimension by next, and any one atom.
+      // First what the target splits this dimension by next.
       llvm::SmallVector<Axes> additions;
       if (std::optional<Axes> rest =
               target[dim].axes.after(now.sharding[dim].axes)) {
@@ -168,9 +290,7 @@ private:
         for (size_t count = atoms.size(); count > 0; --count)
           additions.push_back(joined(llvm::ArrayRef(atoms).take_front(count)));
       }
-      if (takesDetours)
-        for (Digit atom : atomsOf(usedAxes(target)))
-          additions.push_back(joined(atom));
+      additions.append(detours);
       for (const Axes &axes : additions)
         addSplits(now, used, dim, axes);
       addJoins(now, dim);
@@ -239,18 +359,36 @@ private:
         (members - 1) * elements(now.sharding) / members);
   }
 
-  /// Each dimension that can keeps its shards, on the target's devices.
+  /// Keeps the shards, and lines up with the target each dimension that can be.
   void addPermute(const Spread &now) {
     Spread after = now;
-    Axes senders, receivers;
+    Axes spare = *named.without(usedAxes(target));
+    // One that already continues the target with spare axes keeps them.
+    llvm::SmallVector<size_t> others;
     for (size_t dim : dims) {
-      const DimSharding &before = now.sharding[dim];
-      for (auto &[major, minor] : target[dim].axes.cuts()) {
-        if (major.size() != before.axes.size() || major == before.axes)
-          continue;
-        after.sharding[dim].axes = major;
-        senders = senders + before.axes;
-        receivers = receivers + major;
+      std::optional<Axes> more = now.sharding[dim].axes.after(target[dim].axes);
+      if (std::optional<Axes> rest = more ? spare.without(*more) : more)
+        spare = *rest;
+      else
+        others.push_back(dim);
+    }
+    Axes senders, receivers;
+    for (size_t dim : others) {
+      const Axes &before = now.sharding[dim].axes, &wanted = target[dim].axes;
+      Axes &next = after.sharding[dim].axes;
+      int64_t ratio = before.size() / wanted.size();
+      if (before.size() % wanted.size() == 0 && spare.size() % ratio == 0) {
+        Axes more = partOf(spare, ratio);
+        next = wanted + more;
+        spare = *spare.without(more);
+      } else {
+        for (auto &[major, minor] : wanted.cuts())
+          if (major.size() == before.size())
+            next = major;
+      }
+      if (next != before) {
+        senders = senders + before;
+        receivers = receivers + next;
       }
     }
     if (senders.empty())
@@ -259,39 +397,29 @@ private:
       if (!dim.axes.isIndependentOf(
               usedAxes(llvm::ArrayRef(after.sharding).take_front(number))))
         return;
-    std::optional<Axes> group = completed(senders, receivers);
-    std::optional<Axes> reordered = completed(receivers, senders);
-    if (group && reordered)
-      add({.kind = Permute,
-           .group = *group,
-           .after = after,
-           .receivers = *reordered},
-          elements(now.sharding));
-  }
-
-  /// `axes`, and then what `other` has besides.
-  std::optional<Axes> completed(const Axes &axes, const Axes &other) const {
-    Axes all = axes;
-    for (Digit atom : atomsOf(other)) {
-      if (joined(atom).isIndependentOf(axes))
-        all.append(atom);
-      else if (!axes.without(joined(atom)))
-        return std::nullopt;
-    }
-    return all;
+    Axes group = spanOf(senders, receivers);
+    add({.kind = Permute,
+         .group = senders + *group.without(senders),
+         .after = after,
+         .receivers = receivers + *group.without(receivers)},
+        elements(now.sharding));
   }
 
   llvm::ArrayRef<int64_t> shape;
   const Sharding &target;
-  bool takesDetours;
+  Scope scope;
+  Way &best;
+  /// The axes that either end names.
+  Axes named;
   /// The strides at which digits are cut into atoms.
   std::set<int64_t> cuts;
   /// The dimensions that may be split.
   llvm::SmallVector<size_t> dims;
   std::deque<Node> nodes;
   const Node *here = nullptr;
-  std::set<Key> settled;
-  using Entry = std::tuple<double, int, size_t>;
+  std::map<Key, Cost> cheapest;
+  /// The least that a way through a node can cost, and the node.
+  using Entry = std::pair<Cost, size_t>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
 };
 
@@ -299,9 +427,18 @@ private:
 
 std::vector<Move> findMoves(llvm::ArrayRef<int64_t> shape, const Spread &from,
                             const Sharding &to) {
-  if (auto moves = Search(shape, from, to, /*takesDetours=*/true).run())
-    return *moves;
-  return *Search(shape, from, to, /*takesDetours=*/false).run();
+  using Question = std::tuple<llvm::SmallVector<int64_t>, Spread, Sharding>;
+  thread_local std::deque<std::pair<Question, std::vector<Move>>> remembered;
+  Question question(llvm::to_vector(shape), from, to);
+  for (const auto &[asked, moves] : remembered)
+    if (asked == question)
+      return moves;
+  Way best;
+  for (Scope scope : {Scope::Direct, Scope::Counts, Scope::Atoms})
+    Search(shape, from, to, scope, best).run();
+  if (remembered.size() == kMostRemembered)
+    remembered.pop_back();
+  return remembered.emplace_front(question, best.moves).second;
 }
 
 } // namespace meshattn::spmd
