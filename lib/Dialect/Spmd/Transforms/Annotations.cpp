@@ -5,6 +5,8 @@ using namespace mlir;
 namespace meshattn::spmd {
 
 ShardingAttr writtenSharding(Value value) {
+  while (auto refetch = value.getDefiningOp<RefetchOp>())
+    value = refetch.getInput();
   if (auto argument = dyn_cast<BlockArgument>(value)) {
     auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
     return function.getArgAttrOfType<ShardingAttr>(argument.getArgNumber(),
@@ -12,8 +14,6 @@ ShardingAttr writtenSharding(Value value) {
   }
   if (auto constraint = value.getDefiningOp<ConstraintOp>())
     return constraint.getSharding();
-  if (auto refetch = value.getDefiningOp<RefetchOp>())
-    return writtenSharding(refetch.getInput());
   auto shardings =
       value.getDefiningOp()->getAttrOfType<ArrayAttr>(SpmdDialect::kShardings);
   if (!shardings)

@@ -88,9 +88,10 @@ struct InlinePass : impl::InlinePassBase<InlinePass> {
         return signalPassFailure();
 
     IRRewriter rewriter(&getContext());
+    SymbolTableCollection tables;
+    SymbolUserMap users(tables, getOperation());
     for (func::FuncOp function : *functions) {
-      if (function.isPrivate() &&
-          SymbolTable::symbolKnownUseEmpty(function, getOperation()))
+      if (function.isPrivate() && users.useEmpty(function))
         function.erase();
       else
         (void)runRegionDCE(rewriter, function.getBody());

@@ -157,17 +157,21 @@ private:
     return results;
   }
 
+  /// Whether an operand is a pending sum that `op` would leave no larger.
+  bool passesThrough(Operation *op, const ShardingRule &rule, unsigned number) {
+    Value operand = op->getOperand(number);
+    const Pending &pending = shards.origin(operand).pending;
+    return !pending.axes.empty() && pending.reduction == Reduction::Sum &&
+           operand.hasOneUse() && (rule.isSum || rule.isLinearIn(number)) &&
+           bytesOf(op->getResult(0).getType()) <= bytesOf(operand.getType());
+  }
+
   /// The factors under which `op` can take the parts of a pending operand as
-  /// they lie, and give a pending result that is no larger.
+  /// they lie.
   std::optional<Sharding>
   factorsForParts(Operation *op, const ShardingRule &rule, unsigned number) {
     Value operand = op->getOperand(number);
     const Shard &parts = shards.origin(operand);
-    if (parts.pending.axes.empty() ||
-        parts.pending.reduction != Reduction::Sum || !operand.hasOneUse() ||
-        !(rule.isSum || rule.isLinearIn(number)) ||
-        bytesOf(op->getResult(0).getType()) > bytesOf(operand.getType()))
-      return std::nullopt;
     SmallVector<Sharding> shardings;
     for (Type type : llvm::concat<Type>(llvm::to_vector(op->getOperandTypes()),
                                         llvm::to_vector(op->getResultTypes())))
@@ -195,18 +199,31 @@ private:
                                 const Operands &read) {
     SmallVector<Group> groups;
     for (unsigned number : read.set_bits()) {
-      std::optional<Sharding> factors = factorsForParts(op, rule, number);
+      if (!passesThrough(op, rule, number))
+        continue;
+      Value operand = op->getOperand(number);
+      const Shard &parts = shards.origin(operand);
+      const Pending &pending = parts.pending;
+      // A sum's terms are many and alike, so one answer serves them all.
+      Group *group = llvm::find_if(groups, [&](const Group &group) {
+        unsigned first = group.members.find_first();
+        return rule.tensors[first] == rule.tensors[number] &&
+               shards.origin(op->getOperand(first)).sharding == parts.sharding;
+      });
+      std::optional<Sharding> factors = group == groups.end()
+                                            ? factorsForParts(op, rule, number)
+                                            : group->factors;
       if (!factors)
         continue;
-      const Pending &pending = shards.origin(op->getOperand(number)).pending;
-      Group *group = llvm::find_if(groups, [&](const Group &group) {
-        return rule.isSum && group.factors == *factors &&
-               group.pending == pending;
+      group = llvm::find_if(groups, [&](const Group &group) {
+        return group.factors == *factors && group.pending == pending;
       });
       if (group == groups.end())
         group = &groups.emplace_back(
             Group{*factors, pending, Operands(read.size())});
       group->members.set(number);
+      if (!rule.isSum)
+        break;
     }
     return groups;
   }

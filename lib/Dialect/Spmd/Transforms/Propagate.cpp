@@ -1,7 +1,8 @@
 //===- Propagate.cpp - Inferring shardings --------------------------------===//
 //
 // A dimension takes the axes of the first neighbour that offers some, and from
-// then on only gains further ones. So the sweeps end.
+// then on only gains further ones. So the sweeps end. They go forwards and
+// backwards in turn, and stop only where a sharding has changed.
 //
 // Shardings first spread between tensors of equal extent, which moves nothing.
 // Only then do they cross broadcasts and contractions, in program order. Where
@@ -16,6 +17,8 @@
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
 
 #include "mlir/IR/TypeUtilities.h"
+
+#include <set>
 
 using namespace mlir;
 
@@ -34,37 +37,66 @@ public:
 
   void run() {
     bindAliases();
-    for (Operation &op : function.front())
-      sites.push_back({&op, shardingRuleOf(&op)});
+    findSites();
     findParameters();
     for (bool crosses : {false, true}) {
-      for (Site &site : sites)
-        site.visited = -1;
-      int64_t before = 0;
-      do {
-        before = changes;
-        for (Site &site : sites)
-          visit(site, crosses);
-        for (Site &site : llvm::reverse(sites))
-          visit(site, crosses);
-      } while (changes != before);
+      for (size_t site = 0; site < sites.size(); ++site)
+        stale.insert(stale.end(), site);
+      auto refresh = [&](size_t site) {
+        stale.erase(site);
+        visit(sites[site], crosses);
+        return site;
+      };
+      while (!stale.empty()) {
+        for (auto next = stale.begin(); next != stale.end();)
+          next = stale.upper_bound(refresh(*next));
+        for (auto end = stale.end(); end != stale.begin();)
+          end = stale.lower_bound(refresh(*std::prev(end)));
+      }
     }
     annotate();
   }
 
 private:
+  /// An op, or else one of the function's results.
   struct Site {
-    Operation *op;
+    Operation *op = nullptr;
     std::optional<ShardingRule> rule;
-    /// The count of changes when it was last visited.
-    int64_t visited = -1;
+    unsigned result = 0;
   };
   struct State {
     Sharding sharding;
     bool isWritten;
-    /// The count of changes once it had last changed.
-    int64_t changed = 0;
+    /// The sites that read it.
+    SmallVector<size_t, 4> readers;
   };
+
+  void findSites() {
+    auto add = [&](Site site, ArrayRef<Value> values) {
+      for (Value value : values)
+        stateOf(value).readers.push_back(sites.size());
+      sites.push_back(std::move(site));
+    };
+    for (Operation &op : function.front().without_terminator()) {
+      // A chain of refetches is cut short, so that none is walked twice.
+      if (auto refetch = dyn_cast<RefetchOp>(op))
+        refetch.getInputMutable().assign(sourceOf(refetch.getInput()));
+      add({&op, shardingRuleOf(&op)}, tensorsOf(&op));
+    }
+    for (unsigned result = 0; result < returned.size(); ++result)
+      add({.result = result}, {returned[result], modelOf(result)});
+  }
+
+  static Value sourceOf(Value value) {
+    auto refetch = value.getDefiningOp<RefetchOp>();
+    return refetch ? refetch.getInput() : value;
+  }
+
+  static SmallVector<Value> tensorsOf(Operation *op) {
+    SmallVector<Value> values(op->getOperands());
+    llvm::append_range(values, op->getResults());
+    return values;
+  }
 
   /// A result and the argument that it aliases share a buffer, so a sharding
   /// written on either binds both.
@@ -80,7 +112,7 @@ private:
     for (BlockArgument argument : function.getArguments())
       if (getElementTypeOrSelf(argument).isFloat())
         parameters.insert(argument);
-    for (const Site &site : sites) {
+    for (const Site &site : ArrayRef(sites).drop_back(returned.size())) {
       SmallVector<Value> read;
       for (auto [number, operand] : llvm::enumerate(site.op->getOperands()))
         if (!site.rule || !site.rule->isUnread(number))
@@ -96,8 +128,7 @@ private:
   }
 
   State &stateOf(Value value) {
-    if (auto refetch = value.getDefiningOp<RefetchOp>())
-      return stateOf(refetch.getInput());
+    value = sourceOf(value);
     auto [entry, isNew] = states.try_emplace(value);
     if (isNew) {
       ShardingAttr sharding = written(value);
@@ -115,7 +146,7 @@ private:
       return;
     for (auto [dim, wanted] : llvm::zip_equal(state.sharding, offered))
       if (dim != wanted && dim.refine(wanted, usedAxes(state.sharding)))
-        state.changed = ++changes;
+        stale.insert(state.readers.begin(), state.readers.end());
   }
 
   /// The value whose sharding an unannotated result takes.
@@ -128,14 +159,13 @@ private:
     return returned[result];
   }
 
-  void visitResults() {
-    for (auto [number, value] : llvm::enumerate(returned)) {
-      ShardingAttr sharding = writtenSharding(function, number);
-      offer(value, sharding ? mesh.resolve(sharding, value.getType())
-                            : shardingOf(modelOf(number)));
-      if (aliasedArgument(function, number))
-        offer(modelOf(number), shardingOf(value));
-    }
+  void visitResult(unsigned number) {
+    Value value = returned[number];
+    ShardingAttr sharding = writtenSharding(function, number);
+    offer(value, sharding ? mesh.resolve(sharding, value.getType())
+                          : shardingOf(modelOf(number)));
+    if (aliasedArgument(function, number))
+      offer(modelOf(number), shardingOf(value));
   }
 
   /// Whether a tensor has every factor that is longer than 1 and can be split.
@@ -147,22 +177,14 @@ private:
     return true;
   }
 
-  void visit(Site &site, bool crosses) {
-    Operation *op = site.op;
-    if (auto constraint = dyn_cast<ConstraintOp>(op))
+  void visit(const Site &site, bool crosses) {
+    if (!site.op)
+      return visitResult(site.result);
+    if (auto constraint = dyn_cast<ConstraintOp>(site.op))
       return offer(constraint.getInput(), shardingOf(constraint));
-    if (isa<func::ReturnOp>(op))
-      return visitResults();
     if (!site.rule)
       return;
-    SmallVector<Value> values(op->getOperands());
-    llvm::append_range(values, op->getResults());
-    if (llvm::all_of(values, [&](Value value) {
-          return stateOf(value).changed <= site.visited;
-        }))
-      return;
-    site.visited = changes;
-
+    SmallVector<Value> values = tensorsOf(site.op);
     const ShardingRule &rule = *site.rule;
     auto takesPart = [&](size_t tensor) {
       return !rule.isUnread(tensor) &&
@@ -227,7 +249,8 @@ private:
   DenseMap<Value, ShardingAttr> bound;
   DenseMap<Value, State> states;
   DenseSet<Value> parameters;
-  int64_t changes = 0;
+  /// The sites that have yet to see a change.
+  std::set<size_t> stale;
 };
 
 struct PropagatePass : impl::PropagatePassBase<PropagatePass> {
