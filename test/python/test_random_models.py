@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import meshattn as ma
+from harness.meshes import large_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gather:RuntimeWarning")
 
@@ -19,14 +20,15 @@ ORDERS = [lambda *axes: axes, lambda *axes: axes, ma.zigzag, ma.striped]
 class Graph:
     """Each step is a pair of functions, ours and PyTorch's, of earlier values of rank 3."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, large=False, steps=7):
         self.random = random.Random(seed)
         self.normal = np.random.default_rng(seed).standard_normal
-        self.mesh = self.random.choice(MESHES)
+        self.mesh = large_mesh(self.random) if large else self.random.choice(MESHES)
+        self.sizes = [*SIZES, 16, 24, *(min(n, 32) for n in self.mesh.values())] if large else SIZES
         self.arguments, self.specs, self.steps, self.shapes = [], [], [], []
-        self.argument(self.random.choices(SIZES, k=3))
+        self.argument(self.random.choices(self.sizes, k=3))
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        for kind in self.random.choices(kinds, k=7):
+        for kind in self.random.choices(kinds, k=steps):
             last = len(self.shapes) - 1
             kind(last if self.random.random() < 0.7 else self.random.randint(0, last))
         used = {number for *_, inputs in self.steps for number in inputs}
@@ -88,7 +90,7 @@ class Graph:
 
     def add_contraction(self, x):
         forms = ["bmk,bkn->bmn", "bmk,onk->bmn", "kmb,knb->nbm", "bmk,kon->mbn"]
-        self.contract(x, self.random.choice(forms), self.random.choice(SIZES))
+        self.contract(x, self.random.choice(forms), self.random.choice(self.sizes))
 
     def add_parallel_branches(self, x):
         width = self.shapes[x][2]
@@ -101,6 +103,7 @@ class Graph:
             (lambda x: x.sum(axes, keepdims=True), lambda x: x.sum(axes, keepdim=True)),
             (lambda x: x.mean(axes, keepdims=True), lambda x: x.mean(axes, keepdim=True)),
             (lambda x: x.max(axes, keepdims=True), lambda x: x.amax(axes, keepdim=True)),
+            (lambda x: x.var(axes, keepdims=True), lambda x: x.var(axes, False, keepdim=True)),
         ]
         self.step(*self.random.choice(pairs), x)
 
@@ -153,8 +156,8 @@ class Graph:
         return [values[number] for number in self.outputs]
 
 
-def check(seed, **options):
-    graph = Graph(seed)
+def jitted(graph, **options):
+    """The outputs and the gradients, and the arguments for that."""
     cotangents = [graph.normal(graph.shapes[number], np.float32) for number in graph.outputs]
     both = ma.jit(
         lambda arguments, cotangents: ma.vjp(
@@ -165,27 +168,87 @@ def check(seed, **options):
         out_specs=(graph.out_specs, None),
         **options,
     )
-    results = ma.tree_leaves(both(graph.arguments, cotangents))
+    return both, cotangents
 
-    exact = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in graph.arguments]
+
+def in_torch(arrays, dtype=torch.float64):
+    return [torch.tensor(x, dtype=dtype, requires_grad=True) for x in arrays]
+
+
+def assert_close(results, wanted, in_f32=None):
+    """With PyTorch's results in f32, thrice their error is allowed too, as for attention's."""
+    for result, *references in zip(ma.tree_leaves(results), wanted, in_f32 or wanted, strict=True):
+        exact, rounded = (x.detach().numpy() for x in references)
+        bound = 2e-5 * max(1, abs(exact).max()) + 3 * abs(rounded - exact).max()
+        np.testing.assert_allclose(np.asarray(result), exact, rtol=0, atol=bound)
+
+
+def check(graph, **options):
+    both, cotangents = jitted(graph, **options)
+    exact = in_torch(graph.arguments)
     wanted = graph.evaluate(1, exact)
-    wanted += torch.autograd.grad(wanted, exact, [torch.tensor(x).double() for x in cotangents])
-    for result, reference in zip(results, wanted, strict=True):
-        reference = reference.detach().numpy()
-        bound = 2e-5 * max(1, abs(reference).max())
-        np.testing.assert_allclose(np.asarray(result), reference, rtol=0, atol=bound)
+    wanted += torch.autograd.grad(wanted, exact, in_torch(cotangents))
+    assert_close(both(graph.arguments, cotangents), wanted)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 8)) for seed in range(300)]
-)
+def seeds(first, quick, long):
+    marks = ([pytest.mark.long] * (n >= quick) for n in range(long))
+    return pytest.mark.parametrize(
+        "seed", [pytest.param(first + n, marks=each) for n, each in enumerate(marks)]
+    )
+
+
+@seeds(0, quick=8, long=300)
 def test_on_the_cpu(seed):
-    check(seed, target="cpu")
+    check(Graph(seed), target="cpu")
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 302)) for seed in range(300, 340)],
-)
+@seeds(300, quick=2, long=40)
 def test_in_the_emulator(seed):
-    check(seed, target="sm_80", emulate=True)
+    check(Graph(seed), target="sm_80", emulate=True)
+
+
+@seeds(1000, quick=2, long=60)
+def test_on_large_meshes(seed):
+    check(Graph(seed, large=True), target="cpu")
+
+
+@seeds(2000, quick=1, long=50)
+def test_many_compile_for_large_meshes(seed):
+    for number in range(20):
+        graph = Graph(100 * seed + number, large=True)
+        both, cotangents = jitted(graph, target="cpu")
+        assert "spmd.per_device" in both.lower(graph.arguments, cotangents).partitioned
+
+
+@seeds(3000, quick=4, long=150)
+def test_nested_gradients(seed):
+    """Each order takes the gradient of the last one's product with random cotangents."""
+    order = 3 if seed % 4 == 3 else 2
+    graph = Graph(seed, large=seed % 5 == 4, steps=9 - 2 * order)
+    shapes = [[graph.shapes[number] for number in graph.outputs]]
+    shapes += [[x.shape for x in graph.arguments]] * (order - 1)
+    cotangents = [[graph.normal(shape, np.float32) for shape in each] for each in shapes]
+
+    def derivative(arguments, cotangents):
+        if not cotangents:
+            return [x * x for x in graph.evaluate(0, arguments)]
+        *inner, outer = cotangents
+        return ma.vjp(lambda arguments: derivative(arguments, inner), (arguments,), outer)[1][0]
+
+    def reference(dtype):
+        arguments = in_torch(graph.arguments, dtype)
+        values = [x * x for x in graph.evaluate(1, arguments)]
+        for each in cotangents:
+            total = sum((x * y).sum() for x, y in zip(values, in_torch(each, dtype), strict=True))
+            values = torch.autograd.grad(
+                total, arguments, create_graph=True, materialize_grads=True
+            )
+        return values
+
+    nested = ma.jit(
+        derivative, mesh=ma.Mesh(**graph.mesh), in_specs=(graph.specs, None), target="cpu"
+    )
+    assert_close(
+        nested(graph.arguments, cotangents), *map(reference, (torch.float64, torch.float32))
+    )
