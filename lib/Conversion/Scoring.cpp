@@ -116,8 +116,7 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
 
   if (std::optional<ArrayRef<int64_t>> window = op.getWindow()) {
     auto bounded = [](int64_t size) {
-      constexpr int64_t kUnbounded = std::numeric_limits<int32_t>::max();
-      return size < 0 ? kUnbounded : std::min(size, kUnbounded);
+      return size < 0 ? int64_t{std::numeric_limits<uint32_t>::max()} : size;
     };
     launch.enable("window")
         .scalar("window_left", bounded(window->front()))

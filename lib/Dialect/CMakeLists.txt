@@ -13,6 +13,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Attn/Transforms/LocalAttention.cpp
   Attn/Transforms/LocalCache.cpp
   Attn/Transforms/LocalGradient.cpp
+  Attn/Transforms/OutOfRange.cpp
   Attn/Transforms/Partition.cpp
   Attn/Transforms/Roles.cpp
   Attn/Transforms/Share.cpp

@@ -140,7 +140,7 @@ def test_sharded_counters_and_tables(machine):
     ids = np.int32([3, 10, 11, 3, -1, 4, 0])
     weights = (ids[:, None] == np.arange(11)) * np.arange(7)[:, None]
     rows, sums = machine.run(machine.compile(source, "--grad"), [table, ids, dy], 2).results
-    np.testing.assert_array_equal(rows, weights @ table)
+    np.testing.assert_array_equal(rows, np.where(ids[:, None] < 11, weights @ table, np.nan))
     np.testing.assert_array_equal(sums, weights.T @ dy)
 
 

@@ -40,7 +40,9 @@ def test_window_edges_at_every_offset_in_a_run(machine):
     machine.check(Program([replace(SMALL, heads=1, dtype="f16", window=w) for w in windows]))
 
 
-@pytest.mark.parametrize("window", [(-1, 0), (0, -1), (2**30, 2**31 - 2)])
+@pytest.mark.parametrize(
+    "window", [(-1, 0), (0, -1), (2**30, 2**31 - 2), (2**31 - 1, 0), (2**31, 2**31 - 1)]
+)
 def test_positions_that_are_farthest_apart(machine, window):
     op = replace(SMALL, queries=5, keys=5, positions=True, alibi_slopes=True, window=window)
     ends = np.int32([[-(2**30), 1 - 2**30, 0, 2**30 - 1, 2**30]])

@@ -178,7 +178,17 @@ class Step(Decode):
             is_right = (actual == after[name]) | (np.isnan(actual) & np.isnan(after[name]))
             verdicts[name] = Verdict(float(np.sum(~is_right)), 0)
         after |= {name: self._with_pools(after, name) for name in self.stored_names}
-        return verdicts | self.verdicts([after[name] for name in self.inputs], *results[-2:])
+        # A request that is out of range must be NaN, and is then judged as an empty one.
+        lengths, (out, lse) = after["kv_lengths"], (x.copy() for x in results[-2:])
+        is_spoiled = (lengths < 0) | (lengths > self._keys)
+        if self.page_slots:
+            pages = after["pages"]
+            is_read = np.arange(pages.shape[1]) * self.page_slots < lengths[:, None]
+            is_spoiled |= (is_read & ((pages < 0) | (pages >= self._slots[1]))).any(1)
+        numbers = sum(np.sum(~np.isnan(x[is_spoiled])) for x in (out, lse))
+        verdicts["NaN"] = Verdict(float(numbers), 0)
+        lengths[is_spoiled], out[is_spoiled], lse[is_spoiled] = 0, 0, -np.inf
+        return verdicts | self.verdicts([after[name] for name in self.inputs], out, lse)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from harness.functions import Function
 from harness.program import Attention
 from harness.reference import Verdict, attention, judge
 
-UNBOUNDED = 2**31 - 1
+UNBOUNDED = 2**32 - 1
 
 
 def _tensor(element: str, shape: Sequence[int]) -> str:

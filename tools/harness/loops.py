@@ -134,6 +134,8 @@ class Cases:
             exact = _held(_element(case.result), case.expected(*(next(rest) for _ in case.inputs)))
             if exact.dtype != np.float32:
                 result, exact = np.where(result == exact, 0.0, 1.0), np.zeros(exact.shape)
+            is_due = np.isnan(exact) & np.isnan(result)
+            result, exact = np.where(is_due, 0, result), np.where(is_due, 0, exact)
             verdicts[case.name] = Verdict(judge(result, exact, exact, "f32").error, tolerance=0)
         return verdicts
 
@@ -277,7 +279,9 @@ def tables() -> list[Case]:
                 [table, ids],
                 rows,
                 "%r = attn.embed %a, %b : !a, !b -> !r",
-                lambda a, b: np.tensordot(one_hot(b, count), a, 1),
+                lambda a, b: np.tensordot(
+                    np.where(b[..., None] < count, one_hot(b, count), np.nan), a, 1
+                ),
             ),
             Case(
                 f"sums for {table}",

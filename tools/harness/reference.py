@@ -69,7 +69,7 @@ class Meaning:
 
     def _lengths(self, keys: int) -> Array:
         given = keys if self.kv_lengths is None else self.kv_lengths
-        return np.clip(given, 0, keys).astype(np.int64).reshape(-1, 1)
+        return np.asarray(given, np.int64).reshape(-1, 1)
 
     def padded_queries(self, batch: int, queries: int) -> Array:
         """A [batch, queries] mask."""

@@ -1,5 +1,7 @@
 #include "Kernels/Common/Forward.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace meshattn::kernels {
@@ -75,6 +77,11 @@ SoftmaxState ForwardHead::finish(const SoftmaxState &state,
                                  const Coordinates &rows) const {
   Emitter &emit = batch.emitter();
   SoftmaxState total = softmax.total(state);
+  // This NaN reaches the output and the log-sum-exp through any later merge.
+  total.sum =
+      map([](Expr sum,
+             Expr index) { return select(index == kInvalidIndex, NAN, sum); },
+          total.sum, queries.indices(rows));
   SoftmaxState withSink =
       config.sinks ? softmax.addSink(total, perHead(arguments, "sinks", head))
                    : total;

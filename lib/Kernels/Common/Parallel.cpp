@@ -50,8 +50,13 @@ void Span::forEachVector(function_ref<void(Expr, int64_t)> body) const {
   rest.forEach([&](Expr item) { body(item, 1); });
 }
 
-void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
+void Span::copy(Expr target, Expr source, unsigned bytes, Expr present,
+                std::optional<Expr> setsBits) const {
   Emitter &emit = begin.emitter();
+  auto filler = [&](Type type) {
+    Expr zeros = emit.constant(type, 0);
+    return setsBits ? select(*setsBits, -1, zeros) : zeros;
+  };
   Type word = emit.getIntegerType(8 * std::min(bytes, 4U));
   int64_t words = llvm::divideCeil(bytes, 4);
   auto at = [&](Expr address, Expr item) {
@@ -62,7 +67,7 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
       Exprs value = emit.choose(
           item < present,
           [&] { return Exprs{at(source, item).load(0, words, bytes)}; },
-          [&] { return Exprs{emit.constant(withLanes(word, words), 0)}; });
+          [&] { return Exprs{filler(word).broadcast(words)}; });
       at(target, item).store(0, value[0], bytes);
     });
     return;
@@ -75,8 +80,8 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present) const {
   });
   emit.when(middle < end, [&] {
     LLVM::MemsetOp::create(emit, at(target, middle).address,
-                           emit.constant(emit.getI8Type(), 0),
-                           (end - middle) * bytes, /*isVolatile=*/false);
+                           filler(emit.getI8Type()), (end - middle) * bytes,
+                           /*isVolatile=*/false);
   });
 }
 

@@ -54,8 +54,10 @@ public:
   void
   forEachVector(llvm::function_ref<void(Expr item, int64_t lanes)> body) const;
   /// Copies items of `bytes` each, which are aligned to their size. Those from
-  /// `present` on are not read, and become zero.
-  void copy(Expr target, Expr source, unsigned bytes, Expr present) const;
+  /// `present` on are not read. They become zero, or all ones where the i1
+  /// `setsBits` holds.
+  void copy(Expr target, Expr source, unsigned bytes, Expr present,
+            std::optional<Expr> setsBits = {}) const;
 
   /// A sum of `count` terms, in `type`, for one item. `add` returns its `sum`
   /// plus the terms from `index` on, one for each lane of `sum`. A warp's

@@ -73,9 +73,10 @@ struct NamedRow {
     row = id - first;
     isHere = (id >= max(first, 0)) &
              (id < min(first + arguments["rows"], arguments["total_rows"]));
+    isPastTable = id >= arguments["total_rows"];
   }
 
-  Expr row, isHere;
+  Expr row, isHere, isPastTable;
 };
 
 std::vector<Parameter> lookupSignature() {
@@ -110,8 +111,9 @@ private:
           .address;
     };
     NamedRow named(arguments, ids, coordinates[0]);
+    // All ones are a NaN in every float type.
     span.copy(at("target", coordinates[0]), at("source", named.row), unit,
-              select(named.isHere, inner, 0));
+              select(named.isHere, inner, 0), named.isPastTable);
   }
 
   Type ids;

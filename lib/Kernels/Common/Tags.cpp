@@ -15,6 +15,8 @@ namespace {
 /// Which side of attention the lengths of the keys act on.
 enum class Lengths : uint8_t { None, Queries, Keys };
 
+constexpr int32_t kMaxPosition = 1 << 30;
+
 class PieceTags final : public ParallelKernel {
 public:
   PieceTags(bool hasPositions, bool hasSegments, Lengths lengths)
@@ -59,9 +61,12 @@ private:
     Chunk chunk(arguments, piece, coordinates[1]);
     Expr plane = arguments["local"];
     Expr offset = arguments["position_offset"], end = arguments["size"];
+    Expr hasBadLength = emit.boolean(false);
     if (lengths != Lengths::None) {
       Expr length = arguments.buffer("lengths", i32).load(row).to(end.type());
-      length = min(max(length, 0), arguments["keys"]);
+      hasBadLength = (length < 0) | (length > arguments["keys"]);
+      // With every key in sight, the NaN also reaches all of the gradients.
+      length = select(hasBadLength, arguments["keys"], length);
       if (lengths == Lengths::Keys)
         end = min(end, length);
       else
@@ -82,9 +87,15 @@ private:
       Expr segment = hasSegments ? given("segments") : emit.i32(0);
       Expr isReal = exists & (within < arguments["block"]) & (index < end) &
                     (segment >= 0);
-      tags.store(item, select(isReal, index.to(i32), -1));
-      tags.store(plane + item,
-                 hasPositions ? given("positions") : (index + offset).to(i32));
+      Expr position =
+          hasPositions ? given("positions") : (index + offset).to(i32);
+      Expr isFar = (position < -kMaxPosition) | (position > kMaxPosition);
+      Expr tag =
+          select(isReal, select(isFar, kInvalidIndex, index.to(i32)), -1);
+      if (lengths == Lengths::Queries)
+        tag = select(hasBadLength, kInvalidIndex, tag);
+      tags.store(item, tag);
+      tags.store(plane + item, position);
       tags.store(2 * plane + item, select(isReal, segment, -1));
     });
   }

@@ -32,7 +32,8 @@ private:
 
   /// As an unsigned i32, whose greatest value spans all positions.
   static Expr reach(Expr size) {
-    return select(size < kGreatest, size, -1).to(size.emitter().getI32Type());
+    constexpr int64_t kAll = std::numeric_limits<uint32_t>::max();
+    return min(size, kAll).to(size.emitter().getI32Type());
   }
 
   Expr left, right;
@@ -57,6 +58,10 @@ Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
       row * ceilDiv(count.to(i32), kRunLength).to(row.type()) * kBoundsPerRun;
 }
 
+Tile Tokens::indices(const Coordinates &tokens) const {
+  return tokens.load(tagPlanes, tokenCount, -1);
+}
+
 Tile Tokens::segments(const Coordinates &tokens) const {
   return tokens.load(tagPlanes + tokenCount * int{kSegment}, tokenCount, -1);
 }
@@ -67,8 +72,7 @@ Expr Tokens::isReal(Expr token) const {
 
 Tags Tokens::tags(const Coordinates &tokens, bool withIndex) const {
   return {tokens.load(tagPlanes + tokenCount * int{kPosition}, tokenCount, 0),
-          segments(tokens),
-          withIndex ? tokens.load(tagPlanes, tokenCount, -1) : Tile()};
+          segments(tokens), withIndex ? indices(tokens) : Tile()};
 }
 
 Bounds Tokens::bounds(Expr first, int64_t length) const {

@@ -18,6 +18,9 @@ namespace meshattn::kernels {
 
 /// Bounds are stored for runs of this many tokens.
 constexpr int64_t kRunLength = 16;
+/// The index tag of a query whose results are NaN, because its position or its
+/// request's length is out of range.
+constexpr int32_t kInvalidIndex = -2;
 
 /// The least and greatest tags of some tokens, as i32. Padding counts as
 /// segment -1.
@@ -52,6 +55,7 @@ public:
   Expr count() const { return tokenCount; }
   /// Whether `token` is neither padding nor past the end.
   Expr isReal(Expr token) const;
+  Tile indices(const Coordinates &tokens) const;
   Tile segments(const Coordinates &tokens) const;
   Tags tags(const Coordinates &tokens, bool withIndex = false) const;
   /// Covers `length` tokens from `first` on, which are whole runs or lie within

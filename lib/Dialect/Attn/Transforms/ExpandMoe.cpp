@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Dialect/Attn/Transforms/OutOfRange.h"
 #include "meshattn/Dialect/Attn/IR/Experts.h"
 #include "meshattn/Dialect/Attn/Transforms/Passes.h"
 #include "meshattn/Loops/Nest.h"
@@ -169,6 +170,8 @@ private:
 
 struct ExpandMoePass : impl::ExpandMoePassBase<ExpandMoePass> {
   void runOnOperation() override {
+    // The routers that follow give only ids that are in range.
+    getOperation().walk(checkExpertIds);
     getOperation().walk([](MoeOp op) {
       Router router(op);
       op.getOut().replaceAllUsesWith(router.output());

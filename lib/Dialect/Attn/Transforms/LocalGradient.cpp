@@ -12,6 +12,7 @@
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
 
+#include "Dialect/Attn/Transforms/OutOfRange.h"
 #include "Dialect/Attn/Transforms/Share.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -35,6 +36,8 @@ public:
     dlse = moveQueries(grad.getDlseMutable(), kStatisticDims);
     countRealRows();
     Values keys = differentiateAll();
+    if (qPositions)
+      sums[0] = checkQueryGradients(builder, op.getLoc(), sums[0], qTags);
 
     Values results = {returnQueries(sums[0], op.getQMutable(), kRowDims),
                       returnKeys(keys[0], op.getKMutable()),

@@ -2,6 +2,7 @@
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
 #include "Dialect/Attn/Transforms/LocalCache.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 using namespace mlir;
 
@@ -153,6 +154,8 @@ struct AppendModel
 
 void registerShardingModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, AttnDialect *) {
+    // A device checks its positions and pages in nests.
+    context->loadDialect<linalg::LinalgDialect>();
     AttentionOp::attachInterface<AttentionModel<AttentionOp>>(*context);
     AttentionGradOp::attachInterface<AttentionModel<AttentionGradOp>>(*context);
     CacheAttendOp::attachInterface<AttentionModel<CacheAttendOp>>(*context);

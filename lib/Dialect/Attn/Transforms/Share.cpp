@@ -1,6 +1,7 @@
 #include "Dialect/Attn/Transforms/Share.h"
 
 #include "Dialect/Attn/Transforms/LocalCache.h"
+#include "Dialect/Attn/Transforms/OutOfRange.h"
 #include "meshattn/Dialect/Spmd/Transforms/Reshard.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -40,21 +41,22 @@ Share::Share(GlobalAttention op, const spmd::PartitionSite &site)
       atKernel(inShards), fetchesAgain(isa<AttentionGradOp>(op)) {
   if (cache)
     lengths = ownRequests(op, site, lengths);
+  if (cache && cache->isPaged())
+    lengths = checkPages(builder, op.getLoc(), lengths,
+                         LocalCache::of(*cache, site).pages, *cache);
   q = moveQueries(op.getQMutable(), kRowDims);
   bias = moveQueries(op.getBiasMutable(), scoreDims(op.getBias()));
   mask = moveQueries(op.getMaskMutable(), scoreDims(op.getMask()));
-  Layout queries = roles.localQueries();
-  qTags = tags(queries, piece(queries.axes),
-               moveQueries(op.getQPositionsMutable(), kIdDims),
-               moveQueries(op.getQSegmentsMutable(), kIdDims),
-               /*ofQueries=*/true);
+  qPositions = moveQueries(op.getQPositionsMutable(), kIdDims);
+  qSegments = moveQueries(op.getQSegmentsMutable(), kIdDims);
+  qTags = queryTags(lengths);
   qBounds = create<TileBoundsOp>(qTags);
 
   own = {moveKeys(op.getKMutable(), kRowDims),
          moveKeys(op.getVMutable(), kRowDims)};
   Layout keys = roles.localKeys();
   if (op.getKvPositions() || op.getKvSegments())
-    own.push_back(tags(keys, piece(keys.axes),
+    own.push_back(tags(keys, piece(keys.axes), lengths,
                        moveKeys(op.getKvPositionsMutable(), kIdDims),
                        moveKeys(op.getKvSegmentsMutable(), kIdDims)));
 
@@ -241,9 +243,8 @@ Value Share::spreadHeads(Value value) {
 // Steps
 //===----------------------------------------------------------------------===//
 
-Value Share::tags(const Layout &layout, Value number, Value positions,
-                  Value segments, bool ofQueries) {
-  Value limits = ofQueries && positions ? Value() : lengths;
+Value Share::tags(const Layout &layout, Value number, Value limits,
+                  Value positions, Value segments, bool ofQueries) {
   int64_t rows = positions || segments || limits ? sizeOf(q, kBatchDim) : 1;
   return create<TagsOp>(
       RankedTensorType::get({rows, 3, layout.local}, builder.getI32Type()),
@@ -251,6 +252,20 @@ Value Share::tags(const Layout &layout, Value number, Value positions,
       layout.chunk, layout.order == Order::Zigzag, layout.block,
       layout.paddedBlock, ofQueries && !positions ? n.keys - n.queries : 0,
       ofQueries && limits ? builder.getI64IntegerAttr(n.keys) : IntegerAttr());
+}
+
+Value Share::queryTags(Value limits) {
+  Layout queries = roles.localQueries();
+  return tags(queries, piece(queries.axes), limits, qPositions, qSegments,
+              /*ofQueries=*/true);
+}
+
+Value Share::queryTagsAgainst(Value kvBounds) {
+  // A gradient has its NaN from the log-sum-exp.
+  if (!op.getKvPositions() || isa<AttentionGradOp>(op))
+    return qTags;
+  return queryTags(
+      checkPositions(builder, op.getLoc(), lengths, n.keys, kvBounds));
 }
 
 void Share::copyFunctions(Scoring partial) {

@@ -101,7 +101,7 @@ protected:
   Ring ring;
   std::optional<Cache> cache;
   /// What every step on this device reads.
-  mlir::Value q, qTags, qBounds, bias, mask, lengths;
+  mlir::Value q, qPositions, qSegments, qTags, qBounds, bias, mask, lengths;
   /// What a ring passes on: K, V, and the tags if no formula gives them.
   Values own;
   /// The global numbers of the first row and heads: in the shards, and at the
@@ -118,9 +118,12 @@ private:
   mlir::Value moveKeys(const mlir::MutableOperandRange &operand, Dims dims);
   mlir::Value ownSlots(mlir::Value ids);
   mlir::Value spreadHeads(mlir::Value value);
-  mlir::Value tags(const Layout &layout, mlir::Value number,
+  mlir::Value tags(const Layout &layout, mlir::Value number, mlir::Value limits,
                    mlir::Value positions = {}, mlir::Value segments = {},
                    bool ofQueries = false);
+  mlir::Value queryTags(mlir::Value limits);
+  /// The queries' tags, for a step on the keys that have these bounds.
+  mlir::Value queryTagsAgainst(mlir::Value kvBounds);
   void copyFunctions(Scoring partial);
 
   /// A gradient fetches its keys anew, so that they are not kept since the
@@ -133,12 +136,12 @@ Op Share::createPartial(mlir::TypeRange types, const Values &held,
                         mlir::Value owner, mlir::ValueRange after,
                         Further... further) {
   mlir::Value kvTags =
-      held.size() > 2 ? held[2] : tags(roles.localKeys(), owner);
+      held.size() > 2 ? held[2] : tags(roles.localKeys(), owner, lengths);
   mlir::Value kvBounds = create<TileBoundsOp>(kvTags);
   auto partial = create<Op>(
-      types, q, held[0], held[1], qTags, kvTags, qBounds, kvBounds,
-      atKernel.batch, atKernel.head, atKernel.kvHead, after, bias, mask,
-      shardOf(op.getAlibiSlopesMutable()), shardOf(op.getSeedMutable()),
+      types, q, held[0], held[1], queryTagsAgainst(kvBounds), kvTags, qBounds,
+      kvBounds, atKernel.batch, atKernel.head, atKernel.kvHead, after, bias,
+      mask, shardOf(op.getAlibiSlopesMutable()), shardOf(op.getSeedMutable()),
       op.getCausal(),
       op.getWindow() ? builder.getDenseI64ArrayAttr(*op.getWindow()) : nullptr,
       op.getSoftcapAttr(), op.getDropoutAttr(), llvm::APFloat(scaleOf(op)),

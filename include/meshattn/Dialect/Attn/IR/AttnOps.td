@@ -36,8 +36,11 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     scalar arith and math ops. `sinks[h]` is one more logit in the denominator.
 
     A query that sees no key gives 0, and an `lse` of -inf or its sink. Padding
-    may hold anything. Positions lie within 2^30 of zero, and lengths are
-    clamped to `[0, Sk]`. `bounds` stands for positions, segments and lengths.
+    may hold anything. `bounds` stands for positions, segments and lengths.
+
+    A length outside `[0, Sk]`, or a key's position more than 2^30 from zero, makes
+    its request's results NaN. Such a position of a query makes that query's NaN.
+    The gradients then have NaN wherever those queries see a key.
 
     `dropout` is the probability that a weight is dropped; the rest are scaled by
     `1 / (1 - dropout)`. Which ones drop depends only on `seed`, low word first,

@@ -63,7 +63,7 @@ def Attn_CacheAttendOp : Attn_Op<"cache_attend", [
     which is as for `attn.cache_append`. Sk is the capacity. The queries are a
     request's last Sq tokens, unless there are `q_positions`, which need no
     `kv_positions`. Slots past a length, and their scales and page numbers, may
-    hold anything.
+    hold anything. A request that has a token on a page outside `[0, P)` gives NaN.
 
     The cache stays where it is: the strategy is always `split_kv`.
 

@@ -109,7 +109,8 @@ defvar RoutedTypes = !strconcat(
 def Attn_ExpertsOp : Attn_Op<"experts"> {
   let summary = "The weighted sum of the experts that each token has picked";
   let description = [{
-    A token's ids differ, and one that names no expert adds nothing. `run` and
+    A token's ids differ. A negative one adds nothing, and one past the experts
+    makes the token's output NaN. `run` and
     `capacity` promise that the ids have passed such an `attn.admit`, which makes
     the buffers smaller. The rest is as for `attn.moe`.
 

@@ -15,7 +15,8 @@ def Attn_TagsOp : Attn_Op<"tags", [AttrSizedOperandSegments]> {
 
     Unless given, a token's position is its index plus `position_offset`, and its
     segment 0. `lengths` makes padding of the keys past them; for queries, which
-    name their number of `keys`, it moves the positions instead.
+    name their number of `keys`, it moves the positions instead. A token whose
+    position is out of range, and a query whose length is, have the index -2.
 
     ```mlir
     %tags = attn.tags %c0 {size = 64, devices = 1, chunk = 64} : tensor<1x3x64xi32>

@@ -18,9 +18,9 @@ defvar LookupFormat = [{
 def Attn_EmbedOp : Attn_Op<"embed", [AllElementTypesMatch<["input", "result"]>]> {
   let summary = "Looks up a row of a table for each id";
   let description = [{
-    The result has the dimensions of `ids`, and then those of a row. An id that
-    names no row gives zeros. In a per-device program, the input may hold only the
-    rows from `first` on, of `rows` in all, and the others count as zeros.
+    The result has the dimensions of `ids`, and then those of a row. A negative id
+    gives zeros, and one past the table NaN. In a per-device program, the input may
+    hold only the rows from `first` on, of `rows` in all, and the others count as zeros.
 
     ```mlir
     %rows = attn.embed %x, %ids : tensor<8x6xf32>, !ids -> tensor<1x64x6xf32>
