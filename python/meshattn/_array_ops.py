@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from meshattn import _arguments, _elements
-from meshattn._arguments import FLOATS
+from meshattn import _arguments, _builder, _elements
+from meshattn._arguments import ELEMENTS, FLOATS
 from meshattn._elements import INTEGERS, KINDS, LIMITS, Element
 from meshattn._expression import expression
 from meshattn._ir import tensor_type
@@ -24,10 +24,12 @@ from meshattn._tensor import (
     emit,
     filled,
     implements,
+    is_python_integer,
     listed,
     name_of,
     nest,
     rearranged,
+    require_fit,
 )
 
 
@@ -46,17 +48,23 @@ def check_axes(name: str, axis: Axis, rank: int) -> list[int]:
     return axes
 
 
-def arange(size: int) -> Tensor:
-    """0 to `size - 1`, in int32. Unlike NumPy's, it is computed where it is needed."""
+def arange(size: int, dtype: Any = int) -> Tensor:
+    """0 to `size - 1`. Unlike NumPy's, it is computed where it is needed."""
     shape = _arguments.sizes([size])
-    index = expression("arith.index_cast", "i32", expression("linalg.index 0", "index"))
-    return nest([], shape, Element("int32"), _elements.block(["int32"], lambda _: index))
+    wanted = _elements.check_dtype("dtype", dtype)
+    if wanted in INTEGERS and not _elements.fits(shape[0] - 1, wanted):
+        raise ValueError(f"{shape[0] - 1} does not fit {wanted}")
+    counted = "int32" if wanted == "int32" else "int64"
+    index = expression("arith.index_cast", ELEMENTS[counted], expression("linalg.index 0", "index"))
+    body = _elements.block([counted], lambda _: index)
+    return nest([], shape, Element(counted), body).astype(wanted)
 
 
 @implements(np.full_like)
 def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    value = as_tensor("fill_value", fill_value).astype(dtype_of(a) if dtype is None else dtype)
-    return broadcast_to(value, a.shape if shape is None else shape)
+    wanted = dtype_of(a) if dtype is None else _elements.check_dtype("dtype", dtype)
+    require_fit(value := as_tensor("fill_value", fill_value), wanted)
+    return broadcast_to(value.astype(wanted), a.shape if shape is None else shape)
 
 
 implements(np.zeros_like)(lambda a, dtype=None, **more: _full_like(a, 0, dtype, **more))
@@ -70,6 +78,29 @@ implements(np.reciprocal)(lambda x: 1 / x)
 implements(np.log1p)(functools.partial(elementwise, _elements.on_floats("math.log1p")))
 implements(np.expm1)(functools.partial(elementwise, _elements.on_floats("math.expm1")))
 _round_even = _elements.on_floats("math.roundeven")
+
+
+def _whole_power(base: Any, exponent: Any) -> Any:
+    return base ** np.maximum(exponent, 0)
+
+
+@implements(np.power)
+def _power(base: Any, exponent: Any) -> Tensor:
+    if isinstance(exponent, int):
+        return elementwise(np.power, base, exponent)
+    if isinstance(exponent, np.integer) and exponent >= 0:
+        widest = _elements.promote(as_tensor("an operand", x)._element for x in (base, exponent))
+        return elementwise(np.power, base, int(exponent), dtype=widest.dtype)
+    base_type, exponent_type = (dtype_of(as_tensor("an operand", x)) for x in (base, exponent))
+    if base_type in FLOATS or exponent_type not in INTEGERS:
+        return elementwise(np.power, base, exponent)
+    # NumPy refuses a negative power of an integer, and a device cannot.
+    remedy = "make the base a float"
+    if not is_python_integer(exponent):
+        raise TypeError(f"an integer to the power of an integer array cannot be traced; {remedy}")
+    complaint = f"is a negative power of an integer; {remedy}"
+    _builder.current().integers.require(name_of(exponent), 0, LIMITS["int64"][1], complaint)
+    return elementwise(_whole_power, base, exponent)
 
 
 @implements(np.rint, np.round)
@@ -235,7 +266,7 @@ def concatenate(tensors: Sequence[Any], /, axis: int = 0) -> Tensor:
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(str(x.shape) for x in parts)
         raise ValueError(f"tensors may differ only along axis {axis}, but have shapes {shapes}")
-    dtype = _elements.promote(x._element for x in parts).dtype
+    dtype = _elements.promote(_elements.of_array(x._element) for x in parts).dtype
     first = parts[0].shape
     shape = (*first[:axis], sum(x.shape[axis] for x in parts), *first[axis + 1 :])
     parts = [x.astype(dtype) for x in parts if x.size]
@@ -255,8 +286,9 @@ def _stack(tensors: Sequence[Any], /, axis: int = 0) -> Tensor:
 _COMBINERS = {
     "sum": ("", "addi", "addf"),
     "prod": ("", "muli", "mulf"),
-    "max": ("ori", "maxsi", "maxnumf"),
-    "min": ("andi", "minsi", "minnumf"),
+    "max": ("ori", "maxsi", "maximumf"),
+    "min": ("andi", "minsi", "minimumf"),
+    "fmax": ("ori", "maxsi", "maxnumf"),
 }
 
 
@@ -266,13 +298,11 @@ def _reducer(name: str, dtype: str) -> tuple[str, float]:
     op = f"arith.{_COMBINERS[name][KINDS[dtype]]}"
     body = _elements.block((dtype, dtype), lambda x, sofar: expression(op, x.type, sofar, x))
     low, high = LIMITS.get(dtype, (False, True) if dtype == "bool" else (-math.inf, math.inf))
-    return body, {"sum": 0, "prod": 1, "max": low, "min": high}[name]
+    return body, {"sum": 0, "prod": 1, "max": low, "fmax": low, "min": high}[name]
 
 
 def _reduce(name: str, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     reduced = sorted(check_axes("axis", axis, a.ndim))
-    if name in ("max", "min") and dtype_of(a) != "bool" and any(not a.shape[d] for d in reduced):
-        raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {name}")
     if not reduced:
         return a
     kept = [d for d in range(a.ndim) if d not in reduced]
@@ -283,10 +313,21 @@ def _reduce(name: str, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     return expand_dims(result, reduced) if _arguments.flag("keepdims", keepdims) else result
 
 
+def _check_filled(name: str, a: Tensor, axis: Axis) -> None:
+    if any(not a.shape[d] for d in check_axes("axis", axis, a.ndim)):
+        raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {name}")
+
+
+def greatest_number(a: Tensor, axis: Axis) -> Tensor:
+    """A maximum that keeps its dimensions and passes over NaN, which saves a pass over a."""
+    _check_filled("max", a, axis)
+    return _reduce("fmax", a, axis, keepdims=True)
+
+
 def _accumulating(name: str) -> Callable[..., Tensor]:
     def apply(a: Tensor, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         if dtype is None:
-            dtype = "int32" if dtype_of(a) in ("bool", "int8") else dtype_of(a)
+            dtype = dtype_of(a) if dtype_of(a) in FLOATS else "int64"
         a = as_tensor("the result", a.astype(dtype), (*FLOATS, *INTEGERS))
         return _reduce(name, a, axis, keepdims)
 
@@ -295,9 +336,15 @@ def _accumulating(name: str) -> Callable[..., Tensor]:
 
 def _extreme(name: str, dtype: str | None = None) -> Callable[..., Tensor]:
     def apply(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        if dtype is None:
+            _check_filled(name, a, axis)
         return _reduce(name, a.astype(dtype) if dtype else a, axis, keepdims)
 
     return apply
+
+
+def _place_if_best(x: Any, best: Any, place: Any, last: Any) -> Any:
+    return np.where((x == best) | np.isnan(x), place, last)
 
 
 def _place_of(name: str) -> Callable[..., Tensor]:
@@ -306,10 +353,13 @@ def _place_of(name: str) -> Callable[..., Tensor]:
             place = apply(a.ravel(), 0)
             return expand_dims(place, range(a.ndim)) if keepdims else place
         axis = check_axis("axis", axis, a.ndim)
+        _check_filled(name, a, axis)
         size = a.shape[axis]
-        places = arange(size)[(..., *[None] * (a.ndim - 1 - axis))]
-        found = elementwise(np.where, a == _reduce(name, a, axis, True), places, size - 1)
-        return _reduce("min", found, axis, keepdims)
+        dtype = "int32" if _elements.fits(size, "int32") else "int64"
+        places = arange(size, dtype)[(..., *[None] * (a.ndim - 1 - axis))]
+        best = _reduce(name, a, axis, keepdims=True)
+        found = elementwise(_place_if_best, a, best, places, size - 1, dtype=dtype)
+        return _reduce("min", found, axis, keepdims).astype("int64")
 
     return apply
 

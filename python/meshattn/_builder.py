@@ -13,6 +13,7 @@ from types import CodeType
 
 from meshattn._ir import module, string
 from meshattn._mesh import CheckedLinks
+from meshattn._python_integers import PythonIntegers
 from meshattn._specs import Partitioning
 
 
@@ -60,6 +61,7 @@ class Builder:
         self.dimension_names: set[str] = set()
         # By a gradient's name, that of the value whose gradient it is.
         self.primals: dict[str, str] = {}
+        self.integers = PythonIntegers()
         self._numbers = count()
         self._aliases: dict[str, str] = {}
         self._locations: dict[tuple[int, int], tuple[str, CodeType]] = {}

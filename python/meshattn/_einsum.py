@@ -29,7 +29,7 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> Tensor:
     terms, result, sizes = _parse(subscripts, tuple(x.shape for x in given))
     if dtype is None:
         elements = (x._element if isinstance(x, Tensor) else Element(x._dtype) for x in given)
-        dtype = _elements.promote(elements).dtype
+        dtype = _elements.promote(map(_elements.of_array, elements)).dtype
     if _elements.check_dtype("dtype", dtype) not in (*FLOATS, *INTEGERS):
         raise TypeError("einsum and @ take no bools; give a dtype, or use .astype")
     plain = [(x, term) for x, term in zip(given, terms, strict=True) if isinstance(x, Tensor)]

@@ -44,8 +44,13 @@ def of_number(name: str, number: float) -> Element:
     if dtype != "bool" and isinstance(number, int):
         if not fits(number, "int64"):
             raise ValueError(f"{name} is {number}, which does not fit int64")
-        dtype = "int32" if fits(number, "int32") else "int64"
+        dtype = "int64"
     return Element(dtype, True, number, repr(number))
+
+
+def of_array(element: Element) -> Element:
+    """In an array, Python's integers are NumPy's int64, and no longer take a narrower type."""
+    return Element(element.dtype) if element.dtype in INTEGERS else element
 
 
 def fits(number: float, dtype: str) -> bool:
@@ -53,9 +58,9 @@ def fits(number: float, dtype: str) -> bool:
 
 
 def check_dtype(name: str, dtype: Any) -> str:
-    """Python's `float` and `int` are float32 and int32."""
+    """Python's `float` and `int` are float32 and int64."""
     if dtype is float or dtype is int:
-        return f"{dtype.__name__}32"
+        return "float32" if dtype is float else "int64"
     found = dtype if isinstance(dtype, str) and dtype in ELEMENTS else _arguments.dtype_name(dtype)
     if found not in ELEMENTS:
         raise TypeError(f"{name} must be {_arguments.either(ELEMENTS)}, not {found}")
@@ -116,7 +121,7 @@ def _result(value: Scalar, operands: tuple[Element, ...]) -> Element:
     common = promote(operands)
     kind = FLOAT if value.is_float else BOOL if value.is_bool else INTEGER
     if KINDS[common.dtype] != kind:
-        return Element(("bool", "int32", "float32")[kind], common.weak)
+        return Element(("bool", "int64", "float32")[kind], common.weak)
     for each in operands:
         if kind == INTEGER and each.number is not None and not fits(each.number, common.dtype):
             raise ValueError(f"{each.number} does not fit {common.dtype}; widen it by .astype")

@@ -25,6 +25,7 @@ from meshattn._specs import Partitioning
 from meshattn._tensor import (
     Shape,
     Tensor,
+    as_int32,
     as_tensor,
     constrain,
     dtype_of,
@@ -241,7 +242,7 @@ class KVCache:
         new = [_padded(x, {HEADS: layout.stored_heads}) for x in (k, v)]
         clauses = self._groups()
         if lengths is not None:
-            counts = as_tensor("lengths", lengths).astype("int32")
+            counts = as_int32(as_tensor("lengths", lengths))
             clauses["counts"] = [broadcast_to(counts, self.shape[:TOKENS])]
         stored = [own["k"], own["v"]]
         (new_names, new_types), (names, types) = listed(new), listed(stored)

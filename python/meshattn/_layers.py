@@ -7,7 +7,7 @@ import numpy as np
 
 from meshattn import _arguments, _elements
 from meshattn._arguments import FLOATS
-from meshattn._array_ops import arange, float_type
+from meshattn._array_ops import arange, float_type, greatest_number
 from meshattn._autodiff import stop_gradient
 from meshattn._elements import INTEGERS, Element
 from meshattn._ir import tensor_type
@@ -66,7 +66,8 @@ def _finite(x: Any) -> Any:
 
 def _exponentials(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     """The greatest along `axis`, and the sum of the exponentials of x less that."""
-    shift = elementwise(_finite, stop_gradient(x).max(axis, keepdims=True), dtype="float32")
+    # A NaN comes through the sum.
+    shift = elementwise(_finite, greatest_number(stop_gradient(x), axis), dtype="float32")
     return shift, elementwise(_shifted_exp, x, shift).sum(axis, keepdims=True)
 
 
@@ -145,7 +146,7 @@ def rotary(x: Tensor, positions: Tensor | None = None, base: float = 10000) -> T
     if x.ndim != 4 or x.shape[3] % 2:
         raise ValueError(f"x must be [batch, tokens, heads, an even dim], but has shape {x.shape}")
     batch, tokens, heads, size = x.shape
-    places = arange(tokens) if positions is None else as_tensor("positions", positions)
+    places = arange(tokens, "int32") if positions is None else as_tensor("positions", positions)
     if places.shape not in ((batch, tokens), (1, tokens), (tokens,)):
         raise ValueError(
             f"positions must be [batch, tokens], which is {x.shape[:2]}, but has shape"
@@ -155,12 +156,18 @@ def rotary(x: Tensor, positions: Tensor | None = None, base: float = 10000) -> T
     angles = places[..., None, None, None] * speeds
     # With the halves on a dimension of their own, the whole of it is one kernel.
     halves = x.reshape(batch, tokens, heads, 2, size // 2)
-    operands = halves, halves[..., ::-1, :], arange(2)[:, None], np.cos(angles), np.sin(angles)
+    operands = (
+        halves,
+        halves[..., ::-1, :],
+        arange(2, "int32")[:, None],
+        np.cos(angles),
+        np.sin(angles),
+    )
     return elementwise(_rotate, *operands, dtype=dtype_of(x)).reshape(x.shape)
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    """The table's row for each id, or zeros where there is no such row."""
+    """The table's row for each id. A negative id gives zeros, and one past the table NaN."""
     table, ids = _features("table", table), as_tensor("ids", ids, INTEGERS)
     if dtype_of(ids) == "int8":
         ids = ids.astype("int32")
@@ -172,7 +179,9 @@ def embedding(table: Tensor, ids: Tensor) -> Tensor:
 
 def _loss(shift: Any, total: Any, picked: Any, label: Any, classes: Any, counts: Any) -> Any:
     known = (label >= 0) & (label < classes)
-    return np.where(counts, np.where(known, shift - picked + np.log(total), math.nan), 0)
+    # As a factor, the NaN reaches the gradient too.
+    factor = np.where(counts & ~known, math.nan, 1)
+    return np.where(counts, (shift - picked + np.log(total)) * factor, 0)
 
 
 def cross_entropy(
@@ -181,7 +190,7 @@ def cross_entropy(
     """The loss in float32, with the classes on the last dimension.
 
     `reduction` is "mean", over the labels other than `ignore_index`, "sum" or "none". A label that
-    is neither that nor a class has a loss of NaN.
+    is neither that nor a class has a loss and gradients of NaN.
     """
     logits, labels = _features("logits", logits), as_tensor("labels", labels, INTEGERS)
     _arguments.choice("reduction", reduction, ("mean", "sum", "none"))
@@ -189,7 +198,7 @@ def cross_entropy(
         raise ValueError(f"labels must have shape {logits.shape[:-1]}, not {labels.shape}")
     classes, counts = logits.shape[-1], labels != _arguments.integer("ignore_index", ignore_index)
     shift, total = (each[..., 0] for each in _exponentials(logits, -1))
-    is_label = arange(classes) == labels[..., None]
+    is_label = arange(classes, "int32") == labels[..., None]
     picked = elementwise(np.where, is_label, logits, 0, dtype="float32").sum(-1)
     losses = elementwise(_loss, shift, total, picked, labels, classes, counts)
     if reduction == "mean":

@@ -246,20 +246,56 @@ def broadcast_indices(shape: Shape, whole: Shape) -> Indices:
 
 def elementwise(function: Callable[..., Any], *operands: Any, dtype: str | None = None) -> Tensor:
     """One op that broadcasts `operands`, and applies to their elements a function on `Traced`."""
-    tensors, elements = [], []
-    for operand in operands:
-        if type(operand) in (bool, int, float):
-            elements.append(_elements.of_number("an operand", operand))
-        else:
-            tensors.append(as_tensor("an operand", operand))
-            elements.append(tensors[-1]._element)
+    given = [x if type(x) in (bool, int, float) else as_tensor("an operand", x) for x in operands]
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    elements = [
+        _element_of(x) if isinstance(x, Tensor) else _elements.of_number("an operand", x)
+        for x in given
+    ]
     shapes = [x.shape for x in tensors]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
     body, element = _elements.elementwise_body(function, tuple(elements), dtype)
-    return nest([(x, broadcast_indices(x.shape, shape)) for x in tensors], shape, element, body)
+    result = nest([(x, broadcast_indices(x.shape, shape)) for x in tensors], shape, element, body)
+    if element.dtype not in _elements.INTEGERS or dtype:
+        return result
+    if not element.weak:
+        for x in given[function is np.where :]:
+            require_fit(x, element.dtype)
+    elif all(map(is_python_integer, tensors)):
+        sources = [name_of(x) if isinstance(x, Tensor) else x for x in given]
+        _builder.current().integers.follow(name_of(result), function, sources)
+    return result
+
+
+def is_python_integer(x: Any) -> bool:
+    """Whether it is a Tensor that stands for one."""
+    if not isinstance(x, Tensor) or x._element != Element("int64", weak=True):
+        return False
+    return name_of(x) in _builder.current().integers
+
+
+def _element_of(x: Tensor) -> Element:
+    return x._element if is_python_integer(x) else _elements.of_array(x._element)
+
+
+def require_fit(x: Any, dtype: str) -> None:
+    """Refuses each call in which x is a Python integer that an integer `dtype` cannot hold."""
+    if dtype in _elements.INTEGERS and is_python_integer(x):
+        _builder.current().integers.require_fit(name_of(x), dtype)
+
+
+def _saturate(x: Any) -> Any:
+    return np.clip(x, *_elements.LIMITS["int32"])
+
+
+def as_int32(x: Tensor) -> Tensor:
+    """What is out of range for an op that takes int32 stays so, and does not wrap into it."""
+    if dtype_of(x) == "int64":
+        return elementwise(_saturate, x, dtype="int32")
+    return x.astype("int32")
 
 
 def rearranged(x: Tensor, indices: Indices, shape: Shape) -> Tensor:
@@ -283,6 +319,8 @@ def as_tensor(name: str, value: Any, dtypes: Sequence[str] = ()) -> Tensor:
     elif isinstance(value, (int, float)):
         number = float(value) if isinstance(value, float) else value
         tensor = filled((), number, _elements.of_number(name, number))
+        if dtype_of(tensor) == "int64":
+            _builder.current().integers.follow(name_of(tensor), np.positive, [number])
     elif isinstance(value, (np.ndarray, np.generic, list, tuple)):
         tensor = _constant(name, np.asarray(value))
     else:

@@ -1,5 +1,6 @@
 """`attention` on Tensors: the op that it compiles for arrays, inside a traced function."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,19 @@ import numpy as np
 from meshattn import _builder, _ir, _operands
 from meshattn._arguments import Shaped
 from meshattn._array_ops import arange, broadcast_to
-from meshattn._elements import INTEGERS
+from meshattn._elements import INTEGERS, LIMITS
 from meshattn._keywords import Keywords, describe, seed_words, separate
 from meshattn._mesh import check_budget, check_links
-from meshattn._tensor import Tensor, as_tensor, constrain, elementwise, emit_all, name_of
+from meshattn._tensor import (
+    Tensor,
+    as_int32,
+    as_tensor,
+    constrain,
+    dtype_of,
+    elementwise,
+    emit_all,
+    name_of,
+)
 
 
 def attend(q: Any, k: Any, v: Any, return_lse: bool, keywords: Keywords) -> Any:
@@ -22,7 +32,7 @@ def attend(q: Any, k: Any, v: Any, return_lse: bool, keywords: Keywords) -> Any:
     def value(operand: _ir.Tensor) -> Tensor:
         if operand.name in tensors:
             return tensors[operand.name]
-        positions = arange(operand.shape[1])
+        positions = arange(operand.shape[1], "int32")
         if operand.name == "kv_positions":
             return positions
         lengths = tensors["kv_lengths"][..., None] if "kv_lengths" in tensors else k.shape[1]
@@ -68,11 +78,29 @@ def emit_attention(
     """Writes `op` with these operands, each given the type and the sharding that it asks for."""
 
     def bind(operand: _ir.Tensor, x: Tensor) -> _ir.Tensor:
-        x = broadcast_to(x.astype(operand.dtype), operand.shape)
+        if operand.name == "kv_segments" and dtype_of(x) == "int64":
+            x = elementwise(_padding_if_wide, x)
+        x = as_int32(x) if operand.dtype == "int32" else x.astype(operand.dtype)
+        x = broadcast_to(x, operand.shape)
         return operand._replace(name=name_of(constrain(x, operand.sharding(order))))
 
     text = op._replace(operands=tuple(bind(*pair) for pair in operands)).text()
-    return emit_all(text, [(result.shape, result.dtype) for result in op.results])
+    out, lse = emit_all(text, [(result.shape, result.dtype) for result in op.results])
+    for operand, ids in operands:
+        if operand.name == "q_segments" and dtype_of(ids) == "int64":
+            ids = broadcast_to(ids, operand.shape)
+            out = elementwise(_nan_if_wide, out, ids[..., None, None], dtype=dtype_of(out))
+            lse = elementwise(_nan_if_wide, lse, ids[:, None])
+    return [out, lse]
+
+
+# Cut to 32 bits, a wider id could join two documents. No query that has a result shares it.
+def _padding_if_wide(segment: Any) -> Any:
+    return np.where(segment > LIMITS["int32"][1], -1, segment)
+
+
+def _nan_if_wide(x: Any, segment: Any) -> Any:
+    return x * np.where(segment > LIMITS["int32"][1], math.nan, 1)
 
 
 def returned(call: _ir.Call, results: Sequence[Tensor]) -> Any:
@@ -103,5 +131,5 @@ def _word(seed: Any, number: Any) -> Any:
 
 def _seed(seed: Any) -> Tensor:
     if isinstance(seed, Tensor):
-        return elementwise(_word, seed, arange(2), dtype="int32")
+        return elementwise(_word, seed, arange(2, "int32"), dtype="int32")
     return as_tensor("seed", seed_words(seed))

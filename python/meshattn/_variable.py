@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from meshattn import _builder
 from meshattn._builder import Options
 from meshattn._mesh import Sharding
 from meshattn._tensor import Tensor, name_of
@@ -50,11 +51,15 @@ class _Port(NamedTuple):
 
 
 class Updates:
-    """What a traced function did to its variables. It needs more results for that."""
+    """What the host follows of a traced function: its variables and its Python integers.
+
+    It needs more results for that.
+    """
 
     def __init__(
         self, given: Sequence[Tensor | Variable], arguments: Sequence[Tensor], own_results: int
     ) -> None:
+        self._integers = _builder.current().integers
         variables = {n: x for n, x in enumerate(given) if isinstance(x, Variable)}
         changed = [n for n, x in variables.items() if x.value is not arguments[n]]
         self.results: list[Tensor] = [variables[n].value for n in changed]
@@ -77,6 +82,7 @@ class Updates:
         self, arguments: Sequence[Any], results: Sequence[Any], has_run: Callable[[], bool]
     ) -> Iterator[None]:
         """Around a run that fills in `results`. If one keeper refuses it, all undo it."""
+        self._integers.check(arguments)
         fetched: dict[int, Any] = {}
 
         def read(note: Note) -> Note:
