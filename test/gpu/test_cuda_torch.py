@@ -9,7 +9,7 @@ import test_torch_views as views
 import torch
 import torch.nn.functional as F
 from hardware import DEVICE, REHEARSAL, targets
-from test_torch import check, check_against, normal
+from test_torch import check, check_against, check_integers_out_of_range, normal
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import recorded_runs
@@ -46,6 +46,10 @@ def side_stream():
 def test_eager(target):
     attend = functools.partial(mt.attention, target=target, emulate=REHEARSAL and bool(target))
     check(*tokens(), on_gpu(attend), causal=True)
+
+
+def test_integers_out_of_range_give_nan(monkeypatch):
+    check_integers_out_of_range(on_gpu(mt.attention), monkeypatch)
 
 
 def test_every_kind_of_tensor():

@@ -263,6 +263,23 @@ def test_a_call_outside_jit_reads_what_a_function_captured():
         assert Oracle(Q, K, V, Meaning(window=(int(reaches[0]),) * 2), "f32").out(out).holds
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_traced_integers_out_of_range_give_nan(devices):
+    place = {"mesh": mesh_of(cp=4), "q_spec": TOKENS} if devices > 1 else {}
+    attend = jax.jit(functools.partial(maj.attention, Q, K, V, causal=True, **place))
+    good = {"kv_lengths": np.array([20, 20]), "kv_positions": np.arange(S)[None].repeat(B, 0)}
+    cases = ("kv_lengths", [S + 1, -1, 2**32 + 5]), ("kv_positions", [2**31 - 1, 2**32])
+    with jax.enable_x64():
+        expected = np.asarray(attend(**good))
+        assert Oracle(Q, K, V, Meaning(causal=True, **good), "f32").out(expected).holds
+        for name, values in cases:
+            for value in values:
+                bad = good[name].copy()
+                bad[1] = value
+                out = np.asarray(attend(**good | {name: bad}))
+                assert np.array_equal(out[0], expected[0]) and np.isnan(out[1]).all(), (name, value)
+
+
 def test_segment_ids_that_do_not_fit_give_nan():
     with jax.enable_x64():
         ids = jnp.asarray(np.where(DOCUMENTS == 1, [[1], [2**32]], DOCUMENTS))

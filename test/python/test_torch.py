@@ -14,7 +14,7 @@ from torch_ranks import manual_examples, recorded_runs
 import meshattn.torch as mt
 from harness.gradients import GradientOracle
 from harness.reference import Meaning, Oracle, judge
-from meshattn import _ranks
+from meshattn import _ranks, _torch_run
 from meshattn._torch_groups import Ranks
 
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -108,6 +108,25 @@ def test_dense_tensors_are_not_copied():
     forward = [*inputs, out, lse]
     passes = forward, [*forward, *cotangents, *gradients]
     assert [run.addresses for run in runs] == [[x.data_ptr() for x in each] for each in passes]
+
+
+def check_integers_out_of_range(attend, monkeypatch):
+    """With no check on the host, as on a GPU. Narrowed to 32 bits, some would be in range."""
+    monkeypatch.setattr(_torch_run._Pass, "_check_integers", lambda *_: None)
+    q, k, v = (x.detach() for x in tokens())
+    good = {"kv_lengths": torch.tensor([20, 20]), "kv_positions": torch.arange(23).repeat(2, 1)}
+    expected = attend(q, k, v, causal=True, **good)
+    assert expected.isfinite().all()
+    for name, values in ("kv_lengths", [24, -1, 2**32 + 5]), ("kv_positions", [2**31 - 1, 2**32]):
+        for value in values:
+            bad = good[name].clone()
+            bad[1] = value
+            out = attend(q, k, v, causal=True, **good | {name: bad})
+            assert torch.equal(out[0], expected[0]) and out[1].isnan().all(), (name, value)
+
+
+def test_integers_out_of_range_give_nan(monkeypatch):
+    check_integers_out_of_range(mt.attention, monkeypatch)
 
 
 def test_empty_tensors():
