@@ -32,7 +32,7 @@ static bool isParameter(Value value) {
          !value.getDefiningOp<arith::IndexCastOp>();
 }
 
-static bool isComputed(Value value) {
+bool Importer::isComputed(Value value) {
   Operation *op = value.getDefiningOp();
   return op && !isParameter(value) && value.getType().isIntOrIndexOrFloat() &&
          isa<arith::ArithDialect, math::MathDialect>(op->getDialect());

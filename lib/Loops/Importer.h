@@ -18,6 +18,9 @@ public:
   /// Null if it depends on something that a nest cannot hold.
   mlir::Value import(mlir::Value root);
 
+  /// Whether the op that gives `value` is copied, and not read.
+  static bool isComputed(mlir::Value value);
+
   mlir::IRMapping mapping;
 
 private:

@@ -67,6 +67,17 @@ public:
         .Default([&](Operation *) { return rewriteElementwise(result); });
   }
 
+  /// The op's scalar, by way of a tensor of one element.
+  Value stored() {
+    NestBuilder nest(builder, location, {});
+    Value term =
+        Importer(nest, builder.getEmptyAffineMap()).import(op->getResult(0));
+    if (!term)
+      return {};
+    return tensor::ExtractOp::create(builder, location, nest.finish(term),
+                                     ValueRange());
+  }
+
 private:
   ArrayRef<int64_t> shape() { return shapeOf(op->getResult(0)); }
   AffineMap identity() {
@@ -267,6 +278,29 @@ void normalizeOne(Operation *op) {
         result.replaceUsesWithIf(normal, moves);
 }
 
+/// Whether its block gives tensors, and is not a function of scalars.
+bool isAmongTensors(Operation *op) {
+  return llvm::any_of(op->getBlock()->back().getOperandTypes(),
+                      llvm::IsaPred<TensorType>);
+}
+
+/// Each nest that uses a scalar takes in the code behind it, so a long chain is
+/// stored at intervals. `lengths` counts the ops since then.
+void storeIfLong(Operation *op, DenseMap<Value, int64_t> &lengths) {
+  constexpr int64_t kLongestChain = 16;
+  if (op->getNumResults() != 1 || !Importer::isComputed(op->getResult(0)) ||
+      !isAmongTensors(op))
+    return;
+  Value scalar = op->getResult(0);
+  int64_t length = 1;
+  for (Value operand : op->getOperands())
+    length = std::max(length, 1 + lengths.lookup(operand));
+  if (length <= kLongestChain || scalar.getType().isIndex())
+    lengths[scalar] = length;
+  else if (Value stored = Rewriter(op).stored())
+    scalar.replaceAllUsesWith(stored);
+}
+
 /// In order, without those in linalg's bodies.
 SmallVector<Operation *> opsWithin(Operation *root) {
   SmallVector<Operation *> ops;
@@ -285,7 +319,11 @@ struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
 } // namespace
 
 void normalize(Operation *root) {
-  llvm::for_each(opsWithin(root), normalizeOne);
+  DenseMap<Value, int64_t> lengths;
+  for (Operation *op : opsWithin(root)) {
+    storeIfLong(op, lengths);
+    normalizeOne(op);
+  }
   for (Operation *op : opsWithin(root))
     if (std::optional<Nest> nest = Nest::of(op->use_empty() ? nullptr : op))
       splitIfLarge(*nest);

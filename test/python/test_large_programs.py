@@ -148,6 +148,12 @@ def test_a_long_body_that_is_reduced():
     np.testing.assert_array_equal(ma.compile(text, target="cpu")(x), wanted)
 
 
+def test_a_chain_of_scalars_that_are_all_used():
+    x, text = np.ones(large.SHAPE, np.float32), large.scalar_chain(400)
+    np.testing.assert_array_equal(ma.compile(text, target="cpu")(x), x + 200 * 401)
+    assert lowered(text).count("arith.addf") < 16 * 400
+
+
 def test_a_long_chain_of_index_arithmetic():
     x = np.ones(large.SHAPE, np.float32)
     y = ma.compile(large.index_chain(30_000), target="cpu")(x)

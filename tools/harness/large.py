@@ -167,4 +167,22 @@ def index_chain(n: int) -> str:
     return _main(["%x"], lines + _generic(["%x"], body))
 
 
-TEXTS = {"long body": long_body, "wide body": wide_body, "index chain": index_chain}
+def scalar_chain(n: int) -> str:
+    """`x + n * (n + 1) / 2`, by adding each value of a chain of scalars."""
+    lines = ["%one = arith.constant 1.0 : f32", "%s0 = arith.constant 0.0 : f32"]
+    for step in range(n):
+        total = "%y" if step == n - 1 else f"%x{step + 1}"
+        lines += [
+            f"%s{step + 1} = arith.addf %s{step}, %one : f32",
+            f"%t{step} = tensor.splat %s{step + 1} : {TYPE}",
+            f"{total} = arith.addf %x{step}, %t{step} : {TYPE}",
+        ]
+    return _main(["%x0"], lines)
+
+
+TEXTS = {
+    "long body": long_body,
+    "wide body": wide_body,
+    "index chain": index_chain,
+    "scalar chain": scalar_chain,
+}
