@@ -53,9 +53,9 @@ def test_any_reshard_compiles(cpu, seed):
     assert cpu.compile(program).stat().st_size > 0
 
 
-def test_a_vector_from_data_to_tensor(cpu):
+def test_a_vector_from_data_to_tensor(machine):
     vector = Reshard((4096,), (Split(("data",)),), (Split(("tensor",)),))
-    run = check(cpu, Reshards({"data": 4, "tensor": 8}, [vector]), trace=True)
+    run = check(machine, Reshards({"data": 4, "tensor": 8}, [vector]), trace=True)
     assert max(run.bytes_sent().values()) == 4 * 4096 // 8
 
 
