@@ -47,11 +47,21 @@ struct Update {
     return arith::XOrIOp::create(body, value, ones);
   }
 
+  bool keepsNaN() const {
+    return isa<arith::MaximumFOp, arith::MinimumFOp>(op);
+  }
+
   Operation *op;
   Value term;
   Combiner combiner;
   bool isMinimum = false;
 };
+
+Value whereNaN(ImplicitLocOpBuilder &body, Value value, Value otherwise) {
+  Value isNaN =
+      arith::CmpFOp::create(body, arith::CmpFPredicate::UNO, value, value);
+  return arith::SelectOp::create(body, isNaN, value, otherwise);
+}
 
 bool isIdentity(Value initial, Combiner combiner) {
   std::optional<Nest> nest = Nest::of(initial.getDefiningOp());
@@ -86,31 +96,35 @@ Value rewriteLinalg(OpBuilder &builder, linalg::LinalgOp op, unsigned number) {
   unsigned rank = outputMap.getNumResults();
   bool reduces = rank < sizes.size();
 
+  auto import = [&](NestBuilder &nest, Value value) {
+    Importer importer(nest, loops);
+    for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
+      AffineMap map = linearMap(op.getMatchingIndexingMap(operand), ranges);
+      // A result that is still being reduced is no input.
+      if (!map || (op.isDpsInit(operand) && !map.isPermutation()))
+        continue;
+      if (Value element = isa<TensorType>(operand->get().getType())
+                              ? nest.read(operand->get(), map.compose(loops))
+                              : importer.import(operand->get()))
+        importer.mapping.map(op.getMatchingBlockArgument(operand), element);
+    }
+    return importer.import(value);
+  };
   NestBuilder nest(builder, location, sizes, rank);
-  Importer importer(nest, loops);
-  for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
-    AffineMap map = linearMap(op.getMatchingIndexingMap(operand), ranges);
-    // A result that is still being reduced is no input.
-    if (!map || (op.isDpsInit(operand) && !map.isPermutation()))
-      continue;
-    if (Value element = isa<TensorType>(operand->get().getType())
-                            ? nest.read(operand->get(), map.compose(loops))
-                            : importer.import(operand->get()))
-      importer.mapping.map(op.getMatchingBlockArgument(operand), element);
-  }
   Value yielded = op.getBlock()->getTerminator()->getOperand(number);
   if (!reduces) {
-    Value term = importer.import(yielded);
+    Value term = import(nest, yielded);
     return term ? nest.finish(term) : Value();
   }
   BlockArgument sofar = op.getMatchingBlockArgument(output);
   std::optional<Update> update = Update::of(yielded, sofar);
-  Value term = update ? importer.import(update->term) : Value();
+  Value term = update ? import(nest, update->term) : Value();
   if (!term)
     return {};
   Value total =
       nest.finish(update->oriented(nest.body, term), update->combiner);
-  if (!update->isMinimum && !isa<arith::SubFOp, arith::SubIOp>(update->op) &&
+  if (!update->isMinimum && !update->keepsNaN() &&
+      !isa<arith::SubFOp, arith::SubIOp>(update->op) &&
       isIdentity(output->get(), update->combiner))
     return total;
 
@@ -118,7 +132,18 @@ Value rewriteLinalg(OpBuilder &builder, linalg::LinalgOp op, unsigned number) {
   IRMapping mapping;
   mapping.map(sofar, last.read(output->get()));
   mapping.map(update->term, update->oriented(last.body, last.read(total)));
-  return last.finish(last.body.clone(*update->op, mapping)->getResult(0));
+  Value result = last.body.clone(*update->op, mapping)->getResult(0);
+  if (!update->keepsNaN())
+    return last.finish(result);
+
+  // A nest's maximum passes over NaN, and transports differ on it. A sum
+  // carries one everywhere.
+  NestBuilder adding(builder, location, sizes, rank);
+  Value zero = arith::ConstantOp::create(adding.body,
+                                         builder.getZeroAttr(term.getType()));
+  Value nans =
+      adding.finish(whereNaN(adding.body, import(adding, update->term), zero));
+  return last.finish(whereNaN(last.body, last.read(nans), result));
 }
 
 } // namespace meshattn::loops

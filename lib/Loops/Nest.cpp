@@ -207,6 +207,12 @@ bool Nest::isLinearIn(ArrayRef<Input> some) const {
   auto isTerm = [&](Value value) {
     return isLinear(value) || matchPattern(value, m_AnyZeroFloat());
   };
+  // Parts that are scaled to infinities of both signs would add up to NaN.
+  auto isSafeFactor = [](Value value) {
+    APFloat factor(0.0);
+    return matchPattern(value, m_ConstantFloat(&factor)) &&
+           factor.isFiniteNonZero();
+  };
   for (Operation &inner : op->getRegion(0).front()) {
     if (isLinear(term))
       break;
@@ -225,8 +231,10 @@ bool Nest::isLinearIn(ArrayRef<Input> some) const {
                 return input.element.getType() == cast.getType();
               });
             })
-            .Case([&](arith::MulFOp) { return count == 1; })
-            .Case([&](arith::DivFOp) { return !isLinear(operands[1]); })
+            .Case([&](arith::MulFOp) {
+              return llvm::any_of(operands, isSafeFactor);
+            })
+            .Case([&](arith::DivFOp) { return isSafeFactor(operands[1]); })
             .Case([&](arith::SelectOp) {
               return !isLinear(operands[0]) &&
                      llvm::all_of(operands.drop_front(), isTerm);

@@ -186,3 +186,28 @@ def test_python_integers_that_do_not_fit(function, good, bad, message):
 def test_integers_that_are_refused(function, kind, message):
     with pytest.raises(kind, match=message):
         ma.jit(function, **CPU)(np.int8([1, 2]))
+
+
+@pytest.mark.parametrize(("dtype", "machine"), [("float32", CPU), ("float16", SM_80)])
+@pytest.mark.parametrize("spec", [(None, None), (None, "a"), ("a", None)])
+def test_extremes_keep_a_nan(dtype, machine, spec):
+    functions = along_rows(np.max, np.min, np.argmax, np.argmin) | named(np.amax)
+    assert_like_numpy(functions, [awkward_rows(dtype)], mesh=MESH, in_specs=(spec,), **machine)
+
+
+def test_the_gradient_of_a_maximum_goes_to_its_nan():
+    gradient = ma.jit(ma.grad(lambda x: x.max(1).sum()), **CPU)
+    found = gradient(np.float32([[1, NAN, 2], [3, 1, 3]]))
+    np.testing.assert_array_equal(np.asarray(found), [[0, 1, 0], [0.5, 0, 0.5]])
+
+
+def test_a_sum_over_devices_that_is_scaled_to_infinity():
+    x = np.float32([[3, -1, 0], [-3, 1, 0], [1, -1, 0]])
+    functions = {
+        "over zero": lambda x, zero: x.sum(1) / 0,
+        "over a zero argument": lambda x, zero: (x * 2).sum(1) / zero,
+        "times infinity": lambda x, zero: (x * 3).sum(1) * INF,
+        "in a product": lambda x, zero: (x * 4).sum(1)[:1] @ (1 / zero[:1, None]),
+    }
+    specs = (None, "a"), (None,)
+    assert_like_numpy(functions, (x, np.zeros(3, np.float32)), mesh=MESH, in_specs=specs)

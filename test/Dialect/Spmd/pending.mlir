@@ -65,6 +65,9 @@ func.func @choice(%first: tensor<8xi1>, %x: !t {spmd.sharding = #rows}, %y: !t {
 // CHECK:     %[[LOWEST:.*]] = arith.constant 0xFF800000
 // CHECK:     arith.select %[[REAL]], %in, %[[LOWEST]]
 // CHECK:     spmd.all_reduce <max>
+// Any NaN comes by a sum.
+// CHECK:     arith.cmpf uno
+// CHECK:     spmd.all_reduce <sum>
 func.func @padded_maximum(%x: tensor<7x8xf32> {spmd.sharding = #zigzag}) -> !row {
   %lowest = arith.constant dense<0xFF800000> : !row
   %y = linalg.reduce { arith.maximumf } ins(%x : tensor<7x8xf32>) outs(%lowest : !row) dimensions = [0]
