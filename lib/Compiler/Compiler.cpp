@@ -78,11 +78,13 @@ Compiler::compile(StringRef source, StringRef name, CompileOptions options,
     options.cache = &kernelCache;
   std::optional<Compiled> compiled;
   std::vector<Message> messages;
-  runOnThreads(1, [&] {
+  bool hasRun = runOnThreads(1, [&] {
     Context context = borrow();
     compiled = compileIn(context.mlir.get(), source, name, options, messages);
     giveBack(std::move(context));
   });
+  if (!hasRun)
+    messages.push_back({Message::Severity::Error, "", kNoThread});
   if (report)
     llvm::for_each(messages, report);
   return compiled;

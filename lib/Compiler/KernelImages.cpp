@@ -64,10 +64,12 @@ buildKernelImages(ModuleOp module, const kernels::Target &target,
   });
   std::atomic<size_t> next = 0;
   size_t cores = llvm::hardware_concurrency().compute_thread_count();
-  runOnThreads(std::min(cores, jobs.size()), [&] {
+  bool hasRun = runOnThreads(std::min(cores, jobs.size()), [&] {
     for (size_t number = next++; number < jobs.size(); number = next++)
       build(jobs[number], target);
   });
+  if (!hasRun)
+    return module.emitError(kNoThread);
 
   for (Job &job : jobs) {
     if (failed(job.image))

@@ -1,5 +1,6 @@
 #include "meshattn/Compiler/Parse.h"
 
+#include "format/Container.h"
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
@@ -211,7 +212,23 @@ Location placeIn(llvm::MemoryBufferRef source, MLIRContext *context,
                              column);
 }
 
-} // namespace
+/// The parser would quote such a file's bytes at the terminal.
+LogicalResult verifyNotBinary(llvm::MemoryBufferRef source,
+                              MLIRContext *context) {
+  StringRef start = source.getBuffer().take_front(64);
+  auto isControl = [](unsigned char c) { return c < ' ' && !llvm::isSpace(c); };
+  if (isBytecode(source) || llvm::none_of(start, isControl))
+    return success();
+  StringRef kind = "it is a binary file";
+  if (start.starts_with("PK"))
+    kind = "it is a zip archive, such as a .pt2, .pt or .npz file";
+  else if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF"))
+    kind = "it is UTF-16 text; save it as UTF-8";
+  else if (start.starts_with({format::kMagic.data(), format::kMagic.size()}))
+    kind = "it is a compiled artifact, for meshattn-run";
+  return emitError(UnknownLoc::get(context))
+         << source.getBufferIdentifier() << " is not an MLIR program: " << kind;
+}
 
 LogicalResult verifyNesting(llvm::MemoryBufferRef source,
                             MLIRContext *context) {
@@ -233,14 +250,31 @@ LogicalResult verifyNesting(llvm::MemoryBufferRef source,
                         before.size() - before.rfind('\n')));
 }
 
+} // namespace
+
+std::unique_ptr<llvm::MemoryBuffer> checkSource(llvm::MemoryBufferRef source,
+                                                MLIRContext *context) {
+  StringRef bytes = source.getBuffer();
+  bytes.consume_front("\xEF\xBB\xBF");
+  source = {bytes, source.getBufferIdentifier()};
+  if (failed(verifyNotBinary(source, context)) ||
+      failed(verifyNesting(source, context)))
+    return nullptr;
+  return llvm::MemoryBuffer::getMemBuffer(source);
+}
+
 OwningOpRef<ModuleOp> parseProgram(const llvm::SourceMgr &sources,
                                    MLIRContext *context) {
   llvm::MemoryBufferRef source =
       *sources.getMemoryBuffer(sources.getMainFileID());
-  if (failed(verifyNesting(source, context)))
+  std::unique_ptr<llvm::MemoryBuffer> checked = checkSource(source, context);
+  if (!checked)
     return {};
-  if (!isBytecode(source))
-    return parseSourceFile<ModuleOp>(sources, context);
+  if (!isBytecode(source)) {
+    llvm::SourceMgr text;
+    text.AddNewSourceBuffer(std::move(checked), llvm::SMLoc());
+    return parseSourceFile<ModuleOp>(text, context);
+  }
   Block block;
   Location location = placeIn(source, context);
   if (failed(readBytecodeFile(

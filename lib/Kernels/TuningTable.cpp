@@ -93,9 +93,11 @@ Error readFile(TuningTable &table) {
   auto file = MemoryBuffer::getFileAsStream(table.path);
   if (!file)
     return errorCodeToError(file.getError());
-  if (Error error = checkNesting((*file)->getBuffer()))
+  StringRef text = (*file)->getBuffer();
+  text.consume_front("\xEF\xBB\xBF");
+  if (Error error = checkNesting(text))
     return error;
-  Expected<json::Value> parsed = json::parse((*file)->getBuffer());
+  Expected<json::Value> parsed = json::parse(text);
   if (!parsed)
     return createStringError("it is not JSON: " + toString(parsed.takeError()));
 

@@ -1,6 +1,7 @@
 """meshattn-compile refuses bad input with one message, a plain status and no output file."""
 
 import subprocess
+import zipfile
 
 import pytest
 
@@ -8,6 +9,7 @@ from devtool.environment import BUILD, EXAMPLE
 from harness.program import Attention, Program, sharded
 
 GOOD = EXAMPLE.read_text()
+TOOLS = ("meshattn-compile", "meshattn-opt")
 
 
 def edited(old, new):
@@ -43,14 +45,15 @@ SOURCES = {
 }
 
 
-def expect_refusal(folder, arguments, mention):
+def expect_refusal(folder, arguments, mention, tool="meshattn-compile"):
     before = {file: file.read_bytes() for file in folder.iterdir()}
-    command = [BUILD / "bin" / "meshattn-compile", *arguments]
+    command = [BUILD / "bin" / tool, *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
     assert 1 <= done.returncode <= 125, done.stderr
     errors = [line for line in done.stderr.splitlines() if "error:" in line]
     assert len(errors) == 1, done.stderr
     assert mention in errors[0]
+    assert all(line.isprintable() for line in done.stderr.splitlines())
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
@@ -77,8 +80,37 @@ def test_bad_arguments(tmp_path, arguments, mention):
     expect_refusal(tmp_path, arguments, mention)
 
 
-def test_failure_keeps_the_previous_output(tmp_path):
+@pytest.mark.parametrize("tool", TOOLS)
+def test_failure_keeps_the_previous_output(tmp_path, tool):
     source, mention = SOURCES["unknown axis"]
     (tmp_path / "in.mlir").write_text(source)
-    (tmp_path / "out.mattn").write_text("the previous artifact")
-    expect_refusal(tmp_path, ["in.mlir", "--target=cpu", "-o", "out.mattn"], mention)
+    (tmp_path / "out").write_text("the previous output")
+    expect_refusal(tmp_path, ["in.mlir", "-o", "out"], mention, tool)
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_file_of_another_kind_is_named(tmp_path, tool, cpu):
+    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+        archive.writestr("model.json", "{}")
+    (tmp_path / "wide.mlir").write_text(GOOD, "utf-16")
+    (tmp_path / "other").write_bytes(bytes(range(256)))
+    for name, kind in [
+        ("model.pt2", "a zip archive"),
+        ("wide.mlir", "UTF-16 text"),
+        (cpu.compile(one_op()).name, "a compiled artifact"),
+        ("other", "a binary file"),
+    ]:
+        mention = f"{name} is not an MLIR program: it is {kind}"
+        expect_refusal(tmp_path, [name, "-o", "out"], mention, tool)
+
+
+def test_files_as_windows_saves_them_give_the_same(tmp_path, commands):
+    source, table = tmp_path / "in.mlir", tmp_path / "tuning.json"
+    outputs = []
+    for how in {}, {"encoding": "utf-8-sig", "newline": "\r\n"}:
+        source.write_text(GOOD, **how)
+        table.write_text('{\n"entries": []\n}\n', **how)
+        options = "--emit=partitioned", f"--tuning={table}"
+        compiled = commands.call("meshattn-compile", source, *options)
+        outputs.append((compiled, commands.call("meshattn-opt", source)))
+    assert outputs[0] == outputs[1]

@@ -181,6 +181,27 @@ def test_sessions_keep_few_threads_and_not_for_long(python):
     """)
 
 
+def test_a_thread_that_cannot_start_is_an_error(python):
+    python("""
+        import resource
+        ma.jit(lambda x: x, target="cpu")(normal(4))
+        # Stacks that the C library has kept go first.
+        waiting = threading.Event()
+        threading.stack_size(32 << 20)
+        threading.Thread(target=waiting.wait, daemon=True).start()
+        held = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (held + (16 << 20), -1))
+        x = np.ones((1, 8, 2, 16), np.float32)
+        try:
+            ma.attention(x, x, x, **ONE)
+            sys.exit("it compiled")
+        except ma.Error as error:
+            assert "cannot start a thread" in str(error), error
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert np.array_equal(ma.attention(x, x, x, **ONE), x)
+    """)
+
+
 def test_compiling_needs_no_temporary_folder(python):
     script = """
         x = np.ones((1, 8, 2, 16), np.float32)

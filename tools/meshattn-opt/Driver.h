@@ -1,4 +1,4 @@
-//===- Driver.h - mlir-opt's driver, with a limit on nesting --------------===//
+//===- Driver.h - mlir-opt's driver, checking input and output ------------===//
 
 #ifndef MESHATTN_TOOLS_OPT_DRIVER_H
 #define MESHATTN_TOOLS_OPT_DRIVER_H
@@ -7,8 +7,8 @@
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "output/OutputFiles.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/ToolOutputFile.h"
 
 namespace meshattn {
 
@@ -23,21 +23,30 @@ inline mlir::LogicalResult runOptimizer(int argc, char **argv,
   llvm::InitLLVM process(argc, argv);
   std::string error;
   auto input = mlir::openInputFile(inputName, &error);
-  mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);
-  llvm::SourceMgr noSources;
-  mlir::SourceMgrDiagnosticHandler printer(noSources, &context);
-  if (input && failed(verifyNesting(*input, &context)))
-    return mlir::failure();
-  auto output = input ? mlir::openOutputFile(outputName, &error) : nullptr;
-  if (!output) {
+  if (!input) {
     llvm::errs() << error << "\n";
     return mlir::failure();
   }
-  if (failed(
-          mlir::MlirOptMain(output->os(), std::move(input), registry, config)))
+  mlir::MLIRContext context(mlir::MLIRContext::Threading::DISABLED);
+  llvm::SourceMgr noSources;
+  mlir::SourceMgrDiagnosticHandler printer(noSources, &context);
+  std::unique_ptr<llvm::MemoryBuffer> source = checkSource(*input, &context);
+  if (!source)
     return mlir::failure();
-  output->keep();
-  return mlir::success();
+
+  // Upstream would empty an existing file first, and remove it on failure.
+  std::string output;
+  llvm::raw_string_ostream stream(output);
+  mlir::LogicalResult result =
+      mlir::MlirOptMain(stream, std::move(source), registry, config);
+  try {
+    if (succeeded(result) || outputName == "-")
+      writeFile(outputName, output);
+    return result;
+  } catch (const std::runtime_error &failure) {
+    llvm::errs() << "meshattn-opt: error: " << failure.what() << "\n";
+    return mlir::failure();
+  }
 }
 
 } // namespace meshattn

@@ -13,10 +13,11 @@
 
 namespace meshattn {
 
-/// Reports the place where the source nests past the limit, without parsing it.
-/// In bytecode it sees only affine maps and sets, which are kept as text.
-mlir::LogicalResult verifyNesting(llvm::MemoryBufferRef source,
-                                  mlir::MLIRContext *context);
+/// What of a file the parser may see, which leaves out a byte order mark. Null
+/// after a diagnostic if it is not MLIR, or nests past the limit. In bytecode
+/// that shows only for affine maps and sets, which are kept as text.
+std::unique_ptr<llvm::MemoryBuffer> checkSource(llvm::MemoryBufferRef source,
+                                                mlir::MLIRContext *context);
 
 /// The verified module of the main file, which is text or bytecode. Null after
 /// a diagnostic.
