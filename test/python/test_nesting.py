@@ -73,7 +73,7 @@ def test_what_only_looks_nested_is_taken():
     assert_compiles("".join(["#a = [1]\n", *others, noted("#a")]))
 
 
-@pytest.mark.parametrize("name", ["meshattn-opt"])
+@pytest.mark.parametrize("name", ["meshattn-compile", "meshattn-opt"])
 def test_commands(name):
     assert call(name, KINDS["arrays"](999).encode()).returncode == 0
     done = call(name, b"\n" + KINDS["arrays"](10_000).encode())

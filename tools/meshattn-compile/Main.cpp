@@ -2,10 +2,10 @@
 
 #include "meshattn/Compiler/Compile.h"
 #include "meshattn/Compiler/KernelCache.h"
+#include "meshattn/Compiler/Parse.h"
 #include "meshattn/Compiler/Registration.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/Diagnostics.h"
-#include "mlir/Parser/Parser.h"
 #include "output/OutputFiles.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
@@ -158,7 +158,7 @@ int run(const Flags &flags) {
         return mlir::success(std::exchange(hasFailed, hasFailed || isError));
       });
 
-  auto module = mlir::parseSourceFile<mlir::ModuleOp>(sources, &context);
+  auto module = parseProgram(sources, &context);
   if (!module)
     return 1;
   describeMachine(*module, flags);
