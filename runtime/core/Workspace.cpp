@@ -6,8 +6,12 @@ namespace meshattn::runtime {
 
 Workspace::Claim::Claim(Workspace &owner, uint64_t bytes)
     : owner(owner), bytes(bytes) {
-  if (!owner.shards || owner.shards->bytes < bytes)
+  // Growing by little would leave the heap a hole for each program.
+  constexpr uint64_t kMostSpare = 16 << 20;
+  if (!owner.shards)
     owner.resize(bytes);
+  else if (uint64_t held = owner.shards->bytes; held < bytes)
+    owner.resize(std::max(bytes, held + std::min(held / 2, kMostSpare)));
   owner.needs.insert(bytes);
 }
 

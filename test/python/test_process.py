@@ -146,7 +146,7 @@ def test_a_jitted_function_keeps_its_latest_signatures(python, request):
         def call(n):
             assert float(f(np.ones((n, 64), np.float32))) == 64 * 128
 
-        for lengths in range(1000, 1400), range(1400, 1000 + {shapes}):
+        for lengths in [1000], range(1001, 1400), range(1400, 1000 + {shapes}):
             for n in lengths:
                 call(n)
                 call(100)
@@ -154,8 +154,9 @@ def test_a_jitted_function_keeps_its_latest_signatures(python, request):
         call(1000)
         assert (traced.count(100), traced.count(1000)) == (1, 2)
     """)
-    before, after = map(int, output.split())
-    assert before < 200 << 20 and after - before < 16 << 20
+    start, before, after = map(int, output.split())
+    print(f"resident bytes: {start:,}, {before:,} after 400 shapes and {after:,} after {shapes}")
+    assert before - start < 64 << 20 and after - before < 16 << 20
 
 
 def test_sessions_keep_few_threads_and_not_for_long(python):
