@@ -4,11 +4,13 @@ Dynamo does not trace them: we do, into text that the graph holds as a constant.
 them again before each run of the graph, and has it compiled anew if the text differs.
 """
 
+import contextlib
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +25,11 @@ from meshattn._shards import trace_shards
 
 # Makes an object from the values that a compiled frame starts with.
 _Recipe: TypeAlias = Callable[[Sequence[Any]], Any]
+# Their functions read nothing of the user's but their arguments.
+_LIBRARIES = "meshattn", "numpy", "torch"
+# The attributes that Python, or a method, partial, property or module, reads on the user's behalf.
+_IMPLICIT = {"__call__", "__getattr__", "__getitem__", "__func__", "__self__", "__wrapped__"}
+_IMPLICIT |= {"cell_contents", "func", "args", "keywords", "fget", "forward"}
 
 
 def trace_to_json(sizes: Sequence[Any], score_mod: Any, mask_mod: Any) -> str:
@@ -54,9 +61,10 @@ def _trace_with_guard(sizes: Sequence[Any]) -> str:
         inputs = f"[{', '.join(sources)}]"
         values = eval(inputs, {**scope, "L": output.local_scope, "G": output.global_scope})
         functions = [make(values) for make in recipes]
-        if _reads_a_pending_change(functions, output):
+        with _recording_calls() as ran:
+            text = _trace(sizes, *functions)
+        if _reads_a_pending_change(functions, ran, output):
             return ""
-        text = _trace(sizes, *functions)
     except Exception:
         # The call outside the graph raises any error that is the user's.
         return ""
@@ -126,15 +134,39 @@ def _function(code: CodeType, names: Any, defaults: Any, named: Any, *captured: 
     return function
 
 
-def _reads_a_pending_change(functions: Sequence[Any], output: Any) -> bool:
+@contextlib.contextmanager
+def _recording_calls() -> Iterator[set[CodeType]]:
+    """Gives the user's code that runs inside."""
+    ran, previous = set[CodeType](), sys.gettrace()
+
+    def record(frame: FrameType, *_: object) -> None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            ran.add(frame.f_code)
+
+    sys.settrace(record)
+    try:
+        yield ran
+    finally:
+        sys.settrace(previous)
+
+
+def _reads_a_pending_change(functions: Sequence[Any], ran: set[CodeType], output: Any) -> bool:
     """Dynamo puts off the compiled function's assignments until its graph has run."""
-    reached, names = _reachable(functions)
+    names = {x for code in ran for x in code.co_names + code.co_consts if isinstance(x, str)}
+    reads_any_name = not names.isdisjoint(("getattr", "vars", "__dict__"))
+    names |= _IMPLICIT
+    reached = {id(each): each for each in functions}
+    for each in (unread := list(functions)):
+        new = {id(x): x for x in _parts(each, names, ran) if id(x) not in reached}
+        reached |= new
+        unread += new.values()
+
     effects = output.side_effects
     for identity, variable in effects.id_to_variable.items():
         is_global = isinstance(variable, variables.NewGlobalVariable)
         if (is_global or identity in reached) and effects.is_modified(variable):
             attributes = effects.store_attr_mutations.get(variable)
-            if not attributes or not names.isdisjoint(attributes):
+            if reads_any_name or not attributes or not names.isdisjoint(attributes):
                 return True
     has_arrays = any(isinstance(x, np.ndarray) for x in reached.values())
     storages = {x.untyped_storage() for x in reached.values() if isinstance(x, torch.Tensor)}
@@ -150,47 +182,25 @@ def _reads_a_pending_change(functions: Sequence[Any], output: Any) -> bool:
     return False
 
 
-def _reachable(functions: Sequence[Any]) -> tuple[dict[int, Any], set[str]]:
-    """By id, the objects that the functions may read; and the names that their code mentions."""
-    reached = {id(each): each for each in functions}
-    names = {"__call__", "__getattr__", "__getitem__", "forward", "cell_contents"}
-    size = 0
-    while size < (size := len(reached) + len(names)):
-        for each in list(reached.values()):
-            if isinstance(each, CodeType):
-                names.update(each.co_names)
-            elif isinstance(each, str):
-                names.add(each)
-            reached |= {id(part): part for part in _parts(each, names)}
-    return reached, names
-
-
-def _parts(value: Any, names: set[str]) -> Iterator[Any]:
-    home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
-    if isinstance(value, FunctionType):
-        home = value.__module__ or ""
-    if isinstance(value, torch.nn.Module):
+def _parts(value: Any, names: set[str], ran: set[CodeType]) -> Iterator[Any]:
+    """What code that mentions only these names can get from `value`."""
+    if isinstance(value, (int, float, str, np.ndarray, torch.Tensor)):
+        return
+    if isinstance(value, FunctionType) and value.__code__ in ran:
+        yield from (value.__defaults__, value.__kwdefaults__, value.__closure__)
+        yield from (value.__globals__[name] for name in names & value.__globals__.keys())
+    elif isinstance(value, torch.nn.Module):
         registries = value._buffers, value._parameters, value._modules
         yield from (each for each in registries if not names.isdisjoint(each))
-    elif home.partition(".")[0] in ("numpy", "torch"):
-        return
-    if isinstance(value, FunctionType):
-        yield from (value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__)
-        yield from (value.__globals__[name] for name in names & value.__globals__.keys())
-    elif isinstance(value, CodeType):
-        yield from value.co_consts
     elif isinstance(value, dict):
         yield from value.values()
     elif isinstance(value, (list, tuple)):
         yield from value
-    # What is wrapped: by a method, a partial, a property or a cache.
-    for name in *names, "__func__", "__self__", "func", "args", "keywords", "fget", "__wrapped__":
+    for name in names:
         found = inspect.getattr_static(value, name, None)
         if inspect.ismemberdescriptor(found) or isinstance(value, CellType):
-            try:
-                found = getattr(value, name) if name != "__class__" and found else None
-            except (AttributeError, ValueError):
-                continue
-        if found is not None:
-            yield found
+            # A slot or a cell may be empty.
+            with contextlib.suppress(AttributeError, ValueError):
+                found = getattr(value, name)
+        yield found
     yield type(value)
