@@ -43,25 +43,34 @@ def switch(index: Expression, first: int, cases: Sequence[Expression]) -> Expres
     """`cases[index - first]`. What the cases have in common is computed once, after choosing."""
     merged: dict[tuple[Expression, ...], Expression] = {}
 
-    def merge(cases: tuple[Expression, ...]) -> Expression:
-        if len(set(cases)) == 1:
-            return cases[0]
-        if cases in merged:
-            return merged[cases]
+    def parts(cases: tuple[Expression, ...]) -> list[tuple[Expression, ...]] | None:
+        """Each operand's cases, if all are of one op."""
+        if len({(case.op, *(each.type for each in case.operands)) for case in cases}) > 1:
+            return None
+        return list(zip(*(case.operands for case in cases), strict=True))
+
+    def choose(cases: tuple[Expression, ...]) -> Expression:
         result = cases[0]
-        if len({(case.op, *(each.type for each in case.operands)) for case in cases}) == 1:
-            operands = zip(*(case.operands for case in cases), strict=True)
-            result = expression(result.op, result.type, *map(merge, operands))
-        else:
-            for number in range(1, len(cases)):
-                if cases[number] is not cases[number - 1]:
-                    start = constant(first + number, index.type)
-                    reached = expression("arith.cmpi sge,", "i1", index, start)
-                    result = expression("arith.select", result.type, reached, cases[number], result)
-        merged[cases] = result
+        for number in range(1, len(cases)):
+            if cases[number] is not cases[number - 1]:
+                start = constant(first + number, index.type)
+                reached = expression("arith.cmpi sge,", "i1", index, start)
+                result = expression("arith.select", result.type, reached, cases[number], result)
         return result
 
-    return merge(tuple(cases))
+    # What follows a table may be deeper than Python's stack.
+    pending = [tuple(cases)]
+    while pending:
+        top = pending[-1]
+        operands = parts(top) if len(set(top)) > 1 else None
+        if operands is None:
+            merged[pending.pop()] = choose(top)
+        elif missing := [each for each in operands if each not in merged]:
+            pending += missing
+        else:
+            chosen = (merged[each] for each in operands)
+            merged[pending.pop()] = expression(top[0].op, top[0].type, *chosen)
+    return merged[tuple(cases)]
 
 
 def region(arguments: Sequence[Expression], result: Expression, end: str = "attn.yield") -> str:

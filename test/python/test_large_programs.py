@@ -209,6 +209,18 @@ def test_a_long_score_function(steps):
     assert_close(both_passes(score_mod=long), both_passes(), 64)
 
 
+def test_a_long_score_function_after_a_table():
+    def long(score, b, h, pq, pk):
+        score = score * [1.0, 2.0][h]
+        for _ in range(1200):
+            score = -score
+        return score
+
+    q = np.random.default_rng(0).standard_normal((1, 8, 2, 16), np.float32)
+    wanted = ma.attention(q * np.float32([[1], [2]]), q, q, target="cpu")
+    assert_close(ma.attention(q, q, q, score_mod=long, target="cpu"), wanted, 64)
+
+
 def test_the_gradients_of_slices_share_one_tensor():
     def loss(x):
         return sum((piece * piece).sum() for piece in np.split(x, 50))
