@@ -176,9 +176,37 @@ def _shift(left: bool, a: Scalar, count: Scalar) -> Scalar:
     return where(_equal(count, bounded), shifted, _ZERO) if left and bounded != count else shifted
 
 
+def _fmod(a: Scalar, b: Scalar) -> Scalar:
+    """C's: it is exact, and has a's sign."""
+    rest, size, far = _absolute(a), _absolute(b), literal(2.0**100)
+    # Each turn takes off 24 bits, of the 277 by which two floats can differ.
+    for _ in range(13):
+        by = size
+        for _ in range(2):
+            # A multiple of the divisor keeps the quotient finite.
+            multiple = _multiply(by, far)
+            by = where(_less(multiple, _absolute(rest)), multiple, by)
+        times = _real("math.trunc", _divide(rest, by))
+        rest = _real("math.fma", _negative(times), by, rest)
+    rest = where(_less(rest, _ZERO), _add(rest, size), rest)
+    return where(_less(_absolute(a), size), a, where(_less(a, _ZERO), _negative(rest), rest))
+
+
+def _divide_floats(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The floor of the exact quotient, which the rounded one may lie above, and the remainder."""
+    a, b = as_float(a), as_float(b)
+    rest = _fmod(a, b)
+    opposed = _and(_unequal(rest, _ZERO), _xor(_less(rest, _ZERO), _less(b, _ZERO)))
+    nearly_whole = _subtract(_divide(_subtract(a, rest), b), opposed)
+    whole = _real("math.floor", nearly_whole)
+    whole = _add(whole, _less(literal(0.5), _subtract(nearly_whole, whole)))
+    quotient = where(_equal(b, _ZERO), _real("math.floor", _divide(a, b)), whole)
+    return quotient, where(opposed, _add(rest, b), rest)
+
+
 def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     if a.is_float or b.is_float:
-        return _real("math.floor", _divide(a, b))
+        return _divide_floats(a, b)[0]
     if b.magnitude == 0:
         return _ZERO
     natural = min(a.low, b.low) >= 0
@@ -194,7 +222,7 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
     """It has the divisor's sign."""
     if b.is_float or a.is_float:
-        return _subtract(a, _multiply(_floor_divide(a, b), b))
+        return _divide_floats(a, b)[1]
     if b.low == b.high and b.low >= 0 and b.low.bit_count() <= 1:
         return _and(a, literal(max(b.low - 1, 0)))
     rest = _integer("arith.remsi", a, b, -b.magnitude, b.magnitude)

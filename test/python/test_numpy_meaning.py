@@ -108,6 +108,13 @@ def along_rows(*functions):
     return {each.__name__: lambda x, each=each: each(x, 1) for each in functions}
 
 
+def test_floor_division_of_floats():
+    random = np.random.default_rng(0)
+    spread = random.standard_normal(40) * 2.0 ** random.integers(-120, 120, 40)
+    values = np.float32([*awkward("float32", random), *spread])
+    assert_like_numpy(named(np.remainder, np.floor_divide), (values[:, None], values))
+
+
 def awkward_rows(dtype):
     random = np.random.default_rng(0)
     return random.choice(awkward(dtype, random), (40, 7))
