@@ -133,26 +133,27 @@ def test_the_cache_drops_the_least_recently_used():
 
 
 def test_a_jitted_function_keeps_its_latest_signatures(python, request):
-    """Lengths grow, so that each program needs more workspace than the one before."""
+    """Lengths go up in rounds, so that most programs need more workspace than the one before."""
     shapes = 6000 if request.config.getoption("--long") else 900
     output = python(f"""
         traced = []
 
         @ma.jit(target="cpu")
-        def f(x):
-            traced.append(len(x))
-            return ((x + 1) @ x[:64].T).max(axis=0).sum()
+        def f(x, laps):
+            traced.append((len(x), len(laps)))
+            return ((x + 1) @ x[:64].T).max(axis=0).sum() + laps.sum()
 
-        def call(n):
-            assert float(f(np.ones((n, 64), np.float32))) == 64 * 128
+        def call(length, lap):
+            x, laps = np.ones((length, 64), np.float32), np.ones(lap, np.float32)
+            assert float(f(x, laps)) == 64 * 128 + lap
 
-        for lengths in [1000], range(1001, 1400), range(1400, 1000 + {shapes}):
-            for n in lengths:
-                call(n)
-                call(100)
+        for numbers in [0], range(1, 400), range(400, {shapes}):
+            for n in numbers:
+                call(1000 + n % 400, 1 + n // 400)
+                call(100, 1)
             print(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
-        call(1000)
-        assert (traced.count(100), traced.count(1000)) == (1, 2)
+        call(1000, 1)
+        assert (traced.count((100, 1)), traced.count((1000, 1))) == (1, 2)
     """)
     start, before, after = map(int, output.split())
     print(f"resident bytes: {start:,}, {before:,} after 400 shapes and {after:,} after {shapes}")
