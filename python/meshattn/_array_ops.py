@@ -80,6 +80,19 @@ implements(np.expm1)(functools.partial(elementwise, _elements.on_floats("math.ex
 _round_even = _elements.on_floats("math.roundeven")
 
 
+@implements(np.add)
+def _add(a: Any, b: Any) -> Tensor:
+    # Python's bools count, where NumPy's are joined by "or".
+    counts = _is_python_bool(a) and _is_python_bool(b)
+    return elementwise(np.add, a * 1 if counts else a, b)
+
+
+def _is_python_bool(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return not x.shape and x._element == Element("bool", weak=True)
+    return isinstance(x, bool)
+
+
 def _whole_power(base: Any, exponent: Any) -> Any:
     return base ** np.maximum(exponent, 0)
 

@@ -88,11 +88,6 @@ def binary(name, reference):
     return {f"%r = {name} %x, %y : f32": reference}
 
 
-def within(function):
-    """Past 2^30 only the range of sin and cos is promised."""
-    return lambda x: function(np.where(np.abs(x) > 2**52, x * 0, x))
-
-
 EXACT = {
     **unary("arith.negf", np.negative),
     **unary("math.absf", np.abs),
@@ -118,8 +113,8 @@ ROUNDED = {
     **unary("math.log2", np.log2),
     **unary("math.tanh", np.tanh),
     **unary("math.rsqrt", lambda x: 1 / np.sqrt(x)),
-    **unary("math.sin", within(np.sin)),
-    **unary("math.cos", within(np.cos)),
+    **unary("math.sin", np.sin),
+    **unary("math.cos", np.cos),
     **binary("math.powf", np.power),
 }
 

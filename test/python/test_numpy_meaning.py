@@ -104,6 +104,13 @@ def test_float_ops(dtype, machine):
     assert_like_numpy(functions, (values[:, None], values), tolerance, **machine)
 
 
+@pytest.mark.parametrize("machine", [CPU, SM_80])
+def test_sines_of_any_size(machine):
+    x = np.float32(np.random.default_rng(0).uniform(-2, 2, (4, 127)) * 2.0 ** np.arange(127))
+    x[0, :3] = INF, -INF, NAN
+    assert_like_numpy(named(np.sin, np.cos), [x], 3e-7, **machine)
+
+
 def along_rows(*functions):
     return {each.__name__: lambda x, each=each: each(x, 1) for each in functions}
 
@@ -152,6 +159,7 @@ def test_python_integers_do_not_wrap():
         "powers": lambda a, b: 3 ** (a // 30) + (1 << a // 20),
         "with an array": lambda a, b: np.int64([1, -1]) + a * b,
         "in an array": lambda a, b: np.stack([a, b]) + np.int8([1, 2]),
+        "counted": lambda a, b: (a > 0) + (b > 0),
         "compared": lambda a, b: np.int8([-24, 1]) < a,
     }
     assert_like_numpy(functions, (1000, 4_194_304))

@@ -181,14 +181,36 @@ Expr erf(Expr x) {
   return copySign(select(size < 1, small, large), x);
 }
 
+/// `x / pi`, less an even number, for a finite x from 2^24 up. That is an
+/// integer times a power of two, so only 64 bits of 1 / pi bear on the result.
+static Expr halfTurnsOfLarge(Expr x) {
+  static constexpr uint64_t kInversePi[] = {
+      0x517CC1B727220A94, 0xFE13ABE8FA9A6EE0, 0x6DB14ACC9E21C820};
+  Emitter &emit = x.emitter();
+  Expr bits = bitsOf(abs(x)).to(emit.getI64Type());
+  constexpr int64_t kLeadingOne = int64_t{1} << kMantissaBits;
+  Expr whole = (bits & (kLeadingOne - 1)) | kLeadingOne;
+  Expr skipped = (bits >> kMantissaBits) - (kExponentBias + kMantissaBits + 1);
+  auto word = [&](unsigned number) {
+    Expr early =
+        emit.constant(bits.type(), static_cast<int64_t>(kInversePi[number]));
+    return select(skipped < 64, early, kInversePi[number + 1]);
+  };
+  Expr shift = skipped & 63;
+  Expr window = (word(0) << shift) | ((word(1) >> 1) >> (63 - shift));
+  Expr turns = widen(((whole * window) >> 32).to(emit.getI32Type())) * 0x1p-31;
+  return select(x < 0, -turns, turns);
+}
+
 /// `sin(x + phase * pi)`. In f64, taking away the whole half turns loses
 /// nothing that f32 would show.
 static Expr sine(Expr x, double phase) {
   static constexpr double kSeries[] = {1. / 6227020800, -1. / 39916800,
                                        1. / 362880,     -1. / 5040,
                                        1. / 120,        -1. / 6};
-  Expr turns = fma(widen(select(abs(x) < 0x1p52, x, x * 0)),
-                   std::numbers::inv_pi, phase);
+  Expr turns = select((abs(x) >= 0x1p24) & (abs(x) < kInfinity),
+                      halfTurnsOfLarge(x) + phase,
+                      fma(widen(x), std::numbers::inv_pi, phase));
   Expr rounded = turns + kRoundWide;
   Expr rest = narrow((turns - (rounded - kRoundWide)) * std::numbers::pi);
   Expr square = rest * rest;

@@ -46,7 +46,6 @@ Expr log1p(Expr x);
 Expr log2(Expr x);
 Expr pow(Expr x, Expr y);
 Expr erf(Expr x);
-/// The error of these two grows past |x| = 2^30.
 Expr sin(Expr x);
 Expr cos(Expr x);
 /// Softcap puts this in the main loop, so it takes the target's fast steps.
