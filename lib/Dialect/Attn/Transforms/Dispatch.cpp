@@ -41,8 +41,7 @@ Value splitLeading(ImplicitLocOpBuilder &builder, Value tensor,
       builder, type, tensor, leadingGroup(std::ssize(leading), type.getRank()));
 }
 
-std::optional<ExpertLayout> ExpertLayout::of(const Axes &tokens,
-                                             const Axes &experts) {
+ExpertLayout ExpertLayout::of(const Axes &tokens, const Axes &experts) {
   ExpertLayout layout{.experts = experts, .tokensOnly = tokens};
   for (Axes rest = experts; !rest.empty();) {
     auto cuts = rest.cuts();
@@ -50,8 +49,6 @@ std::optional<ExpertLayout> ExpertLayout::of(const Axes &tokens,
       return cut.first.isIndependentOf(tokens) ||
              layout.tokensOnly.without(cut.first);
     });
-    if (piece.empty())
-      return std::nullopt;
     std::optional<Axes> others = layout.tokensOnly.without(piece);
     layout.pieces.push_back({piece, others.has_value()});
     layout.tokensOnly = others.value_or(layout.tokensOnly);

@@ -31,9 +31,8 @@ struct ExpertLayout {
     bool isShared;
   };
 
-  /// Nothing if the two cut one axis into factors that do not line up.
-  static std::optional<ExpertLayout> of(const spmd::Axes &tokens,
-                                        const spmd::Axes &experts);
+  /// Any axis that both use must be cut into factors that line up.
+  static ExpertLayout of(const spmd::Axes &tokens, const spmd::Axes &experts);
 
   /// Major first.
   llvm::SmallVector<Piece> pieces;

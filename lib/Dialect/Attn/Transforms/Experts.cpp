@@ -253,7 +253,7 @@ private:
   std::array<Scaled, 3> projected;
 };
 
-std::optional<ExpertLayout> layoutOf(const spmd::Sharding &factors) {
+ExpertLayout layoutOf(const spmd::Sharding &factors) {
   return ExpertLayout::of(factors[kBatchRows].axes + factors[kTokens].axes,
                           factors[kExperts].axes);
 }
@@ -308,7 +308,7 @@ struct ExpertsModel
                             unsigned result) const {
     ShardingRule::Dims dims =
         getShardingRule(op).tensors[op->getNumOperands() + result];
-    ExpertLayout layout = layoutOf(factors).value_or(ExpertLayout());
+    ExpertLayout layout = layoutOf(factors);
     spmd::Axes axes =
         llvm::is_contained(dims, kExperts) ? layout.tokensOnly : layout.apart;
     return llvm::is_contained(dims, kHidden) ? axes
@@ -318,10 +318,7 @@ struct ExpertsModel
   Shards partition(Operation *operation,
                    const spmd::PartitionSite &site) const {
     auto op = cast<Op>(operation);
-    std::optional<ExpertLayout> layout = layoutOf(site.factors);
-    if (!layout)
-      return op.emitOpError() << "has tokens and experts on factors of one "
-                                 "mesh axis that do not line up";
+    ExpertLayout layout = layoutOf(site.factors);
     ImplicitLocOpBuilder builder(op.getLoc(), site.builder);
     // A padded token picks no expert, and a padded hidden unit adds nothing.
     SmallVector<Value> shards;
@@ -342,8 +339,8 @@ struct ExpertsModel
       return splitLeading(builder, tokens, shapeOf(local.getX()).take_front(2));
     };
 
-    Dispatch dispatch(builder, site.mesh, *layout,
-                      demandOf(op, site.factors, layout->shared.size()),
+    Dispatch dispatch(builder, site.mesh, layout,
+                      demandOf(op, site.factors, layout.shared.size()),
                       flat(local.getIds()),
                       op.getDispatch().value_or(kAnyDispatch));
     Value x = flat(local.getX());
