@@ -8,7 +8,8 @@ using namespace llvm;
 namespace meshattn::kernels {
 
 std::string emitMachineCode(Module &module, TargetMachine &machine,
-                            StringRef pipeline, CodeGenFileType fileType) {
+                            StringRef pipeline, CodeGenFileType fileType,
+                            function_ref<void(Module &)> prepare) {
   LoopAnalysisManager loops;
   FunctionAnalysisManager functions;
   CGSCCAnalysisManager calls;
@@ -22,6 +23,8 @@ std::string emitMachineCode(Module &module, TargetMachine &machine,
   ModulePassManager optimizer;
   cantFail(builder.parsePassPipeline(optimizer, pipeline));
   optimizer.run(module, modules);
+  if (prepare)
+    prepare(module);
 
   SmallString<0> bytes;
   raw_svector_ostream stream(bytes);

@@ -10,11 +10,12 @@
 
 namespace meshattn::kernels {
 
-/// Runs `pipeline`, in the syntax of `opt -passes`, and then the code
-/// generator.
-std::string emitMachineCode(llvm::Module &module, llvm::TargetMachine &machine,
-                            llvm::StringRef pipeline,
-                            llvm::CodeGenFileType fileType);
+/// Runs `pipeline`, in the syntax of `opt -passes`, then `prepare`, and then
+/// the code generator.
+std::string
+emitMachineCode(llvm::Module &module, llvm::TargetMachine &machine,
+                llvm::StringRef pipeline, llvm::CodeGenFileType fileType,
+                llvm::function_ref<void(llvm::Module &)> prepare = nullptr);
 
 } // namespace meshattn::kernels
 

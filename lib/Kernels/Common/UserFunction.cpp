@@ -2,6 +2,7 @@
 
 #include "Kernels/Common/ScalarOps.h"
 #include "meshattn/Autodiff/Scalar.h"
+#include "meshattn/Compiler/Parse.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -90,7 +91,8 @@ llvm::Expected<UserFunction> UserFunction::parseAnew(StringRef text,
     if (cause.empty())
       cause = diagnostic.str();
   });
-  parsed->op = parseSourceString(text.str(), &context);
+  if (succeeded(verifyNesting({text, ""}, &context)))
+    parsed->op = parseSourceString(text.str(), &context);
   if (!parsed->op)
     return llvm::createStringError("cannot be read: " + cause);
 

@@ -23,6 +23,7 @@
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
+#include "llvm/Transforms/Utils/CodeExtractor.h"
 
 #include <map>
 #include <mutex>
@@ -163,6 +164,40 @@ static void outlineDivisions(llvm::Module &module) {
   }
 }
 
+/// LLVM's scheduler and register allocator take quadratic time over a block as
+/// long as a score function can make one, so such a block becomes calls.
+static void outlineLongBlocks(llvm::Module &module) {
+  constexpr size_t kLongestBlock = 8192, kPieceLength = 512;
+  for (llvm::Function *function :
+       llvm::to_vector(llvm::make_pointer_range(module))) {
+    SmallVector<llvm::Instruction *> cuts;
+    SmallVector<llvm::Instruction *> starts;
+    for (llvm::BasicBlock &block : *function) {
+      if (block.size() <= kLongestBlock)
+        continue;
+      size_t count = 0;
+      for (llvm::Instruction &instruction : block) {
+        if (isa<llvm::PHINode, llvm::AllocaInst>(instruction) ||
+            count++ % kPieceLength != 0)
+          continue;
+        if (count > 1)
+          starts.push_back(cuts.back());
+        cuts.push_back(&instruction);
+      }
+    }
+    if (cuts.empty())
+      continue;
+    // From the end, so that each instruction moves once.
+    for (llvm::Instruction *cut : llvm::reverse(cuts))
+      cut->getParent()->splitBasicBlock(cut);
+    llvm::CodeExtractorAnalysisCache analysis(*function);
+    for (llvm::Instruction *start : starts)
+      if (llvm::Function *piece = llvm::CodeExtractor(start->getParent())
+                                      .extractCodeRegion(analysis))
+        piece->addFnAttr(llvm::Attribute::NoInline);
+  }
+}
+
 /// The processor's name only tunes the code: it would also bring instructions
 /// that the runtime does not check for.
 static std::unique_ptr<llvm::TargetMachine> specialize(llvm::Module &module,
@@ -196,8 +231,9 @@ FailureOr<std::string> compileImage(ModuleOp code, const Target &target) {
     return failure();
   outlineDivisions(*module);
   std::unique_ptr<llvm::TargetMachine> machine = specialize(*module, target);
-  llvm::Expected<std::string> image = linkSharedObject(emitMachineCode(
-      *module, *machine, kLlvmPasses, llvm::CodeGenFileType::ObjectFile));
+  llvm::Expected<std::string> image = linkSharedObject(
+      emitMachineCode(*module, *machine, kLlvmPasses,
+                      llvm::CodeGenFileType::ObjectFile, outlineLongBlocks));
   if (!image)
     return code.emitError("cannot link a kernel: ")
            << llvm::toString(image.takeError());
