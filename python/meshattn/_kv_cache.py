@@ -11,14 +11,14 @@ from typing import Any, NoReturn, Unpack
 import numpy as np
 
 from meshattn import _arguments, _builder, _ir, _operands, _tree
-from meshattn._array_ops import broadcast_to, concatenate
+from meshattn._array_ops import arange, broadcast_to, concatenate
 from meshattn._builder import Options
 from meshattn._cache_layout import BATCH, DIM, HEADS, TOKENS, Layout, check_layout
 from meshattn._device import DeviceArray, ShapeDtype
 from meshattn._elements import INTEGERS
 from meshattn._jit import Jitted
 from meshattn._keywords import Keywords, describe, seed_words, separate
-from meshattn._ledger import NO_PAGE, Append, Ledger
+from meshattn._ledger import NO_PAGE, Append, Ledger, latest_append
 from meshattn._mesh import Mesh, Sharding, Split
 from meshattn._sessions import choose_target
 from meshattn._specs import Partitioning
@@ -106,7 +106,7 @@ class KVCache:
             table = _arguments.allocate("the page table", shape, np.dtype(np.int32))
             table.fill(NO_PAGE)
             own["pages"] = variable(table)
-        lengths.keeper = Ledger(layout.shape[TOKENS], lengths, own.get("pages"), layout.paging)
+        lengths.keeper = Ledger(layout.shape[TOKENS], own, layout.paging)
 
     @property
     def shape(self) -> Shape:
@@ -151,9 +151,11 @@ class KVCache:
         self._write(k, v, lengths, restarts=True)
 
     def attend(self, q: Any, *, return_lse: bool = False, **keywords: Unpack[Keywords]) -> Any:
-        """`attention` over what it holds. By default the queries are each request's last tokens.
+        """`attention` over what it holds.
 
-        Arrays that have an entry for each key span `max_length`.
+        As many queries as the latest append had tokens are at those tokens' places, kept or not.
+        Any other number are each request's last tokens. Arrays that have an entry for each key
+        span `max_length`.
         """
         for name in "kv_lengths", "kv_spec":
             if keywords.get(name) is not None:
@@ -268,10 +270,16 @@ class KVCache:
     def _attend(self, call: _ir.Call, given: Mapping[str, Tensor]) -> Any:
         """`call` is the attention over k and v of this cache's `shape`."""
         (op,), own, layout = call.ops, self._tensors(), self._layout
-        heads = given["q"].shape[HEADS]
+        batch, queries, heads, _ = given["q"].shape
         if not (notes := self._variables["lengths"].notes):
             # The pages that this reads must stay until it has run.
             notes.append(Note(Append(0, restarts=False), np.array(0)))
+
+        if "q_positions" not in given and (positions := self._positions(op, queries)) is not None:
+            given = {**given, "q_positions": positions}
+            places = _ir.Tensor("q_positions", (batch, queries), "int32", group="positions")
+            operands = [x for x in op.operands if x.name != places.name]
+            op = op._replace(operands=(*operands, places))
 
         def grown(x: _ir.Tensor) -> dict[int, int]:
             sizes = (
@@ -309,10 +317,28 @@ class KVCache:
         out, lse = emit_attention(op, [q, *cache, *others], call.order)
         if out.shape[HEADS] != heads:
             # Heads are gathered to drop the padded ones, as a split dimension cannot be sliced.
-            batch, whole = layout.splits[BATCH], Split()
-            out = constrain(out, (batch, whole, whole, whole))[:, :, :heads]
-            lse = constrain(lse, (batch, whole, whole))[:, :heads]
+            rows, whole = layout.splits[BATCH], Split()
+            out = constrain(out, (rows, whole, whole, whole))[:, :, :heads]
+            lse = constrain(lse, (rows, whole, whole))[:, :heads]
         return returned(call, [out, lse])
+
+    def _positions(self, op: _ir.Op, queries: int) -> Tensor | None:
+        """Those of the queries, or None where the op's own, each request's last, will do."""
+        attributes = dict(op.attributes)
+        has_slopes = any(x.name == "alibi_slopes" for x in op.operands)
+        if not (attributes["causal"] or attributes["window"] or op.regions or has_slopes):
+            return None
+        lengths = self._variables["lengths"]
+        if (latest := latest_append(lengths.notes)) is None:
+            kept = queries - lengths.ask(queries, self.shape[:TOKENS], "int32")
+        elif latest.what.tokens != queries or (
+            not isinstance(latest.value, Tensor) and (latest.value == queries).all()
+        ):
+            return None
+        else:
+            kept = as_int32(as_tensor("lengths", latest.value))
+        positions: Tensor = (lengths.value - kept)[:, None] + arange(queries, "int32")
+        return positions
 
 
 def _host_array(name: str, value: Any) -> Any:

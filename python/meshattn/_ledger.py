@@ -4,12 +4,13 @@ The shapes of a call tell how far each request can grow, so the ledger refuses a
 out pages before anything runs, and a step never waits to read a length back from a device.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshattn._arguments import Array
+from meshattn._device import ShapeDtype
 from meshattn._native import Error
 from meshattn._variable import Note, Variable
 
@@ -29,6 +30,10 @@ class Append(NamedTuple):
     restarts: bool
 
 
+def latest_append(notes: Sequence[Note]) -> Note | None:
+    return next((note for note in reversed(notes) if note.what.tokens), None)
+
+
 class Paging(NamedTuple):
     page_tokens: int
     # Each pool serves `pool_rows` neighbouring requests.
@@ -41,14 +46,19 @@ class Ledger:
     """It keeps the variables `lengths` and `pages`. Its own arrays are replaced, never written."""
 
     def __init__(
-        self, max_length: int, lengths: Variable, pages: Variable | None, paging: Paging | None
+        self, max_length: int, variables: Mapping[str, Variable], paging: Paging | None
     ) -> None:
         self._max_length, self._paging = max_length, paging
+        lengths, pages = variables["lengths"], variables.get("pages")
+        self._stored = [x for x in variables.values() if x not in (lengths, pages)]
         self._lengths_variable, self._pages_variable = lengths, pages
         self.lengths: Array = lengths.value
         self._pages: Array = np.empty(0) if pages is None else pages.value
-        # For `undo`: the pages and lengths before the call, and whether that writes over tokens.
-        self._before = self._pages, self.lengths, False
+        # The tokens that the latest append was given, and how many each request did not keep.
+        self._latest: tuple[int, Array] = 0, np.zeros_like(self.lengths)
+        # For `undo`: what there was before the call, with the tokens if it writes over them.
+        self._before = self._pages, self.lengths, self._latest
+        self._spared: list[tuple[Variable, Any]] = []
 
     @property
     def free_pages(self) -> int | None:
@@ -63,20 +73,44 @@ class Ledger:
         self.lengths = self._lengths_variable.value = lengths
 
     def begin(self, notes: Sequence[Note]) -> None:
-        self._before = self._pages, self.lengths, any(note.what.restarts for note in notes)
-        self._allot(self._replay(notes)[1])
+        self._before = self._pages, self.lengths, self._latest
+        peak = self._replay(notes)[1]
+        restarts = [note.what.restarts for note in notes] if self.lengths.any() else [False]
+        if any(restarts) and not restarts[0]:
+            self._spared = [(x, np.asarray(x.value)) for x in self._stored]
+        self._allot(peak)
+        if restarts[0]:
+            # Nothing reads the old tokens, so they need no copy: the call gets new memory.
+            self._spared = [(x, x.value) for x in self._stored]
+            for x in self._stored:
+                x.value = ShapeDtype(x.value.shape, x.value.dtype)
 
     def finish(self, notes: Sequence[Note]) -> None:
         self.lengths = self._replay(notes)[0].astype(np.int32)
         self._allot(self.lengths)
+        if latest := latest_append(notes):
+            tokens = latest.what.tokens
+            self._latest = (
+                tokens,
+                np.full_like(self.lengths, tokens) - latest.value.astype(np.int32),
+            )
 
-    def undo(self, has_run: bool) -> None:
+    def answer(self, what: int) -> Array:
+        """Of so many queries, how many lie past each request's end."""
+        tokens, unkept = self._latest
+        return unkept if what == tokens else np.zeros_like(unkept)
+
+    def commit(self) -> None:
+        self._spared = []
+
+    def undo(self) -> None:
         """Slots past a length are never read, so the old lengths bring back the old cache."""
-        pages, lengths, restarts = self._before
+        pages, lengths, self._latest = self._before
         self._set_pages(pages)
         self.lengths = self._lengths_variable.value = lengths
-        if has_run and restarts:
-            self.reset(np.arange(len(lengths)))
+        for variable, value in self._spared:
+            variable.value = value
+        self._spared = []
 
     def _replay(self, notes: Sequence[Note]) -> tuple[Array, Array]:
         """The lengths after the appends, and the most on the way. Unknown counts are the most."""

@@ -73,6 +73,7 @@ class Trace:
             f"%{x._name}: {port(x, annotation)} loc({string(leaf.name)})"
             for x, annotation, leaf in zip(arguments, given, leaves, strict=True)
         ]
+        parameters += [f"%{x._name}: {x._type}" for x in self.updates.arguments]
         self.ir = builder.finish(parameters, ports, returned)
 
     def _pair(
@@ -144,6 +145,8 @@ class Program:
 
     def run(self, leaves: Sequence[Leaf], zeros: bool = False) -> Any:
         """With `zeros`, a ShapeDtype stands for those."""
+        answers = self._updates.answers([leaf.value for leaf in leaves])
+        leaves = [*leaves, *(describe("a cache's record", each) for each in answers)]
         uses = Counter(id(leaf.value) for leaf in leaves)
         values = []
         for leaf, sharding in zip(leaves, self.arguments, strict=True):
@@ -159,11 +162,9 @@ class Program:
                     value = place(leaf, sharding, self._options)
             values.append(value)
         results: list[DeviceArray] = []
-        mesh, has_run = self._options.partitioning.mesh, False
+        mesh = self._options.partitioning.mesh
 
         def bind(session: Session) -> list[Array | _native.Buffer]:
-            nonlocal has_run
-
             def allocate(slot: int, initial: Any = None) -> _native.Buffer:
                 if isinstance(initial, _native.Buffer):
                     return initial
@@ -188,13 +189,12 @@ class Program:
                 sharding = self._shardings[number]
                 results.append(DeviceArray(buffer, session, shape, dtype, mesh, sharding))
             # From here on a donated buffer may be overwritten, even if the run fails.
-            has_run = True
             for leaf in leaves:
                 if leaf.donated and isinstance(leaf.value, DeviceArray):
                     leaf.value._buffer = None
             return bound
 
-        with self._updates.kept(values, results, lambda: has_run):
+        with self._updates.kept(values, results):
             self.executable._run_on(bind)
         return _tree.unflatten(self._structure, results)
 

@@ -27,6 +27,8 @@ class Twin:
         self.cache = ma.KVCache(batch, max_length, kv_heads, SIZE, **(CPU | options))
         self.held = np.zeros((2, *self.cache.shape))
         self.lengths = np.zeros(batch, int)
+        # The places of the latest append's tokens.
+        self.places = np.zeros((batch, 0), int)
         self.is_int8 = "quantize" in options
 
     def new(self, tokens, group=1):
@@ -41,6 +43,7 @@ class Twin:
         counts = np.broadcast_to(k.shape[1] if counts is None else counts, len(k))
         for row, (start, count) in enumerate(zip(self.lengths, counts, strict=True)):
             self.held[:, row, start : start + count] = new[:, row, :count]
+        self.places = self.lengths[:, None] + np.arange(k.shape[1])
         self.lengths += counts
 
     def add(self, tokens, counts=None, method="append"):
@@ -56,6 +59,8 @@ class Twin:
     def judge(self, q, out, lse=None, **keywords):
         assert self.cache.lengths.tolist() == self.lengths.tolist()
         dtype = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[q.dtype.name]
+        if q.shape[1] == self.places.shape[1]:
+            keywords = {"q_positions": self.places} | keywords
         meaning = Meaning(kv_lengths=self.lengths, **keywords)
         oracle = Oracle(q.astype(float), *self.held, meaning, dtype)
         assert (verdict := oracle.out(np.asarray(out).astype(float))).holds, str(verdict)
@@ -201,6 +206,41 @@ def test_a_prompt_fills_one_slot_in_chunks_among_running_requests():
         twin.check(7, q_positions=positions)
 
 
+@pytest.mark.parametrize("options", [{}, {"page_size": 2, "quantize": "int8", **TOKENS}])
+@pytest.mark.parametrize("jitted", ["neither", "both", "append", "attend"])
+def test_queries_are_at_the_places_of_the_latest_append(options, jitted):
+    twin, traces = Twin(**options), []
+    keywords = {"causal": True, "window": (4, 0), "alibi_slopes": np.float32([1, 0.5, 0.2, 0.1])}
+
+    def jit_if(name, function):
+        return ma.jit(function, mesh=options.get("mesh"), **CPU) if jitted == name else function
+
+    def attend(cache, q):
+        traces.append(q.shape)
+        return cache.attend(q, **keywords)
+
+    attend = jit_if("attend", attend)
+    for method in "prefill", "append":
+        add = jit_if("append", getattr(ma.KVCache, method))
+
+        def step(cache, q, *new, add=add):
+            add(cache, *new)
+            return attend(cache, q)
+
+        step = jit_if("both", step)
+        for counts in np.array([[6, 3, 1], [2, 6, 0]]):
+            q, k, v = twin.new(6, group=2), twin.new(6), twin.new(6)
+            out = step(twin.cache, q, k, v, counts)
+            twin.lengths *= method == "append"
+            twin.expect(k, v, counts)
+            twin.judge(q, out, q_positions=twin.places, **keywords)
+    assert jitted != "attend" or len(traces) == 1
+    # Another number of queries are the last tokens, and so are those of a whole append.
+    twin.check(2)
+    twin.add(6)
+    twin.check(6)
+
+
 def append_twice(caches, k, counts):
     for cache in caches:
         cache.append(k, k)
@@ -241,16 +281,33 @@ def test_lengths_from_the_device_take_only_the_pages_that_they_need():
     assert twin.cache.free_pages == 9 - 3
 
 
-def test_a_prefill_that_fails_on_the_device_empties_the_cache():
-    twin = Twin()
+@pytest.mark.parametrize("options", [{}, {"page_size": 2, "quantize": "int8", **TOKENS}])
+def test_a_prefill_that_fails_on_the_device_loses_nothing(options):
+    twin, machine = Twin(**options), {"mesh": options.get("mesh"), **CPU}
     twin.add(7)
-    prefill = ma.jit(lambda cache, k, n: cache.prefill(k, k, n + 1), **CPU)
+    prefill = ma.jit(lambda cache, k, n: cache.prefill(k, k, n + 1), **machine)
     with pytest.raises(ma.CacheFullError, match="a prefill of 22 tokens may pass"):
         prefill(twin.cache, twin.new(22), 0)
     twin.check()
     with pytest.raises(ValueError, match=r"lengths must lie within \[0, 7\].* holds 8"):
         prefill(twin.cache, twin.new(7), 7)
-    assert not twin.cache.lengths.any()
+    twin.check()
+
+    def overwrite_and_fail(cache, k, n, reads_first):
+        before = cache.attend(k) if reads_first else None
+        cache.prefill(k, k)
+        cache.append(k, k, n + 1)
+        return before
+
+    function = ma.jit(overwrite_and_fail, static="reads_first", **machine)
+    for reads_first in False, True:
+        with pytest.raises(ValueError, match="holds 8"):
+            function(twin.cache, twin.new(7), 7, reads_first)
+        twin.check()
+    before = function(twin.cache, k := twin.new(7), 0, True)
+    assert twin.cache.lengths.tolist() == [8] * 3
+    meaning = Meaning(kv_lengths=twin.lengths)
+    assert Oracle(k.astype(float), *twin.held, meaning, "f32").out(np.asarray(before)).holds
 
 
 def test_requests_share_a_pool_of_pages():
