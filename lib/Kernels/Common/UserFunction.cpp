@@ -91,7 +91,7 @@ llvm::Expected<UserFunction> UserFunction::parseAnew(StringRef text,
     if (cause.empty())
       cause = diagnostic.str();
   });
-  if (succeeded(verifyNesting({text, ""}, &context)))
+  if (checkSource({text, ""}, &context))
     parsed->op = parseSourceString(text.str(), &context);
   if (!parsed->op)
     return llvm::createStringError("cannot be read: " + cause);
