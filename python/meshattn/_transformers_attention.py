@@ -1,6 +1,7 @@
 """The attention function that transformers calls."""
 
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,18 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from meshattn._ranks import fingerprint
 from meshattn._torch_groups import Ranks
 from meshattn._torch_op import draw_seed, encode_mesh
-from meshattn._transformers_masks import Mask, runs
+from meshattn._transformers_masks import Mask, Share, runs
 from meshattn.torch import attention
+
+if TYPE_CHECKING:
+    from meshattn._transformers_probe import Probe
+
+# Stands in for attention while `shard_batch` checks a model.
+PROBE: ContextVar["Probe | None"] = ContextVar("probe", default=None)
+
+
+def active_probe() -> "Probe | None":
+    return None if torch.compiler.is_compiling() else PROBE.get()
 
 
 def attend(
@@ -32,7 +43,7 @@ def attend(
     keywords = _mask_keywords(module, attention_mask, (batch, 1, q.shape[1], k.shape[1]), others)
     mesh = keywords.get("mesh")
     if (bias := others.get("position_bias")) is not None:
-        if mesh is not None:
+        if "mesh" in keywords:
             raise ValueError("a sequence cannot be split over a model with a position bias")
         keywords["bias"] = bias + keywords["bias"] if "bias" in keywords else bias
     if (sinks := others.get("s_aux")) is not None:
@@ -40,13 +51,16 @@ def attend(
     keywords = {
         name: x.to(q.device) if isinstance(x, Tensor) else x for name, x in keywords.items()
     }
+    keywords |= {"scale": scaling, "softcap": others.get("softcap")}
+    if probe := active_probe():
+        given = keywords | {"dropout": dropout, "query_sinks": others.get("sinks")}
+        return probe.attention(module, q, k, v, given), None
     if dropout:
         # From torch's generator, whose state activation checkpointing restores.
         seed = draw_seed(q, mesh)
         if mesh is not None:
             seed = _first_ranks(seed.to(q.device), mesh)
         keywords |= {"dropout": dropout, "seed": seed}
-    keywords |= {"scale": scaling, "softcap": others.get("softcap")}
 
     if (sinks := others.get("sinks")) is None:
         return attention(q, k, v, **keywords), None
@@ -88,13 +102,9 @@ def _mask_keywords(
     shape: tuple[int, int, int, int],
     others: dict[str, Any],
 ) -> dict[str, Any]:
-    if isinstance(mask, Mask) and mask.is_split:
-        if "causal" not in mask.keywords or mask.shape != shape:
-            raise ValueError(
-                "a sequence cannot be split over this model, whose attention does not get its mask"
-                " from transformers' create_*_mask functions"
-            )
-        return _with_segments(mask.keywords, mask.segments)
+    if isinstance(mask, Mask) and mask.share is not None:
+        _check_share(module, mask, mask.share, shape, others)
+        return _with_segments(mask.keywords, mask.share.segments[mask.keywords["causal"]])
     # A model that has had the tensor may have written to it.
     if isinstance(mask, Mask) and (mask.tensor is not None or mask.shape != shape):
         mask = mask.dense()
@@ -110,6 +120,24 @@ def _mask_keywords(
     keywords = _with_segments(mask.keywords, _intersect(mask.segments, documents))
     mask.derived[:] = [(sources, keywords)]
     return dict(keywords)
+
+
+def _check_share(
+    module: torch.nn.Module,
+    mask: Mask,
+    share: Share,
+    shape: tuple[int, ...],
+    others: dict[str, Any],
+) -> None:
+    if "causal" not in mask.keywords or mask.shape != shape:
+        raise ValueError(
+            "a sequence can be split under the causal, bidirectional and sliding-window masks of"
+            " transformers' create_*_mask functions, but this attention has a rule of its own"
+        )
+    if others.get("cu_seq_lens_q") is not None:
+        raise ValueError("for a split sequence, cu_seq_lens_q must be in shard_batch's batch")
+    if not torch.compiler.is_compiling() and share.modules and id(module) not in share.modules:
+        raise ValueError("this batch is from a call of shard_batch with another model")
 
 
 def _unmasked(module: torch.nn.Module, others: dict[str, Any]) -> dict[str, Any]:
@@ -162,8 +190,14 @@ def documents_at(offsets: Tensor, batch: int, length: int) -> Tensor:
 
 
 def documents_of(positions: Tensor, real: Tensor | None) -> Tensor:
-    """Each token's document, where one starts at every real token whose position is 0."""
-    return (positions == 0 if real is None else (positions == 0) & real).cumsum(-1)
+    """Each token's document. One starts where a real token's position is not above the last's."""
+    if real is None:
+        real = torch.ones_like(positions, dtype=torch.bool)
+    tokens = torch.arange(positions.shape[1], device=positions.device)
+    latest = torch.where(real, tokens, -1).cummax(-1).values
+    previous = torch.nn.functional.pad(latest[:, :-1], (1, 0), value=-1)
+    before = positions.expand_as(previous).gather(1, previous.clamp(min=0))
+    return (real & (previous >= 0) & (positions <= before)).cumsum(-1)
 
 
 def _restarted_documents(mask: Mask, positions: object) -> tuple[Tensor, Tensor] | None:
@@ -175,7 +209,7 @@ def _restarted_documents(mask: Mask, positions: object) -> tuple[Tensor, Tensor]
         return None
     real = mask.segments and mask.segments[1].to(positions.device) >= 0
     documents = documents_of(positions, real).expand(batch, -1)
-    if not torch.compiler.is_compiling() and not (documents > positions[:, :1].eq(0)).any():
+    if not torch.compiler.is_compiling() and not documents.any():
         return None
     return documents, documents
 

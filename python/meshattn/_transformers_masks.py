@@ -19,8 +19,17 @@ from transformers import masking_utils
 
 MaskFunction = Callable[..., Any]
 
-# What mixes tokens in other layers, such as a convolution, would see only its own process's.
-SPLITTABLE_LAYERS = ("full_attention", "sliding_attention")
+
+@dataclass(eq=False)
+class Share:
+    """What attention and the routers need to know of a batch that is split over processes."""
+
+    # The ids of this process's queries and keys, under each value of `causal`.
+    segments: dict[bool, tuple[Tensor, Tensor]]
+    # Which of the whole batch's tokens are not padding.
+    real: Tensor
+    # The ids of the modules that may attend, where they are known.
+    modules: frozenset[int] | None
 
 
 @dataclass(eq=False)
@@ -44,10 +53,7 @@ class Mask:
     derived: list[tuple[tuple[object, ...], dict[str, Any]]] = field(default_factory=list)
     tensor: Tensor | None = None
     ndim: int = 4
-
-    @property
-    def is_split(self) -> bool:
-        return self.expand is None
+    share: Share | None = None
 
     def dense(self) -> Tensor:
         if self.expand is None:
@@ -134,7 +140,7 @@ def _translate(
     for name, arguments in _conjuncts(function):
         if name == "causal_mask_function":
             causal = True
-        elif name == "sliding_window_overlay" and arguments["sliding_window"] > 0:
+        elif name == "sliding_window_overlay":
             lefts.append(arguments["sliding_window"] - 1)
         elif name == "sliding_window_bidirectional_overlay" and arguments["sliding_window"] >= 0:
             lefts.append(arguments["sliding_window"])
@@ -173,7 +179,7 @@ def make_mask(**arguments: Any) -> Mask | Tensor | None:
     batch, q_length, kv_length = (arguments[x] for x in ("batch_size", "q_length", "kv_length"))
     q_offset, kv_offset = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
     real, device = arguments.get("attention_mask"), arguments.get("device", "cpu")
-    if isinstance(real, Mask) and not real.is_split:
+    if isinstance(real, Mask) and real.share is None:
         # `generate` has made it already.
         return real
     if isinstance(q_offset, Tensor):
@@ -218,19 +224,14 @@ def _split_mask(
     arguments: dict[str, Any],
 ) -> Mask:
     """A layer's rule, on the tokens that `shard_batch` gave this process."""
-    for kind in getattr(arguments.get("config"), "layer_types", None) or ():
-        if kind not in SPLITTABLE_LAYERS:
-            raise ValueError(f"a sequence cannot be split over a model with {kind} layers")
-    if translated is None or translated[1] is not None:
-        raise ValueError(
-            "a sequence can be split under causal, bidirectional and sliding-window masks, but this"
-            " model has a rule of its own"
-        )
     if arguments["kv_length"] != shard.shape[3] or arguments["q_length"] != shard.shape[2]:
         raise ValueError(
             f"shard_batch gave this process {shard.shape[2]} tokens, but attention has"
             f" {arguments['q_length']} queries and {arguments['kv_length']} keys; a split sequence"
             " takes no cache and no other tokens"
         )
-    keywords = shard.keywords | translated[0]
-    return Mask(shard.shape, shard.dtype, shard.device, keywords, shard.segments)
+    keywords = {name: x for name, x in shard.keywords.items() if name not in ("causal", "window")}
+    # Attention refuses a mask with no rule. A model may make one that no layer uses.
+    if translated is not None and translated[1] is None:
+        keywords |= translated[0]
+    return Mask(shard.shape, shard.dtype, shard.device, keywords, share=shard.share)

@@ -1,6 +1,7 @@
 """`attn_implementation="meshattn"` against the same model's eager attention."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -343,6 +344,13 @@ def test_transformers_is_optional(python):
 
 
 def test_sequence_split_over_two_processes(request, torchrun):
-    models = HUB[1:] if request.config.option.long else []
-    output = torchrun(2, Path(__file__).with_name("transformers_ranks.py"), *models)
+    options = ["--long"] if request.config.option.long else []
+    output = torchrun(2, Path(__file__).with_name("transformers_ranks.py"), *options)
     assert output.count("all checked") == 2
+
+
+@pytest.mark.long
+def test_no_causal_model_type_is_split_wrongly(torchrun):
+    output = torchrun(2, Path(__file__).with_name("transformers_sweep.py"))
+    counts = json.loads(output.splitlines()[-1])
+    assert "wrong" not in counts and counts["right"] >= 105, output

@@ -1,16 +1,22 @@
 """Under torchrun with two processes: a split sequence against one process's eager attention."""
 
+import copy
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers_models import UNSPLITTABLE, Apply, Own, Stateful, ZeroConvolution, balance
+from transformers_steps import errors, gradients_of, mean, split_step, whole_step
 
 import meshattn.torch as mt
 from harness.manual import run_examples
 from meshattn.transformers import shard_batch
 
+LONG = "--long" in sys.argv
 SMALL = {
     "vocab_size": 50,
     "hidden_size": 64,
@@ -26,41 +32,43 @@ SMALL = {
 
 def small(kind, implementation="meshattn", auto=AutoModelForCausalLM, **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **SMALL, **settings)
+    config = AutoConfig.for_model(kind, **copy.deepcopy(SMALL | settings))
     return auto.from_config(config, attn_implementation=implementation)
 
 
-def mean(x):
-    x = x.detach().clone()
-    dist.all_reduce(x)
-    return x / dist.get_world_size()
+def pair(kind, **settings):
+    return [small(kind, each, **settings).eval() for each in ("meshattn", "eager")]
 
 
-def check(model, loss, eager, batch):
-    expected = eager(**batch, use_cache=False).loss
-    expected.backward()
-    torch.testing.assert_close(mean(loss), expected, rtol=1e-5, atol=0)
-    for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
-        bound = 1e-4 * theirs.grad.abs().max().item()
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=bound)
+def check_step(model, eager, batch, options=None, **keywords):
+    actual = split_step(model, batch, mesh, options=options, **keywords)
+    found = errors(actual, whole_step(eager, batch, **options or {}), batch)
+    assert found["loss"] < 1e-5 and found["logits"] < 1e-4 and found["gradients"] < 1e-4, found
 
 
-def check_step(model, eager, batch, **keywords):
-    loss = model(**shard_batch(batch, mesh, **keywords)).loss
-    loss.backward()
-    for parameter in model.parameters():
-        parameter.grad = mean(parameter.grad)
-    check(model, loss, eager, batch)
+def run(model, batch, **keywords):
+    return model(**shard_batch(batch, mesh, model=model, **keywords))
+
+
+def refused(message):
+    return pytest.raises(ValueError, match=message)
+
+
+def plain(length):
+    ids = torch.randint(1, 50, (2, length), generator=torch.Generator().manual_seed(length))
+    return {"input_ids": ids, "labels": ids}
 
 
 names = run_examples("transformers.md", "One sequence over several processes")
 mesh, text, ids = names["mesh"], names["text"], names["ids"]
 eager = AutoModelForCausalLM.from_pretrained(names["name"], attn_implementation="eager")
-check(names["model"], names["loss"], eager, {"input_ids": ids, "labels": ids})
+expected = whole_step(eager, {"input_ids": ids, "labels": ids})
+torch.testing.assert_close(mean(names["loss"]), expected.loss, rtol=1e-5, atol=0)
+for ours, theirs in zip(gradients_of(names["model"]), expected.gradients, strict=True):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
 del names, eager
 
-# Any further models from the hub.
-for name in sys.argv[1:]:
+for name in ["HuggingFaceTB/SmolLM2-135M-Instruct"] if LONG else []:
     model, eager = (
         AutoModelForCausalLM.from_pretrained(name, attn_implementation=each, dtype=torch.float32)
         for each in ("meshattn", "eager")
@@ -82,17 +90,125 @@ model, eager = (small("gemma2", each, sliding_window=4) for each in ("meshattn",
 model.gradient_checkpointing_enable()
 check_step(model, eager, packed, order="striped", strategy="ulysses")
 
-encoder, eager = (small("bert", each, AutoModel).eval() for each in ("meshattn", "eager"))
+encoder, eager = pair("bert", auto=AutoModel)
 batch = {"input_ids": ids, "attention_mask": real}
-hidden = encoder(**shard_batch(batch, mesh, order="contiguous")).last_hidden_state
+with refused("pooler"):
+    run(encoder, batch)
+encoder.pooler = None
+hidden = run(encoder, batch, order="contiguous").last_hidden_state
 torch.testing.assert_close(mt.unshard(hidden, mesh)[:, :21], eager(**batch)[0], rtol=0, atol=1e-4)
+
+# Rotary scaling by the greatest position, which the first batch does not reach.
+dynamic = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+model, eager = pair("llama", rope_parameters=dynamic, max_position_embeddings=48)
+for length in 21, 64:
+    check_step(model, eager, plain(length))
+
+# Documents whose positions start at 2, split and not.
+model, eager = pair("llama")
+documents = [{"input_ids": part.tolist()} for part in ids[0, :20].split([7, 4, 9])]
+flat = transformers.DataCollatorWithFlattening(position_ids_start=2)(documents)
+alone = torch.cat([eager(torch.tensor([x["input_ids"]])).logits for x in documents], dim=1)
+for batch in flat, flat | {"attention_mask": torch.ones(1, 20)}:
+    for logits in mt.unshard(run(model, batch).logits, mesh, order="zigzag"), model(**batch).logits:
+        torch.testing.assert_close(logits, alone, rtol=0, atol=1e-4)
+
+# Models that count positions in their own way.
+check_step(*pair("roberta", is_decoder=True, pad_token_id=1), plain(24))
+check_step(*pair("opt", ffn_dim=32, word_embed_proj_dim=64), padded)
+with refused(r"embed_positions \(BartLearnedPositionalEmbedding\)"):
+    run(small("bart", decoder_layers=1, decoder_attention_heads=4, decoder_ffn_dim=32), plain(24))
+with refused(r"rwkv\.blocks\.0\.attention"):
+    run(small("rwkv", "eager"), plain(24))
+
+# Routers, and a mask that no layer uses.
+model, eager = pair("mixtral", num_local_experts=4, router_aux_loss_coef=1.0)
+check_step(model, eager, padded, {"output_router_logits": True})
+check_step(model, eager, plain(21) | {"output_router_logits": True})
+sizes = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+check_step(*pair("qwen2_moe", **sizes), padded)
+
+# Losses that are not the causal one.
+masked = plain(21) | {"labels": ids.masked_fill(torch.arange(21) % 4 != 0, -100)}
+encoder = {"auto": transformers.AutoModelForMaskedLM, "cls_token_id": 1, "sep_token_id": 2}
+check_step(*pair("modernbert", local_attention=6, **encoder), masked)
+with refused(r"output\['loss'\]"):
+    run(small("bert", **encoder), masked)
+
+# Models of one's own. The first batch is too short to show what is wrong with them.
+torch.manual_seed(0)
+model = Own(Apply(lambda x, positions: x * (positions.max() / 30).clamp(min=1)))
+for length in 21, 64:
+    check_step(model, model, plain(length))
+# The added padding must not be this token, whose hidden state would have a gradient of NaN.
+rooted = Own(Apply(lambda x, positions: x * x.square().mean(-1, keepdim=True).sqrt()))
+rooted.embed.weight.data[0] = 0
+check_step(rooted, rooted, plain(21))
+for layer in ZeroConvolution(), *map(Apply, UNSPLITTABLE.values()):
+    with refused(rf"extra \({type(layer).__name__}\)"):
+        run(Own(layer), plain(2))
+for dtype in torch.float32, torch.bfloat16:
+    with refused(r"Own has an output\['loss'\]"):
+        run(Own(Apply(lambda x, positions: x), balance).to(dtype), plain(2))
+# So is one that has changed since it was checked, and a batch that is far longer than the first.
+model.extra = ZeroConvolution()
+with refused("ZeroConvolution"):
+    run(model, plain(21))
+model = Own(Apply(lambda x, positions: x * max(1, x.shape[1] / 3000)))
+shard_batch(plain(21), mesh, model=model)
+with refused("Apply"):
+    shard_batch(plain(3100), mesh, model=model)
+
+# The check leaves no trace, and later steps call the model once.
+model = Own(Stateful())
+state, before = torch.get_rng_state(), copy.deepcopy(model.state_dict())
+shard_batch(plain(21), mesh, model=model)
+assert torch.equal(torch.get_rng_state(), state)
+torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+assert not model.extra.lengths and not hasattr(model.extra, "last")
+assert all(p.grad is None for p in model.parameters())
+assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+calls = model.extra.notes.calls
+for batch in plain(21), plain(64), padded, packed:
+    run(model, batch)
+assert model.extra.notes.calls == calls + 4
+
+# Rounding is no reason to refuse.
+for kind in "llama", "mixtral":
+    shard_batch(padded, mesh, model=small(kind, num_hidden_layers=4).bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        shard_batch(padded, mesh, model=small(kind))
+
+model, eager = pair("llama")
+for layer in *model.model.layers, model:
+    fully_shard(layer, mesh=mesh)
+for _ in range(2):
+    check_step(model.train(), eager, padded)
+
+if LONG:
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    longrope = dynamic | factors | {"rope_type": "longrope", "original_max_position_embeddings": 48}
+    for settings in {}, {"rope_parameters": longrope, "max_position_embeddings": 192}:
+        model, eager = pair("llama", **settings)
+        whole = torch.__version__ >= (2, 16)
+        check_step(torch.compile(model, backend="aot_eager", fullgraph=whole), eager, plain(64))
 
 # The processes' generators differ, and attention needs one seed.
 model = small("llama", attention_dropout=0.5)
 torch.manual_seed(dist.get_rank())
-assert model(**shard_batch(padded, mesh)).loss.isfinite()
-with pytest.raises(ValueError, match="disagree on dropout"):
-    model.train(dist.get_rank() == 0)(**shard_batch(padded, mesh))
+assert run(model, padded).loss.isfinite()
+with refused("disagree on the model's training mode"):
+    run(model.train(dist.get_rank() == 0), padded)
+share = shard_batch(padded, mesh, model=model.train())
+with refused("disagree on dropout"):
+    model.train(dist.get_rank() == 0)(**share)
+with refused("with another model"):
+    small("llama")(**share)
+with refused("the random state, by which this model skips layers"):
+    skipping = small("opt", ffn_dim=32, layerdrop=0.5)
+    torch.manual_seed(dist.get_rank())
+    run(skipping, padded)
+model.eval()
 
 for batch, error, message in [
     ({"labels": ids}, ValueError, "either input_ids or inputs_embeds"),
@@ -104,22 +220,24 @@ for batch, error, message in [
     ({"input_ids": ids.tolist()}, TypeError, "input_ids must be a tensor"),
 ]:
     with pytest.raises(error, match=message):
-        shard_batch(batch, mesh)
+        shard_batch(batch, mesh, model=model)
+with pytest.raises(TypeError, match="model=model"):
+    shard_batch(padded, mesh)
 with pytest.raises(TypeError, match="must be a DeviceMesh"):
     shard_batch(padded, None)
 for model, message in [
     (small("llama", "eager"), "needs a model with attn_implementation='meshattn'"),
     (small("llama", "sdpa"), "needs a model with attn_implementation='meshattn'"),
     (small("gpt_neox_japanese"), "computes with the mask"),
-    (small("lfm2", layer_types=["conv", "full_attention"]), "with conv layers"),
+    (small("lfm2", layer_types=["conv", "full_attention"]), r"layers\.0|Lfm2Model"),
     (small("t5", auto=AutoModel, num_decoder_layers=1).encoder, "position bias"),
 ]:
     with pytest.raises(ValueError, match=message):
-        model(**shard_batch({"input_ids": ids}, mesh))
+        run(model, {"input_ids": ids})
 model = small("llama")
 cache = model(ids).past_key_values
 with pytest.raises(ValueError, match="takes no cache"):
-    model(**shard_batch(padded, mesh), past_key_values=cache)
+    model(**shard_batch(padded, mesh, model=model), past_key_values=cache)
 
 print("all checked")
 dist.destroy_process_group()
