@@ -168,16 +168,19 @@ def _reads_a_pending_change(functions: Sequence[Any], ran: set[CodeType], output
             attributes = effects.store_attr_mutations.get(variable)
             if reads_any_name or not attributes or not names.isdisjoint(attributes):
                 return True
-    has_arrays = any(isinstance(x, np.ndarray) for x in reached.values())
+    addresses = [x.ctypes.data for x in reached.values() if isinstance(x, np.ndarray)]
     storages = {x.untyped_storage() for x in reached.values() if isinstance(x, torch.Tensor)}
     for node in output.root_tracer.graph.find_nodes(op="placeholder"):
         argument = node.meta["grapharg"]
         if (fake := argument.fake_tensor) is None or fake.is_inference() or not fake._version:
             continue
+        # An array and a tensor may share their memory.
         if isinstance(argument.source, source.NumpyTensorSource):
-            if has_arrays:
+            if addresses or storages:
                 return True
-        elif argument.example.untyped_storage() in storages:
+        elif (storage := argument.example.untyped_storage()) in storages or any(
+            0 <= address - storage.data_ptr() < storage.nbytes() for address in addresses
+        ):
             return True
     return False
 

@@ -247,6 +247,23 @@ def test_compile_follows_a_change_inside_the_graph(kind):
     check_reach(model(), 5)
 
 
+@pytest.mark.parametrize("changed", ["tensor", "array"])
+def test_compile_follows_a_change_to_memory_that_an_array_and_a_tensor_share(changed):
+    tensor = torch.zeros(3, dtype=torch.int64)
+    array = tensor.numpy()[1:]
+    written, read = (tensor, array) if changed == "tensor" else (array, tensor)
+
+    def mask_mod(b, h, pq, pk):
+        return abs(pq - pk) <= read[1].item()
+
+    @torch.compile(backend="eager")
+    def model():
+        written[:] = 5
+        return sdpa(Q, K, DOUT, mask_mod=mask_mod)
+
+    check_reach(model(), 5)
+
+
 def test_a_function_that_is_defined_in_the_compiled_one():
     class Layer(Local):
         def forward(self, q, more):
