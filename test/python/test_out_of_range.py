@@ -96,6 +96,14 @@ def test_positions(way):
     assert np.isnan(dq[1]).all()
 
 
+@pytest.mark.parametrize(("left", "seen"), [(2**31 - 1, [1]), (2**31, [0, 1]), (2**40, [0, 1])])
+def test_a_window_between_the_farthest_positions(left, seen):
+    q, v = np.zeros((1, 1, 1, 8), np.float32), normal(1, 2, 1, 8)
+    places = {"q_positions": [FAR], "kv_positions": [-FAR, FAR]}
+    out = ma.attention(q, v, v, window=(left, 0), **places, **CPU)
+    np.testing.assert_allclose(out[:, 0], v[:, seen].mean(1), 1e-6, 1e-6)
+
+
 def test_segment_ids_that_need_more_than_32_bits():
     q, k, v = normal(3, 1, 4, 1, 8)
     ids = np.int64([0, 0, 2**32, -(2**32)])
