@@ -121,12 +121,31 @@ def _round(a: Tensor) -> Tensor:
     return elementwise(_round_even, a) if dtype_of(a) in FLOATS else a
 
 
+def _numpys_own(x: Any) -> Any:
+    """A function of NumPy's gives int64 for Python's integers, which no array narrows."""
+    return x.astype("int64") if is_python_integer(x) else x
+
+
+def _without_operator(function: np.ufunc) -> Callable[..., Any]:
+    return lambda *operands: _numpys_own(elementwise(function, *operands))
+
+
+for _function in np.maximum, np.minimum, np.fmax, np.fmin, np.sign, np.square:
+    implements(_function)(_without_operator(_function))
+
+
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for function, bounds in (np.maximum, (a_min, min)), (np.minimum, (a_max, max)):
+    for side, function, bounds in (0, np.maximum, (a_min, min)), (1, np.minimum, (a_max, max)):
         for bound in bounds:
+            # NumPy lets a Python integer lie beyond the type, on the side where it clips nothing.
+            limits = LIMITS.get(dtype_of(a)) if isinstance(a, Tensor) else None
+            if limits and type(bound) is int:
+                bound = int(function(bound, limits[side], dtype=object))
+            elif limits and is_python_integer(bound):
+                bound = elementwise(function, bound, limits[side])
             a = a if bound is None else elementwise(function, a, bound)
-    return a
+    return _numpys_own(a)
 
 
 @implements(np.broadcast_to)

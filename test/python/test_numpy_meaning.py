@@ -159,12 +159,22 @@ def test_python_integers_do_not_wrap():
         "powers": lambda a, b: 3 ** (a // 30) + (1 << a // 20),
         "with an array": lambda a, b: np.int64([1, -1]) + a * b,
         "in an array": lambda a, b: np.stack([a, b]) + np.int8([1, 2]),
+        "greater": lambda a, b: np.int32([1, 4096]) * np.maximum(a, b),
+        "clipped": lambda a, b: np.int8([1, 100]) * np.clip(a, 0, 100) + np.square(a),
         "counted": lambda a, b: (a > 0) + (b > 0),
         "compared": lambda a, b: np.int8([-24, 1]) < a,
     }
     assert_like_numpy(functions, (1000, 4_194_304))
     squares = ma.jit(lambda: ma.arange(50_000) ** 2, **CPU)()
     np.testing.assert_array_equal(np.asarray(squares), np.arange(50_000) ** 2)
+
+
+def test_clip_takes_bounds_that_are_wider_than_the_type():
+    x = np.int8([-128, -7, 100, 127])
+    clip = ma.jit(lambda x, n: [x.clip(-300, 300), x.clip(0, n), x.clip(-n, 99)], **CPU)
+    for n in 5, 300:
+        wanted = x, x.clip(0, min(n, 127)), x.clip(max(-n, -128), 99)
+        np.testing.assert_array_equal(np.array(clip(x, n)), np.array(wanted), strict=True)
 
 
 @pytest.mark.parametrize(
