@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from meshattn._transformers_attention import active_probe, documents_at, documents_of
 from meshattn._transformers_masks import Mask, Share, runs
@@ -144,18 +145,22 @@ _KEEPING_VALUES = (
 class Positions(Tensor):
     """A share's positions. Their `max()` is the whole batch's, as rotary scaling needs."""
 
+    plain: Tensor
     greatest: Tensor
 
     @staticmethod
     def of(positions: Tensor, greatest: Tensor) -> "Positions":
         result = positions.as_subclass(Positions)
-        result.greatest = greatest
+        result.plain, result.greatest = positions, greatest
         return result
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if isinstance(function, torch._ops.OpOverload):
+            # In a compiled graph, where PyTorch 2.11 takes no subclass.
+            args = tree_map_only(Positions, lambda x: x.plain, args)
         source = args[0] if args else None
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
