@@ -17,6 +17,7 @@ from meshattn._ir import tensor_type
 from meshattn._tensor import (
     Axis,
     Tensor,
+    as_numpy_integer,
     as_tensor,
     broadcast_indices,
     dtype_of,
@@ -121,19 +122,6 @@ def _round(a: Tensor) -> Tensor:
     return elementwise(_round_even, a) if dtype_of(a) in FLOATS else a
 
 
-def _numpys_own(x: Any) -> Any:
-    """A function of NumPy's gives int64 for Python's integers, which no array narrows."""
-    return x.astype("int64") if is_python_integer(x) else x
-
-
-def _without_operator(function: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: _numpys_own(elementwise(function, *operands))
-
-
-for _function in np.maximum, np.minimum, np.fmax, np.fmin, np.sign, np.square:
-    implements(_function)(_without_operator(_function))
-
-
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for side, function, bounds in (0, np.maximum, (a_min, min)), (1, np.minimum, (a_max, max)):
@@ -145,7 +133,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
             elif limits and is_python_integer(bound):
                 bound = elementwise(function, bound, limits[side])
             a = a if bound is None else elementwise(function, a, bound)
-    return _numpys_own(a)
+    return as_numpy_integer(a)
 
 
 @implements(np.broadcast_to)
@@ -410,24 +398,52 @@ def float_type(a: Tensor) -> str:
     return dtype_of(a) if dtype_of(a) in FLOATS else "float32"
 
 
+def _count(a: Tensor, axis: Axis) -> int:
+    return math.prod(a.shape[d] for d in check_axes("axis", axis, a.ndim))
+
+
 def _average(a: Tensor, axis: Axis, keepdims: bool, dtype: str, ddof: int = 0) -> Tensor:
-    count = math.prod(a.shape[d] for d in check_axes("axis", axis, a.ndim))
     total = _reduce("sum", a.astype("float32"), axis, keepdims)
-    return elementwise(np.divide, total, max(count - ddof, 0), dtype=dtype)
+    return elementwise(np.divide, total, max(_count(a, axis) - ddof, 0), dtype=dtype)
+
+
+def _is_wide_integer(a: Tensor) -> bool:
+    """Whether float32 would round its values, and so lose their differences."""
+    return dtype_of(a) in ("int32", "int64") and a.size > 0
+
+
+def _integer_mean(a: Any, axis: Axis, keepdims: bool) -> tuple[Any, Any]:
+    """Its exact whole part, and the fraction of the same sign. No sum overflows."""
+    a, count = a.astype("int64"), _count(a, axis)
+    rest = (a % count).sum(axis, keepdims=keepdims)
+    floor = (a // count).sum(axis, keepdims=keepdims) + rest // count
+    is_negative = floor < 0
+    return floor + is_negative, (rest % count - is_negative * count) / count
 
 
 @implements(np.mean)
-def _mean(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def _mean(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    if _is_wide_integer(a):
+        return operator.add(*_integer_mean(a, axis, keepdims))
     return _average(a, axis, keepdims, float_type(a))
+
+
+def _centred(a: Any, axis: Axis) -> Any:
+    if not _is_wide_integer(a):
+        return a - _average(a, axis, True, "float32")
+    whole, fraction = _integer_mean(a, axis, keepdims=True)
+    # The difference of halves cannot overflow.
+    return ((a >> 1) - (whole >> 1)) * 2.0 + ((a & 1) - (whole & 1)) - fraction
 
 
 @implements(np.var)
 def _var(a: Tensor, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    squares = (a - _average(a, axis, True, "float32")) ** 2
+    squares = _centred(a, axis) ** 2
     return _average(squares, axis, keepdims, float_type(a), _arguments.integer("ddof", ddof))
 
 
 @implements(np.std)
 def _std(a: Tensor, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    variance = _var(a.astype("float32"), axis, ddof=ddof, keepdims=keepdims)
+    wide = a if _is_wide_integer(a) else a.astype("float32")
+    variance = _var(wide, axis, ddof=ddof, keepdims=keepdims)
     return elementwise(np.sqrt, variance, dtype=float_type(a))

@@ -1,5 +1,6 @@
 """A cache of what was used most recently."""
 
+import math
 import os
 import threading
 from collections import OrderedDict
@@ -22,7 +23,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 class Recent(Generic[_Value]):
     """Drops the least recently used to stay within both limits, but keeps `min_count`."""
 
-    def __init__(self, max_count: int, max_bytes: int, min_count: int = 1) -> None:
+    def __init__(self, max_count: int, max_bytes: float = math.inf, min_count: int = 1) -> None:
         self.max_count, self.max_bytes, self.min_count = max_count, max_bytes, min_count
         self.nbytes = 0
         self._entries: OrderedDict[Hashable, _Value] = OrderedDict()
@@ -37,7 +38,7 @@ class Recent(Generic[_Value]):
                 self._entries.move_to_end(key)
             return found
 
-    def put(self, key: Hashable, value: _Value, nbytes: int) -> None:
+    def put(self, key: Hashable, value: _Value, nbytes: int = 0) -> None:
         with _lock:
             # These are freed outside the lock, as that can wait for another thread's run.
             dropped = [self._remove(key)]
@@ -47,6 +48,11 @@ class Recent(Generic[_Value]):
                 len(self) > self.min_count and self.nbytes > self.max_bytes
             ):
                 dropped.append(self._remove(next(iter(self._entries))))
+
+    def clear(self) -> None:
+        with _lock:
+            dropped = [self._remove(key) for key in list(self._entries)]
+        del dropped
 
     def _remove(self, key: Hashable) -> _Value | None:
         self.nbytes -= self._sizes.pop(key, 0)

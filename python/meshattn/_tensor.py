@@ -25,6 +25,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 # For each dimension the loop that indexes it, or an affine expression.
 Indices: TypeAlias = tuple[int | str, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class")
 
 MAX_RANK = 8
 _functions: dict[Any, Callable[..., Any]] = {}
@@ -49,7 +50,30 @@ def _method(original: Any) -> Callable[..., "Tensor"]:
     return method
 
 
+def _keeping_python_integers(kind: type[_Class]) -> type[_Class]:
+    """An operator on Python's integers gives another, where the ufunc behind it gives an int64."""
+
+    def wrap(apply: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*operands: Any) -> Any:
+            result = apply(*operands)
+            if not all(type(x) in (bool, int) or is_python_integer(x) for x in operands):
+                return result
+            return tuple(map(weak, result)) if isinstance(result, tuple) else weak(result)
+
+        return method
+
+    def weak(x: Any) -> Any:
+        same = Tensor(x._name, x.shape, Element("int64", weak=True))
+        return same if dtype_of(x) == "int64" and is_python_integer(same) else x
+
+    binary = "add sub mul floordiv mod divmod pow lshift rshift and or xor".split()  # noqa: SIM905
+    for name in (*binary, *(f"r{each}" for each in binary), "neg", "pos", "abs", "invert"):
+        setattr(kind, f"__{name}__", wrap(getattr(kind, f"__{name}__")))
+    return kind
+
+
 @rebind_in_place
+@_keeping_python_integers
 class Tensor(NDArrayOperatorsMixin):
     """A global array inside a function that `jit` is tracing. It has no values yet."""
 
@@ -125,8 +149,11 @@ class Tensor(NDArrayOperatorsMixin):
         if method != "__call__" or keywords:
             raise TypeError(f"on Tensors, call np.{ufunc.__name__} with its operands alone")
         if ufunc in _scalar.UFUNCS and ufunc not in _functions:
-            return elementwise(ufunc, *inputs)
-        return self.__array_function__(ufunc, (), inputs, {})
+            return as_numpy_integer(elementwise(ufunc, *inputs))
+        result = self.__array_function__(ufunc, (), inputs, {})
+        if isinstance(result, tuple):
+            return tuple(map(as_numpy_integer, result))
+        return as_numpy_integer(result)
 
     def __array_function__(
         self, function: Any, types: object, inputs: Sequence[Any], keywords: Mapping[str, Any]
@@ -275,6 +302,11 @@ def is_python_integer(x: Any) -> bool:
     if not isinstance(x, Tensor) or x._element != Element("int64", weak=True):
         return False
     return name_of(x) in _builder.current().integers
+
+
+def as_numpy_integer(x: Any) -> Any:
+    """A function of NumPy's gives int64 for Python's integers, which no array narrows."""
+    return x.astype("int64") if is_python_integer(x) else x
 
 
 def _element_of(x: Tensor) -> Element:

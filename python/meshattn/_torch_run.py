@@ -4,9 +4,7 @@ import contextlib
 import functools
 import math
 import os
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,21 +13,18 @@ from meshattn import _arguments, _ir, _operands, _ranks, _runtime, _sessions
 from meshattn._compiler import build_artifact, tuning_stamp
 from meshattn._mesh import Split
 from meshattn._native import Error
+from meshattn._recent import Recent
 from meshattn._shards import Options, Place, Request, Shard, check_equal, global_call
 from meshattn._torch_groups import Ranks
 
-MAX_PASSES = 256
 # The tensors whose strides the kernels take.
 _STRIDED = frozenset(("q", "k", "v", "out", "dout", "bias", "mask"))
 _INT32 = torch.iinfo(torch.int32)
 _open_session = functools.cache(_runtime.Session)
-_passes: OrderedDict[Hashable, "_Pass"] = OrderedDict()
-_lock = threading.Lock()
+_passes: Recent["_Pass"] = Recent(max_count=256)
 
 
 def _forget_parents_state() -> None:
-    global _lock
-    _lock = threading.Lock()
     _passes.clear()
     _open_session.cache_clear()
 
@@ -307,19 +302,11 @@ class _Attempt:
     def bind(self, requests: Sequence[Request] | None) -> int:
         """To the pass for `requests`, or else this rank's latest for such a call, if it has one."""
         if requests is None:
-            with _lock:
-                if (found := _passes.get(self.key)) is None:
-                    return 0
-                _passes.move_to_end(self.key)
+            if (found := _passes.find(self.key)) is None:
+                return 0
         else:
             found = _Pass(requests, self.ranks.rank if self.ranks else 0, self.session, self.given)
-            with _lock:
-                dropped = [_passes.pop(self.key, None)]
-                _passes[self.key] = found
-                if len(_passes) > MAX_PASSES:
-                    dropped.append(_passes.popitem(last=False)[1])
-            # Unloading may wait for a GPU, so it is outside the lock.
-            del dropped
+            _passes.put(self.key, found)
         self.found, self.memory = found, found.bind(self.given)
         return _ranks.fingerprint(found.fingerprint, self.seed) if self.ranks else 1
 

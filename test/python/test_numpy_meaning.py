@@ -159,6 +159,7 @@ def test_python_integers_do_not_wrap():
         "powers": lambda a, b: 3 ** (a // 30) + (1 << a // 20),
         "with an array": lambda a, b: np.int64([1, -1]) + a * b,
         "in an array": lambda a, b: np.stack([a, b]) + np.int8([1, 2]),
+        "by name": lambda a, b: np.int8([1, 100]) * np.add(a, 1) * np.negative(a),
         "greater": lambda a, b: np.int32([1, 4096]) * np.maximum(a, b),
         "clipped": lambda a, b: np.int8([1, 100]) * np.clip(a, 0, 100) + np.square(a),
         "counted": lambda a, b: (a > 0) + (b > 0),
@@ -167,6 +168,20 @@ def test_python_integers_do_not_wrap():
     assert_like_numpy(functions, (1000, 4_194_304))
     squares = ma.jit(lambda: ma.arange(50_000) ** 2, **CPU)()
     np.testing.assert_array_equal(np.asarray(squares), np.arange(50_000) ** 2)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.int32([[10**9, 10**9 + 2, 10**9 + 1], [2**24 + 1, -(2**24), 0], [-1, 0, 0]]),
+        np.int64([[2**63 - 1, 2**63 - 1, -(2**63)], [2**40 + 3, 2**40, 2**40], [-7, -8, -9]]),
+    ],
+)
+def test_statistics_of_integers_round_only_once(x):
+    statistics = lambda x: [x.mean(1), x.var(1), x.std(1, ddof=1), x.mean(), x.var(0)]  # noqa: E731
+    found = ma.jit(statistics, mesh=MESH, in_specs=[(None, "a")], **CPU)(x)
+    for ours, numpys in zip(found, statistics(x), strict=True):
+        np.testing.assert_allclose(ours, numpys, rtol=1e-6)
 
 
 def test_clip_takes_bounds_that_are_wider_than_the_type():

@@ -58,7 +58,7 @@ def recorded_runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_runtime, "Program", Recording)
         patch.setattr(_torch_run, "build_artifact", build_both)
-        patch.setattr(_torch_run, "_passes", type(_torch_run._passes)())
+        patch.setattr(_torch_run, "_passes", type(_torch_run._passes)(max_count=256))
         yield runs
 
 
