@@ -21,8 +21,7 @@ from meshattn._keywords import USUAL_TOKENS
 from meshattn._shards import DENSE, Options
 from meshattn._torch_captures import trace_to_json
 from meshattn._torch_groups import ERROR_KINDS, Ranks
-from meshattn._torch_seeds import draw_seed as draw_seed
-from meshattn._torch_seeds import seed_tensor
+from meshattn._torch_seeds import draw_seed, seed_tensor
 
 
 def _constant(value: Any) -> Any:

@@ -4,14 +4,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
-from meshattn._ranks import fingerprint
-from meshattn._torch_groups import Ranks
-from meshattn._torch_op import draw_seed, encode_mesh
 from meshattn._transformers_masks import Mask, Share, runs
 from meshattn.torch import attention
 
@@ -41,7 +36,6 @@ def attend(
     batch = max(query.shape[0], key.shape[0])
     q, k, v = (x.expand(batch, -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     keywords = _mask_keywords(module, attention_mask, (batch, 1, q.shape[1], k.shape[1]), others)
-    mesh = keywords.get("mesh")
     if (bias := others.get("position_bias")) is not None:
         if "mesh" in keywords:
             raise ValueError("a sequence cannot be split over a model with a position bias")
@@ -56,11 +50,7 @@ def attend(
         given = keywords | {"dropout": dropout, "query_sinks": others.get("sinks")}
         return probe.attention(module, q, k, v, given), None
     if dropout:
-        # From torch's generator, whose state activation checkpointing restores.
-        seed = draw_seed(q, mesh)
-        if mesh is not None:
-            seed = _first_ranks(seed.to(q.device), mesh)
-        keywords |= {"dropout": dropout, "seed": seed}
+        keywords["dropout"] = dropout
 
     if (sinks := others.get("sinks")) is None:
         return attention(q, k, v, **keywords), None
@@ -68,20 +58,6 @@ def attend(
     out, lse = attention(q, k, v, return_lse=True, **keywords)
     kept = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * kept).to(out.dtype).contiguous(), None
-
-
-def _first_ranks(seed: Tensor, mesh: DeviceMesh) -> Tensor:
-    """A rank with no dropout is in attention's own first exchange, so this starts with the same."""
-
-    def refuse() -> None:
-        raise ValueError("the ranks disagree on dropout, as under train() and eval()")
-
-    if not torch.compiler.is_compiling():
-        ranks = Ranks(encode_mesh(mesh))
-        if not ranks.all_hold(fingerprint("dropout's seed")):
-            ranks.share(refuse)
-    dist.broadcast(seed, group=mesh.get_group(), group_src=0)
-    return seed
 
 
 def _refuse_unsupported(others: dict[str, Any]) -> None:

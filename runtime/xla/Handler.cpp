@@ -381,7 +381,7 @@ xla::Error *handle(xla::CallFrame *frame) noexcept {
 } // namespace
 
 void registerStep(const std::string &name,
-                  std::shared_ptr<const Artifact> artifact) {
+                  const std::shared_ptr<const Artifact> &artifact) {
   require(!holdsCollective(Commands(artifact->program->commands())), "step '",
           name, "' has a collective; export the program as steps");
   auto step = std::make_shared<LocalStep>(artifact);

@@ -23,7 +23,7 @@
 namespace meshattn::runtime {
 
 void registerStep(const std::string &name,
-                  std::shared_ptr<const Artifact> artifact);
+                  const std::shared_ptr<const Artifact> &artifact);
 void releaseStep(const std::string &name);
 
 xla::Handler *xlaHandlerFor(MeshAttnDeviceKind device);
