@@ -37,6 +37,7 @@ add_subdirectory(Dialect)
 add_subdirectory(Kernels)
 add_subdirectory(Loops)
 add_subdirectory(Planner)
+add_subdirectory(Target)
 
 if(SKBUILD)
   include(${PROJECT_SOURCE_DIR}/tools/bundle/StaticMlir.cmake)

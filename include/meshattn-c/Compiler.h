@@ -54,13 +54,15 @@ typedef enum MeshAttnStage {
   MeshAttnStageArtifact = 0,
   /// No output but the plan. No kernel is generated.
   MeshAttnStagePlan = 1,
-  /// These five are text.
+  /// These four are text.
   MeshAttnStagePartitioned = 2,
   MeshAttnStageKernels = 3,
   MeshAttnStagePtx = 4,
   MeshAttnStageTunings = 5,
   /// JSON, for a host that owns the buffers and the collectives.
   MeshAttnStageSteps = 6,
+  /// The kernels in the LLVM and NVVM dialects, as text.
+  MeshAttnStageLlvm = 7,
 } MeshAttnStage;
 
 typedef enum MeshAttnSeverity {

@@ -69,7 +69,7 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
 
   constexpr std::array kStages = {
       Stage::Artifact, Stage::Plan,    Stage::Partitioned, Stage::Kernels,
-      Stage::Ptx,      Stage::Tunings, Stage::Steps};
+      Stage::Ptx,      Stage::Tunings, Stage::Steps,       Stage::Llvm};
   if (!compiler || !source)
     return refuse("meshattnCompile needs a compiler and a source");
   if (given && given->size == 0)

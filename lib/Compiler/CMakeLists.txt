@@ -5,6 +5,7 @@ target_sources(MeshAttnCompiler PRIVATE
   KernelCache.cpp
   KernelImages.cpp
   Parse.cpp
+  Pipeline.cpp
   Registration.cpp
   Steps.cpp)
 
@@ -12,6 +13,7 @@ target_sources(MeshAttnCompiler PRIVATE
 # tells builds apart where a version number would not.
 file(GLOB_RECURSE generators CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/lib/Kernels/*
+     ${PROJECT_SOURCE_DIR}/lib/Target/*
      ${PROJECT_SOURCE_DIR}/include/meshattn/Kernels/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generators})
 set(digest ${PROJECT_VERSION})

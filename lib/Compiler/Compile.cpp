@@ -1,86 +1,152 @@
 #include "meshattn/Compiler/Compile.h"
 
-#include "Compiler/Entry.h"
 #include "Compiler/KernelImages.h"
+#include "Compiler/Pipeline.h"
 #include "Compiler/Steps.h"
 #include "meshattn/Artifact/Emit.h"
 #include "meshattn/Compiler/KernelCache.h"
-#include "meshattn/Compiler/Registration.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
-#include "meshattn/Planner/Planner.h"
+#include "meshattn/Planner/Machine.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Support/DebugStringHelper.h"
+
+#include <map>
 
 using namespace mlir;
 
 namespace meshattn {
+namespace {
 
-static LogicalResult run(ModuleOp module,
-                         function_ref<void(OpPassManager &)> build) {
-  PassManager passes(module.getContext());
-  build(passes);
-  return passes.run(module);
-}
-
-static LogicalResult tune(ModuleOp module, const CompileOptions &options) {
-  return run(module, [&](OpPassManager &passes) {
-    passes.addPass(exec::createTuneKernelsPass(options.target, options.tuning));
-  });
-}
-
-/// Takes `module`, on planned buffers, to `options.stage`.
-static FailureOr<std::string> generate(ModuleOp module, func::FuncOp entry,
-                                       const CompileOptions &options,
-                                       const Plan &plan) {
-  const kernels::Target &target = options.target;
-  std::string text;
-  llvm::raw_string_ostream out(text);
-  if (options.stage == Stage::Kernels) {
-    if (failed(run(module, [&](OpPassManager &passes) {
-          passes.addPass(exec::createGenerateKernelsPass(
-              {target.name().str(), target.processor}));
-        })))
-      return failure();
-    for (auto kernel : module.getOps<exec::KernelOp>()) {
-      kernel.getCode().front().front().print(out,
-                                             OpPrintingFlags().useLocalScope());
-      out << "\n";
-    }
-    return text;
+/// One call of `compile`.
+class Compilation {
+public:
+  explicit Compilation(CompileOptions given) : options(std::move(given)) {
+    // Steps share most of their kernels.
+    if (!options.cache && options.stage == Stage::Steps)
+      options.cache = &inMemory;
   }
 
-  FailureOr<llvm::StringMap<std::string>> images =
-      buildKernelImages(module, target, options.cache);
-  if (failed(images))
+  FailureOr<Compiled> compile(ModuleOp module);
+
+private:
+  LogicalResult run(Phase phase, ModuleOp module);
+  FailureOr<std::string> printKernels(ModuleOp module);
+  FailureOr<std::string> emitImages(func::FuncOp entry, const Plan &plan);
+  FailureOr<std::string> emitSteps(ModuleOp onValues);
+
+  /// Timers know passes by their addresses, so each lasts for all its runs.
+  struct Passes {
+    TimingScope timing;
+    std::optional<PassManager> manager;
+  };
+
+  CompileOptions options;
+  KernelCache inMemory{CacheOptions()};
+  Compiled compiled;
+  std::map<Phase, Passes> phases;
+};
+
+LogicalResult Compilation::run(Phase phase, ModuleOp module) {
+  auto &[timing, manager] = phases[phase];
+  if (options.timing)
+    timing = options.timing->nest(nameOf(phase));
+  if (!manager) {
+    buildPhase(manager.emplace(module.getContext()), phase, options,
+               &compiled.plan);
+    if (failed(instrument(*manager, options, timing)))
+      return failure();
+  }
+  LogicalResult result = manager->run(module);
+  timing.stop();
+  return result;
+}
+
+FailureOr<std::string> Compilation::printKernels(ModuleOp module) {
+  if (failed(run(Phase::Generate, module)) ||
+      (options.stage == Stage::Llvm && failed(run(Phase::Lower, module))))
     return failure();
-  if (options.stage == Stage::Artifact)
-    return emitArtifact(entry, target, *images, plan);
-  for (auto kernel : module.getOps<exec::KernelOp>())
-    out << images->at(kernel.getSymName());
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  for (auto kernel : module.getOps<exec::KernelOp>()) {
+    kernel.getCode().front().front().print(out,
+                                           OpPrintingFlags().useLocalScope());
+    out << "\n";
+  }
   return text;
 }
 
-/// `module` has launches and collectives on tensors.
-static FailureOr<std::string> generateSteps(ModuleOp module,
-                                            CompileOptions options) {
-  // Steps share most of their kernels.
-  KernelCache inMemory{CacheOptions()};
-  if (!options.cache)
-    options.cache = &inMemory;
-  options.stage = Stage::Artifact;
+/// Returns an artifact, or for `Stage::Ptx` the images alone.
+FailureOr<std::string> Compilation::emitImages(func::FuncOp entry,
+                                               const Plan &plan) {
+  auto module = entry->getParentOfType<ModuleOp>();
+  FailureOr<llvm::StringMap<std::string>> images =
+      buildKernelImages(module, options);
+  if (failed(images))
+    return failure();
+  if (options.stage != Stage::Ptx)
+    return emitArtifact(entry, options.target, *images, plan);
+  std::string text;
+  for (auto kernel : module.getOps<exec::KernelOp>())
+    text += images->at(kernel.getSymName());
+  return text;
+}
+
+FailureOr<std::string> Compilation::emitSteps(ModuleOp onValues) {
   return exportSteps(
-      module.lookupSymbol<func::FuncOp>("main"),
+      onValues.lookupSymbol<func::FuncOp>("main"),
       [&](ModuleOp step, func::FuncOp entry) -> FailureOr<std::string> {
-        if (failed(run(step, buildBufferPipeline)) ||
-            failed(tune(step, options)))
+        if (failed(run(Phase::Bufferize, step)) ||
+            failed(run(Phase::Tune, step)))
           return failure();
         Plan plan;
         plan.workspaceBytes = exec::workspaceBytes(entry);
-        return generate(step, entry, options, plan);
+        return emitImages(entry, plan);
       });
 }
+
+FailureOr<Compiled> Compilation::compile(ModuleOp module) {
+  Stage stage = options.stage;
+  if (failed(run(Phase::Plan, module)))
+    return failure();
+  auto entry = module.lookupSymbol<func::FuncOp>("main");
+  FailureOr<Machine> machine = Machine::of(module, options.target.isGpu());
+  if (failed(machine) || failed(run(Phase::Partition, module)))
+    return failure();
+  if (stage == Stage::Partitioned)
+    compiled.output = debugString(*module.getOperation());
+  if (failed(run(Phase::Convert, module)))
+    return failure();
+  // The plan is read from buffers, whatever the stage.
+  OwningOpRef<ModuleOp> onValues;
+  if (stage == Stage::Steps)
+    onValues = module.clone();
+  if (failed(run(Phase::Bufferize, module)))
+    return failure();
+  if (stage == Stage::Tunings)
+    compiled.output = exec::listTunings(module, options.target).toJson();
+  if (failed(run(Phase::Tune, module)))
+    return failure();
+  compiled.plan.describeCommands(entry, *machine);
+  if (compiled.plan.workspaceBytes > machine->memoryBudget)
+    return entry.emitError() << "@main needs " << compiled.plan.workspaceBytes
+                             << " bytes of workspace, but the memory budget is "
+                             << machine->memoryBudget;
+
+  FailureOr<std::string> output = std::move(compiled.output);
+  if (stage == Stage::Steps)
+    output = emitSteps(*onValues);
+  else if (stage == Stage::Kernels || stage == Stage::Llvm)
+    output = printKernels(module);
+  else if (stage == Stage::Artifact || stage == Stage::Ptx)
+    output = emitImages(entry, compiled.plan);
+  if (failed(output))
+    return failure();
+  compiled.output = std::move(*output);
+  return std::move(compiled);
+}
+
+} // namespace
 
 FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
   if (!options.target.isGpu() && options.target.triple.empty()) {
@@ -96,61 +162,7 @@ FailureOr<Compiled> compile(ModuleOp original, CompileOptions options) {
   if (failed(verify(original)))
     return failure();
   OwningOpRef<ModuleOp> module = original.clone();
-  FailureOr<func::FuncOp> entry = findEntry(*module);
-  if (failed(entry))
-    return failure();
-  for (auto function : module->getOps<func::FuncOp>())
-    function.setVisibility(function == *entry
-                               ? SymbolTable::Visibility::Public
-                               : SymbolTable::Visibility::Private);
-
-  Compiled compiled;
-  if (failed(run(*module,
-                 [&](OpPassManager &passes) {
-                   buildShardingPipeline(passes, options.grad);
-                 })) ||
-      failed(verifyCompilable(*entry)))
-    return failure();
-  FailureOr<Machine> machine = Machine::of(*module, options.target.isGpu());
-  if (failed(machine) ||
-      failed(planAttention(*entry, *machine,
-                           options.explain || options.stage == Stage::Plan,
-                           compiled.plan)) ||
-      failed(run(*module, buildPartitionPipeline)))
-    return failure();
-  if (options.stage == Stage::Partitioned)
-    compiled.output = debugString(*module->getOperation());
-  if (failed(run(*module, [&](OpPassManager &passes) {
-        buildConversionPipeline(passes, options.target.isGpu());
-      })))
-    return failure();
-  // The plan is read from buffers, whatever the stage.
-  OwningOpRef<ModuleOp> onValues;
-  if (options.stage == Stage::Steps)
-    onValues = module->clone();
-  if (failed(run(*module, buildBufferPipeline)))
-    return failure();
-  if (options.stage == Stage::Tunings)
-    compiled.output = exec::listTunings(*module, options.target).toJson();
-  if (failed(tune(*module, options)))
-    return failure();
-  compiled.plan.describeCommands(*entry, *machine);
-  if (compiled.plan.workspaceBytes > machine->memoryBudget)
-    return entry->emitError()
-           << "@main needs " << compiled.plan.workspaceBytes
-           << " bytes of workspace, but the memory budget is "
-           << machine->memoryBudget;
-  if (llvm::is_contained({Stage::Plan, Stage::Partitioned, Stage::Tunings},
-                         options.stage))
-    return compiled;
-
-  FailureOr<std::string> output =
-      onValues ? generateSteps(*onValues, options)
-               : generate(*module, *entry, options, compiled.plan);
-  if (failed(output))
-    return failure();
-  compiled.output = std::move(*output);
-  return compiled;
+  return Compilation(std::move(options)).compile(*module);
 }
 
 } // namespace meshattn

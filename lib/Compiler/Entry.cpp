@@ -1,11 +1,11 @@
-#include "Compiler/Entry.h"
-
 #include "meshattn/Artifact/Emit.h"
+#include "meshattn/Compiler/Passes.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Loops/Nest.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
@@ -13,6 +13,10 @@
 using namespace mlir;
 
 namespace meshattn {
+
+#define GEN_PASS_DEF_SELECTENTRYPASS
+#define GEN_PASS_DEF_VERIFYCOMPILABLEPASS
+#include "meshattn/Compiler/Passes.h.inc"
 
 /// Far above real use, and low enough that no padded size overflows.
 static constexpr int64_t kMaxElements = int64_t{1} << 42;
@@ -74,7 +78,8 @@ static LogicalResult verifyAttributes(func::FuncOp function, ArrayAttr ports) {
   return success();
 }
 
-FailureOr<func::FuncOp> findEntry(ModuleOp module) {
+/// Returns `@main`, once its signature is one that an artifact can hold.
+static FailureOr<func::FuncOp> findEntry(ModuleOp module) {
   for (auto function : module.getOps<func::FuncOp>())
     if (failed(verifyAttributes(function, function.getArgAttrsAttr())) ||
         failed(verifyAttributes(function, function.getResAttrsAttr())))
@@ -134,9 +139,32 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
   return success();
 }
 
-LogicalResult verifyCompilable(func::FuncOp entry) {
-  return verifyCompilable(entry.front(),
-                          entry->hasAttr(spmd::SpmdDialect::kPerDevice));
-}
+namespace {
 
+struct SelectEntryPass : impl::SelectEntryPassBase<SelectEntryPass> {
+  void runOnOperation() override {
+    FailureOr<func::FuncOp> entry = findEntry(getOperation());
+    if (failed(entry))
+      return signalPassFailure();
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      function.setVisibility(function == *entry
+                                 ? SymbolTable::Visibility::Public
+                                 : SymbolTable::Visibility::Private);
+    markAllAnalysesPreserved();
+  }
+};
+
+struct VerifyCompilablePass
+    : impl::VerifyCompilablePassBase<VerifyCompilablePass> {
+  void runOnOperation() override {
+    auto entry = getOperation().lookupSymbol<func::FuncOp>("main");
+    if (entry && !entry.isExternal() &&
+        failed(verifyCompilable(entry.front(),
+                                entry->hasAttr(spmd::SpmdDialect::kPerDevice))))
+      return signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+
+} // namespace
 } // namespace meshattn

@@ -1,8 +1,12 @@
 #include "Compiler/KernelImages.h"
 
+#include "Compiler/Pipeline.h"
 #include "Compiler/Threads.h"
+#include "Target/Target.h"
+#include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "mlir/AsmParser/AsmParser.h"
+#include "mlir/IR/Verifier.h"
 #include "mlir/Support/DebugStringHelper.h"
 #include "llvm/Support/Threading.h"
 
@@ -23,7 +27,10 @@ struct Job {
 
 /// Works in a context of its own. A context never frees what it has seen, and
 /// a kernel's lowering would be most of what the caller's held.
-void build(Job &job, const kernels::Target &target) {
+void build(Job &job, const CompileOptions &options) {
+  TimingScope timing;
+  if (options.timing)
+    timing = options.timing->nest(job.op.getSymName());
   DialectRegistry registry;
   kernels::registerKernelDialects(registry);
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
@@ -33,23 +40,36 @@ void build(Job &job, const kernels::Target &target) {
         diagnostic.getSeverity() == DiagnosticSeverity::Error)
       job.error = diagnostic.str();
   });
-  std::unique_ptr<kernels::Kernel> kernel = kernels::Kernel::get(
+
+  TimingScope step = timing.nest("Generate");
+  OwningOpRef<ModuleOp> code = kernels::generateKernel(
       cast<DictionaryAttr>(parseAttribute(job.descriptor, &context)),
-      [&] { return emitError(UnknownLoc::get(&context)); });
-  if (OwningOpRef<ModuleOp> code = kernel->generate(&context, target))
-    job.image = kernels::compileImage(*code, target);
+      options.target, UnknownLoc::get(&context));
+  if (!code || failed(verify(*code)))
+    return;
+  step.stop();
+
+  const kernels::Backend &backend = kernels::Backend::of(options.target);
+  auto passes = PassManager::on<ModuleOp>(&context);
+  backend.buildLowering(passes);
+  // Kernels are long, and the tests verify them after each pass.
+  passes.enableVerifier(false);
+  if (failed(instrument(passes, options, timing)) || failed(passes.run(*code)))
+    return;
+  step = timing.nest("Emit machine code");
+  job.image = backend.emitImage(*code);
 }
 
 } // namespace
 
 FailureOr<llvm::StringMap<std::string>>
-buildKernelImages(ModuleOp module, const kernels::Target &target,
-                  KernelCache *cache) {
+buildKernelImages(ModuleOp module, const CompileOptions &options) {
+  KernelCache *cache = options.cache;
   llvm::StringMap<std::string> images;
   std::vector<Job> jobs;
   for (auto op : module.getOps<exec::KernelOp>()) {
     std::string descriptor = debugString(op.getDescriptor());
-    std::string key = KernelCache::key(descriptor, target);
+    std::string key = KernelCache::key(descriptor, options.target);
     if (auto image = cache ? cache->lookup(key) : std::nullopt)
       images[op.getSymName()] = std::move(*image);
     else
@@ -63,10 +83,12 @@ buildKernelImages(ModuleOp module, const kernels::Target &target,
     return left.descriptor.size() > right.descriptor.size();
   });
   std::atomic<size_t> next = 0;
-  size_t cores = llvm::hardware_concurrency().compute_thread_count();
+  size_t cores = options.instrument
+                     ? 1
+                     : llvm::hardware_concurrency().compute_thread_count();
   bool hasRun = runOnThreads(std::min(cores, jobs.size()), [&] {
     for (size_t number = next++; number < jobs.size(); number = next++)
-      build(jobs[number], target);
+      build(jobs[number], options);
   });
   if (!hasRun)
     return module.emitError(kNoThread);

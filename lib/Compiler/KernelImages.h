@@ -3,7 +3,7 @@
 #ifndef MESHATTN_LIB_COMPILER_KERNELIMAGES_H
 #define MESHATTN_LIB_COMPILER_KERNELIMAGES_H
 
-#include "meshattn/Compiler/KernelCache.h"
+#include "meshattn/Compiler/Compile.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/StringMap.h"
 
@@ -12,8 +12,7 @@ namespace meshattn {
 /// The image of each `exec.kernel` in `module`, by symbol. Those that the
 /// cache, if any, lacks are built, several at a time.
 mlir::FailureOr<llvm::StringMap<std::string>>
-buildKernelImages(mlir::ModuleOp module, const kernels::Target &target,
-                  KernelCache *cache);
+buildKernelImages(mlir::ModuleOp module, const CompileOptions &options);
 
 } // namespace meshattn
 

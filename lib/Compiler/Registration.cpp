@@ -1,6 +1,8 @@
 #include "meshattn/Compiler/Registration.h"
 
+#include "Compiler/Pipeline.h"
 #include "meshattn/Autodiff/Passes.h"
+#include "meshattn/Compiler/Passes.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Attn/Transforms/Partition.h"
@@ -12,6 +14,8 @@
 #include "meshattn/Loops/Passes.h"
 #include "meshattn/Loops/Rules.h"
 #include "meshattn/Planner/Passes.h"
+#include "meshattn/Target/Passes.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -87,6 +91,12 @@ void registerPasses() {
   registerAutodiffPasses();
   registerPlannerPasses();
   registerConversionPasses();
+  registerCompilerPasses();
+  kernels::registerTargetPasses();
+  // Upstream's passes that our pipelines hold.
+  registerCSE();
+  registerPass([] { return createSCFToControlFlowPass(); });
+  registerWholePipeline();
   PassPipelineRegistration<>("meshattn-partition",
                              "From a global program to a per-device program",
                              [](OpPassManager &passes) {

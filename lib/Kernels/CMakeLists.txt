@@ -1,5 +1,5 @@
-target_sources(MeshAttnCompiler PRIVATE Kernel.cpp Target.cpp TensorMap.cpp
-                                        Tuning.cpp TuningTable.cpp)
+target_sources(MeshAttnCompiler PRIVATE Kernel.cpp TensorMap.cpp Tuning.cpp
+                                        TuningTable.cpp)
 
 add_subdirectory(Common)
 add_subdirectory(Cpu)

@@ -15,8 +15,6 @@
 #include "Kernels/Common/Tags.h"
 #include "Kernels/Common/Unfused.h"
 #include "Kernels/Common/UnfusedBackward.h"
-#include "Kernels/Cpu/Backend.h"
-#include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -152,10 +150,5 @@ void registerKernelDialects(DialectRegistry &registry) {
 }
 
 void loadKernelDialects(MLIRContext *context) { KernelDialects::load(context); }
-
-FailureOr<std::string> compileImage(ModuleOp code, const Target &target) {
-  return target.isGpu() ? gpu::compileImage(code)
-                        : cpu::compileImage(code, target);
-}
 
 } // namespace meshattn::kernels

@@ -309,15 +309,26 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
       return signalPassFailure();
     }
     FailureOr<Machine> machine = Machine::of(getOperation(), device->isGpu());
-    Plan plan;
+    Plan unread;
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (failed(machine) ||
-          failed(planAttention(function, *machine, /*explain=*/false, plan)))
+      if (failed(machine) || failed(planAttention(function, *machine, explain,
+                                                  plan ? *plan : unread)))
         return signalPassFailure();
   }
+
+  bool explain = false;
+  Plan *plan = nullptr;
 };
 
 } // namespace
+
+std::unique_ptr<Pass> createPlanPass(StringRef target, bool explain,
+                                     Plan *plan) {
+  auto pass = std::make_unique<PlanPass>(PlanPassOptions{target.str()});
+  pass->explain = explain;
+  pass->plan = plan;
+  return pass;
+}
 
 LogicalResult planAttention(func::FuncOp function, const Machine &machine,
                             bool explain, Plan &plan) {

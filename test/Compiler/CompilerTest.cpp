@@ -77,6 +77,11 @@ TEST(Compile, ReadsTheTuningTable) {
   unsetenv("MESHATTN_TUNING");
 }
 
+TEST(Compile, PrintsKernelsInTheLlvmDialect) {
+  EXPECT_THAT(Compiler().compile(attention(4), {.stage = MeshAttnStageLlvm}),
+              HasSubstr("llvm.func @forward_"));
+}
+
 class Cache : public testing::Test {
 protected:
   Cache() {

@@ -19,6 +19,5 @@ extern "C" int meshattnOptMain(int argc, char **argv) {
                   mlir::memref::MemRefDialect>();
   meshattn::registerPasses();
   mlir::registerCanonicalizer();
-  mlir::registerCSE();
   return mlir::asMainReturnCode(meshattn::runOptimizer(argc, argv, registry));
 }

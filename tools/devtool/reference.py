@@ -10,6 +10,7 @@ from harness.sweep import support_page
 
 NOTICE = "<!-- Generated from TableGen by `tools/dev docs`; edit the .td files instead. -->\n\n"
 PASSES = [
+    "Compiler",
     "Dialect/Spmd/Transforms",
     "Dialect/Attn/Transforms",
     "Loops",
@@ -17,6 +18,7 @@ PASSES = [
     "Planner",
     "Conversion",
     "Dialect/Exec/Transforms",
+    "Target",
 ]
 
 

@@ -4,6 +4,7 @@
 #include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Compiler/Parse.h"
 #include "meshattn/Compiler/Registration.h"
+#include "mlir/IR/AsmState.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/Diagnostics.h"
 #include "output/OutputFiles.h"
@@ -41,14 +42,16 @@ struct Flags {
   cl::opt<Stage> stage{
       "emit", cl::init(Stage::Artifact),
       cl::desc("Print a stage instead of writing an artifact"),
-      cl::values(clEnumValN(Stage::Partitioned, "partitioned",
-                            "the per-device program"),
-                 clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
-                 clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX"),
-                 clEnumValN(Stage::Tunings, "tunings",
-                            "the kernels' variants, as a tuning table"),
-                 clEnumValN(Stage::Steps, "steps",
-                            "artifacts and collectives on values, as JSON")),
+      cl::values(
+          clEnumValN(Stage::Partitioned, "partitioned",
+                     "the per-device program"),
+          clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
+          clEnumValN(Stage::Llvm, "llvm", "the kernels in the LLVM dialect"),
+          clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX"),
+          clEnumValN(Stage::Tunings, "tunings",
+                     "the kernels' variants, as a tuning table"),
+          clEnumValN(Stage::Steps, "steps",
+                     "artifacts and collectives on values, as JSON")),
       cl::cat(category)};
   cl::opt<bool> grad{"grad",
                      cl::desc("Also take the results' cotangents, and return "
@@ -114,6 +117,15 @@ void describeMachine(mlir::ModuleOp module, const Flags &flags) {
   module->setAttr(kMachine, machine.getDictionary(module.getContext()));
 }
 
+/// The options that every MLIR tool has for printing and timing passes.
+llvm::SmallVector<cl::Option *> mlirOptions() {
+  llvm::SmallVector<cl::Option *> options;
+  for (const auto &[name, option] : cl::getRegisteredOptions())
+    if (name.starts_with("mlir-"))
+      options.push_back(option);
+  return options;
+}
+
 int run(const Flags &flags) {
   llvm::Expected<kernels::Target> target =
       kernels::Target::get(flags.target, flags.processor);
@@ -130,6 +142,17 @@ int run(const Flags &flags) {
                          .cache = &cache,
                          .grad = flags.grad,
                          .tuning = std::move(*tuning)};
+  mlir::DefaultTimingManager timers;
+  mlir::applyDefaultTimingManagerCLOptions(timers);
+  mlir::TimingScope timing = timers.getRootScope();
+  // Whoever watches the passes wants the kernels' too, which a cache would
+  // skip.
+  if (llvm::any_of(mlirOptions(),
+                   std::mem_fn(&cl::Option::getNumOccurrences))) {
+    options.cache = nullptr;
+    options.instrument = mlir::applyPassManagerCLOptions;
+    options.timing = &timing;
+  }
   if (options.stage == Stage::Artifact && flags.output.empty()) {
     if (flags.explain == Explain::No)
       return fail("nothing to do: give -o FILE, --emit or --explain");
@@ -184,10 +207,18 @@ extern "C" int meshattnCompileMain(int argc, char **argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   Flags flags;
+  registerPasses();
+  mlir::registerAsmPrinterCLOptions();
+  mlir::registerPassManagerCLOptions();
+  mlir::registerDefaultTimingManagerCLOptions();
   cl::HideUnrelatedOptions(flags.category);
+  for (cl::Option *option : mlirOptions())
+    option->setHiddenFlag(cl::Hidden);
   cl::SetVersionPrinter(
       [](llvm::raw_ostream &out) { out << "meshattn " MESHATTN_VERSION "\n"; });
-  cl::ParseCommandLineOptions(argc, argv,
-                              "Compiles @main to a .mattn artifact\n");
+  cl::ParseCommandLineOptions(
+      argc, argv,
+      "Compiles @main to a .mattn artifact\n\n"
+      "--help-hidden also lists MLIR's options, such as --mlir-timing\n");
   return run(flags);
 }

@@ -6,6 +6,8 @@
 #include "meshattn/Kernels/TuningTable.h"
 #include "meshattn/Planner/Plan.h"
 #include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Support/Timing.h"
 
 namespace meshattn {
 
@@ -17,7 +19,7 @@ enum class Stage : uint8_t {
   Plan,
   /// The per-device program, as text.
   Partitioned,
-  /// The kernels' vector, or gpu and nvgpu, IR as text.
+  /// The kernels' vector, or gpu, nvgpu and nvvm, IR as text.
   Kernels,
   /// Each kernel's PTX, one module after another.
   Ptx,
@@ -27,6 +29,8 @@ enum class Stage : uint8_t {
   Tunings,
   /// The per-device program as JSON: artifacts and collectives on values.
   Steps,
+  /// The kernels in the LLVM and NVVM dialects, as text.
+  Llvm,
 };
 
 struct CompileOptions {
@@ -42,6 +46,12 @@ struct CompileOptions {
   bool grad = false;
   /// With no entry for it, a kernel has its default tuning.
   kernels::TuningTable tuning;
+  /// Sets up each pass manager before it runs, as `applyPassManagerCLOptions`
+  /// does. With one, kernels are built one at a time, so that what their passes
+  /// print is in order. A kernel that the cache has goes through no pass.
+  std::function<mlir::LogicalResult(mlir::PassManager &)> instrument;
+  /// Where the time of each phase, kernel and pass is recorded, if anywhere.
+  mlir::TimingScope *timing = nullptr;
 };
 
 struct Compiled {

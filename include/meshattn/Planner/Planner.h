@@ -5,6 +5,7 @@
 
 #include "meshattn/Planner/Machine.h"
 #include "meshattn/Planner/Plan.h"
+#include "mlir/Pass/Pass.h"
 
 namespace meshattn {
 
@@ -14,6 +15,10 @@ namespace meshattn {
 mlir::LogicalResult planAttention(mlir::func::FuncOp function,
                                   const Machine &machine, bool explain,
                                   Plan &plan);
+
+/// `attn-plan`, which also adds to `plan` if there is one.
+std::unique_ptr<mlir::Pass> createPlanPass(llvm::StringRef target, bool explain,
+                                           Plan *plan);
 
 } // namespace meshattn
 

@@ -1,4 +1,4 @@
-target_sources(MeshAttnCompiler PRIVATE MachineCode.cpp Matmul.cpp Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)
+target_sources(MeshAttnCompiler PRIVATE Matmul.cpp Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)
 target_sources(MeshAttnCompiler PRIVATE Merge.cpp Parallel.cpp ScoreMatrix.cpp Unfused.cpp UnfusedBackward.cpp)
 target_sources(MeshAttnCompiler PRIVATE Append.cpp Combine.cpp Copies.cpp Descriptor.cpp Sums.cpp Tags.cpp)
 target_sources(MeshAttnCompiler PRIVATE LoopConfig.cpp Loops.cpp Routing.cpp Tables.cpp)

@@ -1,7 +1,6 @@
-//===- Backend.h - Entry points and images for the CPU --------------------===//
+//===- Backend.h - Entry points for the CPU -------------------------------===//
 //
-// A CPU kernel is one function, called once for each task. Its image is a
-// shared object that depends on nothing but the C library.
+// A CPU kernel is one function, called once for each task.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,15 +10,7 @@
 #include "Kernels/Common/Emit.h"
 #include "meshattn/Kernels/Kernel.h"
 
-namespace llvm {
-class Target;
-class Triple;
-} // namespace llvm
-
 namespace meshattn::kernels::cpu {
-
-/// LLVM's code generator for `triple`, or null if kernels cannot run there.
-const llvm::Target *findBackend(const llvm::Triple &triple);
 
 struct Entry {
   Arguments arguments;
@@ -34,12 +25,6 @@ struct Entry {
 mlir::OwningOpRef<mlir::ModuleOp>
 buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
             llvm::function_ref<void(Emitter &, const Entry &)> body);
-
-/// Lowers `code` in place and links it. It needs the arith, cf, func, llvm,
-/// scf, ub and vector dialects loaded, and the translations to LLVM IR of the
-/// builtin and llvm dialects.
-mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code,
-                                          const Target &target);
 
 } // namespace meshattn::kernels::cpu
 

@@ -1,13 +1,3 @@
 target_sources(MeshAttnCompiler PRIVATE
   Backend.cpp Backward.cpp BackwardScratch.cpp CacheReader.cpp CacheTile.cpp
-  Decode.cpp Forward.cpp Link.cpp Matmul.cpp Panels.cpp Stripes.cpp Vectors.cpp)
-target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
-
-# See Link.cpp.
-set(reset _ZN4llvm2cl25ResetAllOptionOccurrencesEv)
-set(parse _ZN4llvm2cl23ParseCommandLineOptionsEiPKPKcNS_9StringRefEPNS_11raw_ostreamEPNS_3vfs10FileSystemES2_b)
-set(output _ZN4llvm16FileOutputBuffer6createENS_9StringRefEmj)
-target_link_options(MeshAttnCompiler PRIVATE
-                    LINKER:--wrap=${reset},--wrap=${parse},--wrap=${output})
-set_source_files_properties(Link.cpp TARGET_DIRECTORY MeshAttnCompiler PROPERTIES
-  COMPILE_DEFINITIONS "RESET_OPTIONS=\"${reset}\";PARSE_OPTIONS=\"${parse}\";CREATE_OUTPUT=\"${output}\"")
+  Decode.cpp Forward.cpp Matmul.cpp Panels.cpp Stripes.cpp Vectors.cpp)

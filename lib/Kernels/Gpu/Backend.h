@@ -1,10 +1,4 @@
-//===- Backend.h - Entry points and PTX for GPUs --------------------------===//
-//
-// PTX is made in process by LLVM's NVPTX back end. Nothing calls libdevice, so
-// no CUDA toolkit is needed, and the driver assembles the text for whichever
-// GPU it finds. A kernel that takes a tensor map is for sm_90 alone.
-//
-//===----------------------------------------------------------------------===//
+//===- Backend.h - Entry points for GPUs ----------------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_GPU_BACKEND_H
 #define MESHATTN_LIB_KERNELS_GPU_BACKEND_H
@@ -46,18 +40,12 @@ void allowAllRegisters(Emitter &emit);
 /// Stops ptxas from unrolling the loop that was emitted last.
 void keepLastLoopRolled(Emitter &emit);
 
-/// The memory from `pointer` on as a memref, which nvgpu's ops take.
-mlir::Value asMemRef(Pointer pointer);
-
 /// Waits for every thread of the block.
 void barrier(Emitter &emit);
 
 /// Adds an f32 to global memory atomically, and does not wait for that. On
 /// sm_90 it may be a vector of two.
 void reduceInto(Pointer target, Expr value);
-
-/// Lowers the one `gpu.module` in `code`, in place, and returns its PTX.
-mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code);
 
 } // namespace meshattn::kernels::gpu
 

@@ -3,6 +3,7 @@
 #include "Kernels/Gpu/Backend.h"
 #include "Kernels/Gpu/InlinePtx.h"
 #include "Kernels/Gpu/Warp.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -67,6 +68,17 @@ private:
   SmallVector<Value> sums;
 };
 
+/// The operand whose squares are these pairs.
+Value operandOf(ArrayRef<Expr> pairs) {
+  Emitter &emit = pairs[0].emitter();
+  Value operand = ub::PoisonOp::create(
+      emit, VectorType::get({std::ssize(pairs), 2}, pairs[0].elementType()));
+  for (auto [square, pair] : llvm::enumerate(pairs))
+    operand = vector::InsertOp::create(emit, pair.value(), operand,
+                                       static_cast<int64_t>(square));
+  return operand;
+}
+
 /// Loads a factor's operands, of four squares each, or two for a narrow strip.
 /// Eight lanes point to the rows of each square. A left operand's squares go
 /// along the strip and then deeper, and a right one's the other way round.
@@ -89,10 +101,20 @@ public:
     Pointer row = rowsAreDepth ? tile.at(own, depth, offset)
                                : tile.at(own, offset, depth);
     int64_t squares = strip.count == kSquare ? 2 : 4;
-    return nvgpu::LdMatrixOp::create(
-        emit, VectorType::get({squares, 2}, row.element), asMemRef(row),
-        ValueRange(emit.constant(emit.getIndexType(), 0).value()), rowsAreDepth,
-        squares);
+    Value words = NVVM::LdMatrixOp::create(
+        emit,
+        LLVM::LLVMStructType::getLiteral(
+            emit.getContext(), SmallVector<Type>(squares, emit.getI32Type())),
+        row.address, squares,
+        rowsAreDepth ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+        emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
+        NVVM::LdStMatrixEltType::B16);
+    Exprs pairs;
+    for (int64_t square : llvm::seq(squares))
+      pairs.push_back(emit.wrap(LLVM::BitcastOp::create(
+          emit, withLanes(row.element, 2),
+          LLVM::ExtractValueOp::create(emit, words, square))));
+    return operandOf(pairs);
   }
 
 private:
@@ -128,17 +150,6 @@ Expr widenBytes(Expr word, bool odd, Type type) {
         .bitcast(withLanes(type, 2));
   };
   return number(0x7f) - number(0x80);
-}
-
-/// The operand whose four squares are these pairs.
-Value operandOf(ArrayRef<Expr> pairs) {
-  Emitter &emit = pairs[0].emitter();
-  Value operand = ub::PoisonOp::create(
-      emit, VectorType::get({4, 2}, pairs[0].elementType()));
-  for (auto [square, pair] : llvm::enumerate(pairs))
-    operand = vector::InsertOp::create(emit, pair.value(), operand,
-                                       static_cast<int64_t>(square));
-  return operand;
 }
 
 /// The right operands of a tile of i8, of which one ldmatrix brings two.

@@ -197,13 +197,16 @@ void SharedTile::write(Team team, const Rows &target, Expr first,
 static void startCopy(Pointer target, Pointer source, int64_t bytes,
                       std::optional<Expr> count) {
   Emitter &emit = target.address.emitter();
-  Type index = emit.getIndexType();
-  Value zero = emit.constant(index, 0);
-  nvgpu::DeviceAsyncCopyOp::create(
-      emit, asMemRef(target), ValueRange(zero), asMemRef(source),
-      ValueRange(zero), emit.getIndexAttr(bytes / bytesOf(target.element)),
-      count ? count->to(index).value() : Value(),
-      /*bypassL1=*/bytes == kChunkBytes ? emit.getUnitAttr() : UnitAttr());
+  Value present;
+  if (count)
+    present =
+        (count->to(emit.getI32Type()) * (8 * bytesOf(target.element))) >> 3;
+  // Only a whole chunk can bypass the L1 cache.
+  NVVM::CpAsyncOp::create(emit, target.address, source.address, bytes,
+                          bytes == kChunkBytes
+                              ? NVVM::LoadCacheModifierKind::CG
+                              : NVVM::LoadCacheModifierKind::CA,
+                          present);
 }
 
 void startCopy(Pointer target, Pointer source, std::optional<Expr> count) {

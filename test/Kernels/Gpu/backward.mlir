@@ -6,14 +6,14 @@
 // CHECK-LABEL: gpu.func @backward_bf16_d64_v64_causal
 // CHECK:       nvgpu.device_async_wait
 // CHECK-NEXT:  gpu.barrier
-// CHECK:       nvgpu.device_async_copy
+// CHECK:       nvvm.cp.async.shared.global
 // CHECK:       nvgpu.mma.sync
 // CHECK-NOT:   gpu.barrier
 // CHECK:       math.exp2
 // CHECK-NOT:   gpu.barrier
-// CHECK:       nvgpu.ldmatrix {{.*}}transpose = true
+// CHECK:       nvvm.ldmatrix {{.*}}mma_layout<col>
 // CHECK:       gpu.barrier
-// CHECK:       nvgpu.device_async_copy
+// CHECK:       nvvm.cp.async.shared.global
 // CHECK-NOT:   {{gpu.barrier|device_async_wait}}
 // CHECK:       red.global.add.f32
 // CHECK-NOT:   {{gpu.barrier|device_async_wait}}

@@ -6,14 +6,14 @@
 // CHECK-LABEL: gpu.func @forward_bf16_d64_v64_causal(
 // CHECK:       nvgpu.device_async_wait
 // CHECK-NEXT:  gpu.barrier
-// CHECK:       nvgpu.device_async_copy
-// CHECK:       nvgpu.ldmatrix {{.*}}transpose = false
+// CHECK:       nvvm.cp.async.shared.global
+// CHECK:       nvvm.ldmatrix {{.*}}mma_layout<row>
 // CHECK:       nvgpu.mma.sync
 // CHECK:       nvgpu.device_async_wait
 // CHECK-NEXT:  gpu.barrier
-// CHECK:       nvgpu.device_async_copy
+// CHECK:       nvvm.cp.async.shared.global
 // CHECK:       math.exp2
-// CHECK:       nvgpu.ldmatrix {{.*}}transpose = true
+// CHECK:       nvvm.ldmatrix {{.*}}mma_layout<col>
 // CHECK:       nvgpu.mma.sync
 
 // There is no call into libdevice, no local memory and no generic address.

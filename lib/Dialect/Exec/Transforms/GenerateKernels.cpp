@@ -1,3 +1,6 @@
+#include "meshattn/Dialect/Exec/Transforms/GenerateKernels.h"
+
+#include "Target/Target.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 
@@ -21,20 +24,31 @@ struct GenerateKernelsPass
 
   void runOnOperation() override {
     llvm::Expected<kernels::Target> machine =
-        kernels::Target::get(target, processor);
+        given ? *given : kernels::Target::get(target, processor);
     if (!machine) {
       getOperation().emitError(llvm::toString(machine.takeError()));
       return signalPassFailure();
     }
     for (auto op : getOperation().getOps<KernelOp>())
       if (op.getCode().empty()) {
-        auto code = op.getKernel()->generate(&getContext(), *machine);
+        auto code =
+            kernels::generateKernel(op.getDescriptor(), *machine, op.getLoc());
         if (!code)
           return signalPassFailure();
         op.getCode().emplaceBlock().push_back(code.release());
       }
   }
+
+  std::optional<kernels::Target> given;
 };
 
 } // namespace
+
+std::unique_ptr<Pass> createGenerateKernelsPass(kernels::Target target) {
+  auto pass = std::make_unique<GenerateKernelsPass>(
+      GenerateKernelsPassOptions{target.name().str(), target.processor});
+  pass->given = std::move(target);
+  return pass;
+}
+
 } // namespace meshattn::exec

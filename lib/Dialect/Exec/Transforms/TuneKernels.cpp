@@ -176,7 +176,8 @@ struct TuneKernelsPass : impl::TuneKernelsPassBase<TuneKernelsPass> {
 
 std::unique_ptr<Pass> createTuneKernelsPass(kernels::Target target,
                                             TuningTable table) {
-  auto pass = std::make_unique<TuneKernelsPass>();
+  auto pass = std::make_unique<TuneKernelsPass>(
+      TuneKernelsPassOptions{target.name().str()});
   pass->given.emplace(std::move(target), std::move(table));
   return pass;
 }

@@ -1,7 +1,7 @@
 //===- MachineCode.h - From LLVM IR to an object file or to PTX -----------===//
 
-#ifndef MESHATTN_LIB_KERNELS_COMMON_MACHINECODE_H
-#define MESHATTN_LIB_KERNELS_COMMON_MACHINECODE_H
+#ifndef MESHATTN_LIB_TARGET_MACHINECODE_H
+#define MESHATTN_LIB_TARGET_MACHINECODE_H
 
 #include "llvm/IR/Module.h"
 #include "llvm/Target/TargetMachine.h"
@@ -19,4 +19,4 @@ emitMachineCode(llvm::Module &module, llvm::TargetMachine &machine,
 
 } // namespace meshattn::kernels
 
-#endif // MESHATTN_LIB_KERNELS_COMMON_MACHINECODE_H
+#endif // MESHATTN_LIB_TARGET_MACHINECODE_H

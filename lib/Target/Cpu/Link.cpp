@@ -1,4 +1,4 @@
-#include "Kernels/Cpu/Link.h"
+#include "Target/Cpu/Link.h"
 
 #include "lld/Common/Driver.h"
 #include "llvm/ADT/ScopeExit.h"

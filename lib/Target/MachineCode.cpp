@@ -1,4 +1,4 @@
-#include "Kernels/Common/MachineCode.h"
+#include "Target/MachineCode.h"
 
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"

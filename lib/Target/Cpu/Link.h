@@ -1,7 +1,7 @@
 //===- Link.h - From an object file to a shared object, in process --------===//
 
-#ifndef MESHATTN_LIB_KERNELS_CPU_LINK_H
-#define MESHATTN_LIB_KERNELS_CPU_LINK_H
+#ifndef MESHATTN_LIB_TARGET_CPU_LINK_H
+#define MESHATTN_LIB_TARGET_CPU_LINK_H
 
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
@@ -16,4 +16,4 @@ llvm::Expected<std::string> linkSharedObject(llvm::StringRef object);
 
 } // namespace meshattn::kernels::cpu
 
-#endif // MESHATTN_LIB_KERNELS_CPU_LINK_H
+#endif // MESHATTN_LIB_TARGET_CPU_LINK_H

@@ -1,6 +1,8 @@
-#include "meshattn/Kernels/Target.h"
+#include "Target/Target.h"
 
-#include "Kernels/Cpu/Backend.h"
+#include "Target/Cpu/Cpu.h"
+#include "Target/Nvptx/Nvptx.h"
+#include "meshattn/Kernels/Kernel.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/TargetParser/Host.h"
@@ -17,7 +19,7 @@ static constexpr StringLiteral kX86Features[] = {
 
 static Expected<Target> getCpu(StringRef processor) {
   Triple triple(sys::getProcessTriple());
-  const llvm::Target *backend = cpu::findBackend(triple);
+  const llvm::Target *backend = cpu::findCodeGenerator(triple);
   if (!backend)
     return createStringError("the cpu target needs an x86-64 or AArch64 host, "
                              "but this one is " +
@@ -75,6 +77,34 @@ StringRef Target::name() const {
     return "sm_90";
   }
   llvm_unreachable("unknown target");
+}
+
+const Backend &Backend::of(const Target &target) {
+  return target.isGpu() ? nvptx::backend() : cpu::backend();
+}
+
+mlir::OwningOpRef<mlir::ModuleOp>
+generateKernel(mlir::DictionaryAttr descriptor, const Target &target,
+               mlir::Location location) {
+  auto emitError = [&] { return mlir::emitError(location); };
+  std::unique_ptr<Kernel> kernel = Kernel::get(descriptor, emitError);
+  if (!kernel)
+    return nullptr;
+  auto tunedFor = descriptor.getAs<mlir::StringAttr>(kTarget);
+  if (tunedFor && tunedFor != target.name()) {
+    emitError() << "kernel " << kernel->name() << " is tuned for "
+                << tunedFor.getValue() << ", but the target is "
+                << target.name();
+    return nullptr;
+  }
+  mlir::OwningOpRef<mlir::ModuleOp> code =
+      kernel->generate(descriptor.getContext(), target);
+  // A plain kernel uses nothing that the oldest GPU lacks.
+  if (code)
+    Backend::of(target).stateTarget(*code, target.isGpu() && !tunedFor
+                                               ? Target{Target::Kind::Sm80}
+                                               : target);
+  return code;
 }
 
 } // namespace meshattn::kernels

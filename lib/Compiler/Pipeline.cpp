@@ -1,0 +1,106 @@
+#include "Compiler/Pipeline.h"
+
+#include "Target/Target.h"
+#include "meshattn/Compiler/Passes.h"
+#include "meshattn/Compiler/Registration.h"
+#include "meshattn/Dialect/Exec/IR/Exec.h"
+#include "meshattn/Dialect/Exec/Transforms/GenerateKernels.h"
+#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
+#include "meshattn/Planner/Planner.h"
+#include "mlir/Pass/PassRegistry.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+StringRef nameOf(Phase phase) {
+  constexpr std::array kNames = {"Plan", "Partition", "Convert", "Bufferize",
+                                 "Tune", "Generate",  "Lower"};
+  return kNames[static_cast<size_t>(phase)];
+}
+
+void buildPhase(OpPassManager &passes, Phase phase,
+                const CompileOptions &options, Plan *plan) {
+  const kernels::Target &target = options.target;
+  switch (phase) {
+  case Phase::Plan:
+    passes.addPass(createSelectEntryPass());
+    buildShardingPipeline(passes, options.grad);
+    passes.addPass(createVerifyCompilablePass());
+    return passes.addPass(createPlanPass(
+        target.name(), options.explain || options.stage == Stage::Plan, plan));
+  case Phase::Partition:
+    return buildPartitionPipeline(passes);
+  case Phase::Convert:
+    return buildConversionPipeline(passes, target.isGpu());
+  case Phase::Bufferize:
+    return buildBufferPipeline(passes);
+  case Phase::Tune:
+    return passes.addPass(exec::createTuneKernelsPass(target, options.tuning));
+  case Phase::Generate:
+    return passes.addPass(exec::createGenerateKernelsPass(target));
+  case Phase::Lower:
+    return kernels::Backend::of(target).buildLowering(
+        passes.nest<exec::KernelOp>().nest<ModuleOp>());
+  }
+}
+
+namespace {
+
+struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
+  Option<std::string> target{*this, "target", llvm::cl::init("cpu"),
+                             llvm::cl::desc("cpu, sm_80 or sm_90")};
+  Option<std::string> processor{
+      *this, "cpu",
+      llvm::cl::desc("An LLVM processor name; the default is the host")};
+  Option<bool> grad{*this, "grad",
+                    llvm::cl::desc("Also return the arguments' gradients")};
+  Option<std::string> tuning{
+      *this, "tuning",
+      llvm::cl::init(kernels::TuningTable::pathFromEnvironment()),
+      llvm::cl::desc("A tuning table; default: $MESHATTN_TUNING")};
+};
+
+LogicalResult
+buildWholePipeline(OpPassManager &passes, StringRef text,
+                   function_ref<LogicalResult(const Twine &)> refuse) {
+  PipelineOptions given;
+  if (failed(given.parseFromString(text)))
+    return failure();
+  llvm::Expected<kernels::Target> target =
+      kernels::Target::get(given.target, given.processor);
+  if (!target)
+    return refuse(llvm::toString(target.takeError()));
+  llvm::Expected<kernels::TuningTable> tuning =
+      kernels::TuningTable::read(given.tuning);
+  if (!tuning)
+    return refuse(llvm::toString(tuning.takeError()));
+  CompileOptions options{
+      .target = *target, .grad = given.grad, .tuning = std::move(*tuning)};
+  for (Phase phase :
+       llvm::enum_seq_inclusive(Phase::Plan, Phase::Lower,
+                                llvm::force_iteration_on_noniterable_enum))
+    buildPhase(passes, phase, options, /*plan=*/nullptr);
+  return success();
+}
+
+} // namespace
+
+void registerWholePipeline() {
+  registerPassPipeline(
+      "meshattn-pipeline",
+      "From a global program to commands, and kernels in the LLVM dialect",
+      buildWholePipeline,
+      [](function_ref<void(const mlir::detail::PassOptions &)> show) {
+        show(PipelineOptions());
+      });
+}
+
+LogicalResult instrument(PassManager &passes, const CompileOptions &options,
+                         TimingScope &timing) {
+  if (timing)
+    passes.enableTiming(timing);
+  return options.instrument ? options.instrument(passes) : success();
+}
+
+} // namespace meshattn
