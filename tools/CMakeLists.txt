@@ -30,18 +30,21 @@ endfunction()
 
 meshattn_add_command(meshattn-compile meshattnCompileMain)
 meshattn_add_command(meshattn-opt meshattnOptMain)
+meshattn_add_command(meshattn-lsp-server meshattnLspServerMain)
 meshattn_add_tool_code(MeshAttnCompileMain meshattn-compile/Main.cpp)
+meshattn_add_tool_code(MeshAttnLspServerMain meshattn-lsp-server/Main.cpp)
 # Every build compiles the wheel's code, so that the linters see it.
 meshattn_add_tool_code(MeshAttnBundleCode bundle/Omitted.cpp bundle/Opt.cpp)
 
 if(SKBUILD)
-  target_link_libraries(MeshAttnCompiler PRIVATE MeshAttnBundleCode
-                                                 MeshAttnCompileMain)
+  target_link_libraries(MeshAttnCompiler PRIVATE
+    MeshAttnBundleCode MeshAttnCompileMain MeshAttnLspServerMain)
 else()
   meshattn_add_tool_code(MeshAttnOptMain meshattn-opt/Main.cpp)
   meshattn_add_tool_code(MeshAttnPluginCode plugin/Plugin.cpp)
   target_link_libraries(meshattn-compile PRIVATE MeshAttnCompileMain)
   target_link_libraries(meshattn-opt PRIVATE MeshAttnOptMain)
+  target_link_libraries(meshattn-lsp-server PRIVATE MeshAttnLspServerMain)
   add_library(MeshAttnPlugin MODULE)
   set_target_properties(MeshAttnPlugin PROPERTIES OUTPUT_NAME meshattn_plugin)
   target_link_libraries(MeshAttnPlugin PRIVATE MeshAttnPluginCode

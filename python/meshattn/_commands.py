@@ -24,6 +24,10 @@ def meshattn_compile() -> NoReturn:
     _become("meshattn-compile")
 
 
+def meshattn_lsp_server() -> NoReturn:
+    _become("meshattn-lsp-server")
+
+
 def meshattn_opt() -> NoReturn:
     _become("meshattn-opt")
 

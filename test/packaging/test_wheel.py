@@ -94,6 +94,8 @@ class Installation:
         lowered = self.folder / "lowered.mlir"
         shell(opt, EXAMPLE, "--meshattn-partition", "--meshattn-lower", "-o", lowered)
         assert "memref<" in shell(opt, lowered, "--canonicalize", "--cse")
+        assert "nvvm.mma.sync" in shell(opt, EXAMPLE, "--meshattn-pipeline=target=sm_80")
+        assert "--lit-test" in shell(self.scripts / "meshattn-lsp-server", "--help")
 
         source, artifact = self.folder / "model.mlir", self.folder / "model.mattn"
         source.write_text(str(PROGRAM))

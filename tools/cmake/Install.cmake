@@ -45,7 +45,7 @@ install(FILES include/meshattn-c/Runtime.h
 if(MESHATTN_BUILD_COMPILER)
   meshattn_install(compiler EXPORT MeshAttnCompilerTargets
                    TARGETS MeshAttnCompiler MeshAttnMlir meshattn-compile
-                           meshattn-opt)
+                           meshattn-lsp-server meshattn-opt)
   if(TARGET MeshAttnPlugin)
     meshattn_install(plugin TARGETS MeshAttnPlugin)
   endif()
