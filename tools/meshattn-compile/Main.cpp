@@ -4,7 +4,6 @@
 #include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Compiler/Parse.h"
 #include "meshattn/Compiler/Registration.h"
-#include "mlir/IR/AsmState.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/Diagnostics.h"
 #include "output/OutputFiles.h"
@@ -208,7 +207,8 @@ extern "C" int meshattnCompileMain(int argc, char **argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   Flags flags;
   registerPasses();
-  mlir::registerAsmPrinterCLOptions();
+  // Not the printer's options: kernels and steps are known by their printed
+  // form, which eliding constants would change.
   mlir::registerPassManagerCLOptions();
   mlir::registerDefaultTimingManagerCLOptions();
   cl::HideUnrelatedOptions(flags.category);

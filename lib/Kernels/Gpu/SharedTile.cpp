@@ -199,8 +199,7 @@ static void startCopy(Pointer target, Pointer source, int64_t bytes,
   Emitter &emit = target.address.emitter();
   Value present;
   if (count)
-    present =
-        (count->to(emit.getI32Type()) * (8 * bytesOf(target.element))) >> 3;
+    present = count->to(emit.getI32Type()) * bytesOf(target.element);
   // Only a whole chunk can bypass the L1 cache.
   NVVM::CpAsyncOp::create(emit, target.address, source.address, bytes,
                           bytes == kChunkBytes
