@@ -25,6 +25,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
@@ -91,7 +92,8 @@ using KernelDialects =
     DialectList<arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
                 mlir::gpu::GPUDialect, LLVM::LLVMDialect, math::MathDialect,
                 nvgpu::NVGPUDialect, NVVM::NVVMDialect, scf::SCFDialect,
-                ub::UBDialect, vector::VectorDialect>;
+                ub::UBDialect, vector::VectorDialect,
+                x86vector::X86VectorDialect>;
 
 std::unique_ptr<Kernel> getTuned(DictionaryAttr descriptor,
                                  ErrorEmitter emitError) {

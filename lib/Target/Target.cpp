@@ -1,5 +1,6 @@
 #include "Target/Target.h"
 
+#include "Kernels/Cpu/Vectors.h"
 #include "Target/Cpu/Cpu.h"
 #include "Target/Nvptx/Nvptx.h"
 #include "meshattn/Kernels/Kernel.h"
@@ -24,6 +25,8 @@ static Expected<Target> getCpu(StringRef processor) {
     return createStringError("the cpu target needs an x86-64 or AArch64 host, "
                              "but this one is " +
                              triple.getArchName());
+  if (processor == cpu::kEmulatedBf16 && triple.isX86())
+    return Target{Target::Kind::Cpu, triple.str(), processor.str(), {}};
   auto describe = [&](StringRef name) {
     return std::unique_ptr<MCSubtargetInfo>(
         backend->createMCSubtargetInfo(triple, name, ""));

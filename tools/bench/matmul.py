@@ -20,7 +20,8 @@ def _training() -> dict[str, Einsum]:
     weights["down"] = (HIDDEN, WIDTH)
     specs = {"y": "ti,io->to", "dx": "to,io->ti", "dw": "ti,to->io", "both": "it,oi->to"}
     return {
-        f"f32/{weight}/{name}": Einsum(spec, {"t": TOKENS, "i": inner, "o": outer})
+        f"{types[0]}/{weight}/{name}": Einsum(spec, {"t": TOKENS, "i": inner, "o": outer}, types)
+        for types in (F32, BF16)
         for weight, (inner, outer) in weights.items()
         for name, spec in specs.items()
     }

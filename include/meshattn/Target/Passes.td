@@ -28,8 +28,9 @@ def CpuExpandConversionsPass : Pass<"cpu-expand-conversions", "::mlir::ModuleOp"
 def CpuConvertToLlvmPass : Pass<"cpu-convert-to-llvm", "::mlir::ModuleOp"> {
   let summary = "Converts a CPU kernel to the LLVM dialect";
   let description = [{
-    Upstream's patterns for arith, cf, func, ub and vector, as one conversion
-    that leaves no cast and refuses any other op. It follows `--convert-scf-to-cf`.
+    Upstream's patterns for arith, cf, func, ub, vector and x86vector, as one
+    conversion that leaves no cast and refuses any other op. It follows
+    `--convert-scf-to-cf`.
 
     ```mlir
     %y = vector.fma %a, %b, %c : vector<8xf32>

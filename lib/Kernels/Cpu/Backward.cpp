@@ -67,9 +67,10 @@ public:
   BackwardTask(const BackwardConfig &config, const Target &target, Pointer base,
                const BackwardHead &keyHead, Expr endHead, const Stripe &keys,
                const Stripe &queries)
-      : emit(endHead.emitter()), config(config), block(target),
-        scratch(config, block, base), panels(scratch.panels), keyHead(keyHead),
-        endHead(endHead), keys(keys), queries(queries) {}
+      : emit(endHead.emitter()), config(config),
+        block(target, config.type, config.type), scratch(config, block, base),
+        panels(scratch.panels), keyHead(keyHead), endHead(endHead), keys(keys),
+        queries(queries) {}
 
   void run() const {
     // In equal parts, since a part of few bands would not pay for its tiles.
@@ -192,15 +193,16 @@ private:
     emit.loop(0, kBandKeys, block.rows(), [&](Expr key) {
       RunRange own = visibleQueries(tile, band.firstKey + key, block.rows());
       auto clear = [&](Expr query) {
-        panels.store(scratch.at(scratch.bandGrads, query) + key,
-                     panels.filled(block.vectors, 1, 0));
+        panels.store(scratch.at(scratch.bandGrads, query) + block.wordOf(key),
+                     panels.filled(block.words(block.vectors), 1, 0));
       };
       emit.loop(begin, own.begin, 1, clear);
       emit.loop(max(own.begin, own.end), end, 1, clear);
       emit.when(own.isVisible(), [&] { visitStrip(tile, band, key, own); });
     });
     scratch.forEachSlab([&](const BackwardScratch::Slab &slab) {
-      Pointer k = slab.of(scratch.at(scratch.kSlabs, band.index), kBandKeys);
+      Pointer k = slab.of(scratch.at(scratch.kSlabs, band.index),
+                          block.words(kBandKeys));
       Pointer dq = slab.of(scratch.at(scratch.dq), kTileQueries);
       emit.loop(begin, end, kColumns, [&](Expr query) {
         Factor grads{scratch.at(scratch.bandGrads, query), 1,
@@ -229,6 +231,7 @@ private:
     auto accumulate = [&](Region strips, Region from, Region rows,
                           int64_t size) {
       Pointer sums = scratch.strip(strips, held);
+      panels.pairColumns(scratch.at(from), range.begin, range.end);
       panels.forEachBlock(size, [&](Expr first, int64_t columns) {
         Factor right{scratch.at(rows) + first, rows.stride, 1};
         panels.add(sums + first * block.rows(),
@@ -236,11 +239,14 @@ private:
                               range.end));
       });
     };
-    multiply(scratch.weights, scratch.k, scratch.q, config.headSize, true);
-    multiply(scratch.grads, scratch.v, scratch.dout, config.valueSize, false);
+    multiply(scratch.weights, scratch.k, scratch.q.along, config.headSize,
+             true);
+    multiply(scratch.grads, scratch.v, scratch.dout.along, config.valueSize,
+             false);
     differentiate(tile, place, band.firstKey + place, range);
-    accumulate(scratch.dv, scratch.weights, scratch.dout, config.valueSize);
-    accumulate(scratch.dk, scratch.grads, scratch.q, config.headSize);
+    accumulate(scratch.dv, scratch.weights, scratch.dout.across,
+               config.valueSize);
+    accumulate(scratch.dk, scratch.grads, scratch.q.across, config.headSize);
   }
 
   /// Turns a strip's two products into its weights and their scores' gradients.
@@ -273,9 +279,12 @@ private:
           weights, vectors(scratch.grads), scalar(scratch.delta));
       panels.store(scratch.at(scratch.weights, query),
                    weights.applied.transposed());
-      for (Pointer to : {scratch.at(scratch.grads, query),
-                         scratch.at(scratch.bandGrads, query) + place})
-        panels.store(to, grads.products.transposed());
+      panels.store(scratch.at(scratch.grads, query),
+                   grads.products.transposed());
+      Pointer inBand =
+          panels.operand(scratch.at(scratch.bandGrads, query)) + place;
+      for (auto [vector, values] : llvm::enumerate(grads.products.values()))
+        inBand.store(vector * block.lanes, block.toOperand(values));
       if (config.biasGrad)
         emit.when(
             head.sharesBias(),
@@ -307,7 +316,7 @@ private:
 
 Resources backwardResources(const BackwardConfig &config,
                             const Target &target) {
-  return BackwardPlan(config, RegisterBlock(target)).resources();
+  return BackwardPlan(config, {target, config.type, config.type}).resources();
 }
 
 int64_t backwardBlockCount(const BackwardConfig &, const Target &,

@@ -8,20 +8,21 @@ BackwardPlan::BackwardPlan(const BackwardConfig &config,
                            const RegisterBlock &block)
     : ScratchPlan(block) {
   constexpr int64_t kKeys = kHeldBands * kBandKeys;
-  k = takePanels(kKeys, config.headSize);
-  v = takePanels(kKeys, config.valueSize);
+  k = takePanels(kKeys, block.words(config.headSize));
+  v = takePanels(kKeys, block.words(config.valueSize));
   dk = takePanels(kKeys, config.headSize);
   dv = takePanels(kKeys, config.valueSize);
-  kSlabs = take(kHeldBands, wholeVectors(config.headSize) * kBandKeys);
-  q = takeRows(kTileQueries, config.headSize);
-  dout = takeRows(kTileQueries, config.valueSize);
+  kSlabs =
+      take(kHeldBands, wholeVectors(config.headSize) * block.words(kBandKeys));
+  q = takeOperandRows(kTileQueries, config.headSize);
+  dout = takeOperandRows(kTileQueries, config.valueSize);
   shift = take(kTileQueries, 1);
   delta = take(kTileQueries, 1);
   dq = take(1, wholeVectors(config.headSize) * kTileQueries);
   weights = take(kTileQueries, block.rows());
   grads = take(kTileQueries, block.rows());
-  bandGrads = takeRows(kTileQueries, kBandKeys);
-  staging = take(block.lanes, std::max(q.stride, dout.stride));
+  bandGrads = takeRows(kTileQueries, block.words(kBandKeys));
+  staging = take(block.lanes, std::max(q.across.stride, dout.across.stride));
   cursors = take(BackwardScratch::kCursorCount, 2);
 }
 
@@ -45,23 +46,27 @@ void BackwardScratch::forEachSlab(function_ref<void(const Slab &)> body) const {
 void BackwardScratch::loadBand(const BackwardHead &head, Expr band,
                                Expr firstKey) const {
   emit.loop(0, kBandKeys, block.lanes, [&](Expr first) {
-    auto stage = [&](const Rows &from, int64_t size, Expr lane, Pointer row) {
-      Expr token = firstKey + first + lane;
-      panels.prefetchRow(from[token + block.lanes], size);
-      panels.copyRowIf(head.keys.isReal(token), row, from[token], size);
+    auto read = [&](Region strips, const Rows &from, int64_t size) {
+      panels.read(strip(strips, band * kBandKeys + first), block.words(size),
+                  [&](Expr lane, Pointer row) {
+                    Expr token = firstKey + first + lane;
+                    panels.prefetchRow(from[token + block.lanes], size);
+                    panels.copyRowIf(head.keys.isReal(token),
+                                     panels.operand(row), from[token], size);
+                  });
     };
-    Expr held = band * kBandKeys + first;
-    panels.read(strip(k, held), config.headSize, [&](Expr lane, Pointer row) {
-      stage(head.k, config.headSize, lane, row);
+    read(k, head.k, config.headSize);
+    // K's rows are still staged.
+    emit.loop(0, block.lanes, block.wordSteps, [&](Expr lane) {
+      Pointer row = panels.operand(at(staging, lane));
       forEachSlab([&](const Slab &slab) {
-        slab.panels.store(slab.of(at(kSlabs, band), kBandKeys) +
-                              (first + lane) * slab.panels.rows(),
-                          slab.panels.load(row + slab.first));
+        slab.panels.store(
+            slab.of(at(kSlabs, band), block.words(kBandKeys)) +
+                block.wordOf(first + lane) * slab.panels.rows(),
+            slab.panels.loadAcross(row + slab.first, staging.stride));
       });
     });
-    panels.read(strip(v, held), config.valueSize, [&](Expr lane, Pointer row) {
-      stage(head.v, config.valueSize, lane, row);
-    });
+    read(v, head.v, config.valueSize);
   });
   for (Region sums : {dk, dv})
     panels.clearRow(strip(sums, band * kBandKeys),
@@ -103,10 +108,13 @@ void BackwardScratch::loadTile(const BackwardHead &head,
     panels.prefetchRow(head.q[token + block.lanes], config.headSize);
     panels.prefetchRow(head.dout[token + block.lanes], config.valueSize);
     Expr counts = (query < tile.length) & head.contributes(token);
-    panels.copyRowIf(counts, at(q, query), head.q[token], config.headSize);
-    panels.copyRowIf(counts, at(dout, query), head.dout[token],
-                     config.valueSize);
+    panels.copyRowIf(counts, panels.operand(at(q.along, query)), head.q[token],
+                     config.headSize);
+    panels.copyRowIf(counts, panels.operand(at(dout.along, query)),
+                     head.dout[token], config.valueSize);
   });
+  panels.pairRows(base, q, emit.i64(0), end, config.headSize);
+  panels.pairRows(base, dout, emit.i64(0), end, config.valueSize);
   panels.clearRow(at(dq), dq.stride);
 }
 

@@ -1,8 +1,8 @@
 //===- BackwardScratch.h - What a backward task keeps in scratch ----------===//
 //
-// A task holds a few bands of keys and one tile of queries, each as f32 and
-// with the sums of its gradients. Rows that must add nothing are zeroed on the
-// way in, and left out on the way back.
+// A task holds a few bands of keys and one tile of queries, each as operands
+// and with the sums of its gradients. Rows that must add nothing are zeroed on
+// the way in, and left out on the way back.
 //
 // A strip is one register block of keys, which lie across the vector lanes. A
 // slab is one register block of a row's elements, likewise; the last may be
@@ -37,7 +37,8 @@ struct BackwardPlan : ScratchPlan {
   /// A row of this is a band's slabs, each a panel: `[key][element]`.
   Region kSlabs;
   /// A row of these is a query.
-  Region q, dout, shift, delta;
+  OperandRows q, dout;
+  Region shift, delta;
   /// The tile's slabs, each a panel: `[query][element]`.
   Region dq;
   /// One strip's panels: `[query][key]`.

@@ -2,7 +2,7 @@
 // across the vector lanes, so both products broadcast their right operand and
 // the softmax never moves a value between lanes:
 //
-//   for each tile of keys that the task sees      copied to scratch as f32
+//   for each tile of keys that the task sees      copied to scratch
 //     for each strip of queries that sees it      one register block tall
 //       scores[key][row]  = sum over d of q[d][row] * k[key][d]
 //       scores[key][row]  = exp(scores[key][row] - max[row])
@@ -34,7 +34,7 @@ constexpr int64_t kUnroll = Panels::kUnroll;
 /// How many keys the recent sums take in before they are settled.
 constexpr int64_t kRecentKeys = 16 * kTileKeys;
 static_assert(kTileKeys % kRunLength == 0 && kTileKeys % kColumns == 0 &&
-              kRunLength % kUnroll == 0);
+              kRunLength % (2 * kUnroll) == 0);
 
 /// A mergeable partial for each of the task's queries.
 struct Partial {
@@ -45,14 +45,14 @@ struct Scratch : ScratchPlan {
   Scratch(const ForwardConfig &config, const RegisterBlock &block)
       : ScratchPlan(block) {
     int64_t strips = kTaskRows / block.rows();
-    q = takePanels(kTaskRows, config.headSize);
+    q = takePanels(kTaskRows, block.words(config.headSize));
     for (Partial *partial : {&recent, &settled})
       *partial = {takePanels(kTaskRows, config.valueSize),
                   take(strips, block.rows()), take(strips, block.rows())};
-    k = takeRows(kTileKeys, config.headSize);
-    v = takeRows(kTileKeys, config.valueSize);
+    k = takeRows(kTileKeys, block.words(config.headSize));
+    v = takeOperandRows(kTileKeys, config.valueSize);
     scores = take(kTileKeys, block.rows());
-    staging = take(block.lanes, std::max(k.stride, v.stride));
+    staging = take(block.lanes, std::max(k.stride, v.across.stride));
     cursor = take(1, 2);
   }
 
@@ -60,7 +60,8 @@ struct Scratch : ScratchPlan {
   Region q;
   Partial recent, settled;
   /// A row of these is a key.
-  Region k, v, scores;
+  Region k, scores;
+  OperandRows v;
   Region staging;
   /// An i64: how many keys of the next tile have been prefetched.
   Region cursor;
@@ -72,8 +73,9 @@ class ForwardTask {
 public:
   ForwardTask(Emitter &emit, const Entry &entry, const ForwardConfig &config,
               const Target &target, const ForwardHead &head, Expr firstRow)
-      : emit(emit), config(config), head(head), block(target),
-        scratch(config, block), base{entry.scratch, emit.getF32Type()},
+      : emit(emit), config(config), head(head),
+        block(target, config.type, config.type), scratch(config, block),
+        base{entry.scratch, emit.getF32Type()},
         panels(block, base + scratch.staging.offset, scratch.staging.stride),
         firstRow(firstRow),
         rowCount(min(head.queries.count() - firstRow, kTaskRows)) {}
@@ -152,16 +154,20 @@ private:
 
   /// Brings one vector of queries into scratch.
   void start(Expr row) const {
-    auto read = [&](Region region, const Rows &from, int64_t size) {
-      panels.read(panel(region, row), size, [&](Expr lane, Pointer staged) {
-        Expr token = firstRow + row + lane;
-        panels.prefetchRow(from[token + block.lanes], size);
-        panels.copyRowIf(head.queries.isReal(token), staged, from[token], size);
-      });
+    auto stage = [&](const Rows &from, int64_t size, Expr lane, Pointer to) {
+      Expr token = firstRow + row + lane;
+      panels.prefetchRow(from[token + block.lanes], size);
+      panels.copyRowIf(head.queries.isReal(token), to, from[token], size);
     };
-    read(scratch.q, head.q, config.headSize);
+    panels.read(panel(scratch.q, row), block.words(config.headSize),
+                [&](Expr lane, Pointer to) {
+                  stage(head.q, config.headSize, lane, panels.operand(to));
+                });
     if (config.accumulates)
-      read(scratch.settled.acc, head.acc, config.valueSize);
+      panels.read(panel(scratch.settled.acc, row), config.valueSize,
+                  [&](Expr lane, Pointer to) {
+                    stage(head.acc, config.valueSize, lane, to);
+                  });
     clear(scratch.recent.acc, row);
     SoftmaxState state = head.start(rowsFrom(row, 1));
     storeState(scratch.settled, row, state);
@@ -231,14 +237,16 @@ private:
   }
 
   void copyTile(Expr firstKey, const RunRange &keys) const {
-    emit.loop(keys.blockBegin(), keys.blockEnd(), 1, [&](Expr key) {
+    Expr begin = keys.blockBegin(), end = keys.blockEnd();
+    emit.loop(begin, end, 1, [&](Expr key) {
       Expr token = firstKey + key;
       Expr isReal = head.keys.isReal(token);
-      panels.copyRowIf(isReal, at(scratch.k, key), head.k[token],
-                       config.headSize);
-      panels.copyRowIf(isReal, at(scratch.v, key), head.v[token],
-                       config.valueSize);
+      panels.copyRowIf(isReal, panels.operand(at(scratch.k, key)),
+                       head.k[token], config.headSize);
+      panels.copyRowIf(isReal, panels.operand(at(scratch.v.along, key)),
+                       head.v[token], config.valueSize);
     });
+    panels.pairRows(base, scratch.v, begin, end, config.valueSize);
   }
 
   Pointer cursor() const {
@@ -280,7 +288,8 @@ private:
     Pointer weights = base + scratch.scores.offset;
     Pointer acc = panel(scratch.recent.acc, row);
     panels.forEachBlock(config.valueSize, [&](Expr first, int64_t columns) {
-      Factor v{base + scratch.v.offset + first, scratch.v.stride, 1};
+      Factor v{base + scratch.v.across.offset + first, scratch.v.across.stride,
+               1};
       accumulate(acc + first * block.rows(), correction,
                  panels.dot(weights, v, columns, keys.begin, keys.end));
     });
@@ -307,23 +316,29 @@ private:
         emit.loop(keys.blockBegin(), keys.end, kColumns, peak.values(), turn));
   }
 
-  /// Turns the scores in scratch into weights, and returns their sum. One key
-  /// a turn, as more would spill the polynomial.
+  /// Turns the scores in scratch into weights, and returns their sum. One word
+  /// of keys a turn, as more would spill the polynomial.
   Tile weighScores(const Tile &max, Expr row, Expr firstKey,
                    const RunRange &keys) const {
     Tile sum = panels.filled(block.vectors, 1, 0);
-    auto turn = [&](Expr key, const Exprs &known) {
+    auto turn = [&](Expr first, const Exprs &known) {
       SoftmaxState state{max, sum.with(known)};
-      Pointer scores = at(scratch.scores, key);
-      Tile loaded = panels.load(scores, block.vectors);
-      auto tags = [&] {
-        return head.tags(rowsFrom(row, block.vectors),
-                         {Tile::of(firstKey + key)});
-      };
-      panels.store(scores, head.drop(head.softmax.weigh(state, loaded), tags));
+      SmallVector<Tile> weights;
+      for (int64_t step = 0; step < block.wordSteps; ++step) {
+        Expr key = first + step;
+        Tile scores = panels.load(at(scratch.scores, key));
+        auto tags = [&] {
+          return head.tags(rowsFrom(row, block.vectors),
+                           {Tile::of(firstKey + key)});
+        };
+        weights.push_back(head.drop(head.softmax.weigh(state, scores), tags));
+      }
+      panels.store(at(scratch.scores, block.wordOf(first)),
+                   panels.pack(weights));
       return state.sum.values();
     };
-    return sum.with(emit.loop(keys.begin, keys.end, 1, sum.values(), turn));
+    return sum.with(
+        emit.loop(keys.begin, keys.end, block.wordSteps, sum.values(), turn));
   }
 
   Emitter &emit;
@@ -340,7 +355,7 @@ private:
 } // namespace
 
 Resources forwardResources(const ForwardConfig &config, const Target &target) {
-  return Scratch(config, RegisterBlock(target)).resources();
+  return Scratch(config, {target, config.type, config.type}).resources();
 }
 
 int64_t forwardBlockCount(const ForwardConfig &, const Target &,

@@ -6,8 +6,9 @@
 //         for each panel
 //           sums[strip][panel] += strip * panel
 //
-// Packing also widens, transposes and pads, so there is one inner loop. With
-// few rows it would cost more than the products, so B is then read in place.
+// Packing also widens or pairs, transposes and pads, so there is one inner
+// loop. With few rows it would cost more than the products, so B is then read
+// in place.
 
 #include "Kernels/Cpu/Matmul.h"
 
@@ -23,7 +24,7 @@ namespace {
 
 constexpr int64_t kStripRows = RegisterBlock::kColumns;
 constexpr int64_t kBandStrips = 8, kBandRows = kBandStrips * kStripRows;
-constexpr int64_t kTaskColumns = 256, kSlabDepth = 256;
+constexpr int64_t kTaskColumns = 256, kSlabWords = 256;
 
 /// Long pieces of a dimension run faster, and short ones keep more cores busy.
 struct Cut {
@@ -70,6 +71,11 @@ auto taskSize(const MatmulConfig &config, auto size) {
                                         : cut(n, down, kColumnCut));
 }
 
+RegisterBlock blockFor(const MatmulConfig &config, const Target &target) {
+  return config.fewRows ? RegisterBlock(target)
+                        : RegisterBlock(target, config.a, config.b);
+}
+
 struct Scratch : ScratchPlan {
   Scratch(const MatmulConfig &config, const RegisterBlock &block)
       : ScratchPlan(block) {
@@ -78,9 +84,9 @@ struct Scratch : ScratchPlan {
       sums = takeRows(kFewRows, kColumnCut.most);
       return;
     }
-    a = config.aTransposed ? takeRows(kBandStrips, kStripRows * kSlabDepth)
-                           : takeRows(kBandRows, kSlabDepth);
-    b = takeRows(kTaskColumns / block.rows(), block.rows() * kSlabDepth);
+    a = config.aTransposed ? takeRows(kBandStrips, kStripRows * kSlabWords)
+                           : takeRows(kBandRows, kSlabWords);
+    b = takeRows(kTaskColumns / block.rows(), block.rows() * kSlabWords);
     sums = take(kRowCut.most, kTaskColumns);
   }
 
@@ -123,9 +129,11 @@ class Task {
 public:
   Task(const Entry &entry, const MatmulConfig &config, const Target &target,
        const MatmulTile &tile)
-      : emit(entry.task.emitter()), config(config), tile(tile), block(target),
-        scratch(config, block), f32(emit.getF32Type()),
-        base{entry.scratch, f32}, panels(block, base, 0) {}
+      : emit(entry.task.emitter()), config(config), tile(tile),
+        block(blockFor(config, target)),
+        slabDepth(kSlabWords * block.wordSteps), scratch(config, block),
+        f32(emit.getF32Type()), base{entry.scratch, f32},
+        panels(block, base, 0) {}
 
   void runPacked() const;
   void runInPlace() const;
@@ -134,28 +142,48 @@ private:
   /// Where an element goes in scratch.
   using Place = function_ref<Pointer(Expr row, Expr column)>;
 
-  Extent copyRows(const Matrix &from, Extent size, int64_t width,
-                  Place place) const {
+  Expr loadPiece(const Matrix &from, Pointer piece, int64_t width) const {
     constexpr int64_t kRowsAhead = 8;
+    panels.prefetchRow(piece + from.rowStride * kRowsAhead, width);
+    return piece.load(0, width);
+  }
+
+  /// Copies a matrix whose columns are the steps of the product.
+  Extent copyRows(const Matrix &from, Extent size, Place place) const {
+    int64_t width = 2 * block.lanes;
     return forEachPiece(
         from, size, 1, width, [&](Expr row, Expr column, Pointer piece) {
-          panels.prefetchRow(piece + from.rowStride * kRowsAhead, width);
-          place(row, column).store(0, piece.load(0, width).to(f32));
+          Expr values = block.toOperand(loadPiece(from, piece, width));
+          place(row, column).store(0, values);
         });
   }
 
-  /// Likewise, to where the elements of a column are consecutive.
+  /// Copies one whose rows are the steps, `width` columns at a time.
+  Extent copySteps(const Matrix &from, Extent size, int64_t width,
+                   Place place) const {
+    return forEachPiece(from, size, block.wordSteps, width,
+                        [&](Expr row, Expr column, Pointer piece) {
+                          Exprs steps;
+                          for (int64_t step = 0; step < block.wordSteps; ++step)
+                            steps.push_back(loadPiece(
+                                from, piece + from.rowStride * step, width));
+                          place(row, column).store(0, block.packAcross(steps));
+                        });
+  }
+
+  /// Like `copyRows`, to where the words of a column are consecutive.
   Extent copyColumns(const Matrix &from, Extent size, Place place) const {
-    int64_t side = block.lanes;
+    int64_t side = block.lanes, width = side * block.wordSteps;
     return forEachPiece(
-        from, size, side, side, [&](Expr row, Expr column, Pointer piece) {
+        from, size, side, width, [&](Expr row, Expr column, Pointer piece) {
           Exprs square;
           for (int64_t lane = 0; lane < side; ++lane) {
-            panels.prefetchRow(piece + from.rowStride * (lane + side), side);
-            square.push_back(piece.load(from.rowStride * lane, side).to(f32));
+            panels.prefetchRow(piece + from.rowStride * (lane + side), width);
+            square.push_back(
+                block.packAlong(piece.load(from.rowStride * lane, width)));
           }
           for (auto [lane, values] : llvm::enumerate(transpose(square)))
-            place(row, column + lane).store(0, values);
+            place(row, column + lane * block.wordSteps).store(0, values);
         });
   }
 
@@ -163,12 +191,15 @@ private:
   void copyRest(const Matrix &from, Extent size, Extent done, Extent padded,
                 Place place) const {
     forEachLeft(padded, done, [&](Expr row, Expr column) {
-      emit.when(
-          (row < size.rows) & (column < size.columns),
-          [&] {
-            place(row, column).store(0, from.at(row, column).load().to(f32));
-          },
-          [&] { place(row, column).store(0, emit.f32(0)); });
+      emit.when((row < size.rows) & (column < size.columns),
+                [&] {
+                  place(row, column)
+                      .store(0, block.toOperand(from.at(row, column).load()));
+                },
+                [&] {
+                  Pointer to = place(row, column);
+                  to.store(0, emit.constant(to.element, 0));
+                });
     });
   }
 
@@ -186,6 +217,7 @@ private:
     });
   }
 
+  Pointer inPanel(Region region, int64_t width, Expr step, Expr item) const;
   void packB(Expr firstStep, Expr steps, Expr paddedSteps) const;
   void packA(const Matrix &from, Extent size, Expr paddedSteps) const;
   void prefetchBand(const Matrix &band, Expr strip, Expr column) const;
@@ -201,6 +233,7 @@ private:
   const MatmulConfig &config;
   const MatmulTile &tile;
   RegisterBlock block;
+  int64_t slabDepth;
   Scratch scratch;
   Type f32;
   Pointer base;
@@ -211,25 +244,27 @@ private:
 // Packed
 //===----------------------------------------------------------------------===//
 
-/// Where `item` is at `step`, in a region whose rows are `[step][width]`.
-Pointer inPanel(Pointer base, Region region, int64_t width, Expr step,
-                Expr item) {
+/// Where `item` is at `step`, in a region whose rows are `[word][width]`.
+Pointer Task::inPanel(Region region, int64_t width, Expr step,
+                      Expr item) const {
   // Unlike `/`, `ceilDiv` is unsigned, and so at most a multiplication.
   Expr panel = ceilDiv(item + 1, width) - 1;
-  return region.at(base, panel) + ((step - panel) * width + item);
+  Pointer word =
+      region.at(base, panel) + ((block.wordOf(step) - panel) * width + item);
+  return panels.operand(word) + (step & (block.wordSteps - 1));
 }
 
 void Task::packB(Expr firstStep, Expr steps, Expr paddedSteps) const {
   Matrix from = tile.b.from(firstStep, 0);
   Extent size{steps, tile.columns};
   auto place = [&](Expr step, Expr column) {
-    return inPanel(base, scratch.b, block.rows(), step, column);
+    return inPanel(scratch.b, block.rows(), step, column);
   };
   auto across = [&](Expr column, Expr step) { return place(step, column); };
   Extent done =
       config.bTransposed
           ? transposed(copyColumns(from.transposed(), transposed(size), across))
-          : copyRows(from, size, block.rows(), place);
+          : copySteps(from, size, block.rows(), place);
   copyRest(from, size, done, {paddedSteps, roundUp(tile.columns, block.rows())},
            place);
 }
@@ -237,14 +272,14 @@ void Task::packB(Expr firstStep, Expr steps, Expr paddedSteps) const {
 /// A's elements are broadcast, so they stay in the order that they come in.
 void Task::packA(const Matrix &from, Extent size, Expr paddedSteps) const {
   auto place = [&](Expr row, Expr step) {
-    return config.aTransposed ? inPanel(base, scratch.a, kStripRows, step, row)
-                              : scratch.a.at(base, row) + step;
+    return config.aTransposed ? inPanel(scratch.a, kStripRows, step, row)
+                              : panels.operand(scratch.a.at(base, row)) + step;
   };
   auto across = [&](Expr step, Expr row) { return place(row, step); };
   Extent done = config.aTransposed
-                    ? transposed(copyRows(from.transposed(), transposed(size),
-                                          kStripRows, across))
-                    : copyRows(from, size, 2 * block.lanes, place);
+                    ? transposed(copySteps(from.transposed(), transposed(size),
+                                           kStripRows, across))
+                    : copyRows(from, size, place);
   copyRest(from, size, done, {roundUp(size.rows, kStripRows), paddedSteps},
            place);
 }
@@ -252,8 +287,8 @@ void Task::packA(const Matrix &from, Extent size, Expr paddedSteps) const {
 /// Each register block asks for its share of the next band, which so arrives a
 /// few lines at a time.
 void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
-  int64_t steps = ceilDiv(block.rows() * kSlabDepth, kTaskColumns);
-  Matrix share = band.from(0, column * kSlabDepth / kTaskColumns);
+  int64_t steps = ceilDiv(block.rows() * slabDepth, kTaskColumns);
+  Matrix share = band.from(0, column * slabDepth / kTaskColumns);
   if (!config.aTransposed) {
     for (int64_t row = 0; row < kStripRows; ++row)
       panels.prefetchRow(share.at(strip * kStripRows + row, 0), steps);
@@ -269,34 +304,36 @@ void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
 /// the products take.
 Tile Task::multiplyBlock(const Factor &a, Expr row, Expr column, Expr firstStep,
                          Expr steps) const {
-  static_assert(kTaskColumns == kSlabDepth, "a slab is as wide either way up");
+  // The slab as it lies in memory.
+  int64_t height = slabDepth, width = kTaskColumns;
+  if (config.bTransposed)
+    std::swap(height, width);
   // A turn of the product asks for a line for each 32 columns of the block.
-  // This is then the elements that a step asks for, and the slab's runs for a
-  // block.
+  // This is then the elements that a word asks for.
   constexpr int64_t kLineColumns = 32;
-  int64_t runs = std::max<int64_t>(block.rows() / kLineColumns, 1) * kLineBits /
-                 config.b.getIntOrFloatBitWidth() / Panels::kUnroll;
+  int64_t share = std::max<int64_t>(block.rows() / kLineColumns, 1) *
+                  kLineBits / config.b.getIntOrFloatBitWidth() /
+                  Panels::kUnroll;
   Expr later = (ceilDiv(tile.rows - row, kStripRows) *
                     ceilDiv(tile.columns, block.rows()) -
                 ceilDiv(column, block.rows()) - 1) *
-               runs;
+               (share * kSlabWords / width);
   Pointer b = scratch.b.at(base, column / block.rows());
-  Matrix next = tile.b.from(firstStep + kSlabDepth, 0);
+  Matrix next = tile.b.from(firstStep + slabDepth, 0);
   if (config.bTransposed)
     next = next.transposed();
   Tile sums = panels.filled(block.vectors, kStripRows, 0);
   auto multiply = [&](function_ref<void(Expr)> meanwhile) {
     return panels.dot(b, a, kStripRows, emit.i64(0), steps, meanwhile).values();
   };
-  auto prefetch = [&](Expr step) {
-    Expr element = step * runs;
-    panels.prefetchRow(
-        next.at(later + (element >> llvm::ConstantLog2<kSlabDepth>()), 0) +
-            (element & (kSlabDepth - 1)),
-        runs * Panels::kUnroll);
+  auto prefetch = [&](Expr word) {
+    Expr element = word * share;
+    panels.prefetchRow(next.at(later + (element >> llvm::Log2_64(width)), 0) +
+                           (element & (width - 1)),
+                       share * Panels::kUnroll);
   };
   return sums.with(emit.choose(
-      (later < kSlabDepth) & (firstStep + kSlabDepth < tile.depth),
+      (later < height) & (firstStep + slabDepth < tile.depth),
       [&] { return multiply(prefetch); }, [&] { return multiply(nullptr); }));
 }
 
@@ -312,7 +349,7 @@ void Task::addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const {
   Matrix out = tile.out.from(row, column);
   Extent size{min(tile.rows - row, kStripRows),
               min(tile.columns - column, block.rows())};
-  Expr isLast = firstStep + kSlabDepth >= tile.depth;
+  Expr isLast = firstStep + slabDepth >= tile.depth;
   emit.when(
       isLast & (size.rows == kStripRows) & (size.columns == block.rows()) &
           (out.columnStride == 1),
@@ -329,9 +366,9 @@ void Task::addBlock(Tile sums, Expr row, Expr column, Expr firstStep) const {
 }
 
 void Task::runPacked() const {
-  emit.loop(0, max(tile.depth, 1), kSlabDepth, [&](Expr firstStep) {
-    Expr steps = min(tile.depth - firstStep, kSlabDepth);
-    Expr paddedSteps = roundUp(steps, Panels::kUnroll);
+  emit.loop(0, max(tile.depth, 1), slabDepth, [&](Expr firstStep) {
+    Expr steps = min(tile.depth - firstStep, slabDepth);
+    Expr paddedSteps = roundUp(steps, Panels::kUnroll * block.wordSteps);
     packB(firstStep, steps, paddedSteps);
     emit.loop(0, tile.rows, kBandRows, [&](Expr firstRow) {
       Matrix band = tile.a.from(firstRow, firstStep);
@@ -464,7 +501,7 @@ void Task::runInPlace() const {
     auto place = [&](Expr row, Expr step) {
       return scratch.a.at(base, row) + step;
     };
-    copyRest(a, ofA, copyRows(a, ofA, 2 * block.lanes, place), ofA, place);
+    copyRest(a, ofA, copyRows(a, ofA, place), ofA, place);
     Extent done =
         config.bTransposed ? addAlongDepth(b, ofB) : addAlongRows(b, ofB);
     forEachLeft(ofB, done, [&](Expr step, Expr column) {
@@ -482,7 +519,7 @@ void Task::runInPlace() const {
 } // namespace
 
 Resources matmulResources(const MatmulConfig &config, const Target &target) {
-  return Scratch(config, RegisterBlock(target)).resources();
+  return Scratch(config, blockFor(config, target)).resources();
 }
 
 int64_t matmulBlockCount(const MatmulConfig &config, IntegerLookup integer) {

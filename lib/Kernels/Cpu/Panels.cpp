@@ -34,6 +34,52 @@ void Panels::add(Pointer panel, const Tile &tile) const {
   store(panel, load(panel, tile.rows(), tile.columns()) + tile);
 }
 
+Pointer Panels::operand(Pointer words) const {
+  return block.isPaired() ? words.as(emit.getI16Type()) : words;
+}
+
+Tile Panels::pack(ArrayRef<Tile> steps) const {
+  return {steps.front().rows(), 1, [&](unsigned row, unsigned) {
+            return block.packAcross(llvm::map_to_vector(
+                steps, [&](const Tile &step) { return step.at(row); }));
+          }};
+}
+
+Tile Panels::loadAcross(Pointer first, int64_t stride) const {
+  SmallVector<Tile> steps;
+  for (int64_t step = 0; step < block.wordSteps; ++step) {
+    Pointer row =
+        (first.as(emit.getF32Type()) + step * stride).as(first.element);
+    steps.emplace_back(block.vectors, 1, [&](unsigned vector, unsigned) {
+      return row.load(vector * block.lanes, block.lanes);
+    });
+  }
+  return pack(steps);
+}
+
+void Panels::pairRows(Pointer scratch, const OperandRows &rows, Expr begin,
+                      Expr end, int64_t size) const {
+  if (!block.isPaired())
+    return;
+  emit.loop(begin, end, block.wordSteps, [&](Expr row) {
+    Pointer from = operand(rows.along.at(scratch, row));
+    Pointer to = rows.across.at(scratch, block.wordOf(row));
+    inPieces(0, size, block.rows(), [&](Expr first, int64_t width) {
+      store(to + first,
+            narrowed(width).loadAcross(from + first, rows.along.stride));
+    });
+  });
+}
+
+void Panels::pairColumns(Pointer panel, Expr begin, Expr end) const {
+  if (!block.isPaired())
+    return;
+  emit.loop(begin, end, block.wordSteps, [&](Expr column) {
+    store(panel + block.wordOf(column) * block.rows(),
+          loadAcross(panel + column * block.rows(), block.rows()));
+  });
+}
+
 void Panels::inPieces(int64_t begin, int64_t end, int64_t width,
                       function_ref<void(Expr, int64_t)> body) const {
   int64_t whole = end - (end - begin) % width;
@@ -51,11 +97,17 @@ void Panels::convertRow(Pointer to, Pointer from, int64_t size) const {
 
 void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
                        int64_t size) const {
-  if (int64_t rest = size % block.lanes)
-    store(to + (size - rest), filled(1, 1, 0));
+  Pointer words = to.as(emit.getF32Type());
+  int64_t perWord = 1;
+  if (to.element.isInteger(16)) {
+    perWord = 2;
+    from = from.as(to.element);
+  }
+  if (int64_t rest = size % (block.lanes * perWord))
+    store(words + (size - rest) / perWord, filled(1, 1, 0));
   emit.when(
       condition, [&] { convertRow(to, from, size); },
-      [&] { clearRow(to, size); });
+      [&] { clearRow(words, llvm::divideCeilSigned(size, perWord)); });
 }
 
 void Panels::addRow(Pointer to, Pointer from, int64_t size) const {
@@ -100,21 +152,21 @@ void Panels::write(Pointer panel, int64_t size,
             [&](Expr lane) { drain(lane, staging + lane * stagingStride); });
 }
 
-Tile Panels::addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,
-                      int64_t steps) const {
+Tile Panels::addWords(Tile sums, Pointer panel, const Factor &right, Expr first,
+                      int64_t words) const {
   panel = panel + first * block.rows();
   Pointer elements = right.first + first * right.stepStride;
-  for (int64_t step = 0; step < steps; ++step) {
-    Tile rows = load(panel + step * block.rows(), block.vectors);
+  for (int64_t word = 0; word < words; ++word) {
+    Tile rows = load(panel + word * block.rows(), block.vectors);
     Exprs next = sums.values();
     // A column at a time, so that only one broadcast is live.
     for (unsigned column = 0; column < sums.columns(); ++column) {
       Expr element =
-          elements.load(step * right.stepStride + column * right.columnStride)
+          elements.load(word * right.stepStride + column * right.columnStride)
               .broadcast(block.lanes);
       for (unsigned row = 0; row < sums.rows(); ++row)
         next[row * sums.columns() + column] =
-            fma(rows.at(row), element, sums.at(row, column));
+            block.multiplyAdd(rows.at(row), element, sums.at(row, column));
     }
     sums = sums.with(next);
   }
@@ -125,19 +177,22 @@ Tile Panels::dot(Pointer panel, const Factor &right, unsigned columns,
                  Expr begin, Expr end,
                  function_ref<void(Expr)> meanwhile) const {
   Tile sums = filled(block.vectors, columns, 0);
-  auto turn = [&](Expr step, const Exprs &known) {
+  auto turn = [&](Expr word, const Exprs &known) {
     if (meanwhile)
-      meanwhile(step);
-    return addSteps(sums.with(known), panel, right, step, kUnroll).values();
+      meanwhile(word);
+    return addWords(sums.with(known), panel, right, word, kUnroll).values();
   };
-  return sums.with(emit.loop(begin, end, kUnroll, sums.values(), turn));
+  Expr first = block.wordOf(begin);
+  return sums.with(
+      emit.loop(first, block.wordOf(end), kUnroll, sums.values(), turn));
 }
 
 Tile Panels::dot(Pointer panel, const Factor &right, unsigned columns,
                  int64_t steps) const {
-  Expr whole = emit.i64(steps - steps % kUnroll);
-  return addSteps(dot(panel, right, columns, emit.i64(0), whole), panel, right,
-                  whole, steps % kUnroll);
+  int64_t words = block.words(steps), rest = words % kUnroll;
+  Expr whole = emit.i64((words - rest) * block.wordSteps);
+  return addWords(dot(panel, right, columns, emit.i64(0), whole), panel, right,
+                  block.wordOf(whole), rest);
 }
 
 void Panels::forEachBlock(int64_t size,

@@ -9,19 +9,28 @@
 // one at a time, so it needs no particular layout, and the result is a Tile
 // that can be stored as a panel again.
 //
+// The operands are really made of words, which move as f32. Where the register
+// block is paired, a word holds two steps of the product as bf16, and a panel
+// has half the columns. Steps that go along a row are already in that order.
+// Steps that go across rows need each two rows interleaved:
+//
+//   along    a0 a1 | a2 a3 | ..        across    a0 b0 | a1 b1 | ..
+//            b0 b1 | b2 b3 | ..
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_CPU_PANELS_H
 #define MESHATTN_LIB_KERNELS_CPU_PANELS_H
 
-#include "Kernels/Cpu/Vectors.h"
+#include "Kernels/Cpu/Scratch.h"
 
 namespace meshattn::kernels::cpu {
 
 /// Of a cache line.
 constexpr int64_t kLineBits = 512;
 
-/// The right operand of a product. Strides count floats.
+/// The right operand of a product. Strides count words, and `stepStride` is
+/// from one word of steps to the next.
 struct Factor {
   Pointer first;
   int64_t stepStride, columnStride;
@@ -29,7 +38,7 @@ struct Factor {
 
 class Panels {
 public:
-  /// Steps of a product in one turn of its loop.
+  /// Words of a product in one turn of its loop.
   static constexpr int64_t kUnroll = 4;
 
   /// `staging` has room for `block.lanes` rows, on their way into or out of a
@@ -49,10 +58,24 @@ public:
   void store(Pointer panel, const Tile &tile) const;
   void add(Pointer panel, const Tile &tile) const;
 
+  /// The elements that a product's operand has at `words`. A bf16 is an i16
+  /// there, as LLVM cannot move every odd number of bf16.
+  Pointer operand(Pointer words) const;
+  /// One column of a panel, from a column for each of a word's steps.
+  Tile pack(llvm::ArrayRef<Tile> steps) const;
+  /// Likewise, from rows that are `stride` words apart.
+  Tile loadAcross(Pointer first, int64_t stride) const;
+  /// Makes rows `[begin, end)` of `rows.along`, which have `size` elements,
+  /// ready in `rows.across`. Both bounds are even.
+  void pairRows(Pointer scratch, const OperandRows &rows, Expr begin, Expr end,
+                int64_t size) const;
+  /// Turns those columns of a panel of f32 into an operand, in place.
+  void pairColumns(Pointer panel, Expr begin, Expr end) const;
+
   /// Copies `size` elements, converting them to the type of `to`.
   void convertRow(Pointer to, Pointer from, int64_t size) const;
-  /// Copies `size` elements to scratch if `condition` holds, and otherwise
-  /// zeros. Zeros also fill up the last vector.
+  /// Copies `size` elements to floats or an `operand` in scratch if `condition`
+  /// holds, and otherwise zeros. Zeros also fill up the last vector.
   void copyRowIf(Expr condition, Pointer to, Pointer from, int64_t size) const;
   /// Adds `size` floats to those at `to`.
   void addRow(Pointer to, Pointer from, int64_t size) const;
@@ -72,11 +95,12 @@ public:
              llvm::function_ref<Tile(const Tile &)> transform,
              llvm::function_ref<void(Expr, Pointer)> drain) const;
 
-  /// `columns` columns of a product over `steps` steps.
+  /// `columns` columns of a product over `steps` steps. Zeros must fill up both
+  /// operands' last word.
   Tile dot(Pointer panel, const Factor &right, unsigned columns,
            int64_t steps) const;
-  /// Likewise over a range of steps, whose length is a multiple of kUnroll.
-  /// `meanwhile` runs in each turn of the loop, and is given its first step.
+  /// Likewise over a range of steps, which is whole turns of kUnroll words.
+  /// `meanwhile` runs in each turn of the loop, and is given its first word.
   Tile dot(Pointer panel, const Factor &right, unsigned columns, Expr begin,
            Expr end, llvm::function_ref<void(Expr)> meanwhile = nullptr) const;
   /// Cuts `size` columns into register blocks, calling `body(first, columns)`.
@@ -87,8 +111,8 @@ public:
                 llvm::function_ref<void(Expr, int64_t)> body) const;
 
 private:
-  Tile addSteps(Tile sums, Pointer panel, const Factor &right, Expr first,
-                int64_t steps) const;
+  Tile addWords(Tile sums, Pointer panel, const Factor &right, Expr first,
+                int64_t words) const;
 
   Emitter &emit;
   RegisterBlock block;

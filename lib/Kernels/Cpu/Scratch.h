@@ -18,6 +18,13 @@ struct Region {
   }
 };
 
+/// Rows that `Panels::operand` lays out, as the right operand of a product
+/// whose steps go `along` a row, or `across` the rows. Unless the block is
+/// paired, the two are one region.
+struct OperandRows {
+  Region along, across;
+};
+
 /// Hands out regions, each of which starts a cache line.
 class ScratchPlan {
 public:
@@ -37,6 +44,11 @@ protected:
   Region takeRows(int64_t rows, int64_t size) {
     return take(rows,
                 (llvm::divideCeilSigned(size, kLineFloats) | 1) * kLineFloats);
+  }
+  OperandRows takeOperandRows(int64_t rows, int64_t size) {
+    Region along = takeRows(rows, block.words(size));
+    return {along,
+            block.isPaired() ? takeRows(block.words(rows), size) : along};
   }
   /// A row of the region is a panel of `size` columns.
   Region takePanels(int64_t tokens, int64_t size) {

@@ -2,6 +2,7 @@
 
 #include "Kernels/Common/Elementary.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 
 #include <bit>
 
@@ -22,11 +23,72 @@ bool hasFeature(const Target &target, StringRef feature) {
   return llvm::is_contained(target.features, feature);
 }
 
-RegisterBlock::RegisterBlock(const Target &target) {
+RegisterBlock::RegisterBlock(const Target &target)
+    : hasPairInstructions(hasFeature(target, "avx512bf16")) {
   bool isAvx512 = hasFeature(target, "avx512f");
   int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
   lanes = isAvx512 ? 16 : narrower;
   vectors = isAvx512 || hasFeature(target, "neon") ? 4 : 2;
+}
+
+RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
+    : RegisterBlock(target) {
+  // AMD's cores run `vdpbf16ps` as often as an FMA, and Intel's do not.
+  bool gains = hasPairInstructions && target.processor.starts_with("znver");
+  auto fits = [](Type type) { return type.isBF16() || type.isInteger(8); };
+  if ((gains || target.processor == kEmulatedBf16) && fits(left) && fits(right))
+    wordSteps = 2;
+}
+
+Expr RegisterBlock::toOperand(Expr values) const {
+  Emitter &emit = values.emitter();
+  Type f32 = emit.getF32Type(), bf16 = emit.getBF16Type();
+  if (!isPaired())
+    return values.to(f32);
+  if (values.elementType().isInteger(16))
+    return values;
+  if (values.elementType().isInteger(8))
+    return (bitsOf(values.to(f32)) >> 16).to(emit.getI16Type());
+  if (values.elementType().isF32() && hasPairInstructions)
+    values = emit.make<x86vector::CvtPackedF32ToBF16Op>(withLanes(bf16, lanes),
+                                                        values.value());
+  return values.to(bf16).bitcast(emit.getI16Type());
+}
+
+static Expr asWords(Expr halves) {
+  return halves.bitcast(
+      VectorType::get({halves.lanes() / 2}, halves.emitter().getF32Type()));
+}
+
+Expr RegisterBlock::packAcross(ArrayRef<Expr> steps) const {
+  Expr first = toOperand(steps.front());
+  if (!isPaired())
+    return first;
+  SmallVector<int64_t> sources;
+  for (int64_t lane = 0; lane < first.lanes(); ++lane)
+    sources.append({lane, first.lanes() + lane});
+  return asWords(first.emitter().make<vector::ShuffleOp>(
+      first.value(), toOperand(steps.back()).value(), sources));
+}
+
+Expr RegisterBlock::packAlong(Expr steps) const {
+  return isPaired() ? asWords(toOperand(steps)) : toOperand(steps);
+}
+
+Expr RegisterBlock::multiplyAdd(Expr left, Expr right, Expr sums) const {
+  if (!isPaired())
+    return fma(left, right, sums);
+  Emitter &emit = sums.emitter();
+  if (hasPairInstructions) {
+    Type pairs = withLanes(emit.getBF16Type(), 2 * lanes);
+    return emit.make<x86vector::DotBF16Op>(sums.type(), sums.value(),
+                                           left.bitcast(pairs).value(),
+                                           right.bitcast(pairs).value());
+  }
+  auto high = [](Expr words) { return floatOf(bitsOf(words) & ~0xffff); };
+  auto low = [](Expr words) { return floatOf(bitsOf(words) << 16); };
+  sums = fma(high(left), high(right), sums);
+  return fma(low(left), low(right), sums);
 }
 
 Expr VectorLayout::exp2(Expr x, double factor) const {

@@ -1,5 +1,6 @@
 #include "Target/Cpu/Cpu.h"
 
+#include "Kernels/Cpu/Vectors.h"
 #include "Target/Cpu/Link.h"
 #include "Target/MachineCode.h"
 #include "meshattn/Target/Passes.h"
@@ -145,7 +146,8 @@ specialize(llvm::Module &module, LLVM::TargetAttr target) {
     if (function.isDeclaration())
       continue;
     function.setDoesNotThrow();
-    function.addFnAttr("tune-cpu", target.getChip().getValue());
+    if (target.getChip() != kEmulatedBf16)
+      function.addFnAttr("tune-cpu", target.getChip().getValue());
   }
   return machine;
 }

@@ -18,6 +18,15 @@ func.func @accumulate(%a: vector<8xf32>, %c: vector<8xf32>, %count: index) -> ve
 
 // -----
 
+// CHECK-LABEL: llvm.func @pairs
+// CHECK:       llvm.call_intrinsic "llvm.x86.avx512bf16.dpbf16ps.512"
+func.func @pairs(%a: vector<32xbf16>, %c: vector<16xf32>) -> vector<16xf32> {
+  %y = x86vector.avx512.dot %c, %a, %a : vector<32xbf16> -> vector<16xf32>
+  return %y : vector<16xf32>
+}
+
+// -----
+
 func.func @needs_a_library(%x: f32) -> f32 {
   // expected-error @below {{failed to legalize operation 'math.exp'}}
   %y = math.exp %x : f32
