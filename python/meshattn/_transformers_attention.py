@@ -166,14 +166,20 @@ def documents_at(offsets: Tensor, batch: int, length: int) -> Tensor:
 
 
 def documents_of(positions: Tensor, real: Tensor | None) -> Tensor:
-    """Each token's document. One starts where a real token's position is not above the last's."""
+    """Each token's document. One starts where a real token's position is below the last's.
+
+    A position that repeats, as an image's may, starts one only if it is the row's least: there the
+    document before has one token.
+    """
     if real is None:
         real = torch.ones_like(positions, dtype=torch.bool)
     tokens = torch.arange(positions.shape[1], device=positions.device)
     latest = torch.where(real, tokens, -1).cummax(-1).values
     previous = torch.nn.functional.pad(latest[:, :-1], (1, 0), value=-1)
     before = positions.expand_as(previous).gather(1, previous.clamp(min=0))
-    return (real & (previous >= 0) & (positions <= before)).cumsum(-1)
+    least = torch.where(real, positions, positions.max()).amin(-1, keepdim=True)
+    restarts = (positions < before) | (positions == least)
+    return (real & (previous >= 0) & restarts).cumsum(-1)
 
 
 def _restarted_documents(mask: Mask, positions: object) -> tuple[Tensor, Tensor] | None:

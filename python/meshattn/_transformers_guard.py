@@ -169,7 +169,10 @@ class _Check:
         """Documents that start at an offset, and shares that are most unlike each other."""
         batch = self._short_batch(alike=list(SHARES[1][:-3]))
         batch["position_ids"] = (self._range(LENGTH) % 11 + 2).repeat(ROWS, 1)
-        if self.guard.entries & {"labels", "shift_labels"}:
+        for name in batch.keys() & {"labels", "shift_labels"}:
+            # A new model's loss is about the same for every token, however they are weighted or
+            # shifted. So only one token has a label, and it is the first of its share.
+            batch[name] = batch[name].where(self._range(LENGTH) == SHARES[1][0], IGNORED_LABEL)
             # The tokens' own losses vanish, which leaves any smaller term to be seen.
             batch["num_items_in_batch"] = torch.tensor(2**40, device=self.device)
         self._require(batch, conventions)

@@ -17,6 +17,8 @@ _DRAWS = (
     *(_aten.rand, _aten.rand_like, _aten.uniform_, _aten.exponential_),
     *(_aten.randn, _aten.randn_like, _aten.normal, _aten.normal_),
 )
+# How a model reads a table, a gate and a matrix.
+_READS = (_aten.embedding, _aten.slice, _aten.index, _aten.index_select, _aten.mul, _aten.t)
 _COMMUNICATION = ("c10d", "_c10d_functional")
 
 
@@ -24,8 +26,8 @@ class Operators(TorchDispatchMode):
     """PyTorch's operators, as a model meets them in the sandbox.
 
     Dropout keeps everything and other draws are constant, so that a token fares alike in any batch.
-    Indices wrap around, since made-up positions may pass a table's end. What the model writes to
-    its own tensors is noted, to be undone.
+    Indices wrap around, since made-up positions may pass a table's end. Weights that are still zero
+    are read as if trained. What the model writes to its own tensors is noted, to be undone.
     """
 
     def __init__(self, model: torch.nn.Module, draw: float) -> None:
@@ -51,6 +53,8 @@ class Operators(TorchDispatchMode):
             is_written = argument.is_write or argument.name.startswith("running_")
             if is_written and isinstance(x, Tensor) and _storage(x) in self._owned:
                 self.overwritten.append((x, x.clone()))
+        if kind in _READS:
+            args = tuple(map(_as_if_trained, args))
         result = function(*_within_bounds(kind, args), **kwargs)
         if kind in _KEEP_OR_DROP or kind in _DRAWS:
             self.drew_one_number |= result.numel() == 1
@@ -61,6 +65,13 @@ class Operators(TorchDispatchMode):
 def _storage(x: Tensor) -> int:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
     return x.untyped_storage()._cdata if is_plain else 0
+
+
+def _as_if_trained(x: Any) -> Any:
+    """Zeros would hide what a weight is combined with, which its gradient does depend on."""
+    if type(x) is not torch.nn.Parameter or not x.requires_grad or x.is_meta or x.any():
+        return x
+    return torch.empty_like(x).normal_(std=0.1, generator=torch.Generator(x.device).manual_seed(0))
 
 
 def _within_bounds(kind: Any, args: Any) -> Any:

@@ -106,6 +106,8 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
         is_option = isinstance(x, (bool, int, float, str))
         if name not in (*PADDING, *PACKING, "num_items_in_batch") and not is_option:
             raise ValueError(f"shard_batch cannot split {name!r}")
+    if batch.get("logits_to_keep"):
+        raise ValueError("shard_batch cannot split 'logits_to_keep': each share ends elsewhere")
     tokens = {name: x for name, x in batch.items() if name in PADDING}
     inputs = [name for name in ("input_ids", "inputs_embeds") if name in tokens]
     if len(inputs) != 1:

@@ -178,6 +178,17 @@ def test_packed_documents_do_not_see_each_other(kind, told_by, calls):
     assert is_tags(calls)
 
 
+def test_a_repeated_position_starts_a_document_only_at_the_least():
+    ours, eager = pair("llama")
+    batch = padded() | {"position_ids": torch.tensor([[0, 1, 2, 3, *[4] * 6, 7, 8, 9]])}
+    same_training(ours, eager, batch, batch["attention_mask"] == 1)
+
+    ids, lengths = batch["input_ids"][:1], [1, 1, 6, 1, 4]
+    positions = torch.cat([torch.arange(n) for n in lengths])[None] + 2
+    apart = torch.cat([eager(part).logits for part in ids.split(lengths, dim=1)], dim=1)
+    close(ours(ids, position_ids=positions).logits, apart)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("bert", {}), ("modernbert", {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2})],

@@ -54,6 +54,39 @@ class ZeroConvolution(nn.Module):
         return x + F.conv1d(F.pad(x.mT, (2, 0)), self.weight, groups=64).mT
 
 
+class ZeroPositions(nn.Module):
+    """It counts its own tokens, in a table that has not been trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(64, 64))
+
+    def forward(self, x, positions):
+        return x + self.table[: x.shape[1]]
+
+
+class Untrained(Own):
+    """Every token has the same loss, so any mean of them has the right value."""
+
+    def __init__(self, loss):
+        super().__init__(Apply(lambda x, positions: x * 1e-9))
+        nn.init.zeros_(self.head.bias)
+        self.loss = loss
+
+    def forward(self, input_ids, labels, **others):
+        logits = super().forward(input_ids, labels, **others)["logits"].mT
+        count = others.get("num_items_in_batch", (labels[:, 1:] != -100).sum())
+        return {"loss": self.loss(logits, labels, count)}
+
+
+WRONG_LOSSES = {
+    "a mean over its own labels": lambda logits, labels, count: F.cross_entropy(logits, labels),
+    "a shift of its own": lambda logits, labels, count: (
+        F.cross_entropy(logits[..., :-1], labels[:, 1:], reduction="sum") / count
+    ),
+}
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

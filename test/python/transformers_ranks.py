@@ -9,7 +9,17 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
-from transformers_models import UNSPLITTABLE, Apply, Own, Stateful, ZeroConvolution, balance
+from transformers_models import (
+    UNSPLITTABLE,
+    WRONG_LOSSES,
+    Apply,
+    Own,
+    Stateful,
+    Untrained,
+    ZeroConvolution,
+    ZeroPositions,
+    balance,
+)
 from transformers_steps import errors, gradients_of, mean, split_step, whole_step
 
 import meshattn.torch as mt
@@ -112,6 +122,9 @@ alone = torch.cat([eager(torch.tensor([x["input_ids"]])).logits for x in documen
 for batch in flat, flat | {"attention_mask": torch.ones(1, 20)}:
     for logits in mt.unshard(run(model, batch).logits, mesh, order="zigzag"), model(**batch).logits:
         torch.testing.assert_close(logits, alone, rtol=0, atol=1e-4)
+# Positions that repeat are not documents.
+repeated = torch.tensor([[*range(5), *[5] * 8, *range(6, 14)]])
+check_step(model, eager, padded | {"position_ids": repeated})
 
 # Models that count positions in their own way.
 check_step(*pair("roberta", is_decoder=True, pad_token_id=1), plain(24))
@@ -132,8 +145,10 @@ check_step(*pair("qwen2_moe", **sizes), padded)
 masked = plain(21) | {"labels": ids.masked_fill(torch.arange(21) % 4 != 0, -100)}
 encoder = {"auto": transformers.AutoModelForMaskedLM, "cls_token_id": 1, "sep_token_id": 2}
 check_step(*pair("modernbert", local_attention=6, **encoder), masked)
-with refused(r"output\['loss'\]"):
-    run(small("bert", **encoder), masked)
+untrained = small("bert", initializer_range=0.002, **encoder).bfloat16()
+for model in small("bert", **encoder), untrained, *map(Untrained, WRONG_LOSSES.values()):
+    with refused(r"output\['loss'\]"):
+        run(model, masked)
 
 # Models of one's own. The first batch is too short to show what is wrong with them.
 torch.manual_seed(0)
@@ -144,7 +159,7 @@ for length in 21, 64:
 rooted = Own(Apply(lambda x, positions: x * x.square().mean(-1, keepdim=True).sqrt()))
 rooted.embed.weight.data[0] = 0
 check_step(rooted, rooted, plain(21))
-for layer in ZeroConvolution(), *map(Apply, UNSPLITTABLE.values()):
+for layer in ZeroConvolution(), ZeroPositions(), *map(Apply, UNSPLITTABLE.values()):
     with refused(rf"extra \({type(layer).__name__}\)"):
         run(Own(layer), plain(2))
 for dtype in torch.float32, torch.bfloat16:
@@ -213,6 +228,7 @@ model.eval()
 for batch, error, message in [
     ({"labels": ids}, ValueError, "either input_ids or inputs_embeds"),
     ({"input_ids": ids, "pixel_values": ids}, ValueError, "cannot split 'pixel_values'"),
+    ({"input_ids": ids, "logits_to_keep": 32}, ValueError, "cannot split 'logits_to_keep'"),
     ({"input_ids": ids, "labels": ids[:, 1:]}, ValueError, r"labels must be .* \(2, 20\)"),
     ({"input_ids": ids + dist.get_rank()}, ValueError, "disagree on the batch's input_ids"),
     ({"input_ids": ids[:, dist.get_rank() :]}, ValueError, r"\[2, 21\] .* \[2, 20\]"),
