@@ -13,6 +13,7 @@ target_sources(
           Matmul.cpp
           Patch.cpp
           Products.cpp
+          RedoPatch.cpp
           SharedTile.cpp
           TokenTable.cpp
           Warp.cpp

@@ -69,15 +69,15 @@ void attendByWarp(const Entry &entry, const DecodeConfig &config,
     Expr product = reduceAcrossLanes(share, kWarpSize,
                                      [](Expr a, Expr b) { return a + b; });
     auto tags = [&] { return head.tags(row, {Tile::of(key)}); };
-    Softmax::Update update = head.softmax.update(
-        state.softmax, head.score(Tile::of(scaled(product, cache.kScales)), row,
-                                  tags, emit.boolean(false)));
+    Tile score = head.score(Tile::of(scaled(product, cache.kScales)), row, tags,
+                            emit.boolean(false));
+    Softmax::Update update = head.softmax.update(state.softmax, score);
     Expr weight = scaled(head.drop(update.weights, tags).at(0), cache.vScales);
-    Tile values(1, state.accumulator.columns(), [&](unsigned, unsigned index) {
-      return element(cache.v, min(columnOf(index), config.valueSize - 1));
+    Tile terms(1, state.accumulator.columns(), [&](unsigned, unsigned index) {
+      Expr value = element(cache.v, min(columnOf(index), config.valueSize - 1));
+      return select(score.at(0) == kMinusInfinity, 0, value * weight);
     });
-    state.accumulator =
-        state.accumulator * update.correction + values * Tile::of(weight);
+    state.accumulator = state.accumulator * update.correction + terms;
     return state.values();
   };
   Running total = initial.with(

@@ -4,6 +4,7 @@
 #include "Kernels/Gpu/ForwardWork.h"
 #include "Kernels/Gpu/KeyRing.h"
 #include "Kernels/Gpu/Products.h"
+#include "Kernels/Gpu/RedoPatch.h"
 #include "Kernels/Gpu/Warp.h"
 
 using namespace mlir;
@@ -59,6 +60,7 @@ private:
                   Visit visit) const;
   void normalize(Tile &weights, Tile &correction, Tile &unit) const;
   Running mergeWarps(const Running &own) const;
+  Tile mendRows(Running total) const;
 
   Expr lastRow() const { return work.rows.count() - 1; }
   const ForwardHead &anyHead() const { return rows.front().head; }
@@ -145,6 +147,7 @@ void Block::run() {
     state.accumulator = state.accumulator * state.unit;
 
   Running total = mergeWarps(state);
+  total.accumulator = mendRows(total);
   for (auto [index, row] : llvm::enumerate(rows)) {
     // A query past the end stores nothing.
     Expr stores = row.exists & (firstSlice == 0);
@@ -315,6 +318,23 @@ Running Block::mergeWarps(const Running &own) const {
   keepLastLoopRolled(emit);
   barrier(emit);
   return own.with(values);
+}
+
+Tile Block::mendRows(Running total) const {
+  // What is never stored counts as empty, which is quick to mend.
+  total.softmax.sum = byRow([&](const Row &row, unsigned held) {
+    return Tile::of(
+        select(row.exists & (firstSlice == 0), total.softmax.sum.at(held), 0));
+  });
+  return mend(outputPatch, anyHead().softmax, total,
+              [&](const Layout &layout, Expr place,
+                  function_ref<void(const Redo &)> use) {
+                Expr row = min(firstRow + place, lastRow());
+                ForwardHead head =
+                    work.head(config, layout, work.rows.head(row));
+                use({config, head, work.rows.query(row), work.split,
+                     emit.i32(tiling.side())});
+              });
 }
 
 } // namespace

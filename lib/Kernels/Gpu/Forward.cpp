@@ -16,6 +16,7 @@
 #include "Kernels/Gpu/Backend.h"
 #include "Kernels/Gpu/ForwardWork.h"
 #include "Kernels/Gpu/Products.h"
+#include "Kernels/Gpu/RedoPatch.h"
 #include "Kernels/Gpu/TokenTable.h"
 #include "Kernels/Gpu/Warp.h"
 #include "Kernels/Gpu/WorkList.h"
@@ -239,9 +240,10 @@ void Block::finish(const Running &state) {
   ForwardHead steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
+  Tile accumulator = mend(outputPatch, config, steps, noted.firstQuery, state);
   SoftmaxState total =
       steps.finish(state.softmax, scorePatch.rows(noted.firstQuery));
-  Tile output = steps.output(total, state.accumulator);
+  Tile output = steps.output(total, accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
     outputPatch.store(output, steps.result, noted.firstQuery, end);

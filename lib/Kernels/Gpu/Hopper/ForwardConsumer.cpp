@@ -14,7 +14,7 @@
 #include "Kernels/Gpu/Hopper/Forward.h"
 #include "Kernels/Gpu/Hopper/ForwardBuffers.h"
 #include "Kernels/Gpu/Hopper/Wgmma.h"
-#include "Kernels/Gpu/Patch.h"
+#include "Kernels/Gpu/RedoPatch.h"
 #include "Kernels/Gpu/Warp.h"
 
 using namespace mlir;
@@ -252,9 +252,11 @@ Softmax::Update Group::weigh(const Task &task, Expr cursor, Step step,
 void Group::finish(Expr item, const Running &state) const {
   // The loop had no registers to keep these in.
   Task task = taskAt(item);
+  Tile accumulator =
+      mend(outputPatch, config, task.head, task.firstQuery, state);
   SoftmaxState total =
       task.head.finish(state.softmax, scorePatch.rows(task.firstQuery));
-  Tile output = task.head.output(total, state.accumulator);
+  Tile output = task.head.output(total, accumulator);
   if (!config.finalizes) {
     outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
     return;

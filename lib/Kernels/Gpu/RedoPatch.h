@@ -1,0 +1,28 @@
+//===- RedoPatch.h - Mending an accumulator that is in registers ----------===//
+
+#ifndef MESHATTN_LIB_KERNELS_GPU_REDOPATCH_H
+#define MESHATTN_LIB_KERNELS_GPU_REDOPATCH_H
+
+#include "Kernels/Common/Redo.h"
+#include "Kernels/Gpu/ForwardWork.h"
+#include "Kernels/Gpu/Patch.h"
+
+namespace meshattn::kernels::gpu {
+
+/// Gives `use` the Redo, in `layout`, of the row of a tile that is `row`.
+using RedoSource =
+    llvm::function_ref<void(const Layout &layout, Expr row,
+                            llvm::function_ref<void(const Redo &)> use)>;
+
+/// The accumulator of a finished `state`, less what hidden keys have spoilt.
+/// Whole warps call it, and `patch` gives each whole rows.
+Tile mend(const Patch &patch, const Softmax &softmax, const Running &state,
+          RedoSource source);
+
+/// Likewise for `head`'s queries from `firstQuery` on.
+Tile mend(const Patch &patch, const ForwardConfig &config,
+          const ForwardHead &head, Expr firstQuery, const Running &state);
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_KERNELS_GPU_REDOPATCH_H

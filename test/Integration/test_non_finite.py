@@ -1,0 +1,170 @@
+"""A NaN or an infinity reaches what sees it, and nothing else.
+
+Each case spoils a few elements of finite inputs. A result that no spoilt element can reach through
+visible pairs is held to the reference of the finite inputs.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness.decoding import Decode, Decodes
+from harness.floats import random_normal
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
+from harness.reference import attention
+
+DOCUMENTS = Attention(
+    queries=200, kv_heads=1, head_size=32, dtype="bf16", causal=True, segments=True
+)
+# Each is a tensor, an index of [token, head, column], and what goes there.
+ONE_NAN = [("v", np.s_[120, 0, 3], np.nan)]
+SCATTERED = [
+    ("v", np.s_[20, 0], np.nan),
+    ("v", np.s_[70, 0, 1], np.inf),
+    ("v", np.s_[75, 0, -1], -np.inf),
+    ("v", np.s_[-1, 0, 2], np.nan),
+    ("k", np.s_[140, 0, 5], np.nan),
+    ("q", np.s_[55, 1, 0], np.nan),
+]
+A_DOCUMENT = [(name, np.s_[50:100], np.nan) for name in "qkv"]
+ALL_VALUES = [("v", np.s_[:], np.nan)]
+A_COLUMN = [("v", np.s_[:, :, 4], np.inf), ("v", np.s_[120, 0, 3], np.nan)]
+CASES = (ONE_NAN, SCATTERED, A_DOCUMENT, ALL_VALUES, A_COLUMN)
+
+
+def finite_inputs(op, random):
+    """By name. Any documents have 50 tokens."""
+    inputs = dict(zip(op.inputs, op.random_inputs(random), strict=True))
+    inputs |= {name: random_normal(random, op.dtype, op.shape(name)) for name in "qkv"}
+    if op.segments:
+        ids = np.arange(op.shape("k")[1], dtype=np.int32)[None] // 50
+        inputs |= {"q_segments": ids[:, -op.queries :], "kv_segments": ids}
+    if op.bias:
+        inputs["bias"] = np.where(np.isnan(inputs["bias"]), 0, inputs["bias"])
+    return inputs
+
+
+def spoil(inputs, case):
+    spoilt = {name: tensor.copy() for name, tensor in inputs.items()}
+    for name, index, value in case:
+        spoilt[name][0][index] = value
+    return spoilt
+
+
+def visible_pairs(op, inputs):
+    """As [head, query, key]."""
+    meaning, keys = op.meaning([inputs[name] for name in op.inputs]), op.shape("k")[1]
+    shape = (1, op.heads, op.queries, keys)
+    visible = meaning.visible(meaning.pairs(shape, np.arange(op.queries), np.arange(keys)), keys)
+    return np.broadcast_to(visible & (inputs.get("bias", 0) != -np.inf), shape)[0]
+
+
+def reached(op, spoilt):
+    """Which elements of out and lse are not finite."""
+    visible = visible_pairs(op, spoilt)
+    q, k, v = (
+        ~np.isfinite(x[0]).swapaxes(0, 1).repeat(op.heads // x.shape[2], axis=0)
+        for x in (spoilt[name] for name in "qkv")
+    )
+    lse = (visible & (q.any(-1)[:, :, None] | k.any(-1)[:, None, :])).any(-1)
+    return {"out": (lse[..., None] | (visible @ v)).swapaxes(0, 1)[None], "lse": lse[None]}
+
+
+def without(actual, reach, exact):
+    """The result, with the finite inputs' where it is rightly not finite."""
+    assert not np.isfinite(actual[reach]).any()
+    return np.where(reach, exact, actual)
+
+
+def forward_without(op, finite, spoilt, results):
+    given = [finite[name] for name in op.inputs]
+    reach = reached(op, spoilt).values()
+    return list(map(without, results, reach, attention(*given[:3], op.meaning(given))))
+
+
+def check(machine, program, cases=CASES):
+    artifact, random = machine.compile(program), np.random.default_rng(0)
+    finite = [finite_inputs(op, random) for op in program.ops]
+    given = [tensor for own in finite for tensor in own.values()]
+    for case in cases:
+        spoilt = [spoil(own, case) for own in finite]
+        inputs = [tensor for own in spoilt for tensor in own.values()]
+        results = machine.run(artifact, inputs, program.result_count).results
+        rest = [
+            result
+            for i, op in enumerate(program.ops)
+            for result in forward_without(op, finite[i], spoilt[i], results[2 * i : 2 * i + 2])
+        ]
+        verdicts = program.verdicts(given, rest)
+        assert not {name: str(x) for name, x in verdicts.items() if not x.holds}, case
+
+
+@pytest.fixture(params=["sm_80", "sm_90"])
+def target(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_one_device(target):
+    check(target, Program([DOCUMENTS]))
+
+
+def test_every_strategy_and_order(target, request):
+    ways = [("ring", "contiguous"), ("ring", "striped"), ("split_kv", "zigzag")]
+    if request.config.option.long:
+        ways = itertools.product(STRATEGIES, ORDERS)
+    ops = [
+        replace(DOCUMENTS, strategy=way, shardings=sharded(tokens="cp", order=order))
+        for way, order in ways
+    ]
+    check(target, Program(ops, {"cp": 4}), [ONE_NAN, SCATTERED])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": "f32", "head_size": 7, "value_size": 21, "causal": False, "window": (9, 3)},
+        {"dtype": "f16", "value_size": 80, "segments": False, "mask": "qk", "dropout": 0.25},
+        *(
+            pytest.param(changes, marks=pytest.mark.long)
+            for changes in [
+                {"head_size": 256, "sinks": True, "softcap": 3.0},
+                {"head_size": 264},
+                {"segments": False, "mask": "hqk", "alibi_slopes": True},
+                {"mask_mod": MASK_FUNCTION, "score_mod": SCORE_FUNCTION},
+            ]
+        ),
+    ],
+    ids=lambda changes: "-".join(changes),
+)
+def test_whatever_hides_a_key(target, changes):
+    check(target, Program([replace(DOCUMENTS, **changes)]), [SCATTERED])
+
+
+def test_decode(target):
+    """The queries see a window, and some do not yet see the last key."""
+    op = replace(DOCUMENTS, queries=3, keys=600, heads=4, segments=False, window=(480, 0))
+    launches = [
+        Decode(op, splits=2),
+        Decode(op, splits=1, quantized=True, page_slots=8),
+        Decode(replace(op, dtype="f32", value_size=272), axis_order=(0, 2, 3, 1)),
+    ]
+    program, random = Decodes(launches), np.random.default_rng(0)
+    artifact = target.compile(program)
+    for token in (116, 118, 599):
+        ran, given, reaches = [], [], []
+        for launch in launches:
+            finite = finite_inputs(launch.op, random)
+            # A quantized row has one scale.
+            columns = np.s_[:] if launch.quantized else 3
+            spoilt = spoil(finite, [("v", (token, 0, columns), np.nan), ("k", (115, 0), np.nan)])
+            for stored, own in ((ran, spoilt), (given, finite)):
+                with np.errstate(invalid="ignore"):
+                    stored += launch.stored(list(own.values()), np.random.default_rng(0))
+            reaches += reached(launch.op, spoilt).values()
+        clean = target.check(program, given, artifact).results
+        results = target.run(artifact, ran, program.result_count).results
+        verdicts = program.verdicts(given, list(map(without, results, reaches, clean)))
+        assert not {name: str(x) for name, x in verdicts.items() if not x.holds}, token
