@@ -370,6 +370,7 @@ struct ConvertAttnToExecPass
                     FinalizeOp, PackPartialOp, FinalizePackedOp,
                     AdvanceLengthsOp, CacheWriteOp, DeltaOp, FoldHeadsOp,
                     HeadSumsOp>([&](auto op) { return convert(table, op); })
+              .Case([&](RowTotalsOp op) { return convertRowTotals(table, op); })
               .Case([&](PartialGradOp op) {
                 return convertPartialGrad(table, op, gpu);
               })

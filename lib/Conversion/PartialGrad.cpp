@@ -37,6 +37,33 @@ Type writtenType(PartialGradOp op) {
              : Float32Type::get(op.getContext());
 }
 
+template <typename Op>
+Launch describeBackward(KernelTable &table, Op op, StringRef kind) {
+  Launch launch = describeScoring(table, op, kind);
+  launch.input("lse", op.getLse())
+      .input("delta", op.getDelta())
+      .scalar("real_batch", op.getRealBatch())
+      .scalar("real_heads", op.getRealHeads());
+  if (op.getDlse())
+    launch.enable("dlse").input("dlse", op.getDlse());
+  return launch;
+}
+
+/// A gradient that was given no totals estimates them from its own keys.
+template <typename Op>
+Launch describeTotals(KernelTable &table, Op op, ValueRange after = {}) {
+  Launch launch = describeBackward(table, op, "row_totals");
+  launch.scalar("resumes", after.empty() ? 0 : 1)
+      .scalar("estimates", std::is_same_v<Op, PartialGradOp> ? 1 : 0);
+  if (!after.empty())
+    return launch.output("totals", after[0]).output("marks", after[1]);
+  SmallVector<Type> types = RowTotalsOp::typesFor(op.getLse());
+  OpBuilder builder(op);
+  Value unmarked = arith::ConstantOp::create(builder, op.getLoc(),
+                                             builder.getZeroAttr(types[1]));
+  return launch.output("totals", types[0]).output("marks", unmarked);
+}
+
 /// Kernels add to gradients in place, so each launch takes the latest value of
 /// those that it names, and leaves the next.
 class BackwardStep {
@@ -68,10 +95,10 @@ public:
   }
 
   LogicalResult convert() {
-    if (failed(n.isFused() ? runFused() : runUnfused()))
+    if (failed(findTotals()) || failed(n.isFused() ? runFused() : runUnfused()))
       return failure();
     if (op.getBiasGrad() && !fusesBiasGrad() &&
-        failed(run("bias_grad", {}, {"dbias"})))
+        failed(run("bias_grad", {"totals"}, {"dbias"})))
       return failure();
     for (auto [name, result] : llvm::zip_equal(names, results)) {
       result.replaceAllUsesWith(values[name]);
@@ -82,6 +109,28 @@ public:
   }
 
 private:
+  LogicalResult findTotals() {
+    values["totals"] = op.getTotals();
+    values["marks"] = op.getMarks();
+    if (op.getTotals())
+      return success();
+    FailureOr<ValueRange> own = describeTotals(table, op).build();
+    if (failed(own))
+      return failure();
+    values["totals"] = own->front();
+    values["marks"] = own->back();
+    return success();
+  }
+
+  void addTotals(Launch &launch) {
+    int64_t rows = cast<ShapedType>(values["totals"].getType()).getDimSize(0);
+    launch.scalar("parts", rows / std::max<int64_t>(n.batch, 1));
+    if (TypedValue<RankedTensorType> sinks = op.getSinks())
+      launch.enable("sinks")
+          .input("sinks", sinks)
+          .scalar("total_heads", sinks.getType().getDimSize(0));
+  }
+
   /// The fused kernel adds to a broadcast bias's gradient in no fixed order.
   bool fusesBiasGrad() {
     if (!op.getBiasGrad() || !n.isFused())
@@ -96,7 +145,9 @@ private:
     SmallVector<StringRef> outputs = names;
     if (!fusesBiasGrad())
       llvm::erase(outputs, "dbias");
-    return run("backward", {}, outputs);
+    return failure(
+        failed(run("backward", {}, outputs)) ||
+        failed(run("large_row_grads", {"totals", "marks"}, outputs)));
   }
 
   LogicalResult runUnfused() {
@@ -110,24 +161,20 @@ private:
     SmallVector<StringRef> outputs = stored;
     if (op.getAlibiGrad())
       outputs.push_back("dslopes");
-    return failure(failed(run("score_grads", {}, outputs)) ||
+    return failure(failed(run("score_grads", {"totals"}, outputs)) ||
                    failed(run("query_grads", {"score_grads"}, {"dq"})) ||
                    failed(run("key_grads", stored, {"dk", "dv"})));
   }
 
   LogicalResult run(StringRef kind, ArrayRef<StringRef> inputs,
                     ArrayRef<StringRef> outputs) {
-    Launch launch = describeScoring(table, op, kind);
-    launch.input("lse", op.getLse())
-        .input("delta", op.getDelta())
-        .scalar("real_batch", op.getRealBatch())
-        .scalar("real_heads", op.getRealHeads());
+    Launch launch = describeBackward(table, op, kind);
     if (op.getDeterministic())
       launch.enable("deterministic");
-    if (writes && kind == "backward")
+    if (writes && llvm::is_contained(outputs, "dk"))
       launch.specialize("writes", TypeAttr::get(writes));
-    if (op.getDlse())
-      launch.enable("dlse").input("dlse", op.getDlse());
+    if (llvm::is_contained(inputs, "totals"))
+      addTotals(launch);
     if (llvm::is_contained(outputs, "dbias"))
       launch.enable("bias_grad");
     if (llvm::is_contained(outputs, "dslopes"))
@@ -155,6 +202,10 @@ private:
 };
 
 } // namespace
+
+LogicalResult convertRowTotals(KernelTable &table, RowTotalsOp op) {
+  return describeTotals(table, op, op.getAfter()).replace(op);
+}
 
 LogicalResult convertPartialGrad(KernelTable &table, PartialGradOp op,
                                  bool gpu) {

@@ -13,6 +13,8 @@ namespace meshattn {
 mlir::LogicalResult convertPartialGrad(KernelTable &table,
                                        attn::PartialGradOp op, bool gpu);
 
+mlir::LogicalResult convertRowTotals(KernelTable &table, attn::RowTotalsOp op);
+
 } // namespace meshattn
 
 #endif // MESHATTN_LIB_CONVERSION_PARTIALGRAD_H

@@ -108,8 +108,9 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
   }
   Strided out{.strides = outStrides.empty() ? computeStrides(n.outputShape())
                                             : llvm::to_vector(outStrides)};
-  if (grad) {
-    out = Strided::sourceOfRows(grad.getDout());
+  auto totals = dyn_cast<RowTotalsOp>(*op);
+  if (grad || totals) {
+    out = Strided::sourceOfRows(grad ? grad.getDout() : totals.getDout());
     launch.input("dout", out.buffer);
   }
   out.describeRows(launch, "out");

@@ -6,6 +6,7 @@
 #include "Kernels/Common/Copies.h"
 #include "Kernels/Common/DecodeConfig.h"
 #include "Kernels/Common/ForwardConfig.h"
+#include "Kernels/Common/LargeRows.h"
 #include "Kernels/Common/Loops.h"
 #include "Kernels/Common/Matmul.h"
 #include "Kernels/Common/Merge.h"
@@ -66,6 +67,8 @@ constexpr Kind kKinds[] = {
     {"fold", getFold},
     {"head_sums", getHeadSums},
     {"backward", getBackwardKernel},
+    {"row_totals", getRowTotals},
+    {"large_row_grads", getLargeRowGrads},
     {"bias_grad", getBiasGrad},
     {"score_grads", getScoreGrads},
     {"query_grads", getQueryGrads},

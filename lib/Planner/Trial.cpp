@@ -235,12 +235,13 @@ static LogicalResult run(ModuleOp module,
 }
 
 /// Whether a kernel runs while `collective` does. A backward ring leaves the
-/// device's own keys for last, so its first step waits for its keys.
+/// device's own keys for last, so its first step waits for its keys, and a lap
+/// for the rows' totals has next to no work.
 static bool isHidden(exec::CollectiveOp collective) {
   return collective.getKind() == exec::CollectiveKind::Permute &&
          llvm::none_of(collective->getUsers(), [](Operation *user) {
            auto step = dyn_cast<PartialGradOp>(user);
-           return step && step.getAfter().empty();
+           return isa<RowTotalsOp>(user) || (step && step.getAfter().empty());
          });
 }
 

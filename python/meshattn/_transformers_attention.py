@@ -130,7 +130,7 @@ def _dense(mask: Tensor) -> dict[str, Any]:
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
     if mask.is_floating_point():
-        # The backward pass is exact with -inf, and not with the least finite number.
+        # A row that the least finite number hides whole would take the slow backward path.
         return {"bias": mask.masked_fill(mask <= torch.finfo(mask.dtype).min / 2, -torch.inf)}
     if mask.dtype != torch.bool or mask.ndim != 4:
         raise ValueError(

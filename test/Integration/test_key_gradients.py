@@ -17,8 +17,9 @@ def gpu(request):
     return request.getfixturevalue(request.param)
 
 
-def launches(run, word):
-    return sum(count for name, count in run.emulator["launches"].items() if word in name)
+def launches(run, *words):
+    counts = run.emulator["launches"]
+    return sum(counts[name] for name in counts if all(word in name for word in words))
 
 
 def attention(sizes, **options):
@@ -33,9 +34,9 @@ def test_they_leave_rounded_and_unseen_keys_get_zeros(gpu, sizes):
     inputs = [*(random.standard_normal(op.shape(x)).astype(np.float16) for x in "qkv")]
     inputs = op.padded_with([*(x.astype(np.float32) for x in inputs), np.int32([140, 0])], np.nan)
     run = gpu.check(program, inputs + program.random_cotangents(random, inputs), schedule_seed=2)
-    assert launches(run, "_rounded") == 1
-    # Those zero dQ and round it.
-    assert launches(run, "map") == 2
+    assert launches(run, "backward", "_rounded") == 1
+    # Those zero dQ and round it, and clear the marks of large rows.
+    assert launches(run, "map") == 3
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -43,7 +44,7 @@ def test_a_ring_writes_each_step_in_f32_though_a_head_is_padding(gpu, sizes):
     layout = sharded(tokens="cp", heads="tp")
     op = attention(sizes, queries=90, heads=3, causal=True, strategy="ring", shardings=layout)
     run = gpu.check(Program([op], {"cp": 2, "tp": 2}, grad=True), schedule_seed=1)
-    assert launches(run, "_written") == launches(run, "backward") == 8
+    assert launches(run, "backward", "_written") == launches(run, "backward") == 8
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_ring_writes_each_step_in_f32_though_a_head_is_padding(gpu, sizes):
 def test_blocks_share_a_group_unless_there_are_many(gpu, batch, rounded):
     op = attention((8, 8), batch=batch, queries=3, keys=5, heads=2, kv_heads=1)
     run = gpu.check(Program([op], grad=True))
-    assert (launches(run, "backward"), launches(run, "_rounded")) == (1, rounded)
+    assert (launches(run, "backward"), launches(run, "backward", "_rounded")) == (1, rounded)
 
 
 def test_the_planner_knows_that_they_need_no_workspace(gpu):

@@ -60,6 +60,8 @@ KERNEL_KINDS = (
     "sum_rows",
     "fold",
     "head_sums",
+    "row_totals",
+    "large_row_grads",
     "bias_grad",
     "score_grads",
     "query_grads",

@@ -1,5 +1,6 @@
 #include "Kernels/Common/Backward.h"
 
+#include "Kernels/Common/Elementary.h"
 #include "Kernels/Common/Softmax.h"
 
 #include <numbers>
@@ -34,13 +35,25 @@ Expr BackwardHead::contributes(Expr query) const {
   return terms({Tile::of(query)}).shift.at(0) != kInfinity;
 }
 
+// Up to here its rounding is within the floor of the type's tolerance.
+double BackwardHead::lseLimit() const {
+  if (config.type.isF32())
+    return 0x1p6;
+  return config.type.isF16() ? 0x1p10 : 0x1p12;
+}
+
+Expr BackwardHead::isLarge(Expr query) const {
+  Expr size = elementary::abs(statistic("lse", queries).load(query));
+  return (size > lseLimit()) & (size < kInfinity) & queries.isReal(query);
+}
+
 BackwardHead::Terms BackwardHead::terms(const Coordinates &rows) const {
   auto load = [&](StringRef name) {
     return rows.load(statistic(name, queries), queries.count(), 0);
   };
   // With a sink, even padding has a finite log-sum-exp.
   auto toShift = [&](Expr lse, Expr segment) {
-    return select((segment >= 0) & (lse != kMinusInfinity),
+    return select((segment >= 0) & !(elementary::abs(lse) > lseLimit()),
                   fusesScale() ? lse * std::numbers::log2e : lse, kInfinity);
   };
   auto toDelta = [](Expr delta, Expr shift) {
@@ -48,6 +61,31 @@ BackwardHead::Terms BackwardHead::terms(const Coordinates &rows) const {
   };
   Tile shift = map(toShift, load("lse"), queries.segments(rows));
   return {shift, map(toDelta, load("delta"), shift)};
+}
+
+Tile BackwardHead::lseGrads(const Coordinates &rows) const {
+  return config.dlse ? rows.load(statistic("dlse", queries), queries.count(), 0)
+                     : Tile::of(batch.emitter().f32(0));
+}
+
+Tile BackwardHead::score(const Tile &products, Weights &weights,
+                         TagSource tags) const {
+  Tile scores;
+  if (config.softcap) {
+    Tile saturated = saturations(products);
+    scores = saturated * Tile::of(cap);
+    weights.capSlopes = map([](Expr t) { return fma(t, -t, 1); }, saturated);
+  } else {
+    scores = products * Tile::of(scale);
+  }
+  if (config.scoresNeedTags()) {
+    Pairs tokens = pairs(weights.rows, tags);
+    scores = addTerms(scores, tokens);
+    if (config.scoreFunction)
+      std::tie(scores, weights.functionSlopes) =
+          tokens.differentiate(*config.scoreFunction, scores);
+  }
+  return scores;
 }
 
 BackwardHead::Weights BackwardHead::weigh(const Tile &products,
@@ -64,28 +102,27 @@ BackwardHead::Weights BackwardHead::weigh(const Tile &products,
         map([&](Expr product, Expr by) { return fma(product, factor, -by); },
             products, shift);
   } else {
-    Tile scores;
-    if (config.softcap) {
-      Tile saturated = saturations(products);
-      scores = saturated * Tile::of(cap);
-      weights.capSlopes = map([](Expr t) { return fma(t, -t, 1); }, saturated);
-    } else {
-      scores = products * Tile::of(scale);
-    }
-    if (config.scoresNeedTags()) {
-      Pairs tokens = pairs(rows, tags);
-      scores = addTerms(scores, tokens);
-      if (config.scoreFunction)
-        std::tie(scores, weights.functionSlopes) =
-            tokens.differentiate(*config.scoreFunction, scores);
-    }
-    exponents =
-        map([](Expr score, Expr by) { return score - by; }, scores, shift);
+    exponents = map([](Expr score, Expr by) { return score - by; },
+                    score(products, weights, tags), shift);
   }
   auto power = [&](Expr exponent) {
     return layout.exp2(exponent, fusesScale() ? 1 : std::numbers::log2e);
   };
   weights.softmax = map(power, hide(exponents, rows, tags, full));
+  weights.applied = drop(weights.softmax, tags);
+  return weights;
+}
+
+BackwardHead::Weights BackwardHead::weigh(const Tile &products,
+                                          function_ref<Expr(Expr)> weight,
+                                          const Coordinates &rows,
+                                          TagSource tags) const {
+  Expr full = batch.emitter().boolean(false);
+  Weights weights;
+  weights.rows = rows;
+  weights.full = full;
+  weights.softmax =
+      map(weight, hide(score(products, weights, tags), rows, tags, full));
   weights.applied = drop(weights.softmax, tags);
   return weights;
 }
@@ -98,9 +135,7 @@ Tile BackwardHead::settleLoneKeys(const Tile &grads,
   // Allows for the rounding of the exponent, and stays below that of the type.
   double whole = 1 - (config.type.isF32() ? 0x1p-21 : 0x1p-14);
   auto settled = [&] {
-    Tile exact = config.dlse ? weights.rows.load(statistic("dlse", queries),
-                                                 queries.count(), 0)
-                             : Tile::of(batch.emitter().f32(0));
+    Tile exact = lseGrads(weights.rows);
     auto settle = [&](Expr grad, Expr weight, Expr lone) {
       return select(weight >= whole, lone, grad);
     };

@@ -18,6 +18,8 @@
 // scores passes `Tile::transposed`, which emits nothing, and vector lanes may
 // run along either side.
 //
+// A row with a large log-sum-exp is left out like padding: see LargeRows.h.
+//
 // Zero times NaN is NaN, so the target must zero each row of K and V that is
 // not `keys.isReal`, and each row of Q and dO that is not `contributes`.
 //
@@ -44,8 +46,11 @@ public:
                                      Expr kvHead);
   /// Whether neither the head nor its batch row is padding.
   Expr isReal() const;
-  /// Whether a query exists, is not padding and saw a key.
+  /// Whether a query exists, is not padding, saw a key and is not large.
   Expr contributes(Expr query) const;
+  /// Whether a query's log-sum-exp is finite, but too large to give its weights
+  /// the precision of the type.
+  Expr isLarge(Expr query) const;
 
   /// What the steps need of each query's log-sum-exp and delta, as f32. They
   /// make all of a query's results 0 unless it `contributes`.
@@ -53,6 +58,9 @@ public:
     Tile shift, delta;
   };
   Terms terms(const Coordinates &rows) const;
+  /// The cotangents of the log-sum-exp, or 0 if there are none.
+  Tile lseGrads(const Coordinates &rows) const;
+  using AttentionHead::statistic;
 
   struct Weights {
     /// What the forward pass multiplied V by, after any dropout.
@@ -68,6 +76,9 @@ public:
   /// `classify` said so of tiles that contain this one.
   Weights weigh(const Tile &products, const Tile &shift,
                 const Coordinates &rows, TagSource tags, Expr full) const;
+  /// Likewise, where `weight` turns each score, or -inf, into its weight.
+  Weights weigh(const Tile &products, llvm::function_ref<Expr(Expr)> weight,
+                const Coordinates &rows, TagSource tags) const;
 
   struct Gradients {
     /// Of the products times `scale`, which the target has yet to multiply by.
@@ -99,6 +110,10 @@ public:
   Pointer dslopes() const;
 
 private:
+  /// The greatest magnitude of a log-sum-exp that is not large.
+  double lseLimit() const;
+  /// The scores before the mask. Leaves their derivatives in `weights`.
+  Tile score(const Tile &products, Weights &weights, TagSource tags) const;
   /// A score that has all of its row's weight has that row's `dlse`, or 0, as
   /// its gradient.
   Tile settleLoneKeys(const Tile &grads, const Weights &weights) const;

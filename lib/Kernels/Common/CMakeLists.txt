@@ -4,4 +4,4 @@ target_sources(MeshAttnCompiler PRIVATE Append.cpp Combine.cpp Copies.cpp Descri
 target_sources(MeshAttnCompiler PRIVATE LoopConfig.cpp Loops.cpp Routing.cpp Tables.cpp)
 target_sources(MeshAttnCompiler PRIVATE Elementary.cpp ForwardConfig.cpp UserFunction.cpp)
 target_sources(MeshAttnCompiler PRIVATE Decode.cpp DecodeConfig.cpp Dropout.cpp Ranges.cpp ScalarOps.cpp)
-target_sources(MeshAttnCompiler PRIVATE AttentionConfig.cpp Backward.cpp BackwardConfig.cpp Head.cpp)
+target_sources(MeshAttnCompiler PRIVATE AttentionConfig.cpp Backward.cpp BackwardConfig.cpp Head.cpp LargeRows.cpp PairGrads.cpp)

@@ -1,7 +1,6 @@
 #include "Kernels/Common/UnfusedBackward.h"
 
-#include "Kernels/Common/Backward.h"
-#include "Kernels/Common/Parallel.h"
+#include "Kernels/Common/PairGrads.h"
 #include "Kernels/Common/ScoreMatrix.h"
 
 using namespace mlir;
@@ -11,75 +10,14 @@ namespace {
 
 using enum Parameter::Kind;
 
-/// The gradients at one pair, as f32.
-struct PairGrads {
-  /// After dropout.
-  Expr weight;
-  /// Of the product of the query and the key, of the bias, and of the slope.
-  Expr product, bias, slope;
-};
-
-/// All are exactly 0 for a pair that has no weight, whatever its rows hold.
-PairGrads gradsOfPair(const BackwardConfig &config, const BackwardHead &head,
-                      const Span &span, Expr query, Expr key) {
-  Emitter &emit = query.emitter();
-  Coordinates row{Tile::of(query)}, column{Tile::of(key)};
-  auto tags = [&] { return head.tags(row, column); };
-  auto zeros = [&] { return Exprs(4, emit.f32(0)); };
-  TileClass pair =
-      head.classify(head.queries.bounds(query, 1), head.keys.bounds(key, 1));
-  auto compute = [&] {
-    BackwardHead::Terms terms = head.terms(row);
-    Expr product =
-        span.dot(head.q[query], head.k[key], emit.i64(config.headSize));
-    BackwardHead::Weights weights =
-        head.weigh(Tile::of(product), terms.shift, row, tags, pair.full);
-    auto differentiate = [&]() -> Exprs {
-      Expr weightGrad =
-          span.dot(head.dout[query], head.v[key], emit.i64(config.valueSize));
-      BackwardHead::Gradients grads =
-          head.differentiate(weights, Tile::of(weightGrad), terms.delta);
-      return {weights.applied.at(0), grads.products.at(0) * head.scale,
-              grads.terms.at(0),
-              config.alibiGrad ? head.slopeGrads(grads, row, tags).at(0)
-                               : emit.f32(0)};
-    };
-    return emit.choose(weights.softmax.at(0) != 0, differentiate, zeros);
-  };
-  Exprs all = emit.choose(
-      pair.visible & head.isReal() & head.contributes(query), compute, zeros);
-  return {all[0], all[1], all[2], all[3]};
-}
-
-void addTo(Pointer sum, Expr term) {
-  sum.store(0, sum.load(0, term.lanes()) + term);
-}
-
-/// A kernel that takes the descriptor, inputs and scalars of `backward`.
-class BackwardPass : public ParallelKernel {
-public:
-  std::string name() const final { return kind.str() + config.suffix(); }
-
-protected:
-  /// Every item is a long sum, so a CPU task takes only `taskItems`.
-  BackwardPass(StringRef kind, BackwardConfig config, int64_t taskItems)
-      : ParallelKernel(kTaskBytes / taskItems), config(std::move(config)),
-        kind(kind) {}
-
-  BackwardConfig config;
-
-private:
-  StringRef kind;
-};
-
 /// An item is an element of the bias: one index of each of these dimensions,
 /// or all of them where its stride is 0.
 class BiasGrad final : public BackwardPass {
 public:
-  explicit BiasGrad(const BackwardConfig &config)
+  explicit BiasGrad(const PairConfig &config)
       : BackwardPass("bias_grad", config, /*taskItems=*/64) {}
   std::vector<Parameter> parameters() const override {
-    return config.parametersWith({{"dbias", Output}});
+    return withTotals({{"dbias", Output}});
   }
 
 private:
@@ -127,8 +65,9 @@ private:
     // where the key is padding do not know.
     auto addHead = [&](const BackwardHead &head, const Exprs &before) {
       return over(2, before, [&](Expr query, const Exprs &earlier) {
+        Row row = rowOf(head, query);
         return over(3, earlier, [&](Expr key, Exprs known) -> Exprs {
-          Expr grad = gradsOfPair(config, head, span, query, key).bias;
+          Expr grad = gradsOf(head, span, row, key).bias;
           Tags tags = head.keys.tags({Tile::of(key)}, /*withIndex=*/true);
           return {known[0] + grad.to(f64), max(known[1], tags.index.at(0))};
         });
@@ -155,13 +94,13 @@ private:
 /// An item is a key of one head, as `dslopes` has an element for each.
 class ScoreGrads final : public BackwardPass {
 public:
-  explicit ScoreGrads(const BackwardConfig &config)
+  explicit ScoreGrads(const PairConfig &config)
       : BackwardPass("score_grads", config, /*taskItems=*/16) {}
   std::vector<Parameter> parameters() const override {
     SmallVector<Parameter> own = {{"weights", Output}, {"score_grads", Output}};
     if (config.alibiGrad)
       own.push_back({"dslopes", Output});
-    return config.parametersWith(own);
+    return withTotals(own);
   }
 
 private:
@@ -181,7 +120,7 @@ private:
     ScoreMatrix products(arguments, "score_grads", head.batch, head.head);
     span.forEach([&](Expr key) {
       auto visit = [&](Expr query, Exprs slope) -> Exprs {
-        PairGrads grads = gradsOfPair(config, head, span, query, key);
+        PairGrads grads = gradsOf(head, span, rowOf(head, query), key);
         weights.at(query, key).store(0, grads.weight);
         products.at(query, key).store(0, grads.product);
         return {slope[0] + grads.slope.to(f64)};
@@ -214,7 +153,7 @@ void addWeighted(const Span &span, Pointer target, const ScoreMatrix &weights,
 /// An item is an element of `dq`.
 class QueryGrads final : public BackwardPass {
 public:
-  explicit QueryGrads(const BackwardConfig &config)
+  explicit QueryGrads(const PairConfig &config)
       : BackwardPass("query_grads", config, /*taskItems=*/1024) {}
   std::vector<Parameter> parameters() const override {
     return config.parametersWith({{"score_grads", Input}, {"dq", Output}});
@@ -244,7 +183,7 @@ private:
 /// An item is an element of `dk` and one of `dv`, where each is wide enough.
 class KeyGrads final : public BackwardPass {
 public:
-  explicit KeyGrads(const BackwardConfig &config)
+  explicit KeyGrads(const PairConfig &config)
       : BackwardPass("key_grads", config, /*taskItems=*/1024) {}
   std::vector<Parameter> parameters() const override {
     return config.parametersWith({{"weights", Input},
@@ -279,36 +218,29 @@ private:
   }
 };
 
-template <typename Pass>
-std::unique_ptr<Kernel> getPass(DictionaryAttr descriptor,
-                                ErrorEmitter emitError) {
-  std::optional config = BackwardConfig::parse(descriptor, emitError);
-  return config ? std::make_unique<Pass>(*config) : nullptr;
-}
-
 } // namespace
 
 std::unique_ptr<Kernel> getBiasGrad(DictionaryAttr descriptor,
                                     ErrorEmitter emitError) {
   if (descriptor.contains("bias"))
-    return getPass<BiasGrad>(descriptor, emitError);
+    return getBackwardPass<BiasGrad>(descriptor, emitError);
   emitError() << "kernel " << descriptor << " needs a 'bias'";
   return nullptr;
 }
 
 std::unique_ptr<Kernel> getScoreGrads(DictionaryAttr descriptor,
                                       ErrorEmitter emitError) {
-  return getPass<ScoreGrads>(descriptor, emitError);
+  return getBackwardPass<ScoreGrads>(descriptor, emitError);
 }
 
 std::unique_ptr<Kernel> getQueryGrads(DictionaryAttr descriptor,
                                       ErrorEmitter emitError) {
-  return getPass<QueryGrads>(descriptor, emitError);
+  return getBackwardPass<QueryGrads>(descriptor, emitError);
 }
 
 std::unique_ptr<Kernel> getKeyGrads(DictionaryAttr descriptor,
                                     ErrorEmitter emitError) {
-  return getPass<KeyGrads>(descriptor, emitError);
+  return getBackwardPass<KeyGrads>(descriptor, emitError);
 }
 
 } // namespace meshattn::kernels

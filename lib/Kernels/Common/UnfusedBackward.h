@@ -3,8 +3,7 @@
 // `score_grads` writes the weights and the gradients of the scores to memory,
 // and `query_grads` and `key_grads` multiply them out, at any head size.
 // `bias_grad` gives each element of the bias one owner, which adds up the pairs
-// that share it in a fixed order. They run BackwardHead's steps on tiles of one
-// element, so they mean exactly what the fused kernel does.
+// that share it in a fixed order.
 //
 //===----------------------------------------------------------------------===//
 

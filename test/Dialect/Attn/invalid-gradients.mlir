@@ -86,3 +86,45 @@ func.func @wrong_sums(%x: !t, %tags: !tags, %runs: !runs, %rows: !rows, %i: inde
       {group = 1, scale = 1.0 : f32} : !t, !t, !t -> !t, !t, !t
   return
 }
+
+// -----
+
+!t = tensor<1x8x2x4xf32>
+!tags = tensor<1x3x8xi32>
+!runs = tensor<1x1x4xi32>
+!rows = tensor<1x2x8xf32>
+func.func @wrong_totals(%x: !t, %tags: !tags, %runs: !runs, %rows: !rows, %i: index) {
+  // expected-error @below {{[parts * B, H, Sq, 3]}}
+  %d:3 = attn.partial_grad %x, %x, %x tags(%tags, %tags : !tags, !tags) bounds(%runs, %runs : !runs, !runs)
+      offsets(%i, %i, %i) real(%i, %i) cotangent(%x, %rows, %rows : !t, !rows) totals(%x, %rows : !t, !rows)
+      {group = 1, scale = 1.0 : f32} : !t, !t, !t -> !t, !t, !t
+  return
+}
+
+// -----
+
+!t = tensor<1x8x2x4xf32>
+!tags = tensor<1x3x8xi32>
+!runs = tensor<1x1x4xi32>
+!rows = tensor<1x2x8xf32>
+func.func @sinks_alone(%x: !t, %tags: !tags, %runs: !runs, %rows: !rows, %i: index, %s: tensor<2xf32>) {
+  // expected-error @below {{has sinks, so it needs totals}}
+  %d:3 = attn.partial_grad %x, %x, %x tags(%tags, %tags : !tags, !tags) bounds(%runs, %runs : !runs, !runs)
+      offsets(%i, %i, %i) real(%i, %i) cotangent(%x, %rows, %rows : !t, !rows) sinks(%s : tensor<2xf32>)
+      {group = 1, scale = 1.0 : f32} : !t, !t, !t -> !t, !t, !t
+  return
+}
+
+// -----
+
+!t = tensor<1x8x2x4xf32>
+!tags = tensor<1x3x8xi32>
+!runs = tensor<1x1x4xi32>
+!rows = tensor<1x2x8xf32>
+func.func @wrong_earlier_totals(%x: !t, %tags: !tags, %runs: !runs, %rows: !rows, %i: index) {
+  // expected-error @below {{needs 'after' to be of its result types}}
+  %d:2 = attn.row_totals %x, %x, %x tags(%tags, %tags : !tags, !tags) bounds(%runs, %runs : !runs, !runs)
+      offsets(%i, %i, %i) real(%i, %i) cotangent(%x, %rows, %rows : !t, !rows) after(%rows : !rows)
+      {group = 1, scale = 1.0 : f32} : !t, !t, !t -> tensor<1x2x8x3xf32>, tensor<1x2x1xf32>
+  return
+}

@@ -89,8 +89,8 @@ exec.kernel @k {kind = "bias_grad", type = f16, head_size = 8, value_size = 8, c
 
 // -----
 
-// expected-error @+1 {{a backward kernel has no 'sinks'}}
-exec.kernel @k {kind = "score_grads", type = f16, head_size = 8, value_size = 8, causal = true, sinks = true}
+// expected-error @+1 {{a backward kernel has no 'finalizes'}}
+exec.kernel @k {kind = "score_grads", type = f16, head_size = 8, value_size = 8, causal = true, finalizes = true}
 
 // -----
 

@@ -164,16 +164,59 @@ SmallVector<Type> PartialGradOp::gradientTypes(Value q, Value k, Value v,
   return types;
 }
 
-LogicalResult PartialGradOp::verify() {
-  Sizes n = Sizes::of(*this);
-  if (failed(verifyPartial(*this)) ||
+template <typename Op>
+static LogicalResult verifyCotangents(Op op) {
+  Sizes n = Sizes::of(op);
+  if (failed(verifyPartial(op)) ||
       failed(
-          expectShape(*this, "dlse", getDlse(), n.rowShape(), "[B, H, Sq]")) ||
-      failed(expectShape(*this, "lse", getLse(), n.rowShape(), "[B, H, Sq]")))
+          expectShape(op, "dlse", op.getDlse(), n.rowShape(), "[B, H, Sq]")) ||
+      failed(expectShape(op, "lse", op.getLse(), n.rowShape(), "[B, H, Sq]")))
     return failure();
-  if (Type type = getQ().getType().clone(n.outputShape());
-      getDout().getType() != type)
-    return emitOpError() << "needs a cotangent of type " << type;
+  if (Type type = op.getQ().getType().clone(n.outputShape());
+      op.getDout().getType() != type)
+    return op.emitOpError() << "needs a cotangent of type " << type;
+  return success();
+}
+
+template <typename Op>
+static LogicalResult verifyTotals(Op op, int64_t parts) {
+  SmallVector<Type> types = RowTotalsOp::typesFor(op.getLse());
+  SmallVector<int64_t> shape(cast<ShapedType>(types[0]).getShape());
+  shape[kBatchDim] *= parts;
+  return failure(
+      failed(expectShape(op, "totals", op.getTotals(), shape,
+                         "[parts * B, H, Sq, 3]")) ||
+      failed(expectShape(op, "marks", op.getMarks(),
+                         cast<ShapedType>(types[1]).getShape(), "[B, H, 1]")));
+}
+
+SmallVector<Type> RowTotalsOp::typesFor(Value lse) {
+  auto type = cast<RankedTensorType>(lse.getType());
+  ArrayRef<int64_t> rows = type.getShape();
+  return {type.clone({rows[0], rows[1], rows[2], 3}),
+          type.clone({rows[0], rows[1], 1})};
+}
+
+LogicalResult RowTotalsOp::verify() {
+  if (failed(verifyCotangents(*this)) || failed(verifyTotals(*this, 1)))
+    return failure();
+  if (!getAfter().empty() && getAfter().getTypes() != getResultTypes())
+    return emitOpError() << "needs 'after' to be of its result types";
+  return success();
+}
+
+LogicalResult PartialGradOp::verify() {
+  if (failed(verifyCotangents(*this)) ||
+      failed(verifyPair(*this, "totals", getTotals(), getMarks())))
+    return failure();
+  if (getSinks() && !getTotals())
+    return emitOpError() << "has sinks, so it needs totals";
+  if (getTotals()) {
+    int64_t batch = std::max<int64_t>(shapeOf(getQ())[kBatchDim], 1);
+    int64_t parts = shapeOf(getTotals())[kBatchDim] / batch;
+    if (failed(verifyTotals(*this, std::max<int64_t>(parts, 1))))
+      return failure();
+  }
   if ((getBiasGrad() && !getBias()) || (getAlibiGrad() && !getAlibiSlopes()))
     return emitOpError() << "asks for the gradient of an operand that it lacks";
   SmallVector<Type> types =

@@ -8,6 +8,8 @@
 //
 // Every sum is taken in f32, and a gradient is rounded after its last one.
 //
+// Rows with a large log-sum-exp are first added up again, over all their keys.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
@@ -98,10 +100,61 @@ private:
             PartialGradOp::gradientTypes(
                 q, held[0], held[1], wantsBias ? bias : Value(), wantsSlopes),
             held, owner, sums, realBatch, realHeads, dout, lse, delta, dlse,
+            totals, marks, totals ? shardOf(op.getSinksMutable()) : Value(),
             wantsBias, wantsSlopes, grad.getDeterministic())
             ->getResults();
     sums = results.drop_front(PartialGradOp::kKeyGradients);
     return results.take_front(PartialGradOp::kKeyGradients);
+  }
+
+  /// A ring must send its keys round once more for this, whatever the data. In
+  /// f16 and bf16 the log-sum-exp tells each step's share of a row well enough,
+  /// unless a finite mask gives the row equal, huge scores on several devices.
+  void totalRows() {
+    if (ring.steps() > 0 && !getElementTypeOrSelf(q).isF32() && !bias &&
+        op.getScoreMod().empty())
+      return;
+    Values known;
+    auto visit = [&](const Values &held, Value owner) {
+      known = createPartial<RowTotalsOp>(RowTotalsOp::typesFor(lse), held,
+                                         owner, known, realBatch, realHeads,
+                                         dout, lse, delta, dlse)
+                  ->getResults();
+    };
+    visit(own, piece(roles.localKeys().axes));
+    for (auto [steps, shift] :
+         {std::pair(ring.forward, 1), std::pair(ring.backward, -1)}) {
+      Values held = own;
+      walk(steps, {&held, &known}, [&](Value step, bool) {
+        held = passOn(held, shift, /*wraps=*/true);
+        visit(held, ownerAfter(step, shift, /*wraps=*/true));
+      });
+    }
+    totals = known[0];
+    marks = known[1];
+    if (!roles.keep.empty())
+      totals = create<spmd::AllGatherOp>(
+          resized(totals.getType(), kBatchDim,
+                  sizeOf(totals, kBatchDim) * roles.keep.size()),
+          totals, group(roles.keep), kBatchDim);
+  }
+
+  /// Calls `advance` for steps 1 to `steps`, which changes what is `carried`.
+  void walk(int64_t steps, ArrayRef<Values *> carried,
+            function_ref<void(Value step, bool isLast)> advance) {
+    if (steps == 0)
+      return;
+    advance(constant(1), steps == 1);
+    int64_t step = 2;
+    if (int64_t turns = (steps - 2) / 2; turns > 1) {
+      loopSteps(carried, step, turns, [&](Value first) {
+        advance(first, /*isLast=*/false);
+        advance(compute<arith::AddIOp>(first, 1), /*isLast=*/false);
+      });
+      step += 2 * turns;
+    }
+    for (; step <= steps; ++step)
+      advance(constant(step), step == steps);
   }
 
   Values add(Values left, const Values &right) {
@@ -125,23 +178,14 @@ private:
       Value owner = ownerAfter(step, shift, /*wraps=*/true);
       gathered = add(differentiate(held, owner), earlier);
     };
-    advance(constant(1), steps == 1);
-    int64_t step = 2;
-    if (int64_t turns = (steps - 2) / 2; turns > 1) {
-      loopSteps({&next, &gathered, &sums}, step, turns, [&](Value first) {
-        advance(first, /*isLast=*/false);
-        advance(compute<arith::AddIOp>(first, 1), /*isLast=*/false);
-      });
-      step += 2 * turns;
-    }
-    for (; step <= steps; ++step)
-      advance(constant(step), step == steps);
+    walk(steps, {&next, &gathered, &sums}, advance);
     return gathered;
   }
 
   /// The device's own keys come last, to hide the other gradients' way home.
   Values differentiateAll() {
     delta = buildDelta();
+    totalRows();
     SmallVector<Values> arrived;
     int64_t members = roles.rotate.size();
     for (auto [steps, shift] :
@@ -266,7 +310,7 @@ private:
 
   AttentionGradOp grad;
   bool wantsBias, wantsSlopes;
-  Value dout, lse, dlse, delta, realBatch, realHeads;
+  Value dout, lse, dlse, delta, totals, marks, realBatch, realHeads;
   /// The gradients that sum over the steps: q's, then any bias's and slopes'.
   Values sums;
 };

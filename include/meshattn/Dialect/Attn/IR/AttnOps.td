@@ -100,7 +100,8 @@ def Attn_AttentionGradOp : Attn_Op<"attention_grad", [
 
 def Attn_YieldOp : Attn_Op<"yield", [
     Terminator, ParentOneOf<["AttentionOp", "AttentionGradOp", "CacheAttendOp",
-                             "PartialAttentionOp", "PartialGradOp"]>]> {
+                             "PartialAttentionOp", "PartialGradOp",
+                             "RowTotalsOp"]>]> {
   let summary = "Ends a score or mask function";
   let description = [{
     ```mlir

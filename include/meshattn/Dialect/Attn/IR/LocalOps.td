@@ -199,6 +199,47 @@ def Attn_DeltaOp : Attn_Op<"delta", [AllTypesMatch<["out", "dout"]>]> {
   }];
 }
 
+defvar CotangentArguments = !con(
+    (ins Attn_Tokens:$q, Attn_Tokens:$k, Attn_Tokens:$v), PartialArguments,
+    (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
+         Attn_Rows:$lse, Attn_Rows:$delta, Optional<Attn_Rows>:$dlse));
+defvar CotangentOperands = !strconcat(PartialOperands, [{
+    `real` `(` $real_batch `,` $real_heads `)`
+    `cotangent` `(` $dout `,` $lse `,` $delta `:` type($dout) `,` type($lse) `)`
+    (`dlse` `(` $dlse^ `:` type($dlse) `)`)?
+}]);
+
+def Attn_RowTotalsOp : Attn_Op<"row_totals", [
+    Attn_PartialScoring, AllTypesMatch<["lse", "delta"]>,
+    AttrSizedOperandSegments, IsolatedFromAbove]> {
+  let summary = "Adds up again the rows whose log-sum-exp is too coarse";
+  let description = [{
+    A large `lse` has no bits left for its row's sum. For each such row, `totals`
+    has the greatest score, the sum of the weights relative to it, and the mean of
+    `dout . v` under them, over these keys and those of `after`. Other rows are
+    undefined, and cost nothing. `marks` is 1 for each head that has such a row
+    with a cotangent, and otherwise 0. The operands are those of `attn.partial_grad`.
+
+    ```mlir
+    %totals, %marks = attn.row_totals %q, %k, %v
+        tags(%tags, %tags : tensor<1x3x64xi32>, tensor<1x3x64xi32>)
+        bounds(%bounds, %bounds : tensor<1x4x4xi32>, tensor<1x4x4xi32>)
+        offsets(%c0, %c0, %c0) real(%c0, %c0)
+        cotangent(%q, %lse, %delta : !q, tensor<1x8x64xf32>) {group = 4, scale = 0.125 : f32}
+        : !q, !kv, !kv -> tensor<1x8x64x3xf32>, tensor<1x8x1xf32>
+    ```
+  }];
+  let arguments = CotangentArguments;
+  let results = (outs Attn_Accumulator:$totals, Attn_Rows:$marks);
+  let regions = ScoreRegions;
+  let assemblyFormat = !strconcat(
+      CotangentOperands, "oilist(", PartialClauses, ")", ScoreEnding,
+      "type($totals) `,` type($marks)");
+  let extraClassDeclaration = [{
+    static ::llvm::SmallVector<::mlir::Type> typesFor(::mlir::Value lse);
+  }];
+}
+
 def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     Attn_PartialScoring, AllTypesMatch<["lse", "delta"]>,
     AttrSizedOperandSegments, IsolatedFromAbove]> {
@@ -212,6 +253,10 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     padding, and add nothing. `dlse` is the one that `delta` was made with. It is
     the exact gradient of the score of a row's only key.
 
+    Rows with a large `lse` take their weights from the results of `attn.row_totals`
+    and any `sinks`. The `totals` cover all the keys, in parts that are stacked along
+    the batch dimension. Without them, the other keys' share is estimated from `lse`.
+
     ```mlir
     %part:3 = attn.partial_grad %q, %k, %v
         tags(%tags, %tags : tensor<1x3x64xi32>, tensor<1x3x64xi32>)
@@ -222,16 +267,15 @@ def Attn_PartialGradOp : Attn_Op<"partial_grad", [
     ```
   }];
   let arguments = !con(
-      (ins Attn_Tokens:$q, Attn_Tokens:$k, Attn_Tokens:$v), PartialArguments,
-      (ins Index:$real_batch, Index:$real_heads, Attn_Tokens:$dout,
-           Attn_Rows:$lse, Attn_Rows:$delta, Optional<Attn_Rows>:$dlse,
+      CotangentArguments,
+      (ins Optional<Attn_Accumulator>:$totals, Optional<Attn_Rows>:$marks,
+           Optional<Attn_PerHead>:$sinks,
            UnitAttr:$bias_grad, UnitAttr:$alibi_grad, UnitAttr:$deterministic));
   let results = (outs Variadic<StaticShapeTensorOf<[F32]>>:$gradients);
   let regions = ScoreRegions;
-  let assemblyFormat = !strconcat(PartialOperands, [{
-    `real` `(` $real_batch `,` $real_heads `)`
-    `cotangent` `(` $dout `,` $lse `,` $delta `:` type($dout) `,` type($lse) `)`
-    (`dlse` `(` $dlse^ `:` type($dlse) `)`)?
+  let assemblyFormat = !strconcat(CotangentOperands, [{
+    (`totals` `(` $totals^ `,` $marks `:` type($totals) `,` type($marks) `)`)?
+    (`sinks` `(` $sinks^ `:` type($sinks) `)`)?
   }], "oilist(", PartialClauses, ")", ScoreEnding, "type($gradients)");
   let extraClassDeclaration = [{
     /// The results before those that `after` adds to.
