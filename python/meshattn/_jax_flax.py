@@ -151,12 +151,32 @@ def _one_batch_dimension(
 def _attend_to_kept(
     attention: Callable[..., Any], qkv: Any, mask: Any, kept: jax.Array, keywords: Mapping[str, Any]
 ) -> Any:
-    """Attention over the kept keys, times their share of the weight."""
-    _, whole = attention(*qkv, mask=mask, **{**keywords, "return_lse": True})
-    visible = kept if mask is None else kept & mask
-    out, part = attention(*qkv, mask=visible, **{**keywords, "return_lse": True})
-    share = jnp.exp(part - jnp.where(jnp.isneginf(whole), 0, whole))
-    return out * share.swapaxes(1, 2)[..., None]
+    """Gives each key a twin whose value is 0, which a query sees in place of a dropped key.
+
+    The kept keys' share of a row cannot come from two log-sum-exps: under a finite mask they are
+    equal.
+    """
+
+    def pair(x: Any, twin: Any, axis: int) -> jax.Array:
+        both = jnp.stack([x, twin], axis + 1)
+        return both.reshape(*x.shape[:axis], 2 * x.shape[axis], *x.shape[axis + 1 :])
+
+    q, k, v = qkv
+    keys, lengths = k.shape[1], keywords.get("kv_lengths")
+    own = dict(keywords)
+    if lengths is not None:
+        own["kv_lengths"] = 2 * jnp.asarray(lengths)
+    if own.get("q_positions") is None:
+        ends = keys if lengths is None else jnp.asarray(lengths)[..., None]
+        own["q_positions"] = np.arange(-q.shape[1], 0) + ends
+    if own.get("kv_positions") is None:
+        own["kv_positions"] = np.arange(keys)
+    for name in "kv_positions", "kv_segments", "bias":
+        if own.get(name) is not None and (x := jnp.asarray(own[name])).shape[-1:] == (keys,):
+            own[name] = pair(x, x, x.ndim - 1)
+    seen = True if mask is None else mask
+    visible = pair(kept & seen, ~kept & seen, 3)
+    return attention(q, pair(k, k, 1), pair(v, jnp.zeros_like(v), 1), mask=visible, **own)
 
 
 def _hidden_rows(mask: jax.Array, queries: int, is_causal: bool | None) -> jax.Array:

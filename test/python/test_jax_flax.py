@@ -75,6 +75,31 @@ def test_linen(fields, mask, x):
     compare(in_linen(fields, mask=mask), x=x)
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.4])
+def test_rows_that_a_finite_bias_hides(rate):
+    def run(function, x):
+        q, bias = x.reshape(2, S, H, D), jnp.where(PADDED, 0, -1e9)
+        return function(q, -q, jnp.sin(q), bias=bias, dropout_rate=rate, dropout_rng=KEY)
+
+    compare(run)
+
+
+def test_dropout_with_keywords_of_our_own():
+    lengths, ids = np.array([S, 11]), np.arange(S) // 9
+    own = {"causal": True, "kv_lengths": lengths, "q_segments": ids[-4:], "kv_segments": ids}
+    last = np.arange(-4, 0) + lengths[:, None]
+    mask = (np.arange(S) <= last[:, None, :, None]) & (ids == 1)
+
+    def run(function, x):
+        k = x.reshape(2, S, H, D)
+        how = own if function is maj.attention else {"mask": mask}
+        out = function(k[:, :4], k, -k, dropout_rate=0.4, dropout_rng=KEY, **how)
+        # The others see no key, which Flax's mask takes for seeing them all.
+        return out * mask.any(-1).swapaxes(1, 2)[..., None]
+
+    compare(run)
+
+
 def test_linen_in_bfloat16():
     fields = {"dtype": jnp.bfloat16, "force_fp32_for_softmax": True}
     compare(in_linen(fields, mask=CAUSAL), tolerance=2**-5)
