@@ -16,6 +16,7 @@
 #include "Kernels/Cpu/Decode.h"
 
 #include "Kernels/Common/Parallel.h"
+#include "Kernels/Common/Redo.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Cpu/CacheReader.h"
 #include "Kernels/Cpu/Counts.h"
@@ -183,8 +184,18 @@ private:
     row.head.finish(
         {Tile::of(at(scratch.max, row.place).load()), Tile::of(sum)},
         row.coordinates());
-    panels.convertRow(row.head.result[row.query],
-                      doubles(scratch.acc, row.place), config.valueSize);
+    Pointer result = row.head.result[row.query];
+    panels.convertRow(result, doubles(scratch.acc, row.place),
+                      config.valueSize);
+    Expr size = emit.i64(config.valueSize);
+    Expr probe =
+        Span(size, size).sum(size, base.element, [&](Expr column, Expr known) {
+          return known + result.load(column, known.lanes());
+        });
+    emit.when(!isFinite(probe), [&] {
+      Redo(config, row.head, row.query, work.split, reader.tileKeys)
+          .mend(result, 1, sum, emit.i32(-1));
+    });
   }
 
   /// For all of the task's heads, which only a mask function tells apart.

@@ -15,6 +15,7 @@
 
 #include "Kernels/Cpu/Forward.h"
 
+#include "Kernels/Common/Redo.h"
 #include "Kernels/Cpu/Backend.h"
 #include "Kernels/Cpu/Panels.h"
 #include "Kernels/Cpu/RunRange.h"
@@ -99,22 +100,12 @@ public:
     };
     Expr groups = emit.loop(0, head.keys.count(), kRecentKeys, emit.i64(0),
                             attendGroup)[0];
-    auto finishAll = [&](const Partial &partial) {
-      emit.loop(0, rowCount, block.lanes,
-                [&](Expr row) { finish(partial, row); });
-    };
-    if (config.accumulates) {
-      emit.when(groups > 0, [&] { settleAll(groups); });
-      finishAll(scratch.settled);
-      return;
-    }
-    emit.when(
-        groups > 1,
-        [&] {
-          settleAll(groups);
-          finishAll(scratch.settled);
-        },
-        [&] { finishAll(scratch.recent); });
+    Expr settles = groups > (config.accumulates ? 0 : 1);
+    emit.when(settles, [&] { settleAll(groups); });
+    // The two partials are laid out alike.
+    int64_t apart = scratch.settled.acc.offset - scratch.recent.acc.offset;
+    Expr shift = select(settles | config.accumulates, emit.i64(apart), 0);
+    emit.loop(0, rowCount, block.lanes, [&](Expr row) { finish(shift, row); });
   }
 
 private:
@@ -174,12 +165,35 @@ private:
     storeState(scratch.recent, row, {state.max, panels.filled(1, 1, 0)});
   }
 
-  void finish(const Partial &partial, Expr row) const {
-    SoftmaxState total =
-        head.finish(loadState(partial, row, 1), rowsFrom(row, 1));
+  /// Takes what hidden keys have spoilt out of a strip, from `row` on.
+  void mend(Pointer acc, Pointer sums, Expr row) const {
+    auto add = [&](Expr offset, const Exprs &known) {
+      return Exprs{known[0] + acc.load(offset)};
+    };
+    Expr probe = emit.loop(0, config.valueSize * block.rows(), block.rows(),
+                           emit.f32(0), add)[0];
+    auto mendRow = [&](Expr place, const Exprs &hint) {
+      return Exprs{
+          Redo(config, head, firstRow + row + place)
+              .mend(acc + place, block.rows(), sums.load(place), hint[0])};
+    };
+    emit.when(!isFinite(probe), [&] {
+      emit.loop(0, min(rowCount - row, block.rows()), 1, emit.i32(-1), mendRow);
+    });
+  }
+
+  /// The finished partial is `shift` floats after the recent one.
+  void finish(Expr shift, Expr row) const {
+    auto finished = [&](Region region) { return panel(region, row) + shift; };
+    Pointer acc = finished(scratch.recent.acc);
+    Pointer sums = finished(scratch.recent.sum);
+    emit.when(row % block.rows() == 0, [&] { mend(acc, sums, row); });
+    SoftmaxState total = head.finish(
+        {panels.load(finished(scratch.recent.max), 1), panels.load(sums, 1)},
+        rowsFrom(row, 1));
     panels.write(
-        panel(partial.acc, row), config.valueSize,
-        [&](const Tile &acc) { return head.output(total, acc); },
+        acc, config.valueSize,
+        [&](const Tile &part) { return head.output(total, part); },
         [&](Expr lane, Pointer staged) {
           Expr token = firstRow + row + lane;
           panels.prefetchRow(head.result[token + block.lanes],
