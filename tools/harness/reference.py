@@ -125,7 +125,8 @@ class Meaning:
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)
         if self.bias is not None:
-            scores = scores + pairs.select(self.bias).astype(working)
+            bias = pairs.select(self.bias).astype(working)
+            scores = np.where(np.isneginf(bias), bias, scores + bias)
         if self.alibi_slopes is not None:
             slopes = self.alibi_slopes[pairs.head].astype(working)
             scores = scores - slopes * pairs.distance.astype(working)

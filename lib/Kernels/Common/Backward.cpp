@@ -1,6 +1,7 @@
 #include "Kernels/Common/Backward.h"
 
 #include "Kernels/Common/Elementary.h"
+#include "Kernels/Common/NonFinite.h"
 #include "Kernels/Common/Softmax.h"
 
 #include <numbers>
@@ -31,6 +32,10 @@ Expr BackwardHead::isReal() const {
   return (batch < arguments["real_batch"]) & (head < arguments["real_heads"]);
 }
 
+Expr BackwardHead::lendsRows(Expr query) const {
+  return isFinite(terms({Tile::of(query)}).shift.at(0));
+}
+
 Expr BackwardHead::contributes(Expr query) const {
   return terms({Tile::of(query)}).shift.at(0) != kInfinity;
 }
@@ -57,10 +62,15 @@ BackwardHead::Terms BackwardHead::terms(const Coordinates &rows) const {
                   fusesScale() ? lse * std::numbers::log2e : lse, kInfinity);
   };
   auto toDelta = [](Expr delta, Expr shift) {
-    return select(shift == kInfinity, 0, delta);
+    return select(isFinite(shift), delta, 0);
+  };
+  auto spoil = [](Expr shift, Expr delta) {
+    return select(isFinite(delta) | (shift == kInfinity), shift, NAN);
   };
   Tile shift = map(toShift, load("lse"), queries.segments(rows));
-  return {shift, map(toDelta, load("delta"), shift)};
+  Tile delta = load("delta");
+  shift = map(spoil, shift, delta);
+  return {shift, map(toDelta, delta, shift)};
 }
 
 Tile BackwardHead::lseGrads(const Coordinates &rows) const {
@@ -102,8 +112,13 @@ BackwardHead::Weights BackwardHead::weigh(const Tile &products,
         map([&](Expr product, Expr by) { return fma(product, factor, -by); },
             products, shift);
   } else {
-    exponents = map([](Expr score, Expr by) { return score - by; },
-                    score(products, weights, tags), shift);
+    // A score of -inf hides its key, even from a shift that is NaN.
+    auto lower = [&](Expr score, Expr by) {
+      return config.bias || config.scoreFunction
+                 ? select(score == kMinusInfinity, score, score - by)
+                 : score - by;
+    };
+    exponents = map(lower, score(products, weights, tags), shift);
   }
   auto power = [&](Expr exponent) {
     return layout.exp2(exponent, fusesScale() ? 1 : std::numbers::log2e);

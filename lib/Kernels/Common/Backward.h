@@ -21,7 +21,10 @@
 // A row with a large log-sum-exp is left out like padding: see LargeRows.h.
 //
 // Zero times NaN is NaN, so the target must zero each row of K and V that is
-// not `keys.isReal`, and each row of Q and dO that is not `contributes`.
+// not `keys.isReal`, and each row of Q and dO that is not `lendsRows`. It must
+// also `capNonFinite` in its copy of K and V. A query that saw such an element
+// has a log-sum-exp or a delta that is not finite. Its weights are made NaN,
+// which reaches its own gradient and those of the keys that it sees.
 //
 //===----------------------------------------------------------------------===//
 
@@ -48,6 +51,8 @@ public:
   Expr isReal() const;
   /// Whether a query exists, is not padding, saw a key and is not large.
   Expr contributes(Expr query) const;
+  /// Whether it contributes, and its output and cotangents are finite.
+  Expr lendsRows(Expr query) const;
   /// Whether a query's log-sum-exp is finite, but too large to give its weights
   /// the precision of the type.
   Expr isLarge(Expr query) const;

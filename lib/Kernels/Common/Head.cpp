@@ -102,7 +102,8 @@ Tile AttentionHead::distances(const Pairs &pairs) const {
 
 Tile AttentionHead::addTerms(Tile scores, const Pairs &pairs) const {
   auto addBias = [&](Expr score, Expr bias) {
-    return score + bias.to(scale.type());
+    bias = bias.to(scale.type());
+    return select(bias == kMinusInfinity, bias, score + bias);
   };
   auto penalize = [&](Expr score, Expr distance) {
     return fma(distance, -slope, score);

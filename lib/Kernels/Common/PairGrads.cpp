@@ -128,7 +128,8 @@ BackwardPass::PairGrads BackwardPass::gradsOf(const BackwardHead &head,
   auto tags = [&] { return head.tags(rows, columns); };
   auto zeros = [&] { return Exprs(4, emit.f32(0)); };
   auto weigh = [&](Expr score) {
-    return relativeWeight(head.layout, score, row.max) / row.sum;
+    return select(score == kMinusInfinity, 0,
+                  relativeWeight(head.layout, score, row.max) / row.sum);
   };
   auto compute = [&] {
     BackwardHead::Weights weights = head.weigh(

@@ -1,16 +1,11 @@
 #include "Kernels/Common/Redo.h"
 
-#include "Kernels/Common/Elementary.h"
 #include "Kernels/Common/Parallel.h"
 #include "Kernels/Gpu/Backend.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-
-Expr isFinite(Expr value) {
-  return elementary::abs(value) < std::numeric_limits<double>::infinity();
-}
 
 static Expr asI32(Expr value) { return value.to(value.emitter().getI32Type()); }
 

@@ -18,11 +18,9 @@
 #define MESHATTN_LIB_KERNELS_COMMON_REDO_H
 
 #include "Kernels/Common/Decode.h"
+#include "Kernels/Common/NonFinite.h"
 
 namespace meshattn::kernels {
-
-/// An i1, for an f32 that is neither NaN nor infinite.
-Expr isFinite(Expr value);
 
 /// One query of one head, which a single thread attends for again.
 class Redo {

@@ -17,6 +17,7 @@
 
 #include "Kernels/Gpu/Backward.h"
 
+#include "Kernels/Common/NonFinite.h"
 #include "Kernels/Gpu/BackwardGrid.h"
 #include "Kernels/Gpu/BackwardTiling.h"
 #include "Kernels/Gpu/Products.h"
@@ -211,6 +212,12 @@ Cursor Block::advance(Cursor at, Expr count) const {
 Running Block::walk(const BackwardHead &head, Running state, Expr count) {
   fetchQueries(head, emit.i32(0), count);
   fetchCotangents(head, emit.i32(0), count, [] {});
+  // K and V have just been sent for, and are neighbours.
+  emit.when((count > 0) & !cursor().hasKeys, [&] {
+    awaitCopies(emit);
+    capNonFinite(scratch.as(config.type), plan.q, kChunkBytes, team.thread,
+                 team.size);
+  });
   if (config.alibiGrad)
     state.dslopes = Tile::filled(state.dk.rows(), 1, emit.f32(0));
   state = state.with(emit.loop(
@@ -351,17 +358,17 @@ void Block::fetchCotangents(const BackwardHead &head, Expr index, Expr count,
         Expr query = visit.first() + place;
         BackwardHead::Terms own = head.terms({Tile::of(query)});
         return {own.shift.at(0), own.delta.at(0),
-                head.contributes(query).to(emit.getI32Type())};
+                head.lendsRows(query).to(emit.getI32Type())};
       });
   meanwhile();
   terms.write(ownTerms);
   queryTags.write(ownTags);
 }
 
-/// The bounds do not tell which queries saw no key, and their rows may be NaN.
+/// The bounds do not tell which queries lend no rows, which may be NaN.
 void Block::clearEmptyRows(const SharedTile &q) {
   auto isEmpty = [&](Expr place) {
-    return terms.read({Tile::of(place)}, kContributes).at(0) == 0;
+    return terms.read({Tile::of(place)}, kLendsRows).at(0) == 0;
   };
   // Each warp looks at every query, so all reach the barrier or none.
   Expr lane = team.thread % std::min(tiling.queries, kWarpSize);

@@ -27,7 +27,7 @@ struct BackwardTiling {
 };
 
 /// The fields of the table of queries' terms.
-enum QueryTerm : uint8_t { kShift, kDelta, kContributes, kQueryTermCount };
+enum QueryTerm : uint8_t { kShift, kDelta, kLendsRows, kQueryTermCount };
 
 /// Offsets in shared memory. K is at 0.
 struct BackwardPlan {

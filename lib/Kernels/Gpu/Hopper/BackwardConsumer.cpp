@@ -15,6 +15,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Kernels/Common/NonFinite.h"
 #include "Kernels/Gpu/Hopper/BackwardBlock.h"
 #include "Kernels/Gpu/Hopper/Share.h"
 #include "Kernels/Gpu/Hopper/Tma.h"
@@ -152,6 +153,11 @@ void Multiplier::run() const {
 Cursors Multiplier::takeKeys(Expr firstKey, Expr keyCursor,
                              Cursors cursors) const {
   block.keyFeed.wait(keyCursor);
+  // K and V are neighbours, and the first queries are still on their way.
+  capNonFinite(block.entry.scratch.as(config.type), plan.q, kChunkBytes,
+               consumer.all.thread, consumer.all.size);
+  fenceAsyncProxy(emit);
+  everyone.arriveAndWait();
   Running start{cursors, awaitNote(cursors.q), keyShare.patch().zeros(),
                 valueShare.patch().zeros()};
   Running total = start.with(emit.loopWhile(

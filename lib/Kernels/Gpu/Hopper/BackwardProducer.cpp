@@ -186,7 +186,7 @@ Cursors Loader::sendQueries(Expr index, Visit visit, Cursors cursors) const {
   TokenTable::Row terms = note.terms.fetch(emit.boolean(true), [&](Expr) {
     return Exprs{own.shift.at(0), own.delta.at(0)};
   });
-  Expr isPadding = (query < block.size("queries")) & !head.contributes(query);
+  Expr isPadding = (query < block.size("queries")) & !head.lendsRows(query);
   TokenTable::Row tags =
       note.tags.fetch(visit.isPartial() | block.config.alwaysNeedsTags(),
                       head.queries, visit.first());
