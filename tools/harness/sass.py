@@ -85,6 +85,11 @@ class Assembly:
         """ptxas succeeds even where it has serialised a wgmma or ignored a setmaxnreg."""
         return re.findall(r".*\bC75\d\d\b.*", self.report)
 
+    @property
+    def doubts_convergence(self) -> bool:
+        """Whether ptxas tests for lanes that have strayed, and has a slow path for them."""
+        return any(each.opcode.startswith("BRA.DIV") for each in self.instructions)
+
     def shortest_loop(self, name: str) -> list[Instruction]:
         """The fewest instructions that lead from one called `name` back to itself, as they run.
 
@@ -162,4 +167,5 @@ def assemble_hopper_cleanly(ptx: str) -> Assembly:
     assembly = assemble_hopper(ptx)
     assert not assembly.spills, assembly.report
     assert not assembly.complaints, assembly.report
+    assert not assembly.doubts_convergence
     return assembly

@@ -1,6 +1,5 @@
 #include "Kernels/Gpu/InlinePtx.h"
 
-#include "Kernels/Gpu/Backend.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -9,8 +8,6 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 
 static std::string constraintOf(Type type) {
-  if (type.isInteger(1))
-    return "b";
   if (type.isF32())
     return "f";
   return type.isInteger(32) ? "r" : "l";
@@ -23,9 +20,6 @@ Exprs inlinePtx(Emitter &emit, const Twine &text, ArrayRef<Type> results,
   for (Type type : results)
     constraints.push_back("=" + constraintOf(type));
   for (Value operand : operands) {
-    auto pointer = dyn_cast<LLVM::LLVMPointerType>(operand.getType());
-    if (pointer && pointer.getAddressSpace() == kSharedSpace)
-      operand = LLVM::PtrToIntOp::create(emit, emit.getI32Type(), operand);
     constraints.push_back(constraintOf(operand.getType()));
     inputs.push_back(operand);
   }

@@ -280,7 +280,10 @@ Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
     return keysAreRows ? patch.rows(first) : patch.columns(first);
   };
   Coordinates places = queriesFrom(emit.i32(0));
-  Coordinates rows{turn(queriesFrom(visit.first()).indices)};
+  auto findRows = [&] {
+    return Coordinates{turn(queriesFrom(visit.first()).indices)};
+  };
+  Coordinates rows = findRows();
   Coordinates keys{turn(keysFrom(firstKey).indices)};
   auto read = [&](const TagTable &table, const Coordinates &own) {
     Tags tags = table.read(own);
@@ -303,6 +306,8 @@ Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
   // This phase has long ended. But ptxas would move the wait for dP above the
   // exponentials, and it moves nothing across a loop.
   block.cotangentFeed.copies.wait(at.dout);
+  // Nor does LLVM, so rows that are first used here would hold registers there.
+  weights.rows = rows = findRows();
   Tile cotangents = turn(std::move(weightGrads).await());
   BackwardHead::Gradients grads =
       head.differentiate(weights, cotangents, term(kDelta));

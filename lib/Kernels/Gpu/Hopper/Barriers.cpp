@@ -1,45 +1,49 @@
 #include "Kernels/Gpu/Hopper/Barriers.h"
 
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
 
 Expr electLane(Emitter &emit) {
-  return inlinePtx(emit, "elect.sync _|$0, -1;", {emit.getI1Type()})[0];
+  return emit.make<NVVM::ElectSyncOp>(emit.getI1Type(), /*membermask=*/Value());
 }
 
+void syncWarp(Emitter &emit) { NVVM::SyncWarpOp::create(emit, emit.i32(-1)); }
+
 void fenceAsyncProxy(Emitter &emit) {
-  inlinePtx(emit, "fence.proxy.async.shared::cta;");
+  NVVM::FenceProxyOp::create(
+      emit, NVVM::ProxyKind::async_shared,
+      emit.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
 }
 
 void Mbarrier::initialize(int64_t arrivals) const {
-  inlinePtx(word.address.emitter(),
-            "mbarrier.init.shared::cta.b64 [$0], " + Twine(arrivals) + ";", {},
-            {word.address});
+  Emitter &emit = word.address.emitter();
+  NVVM::MBarrierInitOp::create(emit, word.address, emit.i32(arrivals),
+                               /*predicate=*/Value());
 }
 
 void Mbarrier::arriveAlone() const {
-  inlinePtx(word.address.emitter(), "mbarrier.arrive.shared::cta.b64 _, [$0];",
-            {}, {word.address});
+  NVVM::MBarrierArriveOp::create(word.address.emitter(), /*res=*/Type(),
+                                 word.address, /*count=*/Value());
 }
 
 void Mbarrier::arrive() const {
   Emitter &emit = word.address.emitter();
-  // An election orders no memory.
-  inlinePtx(emit, "bar.warp.sync -1;");
-  inlinePtx(emit, "@$0 mbarrier.arrive.shared::cta.b64 _, [$1];", {},
-            {electLane(emit), word.address});
+  syncWarp(emit);
+  emit.when(electLane(emit), [&] { arriveAlone(); });
 }
 
 void Mbarrier::wait(Expr parity) const {
-  inlinePtx(parity.emitter(),
-            "{\n"
-            "\t.reg .pred ended;\n"
-            "retry${:uid}:\n"
-            "\tmbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1;\n"
-            "\t@!ended bra retry${:uid};\n"
-            "\t}",
-            {}, {word.address, parity});
+  Emitter &emit = parity.emitter();
+  emit.loopWhile(
+      {},
+      [&](const Exprs &) {
+        return !emit.make<NVVM::MBarrierTryWaitOp>(
+            emit.getI1Type(), word.address, parity, /*ticks=*/Value());
+      },
+      [](const Exprs &none) { return none; });
 }
 
 void Pipeline::initialize(int64_t writers, int64_t readers) const {
@@ -78,12 +82,19 @@ Mbarrier Pipeline::empty(Expr cursor) const {
   return {full(cursor).word + stages * Mbarrier::kBytes};
 }
 
+// nvvm.barrier.arrive lowers only to inline PTX, in a pass of its own.
 void NamedBarrier::arrive() const {
-  inlinePtx(id.emitter(), "bar.arrive $0, " + Twine(threads) + ";", {}, {id});
+  Emitter &emit = id.emitter();
+  LLVM::CallIntrinsicOp::create(
+      emit, emit.getStringAttr("llvm.nvvm.barrier.cta.arrive.aligned.count"),
+      ValueRange(unwrap({id, emit.i32(threads)})));
 }
 
 void NamedBarrier::arriveAndWait() const {
-  inlinePtx(id.emitter(), "bar.sync $0, " + Twine(threads) + ";", {}, {id});
+  Emitter &emit = id.emitter();
+  NVVM::BarrierOp::create(emit, /*res=*/Type(), id, emit.i32(threads),
+                          NVVM::BarrierReductionAttr(),
+                          /*reductionPredicate=*/Value());
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -8,12 +8,15 @@
 #ifndef MESHATTN_LIB_KERNELS_GPU_HOPPER_BARRIERS_H
 #define MESHATTN_LIB_KERNELS_GPU_HOPPER_BARRIERS_H
 
-#include "Kernels/Gpu/InlinePtx.h"
+#include "Kernels/Common/Emit.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
 /// An i1 that holds in one lane of the warp, the same one every time.
 Expr electLane(Emitter &emit);
+
+/// The lanes meet, and see each other's stores. An election orders no memory.
+void syncWarp(Emitter &emit);
 
 /// Lets wgmma and TMA see what this thread has stored in shared memory. The
 /// barrier that hands the data over comes after it.

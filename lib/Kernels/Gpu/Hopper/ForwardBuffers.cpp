@@ -75,6 +75,10 @@ Exprs ForwardBuffers::readItems(ArrayRef<Expr> initial,
         Expr cursor = held.pop_back_val();
         Exprs next = body(cursor, held);
         items.release(cursor);
+        // Were the elected lane's branch the turn's last, LLVM would send both
+        // sides to the loop's head, and ptxas would take the warp for
+        // divergent.
+        syncWarp(emit);
         next.push_back(items.next(cursor));
         return next;
       });

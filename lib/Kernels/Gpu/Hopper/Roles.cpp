@@ -1,6 +1,7 @@
 #include "Kernels/Gpu/Hopper/Roles.h"
 
 #include "Kernels/Gpu/Warp.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 #include <limits>
 
@@ -19,12 +20,13 @@ Bounds Producer::commonBounds(const Tokens &tokens, Expr first,
                               int64_t count) const {
   Bounds own = tokens.bounds(first + min(lane * kRunLength, count - kRunLength),
                              kRunLength);
-  auto reduce = [&](StringRef how, Expr value) {
-    return inlinePtx(lane.emitter(), "redux.sync." + how + ".s32 $0, $1, -1;",
-                     {value.type()}, {value})[0];
+  Emitter &emit = lane.emitter();
+  auto reduce = [&](NVVM::ReduxKind how, Expr value) {
+    return emit.make<NVVM::ReduxOp>(value.type(), value, how, emit.i32(-1));
   };
-  return {reduce("min", own.minPosition), reduce("max", own.maxPosition),
-          reduce("min", own.minSegment), reduce("max", own.maxSegment)};
+  using enum NVVM::ReduxKind;
+  return {reduce(MIN, own.minPosition), reduce(MAX, own.maxPosition),
+          reduce(MIN, own.minSegment), reduce(MAX, own.maxSegment)};
 }
 
 // The last few runs may overlap those before.
@@ -68,25 +70,24 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
   allowAllRegisters(emit);
   emit.when(entry.thread == 0, [&] {
     initialize();
-    inlinePtx(emit, "fence.mbarrier_init.release.cluster;");
+    NVVM::FenceMbarrierInitOp::create(emit);
   });
   barrier(emit);
 
-  auto setRegisters = [&](StringRef change, int64_t count) {
+  auto setRegisters = [&](NVVM::SetMaxRegisterAction change, int64_t count) {
     // Two warpgroups have all that a thread can name from the start.
     if (consumers > 1)
-      inlinePtx(emit, "setmaxnreg." + change + ".sync.aligned.u32 " +
-                          Twine(count) + ";");
+      NVVM::SetMaxRegisterOp::create(emit, count, change);
   };
   Expr warp = uniform(entry.thread / kWarpSize);
   emit.when(
       warp < kGroupWarps,
       [&] {
-        setRegisters("dec", producerRegisters);
+        setRegisters(NVVM::SetMaxRegisterAction::decrease, producerRegisters);
         produce({warp, entry.thread % kWarpSize, producerRegisters});
       },
       [&] {
-        setRegisters("inc", consumerRegisters());
+        setRegisters(NVVM::SetMaxRegisterAction::increase, consumerRegisters());
         consume({warp / kGroupWarps - 1,
                  {entry.thread % kGroupThreads, kGroupThreads},
                  {max(entry.thread - kGroupThreads, 0),

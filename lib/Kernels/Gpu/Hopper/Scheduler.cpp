@@ -1,6 +1,7 @@
 #include "Kernels/Gpu/Hopper/Scheduler.h"
 
 #include "Kernels/Gpu/Hopper/Roles.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
 
@@ -11,8 +12,9 @@ Exprs forEachItem(const Entry &entry, Pointer counter, Expr count,
                   function_ref<Exprs(Expr, Exprs)> body) {
   Emitter &emit = count.emitter();
   auto claim = [&] {
-    return inlinePtx(emit, "atom.global.add.u32 $0, [$1], 1;",
-                     {emit.getI32Type()}, {counter.address});
+    return Exprs{emit.make<LLVM::AtomicRMWOp>(
+        LLVM::AtomicBinOp::add, counter.address, emit.i32(1),
+        LLVM::AtomicOrdering::monotonic, /*syncscope=*/"device")};
   };
   // The item goes last among the values.
   Exprs values(initial);

@@ -1,8 +1,8 @@
 #include "Kernels/Gpu/Hopper/SwizzledTile.h"
 
 #include "Kernels/Gpu/Backend.h"
-#include "Kernels/Gpu/InlinePtx.h"
 #include "Kernels/Gpu/Patch.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
 
@@ -84,6 +84,7 @@ void SwizzledTile::storeTransposed(Team team, const PackedTile &tile) const {
 /// one of their rows in shared memory, in order.
 void SwizzledTile::storeSquares(Team team, const PackedTile &tile,
                                 bool transpose) const {
+  Emitter &emit = team.thread.emitter();
   Expr lane = team.thread % kWarpSize;
   Expr down = team.thread / kWarpSize * kStep + (lane & kSquare);
   Expr across = (lane >> 4) * kSquare, line = lane & 7;
@@ -92,17 +93,17 @@ void SwizzledTile::storeSquares(Team team, const PackedTile &tile,
     int64_t rows = row * kSquare * (team.size / kWarpSize);
     for (unsigned pair = 0; pair < pairs.columns(); pair += 2) {
       int64_t columns = pair * kSquare;
-      Exprs operands = {transpose
-                            ? at(across + line, down, columns, rows).address
-                            : at(down + line, across, rows, columns).address};
-      unsigned squares = pair + 1 < pairs.columns() ? 4 : 2;
-      for (unsigned square = 0; square < squares; ++square)
-        operands.push_back(pairs.at(row + square % 2, pair + square / 2));
-      inlinePtx(lane.emitter(),
-                "stmatrix.sync.aligned.m8n8.x" + Twine(squares) +
-                    (transpose ? ".trans" : "") + ".shared.b16 [$0], " +
-                    registerList(1, squares) + ";",
-                {}, operands);
+      Pointer target = transpose ? at(across + line, down, columns, rows)
+                                 : at(down + line, across, rows, columns);
+      unsigned count = pair + 1 < pairs.columns() ? 4 : 2;
+      SmallVector<Value> squares;
+      for (unsigned square = 0; square < count; ++square)
+        squares.push_back(pairs.at(row + square % 2, pair + square / 2));
+      NVVM::StMatrixOp::create(
+          emit, target.address, squares,
+          transpose ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+          emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
+          NVVM::LdStMatrixEltType::B16);
     }
   }
 }

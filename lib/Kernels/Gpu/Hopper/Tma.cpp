@@ -1,5 +1,7 @@
 #include "Kernels/Gpu/Hopper/Tma.h"
 
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
@@ -19,38 +21,45 @@ TensorMap mapRows(IntegerLookup integer, StringRef buffer, StringRef strides,
           kPanelPitch};
 }
 
-/// Emits `copy` for each panel. Its operands are the panel, the map, the four
-/// coordinates and then any `more`.
-static void copyPanels(StringRef copy, Expr map, const SwizzledTile &tile,
-                       Origin origin, ArrayRef<Expr> more = {}) {
-  Emitter &emit = map.emitter();
+using PanelCopy = function_ref<void(Value panel, ValueRange coordinates)>;
+
+static void copyPanels(const SwizzledTile &tile, Origin origin,
+                       PanelCopy copy) {
+  Emitter &emit = origin.token.emitter();
   for (int64_t index = 0; index < tile.panels(); ++index) {
-    Exprs operands = {tile.panel(index).address,
-                      map,
-                      origin.column +
-                          emit.i32(index * panelWidth(tile.element())),
-                      origin.token,
-                      origin.head,
-                      origin.batch};
-    operands.append(more.begin(), more.end());
-    inlinePtx(emit, copy, {}, operands);
+    Expr panel = tile.panel(index).address;
+    Expr column = origin.column + emit.i32(index * panelWidth(tile.element()));
+    copy(panel, unwrap({column, origin.token, origin.head, origin.batch}));
   }
 }
 
-static void copyOut(StringRef copy, Expr map, const SwizzledTile &tile,
-                    Origin origin) {
-  Emitter &emit = map.emitter();
+static void copyOut(const SwizzledTile &tile, Origin origin, PanelCopy copy) {
+  Emitter &emit = origin.token.emitter();
   emit.when(electLane(emit), [&] {
-    copyPanels((copy + " [$1, {$2, $3, $4, $5}], [$0];").str(), map, tile,
-               origin);
-    inlinePtx(emit, "cp.async.bulk.commit_group;");
+    copyPanels(tile, origin, copy);
+    NVVM::CpAsyncBulkCommitGroupOp::create(emit);
   });
+}
+
+/// Before PTX 8.6, a load's target is an address in the cluster. One in the
+/// block is that already, but an addrspacecast would go by way of a generic
+/// one.
+static Value inCluster(Emitter &emit, Value shared) {
+  auto type = emit.getType<LLVM::LLVMPointerType>(
+      static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
+  return LLVM::IntToPtrOp::create(
+      emit, type,
+      LLVM::PtrToIntOp::create(emit, emit.getI64Type(), shared).getRes());
 }
 
 void Tma::prefetch() const {
   Emitter &emit = address.emitter();
+  // Given a generic address, LLVM finds the parameter and prefetches both.
   emit.when(electLane(emit), [&] {
-    inlinePtx(emit, "prefetch.tensormap [$0];", {}, {address});
+    NVVM::PrefetchOp::create(emit, NVVM::PrefetchCacheLevelAttr(),
+                             NVVM::CacheEvictionPriorityAttr(), address,
+                             /*predicate=*/Value(), /*tensormap=*/true,
+                             /*uniform=*/false, /*in_param_space=*/true);
   });
 }
 
@@ -58,35 +67,45 @@ void Tma::load(const SwizzledTile &tile, Origin origin,
                Mbarrier barrier) const {
   Emitter &emit = address.emitter();
   emit.when(electLane(emit), [&] {
-    inlinePtx(emit,
-              "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], " +
-                  Twine(tile.panels() * tile.rows() * kPanelPitch) + ";",
-              {}, {barrier.word.address});
-    copyPanels("cp.async.bulk.tensor.4d.shared::cluster.global"
-               ".mbarrier::complete_tx::bytes"
-               " [$0], [$1, {$2, $3, $4, $5}], [$6];",
-               address, tile, origin, {barrier.word.address});
+    NVVM::MBarrierExpectTxOp::create(
+        emit, barrier.word.address,
+        emit.i32(tile.panels() * tile.rows() * kPanelPitch));
+    copyPanels(tile, origin, [&](Value panel, ValueRange coordinates) {
+      NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+          emit, inCluster(emit, panel), address, coordinates,
+          barrier.word.address, /*im2colOffsets=*/ValueRange(),
+          /*multicastMask=*/Value(), /*l2CacheHint=*/Value(),
+          NVVM::TMALoadMode::TILE, /*isCTAOnly=*/false,
+          NVVM::CTAGroupKindAttr(), /*predicate=*/Value());
+    });
   });
 }
 
 void Tma::store(const SwizzledTile &tile, Origin origin) const {
-  copyOut("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group", address,
-          tile, origin);
+  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
+    NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+        address.emitter(), address, panel, coordinates, /*l2CacheHint=*/Value(),
+        NVVM::TMAStoreMode::TILE, /*predicate=*/Value());
+  });
 }
 
 void Tma::add(const SwizzledTile &tile, Origin origin) const {
-  copyOut("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group",
-          address, tile, origin);
+  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
+    NVVM::CpAsyncBulkTensorReduceOp::create(
+        address.emitter(), address, panel, NVVM::TMAReduxKind::ADD,
+        NVVM::TMAStoreMode::TILE, coordinates, /*l2CacheHint=*/Value());
+  });
 }
 
 // Groups belong to threads, and the lanes that were not elected have none.
 void awaitStores(Emitter &emit, int64_t younger) {
-  inlinePtx(emit, "cp.async.bulk.wait_group.read " + Twine(younger) + ";");
-  inlinePtx(emit, "bar.warp.sync -1;");
+  NVVM::CpAsyncBulkWaitGroupOp::create(emit, younger,
+                                       /*read=*/emit.getUnitAttr());
+  syncWarp(emit);
 }
 
 void completeStores(Emitter &emit) {
-  inlinePtx(emit, "cp.async.bulk.wait_group 0;");
+  NVVM::CpAsyncBulkWaitGroupOp::create(emit, 0, /*read=*/UnitAttr());
 }
 
 } // namespace meshattn::kernels::gpu::hopper
