@@ -70,6 +70,17 @@ def test_what_every_device_holds_gets_its_gradient_once(machine):
         np.testing.assert_allclose(results[f"dsinks{i}"], op.queries / 16, rtol=1e-5)
 
 
+def test_gradients_that_add_up_whole_rows(machine):
+    """With an output or weights that are rounded to bf16, these seeds' slopes missed the bound."""
+    op = Attention(queries=70, heads=1, head_size=32, dtype="bf16", alibi_slopes=True)
+    program = Program([op], grad=True, lse=False)
+    artifact = machine.compile(program)
+    for seed in (12, 68, 104, 119, 126, 138, 165, 197):
+        machine.check(program, program.random_inputs(seed), artifact)
+    ops = every_strategy(replace(op, queries=30, heads=3, bias="hq", sinks=True))
+    machine.check(Program(ops, {"cp": 3}, grad=True))
+
+
 def test_one_key_with_a_very_low_score(machine):
     """A padded key's weight would be exp(0 - lse), which overflows."""
     op = Attention(queries=70, keys=1, dtype="f16")

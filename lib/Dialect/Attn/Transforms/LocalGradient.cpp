@@ -14,10 +14,12 @@
 
 #include "Dialect/Attn/Transforms/LocalAttention.h"
 
+#include "Dialect/Attn/Transforms/LocalCache.h"
 #include "Dialect/Attn/Transforms/OutOfRange.h"
 #include "Dialect/Attn/Transforms/Share.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 
@@ -74,9 +76,66 @@ private:
         compute<arith::MinSIOp>(shardEnd, n.heads), atKernel.head);
   }
 
+  /// A row's scores' gradients cancel, but the output's rounding shifts them
+  /// all one way. That shows in a gradient which adds up whole rows.
+  bool needsUnroundedOutput() {
+    return !getElementTypeOrSelf(q).isF32() &&
+           (wantsSlopes || (wantsBias && sizeOf(bias, 3) < n.keys));
+  }
+
+  Value widen(Value value) {
+    return create<arith::ExtFOp>(
+        cast<ShapedType>(value.getType()).clone(builder.getF32Type()), value);
+  }
+
+  /// The forward pass again, where the kernel has its queries. It is all in
+  /// f32, since rounded weights would do as much harm as a rounded output.
+  Value attendAgain(Type type) {
+    Type rows = lse.getType();
+    llvm::SaveAndRestore wideQueries(q, widen(q));
+    Values partial = lap([&](Values held, Value owner, ValueRange after) {
+      held[0] = widen(held[0]);
+      held[1] = widen(held[1]);
+      return createPartial<PartialAttentionOp>({type, rows, rows}, held, owner,
+                                               after, Value(), Value(), Value(),
+                                               LocalCache().order);
+    });
+    Value sinks = shardOf(op.getSinksMutable());
+    Value head = sinks ? atKernel.head : Value();
+    if (roles.keep.empty())
+      return create<FinalizeOp>(type, rows, partial[0], partial[1], partial[2],
+                                sinks, head)
+          .getOut();
+    Value packed = create<PackPartialOp>(
+        resized(type, kFeatureDim, n.valueSize + PackPartialOp::kStatistics),
+        partial[0], partial[1], partial[2]);
+    int64_t parts = roles.keep.size();
+    if (roles.poolsQueries.empty())
+      return create<FinalizePackedOp>(type, rows, stackParts(packed), sinks,
+                                      head, parts)
+          .getOut();
+    // Each device merges some of the pooled queries, so as not to hold them all
+    // from every part.
+    constexpr spmd::Order kOrder = spmd::Order::Contiguous;
+    packed = allToAll(packed, roles.keep, kTokenDim, kOrder, kBatchDim, kOrder,
+                      sizeOf(packed, kBatchDim) * parts);
+    int64_t queries = sizeOf(packed, kTokenDim);
+    auto merged =
+        create<FinalizePackedOp>(resized(type, kTokenDim, queries),
+                                 resized(rows, *kStatisticDims.tokens, queries),
+                                 packed, sinks, head, parts);
+    return create<spmd::AllGatherOp>(type, merged.getOut(), group(roles.keep),
+                                     kTokenDim);
+  }
+
   /// Delta is far smaller than the output, so it is what moves, unless the
   /// forward op has left the output where the kernel is.
   Value buildDelta() {
+    if (needsUnroundedOutput()) {
+      Value wide = widen(dout);
+      return create<DeltaOp>(lse.getType(), attendAgain(wide.getType()), wide,
+                             dlse);
+    }
     Value out = shardOf(grad.getOutMutable());
     if (roles.keep.empty() && out.getDefiningOp<spmd::AllToAllOp>())
       return create<DeltaOp>(lse.getType(),
@@ -114,29 +173,40 @@ private:
     if (ring.steps() > 0 && !getElementTypeOrSelf(q).isF32() && !bias &&
         op.getScoreMod().empty())
       return;
-    Values known;
-    auto visit = [&](const Values &held, Value owner) {
-      known = createPartial<RowTotalsOp>(RowTotalsOp::typesFor(lse), held,
-                                         owner, known, realBatch, realHeads,
-                                         dout, lse, delta, dlse)
-                  ->getResults();
-    };
-    visit(own, piece(roles.localKeys().axes));
+    Values known = lap([&](const Values &held, Value owner, ValueRange after) {
+      return createPartial<RowTotalsOp>(RowTotalsOp::typesFor(lse), held, owner,
+                                        after, realBatch, realHeads, dout, lse,
+                                        delta, dlse);
+    });
+    totals = stackParts(known[0]);
+    marks = known[1];
+  }
+
+  /// Builds an op for each device's keys in the ring, which adds to the results
+  /// of the one before. Returns the last one's.
+  Values
+  lap(function_ref<Operation *(const Values &held, Value owner, ValueRange)>
+          visit) {
+    Values known = visit(own, piece(roles.localKeys().axes), {})->getResults();
     for (auto [steps, shift] :
          {std::pair(ring.forward, 1), std::pair(ring.backward, -1)}) {
       Values held = own;
       walk(steps, {&held, &known}, [&](Value step, bool) {
         held = passOn(held, shift, /*wraps=*/true);
-        visit(held, ownerAfter(step, shift, /*wraps=*/true));
+        known = visit(held, ownerAfter(step, shift, /*wraps=*/true), known)
+                    ->getResults();
       });
     }
-    totals = known[0];
-    marks = known[1];
-    if (!roles.keep.empty())
-      totals = create<spmd::AllGatherOp>(
-          resized(totals.getType(), kBatchDim,
-                  sizeOf(totals, kBatchDim) * roles.keep.size()),
-          totals, group(roles.keep), kBatchDim);
+    return known;
+  }
+
+  /// Gathers `part` from the devices that keep their keys, along the batch.
+  Value stackParts(Value part) {
+    if (roles.keep.empty())
+      return part;
+    int64_t rows = sizeOf(part, kBatchDim) * roles.keep.size();
+    return create<spmd::AllGatherOp>(resized(part.getType(), kBatchDim, rows),
+                                     part, group(roles.keep), kBatchDim);
   }
 
   /// Calls `advance` for steps 1 to `steps`, which changes what is `carried`.
