@@ -102,6 +102,27 @@ def test_large_products_on_hopper(sm_90):
     check_times(sm_90, Program([op], grad=True, lse=False), 1000, 3000)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("dtype", "factor"), [("bf16", 2.0**20), ("f16", 2.0**13)])
+def test_scores_past_the_range_of_a_fused_exponent(request, target, dtype, factor):
+    """Unfused f16 would overflow, which leaves only the tolerance's floor."""
+    op = Attention(queries=40, heads=1, head_size=32, causal=True, dtype=dtype, scale=1.3)
+    ops = [op, *every_strategy(op)[1::3], replace(op, queries=2, keys=520)]
+    program = Program(ops, {"cp": 2}, lse=False)
+    machine = request.getfixturevalue(target)
+    artifact = machine.compile(program)
+
+    def larger(op, x):
+        return round_to(dtype, np.clip(x, -3, 3) * factor)
+
+    def tied(op, x):
+        return larger(op, np.broadcast_to(x[:, :1], x.shape))
+
+    for keys in larger, tied:
+        inputs = changed(program, program.random_inputs(), q=larger, k=keys)
+        machine.check(program, inputs, artifact, any_kernel=True)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_large_products_under_every_strategy(machine, dtype):
     ops = every_strategy(Attention(queries=40, heads=3, head_size=32, causal=True, dtype=dtype))

@@ -26,6 +26,12 @@ std::optional<Expr> ForwardHead::pendingScale() const {
   return select(canDeferScale(), scale, 1);
 }
 
+std::optional<double> ForwardHead::scoreLimit() const {
+  if (!fusesScale())
+    return std::nullopt;
+  return config.type.isF16() ? 0x1p24 : 0x1p28;
+}
+
 SoftmaxState ForwardHead::start(const Coordinates &rows) const {
   Emitter &emit = batch.emitter();
   if (!config.accumulates) {

@@ -55,6 +55,10 @@ public:
   /// What belongs in `result`, still as f32, for some columns of accumulator.
   Tile output(const SoftmaxState &total, const Tile &accumulator) const;
 
+  /// If the scale is fused, the magnitude of a row's maximum past which its
+  /// rounding may take the weights out of their type's range.
+  std::optional<double> scoreLimit() const;
+
   /// The partial's rows, unless the kernel neither reads nor writes one.
   Rows acc;
   /// The rows of `out` if the kernel finalizes, and otherwise `acc`.

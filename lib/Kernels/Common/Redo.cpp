@@ -132,7 +132,7 @@ Exprs Redo::findCauses(const Piece &piece, Expr suspects, Expr hint) const {
 
 // The products round unlike the tile's, so the softmax is taken again too. Sums
 // are f64, as a long chain of f32 additions drifts.
-Exprs Redo::attend(const Piece &piece, Expr sum) const {
+Exprs Redo::attend(const Piece &piece) const {
   Type f64 = emit.getF64Type();
   auto columnAt = [&](int64_t offset) {
     Expr first = piece.first.to(emit.getI64Type());
@@ -175,16 +175,20 @@ Exprs Redo::attend(const Piece &piece, Expr sum) const {
     after.insert(after.begin(), key - stepFrom(key, near));
     return after;
   };
-  Exprs last = emit.loopWhile(
-      initial, [](const Exprs &state) { return state[0] >= 0; }, turn);
-  Expr factor = sum * head.layout.reciprocal(last[2].to(sum.type()));
-  return llvm::map_to_vector(llvm::drop_begin(last, 3), [&](Expr value) {
-    return value.to(sum.type()) * factor;
-  });
+  // A sum that is NaN stays so.
+  auto goesOn = [](const Exprs &state) {
+    return (state[0] >= 0) & (state[2] >= 0);
+  };
+  Exprs last = emit.loopWhile(initial, goesOn, turn);
+  Exprs results(llvm::drop_begin(last, 3));
+  results.append({last[1], last[2]});
+  return llvm::map_to_vector(
+      results, [&](Expr value) { return value.to(emit.getF32Type()); });
 }
 
 Exprs Redo::mend(const Piece &piece, ArrayRef<Expr> values, Expr sum,
-                 Expr &hint) const {
+                 Expr &hint, Recount *recount) const {
+  Expr isDue = recount ? recount->isDue : emit.boolean(false);
   Expr suspects = emit.i32(0);
   for (auto [bit, offset, value] : llvm::enumerate(piece.offsets, values)) {
     Expr isSound = isFinite(value);
@@ -193,17 +197,28 @@ Exprs Redo::mend(const Piece &piece, ArrayRef<Expr> values, Expr sum,
     suspects = suspects | select(isSound, 0, emit.i32(1 << bit));
   }
   // A query that does not exist has seen no key either, and reads nothing.
-  Exprs causes = emit.choose((suspects != 0) & (sum > 0),
+  Exprs causes = emit.choose((suspects != 0) & (sum > 0) & !isDue,
                              [&] { return findCauses(piece, suspects, hint); },
-                             [&] { return Exprs{emit.boolean(true), hint}; });
+                             [&] { return Exprs{!isDue, hint}; });
   hint = causes[1];
-  return emit.choose(
-      causes[0],
-      [&] {
-        return llvm::map_to_vector(
-            values, [&](Expr value) { return select(sum == 0, 0, value); });
-      },
-      [&] { return attend(piece, sum); });
+  auto keep = [&] {
+    Exprs all = llvm::map_to_vector(
+        values, [&](Expr value) { return select(sum == 0, 0, value); });
+    all.append(2, emit.f32(0));
+    return all;
+  };
+  auto redo = [&] {
+    Exprs all = attend(piece);
+    Expr factor = select(isDue, 1, sum * head.layout.reciprocal(all.back()));
+    for (Expr &value : MutableArrayRef(all).drop_back(2))
+      value = value * factor;
+    return all;
+  };
+  Exprs all = emit.choose(causes[0], keep, redo);
+  Expr newSum = all.pop_back_val(), newMax = all.pop_back_val();
+  if (recount)
+    *recount = {isDue, newMax, newSum};
+  return all;
 }
 
 Expr Redo::mend(Pointer row, int64_t stride, Expr sum, Expr hint) const {

@@ -41,11 +41,16 @@ public:
     llvm::ArrayRef<int64_t> offsets;
     bool isInside;
   };
+  /// If `isDue`, a tile could not hold the row's weights. `mend` then attends
+  /// again whatever it is given, and leaves the row's new maximum and sum here.
+  struct Recount {
+    Expr isDue, max, sum;
+  };
   /// What a piece of the accumulator should hold, if it holds `values` and the
   /// row's weights add up to `sum`. The i32 `hint` is the last cause found, to
   /// be tried first for the next piece or row. It starts as -1.
   Exprs mend(const Piece &piece, llvm::ArrayRef<Expr> values, Expr sum,
-             Expr &hint) const;
+             Expr &hint, Recount *recount = nullptr) const;
   /// Mends a whole row in memory, and returns the next hint.
   Expr mend(Pointer row, int64_t stride, Expr sum, Expr hint) const;
 
@@ -69,7 +74,8 @@ private:
   Expr score(Expr key) const;
   /// Whether each column with a bit in `suspects` has a cause, and the hint.
   Exprs findCauses(const Piece &piece, Expr suspects, Expr hint) const;
-  Exprs attend(const Piece &piece, Expr sum) const;
+  /// The piece's accumulator, and then the row's maximum and sum.
+  Exprs attend(const Piece &piece) const;
 
   Emitter &emit;
   const ForwardConfig &config;

@@ -60,7 +60,7 @@ private:
                   Visit visit) const;
   void normalize(Tile &weights, Tile &correction, Tile &unit) const;
   Running mergeWarps(const Running &own) const;
-  Tile mendRows(Running total) const;
+  Running mendRows(Running total) const;
 
   Expr lastRow() const { return work.rows.count() - 1; }
   const ForwardHead &anyHead() const { return rows.front().head; }
@@ -146,8 +146,7 @@ void Block::run() {
   if (hasUnit)
     state.accumulator = state.accumulator * state.unit;
 
-  Running total = mergeWarps(state);
-  total.accumulator = mendRows(total);
+  Running total = mendRows(mergeWarps(state));
   for (auto [index, row] : llvm::enumerate(rows)) {
     // A query past the end stores nothing.
     Expr stores = row.exists & (firstSlice == 0);
@@ -320,13 +319,13 @@ Running Block::mergeWarps(const Running &own) const {
   return own.with(values);
 }
 
-Tile Block::mendRows(Running total) const {
+Running Block::mendRows(Running total) const {
   // What is never stored counts as empty, which is quick to mend.
   total.softmax.sum = byRow([&](const Row &row, unsigned held) {
     return Tile::of(
         select(row.exists & (firstSlice == 0), total.softmax.sum.at(held), 0));
   });
-  return mend(outputPatch, anyHead().softmax, total,
+  return mend(outputPatch, anyHead(), total,
               [&](const Layout &layout, Expr place,
                   function_ref<void(const Redo &)> use) {
                 Expr row = min(firstRow + place, lastRow());

@@ -240,10 +240,10 @@ void Block::finish(const Running &state) {
   ForwardHead steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
-  Tile accumulator = mend(outputPatch, config, steps, noted.firstQuery, state);
+  Running mended = mend(outputPatch, config, steps, noted.firstQuery, state);
   SoftmaxState total =
-      steps.finish(state.softmax, scorePatch.rows(noted.firstQuery));
-  Tile output = steps.output(total, accumulator);
+      steps.finish(mended.softmax, scorePatch.rows(noted.firstQuery));
+  Tile output = steps.output(total, mended.accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
     outputPatch.store(output, steps.result, noted.firstQuery, end);

@@ -1,5 +1,6 @@
 #include "Kernels/Gpu/RedoPatch.h"
 
+#include "Kernels/Common/Elementary.h"
 #include "Kernels/Gpu/Backend.h"
 #include "Kernels/Gpu/Warp.h"
 
@@ -7,11 +8,27 @@ using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
+/// For each row. A sum that is not finite may be from an earlier maximum, far
+/// below 0.
+static Tile isOutOfRange(const ForwardHead &head, const SoftmaxState &state) {
+  std::optional<double> limit = head.scoreLimit();
+  auto test = [&](Expr max, Expr sum) {
+    if (!limit)
+      return max.emitter().boolean(false);
+    return isFinite(max) & ((elementary::abs(max) > *limit) | !isFinite(sum));
+  };
+  return map(test, state.max, state.sum);
+}
+
 // Registers have no index, so each turn takes the first piece of a thread's
 // values and puts it last. That keeps the code to one piece's.
-static Exprs mendPieces(const Patch &patch, const Tile &accumulator,
-                        const Tile &sums, RedoSource source) {
+static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
+                        const Running &state, RedoSource source) {
   Emitter &emit = patch.lane.emitter();
+  const Tile &accumulator = state.accumulator;
+  SoftmaxState total = head.softmax.total(state.softmax);
+  const Tile &sums = total.sum;
+  Tile isOut = isOutOfRange(head, total);
   int64_t held = accumulator.columns(), width = Redo::kPieceColumns;
   while (held % width != 0)
     width -= heldColumns(kStep);
@@ -21,24 +38,35 @@ static Exprs mendPieces(const Patch &patch, const Tile &accumulator,
   });
   auto turn = [&](Expr index, Exprs values) {
     Expr hint = values.pop_back_val();
+    Running known = state.with(values);
     Expr offset = emit.i32(0), sum = sums.at(0);
+    Redo::Recount recount{isOut.at(0), {}, {}};
     for (unsigned row = 1; row < sums.rows(); ++row) {
       Expr isReached = index >= row * pieces;
       offset = select(isReached, patch.rowOffset(row), offset);
       sum = select(isReached, sums.at(row), sum);
+      recount.isDue = select(isReached, isOut.at(row), recount.isDue);
     }
     Redo::Piece piece{
         patch.column() + index % pieces * patch.columnOffset(width), offsets,
         patch.columnStrip.count == patch.columnStrip.total};
-    Exprs next(llvm::drop_begin(values, width));
+    Exprs next(llvm::drop_begin(known.accumulator.values(), width));
     source(ThreadLayout(), patch.row() + offset, [&](const Redo &redo) {
-      next.append(
-          redo.mend(piece, ArrayRef(values).take_front(width), sum, hint));
+      next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum,
+                            hint, &recount));
     });
+    auto renew = [&](const Tile &earlier, Expr fresh) {
+      for (unsigned row = 0; row < earlier.rows(); ++row)
+        next.push_back(select(recount.isDue & (index / pieces == row), fresh,
+                              earlier.at(row)));
+    };
+    renew(known.softmax.max, recount.max);
+    renew(known.softmax.sum,
+          select(head.layout.leadsRow(emit), recount.sum, 0));
     next.push_back(hint);
     return next;
   };
-  Exprs values = accumulator.values();
+  Exprs values = state.values();
   values.push_back(emit.i32(-1));
   values = emit.loop(emit.i32(0), pieces * sums.rows(), 1, values, turn);
   keepLastLoopRolled(emit);
@@ -46,25 +74,26 @@ static Exprs mendPieces(const Patch &patch, const Tile &accumulator,
   return values;
 }
 
-Tile mend(const Patch &patch, const Softmax &softmax, const Running &state,
-          RedoSource source) {
+Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
+             RedoSource source) {
   const Tile &accumulator = state.accumulator;
   Expr probe = accumulator.at(0, 0);
   for (unsigned index = 1; index < accumulator.columns(); ++index)
     if (patch.columnOffset(index) < patch.columnStrip.total)
       probe = probe + accumulator.at(0, index);
-  return accumulator.with(probe.emitter().choose(
-      inAnyLane(!isFinite(probe)),
-      [&] {
-        return mendPieces(patch, accumulator, softmax.total(state.softmax).sum,
-                          source);
-      },
-      [&] { return accumulator.values(); }));
+  Expr isSpoilt = !isFinite(probe);
+  Tile isOut = isOutOfRange(head, state.softmax);
+  for (Expr each : isOut.values())
+    isSpoilt = isSpoilt | each;
+  return state.with(probe.emitter().choose(
+      inAnyLane(isSpoilt),
+      [&] { return mendPieces(patch, head, state, source); },
+      [&] { return state.values(); }));
 }
 
-Tile mend(const Patch &patch, const ForwardConfig &config,
-          const ForwardHead &head, Expr firstQuery, const Running &state) {
-  return mend(patch, head.softmax, state,
+Running mend(const Patch &patch, const ForwardConfig &config,
+             const ForwardHead &head, Expr firstQuery, const Running &state) {
+  return mend(patch, head, state,
               [&](const Layout &layout, Expr row,
                   function_ref<void(const Redo &)> use) {
                 ForwardHead own(config, head.arguments, layout, head.batch,

@@ -14,14 +14,15 @@ using RedoSource =
     llvm::function_ref<void(const Layout &layout, Expr row,
                             llvm::function_ref<void(const Redo &)> use)>;
 
-/// The accumulator of a finished `state`, less what hidden keys have spoilt.
-/// Whole warps call it, and `patch` gives each whole rows.
-Tile mend(const Patch &patch, const Softmax &softmax, const Running &state,
-          RedoSource source);
+/// A finished `state` of `head`'s kind, less what hidden keys or scores past
+/// its `scoreLimit` have spoilt. Whole warps call it, and `patch` gives each
+/// whole rows.
+Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
+             RedoSource source);
 
 /// Likewise for `head`'s queries from `firstQuery` on.
-Tile mend(const Patch &patch, const ForwardConfig &config,
-          const ForwardHead &head, Expr firstQuery, const Running &state);
+Running mend(const Patch &patch, const ForwardConfig &config,
+             const ForwardHead &head, Expr firstQuery, const Running &state);
 
 } // namespace meshattn::kernels::gpu
 

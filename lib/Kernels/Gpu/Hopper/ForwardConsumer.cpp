@@ -252,11 +252,10 @@ Softmax::Update Group::weigh(const Task &task, Expr cursor, Step step,
 void Group::finish(Expr item, const Running &state) const {
   // The loop had no registers to keep these in.
   Task task = taskAt(item);
-  Tile accumulator =
-      mend(outputPatch, config, task.head, task.firstQuery, state);
+  Running mended = mend(outputPatch, config, task.head, task.firstQuery, state);
   SoftmaxState total =
-      task.head.finish(state.softmax, scorePatch.rows(task.firstQuery));
-  Tile output = task.head.output(total, accumulator);
+      task.head.finish(mended.softmax, scorePatch.rows(task.firstQuery));
+  Tile output = task.head.output(total, mended.accumulator);
   if (!config.finalizes) {
     outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
     return;
