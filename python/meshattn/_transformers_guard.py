@@ -15,7 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshattn._transformers_probe import Comparison, Contagion, Probe, Recording, RefusalError
+from meshattn._transformers_call import HARMLESS
+from meshattn._transformers_probe import (
+    Comparison,
+    Contagion,
+    Probe,
+    Recording,
+    RefusalError,
+    Steps,
+)
 from meshattn._transformers_share import (
     COUNTING,
     IGNORED_LABEL,
@@ -44,6 +52,9 @@ class Verdict:
     tokens: float
     # Whether a random number decides which layers run.
     skips_layers: bool
+    # Of the model's parameters, and the options that a call may set freely.
+    defaults: dict[str, Any]
+    harmless: tuple[str, ...]
 
 
 _verdicts: weakref.WeakKeyDictionary[torch.nn.Module, dict[object, Verdict]]
@@ -100,11 +111,14 @@ class _Check:
         self.parameters = inspect.signature(inner.forward).parameters
         self.generator = torch.Generator().manual_seed(0)
         self.read_greatest_position = False
+        self.steps = Steps()
 
     def run(self) -> Verdict:
         conventions = self._first_that_holds(self._conventions())
         self._compare_packed(conventions)
         self._compare_long(conventions)
+        harmless = self._harmless_options(conventions)
+        self._compare_second_step(conventions)
 
         # Forward jumps, and no mask.
         batch = self._short_batch() | {"position_ids": self._range(LENGTH) * 8 // 7}
@@ -126,7 +140,11 @@ class _Check:
         # Processes with other batches would not join a second check's collectives.
         is_last = whole.operators.communicated and dist.get_world_size() > self.guard.processes
         tokens = float("inf") if is_last else max(LONG, 2 * self.guard.tokens)
-        return Verdict(conventions, tokens, len(unlucky.calls) != len(whole.calls))
+        defaults = {
+            n: None if x.default is x.empty else x.default for n, x in self.parameters.items()
+        }
+        skips_layers = len(unlucky.calls) != len(whole.calls)
+        return Verdict(conventions, tokens, skips_layers, defaults, harmless)
 
     def _conventions(self) -> Iterator[Conventions]:
         """The ways to count positions, the usual first."""
@@ -152,10 +170,7 @@ class _Check:
             given = padded | {"position_ids": self._range(LENGTH)}
             raise RefusalError(self._compare(given, Conventions()).fault or faults[0])
 
-        contagion = Contagion(whole.shares[0])
-        contagion.run()
-        if contagion.fault:
-            raise RefusalError(contagion.fault)
+        self._require_no_mixing(whole)
         if (fault := whole.other_total()) and self.guard.entries & {"labels", "shift_labels"}:
             conventions = replace(conventions, shifts_labels=False)
             if not self._compare(padded, conventions).other_total():
@@ -165,9 +180,9 @@ class _Check:
         self._require(batch, conventions)
         return conventions
 
-    def _compare_packed(self, conventions: Conventions) -> None:
+    def _compare_packed(self, conventions: Conventions, **options: Any) -> None:
         """Documents that start at an offset, and shares that are most unlike each other."""
-        batch = self._short_batch(alike=list(SHARES[1][:-3]))
+        batch = self._short_batch(alike=list(SHARES[1][:-3])) | options
         batch["position_ids"] = (self._range(LENGTH) % 11 + 2).repeat(ROWS, 1)
         for name in batch.keys() & {"labels", "shift_labels"}:
             # A new model's loss is about the same for every token, however they are weighted or
@@ -176,6 +191,35 @@ class _Check:
             # The tokens' own losses vanish, which leaves any smaller term to be seen.
             batch["num_items_in_batch"] = torch.tensor(2**40, device=self.device)
         self._require(batch, conventions)
+
+    def _harmless_options(self, conventions: Conventions) -> tuple[str, ...]:
+        """The routers' loss is often asked for in the call, so it is tried beforehand."""
+        name = "output_router_logits"
+        if not self.guard.options.get(name) and 0 in self._settings(name):
+            with contextlib.suppress(RefusalError):
+                self._compare_packed(conventions, **{name: True})
+                return *HARMLESS, name
+        return HARMLESS
+
+    def _compare_second_step(self, conventions: Conventions) -> None:
+        """State that one step leaves for the next, and what happens only with gradients."""
+        # These would wait for their parameters' gradients.
+        wrappers = {"FullyShardedDataParallel", "DistributedDataParallel"}
+        is_wrapped = any(type(module).__name__ in wrappers for module in self.model.modules())
+        for with_gradients in (False,) if is_wrapped else (True, False):
+            self.steps = Steps(2, with_gradients)
+            try:
+                with torch.inference_mode(False):
+                    batch = self._short_batch()
+                    if "inputs_embeds" in batch:
+                        batch["inputs_embeds"].requires_grad_(with_gradients)
+                    self._require_no_mixing(self._require(batch, conventions))
+                return
+            except RefusalError as error:
+                # A model for inference may fail with gradients.
+                if error.__cause__ is None or not with_gradients:
+                    when = "with gradients or in a second step"
+                    raise RefusalError(f"{error} ({when})") from error.__cause__
 
     def _compare_long(self, conventions: Conventions) -> None:
         """A few tokens against a long row, half of which is one token, to fill any expert."""
@@ -204,10 +248,17 @@ class _Check:
         if fault:
             raise RefusalError(f"{fault}, with {length} tokens at positions up to {last}")
 
-    def _require(self, batch: dict[str, Any], conventions: Conventions) -> None:
+    def _require(self, batch: dict[str, Any], conventions: Conventions) -> Comparison:
         whole = self._compare(batch, conventions)
         if fault := whole.fault or whole.other_total():
             raise RefusalError(fault)
+        return whole
+
+    def _require_no_mixing(self, whole: Comparison) -> None:
+        contagion = Contagion(whole.shares[0])
+        contagion.run()
+        if contagion.fault:
+            raise RefusalError(contagion.fault)
 
     def _compare(
         self, batch: dict[str, Any], conventions: Conventions, split: list[Tensor] | None = None
@@ -216,6 +267,7 @@ class _Check:
         for held in split or map(torch.tensor, SHARES):
             arguments = share_of(batch, conventions, held, len(SHARES), {"mesh": None})
             share = Recording(self.model, arguments, held)
+            share.steps = self.steps
             share.run()
             if share.fault:
                 raise RefusalError(share.fault)

@@ -10,12 +10,15 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+if TYPE_CHECKING:
+    from meshattn._transformers_call import Call
 
 MaskFunction = Callable[..., Any]
 
@@ -30,6 +33,7 @@ class Share:
     real: Tensor
     # The ids of the modules that may attend, where they are known.
     modules: frozenset[int] | None
+    call: "Call | None" = None
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from meshattn._transformers_attention import PROBE
-from meshattn._transformers_sandbox import sandbox
+from meshattn._transformers_sandbox import differentiable, sandbox
 from meshattn._transformers_share import inputs_of
 
 # A layer, which of its tensors, and how often the run has been there before.
@@ -45,11 +45,20 @@ def tensors_in(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
         yield from tensors_in(getattr(value, "__dict__", None), path)
 
 
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """How a model is run. Only the last step is watched, on the state that the others left."""
+
+    count: int = 1
+    with_gradients: bool = False
+
+
 class Probe:
     """One run of a model. `see` is shown each tensor that enters or leaves a layer."""
 
     is_whole = True
     draw = 0.999
+    steps = Steps()
 
     def __init__(self, model: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
         self.model, self.arguments = model, arguments
@@ -62,19 +71,55 @@ class Probe:
         self._suspect: str | None = None
         self._layers = [type(model).__name__]
         self._visits: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._is_watched = False
+        # What has entered or left a layer and has a gradient, with the layer that takes it.
+        self._differentiable: list[tuple[str, Place, Tensor]] = []
 
     def run(self) -> None:
         """A fault does not end it, as FSDP would be left half way."""
         device = inputs_of(self.arguments).device
-        with sandbox(self.model, device, self.draw) as self.operators, self._watching():
+        with (
+            sandbox(self.model, device, self.draw) as self.operators,
+            self._watching(),
+            differentiable() if self.steps.with_gradients else contextlib.nullcontext(),
+        ):
             try:
+                for _ in range(self.steps.count - 1):
+                    self.model(**self.arguments)
+                self._is_watched = True
                 result = self.model(**self.arguments)
             except Exception as error:
                 batch = "a short batch that is not split" if self.is_whole else "a share of a batch"
                 failure = f"{self._layers[-1]} fails on {batch}: {error}"
                 raise RefusalError(self.fault or failure) from error
-        self.outputs = dict(tensors_in(result))
-        self._show("output", result, decisive=True)
+            self._show("output", result, decisive=True)
+            # A checkpointed layer runs again in the backward pass.
+            self._is_watched = False
+            if not self.is_whole:
+                self._show_gradients([x for _, x in tensors_in(result) if x.requires_grad])
+        self.outputs = {name: x.detach() for name, x in tensors_in(result)}
+        self._differentiable.clear()
+
+    def _show_gradients(self, outputs: list[Tensor]) -> None:
+        if not outputs or not self._differentiable:
+            return
+        layers, places, inputs = zip(*reversed(self._differentiable), strict=True)
+        given = [self._gradient_of(x) for x in outputs]
+        try:
+            gradients = torch.autograd.grad(outputs, inputs, given, allow_unused=True)
+        except RuntimeError:
+            # A model with no backward pass can still be split for inference.
+            return
+        for layer, place, x in zip(layers, places, gradients, strict=True):
+            if x is not None and (problem := self.see(place, x)):
+                self.fault = self.fault or f"the backward pass of {layer} {problem}"
+
+    def _gradient_of(self, output: Tensor) -> Tensor:
+        return torch.ones_like(output)
+
+    def _is_by_token(self, x: Any) -> bool:
+        is_float = type(x) is Tensor and x.is_floating_point()
+        return is_float and x.shape[:-1] == (self.rows, self.length)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -88,20 +133,30 @@ class Probe:
             yield
 
     def _enter(self, layer: str, module: torch.nn.Module, arguments: object) -> None:
-        self._show(f"argument for {layer}", arguments)
+        self._show(f"argument for {layer}", arguments, taker=layer)
         self._layers.append(layer)
 
     def _leave(self, module: torch.nn.Module, arguments: object, result: Any) -> Any:
-        self._show("result", result)
+        self._show("result", result, taker=self._layers[-2])
         self._layers.pop()
+        is_table = isinstance(module, torch.nn.Embedding) and self._is_by_token(result)
+        if is_table and torch.is_grad_enabled() and not result.requires_grad:
+            # What is frozen now may be trained later.
+            return result + result.new_zeros((), requires_grad=True)
+        return result
 
-    def _show(self, what: str, value: object, decisive: bool = False) -> None:
+    def _show(self, what: str, value: object, decisive: bool = False, taker: str = "") -> None:
+        if not self._is_watched:
+            return
         layer = self._layers[-1]
         for path, x in tensors_in(value, what):
             self._visits[layer, path] += 1
             # Elsewhere, as in an expert, tokens may come in any order.
             in_order = x.ndim == 3 and x.shape[:2] == (self.rows, self.length)
-            problem = self.see((layer, path, self._visits[layer, path]), x)
+            visit = self._visits[layer, path]
+            if taker and in_order and x.requires_grad:
+                self._differentiable.append((taker, (layer, f"gradient of {path}", visit), x))
+            problem = self.see((layer, path, visit), x.data if x.requires_grad else x)
             if problem:
                 self._suspect = self._suspect or f"{layer} {problem}"
             if decisive or in_order:
@@ -117,7 +172,8 @@ class Probe:
     ) -> Tensor:
         """Takes and gives `[batch, tokens, heads, dim]`."""
         layer = self._layers[-1]
-        self.calls.append((layer, module, keywords))
+        if self._is_watched:
+            self.calls.append((layer, module, keywords))
         if not self.is_whole and "mesh" not in keywords:
             self.fault = self.fault or f"{layer} does not pass the batch's mask to attention"
         hidden = keywords.get("kv_segments", k.new_zeros(k.shape[:2])) < 0
@@ -165,7 +221,7 @@ class Comparison(Probe):
         self, model: torch.nn.Module, arguments: Mapping[str, Any], shares: Sequence[Recording]
     ) -> None:
         super().__init__(model, arguments)
-        self.shares = shares
+        self.shares, self.steps = shares, shares[0].steps
         types = {x.dtype for share in shares for x in share.tensors.values()}
         device = inputs_of(arguments).device.type
         if torch.is_autocast_enabled(device):
@@ -269,6 +325,7 @@ class Contagion(Probe):
     def __init__(self, clean: Recording) -> None:
         super().__init__(clean.model, clean.arguments)
         self.clean, self.token = clean, self.length // 2
+        self.steps = clean.steps
 
     def run(self) -> None:
         apply = vars(torch.autograd.Function)["apply"]
@@ -288,15 +345,18 @@ class Contagion(Probe):
             super().run()
 
     def _infected(self, x: Tensor) -> Tensor:
-        x = x.clone()
-        x[0, self.token] = math.nan
-        return x
+        # Added, so that the token keeps its gradient.
+        poison = torch.zeros_like(x)
+        poison[0, self.token] = math.nan
+        return x + poison
+
+    def _gradient_of(self, output: Tensor) -> Tensor:
+        ones = super()._gradient_of(output)
+        return self._infected(ones) if self._is_by_token(ones) else ones
 
     def _leave(self, module: torch.nn.Module, arguments: object, result: Any) -> Any:
-        super()._leave(module, arguments, result)
-        if type(result) is not Tensor or not result.is_floating_point():
-            return None
-        return self._infected(result) if result.shape[:-1] == (self.rows, self.length) else None
+        result = super()._leave(module, arguments, result)
+        return self._infected(result) if self._is_by_token(result) else result
 
     def see(self, place: Place, x: Tensor) -> str | None:
         clean = self.clean.tensors.get(place)

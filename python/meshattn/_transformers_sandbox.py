@@ -5,11 +5,13 @@ import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointFunction
 
 _aten: Any = torch.ops.aten
 _KEEP_OR_DROP = (_aten.bernoulli, _aten.bernoulli_)
@@ -98,6 +100,7 @@ def sandbox(model: torch.nn.Module, device: torch.device, draw: float) -> Iterat
         # What FSDP sets up in its first call outlives this one.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -112,6 +115,19 @@ def sandbox(model: torch.nn.Module, device: torch.device, draw: float) -> Iterat
         finally:
             for tensor, before in reversed(operators.overwritten):
                 tensor.data.copy_(before)
+
+
+@contextlib.contextmanager
+def differentiable() -> Iterator[None]:
+    """For `torch.autograd.grad`, in this thread, and with no way to a parameter's `.grad`."""
+    with (
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        # Reentrant checkpoints run a backward pass of their own.
+        mock.patch.object(CheckpointFunction, "apply", lambda run, _, *given: run(*given)),
+        mock.patch.object(torch.autograd, "backward", lambda *_, **__: None),
+    ):
+        yield
 
 
 def _restore_on_exit(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:

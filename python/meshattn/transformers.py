@@ -21,6 +21,7 @@ from meshattn._shards import check_equal
 from meshattn._torch_groups import Ranks
 from meshattn._torch_op import encode_mesh
 from meshattn._transformers_attention import attend
+from meshattn._transformers_call import OPTION, Call
 from meshattn._transformers_guard import Guard
 from meshattn._transformers_masks import make_mask
 from meshattn._transformers_share import PACKING, PADDING, inputs_of, share_of
@@ -71,7 +72,7 @@ def shard_batch(
 
     views, known = zip(*ranks.share(describe), strict=True)
     check_equal(views)
-    assert guard is not None
+    assert guard is not None and model is not None
     if not all(known):
         verdict = ranks.share(guard.check)[ranks.rank]
     assert verdict is not None
@@ -85,7 +86,9 @@ def shard_batch(
     length = inputs_of(batch).shape[1]
     held = positions(length + -length % (2 * mesh.size()), mesh, order=order)
     keywords |= {"mesh": mesh, "order": order}
-    return share_of(batch, verdict.conventions, held, mesh.size(), keywords)
+    result = share_of(batch, verdict.conventions, held, mesh.size(), keywords)
+    result["attention_mask"].share.call = Call(model, result, verdict.defaults, verdict.harmless)
+    return result
 
 
 def _summarize(batch: Mapping[str, Any]) -> dict[str, object]:
@@ -103,8 +106,7 @@ def _checked(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are not None."""
     batch = {name: x for name, x in batch.items() if x is not None}
     for name, x in batch.items():
-        is_option = isinstance(x, (bool, int, float, str))
-        if name not in (*PADDING, *PACKING, "num_items_in_batch") and not is_option:
+        if name not in (*PADDING, *PACKING, "num_items_in_batch") and not isinstance(x, OPTION):
             raise ValueError(f"shard_batch cannot split {name!r}")
     if batch.get("logits_to_keep"):
         raise ValueError("shard_batch cannot split 'logits_to_keep': each share ends elsewhere")

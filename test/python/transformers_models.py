@@ -96,9 +96,47 @@ class Stateful(nn.Module):
     def forward(self, x, positions):
         self.steps += 1
         self.lengths.append(x.shape[1])
-        self.last = x
+        self.last, self.mean = x, x.detach().mean()
         self.notes.calls += 1
         return F.dropout(x, 0.5, self.training) + 0.1 * torch.randn_like(x)
+
+
+class Centered(nn.Module):
+    """By the mean of the steps before, so the first step is right."""
+
+    def __init__(self, rate):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(64))
+        self.rate = rate
+
+    def forward(self, x, positions):
+        result = x - self.mean
+        self.mean = self.mean.lerp(x.detach().mean((0, 1)), self.rate)
+        return result
+
+
+class Optional(Own):
+    def __init__(self):
+        super().__init__(Apply(None))
+
+    def forward(self, input_ids, labels, mix=False, **others):
+        self.extra.function = lambda x, positions: x.cumsum(1) if mix else x
+        return super().forward(input_ids, labels, **others)
+
+
+class ChangeGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, change):
+        ctx.change = change
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.change(gradient), None
+
+
+def centered_gradient(x, positions):
+    return ChangeGradient.apply(x, lambda g: g - g.mean(1, keepdim=True))
 
 
 class AddLoss(torch.autograd.Function):
@@ -128,4 +166,11 @@ UNSPLITTABLE = {
     "the last position": lambda x, positions: x * (positions[:, -1:, None] / 4096).clamp(min=1),
     "positions of its own": lambda x, positions: x + torch.arange(x.shape[1])[:, None].sin(),
     "a loss in the backward pass": lambda x, positions: AddLoss.apply(x, balance(x)),
+    "a mean if there are gradients": lambda x, positions: (
+        x + x.mean(1, keepdim=True) if x.requires_grad else x
+    ),
+    "a mean of the gradients": centered_gradient,
+    "other tokens in the gradients": lambda x, positions: ChangeGradient.apply(
+        x, lambda g: g * x.detach().std()
+    ),
 }

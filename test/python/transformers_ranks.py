@@ -1,6 +1,7 @@
 """Under torchrun with two processes: a split sequence against one process's eager attention."""
 
 import copy
+import functools
 import sys
 
 import pytest
@@ -8,17 +9,22 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers_models import (
     UNSPLITTABLE,
     WRONG_LOSSES,
     Apply,
+    Centered,
+    ChangeGradient,
+    Optional,
     Own,
     Stateful,
     Untrained,
     ZeroConvolution,
     ZeroPositions,
     balance,
+    centered_gradient,
 )
 from transformers_steps import errors, gradients_of, mean, split_step, whole_step
 
@@ -159,7 +165,8 @@ for length in 21, 64:
 rooted = Own(Apply(lambda x, positions: x * x.square().mean(-1, keepdim=True).sqrt()))
 rooted.embed.weight.data[0] = 0
 check_step(rooted, rooted, plain(21))
-for layer in ZeroConvolution(), ZeroPositions(), *map(Apply, UNSPLITTABLE.values()):
+layers = ZeroConvolution(), ZeroPositions(), Centered(1.0), Centered(1e-7)
+for layer in *layers, *map(Apply, UNSPLITTABLE.values()):
     with refused(rf"extra \({type(layer).__name__}\)"):
         run(Own(layer), plain(2))
 for dtype in torch.float32, torch.bfloat16:
@@ -174,6 +181,44 @@ shard_batch(plain(21), mesh, model=model)
 with refused("Apply"):
     shard_batch(plain(3100), mesh, model=model)
 
+# The backward pass is seen through checkpoints, frozen weights, FSDP and inference mode.
+for reentrant in False, True:
+    model = Own(Apply(functools.partial(checkpoint, centered_gradient, use_reentrant=reentrant)))
+    with refused("the backward pass of extra"):
+        run(model, plain(21))
+    assert all(p.grad is None for p in model.parameters())
+frozen = Own(Apply(centered_gradient)).requires_grad_(False)
+for model in frozen, fully_shard(Own(Apply(centered_gradient)), mesh=mesh):
+    with refused("the backward pass of extra"), torch.inference_mode():
+        shard_batch(plain(21), mesh, model=model)
+model = Own(Apply(lambda x, positions: ChangeGradient.apply(x, torch.neg)))
+check_step(model, model, plain(21))
+
+# Options in the call.
+model = Optional()
+check_step(model, model, plain(21), {"mix": False})
+for wrapped in model, torch.nn.parallel.DistributedDataParallel(model), torch.compile(model):
+    for batch in plain(21), plain(21) | {"mix": False}:
+        with refused("'mix' is not what shard_batch checked"):
+            wrapped(**shard_batch(batch, mesh, model=wrapped) | {"mix": True})
+share = shard_batch(plain(21), mesh, model=model)
+with refused("'mix' is not what"):
+    model(share.pop("input_ids"), share.pop("labels"), True, **share)
+model, eager = pair("llama")
+harmless = {"output_hidden_states": True, "return_dict": True, "past_key_values": None}
+check_step(model, eager, padded, harmless | {"logits_to_keep": 0})
+share = shard_batch(padded, mesh, model=model)
+halved = model(
+    **share | {"use_cache": False, "num_items_in_batch": 2 * share["num_items_in_batch"]}
+)
+torch.testing.assert_close(2 * halved.loss, model(**share).loss)
+with refused("'logits_to_keep' is not what"):
+    model(**share, logits_to_keep=1)
+for name in "position_ids", "shift_labels", "num_items_in_batch":
+    with refused(f"needs the '{name}'"):
+        model(**share | {name: None})
+assert model(ids, logits_to_keep=1).logits.shape[1] == 1
+
 # The check leaves no trace, and later steps call the model once.
 model = Own(Stateful())
 state, before = torch.get_rng_state(), copy.deepcopy(model.state_dict())
@@ -182,11 +227,12 @@ assert torch.equal(torch.get_rng_state(), state)
 torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 assert not model.extra.lengths and not hasattr(model.extra, "last")
 assert all(p.grad is None for p in model.parameters())
-assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
 calls = model.extra.notes.calls
 for batch in plain(21), plain(64), padded, packed:
     run(model, batch)
 assert model.extra.notes.calls == calls + 4
+# The one hook that stays looks at the call's options.
+assert sum(len(each._forward_hooks | each._forward_pre_hooks) for each in model.modules()) == 1
 
 # Rounding is no reason to refuse.
 for kind in "llama", "mixtral":
@@ -207,6 +253,10 @@ if LONG:
         model, eager = pair("llama", **settings)
         whole = torch.__version__ >= (2, 16)
         check_step(torch.compile(model, backend="aot_eager", fullgraph=whole), eager, plain(64))
+    # Here the hook is traced too.
+    step = torch.compile(lambda share: model(**share).loss, backend="aot_eager", fullgraph=whole)
+    loss = mean(step(shard_batch(plain(64), mesh, model=model)))
+    torch.testing.assert_close(loss, whole_step(eager, plain(64)).loss)
 
 # The processes' generators differ, and attention needs one seed.
 model = small("llama", attention_dropout=0.5)
@@ -252,8 +302,10 @@ for model, message in [
         run(model, {"input_ids": ids})
 model = small("llama")
 cache = model(ids).past_key_values
-with pytest.raises(ValueError, match="takes no cache"):
+with pytest.raises(ValueError, match="'past_key_values' is not what"):
     model(**shard_batch(padded, mesh, model=model), past_key_values=cache)
+with refused("takes no cache"):
+    model.forward(**shard_batch(padded, mesh, model=model), past_key_values=cache)
 
 print("all checked")
 dist.destroy_process_group()
