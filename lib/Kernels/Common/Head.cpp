@@ -103,7 +103,8 @@ Tile AttentionHead::distances(const Pairs &pairs) const {
 Tile AttentionHead::addTerms(Tile scores, const Pairs &pairs) const {
   auto addBias = [&](Expr score, Expr bias) {
     bias = bias.to(scale.type());
-    return select(bias == kMinusInfinity, bias, score + bias);
+    // A bias of -inf hides even a key whose product is NaN.
+    return select(bias == kMinusInfinity, 0, score) + bias;
   };
   auto penalize = [&](Expr score, Expr distance) {
     return fma(distance, -slope, score);

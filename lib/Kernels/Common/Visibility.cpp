@@ -78,7 +78,7 @@ Tags Tokens::tags(const Coordinates &tokens, bool withIndex) const {
 Bounds Tokens::bounds(Expr first, int64_t length) const {
   Emitter &emit = first.emitter();
   Expr firstRun = first >> llvm::ConstantLog2<kRunLength>();
-  Expr runCount = ceilDiv(tokenCount, kRunLength).to(first.type());
+  Expr runCount = ceilDiv(tokenCount.to(first.type()), kRunLength);
   auto load = [&](Expr run) -> Bounds {
     Expr stored = runBounds.load(min(run, runCount - 1) * kBoundsPerRun,
                                  kBoundsPerRun, /*alignment=*/16);

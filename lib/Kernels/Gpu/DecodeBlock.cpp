@@ -325,14 +325,16 @@ Running Block::mendRows(Running total) const {
     return Tile::of(
         select(row.exists & (firstSlice == 0), total.softmax.sum.at(held), 0));
   });
-  return mend(outputPatch, anyHead(), total,
+  return mend(outputPatch, anyHead(), total, /*width=*/4,
               [&](const Layout &layout, Expr place,
                   function_ref<void(const Redo &)> use) {
-                Expr row = min(firstRow + place, lastRow());
-                ForwardHead head =
-                    work.head(config, layout, work.rows.head(row));
-                use({config, head, work.rows.query(row), work.split,
-                     emit.i32(tiling.side())});
+                Expr isFirst = place < kSquare;
+                ForwardHead head = work.head(
+                    config, layout,
+                    select(isFirst, rows[0].head.head, rows[1].head.head));
+                Expr query = select(isFirst, rows[0].query.indices.at(0),
+                                    rows[1].query.indices.at(0));
+                use({config, head, query, work.split, emit.i32(tiling.side())});
               });
 }
 

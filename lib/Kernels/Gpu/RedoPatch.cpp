@@ -23,13 +23,14 @@ static Tile isOutOfRange(const ForwardHead &head, const SoftmaxState &state) {
 // Registers have no index, so each turn takes the first piece of a thread's
 // values and puts it last. That keeps the code to one piece's.
 static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
-                        const Running &state, RedoSource source) {
+                        const Running &state, int64_t width,
+                        RedoSource source) {
   Emitter &emit = patch.lane.emitter();
   const Tile &accumulator = state.accumulator;
   SoftmaxState total = head.softmax.total(state.softmax);
   const Tile &sums = total.sum;
   Tile isOut = isOutOfRange(head, total);
-  int64_t held = accumulator.columns(), width = Redo::kPieceColumns;
+  int64_t held = accumulator.columns();
   while (held % width != 0)
     width -= heldColumns(kStep);
   int64_t pieces = held / width;
@@ -75,7 +76,7 @@ static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
 }
 
 Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
-             RedoSource source) {
+             int64_t width, RedoSource source) {
   const Tile &accumulator = state.accumulator;
   Expr probe = accumulator.at(0, 0);
   for (unsigned index = 1; index < accumulator.columns(); ++index)
@@ -87,19 +88,31 @@ Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
     isSpoilt = isSpoilt | each;
   return state.with(probe.emitter().choose(
       inAnyLane(isSpoilt),
-      [&] { return mendPieces(patch, head, state, source); },
+      [&] { return mendPieces(patch, head, state, width, source); },
       [&] { return state.values(); }));
+}
+
+/// Left alone, ptxas computes what the rare path has in common with others at
+/// the kernel's start, and spills it. So each size has a `zero` added that it
+/// cannot foresee.
+static Arguments disguise(const ForwardConfig &config, Arguments arguments,
+                          Expr zero) {
+  for (const Parameter &parameter : config.parameters())
+    if (parameter.kind == Parameter::Kind::Integer)
+      arguments.add(parameter.name, arguments[parameter.name] + zero);
+  return arguments;
 }
 
 Running mend(const Patch &patch, const ForwardConfig &config,
              const ForwardHead &head, Expr firstQuery, const Running &state) {
-  return mend(patch, head, state,
-              [&](const Layout &layout, Expr row,
-                  function_ref<void(const Redo &)> use) {
-                ForwardHead own(config, head.arguments, layout, head.batch,
-                                head.head);
-                use({config, own, firstQuery + row});
-              });
+  auto source = [&](const Layout &layout, Expr row,
+                    function_ref<void(const Redo &)> use) {
+    Expr zero = (state.softmax.sum.at(0) < 0).to(head.batch.type());
+    Arguments arguments = disguise(config, head.arguments, zero);
+    ForwardHead own(config, arguments, layout, head.batch, head.head);
+    use({config, own, firstQuery + row});
+  };
+  return mend(patch, head, state, /*width=*/8, source);
 }
 
 } // namespace meshattn::kernels::gpu

@@ -17,8 +17,10 @@ using RedoSource =
 /// A finished `state` of `head`'s kind, less what hidden keys or scores past
 /// its `scoreLimit` have spoilt. Whole warps call it, and `patch` gives each
 /// whole rows.
+/// A thread redoes up to `width` of its columns at once, a multiple of 4 that
+/// the spare registers limit.
 Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
-             RedoSource source);
+             int64_t width, RedoSource source);
 
 /// Likewise for `head`'s queries from `firstQuery` on.
 Running mend(const Patch &patch, const ForwardConfig &config,
