@@ -240,7 +240,8 @@ void Block::finish(const Running &state) {
   ForwardHead steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
-  Running mended = mend(outputPatch, config, steps, noted.firstQuery, state);
+  Running mended =
+      mend(outputPatch, config, steps, noted.firstQuery, state, /*width=*/8);
   SoftmaxState total =
       steps.finish(mended.softmax, scorePatch.rows(noted.firstQuery));
   Tile output = steps.output(total, mended.accumulator);

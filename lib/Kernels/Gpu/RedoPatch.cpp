@@ -104,7 +104,8 @@ static Arguments disguise(const ForwardConfig &config, Arguments arguments,
 }
 
 Running mend(const Patch &patch, const ForwardConfig &config,
-             const ForwardHead &head, Expr firstQuery, const Running &state) {
+             const ForwardHead &head, Expr firstQuery, const Running &state,
+             int64_t width) {
   auto source = [&](const Layout &layout, Expr row,
                     function_ref<void(const Redo &)> use) {
     Expr zero = (state.softmax.sum.at(0) < 0).to(head.batch.type());
@@ -112,7 +113,7 @@ Running mend(const Patch &patch, const ForwardConfig &config,
     ForwardHead own(config, arguments, layout, head.batch, head.head);
     use({config, own, firstQuery + row});
   };
-  return mend(patch, head, state, /*width=*/8, source);
+  return mend(patch, head, state, width, source);
 }
 
 } // namespace meshattn::kernels::gpu

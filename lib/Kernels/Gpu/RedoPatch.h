@@ -24,7 +24,8 @@ Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
 
 /// Likewise for `head`'s queries from `firstQuery` on.
 Running mend(const Patch &patch, const ForwardConfig &config,
-             const ForwardHead &head, Expr firstQuery, const Running &state);
+             const ForwardHead &head, Expr firstQuery, const Running &state,
+             int64_t width);
 
 } // namespace meshattn::kernels::gpu
 

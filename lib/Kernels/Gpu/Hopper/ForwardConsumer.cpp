@@ -252,7 +252,8 @@ Softmax::Update Group::weigh(const Task &task, Expr cursor, Step step,
 void Group::finish(Expr item, const Running &state) const {
   // The loop had no registers to keep these in.
   Task task = taskAt(item);
-  Running mended = mend(outputPatch, config, task.head, task.firstQuery, state);
+  Running mended =
+      mend(outputPatch, config, task.head, task.firstQuery, state, /*width=*/4);
   SoftmaxState total =
       task.head.finish(mended.softmax, scorePatch.rows(task.firstQuery));
   Tile output = task.head.output(total, mended.accumulator);
