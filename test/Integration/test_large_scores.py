@@ -133,3 +133,17 @@ def test_large_products_under_every_strategy(machine, dtype):
 def test_a_large_scale(machine, causal):
     ops = [Attention(queries=70, causal=causal, scale=scale) for scale in (3, 30, 1000)]
     machine.check(Program(ops, grad=True, lse=False))
+
+
+def test_large_scores_that_tie_across_devices(machine):
+    """Every key is the same, so a row's weights are equal however large its scores are."""
+    op = Attention(queries=30, heads=3, head_size=32, causal=True, dtype="bf16", scale=1.3)
+    program = Program(every_strategy(op), {"cp": 3}, grad=True, lse=False)
+
+    def larger(op, x):
+        return round_to("bf16", x * 2.0**12)
+
+    def tied(op, x):
+        return larger(op, np.broadcast_to(x[:, :1], x.shape))
+
+    machine.check(program, changed(program, program.random_inputs(), q=larger, k=tied))

@@ -166,13 +166,9 @@ private:
     return results.take_front(PartialGradOp::kKeyGradients);
   }
 
-  /// A ring must send its keys round once more for this, whatever the data. In
-  /// f16 and bf16 the log-sum-exp tells each step's share of a row well enough,
-  /// unless a finite mask gives the row equal, huge scores on several devices.
+  /// A ring must send its keys round once more for this, whatever the data: the
+  /// log-sum-exp cannot tell how many devices share a row's huge, equal scores.
   void totalRows() {
-    if (ring.steps() > 0 && !getElementTypeOrSelf(q).isF32() && !bias &&
-        op.getScoreMod().empty())
-      return;
     Values known = lap([&](const Values &held, Value owner, ValueRange after) {
       return createPartial<RowTotalsOp>(RowTotalsOp::typesFor(lse), held, owner,
                                         after, realBatch, realHeads, dout, lse,
