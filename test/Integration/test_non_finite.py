@@ -13,6 +13,7 @@ import pytest
 from harness.decoding import Decode, Decodes
 from harness.floats import random_normal
 from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.gradients import gradients
 from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
 from harness.reference import attention
 
@@ -28,6 +29,7 @@ SCATTERED = [
     ("v", np.s_[-1, 0, 2], np.nan),
     ("k", np.s_[140, 0, 5], np.nan),
     ("q", np.s_[55, 1, 0], np.nan),
+    ("dout", np.s_[10, 1, 6], np.inf),
 ]
 A_DOCUMENT = [(name, np.s_[50:100], np.nan) for name in "qkv"]
 ALL_VALUES = [("v", np.s_[:], np.nan)]
@@ -73,45 +75,96 @@ def reached(op, spoilt):
     return {"out": (lse[..., None] | (visible @ v)).swapaxes(0, 1)[None], "lse": lse[None]}
 
 
+def gradients_reached(op, spoilt):
+    """Which rows of dq, dk and dv may not be finite."""
+    visible = visible_pairs(op, spoilt)
+    queries = reached(op, spoilt)["out"] | ~np.isfinite(spoilt["dout"])
+    pairs = visible & queries[0].any(-1).T[..., None]
+    keys = pairs.reshape(op.shape("k")[2], -1, pairs.shape[-1]).any(1)
+    rows = {"q": pairs.any(-1), "k": keys, "v": keys}
+    return {x: np.broadcast_to(rows[x].T[None, ..., None], op.shape(x)) for x in rows} | {
+        "bias": pairs.any(0)[None, None],
+        **dict.fromkeys(("alibi_slopes", "sinks"), np.ones(op.heads, bool)),
+    }
+
+
 def without(actual, reach, exact):
     """The result, with the finite inputs' where it is rightly not finite."""
     assert not np.isfinite(actual[reach]).any()
     return np.where(reach, exact, actual)
 
 
-def forward_without(op, finite, spoilt, results):
+def excuse(results, i, op, finite, spoilt):
+    """Takes what the spoilt inputs reach out of the results of op `i`."""
     given = [finite[name] for name in op.inputs]
-    reach = reached(op, spoilt).values()
-    return list(map(without, results, reach, attention(*given[:3], op.meaning(given))))
+    arguments = (*given[:3], op.meaning(given))
+    for (name, reach), exact in zip(
+        reached(op, spoilt).items(), attention(*arguments), strict=True
+    ):
+        results[f"{name}{i}"] = without(results[f"{name}{i}"], reach, exact)
+    exact = gradients(*arguments, finite["dout"], finite["dlse"]).values
+    reach = gradients_reached(op, spoilt)
+    for name in op.float_inputs:
+        actual = results[f"d{name}{i}"]
+        assert name not in ("q", "k") or not np.isfinite(actual[reach[name]]).any()
+        results[f"d{name}{i}"] = np.where(reach[name], exact[name], actual)
+
+
+def failures(program, inputs, results):
+    verdicts = program.verdicts(inputs, list(results))
+    return {name: str(verdict) for name, verdict in verdicts.items() if not verdict.holds}
 
 
 def check(machine, program, cases=CASES):
+    program = replace(program, grad=True)
     artifact, random = machine.compile(program), np.random.default_rng(0)
     finite = [finite_inputs(op, random) for op in program.ops]
-    given = [tensor for own in finite for tensor in own.values()]
+    for op, own in zip(program.ops, finite, strict=True):
+        own["dout"], own["dlse"] = op.random_cotangents(random, list(own.values()))
+
+    def in_order(named):
+        inputs = [own[x] for op, own in zip(program.ops, named, strict=True) for x in op.inputs]
+        return inputs + [own[name] for own in named for name in ("dout", "dlse")]
+
     for case in cases:
         spoilt = [spoil(own, case) for own in finite]
-        inputs = [tensor for own in spoilt for tensor in own.values()]
-        results = machine.run(artifact, inputs, program.result_count).results
-        rest = [
-            result
-            for i, op in enumerate(program.ops)
-            for result in forward_without(op, finite[i], spoilt[i], results[2 * i : 2 * i + 2])
-        ]
-        verdicts = program.verdicts(given, rest)
-        assert not {name: str(x) for name, x in verdicts.items() if not x.holds}, case
+        run = machine.run(artifact, in_order(spoilt), program.result_count)
+        results = program.named(run.results)
+        for i, op in enumerate(program.ops):
+            excuse(results, i, op, finite[i], spoilt[i])
+        assert not failures(program, in_order(finite), results.values()), case
 
 
-@pytest.fixture(params=["sm_80", "sm_90"])
-def target(request):
-    return request.getfixturevalue(request.param)
+def test_one_device(machine):
+    check(machine, Program([DOCUMENTS]))
 
 
-def test_one_device(target):
-    check(target, Program([DOCUMENTS]))
+def test_hopper(sm_90):
+    ring = replace(DOCUMENTS, strategy="ring", shardings=sharded(tokens="cp", order="striped"))
+    check(sm_90, Program([ring], {"cp": 3}), [SCATTERED])
 
 
-def test_every_strategy_and_order(target, request):
+def test_a_long_row(cpu):
+    """Its sums have two levels, and many terms when it is redone."""
+    op = Attention(queries=40, keys=7000, heads=1, head_size=16, causal=True)
+    check(cpu, Program([op]), [[("v", np.s_[-5], np.nan)]])
+
+
+def test_an_infinite_key_whose_scores_hide_it(machine):
+    ops = [replace(DOCUMENTS, dtype=dtype, mask="k") for dtype in ("f16", "bf16")]
+    program, random = Program(ops, grad=True), np.random.default_rng(0)
+    masked, infinite = [], []
+    for op in ops:
+        inputs = finite_inputs(op, random)
+        inputs["q"][..., 5], inputs["mask"][:] = 1, True
+        infinite += spoil(inputs, [("k", np.s_[70, 0, 5], -np.inf)]).values()
+        masked += spoil(inputs, [("mask", np.s_[..., 70], False)]).values()
+    cotangents = program.random_cotangents(random, masked)
+    run = machine.run(machine.compile(program), infinite + cotangents, program.result_count)
+    assert not failures(program, masked + cotangents, run.results)
+
+
+def test_every_strategy_and_order(machine, request):
     ways = [("ring", "contiguous"), ("ring", "striped"), ("split_kv", "zigzag")]
     if request.config.option.long:
         ways = itertools.product(STRATEGIES, ORDERS)
@@ -119,14 +172,14 @@ def test_every_strategy_and_order(target, request):
         replace(DOCUMENTS, strategy=way, shardings=sharded(tokens="cp", order=order))
         for way, order in ways
     ]
-    check(target, Program(ops, {"cp": 4}), [ONE_NAN, SCATTERED])
+    check(machine, Program(ops, {"cp": 4}), [ONE_NAN, SCATTERED])
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {"dtype": "f32", "head_size": 7, "value_size": 21, "causal": False, "window": (9, 3)},
-        {"dtype": "f16", "value_size": 80, "segments": False, "mask": "qk", "dropout": 0.25},
+        {"dtype": "f16", "value_size": 80, "segments": False, "bias": "qk", "dropout": 0.25},
         *(
             pytest.param(changes, marks=pytest.mark.long)
             for changes in [
@@ -139,11 +192,11 @@ def test_every_strategy_and_order(target, request):
     ],
     ids=lambda changes: "-".join(changes),
 )
-def test_whatever_hides_a_key(target, changes):
-    check(target, Program([replace(DOCUMENTS, **changes)]), [SCATTERED])
+def test_whatever_hides_a_key(machine, changes):
+    check(machine, Program([replace(DOCUMENTS, **changes)]), [SCATTERED])
 
 
-def test_decode(target):
+def test_decode(machine):
     """The queries see a window, and some do not yet see the last key."""
     op = replace(DOCUMENTS, queries=3, keys=600, heads=4, segments=False, window=(480, 0))
     launches = [
@@ -152,7 +205,7 @@ def test_decode(target):
         Decode(replace(op, dtype="f32", value_size=272), axis_order=(0, 2, 3, 1)),
     ]
     program, random = Decodes(launches), np.random.default_rng(0)
-    artifact = target.compile(program)
+    artifact = machine.compile(program)
     for token in (116, 118, 599):
         ran, given, reaches = [], [], []
         for launch in launches:
@@ -164,7 +217,6 @@ def test_decode(target):
                 with np.errstate(invalid="ignore"):
                     stored += launch.stored(list(own.values()), np.random.default_rng(0))
             reaches += reached(launch.op, spoilt).values()
-        clean = target.check(program, given, artifact).results
-        results = target.run(artifact, ran, program.result_count).results
-        verdicts = program.verdicts(given, list(map(without, results, reaches, clean)))
-        assert not {name: str(x) for name, x in verdicts.items() if not x.holds}, token
+        clean = machine.check(program, given, artifact).results
+        results = machine.run(artifact, ran, program.result_count).results
+        assert not failures(program, given, map(without, results, reaches, clean)), token

@@ -1,5 +1,7 @@
 #include "Kernels/Cpu/BackwardScratch.h"
 
+#include "Kernels/Common/NonFinite.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -45,14 +47,22 @@ void BackwardScratch::forEachSlab(function_ref<void(const Slab &)> body) const {
 
 void BackwardScratch::loadBand(const BackwardHead &head, Expr band,
                                Expr firstKey) const {
+  auto capRow = [&](Pointer row, int64_t size) {
+    constexpr int64_t kBytes = sizeof(float);
+    capNonFinite(block.isPaired() ? row.as(config.type) : row,
+                 wholeVectors(block.words(size)) * kBytes, block.lanes * kBytes,
+                 emit.i32(0), /*threads=*/1);
+  };
   emit.loop(0, kBandKeys, block.lanes, [&](Expr first) {
     auto read = [&](Region strips, const Rows &from, int64_t size) {
       panels.read(strip(strips, band * kBandKeys + first), block.words(size),
                   [&](Expr lane, Pointer row) {
                     Expr token = firstKey + first + lane;
                     panels.prefetchRow(from[token + block.lanes], size);
-                    panels.copyRowIf(head.keys.isReal(token),
-                                     panels.operand(row), from[token], size);
+                    Expr isReal = head.keys.isReal(token);
+                    panels.copyRowIf(isReal, panels.operand(row), from[token],
+                                     size);
+                    emit.when(isReal, [&] { capRow(row, size); });
                   });
     };
     read(k, head.k, config.headSize);
@@ -107,7 +117,7 @@ void BackwardScratch::loadTile(const BackwardHead &head,
     Expr token = tile.first + query;
     panels.prefetchRow(head.q[token + block.lanes], config.headSize);
     panels.prefetchRow(head.dout[token + block.lanes], config.valueSize);
-    Expr counts = (query < tile.length) & head.contributes(token);
+    Expr counts = (query < tile.length) & head.lendsRows(token);
     panels.copyRowIf(counts, panels.operand(at(q.along, query)), head.q[token],
                      config.headSize);
     panels.copyRowIf(counts, panels.operand(at(dout.along, query)),
