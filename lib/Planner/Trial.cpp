@@ -234,15 +234,11 @@ static LogicalResult run(ModuleOp module,
   return passes.run(module);
 }
 
-/// Whether a kernel runs while `collective` does. A backward ring leaves the
-/// device's own keys for last, so its first step waits for its keys, and a lap
-/// for the rows' totals has next to no work.
+/// Whether a kernel runs while `collective` does. A backward ring has next to
+/// no work while its keys go out for the rows' totals.
 static bool isHidden(exec::CollectiveOp collective) {
   return collective.getKind() == exec::CollectiveKind::Permute &&
-         llvm::none_of(collective->getUsers(), [](Operation *user) {
-           auto step = dyn_cast<PartialGradOp>(user);
-           return isa<RowTotalsOp>(user) || (step && step.getAfter().empty());
-         });
+         llvm::none_of(collective->getUsers(), llvm::IsaPred<RowTotalsOp>);
 }
 
 LogicalResult Trial::price() {

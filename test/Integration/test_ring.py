@@ -76,12 +76,12 @@ def test_a_step_is_one_urgent_nccl_group(sm_80, devices, segments):
     keys, steps = 2 + segments, devices - 1
     assert groups_in_a_run(sm_80, forward) == {messages(keys): steps}
 
-    backward = Counter({messages(keys, stream=""): 1})
+    backward = Counter()  # The keys go out, as they do forward, and come back.
     for step in range(1, devices + 1):
         if count := keys * (step < steps) + 2 * (step > 1):
             backward[messages(count)] += 1
     both = groups_in_a_run(sm_80, replace(forward, grad=True))
-    assert both == backward + Counter({messages(keys): steps})
+    assert both == backward + Counter({messages(keys): 2 * steps})
 
 
 def test_a_causal_ring_sends_no_more(machine):

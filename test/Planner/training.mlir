@@ -1,11 +1,11 @@
-// RUN: meshattn-opt %s --spmd-propagate --attn-plan=target=sm_80 | FileCheck %s --check-prefix=INFER
-// RUN: meshattn-opt %s --meshattn-grad --spmd-propagate --attn-plan=target=sm_80 | FileCheck %s --check-prefix=TRAIN
+// RUN: meshattn-compile %s --target=sm_80 --explain --link cp=1e11 | FileCheck %s --check-prefix=INFER
+// RUN: meshattn-compile %s --grad --target=sm_80 --explain --link cp=1e11 | FileCheck %s --check-prefix=TRAIN
 
 // One KV head is cheap to gather. Training would gather it twice and scatter its
-// gradients in f32, all in the open, and a ring hides nearly all of that.
-// INFER: attn.attention {{.*}}strategy = "all_gather"
-// TRAIN: attn.attention {{.*}}strategy = "ring"
-// TRAIN: attn.attention_grad {{.*}}strategy = "ring"
+// gradients in f32, all in the open, and a ring hides most of that.
+// INFER: strategy all_gather,
+// TRAIN: attention and its gradient
+// TRAIN: strategy ring,
 
 // Two devices compute for 39 ms. That hides every transfer but backward's first,
 // which is 8 MiB of K and V.

@@ -15,10 +15,14 @@ spmd.mesh @mesh = <["cp"=8]>
 // GATHER:         %[[DK:.*]] = spmd.reduce_scatter <sum> %[[D]]#0 {{.*}} -> tensor<1x8x8x32xf32>
 // GATHER:         arith.truncf %[[DK]]
 
-// The gradients follow their keys in f32, and hop home under the device's own step.
+// The keys go out for the rows' totals. The gradients follow them back in f32, and arrive
+// under the device's own step.
+// RING:      attn.row_totals
+// RING:      spmd.permute {{.*}}shift 1
+// RING:      attn.row_totals
 // RING:      attn.partial_grad
 // RING:      scf.for {{.*}} iter_args({{.*}}, {{.*}}, %[[DK:[^ ]*]] = {{.*}}, {{.*}}, %[[DQ:[^ ]*]] =
-// RING:        %[[EARLIER:.*]] = spmd.permute %[[DK]] {{.*}} : tensor<1x8x8x32xf32>
+// RING:        %[[EARLIER:.*]] = spmd.permute %[[DK]] {{.*}} shift -1 {{.*}}: tensor<1x8x8x32xf32>
 // RING:        %[[D:.*]]:3 = attn.partial_grad {{.*}} after(%[[DQ]] :
 // RING:        arith.addf %[[D]]#0, %[[EARLIER]]
 // RING:      scf.yield

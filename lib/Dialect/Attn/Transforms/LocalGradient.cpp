@@ -166,8 +166,8 @@ private:
     return results.take_front(PartialGradOp::kKeyGradients);
   }
 
-  /// A ring must send its keys round once more for this, whatever the data: the
-  /// log-sum-exp cannot tell how many devices share a row's huge, equal scores.
+  /// Sends the keys out round the ring, whatever the data: the log-sum-exp
+  /// cannot tell how many devices share a row's huge, equal scores.
   void totalRows() {
     Values known = lap([&](const Values &held, Value owner, ValueRange after) {
       return createPartial<RowTotalsOp>(RowTotalsOp::typesFor(lse), held, owner,
@@ -178,21 +178,29 @@ private:
     marks = known[1];
   }
 
+  /// The keys that have come furthest in one direction of the ring.
+  struct Visit {
+    Values keys;
+    int64_t steps, shift;
+  };
+
   /// Builds an op for each device's keys in the ring, which adds to the results
-  /// of the one before. Returns the last one's.
+  /// of the one before. Returns the last one's, and sets `visits`.
+  ///
+  /// The ring always wraps: keys that an open one would not have delivered are
+  /// invisible, and add nothing.
   Values
   lap(function_ref<Operation *(const Values &held, Value owner, ValueRange)>
-          visit) {
-    Values known = visit(own, piece(roles.localKeys().axes), {})->getResults();
-    for (auto [steps, shift] :
-         {std::pair(ring.forward, 1), std::pair(ring.backward, -1)}) {
-      Values held = own;
-      walk(steps, {&held, &known}, [&](Value step, bool) {
-        held = passOn(held, shift, /*wraps=*/true);
-        known = visit(held, ownerAfter(step, shift, /*wraps=*/true), known)
-                    ->getResults();
+          build) {
+    Values known = build(own, piece(roles.localKeys().axes), {})->getResults();
+    visits = {{own, ring.forward, 1}, {own, ring.backward, -1}};
+    llvm::erase_if(visits, [](const Visit &visit) { return visit.steps == 0; });
+    for (Visit &visit : visits)
+      walk(visit.steps, {&visit.keys, &known}, [&](Value step, bool) {
+        visit.keys = passOn(visit.keys, visit.shift, /*wraps=*/true);
+        Value owner = ownerAfter(step, visit.shift, /*wraps=*/true);
+        known = build(visit.keys, owner, known)->getResults();
       });
-    }
     return known;
   }
 
@@ -229,40 +237,33 @@ private:
     return left;
   }
 
-  /// Takes `steps` steps in direction `shift`, starting with the keys `next`.
-  /// Returns the gradients of the last keys, summed over all whom they visited.
-  ///
-  /// The ring always wraps: keys that an open one would not have delivered are
-  /// invisible, and add nothing.
-  Values visitAll(Values next, int64_t steps, int64_t shift) {
-    Values gathered;
+  /// Takes the keys back the way that they came, with their gradients a step
+  /// behind. Returns those of the device's own, summed over the other devices.
+  Values retrace(const Visit &visit) {
+    Values next = visit.keys, gathered;
+    auto passBack = [&](const Values &values) {
+      return passOn(values, -visit.shift, /*wraps=*/true);
+    };
     auto advance = [&](Value step, bool isLast) {
       Values held = next;
       if (!isLast)
-        next = passOn(held, shift, /*wraps=*/true);
-      Values earlier = passOn(gathered, shift, /*wraps=*/true);
-      Value owner = ownerAfter(step, shift, /*wraps=*/true);
+        next = passBack(held);
+      Values earlier = passBack(gathered);
+      Value distance = compute<arith::SubIOp>(constant(visit.steps + 1), step);
+      Value owner = ownerAfter(distance, visit.shift, /*wraps=*/true);
       gathered = add(differentiate(held, owner), earlier);
     };
-    walk(steps, {&next, &gathered, &sums}, advance);
-    return gathered;
+    walk(visit.steps, {&next, &gathered, &sums}, advance);
+    return passBack(gathered);
   }
 
-  /// The device's own keys come last, to hide the other gradients' way home.
+  /// The device's own keys come last, to hide the other gradients' last hop.
   Values differentiateAll() {
     delta = buildDelta();
     totalRows();
     SmallVector<Values> arrived;
-    int64_t members = roles.rotate.size();
-    for (auto [steps, shift] :
-         {std::pair(ring.forward, 1), std::pair(ring.backward, -1)}) {
-      if (steps == 0)
-        continue;
-      Values gathered =
-          visitAll(passOn(own, shift, /*wraps=*/true), steps, shift);
-      int64_t home = 2 * steps < members ? -steps : members - steps;
-      arrived.push_back(passOn(gathered, home * shift, /*wraps=*/true));
-    }
+    for (const Visit &visit : visits)
+      arrived.push_back(retrace(visit));
     Values keys = differentiate(own, piece(roles.localKeys().axes));
     for (const Values &part : arrived)
       keys = add(keys, part);
@@ -379,6 +380,7 @@ private:
   Value dout, lse, dlse, delta, totals, marks, realBatch, realHeads;
   /// The gradients that sum over the steps: q's, then any bias's and slopes'.
   Values sums;
+  SmallVector<Visit> visits;
 };
 
 } // namespace

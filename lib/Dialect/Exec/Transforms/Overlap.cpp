@@ -33,6 +33,9 @@ struct OverlapPass : impl::OverlapPassBase<OverlapPass> {
       else if (isPermute(op) && !op.getResult())
         permutes.push_back(op);
     });
+    // Those of a batch wait together even if nothing hides them: one that took
+    // over another's buffer could not start with it.
+    SmallPtrSet<Operation *, 8> batched;
     for (CollectiveOp op : permutes) {
       // Permutes that are issued together share the stream. Any other
       // collective waits, so that two never use one communicator at once.
@@ -42,9 +45,11 @@ struct OverlapPass : impl::OverlapPassBase<OverlapPass> {
            end = end->getNextNode()) {
         if (contains<CollectiveOp>(end) && (hides || !isPermute(end)))
           break;
+        if (isPermute(end))
+          batched.insert_range(std::array{op.getOperation(), end});
         hides |= contains<LaunchOp>(end);
       }
-      if (!hides)
+      if (!hides && !batched.contains(op))
         continue;
       op.setEvent(events);
       OpBuilder builder(end);
