@@ -332,8 +332,7 @@ Running Block::mendRows(Running total) const {
                 ForwardHead head = work.head(
                     config, layout,
                     select(isFirst, rows[0].head.head, rows[1].head.head));
-                Expr query = select(isFirst, rows[0].query.indices.at(0),
-                                    rows[1].query.indices.at(0));
+                Expr query = work.rows.query(min(firstRow + place, lastRow()));
                 use({config, head, query, work.split, emit.i32(tiling.side())});
               });
 }

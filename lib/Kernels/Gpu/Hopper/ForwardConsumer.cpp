@@ -219,9 +219,13 @@ Step Group::awaitKeys(Expr cursor) const {
 }
 
 Product Group::multiplyKeys(const Task &task, Expr cursor) const {
-  return {
-      buffers.q(task.item).sliceRows(consumer.group * kGroupRows, kGroupRows),
-      transposed(buffers.k(cursor))};
+  // The widest Q has more descriptors than the loop has registers for. A
+  // shuffle stays in the loop, so they are made anew each turn.
+  constexpr int64_t kWidestKept = 192;
+  Expr group =
+      config.headSize > kWidestKept ? uniform(consumer.group) : consumer.group;
+  return {buffers.q(task.item).sliceRows(group * kGroupRows, kGroupRows),
+          transposed(buffers.k(cursor))};
 }
 
 Product Group::multiplyValues(const Walk &walk) const {
