@@ -120,12 +120,6 @@ void registerKernelDialects(mlir::DialectRegistry &registry);
 /// Loads them. A pass may not, so its owner calls this first.
 void loadKernelDialects(mlir::MLIRContext *context);
 
-/// Lowers generated code in place and returns its image: an ELF shared object
-/// or PTX text. Reports failure as a diagnostic. It may be called from several
-/// threads at once.
-mlir::FailureOr<std::string> compileImage(mlir::ModuleOp code,
-                                          const Target &target);
-
 } // namespace meshattn::kernels
 
 #endif // MESHATTN_KERNELS_KERNEL_H
