@@ -31,7 +31,7 @@ def test_nothing_leads_back_to_the_checkout(shell, prefix):
     for file in prefix.rglob("*.cmake"):
         assert str(ROOT) not in file.read_text()
     binaries = [*prefix.glob("bin/*"), *prefix.glob("lib/*.so")]
-    assert len(binaries) == 7
+    assert len(binaries) == 8
     for binary in binaries:
         loaded = shell("ldd", binary)
         assert "not found" not in loaded

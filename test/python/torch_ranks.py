@@ -201,7 +201,8 @@ def check_a_ring_step_is_one_batch(mesh):
         out = mt.attention(*own, mesh=mesh, strategy="ring")
         assert sizes == [4, 4, 4]
         out.sum().backward()
-    assert sizes[3:] == [4, 4, 8, 4, 4]
+    out_for_totals, back_with_gradients = [4, 4, 4], [4, 8, 4, 4]
+    assert sizes[3:] == out_for_totals + back_with_gradients
 
 
 def check_tables_on_uneven_shards(grid):

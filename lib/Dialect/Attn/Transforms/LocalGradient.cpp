@@ -3,7 +3,7 @@
 // Operands and cotangents reach the kernel as they do forward. Each gradient
 // then goes home by the transpose of its operand's way there:
 //
-//   gather    reduce-scatter         rotate    follow K and V, then hop home
+//   gather    reduce-scatter         rotate    follow K and V back home
 //   exchange  reverse all-to-all     keep      sum over the keys' devices
 //
 // Every sum is taken in f32, and a gradient is rounded after its last one.
