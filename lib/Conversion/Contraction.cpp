@@ -6,7 +6,7 @@
 
 #include "Conversion/Contraction.h"
 
-#include "Kernels/Common/Matmul.h"
+#include "Kernels/Matmul/Matmul.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 

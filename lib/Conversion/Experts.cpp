@@ -1,6 +1,6 @@
 #include "Conversion/Experts.h"
 
-#include "Kernels/Common/Matmul.h"
+#include "Kernels/Matmul/Matmul.h"
 #include "meshattn/Dialect/Attn/IR/Experts.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"

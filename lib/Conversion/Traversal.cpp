@@ -1,7 +1,7 @@
 #include "Conversion/Traversal.h"
 
-#include "Kernels/Common/LoopConfig.h"
-#include "Kernels/Common/Parallel.h"
+#include "Kernels/Loops/LoopConfig.h"
+#include "Kernels/Parallel.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/TypeUtilities.h"
 

@@ -37,3 +37,5 @@ target_sources(MeshAttnCompiler PRIVATE
   Spmd/Transforms/Propagate.cpp
   Spmd/Transforms/Reshard.cpp
   Spmd/Transforms/Shards.cpp)
+
+add_subdirectory(Tile)

@@ -1,6 +1,10 @@
-target_sources(MeshAttnCompiler PRIVATE Kernel.cpp TensorMap.cpp Tuning.cpp
-                                        TuningTable.cpp)
+target_sources(MeshAttnCompiler PRIVATE
+  Descriptor.cpp Kernel.cpp Parallel.cpp TensorMap.cpp Tuning.cpp
+  TuningTable.cpp UserFunction.cpp)
 
-add_subdirectory(Common)
-add_subdirectory(Cpu)
-add_subdirectory(Gpu)
+add_subdirectory(Attention)
+add_subdirectory(Cache)
+add_subdirectory(Experts)
+add_subdirectory(Loops)
+add_subdirectory(Matmul)
+add_subdirectory(Movement)

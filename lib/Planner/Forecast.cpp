@@ -4,7 +4,7 @@
 
 #include "Planner/Forecast.h"
 
-#include "Kernels/Common/LoopConfig.h"
+#include "Kernels/Loops/LoopConfig.h"
 #include "Planner/Describe.h"
 #include "mlir/IR/TypeUtilities.h"
 

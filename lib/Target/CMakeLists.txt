@@ -1,4 +1,7 @@
-target_sources(MeshAttnCompiler PRIVATE MachineCode.cpp Target.cpp)
+target_sources(MeshAttnCompiler PRIVATE
+  Fragment.cpp MachineCode.cpp NonFinite.cpp Redo.cpp Target.cpp)
 
+add_subdirectory(Ampere)
 add_subdirectory(Cpu)
-add_subdirectory(Nvptx)
+add_subdirectory(Gpu)
+add_subdirectory(Hopper)

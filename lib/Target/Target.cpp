@@ -1,8 +1,8 @@
 #include "Target/Target.h"
 
-#include "Kernels/Cpu/Vectors.h"
 #include "Target/Cpu/Cpu.h"
-#include "Target/Nvptx/Nvptx.h"
+#include "Target/Cpu/Vectors.h"
+#include "Target/Gpu/Nvptx.h"
 #include "meshattn/Kernels/Kernel.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"

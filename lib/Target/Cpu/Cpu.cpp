@@ -1,7 +1,7 @@
 #include "Target/Cpu/Cpu.h"
 
-#include "Kernels/Cpu/Vectors.h"
 #include "Target/Cpu/Link.h"
+#include "Target/Cpu/Vectors.h"
 #include "Target/MachineCode.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"

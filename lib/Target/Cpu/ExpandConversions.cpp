@@ -1,5 +1,5 @@
-#include "Kernels/Cpu/Vectors.h"
 #include "Target/Cpu/Cpu.h"
+#include "Target/Cpu/Vectors.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

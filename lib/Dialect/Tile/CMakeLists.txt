@@ -1,0 +1,4 @@
+target_sources(MeshAttnCompiler PRIVATE
+  Builder/Emit.cpp
+  Transforms/Elementary.cpp
+  Transforms/ScalarOps.cpp)

@@ -1,0 +1,30 @@
+//===- ScalarOps.h - The ops of a user's function, in a kernel ------------===//
+//
+// A function also runs on padding and on hidden pairs, so every op is total:
+// dividing by 0 gives 0, long shifts shift everything out, and conversions to
+// integers saturate. An op on f16 or bf16 works in f32 and rounds its result.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_SCALAROPS_H
+#define MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_SCALAROPS_H
+
+#include "Target/Fragment.h"
+#include "llvm/Support/Error.h"
+
+namespace meshattn::kernels {
+
+/// The same type in the kernel's context, or null if kernels do not have it.
+mlir::Type importType(mlir::Builder &kernel, mlir::Type type);
+
+/// Says why, if `replay` cannot take the op.
+llvm::Error checkReplayable(mlir::Operation *op);
+
+/// Does what `op`, of any context, does to `operands`. The result is a vector
+/// only if one of them is.
+Expr replay(Emitter &emit, const Layout &layout, mlir::Operation *op,
+            llvm::ArrayRef<Expr> operands);
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_SCALAROPS_H

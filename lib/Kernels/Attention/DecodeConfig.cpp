@@ -1,0 +1,121 @@
+#include "Kernels/Attention/DecodeConfig.h"
+
+#include "Kernels/Descriptor.h"
+#include "Target/Ampere/Decode.h"
+#include "Target/Cpu/Decode.h"
+#include "meshattn/Kernels/Splits.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+namespace {
+
+class DecodeKernel final : public Kernel {
+public:
+  explicit DecodeKernel(DecodeConfig config) : config(std::move(config)) {}
+
+  std::string name() const override {
+    return "decode" + config.suffix() + config.formatSuffix();
+  }
+
+  std::vector<Parameter> parameters() const override {
+    return config.cacheParameters();
+  }
+
+  Resources resources(const Target &target) const override {
+    return target.isGpu() ? gpu::decodeResources(config, target)
+                          : cpu::decodeResources(config, target);
+  }
+
+  int64_t blockCount(const Target &target,
+                     IntegerLookup integer) const override {
+    return target.isGpu() ? gpu::decodeBlockCount(config, target, integer)
+                          : cpu::decodeBlockCount(integer);
+  }
+
+  OwningOpRef<ModuleOp> generate(MLIRContext *context,
+                                 const Target &target) const override {
+    return target.isGpu() ? gpu::generateDecode(context, *this, config, target)
+                          : cpu::generateDecode(context, *this, config, target);
+  }
+
+private:
+  DecodeConfig config;
+};
+
+} // namespace
+
+bool CacheFormat::readFormat(DescriptorReader &reader) {
+  return reader.option("quantized", quantized) &&
+         reader.option("paged", paged) && reader.option("strided", strided);
+}
+
+std::string CacheFormat::formatSuffix() const {
+  return std::string(quantized ? "_i8" : "") + (paged ? "_paged" : "") +
+         (strided ? "_strided" : "");
+}
+
+std::vector<Parameter> CacheFormat::withFormat(std::vector<Parameter> own,
+                                               Parameter::Kind scales) const {
+  using enum Parameter::Kind;
+  auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
+    auto isLater = [&](const Parameter &other) { return other.kind > kind; };
+    for (const char *name : names)
+      own.insert(llvm::find_if(own, isLater), {name, kind});
+  };
+  if (quantized) {
+    add(scales, {"k_scales", "v_scales"});
+    add(Integer,
+        {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
+  }
+  if (paged) {
+    add(Input, {"pages"});
+    add(Integer, {"page_count", "page_slots", "pool_pages", "pool_rows",
+                  "k_pool_stride", "v_pool_stride"});
+    if (quantized)
+      add(Integer, {"scale_pool_stride"});
+  }
+  if (strided)
+    add(Integer, {"k_dim_stride", "v_dim_stride"});
+  return own;
+}
+
+std::vector<Parameter> DecodeConfig::cacheParameters() const {
+  return withShared(withFormat(signature({}, {"acc", "max", "sum"}, {"splits"}),
+                               Parameter::Kind::Input));
+}
+
+Type DecodeConfig::storedType() const {
+  return quantized ? IntegerType::get(type.getContext(), 8) : type;
+}
+
+std::unique_ptr<Kernel>
+getDecodeKernel(DictionaryAttr descriptor,
+                function_ref<InFlightDiagnostic()> emitError) {
+  DescriptorReader reader(descriptor, "decode", emitError);
+  DecodeConfig config;
+  if (config.read(reader) && reader.finish())
+    return std::make_unique<DecodeKernel>(config);
+  return nullptr;
+}
+
+bool DecodeConfig::read(DescriptorReader &reader) {
+  return readShared(reader) && readFormat(reader);
+}
+
+int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
+                     int64_t kvHeads, int64_t keys) {
+  // Enough blocks to fill the largest GPU a few times over, unless a split's
+  // keys would no longer pay for writing its partial and merging it.
+  constexpr int64_t kBlocks = 512, kBlockRows = 64;
+  constexpr int64_t kLeastKeys = 256, kMostSplits = 128;
+  int64_t blocks =
+      batch *
+      std::max(kvHeads, llvm::divideCeilSigned(queries * heads, kBlockRows));
+  int64_t wanted = kBlocks / std::max<int64_t>(blocks, 1);
+  return std::clamp<int64_t>(std::min(wanted, keys / kLeastKeys), 1,
+                             kMostSplits);
+}
+
+} // namespace meshattn::kernels

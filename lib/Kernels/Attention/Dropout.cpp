@@ -1,0 +1,63 @@
+#include "Kernels/Attention/Dropout.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+using Words = std::array<Expr, 2>;
+
+/// From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+static Words threefry(const Words &key, const Words &counter) {
+  constexpr int kRounds = 13;
+  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+  constexpr int32_t kParity = 0x1bd11bda;
+  Expr schedule[] = {key[0], key[1], key[0] ^ key[1] ^ kParity};
+  Expr x = counter[0] + key[0], y = counter[1] + key[1];
+  for (int round = 1; round <= kRounds; ++round) {
+    int by = kRotations[(round - 1) % std::size(kRotations)];
+    x = x + y;
+    Expr high = y << by, low = y >> (32 - by);
+    y = (high | low) ^ x;
+    if (round % 4 == 0) {
+      int injection = round / 4;
+      x = x + schedule[injection % 3];
+      y = y + (schedule[(injection + 1) % 3] + injection);
+    }
+  }
+  return {x, y};
+}
+
+Dropout::Dropout(const Arguments &arguments, Expr batch, Expr head) {
+  Emitter &emit = batch.emitter();
+  Type i32 = emit.getI32Type();
+  Pointer seed = arguments.buffer("seed", i32);
+  key = threefry({seed.load(0), seed.load(1)},
+                 {(arguments["batch_offset"] + batch).to(i32),
+                  (arguments["head_offset"] + head).to(i32)});
+  Expr rate = arguments["dropout"].to(emit.getF32Type());
+  threshold = (rate * 0x1p32).to(emit.getI64Type()).to(i32);
+  keptScale = 1 / (1 - rate);
+}
+
+Fragment Dropout::keeps(const Fragment &queryIndices,
+                        const Fragment &keyIndices) const {
+  auto isKept = [&](Expr queryIndex, Expr keyIndex) {
+    Expr hash = threefry(key, {queryIndex, keyIndex})[0];
+    return hash.emitter().make<arith::CmpIOp>(
+        arith::CmpIPredicate::uge, hash, threshold.broadcast(hash.lanes()));
+  };
+  return map(isKept, queryIndices, keyIndices);
+}
+
+Fragment Dropout::drop(const Fragment &keeps, const Fragment &values) {
+  return map([](Expr isKept, Expr value) { return select(isKept, value, 0); },
+             keeps, values);
+}
+
+Fragment Dropout::apply(const Fragment &keeps, const Fragment &values) const {
+  return drop(keeps, values * Fragment::of(keptScale));
+}
+
+} // namespace meshattn::kernels

@@ -1,0 +1,103 @@
+#include "Kernels/Attention/ForwardConfig.h"
+
+#include "Target/Ampere/Forward.h"
+#include "Target/Cpu/Forward.h"
+#include "Target/Hopper/Forward.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+namespace {
+
+class ForwardKernel final : public Kernel {
+public:
+  explicit ForwardKernel(ForwardConfig config) : config(std::move(config)) {}
+
+  std::string name() const override { return "forward" + config.suffix(); }
+
+  std::vector<Parameter> parameters() const override {
+    return config.parameters();
+  }
+
+  Resources resources(const Target &target) const override {
+    return target.isGpu() ? gpu::forwardResources(config, target)
+                          : cpu::forwardResources(config, target);
+  }
+
+  int64_t blockCount(const Target &target,
+                     IntegerLookup integer) const override {
+    return target.isGpu() ? gpu::forwardBlockCount(config, target, integer)
+                          : cpu::forwardBlockCount(config, target, integer);
+  }
+
+  std::vector<Tuning> tunings(const Target &target) const override {
+    if (target.kind != Target::Kind::Sm90)
+      return {};
+    return gpu::hopper::forwardTunings(config);
+  }
+
+  std::unique_ptr<Kernel> tuned(const Target &, const Tuning &tuning,
+                                ErrorEmitter emitError) const override {
+    return gpu::hopper::getForward(config, tuning, emitError);
+  }
+
+  OwningOpRef<ModuleOp> generate(MLIRContext *context,
+                                 const Target &target) const override {
+    return target.isGpu()
+               ? gpu::generateForward(context, *this, config, target)
+               : cpu::generateForward(context, *this, config, target);
+  }
+
+private:
+  ForwardConfig config;
+};
+
+} // namespace
+
+std::string ForwardConfig::suffix() const {
+  return sharedSuffix() + (sinks ? "_sinks" : "") +
+         (accumulates ? "_resumed" : "") + (finalizes ? "" : "_partial");
+}
+
+std::vector<Parameter> ForwardConfig::parameters() const {
+  using enum Parameter::Kind;
+  SmallVector<Parameter> own;
+  if (sinks)
+    own.push_back({"sinks", Input});
+  if (sinks && !alibi)
+    own.push_back({"total_heads", Integer});
+  if (accumulates || !finalizes)
+    for (const char *name : {"acc", "max", "sum"})
+      own.push_back({name, finalizes ? Input : Output});
+  if (finalizes)
+    own.append({{"out", Output}, {"lse", Output}});
+  return withShared(own);
+}
+
+std::optional<ForwardConfig>
+ForwardConfig::parse(DictionaryAttr descriptor,
+                     function_ref<InFlightDiagnostic()> emitError) {
+  DescriptorReader reader(descriptor, "forward", emitError);
+  ForwardConfig config;
+  if (config.readShared(reader) &&
+      reader.flag("accumulates", config.accumulates) &&
+      reader.flag("finalizes", config.finalizes) &&
+      reader.option("sinks", config.sinks) &&
+      reader.require(config.finalizes || !config.sinks, "sinks",
+                     "false unless it finalizes") &&
+      reader.finish())
+    return config;
+  return std::nullopt;
+}
+
+std::unique_ptr<Kernel>
+getForwardKernel(DictionaryAttr descriptor,
+                 function_ref<InFlightDiagnostic()> emitError) {
+  std::optional config = ForwardConfig::parse(descriptor, emitError);
+  if (!config || !config->checkFits("forward", emitError))
+    return nullptr;
+  return std::make_unique<ForwardKernel>(*config);
+}
+
+} // namespace meshattn::kernels

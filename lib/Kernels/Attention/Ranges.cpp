@@ -1,0 +1,159 @@
+#include "Kernels/Attention/Ranges.h"
+
+#include "Dialect/Tile/Transforms/ScalarOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <limits>
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+namespace {
+
+// Those of i32 and i64 are kept in i64, where nothing here overflows. One that
+// leaves i32 may have wrapped, and becomes the unknown range, which reaches
+// past i32 on both sides.
+constexpr int64_t kLeast = std::numeric_limits<int32_t>::min();
+constexpr int64_t kGreatest = std::numeric_limits<int32_t>::max();
+
+Expr isKnown(const Range &x) {
+  return (x.least >= kLeast) & (x.greatest <= kGreatest);
+}
+
+Range unknownUnless(Expr holds, const Range &x) {
+  return {select(holds, x.least, kLeast - 1),
+          select(holds, x.greatest, kGreatest + 1)};
+}
+
+Range negation(const Range &x) { return {!x.greatest, !x.least}; }
+Range both(const Range &x, const Range &y) {
+  return {x.least & y.least, x.greatest & y.greatest};
+}
+Range either(const Range &x, const Range &y) {
+  return {x.least | y.least, x.greatest | y.greatest};
+}
+Range atMost(const Range &x, const Range &y) {
+  return {x.greatest <= y.least, x.least <= y.greatest};
+}
+
+std::optional<Range> comparison(arith::CmpIOp op, const Range &x,
+                                const Range &y) {
+  if (op.getLhs().getType().isInteger(1))
+    return std::nullopt;
+  using enum arith::CmpIPredicate;
+  switch (op.getPredicate()) {
+  case sle:
+    return atMost(x, y);
+  case sge:
+    return atMost(y, x);
+  case sgt:
+    return negation(atMost(x, y));
+  case slt:
+    return negation(atMost(y, x));
+  case eq:
+    return both(atMost(x, y), atMost(y, x));
+  case ne:
+    return negation(both(atMost(x, y), atMost(y, x)));
+  default:
+    return std::nullopt;
+  }
+}
+
+/// For an op that gives an i1.
+std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
+  if (auto test = dyn_cast<arith::CmpIOp>(op))
+    return comparison(test, x[0], x[1]);
+  if (isa<arith::AndIOp>(op))
+    return both(x[0], x[1]);
+  if (isa<arith::OrIOp>(op))
+    return either(x[0], x[1]);
+  if (isa<arith::XOrIOp>(op))
+    return both(either(x[0], x[1]), negation(both(x[0], x[1])));
+  if (isa<arith::SelectOp>(op))
+    return either(both(x[0], x[1]), both(negation(x[0]), x[2]));
+  return std::nullopt;
+}
+
+/// For a division, a remainder or a right shift, by one positive number.
+Range divisionRange(Emitter &emit, const Layout &layout, Operation *op,
+                    const Range &x, const Range &by) {
+  Type type = importType(emit, op->getResult(0).getType());
+  auto at = [&](Expr dividend) {
+    return replay(emit, layout, op, {dividend.to(type), by.least.to(type)})
+        .to(dividend.type());
+  };
+  Range ends{at(x.least), at(x.greatest)};
+  if (isa<arith::RemSIOp>(op)) {
+    // It does if both ends have one quotient.
+    Expr rises = x.least - ends.least == x.greatest - ends.greatest;
+    ends = {select(rises, ends.least, select(x.least < 0, 1 - by.least, 0)),
+            select(rises, ends.greatest, by.least - 1)};
+  }
+  return unknownUnless(isKnown(x) & (by.least == by.greatest) & (by.least > 0),
+                       ends);
+}
+
+/// For an op that gives a wider integer, before any wrapping. An i8 has none.
+std::optional<Range> integerRange(Emitter &emit, const Layout &layout,
+                                  Operation *op, ArrayRef<Range> x) {
+  if (op->getResult(0).getType().isInteger(8))
+    return std::nullopt;
+  if (isa<arith::AddIOp>(op))
+    return Range{x[0].least + x[1].least, x[0].greatest + x[1].greatest};
+  if (isa<arith::SubIOp>(op))
+    return Range{x[0].least - x[1].greatest, x[0].greatest - x[1].least};
+  if (isa<arith::MulIOp>(op)) {
+    Expr a = x[0].least * x[1].least, b = x[0].least * x[1].greatest;
+    Expr c = x[0].greatest * x[1].least, d = x[0].greatest * x[1].greatest;
+    return Range{min(min(a, b), min(c, d)), max(max(a, b), max(c, d))};
+  }
+  if (isa<arith::MinSIOp>(op))
+    return Range{min(x[0].least, x[1].least),
+                 min(x[0].greatest, x[1].greatest)};
+  if (isa<arith::MaxSIOp>(op))
+    return Range{max(x[0].least, x[1].least),
+                 max(x[0].greatest, x[1].greatest)};
+  if (isa<math::AbsIOp>(op))
+    return Range{max(max(x[0].least, -x[0].greatest), 0),
+                 max(-x[0].least, x[0].greatest)};
+  if (isa<arith::DivSIOp, arith::FloorDivSIOp, arith::RemSIOp, arith::ShRSIOp>(
+          op))
+    return divisionRange(emit, layout, op, x[0], x[1]);
+  if (isa<arith::SelectOp>(op)) {
+    auto pick = [&](Expr ifTrue, Expr ifFalse, Expr ifEither) {
+      return select(x[0].least, ifTrue,
+                    select(x[0].greatest, ifEither, ifFalse));
+    };
+    return Range{
+        pick(x[1].least, x[2].least, min(x[1].least, x[2].least)),
+        pick(x[1].greatest, x[2].greatest, max(x[1].greatest, x[2].greatest))};
+  }
+  if (isa<arith::ExtSIOp, arith::TruncIOp>(op) &&
+      !op->getOperand(0).getType().isInteger(1))
+    return x[0];
+  return std::nullopt;
+}
+
+} // namespace
+
+Range rangeOf(Emitter &emit, const Layout &layout, Operation *op,
+              ArrayRef<Range> operands) {
+  bool isTruth = op->getResult(0).getType().isInteger(1);
+  std::optional<Range> range;
+  if (isa<arith::ConstantOp>(op)) {
+    Expr value = replay(emit, layout, op, {});
+    if (!isTruth)
+      value = value.to(emit.getI64Type());
+    range = {value, value};
+  } else {
+    range = isTruth ? truthRange(op, operands)
+                    : integerRange(emit, layout, op, operands);
+  }
+  if (isTruth)
+    return range ? *range : Range{emit.boolean(false), emit.boolean(true)};
+  return range ? unknownUnless(isKnown(*range), *range)
+               : Range{emit.i64(kLeast - 1), emit.i64(kGreatest + 1)};
+}
+
+} // namespace meshattn::kernels

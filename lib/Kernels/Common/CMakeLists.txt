@@ -1,7 +1,0 @@
-target_sources(MeshAttnCompiler PRIVATE Matmul.cpp Emit.cpp Forward.cpp Softmax.cpp Tile.cpp Visibility.cpp)
-target_sources(MeshAttnCompiler PRIVATE Merge.cpp NonFinite.cpp Parallel.cpp Redo.cpp ScoreMatrix.cpp Unfused.cpp UnfusedBackward.cpp)
-target_sources(MeshAttnCompiler PRIVATE Append.cpp Combine.cpp Copies.cpp Descriptor.cpp Sums.cpp Tags.cpp)
-target_sources(MeshAttnCompiler PRIVATE LoopConfig.cpp Loops.cpp Routing.cpp Tables.cpp)
-target_sources(MeshAttnCompiler PRIVATE Elementary.cpp ForwardConfig.cpp UserFunction.cpp)
-target_sources(MeshAttnCompiler PRIVATE Decode.cpp DecodeConfig.cpp Dropout.cpp Ranges.cpp ScalarOps.cpp)
-target_sources(MeshAttnCompiler PRIVATE AttentionConfig.cpp Backward.cpp BackwardConfig.cpp Head.cpp LargeRows.cpp PairGrads.cpp)

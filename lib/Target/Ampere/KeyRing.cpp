@@ -1,0 +1,110 @@
+#include "Target/Ampere/KeyRing.h"
+
+#include "Target/Gpu/Entry.h"
+#include "Target/Gpu/Warp.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu {
+namespace {
+
+constexpr int64_t kScaleFields = 2;
+
+/// Rows of 32 or 64 bytes share lines, so that no copy moves only zeros.
+int64_t pitchOf(Type element, int64_t width) {
+  int64_t bytes = width * bytesOf(element);
+  return bytes == 32 || bytes == 64 ? bytes
+                                    : SharedTile::pitchOf(element, width);
+}
+
+SharedTile tileAt(Pointer start, Type element, int64_t width) {
+  return pitchOf(element, width) < kLineBytes
+             ? SharedTile::narrow(start, element, kStep, width)
+             : SharedTile(start, element, kStep, width);
+}
+
+/// Offsets in a slice. K is at 0.
+struct SlicePlan {
+  explicit SlicePlan(const DecodeConfig &config)
+      : v(kStep * pitchOf(config.storedType(), config.headSize)),
+        scales(v + kStep * pitchOf(config.storedType(), config.valueSize)),
+        bytes(scales + (config.quantized
+                            ? TokenTable::bytesOf(kStep, kScaleFields)
+                            : 0)) {}
+
+  int64_t v, scales, bytes;
+};
+
+} // namespace
+
+KeyRing::KeyRing(const DecodeConfig &config, Pointer start, Team team,
+                 int64_t stages)
+    : config(config), start(start), team(team),
+      warpTeam{team.thread % kWarpSize, kWarpSize}, stages(stages),
+      warps(team.size / kWarpSize) {}
+
+int64_t KeyRing::stageBytes(const DecodeConfig &config, int64_t warps) {
+  int64_t tags = TagTable::bytesOf(warps * kStep, config.needsKeyIndices());
+  return warps * SlicePlan(config).bytes +
+         llvm::divideCeilSigned(tags, kLineBytes) * kLineBytes;
+}
+
+Pointer KeyRing::sliceStart(Expr turn, Expr index) const {
+  return start + (turn % stages * stageBytes(config, warps) +
+                  index * SlicePlan(config).bytes);
+}
+
+KeyRing::Slice KeyRing::slice(Expr turn, Expr index) const {
+  SlicePlan plan(config);
+  Pointer first = sliceStart(turn, index);
+  return {tileAt(first, config.storedType(), config.headSize),
+          tileAt(first + plan.v, config.storedType(), config.valueSize),
+          {first + plan.scales, warpTeam, kStep, kScaleFields}};
+}
+
+TagTable KeyRing::tags(Expr turn) const {
+  return {sliceStart(turn, turn.emitter().i32(warps)), team, warps * kStep,
+          config.needsKeyIndices()};
+}
+
+KeyRing::Located KeyRing::locate(const Cache &cache, const Tokens &keys,
+                                 Visit visit) const {
+  Emitter &emit = team.thread.emitter();
+  Expr key =
+      visit.first() + team.thread / kWarpSize * kStep + team.thread % kStep;
+  return {cache.locate(key),
+          emit.choose(
+              visit.isPadded(), [&] { return Exprs{keys.isReal(key)}; },
+              [&] { return Exprs{emit.boolean(true)}; })[0]};
+}
+
+void KeyRing::fetch(Expr turn, const Cache &cache, Expr kvHead,
+                    const Located &own) const {
+  Expr warp = team.thread / kWarpSize, lane = warpTeam.thread;
+  Expr areReal = ballot(own.isReal);
+  auto copy = [&](const SharedTile &tile, const CacheTensor &tensor) {
+    Expr offset = tensor.offset(own.slot);
+    Pointer head = tensor.head(kvHead);
+    auto source = [&](Expr row) -> SharedTile::Source {
+      return {head + valueOfLane(offset, row), (areReal >> row & 1) != 0};
+    };
+    tile.gather(warpTeam, source,
+                config.strided ? std::optional(tensor.dimStride)
+                               : std::nullopt);
+  };
+  Slice target = slice(turn, warp);
+  copy(target.k, cache.k);
+  copy(target.v, cache.v);
+  if (!config.quantized)
+    return;
+  // Half of the lanes bring K's scales, and half V's.
+  CacheTensor scales = cache.kScales;
+  scales.first.address = lane.emitter().make<arith::SelectOp>(
+      lane < kStep, scales.first.address, cache.vScales.first.address);
+  Pointer table = sliceStart(turn, warp) + SlicePlan(config).scales;
+  startWordCopy(table.as(scales.first.element) + lane,
+                scales.at(own.slot, kvHead), own.isReal);
+}
+
+} // namespace meshattn::kernels::gpu

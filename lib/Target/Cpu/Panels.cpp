@@ -1,0 +1,214 @@
+#include "Target/Cpu/Panels.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::cpu {
+
+Panels Panels::narrowed(int64_t rows) const {
+  RegisterBlock narrow = block;
+  narrow.vectors = llvm::divideCeilSigned(rows, block.lanes);
+  return {narrow, staging, stagingStride};
+}
+
+Fragment Panels::filled(unsigned vectors, unsigned columns,
+                        double value) const {
+  return Fragment::filled(vectors, columns,
+                          emit.f32(value).broadcast(block.lanes));
+}
+
+Fragment Panels::load(Pointer panel, unsigned vectors, unsigned columns) const {
+  return {vectors, columns, [&](unsigned row, unsigned column) {
+            return panel.load(column * block.rows() + row * block.lanes,
+                              block.lanes, block.lanes * sizeof(float));
+          }};
+}
+
+void Panels::store(Pointer panel, const Fragment &tile) const {
+  for (unsigned column = 0; column < tile.columns(); ++column)
+    for (unsigned row = 0; row < tile.rows(); ++row)
+      panel.store(column * block.rows() + row * block.lanes,
+                  tile.at(row, column), block.lanes * sizeof(float));
+}
+
+void Panels::add(Pointer panel, const Fragment &tile) const {
+  store(panel, load(panel, tile.rows(), tile.columns()) + tile);
+}
+
+Pointer Panels::operand(Pointer words) const {
+  return block.isPaired() ? words.as(emit.getI16Type()) : words;
+}
+
+Fragment Panels::pack(ArrayRef<Fragment> steps) const {
+  return {steps.front().rows(), 1, [&](unsigned row, unsigned) {
+            return block.packAcross(llvm::map_to_vector(
+                steps, [&](const Fragment &step) { return step.at(row); }));
+          }};
+}
+
+Fragment Panels::loadAcross(Pointer first, int64_t stride) const {
+  SmallVector<Fragment> steps;
+  for (int64_t step = 0; step < block.wordSteps; ++step) {
+    Pointer row =
+        (first.as(emit.getF32Type()) + step * stride).as(first.element);
+    steps.emplace_back(block.vectors, 1, [&](unsigned vector, unsigned) {
+      return row.load(vector * block.lanes, block.lanes);
+    });
+  }
+  return pack(steps);
+}
+
+void Panels::pairRows(Pointer scratch, const OperandRows &rows, Expr begin,
+                      Expr end, int64_t size) const {
+  if (!block.isPaired())
+    return;
+  emit.loop(begin, end, block.wordSteps, [&](Expr row) {
+    Pointer from = operand(rows.along.at(scratch, row));
+    Pointer to = rows.across.at(scratch, block.wordOf(row));
+    inPieces(0, size, block.rows(), [&](Expr first, int64_t width) {
+      store(to + first,
+            narrowed(width).loadAcross(from + first, rows.along.stride));
+    });
+  });
+}
+
+void Panels::pairColumns(Pointer panel, Expr begin, Expr end) const {
+  if (!block.isPaired())
+    return;
+  emit.loop(begin, end, block.wordSteps, [&](Expr column) {
+    store(panel + block.wordOf(column) * block.rows(),
+          loadAcross(panel + column * block.rows(), block.rows()));
+  });
+}
+
+void Panels::inPieces(int64_t begin, int64_t end, int64_t width,
+                      function_ref<void(Expr, int64_t)> body) const {
+  int64_t whole = end - (end - begin) % width;
+  if (begin < whole)
+    emit.loop(begin, whole, width, [&](Expr first) { body(first, width); });
+  if (whole < end)
+    body(emit.i64(whole), end - whole);
+}
+
+void Panels::convertRow(Pointer to, Pointer from, int64_t size) const {
+  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
+    to.store(first, from.load(first, width).to(to.element));
+  });
+}
+
+void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
+                       int64_t size) const {
+  Pointer words = to.as(emit.getF32Type());
+  int64_t perWord = 1;
+  if (to.element.isInteger(16)) {
+    perWord = 2;
+    from = from.as(to.element);
+  }
+  if (int64_t rest = size % (block.lanes * perWord))
+    store(words + (size - rest) / perWord, filled(1, 1, 0));
+  emit.when(
+      condition, [&] { convertRow(to, from, size); },
+      [&] { clearRow(words, llvm::divideCeilSigned(size, perWord)); });
+}
+
+void Panels::addRow(Pointer to, Pointer from, int64_t size) const {
+  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
+    to.store(first, to.load(first, width) + from.load(first, width));
+  });
+}
+
+void Panels::prefetchRow(Pointer from, int64_t size) const {
+  int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
+  for (int64_t first = 0; first < size; first += step)
+    LLVM::Prefetch::create(emit, (from + first).address.value(), /*rw=*/0,
+                           /*hint=*/2, /*cache=*/1);
+}
+
+void Panels::clearRow(Pointer to, int64_t size) const {
+  emit.loop(0, size, block.lanes,
+            [&](Expr first) { store(to + first, filled(1, 1, 0)); });
+}
+
+void Panels::read(Pointer panel, int64_t size,
+                  function_ref<void(Expr, Pointer)> fill) const {
+  emit.loop(0, block.lanes, 1,
+            [&](Expr lane) { fill(lane, staging + lane * stagingStride); });
+  emit.loop(0, size, block.lanes, [&](Expr first) {
+    Fragment rows(1, block.lanes, [&](unsigned, unsigned lane) {
+      return load(staging + first + lane * stagingStride, 1).at(0);
+    });
+    store(panel + first * block.rows(), rows.with(transpose(rows.values())));
+  });
+}
+
+void Panels::write(Pointer panel, int64_t size,
+                   function_ref<Fragment(const Fragment &)> transform,
+                   function_ref<void(Expr, Pointer)> drain) const {
+  emit.loop(0, size, block.lanes, [&](Expr first) {
+    Fragment square =
+        transform(load(panel + first * block.rows(), 1, block.lanes));
+    for (auto [lane, values] : llvm::enumerate(transpose(square.values())))
+      staging.store(first + lane * stagingStride, values);
+  });
+  emit.loop(0, block.lanes, 1,
+            [&](Expr lane) { drain(lane, staging + lane * stagingStride); });
+}
+
+Fragment Panels::addWords(Fragment sums, Pointer panel, const Factor &right,
+                          Expr first, int64_t words) const {
+  panel = panel + first * block.rows();
+  Pointer elements = right.first + first * right.stepStride;
+  for (int64_t word = 0; word < words; ++word) {
+    Fragment rows = load(panel + word * block.rows(), block.vectors);
+    Exprs next = sums.values();
+    // A column at a time, so that only one broadcast is live.
+    for (unsigned column = 0; column < sums.columns(); ++column) {
+      Expr element =
+          elements.load(word * right.stepStride + column * right.columnStride)
+              .broadcast(block.lanes);
+      for (unsigned row = 0; row < sums.rows(); ++row)
+        next[row * sums.columns() + column] =
+            block.multiplyAdd(rows.at(row), element, sums.at(row, column));
+    }
+    sums = sums.with(next);
+  }
+  return sums;
+}
+
+Fragment Panels::dot(Pointer panel, const Factor &right, unsigned columns,
+                     Expr begin, Expr end,
+                     function_ref<void(Expr)> meanwhile) const {
+  Fragment sums = filled(block.vectors, columns, 0);
+  auto turn = [&](Expr word, const Exprs &known) {
+    if (meanwhile)
+      meanwhile(word);
+    return addWords(sums.with(known), panel, right, word, kUnroll).values();
+  };
+  Expr first = block.wordOf(begin);
+  return sums.with(
+      emit.loop(first, block.wordOf(end), kUnroll, sums.values(), turn));
+}
+
+Fragment Panels::dot(Pointer panel, const Factor &right, unsigned columns,
+                     int64_t steps) const {
+  int64_t words = block.words(steps), rest = words % kUnroll;
+  Expr whole = emit.i64((words - rest) * block.wordSteps);
+  return addWords(dot(panel, right, columns, emit.i64(0), whole), panel, right,
+                  block.wordOf(whole), rest);
+}
+
+void Panels::forEachBlock(int64_t size,
+                          function_ref<void(Expr, int64_t)> body) const {
+  // Fewer than four columns cannot hide an FMA's latency, so a short last block
+  // shares with the one before.
+  constexpr int64_t kColumns = RegisterBlock::kColumns;
+  int64_t rest = size % kColumns;
+  int64_t shared =
+      size > kColumns && rest > 0 && rest < 4 ? rest + kColumns : 0;
+  inPieces(0, size - shared, kColumns, body);
+  if (shared)
+    inPieces(size - shared, size, (shared + 1) / 2, body);
+}
+
+} // namespace meshattn::kernels::cpu

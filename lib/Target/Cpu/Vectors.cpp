@@ -1,0 +1,180 @@
+#include "Target/Cpu/Vectors.h"
+
+#include "Dialect/Tile/Transforms/Elementary.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
+
+#include <bit>
+
+using namespace mlir;
+
+namespace meshattn::kernels::cpu {
+
+using namespace elementary;
+
+namespace {
+constexpr int64_t kInfinityBits = 0x7f800000;
+/// How much shorter an f16's mantissa is, and its bias less, as f32 bits.
+constexpr int64_t kF16Shift = 13;
+constexpr int64_t kF16Rebias = (kExponentBias - 15) << kMantissaBits;
+} // namespace
+
+bool hasFeature(const Target &target, StringRef feature) {
+  return llvm::is_contained(target.features, feature);
+}
+
+RegisterBlock::RegisterBlock(const Target &target)
+    : hasPairInstructions(hasFeature(target, "avx512bf16")) {
+  bool isAvx512 = hasFeature(target, "avx512f");
+  int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
+  lanes = isAvx512 ? 16 : narrower;
+  vectors = isAvx512 || hasFeature(target, "neon") ? 4 : 2;
+}
+
+RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
+    : RegisterBlock(target) {
+  // AMD's cores run `vdpbf16ps` as often as an FMA, and Intel's do not.
+  bool gains = hasPairInstructions && target.processor.starts_with("znver");
+  auto fits = [](Type type) { return type.isBF16() || type.isInteger(8); };
+  if ((gains || target.processor == kEmulatedBf16) && fits(left) && fits(right))
+    wordSteps = 2;
+}
+
+Expr RegisterBlock::toOperand(Expr values) const {
+  Emitter &emit = values.emitter();
+  Type f32 = emit.getF32Type(), bf16 = emit.getBF16Type();
+  if (!isPaired())
+    return values.to(f32);
+  if (values.elementType().isInteger(16))
+    return values;
+  if (values.elementType().isInteger(8))
+    return (bitsOf(values.to(f32)) >> 16).to(emit.getI16Type());
+  if (values.elementType().isF32() && hasPairInstructions)
+    values = emit.make<x86vector::CvtPackedF32ToBF16Op>(withLanes(bf16, lanes),
+                                                        values.value());
+  return values.to(bf16).bitcast(emit.getI16Type());
+}
+
+static Expr asWords(Expr halves) {
+  return halves.bitcast(
+      VectorType::get({halves.lanes() / 2}, halves.emitter().getF32Type()));
+}
+
+Expr RegisterBlock::packAcross(ArrayRef<Expr> steps) const {
+  Expr first = toOperand(steps.front());
+  if (!isPaired())
+    return first;
+  SmallVector<int64_t> sources;
+  for (int64_t lane = 0; lane < first.lanes(); ++lane)
+    sources.append({lane, first.lanes() + lane});
+  return asWords(first.emitter().make<vector::ShuffleOp>(
+      first.value(), toOperand(steps.back()).value(), sources));
+}
+
+Expr RegisterBlock::packAlong(Expr steps) const {
+  return isPaired() ? asWords(toOperand(steps)) : toOperand(steps);
+}
+
+Expr RegisterBlock::multiplyAdd(Expr left, Expr right, Expr sums) const {
+  if (!isPaired())
+    return fma(left, right, sums);
+  Emitter &emit = sums.emitter();
+  if (hasPairInstructions) {
+    Type pairs = withLanes(emit.getBF16Type(), 2 * lanes);
+    return emit.make<x86vector::DotBF16Op>(sums.type(), sums.value(),
+                                           left.bitcast(pairs).value(),
+                                           right.bitcast(pairs).value());
+  }
+  auto high = [](Expr words) { return floatOf(bitsOf(words) & ~0xffff); };
+  auto low = [](Expr words) { return floatOf(bitsOf(words) << 16); };
+  sums = fma(high(left), high(right), sums);
+  return fma(low(left), low(right), sums);
+}
+
+Expr VectorLayout::exp2(Expr x, double factor) const {
+  // The minimax fit of 2^r on [-1/2, 1/2] that is 1 at 0, within 1e-7.
+  static constexpr double kPower[] = {
+      0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1};
+  // Adding this rounds to an integer, and leaves it, biased, in the low bits.
+  constexpr double kRound = (3 << (kMantissaBits - 1)) + kExponentBias;
+  // Lesser powers become 0, so that neither they nor their products with V are
+  // subnormal, which is slow.
+  constexpr double kLeast = -100;
+  Expr rounded = fma(x, factor, kRound);
+  Expr rest = fma(x, factor, kRound - rounded);
+  Expr power =
+      polynomial(rest, kPower) * floatOf(bitsOf(rounded) << kMantissaBits);
+  return select(x < kLeast / factor, 0, power);
+}
+
+Expr VectorLayout::log(Expr x) const { return elementary::log(x); }
+
+/// Of each two lanes that differ in `bit`, takes the one that `side` names from
+/// `low`, and then the same one from `high`.
+static Expr interleave(Expr low, Expr high, int64_t bit, int64_t side) {
+  SmallVector<int64_t> sources;
+  for (int64_t lane = 0; lane < low.lanes(); ++lane)
+    sources.push_back((lane & bit ? low.lanes() : 0) + (lane & ~bit) + side);
+  return low.emitter().make<vector::ShuffleOp>(low.value(), high.value(),
+                                               sources);
+}
+
+Exprs transpose(Exprs vectors) {
+  // Each round swaps one bit of the vector's index with that of the lane's.
+  auto count = static_cast<int64_t>(vectors.size());
+  for (int64_t bit = 1; bit < count; bit *= 2) {
+    Exprs before = vectors;
+    for (int64_t i = 0; i < count; ++i)
+      vectors[i] = interleave(before[i & ~bit], before[i | bit], bit, i & bit);
+  }
+  return vectors;
+}
+
+Expr sumLanes(Exprs vectors) {
+  // Each round is one of a transposition, and adds the two halves.
+  for (int64_t bit = 1; vectors.size() > 1; bit *= 2) {
+    Exprs before = std::exchange(vectors, {});
+    for (size_t i = 0; i < before.size(); i += 2) {
+      Expr near = interleave(before[i], before[i + 1], bit, 0);
+      vectors.push_back(near + interleave(before[i], before[i + 1], bit, bit));
+    }
+  }
+  return vectors.front();
+}
+
+Expr widenByBits(Expr value) {
+  Emitter &emit = value.emitter();
+  Expr bits = value.bitcast(emit.getI16Type()).zeroExtend(emit.getI32Type());
+  if (value.elementType().isBF16())
+    return floatOf(bits << 16);
+  Expr size = bits & 0x7fff;
+  Expr normal = select(size >= 0x7c00, (size << kF16Shift) | kInfinityBits,
+                       (size << kF16Shift) + kF16Rebias);
+  Expr subnormal = bitsOf(size.to(emit.getF32Type()) * 0x1p-24);
+  return floatOf(select(size < 0x400, subnormal, normal) |
+                 ((bits & 0x8000) << 16));
+}
+
+static Expr shiftToNearestEven(Expr bits, int64_t by) {
+  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
+}
+
+Expr narrowByBits(Expr value, Type element) {
+  Expr size = bitsOf(value) & 0x7fffffff;
+  Expr narrow;
+  if (element.isBF16()) {
+    narrow = shiftToNearestEven(size, 16);
+  } else {
+    // The floats just above 1/2 are as far apart as the subnormal f16s.
+    Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
+    narrow =
+        select(floatOf(size) < 0x1p-14, subnormal,
+               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
+  }
+  // All ones is a NaN in both types.
+  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
+           ((bitsOf(value) >> 16) & 0x8000);
+  return narrow.to(value.emitter().getI16Type()).bitcast(element);
+}
+
+} // namespace meshattn::kernels::cpu

@@ -1,0 +1,107 @@
+#include "Target/Fragment.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+Fragment::Fragment(unsigned rows, unsigned columns,
+                   function_ref<Expr(unsigned, unsigned)> value)
+    : rowCount(rows), columnCount(columns) {
+  for (unsigned row = 0; row < rows; ++row)
+    for (unsigned column = 0; column < columns; ++column)
+      held.push_back(value(row, column));
+}
+
+Fragment Fragment::filled(unsigned rows, unsigned columns, Expr value) {
+  return {rows, columns, [&](unsigned, unsigned) { return value; }};
+}
+
+Expr Fragment::at(unsigned row, unsigned column) const {
+  row = rowCount == 1 ? 0 : row;
+  column = columnCount == 1 ? 0 : column;
+  assert(row < rowCount && column < columnCount && "tiles differ in shape");
+  return held[row * columnCount + column];
+}
+
+Fragment Fragment::transposed() const {
+  return {columnCount, rowCount,
+          [&](unsigned row, unsigned column) { return at(column, row); }};
+}
+
+Fragment Fragment::with(ArrayRef<Expr> values) const {
+  Fragment result = *this;
+  result.held = Exprs(values.take_front(held.size()));
+  return result;
+}
+
+Fragment operator+(const Fragment &left, const Fragment &right) {
+  return map([](Expr a, Expr b) { return a + b; }, left, right);
+}
+
+Fragment operator*(const Fragment &left, const Fragment &right) {
+  return map([](Expr a, Expr b) { return a * b; }, left, right);
+}
+
+static Expr reducePairwise(ArrayRef<Expr> values, Combiner combine) {
+  if (values.size() == 1)
+    return values.front();
+  size_t half = values.size() / 2;
+  Expr left = reducePairwise(values.take_front(half), combine);
+  return combine(left, reducePairwise(values.drop_front(half), combine));
+}
+
+Fragment reduceRows(const Fragment &tile, Combiner combine) {
+  size_t width = tile.columns();
+  return {tile.rows(), 1, [&](unsigned row, unsigned) {
+            return reducePairwise(
+                ArrayRef(tile.values()).slice(row * width, width), combine);
+          }};
+}
+
+/// Which of the `lanes` tokens from `index` on are below `end`.
+static Expr isBelow(Expr index, int64_t lanes, Expr end) {
+  Emitter &emit = index.emitter();
+  end = end.to(index.type());
+  if (lanes == 1)
+    return index < end;
+  auto steps = llvm::to_vector(llvm::seq(static_cast<int32_t>(lanes)));
+  return emit.make<arith::ConstantOp>(emit.getI32VectorAttr(steps)) <
+         (end - index).to(emit.getI32Type());
+}
+
+Fragment Coordinates::load(Pointer array, Expr end, Operand fill) const {
+  Emitter &emit = end.emitter();
+  Type type = withLanes(array.element, lanes);
+  Expr outside = emit.constant(type, fill);
+  auto loadAt = [&](Expr index) -> Expr {
+    Expr inside = isBelow(index, lanes, end);
+    if (lanes > 1)
+      return emit.make<LLVM::MaskedLoadOp>(
+          type, (array + index).address, inside, outside,
+          array.element.getIntOrFloatBitWidth() / 8);
+    // Clamping is cheaper than a branch. Whoever asks for a tile's tokens has
+    // found at least one token.
+    Expr last = end.to(index.type()) - 1;
+    return select(inside, array.load(min(index, last)), outside);
+  };
+  return map(loadAt, indices);
+}
+
+void Coordinates::store(Pointer array, Expr end, const Fragment &values) const {
+  Emitter &emit = end.emitter();
+  for (auto [index, value] :
+       llvm::zip_equal(indices.values(), values.values())) {
+    Expr inside = isBelow(index, lanes, end);
+    if (lanes > 1)
+      LLVM::MaskedStoreOp::create(emit, value, (array + index).address, inside,
+                                  array.element.getIntOrFloatBitWidth() / 8);
+    else
+      emit.when(inside, [&] { array.store(index, value); });
+  }
+}
+
+} // namespace meshattn::kernels

@@ -1,0 +1,113 @@
+//===- Fragment.h - A block of a matrix, held in registers ----------------===//
+//
+// The algorithm's steps see a tile only as the grid of SSA values that one
+// thread holds. Rows are queries; columns are keys, or the elements of an
+// output row. Which ones they are is the target's business:
+//
+//   CPU     a value is a vector of consecutive queries against one key, so a
+//           thread holds whole rows and reduces them lane by lane. The backward
+//           pass reduces no rows, and has a query against a vector of keys.
+//   mma     a value is a scalar. A thread holds 2 rows of each 16 and 2 columns
+//           of each 8, and four threads share a row.
+//
+// A target makes tiles with its own dot, and describes them with Coordinates
+// and a Layout. Nothing converts between layouts.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_TARGET_FRAGMENT_H
+#define MESHATTN_LIB_TARGET_FRAGMENT_H
+
+#include "Dialect/Tile/Builder/Emit.h"
+
+namespace meshattn::kernels {
+
+/// A tile of one column has a value for each row, and broadcasts along the
+/// rows of any other. Likewise a tile of one row.
+class Fragment {
+public:
+  Fragment() = default;
+  /// Calls `value(row, column)` in row-major order.
+  Fragment(unsigned rows, unsigned columns,
+           llvm::function_ref<Expr(unsigned, unsigned)> value);
+  static Fragment filled(unsigned rows, unsigned columns, Expr value);
+  static Fragment of(Expr value) { return filled(1, 1, value); }
+
+  unsigned rows() const { return rowCount; }
+  unsigned columns() const { return columnCount; }
+  Expr at(unsigned row, unsigned column = 0) const;
+
+  /// The same values, with rows for columns. It emits nothing.
+  Fragment transposed() const;
+
+  /// Row-major, to carry a tile through a loop or a branch.
+  const Exprs &values() const { return held; }
+  /// A tile of this shape that holds the first of `values`.
+  Fragment with(llvm::ArrayRef<Expr> values) const;
+
+private:
+  unsigned rowCount = 0;
+  unsigned columnCount = 0;
+  Exprs held;
+};
+
+/// Applies `function` to the values at each place.
+template <typename Function, typename... Tiles>
+Fragment map(Function function, const Tiles &...tiles) {
+  return Fragment(std::max({tiles.rows()...}), std::max({tiles.columns()...}),
+                  [&](unsigned row, unsigned column) -> Expr {
+                    return function(tiles.at(row, column)...);
+                  });
+}
+
+Fragment operator+(const Fragment &left, const Fragment &right);
+Fragment operator*(const Fragment &left, const Fragment &right);
+
+using Combiner = llvm::function_ref<Expr(Expr, Expr)>;
+
+/// Reduces this thread's part of each row, pairwise.
+Fragment reduceRows(const Fragment &tile, Combiner combine);
+
+/// The tokens that a tile's rows or columns stand for: a tile of one column or
+/// of one row, of scalar i32 or i64 indices. Each index is the first of `lanes`
+/// consecutive tokens. They may lie past the end.
+struct Coordinates {
+  Fragment indices;
+  int64_t lanes = 1;
+
+  /// Reads `array[token]`, or gives `fill` where the token is not below `end`.
+  Fragment load(Pointer array, Expr end, Operand fill) const;
+  /// Writes `array[token]` where the token is below `end`.
+  void store(Pointer array, Expr end, const Fragment &values) const;
+};
+
+/// How a target's threads share rows, and its f32 arithmetic.
+class Layout {
+public:
+  virtual ~Layout() = default;
+
+  /// Combines `value` over the threads that share its row. All get the result.
+  virtual Expr reduceAcrossThreads(Expr value, Combiner combine) const = 0;
+  /// An i1 that holds in exactly one of the threads that share a row.
+  virtual Expr leadsRow(Emitter &emit) const = 0;
+
+  /// Whether to save an operation for each score by folding the scale into the
+  /// exponent's FMA, and to multiply outputs by a reciprocal. The exponent is
+  /// then off by a rounding of the row's maximum, which cancels, but takes
+  /// weights out of f16's range for scores past 2^24.
+  virtual bool fusesScale() const = 0;
+
+  /// `2^(x * factor)`: exactly 1 at 0, 0 at -inf and NaN at NaN. The exponent
+  /// is never much above 0.
+  virtual Expr exp2(Expr x, double factor) const = 0;
+  /// The natural logarithm of a positive, normal number. NaN gives NaN.
+  virtual Expr log(Expr x) const = 0;
+  /// Within one unit in the last place, for a number near 1 or -1.
+  virtual Expr reciprocal(Expr x) const { return 1 / x; }
+  /// Where one operand is NaN it may return either.
+  virtual Expr maximum(Expr left, Expr right) const { return max(left, right); }
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_TARGET_FRAGMENT_H

@@ -1,0 +1,52 @@
+//===- Entry.h - Entry points for GPUs ------------------------------------===//
+
+#ifndef MESHATTN_LIB_TARGET_GPU_ENTRY_H
+#define MESHATTN_LIB_TARGET_GPU_ENTRY_H
+
+#include "Dialect/Tile/Builder/Emit.h"
+#include "meshattn/Kernels/Kernel.h"
+
+namespace meshattn::kernels::gpu {
+
+constexpr unsigned kGlobalSpace = 1;
+constexpr unsigned kSharedSpace = 3;
+
+constexpr int64_t kWarpSize = 32;
+constexpr int64_t kWordBytes = 4;
+/// What a block may have on sm_86 and sm_89, the least of any supported GPU.
+constexpr int64_t kMaxSharedBytes = 99 << 10;
+
+struct Entry {
+  /// Buffers are addresses in global memory, and tensor maps generic ones.
+  Arguments arguments;
+  /// The block, how many there are, and the thread in it. All are i32.
+  Expr block, blocks, thread;
+  /// The bytes of shared memory, if the kernel asks for any. They are aligned
+  /// to 128, or with tensor maps to 1,024.
+  Pointer scratch;
+};
+
+/// Returns a module with the entry point of `kernel`, whose body is what `body`
+/// emits. `math.exp2` and `math.log` become the hardware's approximations.
+mlir::OwningOpRef<mlir::ModuleOp>
+buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
+            Resources resources,
+            llvm::function_ref<void(Emitter &, const Entry &)> body);
+
+/// Stops ptxas from spilling so that one more block fits on a multiprocessor.
+/// `emit` is in the entry point.
+void allowAllRegisters(Emitter &emit);
+
+/// Stops ptxas from unrolling the loop that was emitted last.
+void keepLastLoopRolled(Emitter &emit);
+
+/// Waits for every thread of the block.
+void barrier(Emitter &emit);
+
+/// Adds an f32 to global memory atomically, and does not wait for that. On
+/// sm_90 it may be a vector of two.
+void reduceInto(Pointer target, Expr value);
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_TARGET_GPU_ENTRY_H

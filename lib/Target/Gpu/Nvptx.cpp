@@ -1,0 +1,136 @@
+#include "Target/Gpu/Nvptx.h"
+
+#include "Target/MachineCode.h"
+#include "meshattn/Target/Passes.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/Instructions.h"
+#include "llvm/IR/OptBisect.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Support/TargetSelect.h"
+
+#include <mutex>
+
+using namespace mlir;
+using mlir::gpu::GPUModuleOp;
+
+namespace meshattn::kernels::nvptx {
+namespace {
+
+constexpr llvm::StringLiteral kTriple = "nvptx64-nvidia-cuda";
+
+struct Chip {
+  llvm::StringLiteral name, features;
+};
+/// PTX 7.0 is the first version with sm_80, so every driver for it will do.
+constexpr Chip kAmpere = {"sm_80", "+ptx70"};
+constexpr Chip kHopper = {"sm_90a", "+ptx81"};
+
+/// Generated code is already unrolled and in SSA form, and ptxas optimises it
+/// again, so LLVM only has to tidy up.
+constexpr llvm::StringLiteral kLlvmPasses =
+    "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg)";
+
+/// A statement may hold a barrier, which LLVM must not copy into both sides of
+/// a branch. MLIR has no way to say so.
+void markConvergent(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &instruction : llvm::instructions(function))
+      if (auto *call = dyn_cast<llvm::CallInst>(&instruction))
+        if (call->isInlineAsm() &&
+            cast<llvm::InlineAsm>(call->getCalledOperand())->hasSideEffects())
+          call->setConvergent();
+}
+
+/// LLVM's strength reduction compares integer additions with each other. Those
+/// of dropout's hashes for a large tile would take it half a minute.
+class StrengthReductionGate final : public llvm::OptPassGate {
+public:
+  void inspect(const llvm::Module &module) {
+    for (const llvm::Function &function : module)
+      for (const llvm::Instruction &instruction : llvm::instructions(function))
+        additions += instruction.getOpcode() == llvm::Instruction::Add;
+  }
+
+  bool isEnabled() const override { return additions > kMaxAdditions; }
+  bool shouldRunPass(StringRef name, StringRef) const override {
+    return name != "slsr";
+  }
+
+private:
+  static constexpr int64_t kMaxAdditions = 1000;
+
+  int64_t additions = 0;
+};
+
+std::unique_ptr<llvm::TargetMachine>
+createMachine(NVVM::NVVMTargetAttr stated) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+  });
+  llvm::Triple triple(stated.getTriple());
+  std::string error;
+  const llvm::Target *target =
+      llvm::TargetRegistry::lookupTarget(triple, error);
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      triple, stated.getChip(), stated.getFeatures(), llvm::TargetOptions(),
+      std::nullopt));
+}
+
+/// A kernel's module holds one, and nothing else.
+GPUModuleOp gpuModuleOf(ModuleOp code) {
+  return cast<GPUModuleOp>(code.getBody()->front());
+}
+
+struct NvptxBackend final : Backend {
+  void stateTarget(ModuleOp code, const Target &target) const override {
+    Chip chip = target.kind == Target::Kind::Sm90 ? kHopper : kAmpere;
+    Builder builder(code);
+    gpuModuleOf(code).setTargetsAttr(
+        builder.getArrayAttr(builder.getAttr<NVVM::NVVMTargetAttr>(
+            /*optLevel=*/2, kTriple, chip.name, chip.features)));
+  }
+
+  void buildLowering(OpPassManager &passes) const override {
+    OpPassManager &onDevice = passes.nest<GPUModuleOp>();
+    onDevice.addPass(createNvptxSelectInstructionsPass());
+    onDevice.addPass(createSCFToControlFlowPass());
+    onDevice.addPass(createNvptxConvertToLlvmPass());
+  }
+
+  FailureOr<std::string> emitImage(ModuleOp code) const override {
+    GPUModuleOp device = gpuModuleOf(code);
+    StrengthReductionGate gate;
+    llvm::LLVMContext context;
+    context.setOptPassGate(gate);
+    std::unique_ptr<llvm::Module> module =
+        translateModuleToLLVMIR(device, context, device.getName());
+    if (!module)
+      return failure();
+    std::unique_ptr<llvm::TargetMachine> machine =
+        createMachine(cast<NVVM::NVVMTargetAttr>(device.getTargetsAttr()[0]));
+    module->setTargetTriple(machine->getTargetTriple());
+    module->setDataLayout(machine->createDataLayout());
+    markConvergent(*module);
+    return emitMachineCode(
+        *module, *machine, kLlvmPasses, llvm::CodeGenFileType::AssemblyFile,
+        [&](llvm::Module &optimized) { gate.inspect(optimized); });
+  }
+};
+
+} // namespace
+
+const Backend &backend() {
+  static const NvptxBackend instance;
+  return instance;
+}
+
+} // namespace meshattn::kernels::nvptx

@@ -1,0 +1,457 @@
+//===- BackwardConsumer.cpp - The five products of the backward pass ------===//
+//
+// The consumers hold dK and dV for a tile of keys in registers. For each tile
+// of queries, with ' for a transpose:
+//
+//   tensor cores   S    dP   .     dV  dQ'   dK
+//   threads             P    dS              dQ' to shared memory
+//                                ^
+//                                the consumers meet, to share dS
+//
+// Up to size 128, each consumer has 64 keys as the rows of S' and dP', so P'
+// and dS' go into dV and dK from registers. Wider heads leave registers for too
+// few keys. There the consumers split the columns of S, P also goes through
+// shared memory, and they hold dV' and dK', whose rows are the head's elements.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Target/Gpu/Warp.h"
+#include "Target/Hopper/BackwardBlock.h"
+#include "Target/Hopper/Share.h"
+#include "Target/Hopper/Tma.h"
+#include "Target/NonFinite.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+namespace {
+
+/// Where a consumer is in the rings of Q and dO, and in the stages of dS.
+struct Cursors {
+  static constexpr size_t kCount = 3;
+  Expr q, dout, scores;
+
+  Exprs values() const { return {q, dout, scores}; }
+  static Cursors of(ArrayRef<Expr> values) {
+    return {values[0], values[1], values[2]};
+  }
+};
+
+/// What a thread carries from one tile of queries to the next.
+struct Running {
+  Cursors cursors;
+  Stop stop;
+  Fragment dk, dv;
+
+  Exprs values() const {
+    Exprs all = cursors.values();
+    all.append({stop.visit.word, stop.head});
+    all.append(dk.values());
+    all.append(dv.values());
+    return all;
+  }
+  Running with(ArrayRef<Expr> values) const {
+    ArrayRef<Expr> rest = values.drop_front(Cursors::kCount);
+    return {Cursors::of(values),
+            {{rest[0]}, rest[1]},
+            dk.with(rest.drop_front(2)),
+            dv.with(rest.take_back(dv.values().size()))};
+  }
+};
+
+/// P and dS as the products left them, rounded.
+struct Scores {
+  PackedTile weights, grads;
+};
+
+class Multiplier {
+public:
+  Multiplier(const BackwardBlock &block, const Consumer &consumer)
+      : block(block), emit(block.emit), config(block.config),
+        tiling(block.tiling), plan(block.plan), consumer(consumer),
+        keysAreRows(tiling.keysAreRows()),
+        layout(consumer.own.thread, config.type), work(block.work()),
+        scoreShare(withKeys(tiling.queries)),
+        keyShare(withKeys(plan.headWidth)),
+        valueShare(withKeys(plan.valueWidth)),
+        queryShares(
+            plan.stagesQueryGrads
+                ? Share(consumer, plan.headWidth, tiling.queries).bands()
+                : Share(consumer, tiling.queries, plan.headWidth).panels()),
+        everyone{emit.i32(kConsumerBarrier), consumer.all.size},
+        group{consumer.group + (kConsumerBarrier + 1), kGroupThreads},
+        leadsGroup(uniform(consumer.own.thread / kWarpSize) == 0) {}
+
+  void run() const;
+
+private:
+  Cursors takeKeys(Expr firstKey, Expr keyCursor, Cursors cursors) const;
+  Stop awaitNote(Expr cursor) const;
+  Running step(const Running &state, Expr firstKey) const;
+  Scores differentiate(const BackwardHead &head, const Running &state,
+                       Expr firstKey) const;
+  void shareScores(const Scores &scores, Expr stage) const;
+
+  void addQueryGrads(const BackwardHead &head, Expr firstQuery, size_t piece,
+                     const Fragment &grads) const;
+  void addSlopeGrads(const BackwardHead &head, const Coordinates &keys,
+                     const Fragment &terms) const;
+  void sendKeyGrads(const Running &total, Expr firstKey) const;
+  void stageKeyGrads(const Share &share, const Fragment &grads,
+                     const SwizzledTile &target) const;
+  void scatterKeyGrads(const Share &share, const Fragment &grads,
+                       const Rows &target, Expr firstKey, int64_t size) const;
+
+  /// This consumer's part of a matrix of the keys and `others` of something.
+  Share withKeys(int64_t others) const {
+    return keysAreRows ? Share(consumer, tiling.keys, others)
+                       : Share(consumer, others, tiling.keys);
+  }
+  /// P or dS in shared memory. It is the transpose of what the products left,
+  /// whose rows fill whole panels.
+  SwizzledTile staged(int64_t offset, Expr stage) const {
+    return SwizzledTile(block.entry.scratch + offset, config.type,
+                        scoreShare.allColumns, scoreShare.allRows)[stage];
+  }
+  SwizzledTile queriesAt(Cursors cursors) const {
+    return block.q[block.queryFeed.copies.stage(cursors.q)];
+  }
+  SwizzledTile cotangentsAt(Cursors cursors) const {
+    return block.dout[block.cotangentFeed.copies.stage(cursors.dout)];
+  }
+  BackwardHead headAt(Expr index) const {
+    return block.head(layout, work.batch, index);
+  }
+
+  const BackwardBlock &block;
+  Emitter &emit;
+  const BackwardConfig &config;
+  const BackwardTiling &tiling;
+  const BackwardPlan &plan;
+  Consumer consumer;
+  bool keysAreRows;
+  Warp layout;
+  BackwardWork work;
+  /// Of S, dK and dV, or of their transposes.
+  Share scoreShare, keyShare, valueShare;
+  /// The pieces of dQ', or of dQ if it is not staged. Registers hold only one.
+  std::vector<Share> queryShares;
+  NamedBarrier everyone, group;
+  /// Holds in the warp that sends this consumer's dQ on its way.
+  Expr leadsGroup;
+};
+
+void Multiplier::run() const {
+  auto takeTile = [&](Expr firstKey, const Exprs &held) {
+    Exprs next = takeKeys(firstKey, held.back(), Cursors::of(held)).values();
+    next.push_back(block.keyFeed.copies.next(held.back()));
+    return next;
+  };
+  block.forEachKeyTile(work, Exprs(Cursors::kCount + 1, emit.i32(0)), takeTile);
+}
+
+Cursors Multiplier::takeKeys(Expr firstKey, Expr keyCursor,
+                             Cursors cursors) const {
+  block.keyFeed.wait(keyCursor);
+  // K and V are neighbours, and the first queries are still on their way.
+  capNonFinite(block.entry.scratch.as(config.type), plan.q, kChunkBytes,
+               consumer.all.thread, consumer.all.size);
+  fenceAsyncProxy(emit);
+  everyone.arriveAndWait();
+  Running start{cursors, awaitNote(cursors.q), keyShare.patch().zeros(),
+                valueShare.patch().zeros()};
+  Running total = start.with(emit.loopWhile(
+      start.values(),
+      [&](const Exprs &held) { return start.with(held).stop.exists(); },
+      [&](const Exprs &held) {
+        return step(start.with(held), firstKey).values();
+      }));
+  const Pipeline &queries = block.queryFeed.copies;
+  queries.wait(total.cursors.q);
+  queries.release(total.cursors.q);
+  block.keyFeed.copies.release(keyCursor);
+
+  emit.when(start.stop.exists() | static_cast<bool>(config.writes),
+            [&] { sendKeyGrads(total, firstKey); });
+  // A further tile of keys adds to the same dQ, and copies keep no order.
+  if (plan.stagesQueryGrads || config.writes == config.type)
+    emit.when(leadsGroup, [&] {
+      config.deterministic ? completeStores(emit) : awaitStores(emit);
+    });
+  total.cursors.q = queries.next(total.cursors.q);
+  return total.cursors;
+}
+
+Stop Multiplier::awaitNote(Expr cursor) const {
+  const Pipeline &checks = block.queryFeed.checks;
+  checks.wait(cursor);
+  return block.note(checks.stage(cursor), consumer.own).read();
+}
+
+Running Multiplier::step(const Running &state, Expr firstKey) const {
+  const Pipeline &queries = block.queryFeed.copies;
+  const Pipeline &cotangents = block.cotangentFeed.copies;
+  Cursors at = state.cursors;
+  BackwardHead head = headAt(state.stop.head);
+  Scores scores = differentiate(head, state, firstKey);
+
+  auto accumulate = [&](const Share &share, const Fragment &sum,
+                        const PackedTile &held, int64_t offset,
+                        const SwizzledTile &ofQueries) {
+    return keysAreRows
+               ? Product(held, ofQueries, sum)
+               : share.multiply(transposed(ofQueries),
+                                transposed(staged(offset, at.scores)), sum);
+  };
+  auto startQueryGrads = [&](size_t piece) {
+    SwizzledTile grads = staged(plan.scoreGrads, at.scores);
+    const Share &share = queryShares[piece];
+    if (!plan.stagesQueryGrads)
+      return share.multiply(transposed(grads), block.k);
+    return share.multiply(transposed(block.k),
+                          keysAreRows ? transposed(grads) : grads);
+  };
+  auto meet = [&] {
+    fenceAsyncProxy(emit);
+    if (plan.stagesQueryGrads)
+      emit.when(leadsGroup, [&] { awaitStores(emit); });
+    everyone.arriveAndWait();
+  };
+
+  shareScores(scores, at.scores);
+  if (!keysAreRows)
+    meet();
+  Product dv = accumulate(valueShare, state.dv, scores.weights, plan.weights,
+                          cotangentsAt(at));
+  if (keysAreRows)
+    meet();
+  std::optional dq = startQueryGrads(0);
+  Running next;
+  next.dv = std::move(dv).await(/*younger=*/1);
+  cotangents.release(at.dout);
+
+  size_t last = queryShares.size() - 1;
+  Expr firstQuery = state.stop.visit.first();
+  for (size_t piece = 0; piece < last; ++piece) {
+    addQueryGrads(head, firstQuery, piece, std::move(*dq).await());
+    dq.emplace(startQueryGrads(piece + 1));
+  }
+  Product dk = accumulate(keyShare, state.dk, scores.grads, plan.scoreGrads,
+                          queriesAt(at));
+  addQueryGrads(head, firstQuery, last, std::move(*dq).await(/*younger=*/1));
+
+  next.cursors = {queries.next(at.q), cotangents.next(at.dout),
+                  at.scores ^ (tiling.scoreStages - 1)};
+  next.stop = awaitNote(next.cursors.q);
+  next.dk = std::move(dk).await();
+  queries.release(at.q);
+  return next;
+}
+
+/// Also adds to the gradients of the scores' other terms.
+Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
+                                 Expr firstKey) const {
+  Cursors at = state.cursors;
+  Visit visit = state.stop.visit;
+  Note note = block.note(block.queryFeed.copies.stage(at.q), consumer.own);
+
+  auto dot = [&](const SwizzledTile &ofQueries, const SwizzledTile &ofKeys,
+                 int64_t size) {
+    SwizzledTile left =
+        (keysAreRows ? ofKeys : ofQueries).sliceColumns(0, size);
+    SwizzledTile right =
+        (keysAreRows ? ofQueries : ofKeys).sliceColumns(0, size);
+    return scoreShare.multiply(left, transposed(right));
+  };
+  block.queryFeed.copies.wait(at.q);
+  Product products = dot(queriesAt(at), block.k, config.headSize);
+  block.cotangentFeed.wait(at.dout);
+  Product weightGrads = dot(cotangentsAt(at), block.v, config.valueSize);
+
+  // The shared steps have queries as rows.
+  auto turn = [&](const Fragment &tile) {
+    return keysAreRows ? tile.transposed() : tile;
+  };
+  Patch patch = scoreShare.patch();
+  auto queriesFrom = [&](Expr first) {
+    return keysAreRows ? patch.columns(first) : patch.rows(first);
+  };
+  auto keysFrom = [&](Expr first) {
+    return keysAreRows ? patch.rows(first) : patch.columns(first);
+  };
+  Coordinates places = queriesFrom(emit.i32(0));
+  auto findRows = [&] {
+    return Coordinates{turn(queriesFrom(visit.first()).indices)};
+  };
+  Coordinates rows = findRows();
+  Coordinates keys{turn(keysFrom(firstKey).indices)};
+  auto read = [&](const TagTable &table, const Coordinates &own) {
+    Tags tags = table.read(own);
+    return Tags{turn(tags.position), turn(tags.segment), turn(tags.index)};
+  };
+  auto tags = [&] {
+    std::optional table = block.keyTags(consumer.own);
+    return std::pair{read(note.tags, places),
+                     table ? read(*table, keysFrom(emit.i32(0)))
+                           : head.keys.tags(keys, config.needsKeyIndices())};
+  };
+  auto term = [&](QueryTerm which) {
+    return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
+               turn(note.terms.read(places, which)));
+  };
+
+  Fragment scores = turn(std::move(products).await(/*younger=*/1));
+  BackwardHead::Weights weights =
+      head.weigh(scores, term(kShift), rows, tags, !visit.isPartial());
+  // This phase has long ended. But ptxas would move the wait for dP above the
+  // exponentials, and it moves nothing across a loop.
+  block.cotangentFeed.copies.wait(at.dout);
+  // Nor does LLVM, so rows that are first used here would hold registers there.
+  weights.rows = rows = findRows();
+  Fragment cotangents = turn(std::move(weightGrads).await());
+  BackwardHead::Gradients grads =
+      head.differentiate(weights, cotangents, term(kDelta));
+  if (config.biasGrad)
+    head.addBiasGrads(grads, rows, tags, reduceInto);
+  if (config.alibiGrad)
+    addSlopeGrads(head, keys, head.slopeGrads(grads, rows, tags));
+  return {PackedTile::of(turn(weights.applied), config.type),
+          PackedTile::of(turn(grads.products), config.type)};
+}
+
+/// With two stages, the barrier of the tile before has shown this one free.
+void Multiplier::shareScores(const Scores &scores, Expr stage) const {
+  if (tiling.scoreStages == 1)
+    everyone.arriveAndWait();
+  auto store = [&](const PackedTile &tile, int64_t offset) {
+    scoreShare.of(transposed(staged(offset, stage)))
+        .tile.storeTransposed(consumer.own, tile);
+  };
+  if (!keysAreRows)
+    store(scores.weights, plan.weights);
+  store(scores.grads, plan.scoreGrads);
+}
+
+/// Where dQ' is staged, a store covers 8 elements of each of 4
+/// queries, which the swizzle spreads over all the banks.
+void Multiplier::addQueryGrads(const BackwardHead &head, Expr firstQuery,
+                               size_t piece, const Fragment &grads) const {
+  const Share &share = queryShares[piece];
+  Fragment scaled = grads * Fragment::of(head.scale);
+  if (!plan.stagesQueryGrads) {
+    share.patch(tiling.queries, config.headSize)
+        .addAtomically(scaled, head.dq(), firstQuery, block.size("queries"),
+                       /*lanes=*/2);
+    return;
+  }
+  SwizzledTile buffer = SwizzledTile(
+      block.entry.scratch + plan.queryGrads, emit.getF32Type(), share.columns,
+      share.rows)[consumer.group * queryShares.size() + piece];
+  Patch own(consumer.own, share.rows, share.columns);
+  for (unsigned parity = 0; parity < 2; ++parity)
+    for (unsigned row = 0; row < scaled.rows(); ++row)
+      for (unsigned index = 0; index < scaled.columns(); index += 2)
+        buffer
+            .at(own.column() + parity, own.row(), own.columnOffset(index),
+                own.rowOffset(row))
+            .store(0, scaled.at(row, index + parity));
+  fenceAsyncProxy(emit);
+  group.arriveAndWait();
+  emit.when(leadsGroup, [&] {
+    Origin origin{work.batch, head.head.to(emit.getI32Type()),
+                  firstQuery + share.firstColumn, share.firstRow};
+    Tma{block.entry.arguments["dq_map"]}.add(buffer, origin);
+  });
+}
+
+void Multiplier::addSlopeGrads(const BackwardHead &head,
+                               const Coordinates &keys,
+                               const Fragment &terms) const {
+  // The lanes that share a key differ in these bits.
+  int64_t sharing = keysAreRows ? 0b00011 : 0b11100;
+  Expr lane = consumer.own.thread % kWarpSize;
+  auto acrossLanes = [&](Expr sum) {
+    for (int64_t bit = 1; bit < kWarpSize; bit *= 2)
+      if (sharing & bit)
+        sum = sum + valueOfLane(sum, lane ^ bit);
+    return sum;
+  };
+  Fragment sums =
+      map(acrossLanes, reduceRows(terms.transposed(), std::plus<Expr>()));
+  auto addIf = [&](Expr isTurn) {
+    for (auto [key, sum] : zip_equal(keys.indices.values(), sums.values())) {
+      Pointer target = head.dslopes() + key;
+      emit.when(isTurn & ((lane & sharing) == 0) & (key < block.size("keys")),
+                [&] { reduceInto(target, sum); });
+    }
+  };
+  if (keysAreRows || !config.deterministic) {
+    addIf(emit.boolean(true));
+    return;
+  }
+  // Four warps share a key, and take turns so that its sum has one order.
+  emit.loop(emit.i32(0), kGroupWarps, 1, [&](Expr turn) {
+    addIf(turn == consumer.own.thread / kWarpSize);
+    group.arriveAndWait();
+  });
+}
+
+/// Rounded gradients leave by TMA, from where K and V were.
+void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
+  // The loop had no registers to keep these in.
+  BackwardWork own = block.work();
+  BackwardHead head = block.head(layout, own.batch, emit.i32(0));
+  head.kvHead = own.kvHead.to(head.kvHead.type());
+  Fragment dk = total.dk * Fragment::of(head.scale);
+  if (config.writes != config.type) {
+    scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
+    scatterKeyGrads(valueShare, total.dv, head.dv(), firstKey,
+                    config.valueSize);
+    return;
+  }
+  everyone.arriveAndWait();
+  stageKeyGrads(keyShare, dk, block.k);
+  stageKeyGrads(valueShare, total.dv, block.v);
+  fenceAsyncProxy(emit);
+  everyone.arriveAndWait();
+  emit.when(leadsGroup & (consumer.group == 0), [&] {
+    Origin origin{own.batch, own.kvHead, own.keys.first};
+    Tma{block.entry.arguments["dk_map"]}.store(block.k, origin);
+    Tma{block.entry.arguments["dv_map"]}.store(block.v, origin);
+  });
+}
+
+void Multiplier::stageKeyGrads(const Share &share, const Fragment &grads,
+                               const SwizzledTile &target) const {
+  PackedTile rounded = PackedTile::of(grads, config.type);
+  if (keysAreRows)
+    share.of(target).tile.store(consumer.own, rounded);
+  else
+    share.of(transposed(target)).tile.storeTransposed(consumer.own, rounded);
+}
+
+/// A block does not wait for its additions, as it would for a load. Blocks
+/// share keys only where the kernel is not deterministic.
+void Multiplier::scatterKeyGrads(const Share &share, const Fragment &grads,
+                                 const Rows &target, Expr firstKey,
+                                 int64_t size) const {
+  Expr end = block.size("keys");
+  Patch patch = keysAreRows ? share.patch(tiling.keys, size)
+                            : share.patch(size, tiling.keys);
+  if (keysAreRows && config.writes)
+    patch.store(grads, target, firstKey, end);
+  else if (keysAreRows)
+    patch.addAtomically(grads, target, firstKey, end, /*lanes=*/2);
+  else if (config.writes)
+    patch.storeTransposed(grads, target, firstKey, end);
+  else
+    patch.addTransposed(grads, target, firstKey, end);
+}
+
+} // namespace
+
+void consumeBackward(const BackwardBlock &block, const Consumer &consumer) {
+  Multiplier(block, consumer).run();
+}
+
+} // namespace meshattn::kernels::gpu::hopper

@@ -1,0 +1,5 @@
+target_sources(MeshAttnCompiler PRIVATE
+  Backward.cpp BackwardBlock.cpp BackwardConsumer.cpp BackwardProducer.cpp
+  BackwardTiling.cpp Barriers.cpp Forward.cpp ForwardBuffers.cpp
+  ForwardConsumer.cpp ForwardProducer.cpp ForwardTiling.cpp Matmul.cpp
+  Roles.cpp Scheduler.cpp Share.cpp SwizzledTile.cpp Tma.cpp Wgmma.cpp)

@@ -1,0 +1,114 @@
+#include "Target/Hopper/Roles.h"
+
+#include "Target/Gpu/Warp.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+#include <limits>
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+constexpr int64_t kMultiprocessorRegisters = 1 << 16;
+constexpr int64_t kThreadRegisters = 255;
+/// Threads get registers so many at a time.
+constexpr int64_t kRegisterUnit = 8;
+
+Expr uniform(Expr value) { return valueOfLane(value, value.emitter().i32(0)); }
+
+Bounds Producer::commonBounds(const Tokens &tokens, Expr first,
+                              int64_t count) const {
+  Bounds own = tokens.bounds(first + min(lane * kRunLength, count - kRunLength),
+                             kRunLength);
+  Emitter &emit = lane.emitter();
+  auto reduce = [&](NVVM::ReduxKind how, Expr value) {
+    return emit.make<NVVM::ReduxOp>(value.type(), value, how, emit.i32(-1));
+  };
+  using enum NVVM::ReduxKind;
+  return {reduce(MIN, own.minPosition), reduce(MAX, own.maxPosition),
+          reduce(MIN, own.minSegment), reduce(MAX, own.maxSegment)};
+}
+
+// The last few runs may overlap those before.
+Bounds Producer::ownBounds(const Tokens &tokens, Expr first,
+                           int64_t count) const {
+  int64_t runsAtOnce = registers / kRegisterUnit - 2;
+  Emitter &emit = first.emitter();
+  int64_t piece = std::min(count, runsAtOnce * kRunLength);
+  Expr least = emit.i32(std::numeric_limits<int32_t>::min());
+  Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
+  auto joinPiece = [&](Expr offset, const Exprs &known) {
+    Bounds next = tokens.bounds(first + min(offset, count - piece), piece);
+    return Bounds::of(known).join(next).values();
+  };
+  Exprs all =
+      emit.loop(emit.i32(0), count, piece,
+                Bounds{greatest, least, greatest, least}.values(), joinPiece);
+  keepLastLoopRolled(emit);
+  return Bounds::of(all);
+}
+
+int64_t Roles::initialRegisters() const {
+  return std::min(kThreadRegisters, kMultiprocessorRegisters / threads() /
+                                        kRegisterUnit * kRegisterUnit);
+}
+
+int64_t Roles::consumerRegisters() const {
+  if (consumers == 1)
+    return kThreadRegisters;
+  // There are only those that the block was launched with to share out.
+  int64_t each = initialRegisters() / kRegisterUnit;
+  int64_t left = each * (consumers + 1) - producerRegisters / kRegisterUnit;
+  return left / consumers * kRegisterUnit;
+}
+
+void Roles::run(const Entry &entry, function_ref<void()> initialize,
+                function_ref<void(const Producer &)> produce,
+                function_ref<void(const Consumer &)> consume) const {
+  Emitter &emit = entry.thread.emitter();
+  // ptxas ignores setmaxnreg unless it knows a thread's share at the start.
+  allowAllRegisters(emit);
+  emit.when(entry.thread == 0, [&] {
+    initialize();
+    NVVM::FenceMbarrierInitOp::create(emit);
+  });
+  barrier(emit);
+
+  auto setRegisters = [&](NVVM::SetMaxRegisterAction change, int64_t count) {
+    // Two warpgroups have all that a thread can name from the start.
+    if (consumers > 1)
+      NVVM::SetMaxRegisterOp::create(emit, count, change);
+  };
+  Expr warp = uniform(entry.thread / kWarpSize);
+  emit.when(
+      warp < kGroupWarps,
+      [&] {
+        setRegisters(NVVM::SetMaxRegisterAction::decrease, producerRegisters);
+        produce({warp, entry.thread % kWarpSize, producerRegisters});
+      },
+      [&] {
+        setRegisters(NVVM::SetMaxRegisterAction::increase, consumerRegisters());
+        consume({warp / kGroupWarps - 1,
+                 {entry.thread % kGroupThreads, kGroupThreads},
+                 {max(entry.thread - kGroupThreads, 0),
+                  consumers * kGroupThreads}});
+      });
+}
+
+// One turn goes round. At a consumer's barrier, the one before it hands it on.
+
+Turns::Turns(const Consumer &consumer, int64_t firstBarrier)
+    : group(consumer.group), groups(consumer.all.size / kGroupThreads),
+      own{group + firstBarrier, 2 * kGroupThreads},
+      following{select(group == groups - 1, 0, group + 1) + firstBarrier,
+                2 * kGroupThreads} {}
+
+void Turns::open() const {
+  group.emitter().when(group == groups - 1, [&] { pass(); });
+}
+
+void Turns::close() const {
+  group.emitter().when(group == 0, [&] { take(); });
+}
+
+} // namespace meshattn::kernels::gpu::hopper

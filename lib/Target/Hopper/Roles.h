@@ -1,0 +1,89 @@
+//===- Roles.h - A producer warpgroup and its consumers -------------------===//
+//
+// A block's first warpgroup only moves data, and gives most of its registers to
+// the others, which multiply.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_TARGET_HOPPER_ROLES_H
+#define MESHATTN_LIB_TARGET_HOPPER_ROLES_H
+
+#include "Target/Gpu/Entry.h"
+#include "Target/Gpu/SharedTile.h"
+#include "Target/Hopper/Barriers.h"
+
+namespace meshattn::kernels::gpu::hopper {
+
+constexpr int64_t kGroupWarps = 4;
+constexpr int64_t kGroupThreads = kGroupWarps * kWarpSize;
+/// What a block may have on sm_90.
+constexpr int64_t kSharedCapacity = 227 << 10;
+
+/// The same i32, where all lanes agree on it. ptxas then knows that they do,
+/// and can keep it in a uniform register.
+Expr uniform(Expr value);
+
+/// A thread of the producer.
+struct Producer {
+  // These are `tokens.bounds` for a thread with few registers.
+
+  /// Of at most 32 runs that the whole warp asks about. A lane reads one, and
+  /// ptxas keeps the results in uniform registers.
+  Bounds commonBounds(const Tokens &tokens, Expr first, int64_t count) const;
+  /// Reads as many runs at a time as there are registers for.
+  Bounds ownBounds(const Tokens &tokens, Expr first, int64_t count) const;
+
+  /// Both are i32, and `warp` is uniform.
+  Expr warp, lane;
+  int64_t registers;
+};
+
+/// A thread of a consumer.
+struct Consumer {
+  /// Which of the consumers, as a uniform i32.
+  Expr group;
+  /// The threads of its warpgroup, and those of all the consumers.
+  Team own, all;
+};
+
+struct Roles {
+  int64_t threads() const { return (consumers + 1) * kGroupThreads; }
+  int64_t consumerWarps() const { return consumers * kGroupWarps; }
+  /// A thread's, at the start of the block and once they are shared out.
+  int64_t initialRegisters() const;
+  int64_t consumerRegisters() const;
+
+  /// One thread runs `initialize`, for the mbarriers, before either role.
+  void run(const Entry &entry, llvm::function_ref<void()> initialize,
+           llvm::function_ref<void(const Producer &)> produce,
+           llvm::function_ref<void(const Consumer &)> consume) const;
+
+  /// From 1 to 3 warpgroups.
+  int64_t consumers;
+  /// A multiple of 8, from 24 up. The consumers share the rest.
+  int64_t producerRegisters;
+};
+
+/// Consumers take turns to start their products, so that one's softmax runs
+/// under the others' products. All must take as many turns.
+class Turns {
+public:
+  /// Uses a named barrier for each consumer, from `firstBarrier` on.
+  Turns(const Consumer &consumer, int64_t firstBarrier);
+
+  /// Every consumer calls these once, before all of its turns and after them.
+  void open() const;
+  void close() const;
+
+  void take() const { own.arriveAndWait(); }
+  void pass() const { following.arrive(); }
+
+private:
+  Expr group;
+  int64_t groups;
+  NamedBarrier own, following;
+};
+
+} // namespace meshattn::kernels::gpu::hopper
+
+#endif // MESHATTN_LIB_TARGET_HOPPER_ROLES_H

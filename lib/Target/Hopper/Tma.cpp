@@ -1,0 +1,111 @@
+#include "Target/Hopper/Tma.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+TensorMap mapRows(IntegerLookup integer, StringRef buffer, StringRef strides,
+                  StringRef tokens, StringRef heads, Type element, int64_t rows,
+                  int64_t width) {
+  auto stride = [&](StringRef dimension) {
+    return integer((strides + "_" + dimension + "_stride").str());
+  };
+  return {buffer.str(),
+          element,
+          {{width, 1, panelWidth(element)},
+           {integer(tokens), stride("token"), rows},
+           {integer(heads), stride("head"), 1},
+           {integer("batch"), stride("batch"), 1}},
+          kPanelPitch};
+}
+
+using PanelCopy = function_ref<void(Value panel, ValueRange coordinates)>;
+
+static void copyPanels(const SwizzledTile &tile, Origin origin,
+                       PanelCopy copy) {
+  Emitter &emit = origin.token.emitter();
+  for (int64_t index = 0; index < tile.panels(); ++index) {
+    Expr panel = tile.panel(index).address;
+    Expr column = origin.column + emit.i32(index * panelWidth(tile.element()));
+    copy(panel, unwrap({column, origin.token, origin.head, origin.batch}));
+  }
+}
+
+static void copyOut(const SwizzledTile &tile, Origin origin, PanelCopy copy) {
+  Emitter &emit = origin.token.emitter();
+  emit.when(electLane(emit), [&] {
+    copyPanels(tile, origin, copy);
+    NVVM::CpAsyncBulkCommitGroupOp::create(emit);
+  });
+}
+
+/// Before PTX 8.6, a load's target is an address in the cluster. One in the
+/// block is that already, but an addrspacecast would go by way of a generic
+/// one.
+static Value inCluster(Emitter &emit, Value shared) {
+  auto type = emit.getType<LLVM::LLVMPointerType>(
+      static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
+  return LLVM::IntToPtrOp::create(
+      emit, type,
+      LLVM::PtrToIntOp::create(emit, emit.getI64Type(), shared).getRes());
+}
+
+void Tma::prefetch() const {
+  Emitter &emit = address.emitter();
+  // Given a generic address, LLVM finds the parameter and prefetches both.
+  emit.when(electLane(emit), [&] {
+    NVVM::PrefetchOp::create(emit, NVVM::PrefetchCacheLevelAttr(),
+                             NVVM::CacheEvictionPriorityAttr(), address,
+                             /*predicate=*/Value(), /*tensormap=*/true,
+                             /*uniform=*/false, /*in_param_space=*/true);
+  });
+}
+
+void Tma::load(const SwizzledTile &tile, Origin origin,
+               Mbarrier barrier) const {
+  Emitter &emit = address.emitter();
+  emit.when(electLane(emit), [&] {
+    NVVM::MBarrierExpectTxOp::create(
+        emit, barrier.word.address,
+        emit.i32(tile.panels() * tile.rows() * kPanelPitch));
+    copyPanels(tile, origin, [&](Value panel, ValueRange coordinates) {
+      NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+          emit, inCluster(emit, panel), address, coordinates,
+          barrier.word.address, /*im2colOffsets=*/ValueRange(),
+          /*multicastMask=*/Value(), /*l2CacheHint=*/Value(),
+          NVVM::TMALoadMode::TILE, /*isCTAOnly=*/false,
+          NVVM::CTAGroupKindAttr(), /*predicate=*/Value());
+    });
+  });
+}
+
+void Tma::store(const SwizzledTile &tile, Origin origin) const {
+  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
+    NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+        address.emitter(), address, panel, coordinates, /*l2CacheHint=*/Value(),
+        NVVM::TMAStoreMode::TILE, /*predicate=*/Value());
+  });
+}
+
+void Tma::add(const SwizzledTile &tile, Origin origin) const {
+  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
+    NVVM::CpAsyncBulkTensorReduceOp::create(
+        address.emitter(), address, panel, NVVM::TMAReduxKind::ADD,
+        NVVM::TMAStoreMode::TILE, coordinates, /*l2CacheHint=*/Value());
+  });
+}
+
+// Groups belong to threads, and the lanes that were not elected have none.
+void awaitStores(Emitter &emit, int64_t younger) {
+  NVVM::CpAsyncBulkWaitGroupOp::create(emit, younger,
+                                       /*read=*/emit.getUnitAttr());
+  syncWarp(emit);
+}
+
+void completeStores(Emitter &emit) {
+  NVVM::CpAsyncBulkWaitGroupOp::create(emit, 0, /*read=*/UnitAttr());
+}
+
+} // namespace meshattn::kernels::gpu::hopper

@@ -1,2 +1,0 @@
-target_sources(MeshAttnCompiler PRIVATE
-  ConvertToLlvm.cpp Nvptx.cpp SelectInstructions.cpp)
