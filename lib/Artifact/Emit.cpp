@@ -136,7 +136,7 @@ private:
   }
 
   void emitKernels() {
-    for (auto op : entry->getBlock()->getOps<exec::KernelOp>()) {
+    for (auto op : entry->getBlock()->getOps<kernels::Declaration>()) {
       std::unique_ptr<kernels::Kernel> kernel = op.getKernel();
       auto &record =
           *program.kernels.emplace_back(std::make_unique<format::KernelT>());

@@ -15,6 +15,8 @@ file(GLOB_RECURSE generators CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/lib/Kernels/*
      ${PROJECT_SOURCE_DIR}/lib/Target/*
      ${PROJECT_SOURCE_DIR}/lib/Dialect/Tile/*
+     ${PROJECT_SOURCE_DIR}/lib/Autodiff/Scalar.cpp
+     ${PROJECT_SOURCE_DIR}/include/meshattn/Dialect/Kernel/*
      ${PROJECT_SOURCE_DIR}/include/meshattn/Kernels/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generators})
 set(digest ${PROJECT_VERSION})

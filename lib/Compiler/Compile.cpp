@@ -68,7 +68,7 @@ FailureOr<std::string> Compilation::printKernels(ModuleOp module) {
     return failure();
   std::string text;
   llvm::raw_string_ostream out(text);
-  for (auto kernel : module.getOps<exec::KernelOp>()) {
+  for (auto kernel : module.getOps<kernels::Declaration>()) {
     kernel.getCode().front().front().print(out,
                                            OpPrintingFlags().useLocalScope());
     out << "\n";
@@ -87,7 +87,7 @@ FailureOr<std::string> Compilation::emitImages(func::FuncOp entry,
   if (options.stage != Stage::Ptx)
     return emitArtifact(entry, options.target, *images, plan);
   std::string text;
-  for (auto kernel : module.getOps<exec::KernelOp>())
+  for (auto kernel : module.getOps<kernels::Declaration>())
     text += images->at(kernel.getSymName());
   return text;
 }

@@ -42,11 +42,11 @@ CacheOptions CacheOptions::fromEnvironment() {
   return options;
 }
 
-std::string KernelCache::key(StringRef descriptor,
+std::string KernelCache::key(StringRef declaration,
                              const kernels::Target &target) {
   return digest({kKernelSourcesDigest, LLVM_VERSION_STRING, target.name(),
                  target.triple, target.processor, join(target.features, ","),
-                 descriptor});
+                 declaration});
 }
 
 std::optional<std::string> KernelCache::lookup(StringRef key) {

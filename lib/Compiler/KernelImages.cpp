@@ -5,9 +5,8 @@
 #include "Target/Target.h"
 #include "meshattn/Compiler/KernelCache.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "mlir/AsmParser/AsmParser.h"
 #include "mlir/IR/Verifier.h"
-#include "mlir/Support/DebugStringHelper.h"
+#include "mlir/Parser/Parser.h"
 #include "llvm/Support/Threading.h"
 
 #include <atomic>
@@ -18,8 +17,8 @@ namespace meshattn {
 namespace {
 
 struct Job {
-  exec::KernelOp op;
-  std::string descriptor;
+  kernels::Declaration op;
+  std::string text;
   std::string key;
   FailureOr<std::string> image = failure();
   std::string error;
@@ -42,9 +41,11 @@ void build(Job &job, const CompileOptions &options) {
   });
 
   TimingScope step = timing.nest("Generate");
+  auto declared = parseSourceString<ModuleOp>(job.text, &context);
+  if (!declared)
+    return;
   OwningOpRef<ModuleOp> code = kernels::generateKernel(
-      cast<DictionaryAttr>(parseAttribute(job.descriptor, &context)),
-      options.target, UnknownLoc::get(&context));
+      *declared->getOps<kernels::Declaration>().begin(), options.target);
   if (!code || failed(verify(*code)))
     return;
   step.stop();
@@ -67,20 +68,20 @@ buildKernelImages(ModuleOp module, const CompileOptions &options) {
   KernelCache *cache = options.cache;
   llvm::StringMap<std::string> images;
   std::vector<Job> jobs;
-  for (auto op : module.getOps<exec::KernelOp>()) {
-    std::string descriptor = debugString(op.getDescriptor());
-    std::string key = KernelCache::key(descriptor, options.target);
+  for (auto op : module.getOps<kernels::Declaration>()) {
+    std::string text = op.getText();
+    std::string key = KernelCache::key(text, options.target);
     if (auto image = cache ? cache->lookup(key) : std::nullopt)
       images[op.getSymName()] = std::move(*image);
     else
-      jobs.push_back({op, descriptor, key});
+      jobs.push_back({op, text, key});
   }
   if (jobs.empty())
     return images;
 
-  // The longest descriptors are attention's, which take longest to build.
-  llvm::sort(jobs, [](const Job &left, const Job &right) {
-    return left.descriptor.size() > right.descriptor.size();
+  // Attention's kernels take longest to build.
+  llvm::partition(jobs, [](const Job &job) {
+    return isa<kernels::AttentionDeclaration>(*job.op);
   });
   std::atomic<size_t> next = 0;
   size_t cores = options.instrument

@@ -9,7 +9,7 @@
 
 namespace meshattn {
 
-/// The image of each `exec.kernel` in `module`, by symbol. Those that the
+/// The image of each kernel in `module`, by symbol. Those that the
 /// cache, if any, lacks are built, several at a time.
 mlir::FailureOr<llvm::StringMap<std::string>>
 buildKernelImages(mlir::ModuleOp module, const CompileOptions &options);

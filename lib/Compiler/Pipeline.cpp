@@ -41,7 +41,7 @@ void buildPhase(OpPassManager &passes, Phase phase,
     return passes.addPass(exec::createGenerateKernelsPass(target));
   case Phase::Lower:
     return kernels::Backend::of(target).buildLowering(
-        passes.nest<exec::KernelOp>().nest<ModuleOp>());
+        passes.nestAny().nest<ModuleOp>());
   }
 }
 

@@ -109,7 +109,7 @@ public:
       op->walk(
           [&](exec::LaunchOp launch) { callees.insert(launch.getCallee()); });
     for (Operation &op : *entry->getBlock())
-      if (auto kernel = dyn_cast<exec::KernelOp>(op);
+      if (auto kernel = dyn_cast<kernels::Declaration>(op);
           kernel ? callees.contains(kernel.getSymName())
                  : isa<spmd::MeshOp>(op))
         builder.clone(op);

@@ -43,9 +43,10 @@ LogicalResult convert(KernelTable &table, TagsOp op) {
     launch.enable("segments").input("segments", op.getSegments());
   if (op.getLengths())
     launch
-        .specialize(
-            "lengths",
-            StringAttr::get(op.getContext(), op.getKeys() ? "queries" : "keys"))
+        .specialize("lengths",
+                    kernels::SideAttr::get(op.getContext(),
+                                           op.getKeys() ? kernels::Side::Queries
+                                                        : kernels::Side::Keys))
         .input("lengths", op.getLengths())
         .scalar("keys",
                 static_cast<int64_t>(op.getKeys().value_or(op.getSize())));
@@ -129,10 +130,9 @@ FinalizeOp fusedFinalize(PartialAttentionOp op) {
 Launch describeForward(KernelTable &table, PartialAttentionOp op,
                        StringRef kind, FinalizeOp finalize = {},
                        ArrayRef<int64_t> outStrides = {}) {
-  Builder builder(op);
   Launch launch = describeScoring(table, op, kind, outStrides);
-  launch.specialize("accumulates", builder.getBoolAttr(!op.getAfter().empty()))
-      .specialize("finalizes", builder.getBoolAttr(finalize != nullptr));
+  launch.enable("accumulates", !op.getAfter().empty())
+      .enable("finalizes", finalize != nullptr);
   if (finalize && finalize.getSinks())
     launch.enable("sinks")
         .input("sinks", finalize.getSinks())

@@ -85,7 +85,9 @@ LogicalResult convert(KernelTable &table, GroupedMatmulOp op) {
                              {"type", op.getResult()}})
     launch.specialize(name, TypeAttr::get(getElementTypeOrSelf(value)));
   launch.specialize("grouped",
-                    StringAttr::get(op.getContext(), sumsRows ? "k" : "m"));
+                    kernels::GroupedAttr::get(op.getContext(),
+                                              sumsRows ? kernels::Grouped::K
+                                                       : kernels::Grouped::M));
   if (sumsRows)
     launch.enable("a_transposed");
   else if (static_cast<int64_t>(op.getExpectedRows()) <=

@@ -1,11 +1,11 @@
 #include "Conversion/Launch.h"
 
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/Support/DebugStringHelper.h"
+#include "mlir/IR/Verifier.h"
 
 #include <numeric>
 
@@ -13,25 +13,44 @@ using namespace mlir;
 
 namespace meshattn {
 
-FlatSymbolRefAttr KernelTable::declare(Operation *user,
-                                       ArrayRef<NamedAttribute> entries) {
-  OpBuilder builder(user->getContext());
-  DictionaryAttr descriptor = builder.getDictionaryAttr(entries);
-  FlatSymbolRefAttr &symbol = declared[descriptor];
-  if (symbol)
-    return symbol;
-  std::unique_ptr<kernels::Kernel> kernel =
-      kernels::Kernel::get(descriptor, [&] { return user->emitError(); });
-  if (!kernel)
-    return {};
-  auto op = symbols.lookup<exec::KernelOp>(kernel->name());
-  if (!op || op.getDescriptor() != descriptor) {
-    op = exec::KernelOp::create(builder, user->getLoc(), kernel->name(),
-                                descriptor);
-    Block &body = symbols.getOp()->getRegion(0).front();
-    symbols.insert(op, body.findAncestorOpInBlock(*user)->getIterator());
+/// Copies a function of scalars, whatever op it ends in.
+static void copyFunction(Block &body, Region &target) {
+  IRMapping mapping;
+  Block &copy = target.emplaceBlock();
+  for (BlockArgument argument : body.getArguments())
+    mapping.map(argument,
+                copy.addArgument(argument.getType(), argument.getLoc()));
+  Operation &exit = body.back();
+  OpBuilder builder(exit.getContext());
+  builder.setInsertionPointToEnd(&copy);
+  for (Operation &op : body.without_terminator())
+    builder.clone(op, mapping);
+  kernels::YieldOp::create(builder, exit.getLoc(),
+                           mapping.lookup(exit.getOperand(0)));
+}
+
+FlatSymbolRefAttr KernelTable::declare(Operation *user, StringRef kind,
+                                       ArrayRef<NamedAttribute> attributes,
+                                       ArrayRef<Block *> functions) {
+  OperationState state(user->getLoc(), ("kernel." + kind).str());
+  state.addAttributes(attributes);
+  state.addAttribute(SymbolTable::getSymbolAttrName(),
+                     StringAttr::get(user->getContext(), kind));
+  for (size_t region = 0; region <= functions.size(); ++region)
+    state.addRegion();
+  auto op = cast<kernels::Declaration>(Operation::create(state));
+  for (auto [body, region] : llvm::zip(functions, op->getRegions()))
+    if (body)
+      copyFunction(*body, region);
+  FlatSymbolRefAttr &symbol = declared[op.getText()];
+  if (!symbol) {
+    Block &module = symbols.getOp()->getRegion(0).front();
+    OpBuilder(module.findAncestorOpInBlock(*user)).insert(op);
+    if (succeeded(verify(op)))
+      return symbol = op.enterOnce(symbols);
   }
-  return symbol = FlatSymbolRefAttr::get(op);
+  op.erase();
+  return symbol;
 }
 
 Value createDestination(OpBuilder &builder, Location location, Type type) {
@@ -49,29 +68,16 @@ Value createDestination(OpBuilder &builder, Value result, ValueRange inputs) {
 }
 
 Launch::Launch(KernelTable &table, Operation *origin, StringRef kind)
-    : table(table), origin(origin), builder(origin) {
-  specialize("kind", builder.getStringAttr(kind));
-}
+    : table(table), origin(origin), builder(origin), kind(kind) {}
 
 Launch &Launch::specialize(StringRef name, Attribute value) {
-  descriptor.append(name, value);
+  attributes.append(name, value);
   return *this;
 }
 
-Launch &Launch::function(StringRef name, Block &body) {
-  Operation &exit = body.back();
-  OwningOpRef<func::FuncOp> copy = func::FuncOp::create(
-      exit.getLoc(), "f",
-      builder.getFunctionType(body.getArgumentTypes(), exit.getOperandTypes()));
-  auto inside = OpBuilder::atBlockBegin(copy->addEntryBlock());
-  IRMapping mapping;
-  mapping.map(body.getArguments(), copy->getArguments());
-  for (Operation &op : body.without_terminator())
-    inside.clone(op, mapping);
-  func::ReturnOp::create(inside, exit.getLoc(),
-                         mapping.lookup(exit.getOperand(0)));
-  return specialize(name,
-                    builder.getStringAttr(debugString(*copy->getOperation())));
+Launch &Launch::function(Block *body) {
+  functions.push_back(body);
+  return *this;
 }
 
 Launch &Launch::input(const Twine &name, Value buffer) {
@@ -108,8 +114,8 @@ Launch &Launch::real(StringRef name, double value) {
   return *this;
 }
 
-Launch &Launch::enable(StringRef name) {
-  return specialize(name, builder.getBoolAttr(true));
+Launch &Launch::enable(StringRef name, bool isSet) {
+  return isSet ? specialize(name, builder.getUnitAttr()) : *this;
 }
 
 Launch &Launch::runs(int64_t outer, int64_t innerBytes) {
@@ -120,7 +126,7 @@ Launch &Launch::runs(int64_t outer, int64_t innerBytes) {
 }
 
 FailureOr<ValueRange> Launch::build() {
-  FlatSymbolRefAttr kernel = table.declare(origin, descriptor);
+  FlatSymbolRefAttr kernel = table.declare(origin, kind, attributes, functions);
   if (!kernel)
     return failure();
   return ValueRange(exec::LaunchOp::create(

@@ -13,14 +13,17 @@ class KernelTable {
 public:
   explicit KernelTable(mlir::ModuleOp module) : symbols(module) {}
 
-  /// Null, after a diagnostic at `user`, if no kernel fits the descriptor.
+  /// `kind` is the mnemonic of an op of the kernel dialect, and `functions` are
+  /// its regions but the code, or null. Null after a diagnostic at `user`.
   mlir::FlatSymbolRefAttr
-  declare(mlir::Operation *user,
-          llvm::ArrayRef<mlir::NamedAttribute> descriptor);
+  declare(mlir::Operation *user, llvm::StringRef kind,
+          llvm::ArrayRef<mlir::NamedAttribute> attributes,
+          llvm::ArrayRef<mlir::Block *> functions = {});
 
 private:
   mlir::SymbolTable symbols;
-  llvm::DenseMap<mlir::Attribute, mlir::FlatSymbolRefAttr> declared;
+  /// By their text.
+  llvm::StringMap<mlir::FlatSymbolRefAttr> declared;
 };
 
 /// Collects a launch's arguments, then builds it in front of `origin`.
@@ -28,12 +31,11 @@ class Launch {
 public:
   Launch(KernelTable &table, mlir::Operation *origin, llvm::StringRef kind);
 
-  /// Adds an entry to the kernel's descriptor.
+  /// Sets an attribute of the kernel's declaration.
   Launch &specialize(llvm::StringRef name, mlir::Attribute value);
-  Launch &enable(llvm::StringRef name);
-  /// A function of scalars goes into the descriptor as text, so that equal ones
-  /// share a kernel, and a cached one.
-  Launch &function(llvm::StringRef name, mlir::Block &body);
+  Launch &enable(llvm::StringRef name, bool isSet = true);
+  /// Gives the declaration its next function of scalars, which may be absent.
+  Launch &function(mlir::Block *body);
   Launch &input(const llvm::Twine &name, mlir::Value buffer);
   /// An output that starts as `initial`.
   Launch &output(llvm::StringRef name, mlir::Value initial);
@@ -58,7 +60,9 @@ private:
   KernelTable &table;
   mlir::Operation *origin;
   mlir::OpBuilder builder;
-  mlir::NamedAttrList descriptor;
+  llvm::StringRef kind;
+  mlir::NamedAttrList attributes;
+  llvm::SmallVector<mlir::Block *, 2> functions;
   mlir::NamedAttrList constants;
   Named inputs, outputs, scalars;
 };

@@ -60,11 +60,6 @@ static void addScoreTensor(Launch &launch, StringRef name,
     launch.scalar(name + "_" + dim + "_stride", size == 1 ? 0 : stride);
 }
 
-static void addFunction(Launch &launch, StringRef name, Region &body) {
-  if (!body.empty())
-    launch.function(name, body.front());
-}
-
 Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
                        ArrayRef<int64_t> outStrides) {
   Builder builder(op);
@@ -83,7 +78,7 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
   launch.specialize("type", TypeAttr::get(getElementTypeOrSelf(op.getQ())))
       .specialize("head_size", builder.getI64IntegerAttr(n.headSize))
       .specialize("value_size", builder.getI64IntegerAttr(n.valueSize))
-      .specialize("causal", builder.getBoolAttr(op.getCausal()))
+      .enable("causal", op.getCausal())
       .input("q_tags", op.getQTags())
       .input("kv_tags", op.getKvTags())
       .input("q_bounds", op.getQBounds())
@@ -132,8 +127,8 @@ Launch describeScoring(KernelTable &table, PartialScoring op, StringRef kind,
   }
   if (op.getMask())
     addScoreTensor(launch.enable("mask"), "mask", op.getMask());
-  addFunction(launch, "score_mod", op.getScoreMod());
-  addFunction(launch, "mask_mod", op.getMaskMod());
+  for (Region *body : {&op.getScoreMod(), &op.getMaskMod()})
+    launch.function(body->empty() ? nullptr : &body->front());
 
   if (FloatAttr dropout = op.getDropoutAttr();
       dropout && !dropout.getValue().isZero())

@@ -162,11 +162,13 @@ private:
     // A sum of booleans is their "or", but a transport would add up the bytes.
     if (type.getElementType().isInteger(1))
       reduction = builder.getAttr<ReductionAttr>(Reduction::Max);
-    FlatSymbolRefAttr combine = table.declare(
-        op, {{"kind", builder.getStringAttr("combine")},
-             {"type", TypeAttr::get(type.getElementType())},
-             {"reduction", builder.getStringAttr(
-                               stringifyReduction(reduction.getValue()))}});
+    auto arithmetic = builder.getAttr<kernels::ReductionAttr>(
+        reduction.getValue() == Reduction::Sum ? kernels::Reduction::Sum
+                                               : kernels::Reduction::Max);
+    FlatSymbolRefAttr combine =
+        table.declare(op, "combine",
+                      {{"type", TypeAttr::get(type.getElementType())},
+                       {"reduction", arithmetic}});
     if (!combine)
       return {};
     exec::CollectiveOp flat = collective(kind, source, type);

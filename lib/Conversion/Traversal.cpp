@@ -315,10 +315,13 @@ private:
       launch.enable("split").scalar("shortfall", shortfall);
     if (reduced.empty())
       return;
-    constexpr std::array kNames = {"", "sum", "product", "max"};
+    using enum kernels::Reduction;
+    kernels::Reduction reduction = combiner == loops::Combiner::Sum   ? Sum
+                                   : combiner == loops::Combiner::Max ? Max
+                                                                      : Product;
     launch.specialize("reduced", builder.getI64IntegerAttr(std::ssize(reduced)))
-        .specialize("reduction", builder.getStringAttr(
-                                     kNames[static_cast<size_t>(combiner)]));
+        .specialize("reduction",
+                    builder.getAttr<kernels::ReductionAttr>(reduction));
   }
 
   Value launchOnce(KernelTable &table, Operation *origin, Block &function,
@@ -346,7 +349,7 @@ private:
         place(name, number, all);
     }
     place("target", sources.size(), kept);
-    FailureOr<ValueRange> results = launch.function("function", function)
+    FailureOr<ValueRange> results = launch.function(&function)
                                         .output("target", destination)
                                         .scalar("grain", grain())
                                         .build();

@@ -24,6 +24,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Exec/Transforms/PlanBuffers.cpp
   Exec/Transforms/TuneKernels.cpp
   Exec/Transforms/VerifyCollectives.cpp
+  Kernel/IR/KernelOps.cpp
   Spmd/IR/Shardable.cpp
   Spmd/IR/Sharding.cpp
   Spmd/IR/SpmdAttrs.cpp

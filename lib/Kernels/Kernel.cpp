@@ -1,21 +1,6 @@
 #include "meshattn/Kernels/Kernel.h"
 
-#include "Kernels/Attention/BackwardConfig.h"
-#include "Kernels/Attention/DecodeConfig.h"
-#include "Kernels/Attention/ForwardConfig.h"
-#include "Kernels/Attention/LargeRows.h"
-#include "Kernels/Attention/Merge.h"
-#include "Kernels/Attention/Sums.h"
-#include "Kernels/Attention/Tags.h"
-#include "Kernels/Attention/Unfused.h"
-#include "Kernels/Attention/UnfusedBackward.h"
-#include "Kernels/Cache/Append.h"
-#include "Kernels/Experts/Routing.h"
-#include "Kernels/Loops/Loops.h"
-#include "Kernels/Matmul/Matmul.h"
-#include "Kernels/Movement/Combine.h"
-#include "Kernels/Movement/Copies.h"
-#include "Kernels/Movement/Tables.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -37,50 +22,6 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-struct Kind {
-  llvm::StringLiteral name;
-  std::unique_ptr<Kernel> (*get)(DictionaryAttr, ErrorEmitter);
-};
-
-constexpr Kind kKinds[] = {
-    {"tags", getTags},
-    {"bounds", getBounds},
-    {"pack", getPack},
-    {"unpack", getUnpack},
-    {"spread", getSpread},
-    {"combine", getCombine},
-    {"merge", getMerge},
-    {"partial_pack", getPartialPack},
-    {"forward", getForwardKernel},
-    {"advance", getAdvance},
-    {"append", getAppend},
-    {"scores", getScores},
-    {"mix", getMix},
-    {"decode", getDecodeKernel},
-    {"delta", getDelta},
-    {"map", getLoops},
-    {"column_reduce", getLoops},
-    {"row_reduce", getLoops},
-    {"constant", getConstant},
-    {"lookup", getLookup},
-    {"add_rows", getAddRows},
-    {"fold", getFold},
-    {"head_sums", getHeadSums},
-    {"backward", getBackwardKernel},
-    {"row_totals", getRowTotals},
-    {"large_row_grads", getLargeRowGrads},
-    {"bias_grad", getBiasGrad},
-    {"score_grads", getScoreGrads},
-    {"query_grads", getQueryGrads},
-    {"key_grads", getKeyGrads},
-    {"matmul", getMatmul},
-    {"top_k", getTopK},
-    {"admit", getAdmit},
-    {"count_choices", getCountChoices},
-    {"place_choices", getPlaceChoices},
-    {"sum_rows", getSumRows},
-};
-
 template <typename... Dialects>
 struct DialectList {
   static void insert(DialectRegistry &registry) {
@@ -92,58 +33,27 @@ struct DialectList {
 };
 
 using KernelDialects =
-    DialectList<arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
-                mlir::gpu::GPUDialect, LLVM::LLVMDialect, math::MathDialect,
-                nvgpu::NVGPUDialect, NVVM::NVVMDialect, scf::SCFDialect,
-                ub::UBDialect, vector::VectorDialect,
+    DialectList<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
+                func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
+                math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
+                scf::SCFDialect, ub::UBDialect, vector::VectorDialect,
                 x86vector::X86VectorDialect>;
-
-std::unique_ptr<Kernel> getTuned(DictionaryAttr descriptor,
-                                 ErrorEmitter emitError) {
-  NamedAttrList entries(descriptor);
-  auto name = dyn_cast_or_null<StringAttr>(entries.erase(kTarget));
-  auto values = dyn_cast_or_null<DictionaryAttr>(entries.erase(kTuning));
-  auto isInteger = [](NamedAttribute entry) {
-    auto value = dyn_cast<IntegerAttr>(entry.getValue());
-    return value && value.getType().isSignlessInteger(64);
-  };
-  if (!name || !values || !llvm::all_of(values, isInteger)) {
-    emitError() << "a tuned kernel needs a string '" << kTarget << "' and a '"
-                << kTuning << "' that is a dictionary of integers";
-    return nullptr;
-  }
-  llvm::Expected<Target> target = Target::get(name);
-  if (!target) {
-    emitError() << llvm::toString(target.takeError());
-    return nullptr;
-  }
-  std::unique_ptr<Kernel> plain =
-      Kernel::get(entries.getDictionary(descriptor.getContext()), emitError);
-  if (!plain)
-    return nullptr;
-  Tuning changes;
-  for (NamedAttribute entry : values)
-    changes[entry.getName().str()] =
-        cast<IntegerAttr>(entry.getValue()).getInt();
-  std::optional tuning = plain->completeTuning(*target, changes, emitError);
-  return tuning ? plain->tuned(*target, *tuning, emitError) : nullptr;
-}
 
 } // namespace
 
-std::unique_ptr<Kernel> Kernel::get(DictionaryAttr descriptor,
-                                    ErrorEmitter emitError) {
-  if (descriptor.contains(kTarget) || descriptor.contains(kTuning))
-    return getTuned(descriptor, emitError);
-  auto name = descriptor.getAs<StringAttr>("kind");
-  for (const Kind &kind : kKinds)
-    if (name && name == kind.name)
-      return kind.get(descriptor, emitError);
-  InFlightDiagnostic error = emitError();
-  error << "kernel " << descriptor << " needs a 'kind' among ";
-  llvm::interleaveComma(kKinds, error,
-                        [&](const Kind &kind) { error << kind.name; });
-  return nullptr;
+std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
+                                 Names moreIntegers) {
+  using enum Parameter::Kind;
+  std::vector<Parameter> all;
+  auto add = [&](Parameter::Kind kind, Names names) {
+    for (StringRef name : names)
+      all.push_back({name.str(), kind});
+  };
+  add(Input, inputs);
+  add(Output, outputs);
+  add(Integer, integers);
+  add(Integer, moreIntegers);
+  return all;
 }
 
 void registerKernelDialects(DialectRegistry &registry) {

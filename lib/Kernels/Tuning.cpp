@@ -1,7 +1,6 @@
 #include "meshattn/Kernels/Tuning.h"
 
 #include "meshattn/Kernels/Kernel.h"
-#include "mlir/IR/Builders.h"
 
 using namespace mlir;
 
@@ -12,17 +11,6 @@ std::string suffixOf(const Tuning &tuning) {
   for (const auto &[name, value] : tuning)
     text += "_" + name + std::to_string(value);
   return text;
-}
-
-DictionaryAttr tunedDescriptor(DictionaryAttr plain, const Target &target,
-                               const Tuning &tuning) {
-  Builder builder(plain.getContext());
-  NamedAttrList values, entries(plain);
-  for (const auto &[name, value] : tuning)
-    values.set(name, builder.getI64IntegerAttr(value));
-  entries.set(kTarget, builder.getStringAttr(target.name()));
-  entries.set(kTuning, values.getDictionary(builder.getContext()));
-  return entries.getDictionary(builder.getContext());
 }
 
 std::optional<Tuning>

@@ -1,9 +1,8 @@
-//===- UserFunction.h - A function from a descriptor, inlined -------------===//
+//===- UserFunction.h - A declaration's function, inlined -----------------===//
 //
-// A descriptor holds a score, a mask or a loop's term as the text of one
-// `func.func` over scalars. Inlining replays its ops on a kernel's values. A
-// result is a vector only if an operand is, so what depends on the key alone
-// stays scalar.
+// A view of a score, a mask or a loop's term: one block of scalar ops. Inlining
+// replays them on a kernel's values. A result is a vector only if an operand
+// is, so what depends on the key alone stays scalar.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,22 +10,31 @@
 #define MESHATTN_LIB_KERNELS_USERFUNCTION_H
 
 #include "Kernels/Attention/Ranges.h"
-#include "llvm/Support/Error.h"
-
-#include <memory>
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace meshattn::kernels {
 
+/// As printed without locations, whatever the command line's flags are.
+std::string canonicalText(mlir::Operation *op);
+
 class UserFunction {
 public:
-  /// `type` is what the function's must be. Without it, any with one result
-  /// will do.
-  static llvm::Expected<UserFunction> parse(llvm::StringRef text,
-                                            mlir::FunctionType type = {});
+  UserFunction() = default;
+  explicit UserFunction(mlir::Region &region) : block(&region.front()) {}
 
-  /// Of the text.
+  /// Checks the declaration's region of this `name`. Without a `type`, it may
+  /// have any.
+  static mlir::LogicalResult verify(mlir::Region &region, llvm::StringRef name,
+                                    mlir::FunctionType type = {},
+                                    bool needsDerivative = false);
+
+  mlir::Block &body() const { return *block; }
+  mlir::Value result() const { return block->back().getOperand(0); }
+  /// Of its text as a `func.func`, which this prints.
   uint64_t hash() const;
-  mlir::FunctionType type(mlir::MLIRContext *context) const;
+  /// A copy that returns the result, and its derivative by the first argument.
+  /// Null after a diagnostic.
+  mlir::OwningOpRef<mlir::func::FuncOp> withDerivative() const;
 
   Expr evaluate(Emitter &emit, const Layout &layout,
                 llvm::ArrayRef<Expr> arguments) const;
@@ -48,11 +56,9 @@ public:
   Range range(const Layout &layout, llvm::ArrayRef<Range> arguments) const;
 
 private:
-  struct Parsed;
-  static llvm::Expected<UserFunction> parseAnew(llvm::StringRef text,
-                                                mlir::FunctionType type);
+  mlir::OwningOpRef<mlir::func::FuncOp> copy() const;
 
-  std::shared_ptr<const Parsed> parsed;
+  mlir::Block *block = nullptr;
 };
 
 } // namespace meshattn::kernels

@@ -1,6 +1,7 @@
 #include "Loops/Importer.h"
 #include "Loops/Linalg.h"
 #include "Loops/Split.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "meshattn/Loops/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -301,13 +302,17 @@ void storeIfLong(Operation *op, DenseMap<Value, int64_t> &lengths) {
     scalar.replaceAllUsesWith(stored);
 }
 
-/// In order, without those in linalg's bodies.
+bool holdsScalarFunctions(Operation *op) {
+  return isa<linalg::LinalgOp, kernels::Declaration>(op);
+}
+
+/// In order, without those in functions of scalars.
 SmallVector<Operation *> opsWithin(Operation *root) {
   SmallVector<Operation *> ops;
   root->walk<WalkOrder::PreOrder>([&](Operation *op) {
     ops.push_back(op);
-    return isa<linalg::LinalgOp>(op) ? WalkResult::skip()
-                                     : WalkResult::advance();
+    return holdsScalarFunctions(op) ? WalkResult::skip()
+                                    : WalkResult::advance();
   });
   return ops;
 }
@@ -336,7 +341,7 @@ void eraseUnused(Operation *root) {
       for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block))) {
         if (op.getNumResults() > 0 && isOpTriviallyDead(&op))
           op.erase();
-        else if (!isa<linalg::LinalgOp>(op))
+        else if (!holdsScalarFunctions(&op))
           eraseUnused(&op);
       }
     }

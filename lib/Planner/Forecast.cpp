@@ -6,6 +6,7 @@
 
 #include "Kernels/Loops/LoopConfig.h"
 #include "Planner/Describe.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -14,24 +15,22 @@ namespace meshattn {
 namespace {
 
 using exec::LaunchOp;
+using kernels::Grouped;
 
 /// What a launch asks of a device.
 class Demand {
 public:
   Demand(LaunchOp op, const SymbolTable &kernels, const Machine &machine)
-      : op(op), machine(machine),
-        descriptor(
-            kernels.lookup<exec::KernelOp>(op.getCallee()).getDescriptor()) {}
+      : op(op), machine(machine), kernel(kernels.lookup(op.getCallee())) {}
 
-  bool isProduct() const { return kind() == "matmul"; }
-  bool isScoring() const { return descriptor.contains("causal"); }
+  bool isProduct() const { return isa<kernels::MatmulOp>(kernel); }
+  bool isScoring() const { return isa<kernels::AttentionDeclaration>(kernel); }
 
   /// Of attention, if every pair of its tokens were visible.
   double scoringSeconds() {
-    auto depth = [&](StringRef name) {
-      return static_cast<double>(descriptor.getAs<IntegerAttr>(name).getInt());
-    };
-    double keys = depth("head_size"), values = depth("value_size");
+    auto attention = cast<kernels::AttentionDeclaration>(kernel);
+    auto keys = static_cast<double>(attention.getHeadSize());
+    auto values = static_cast<double>(attention.getValueSize());
     return arithmetic(
         size("batch") * size("heads") * size("queries") * size("keys") *
             (buffer("dout") ? 3 * keys + 2 * values : keys + values),
@@ -40,16 +39,16 @@ public:
 
   double productSeconds() {
     double m = size("m"), n = size("n"), k = size("k"), batch = 1;
-    if (auto dims = descriptor.getAs<IntegerAttr>("batch_dims"))
-      for (int64_t dim : llvm::seq(dims.getInt()))
-        batch *= size("batch" + std::to_string(dim));
+    auto product = cast<kernels::MatmulOp>(kernel);
+    for (uint64_t dim : llvm::seq(product.getBatchDims().value_or(0)))
+      batch *= size("batch" + std::to_string(dim));
     // Only the rows in groups are multiplied, and only their matrices read.
     double read = 1, written = 1;
-    if (auto grouped = descriptor.getAs<StringAttr>("grouped")) {
-      double &rows = grouped == "m" ? m : k;
+    if (Grouped grouped = product.getGrouped(); grouped != Grouped::No) {
+      double &rows = grouped == Grouped::M ? m : k;
       if (auto expected = op->getAttrOfType<IntegerAttr>("exec.expected_rows"))
         rows = static_cast<double>(expected.getInt());
-      if (grouped == "m")
+      if (grouped == Grouped::M)
         read = std::min(rows, size("groups"));
       else
         written = size("groups");
@@ -71,8 +70,6 @@ public:
   }
 
 private:
-  StringRef kind() const { return descriptor.getAs<StringAttr>("kind"); }
-
   double size(StringRef name) const {
     return static_cast<double>(exec::LaunchSizes(op)(name));
   }
@@ -109,9 +106,10 @@ private:
     for (auto [sparse, rows] : {std::pair("lookup", "target"),
                                 {"add_rows", "source"},
                                 {"append", "new_k"}})
-      if (kind() == sparse)
+      if (kernel->getName().stripDialect() == sparse)
         return elementsOf(buffer(rows));
-    if (!descriptor.contains("access"))
+    if (!isa<kernels::MapOp, kernels::ColumnReduceOp, kernels::RowReduceOp>(
+            kernel))
       return std::numeric_limits<double>::infinity();
     double turns = 1;
     for (unsigned loop = 0;
@@ -122,7 +120,7 @@ private:
 
   LaunchOp op;
   const Machine &machine;
-  DictionaryAttr descriptor;
+  Operation *kernel;
 };
 
 class Forecaster {

@@ -3,7 +3,6 @@
 #include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Vectors.h"
 #include "Target/Gpu/Nvptx.h"
-#include "meshattn/Kernels/Kernel.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/TargetParser/Host.h"
@@ -86,22 +85,18 @@ const Backend &Backend::of(const Target &target) {
   return target.isGpu() ? nvptx::backend() : cpu::backend();
 }
 
-mlir::OwningOpRef<mlir::ModuleOp>
-generateKernel(mlir::DictionaryAttr descriptor, const Target &target,
-               mlir::Location location) {
-  auto emitError = [&] { return mlir::emitError(location); };
-  std::unique_ptr<Kernel> kernel = Kernel::get(descriptor, emitError);
-  if (!kernel)
-    return nullptr;
-  auto tunedFor = descriptor.getAs<mlir::StringAttr>(kTarget);
+mlir::OwningOpRef<mlir::ModuleOp> generateKernel(Declaration op,
+                                                 const Target &target) {
+  std::unique_ptr<Kernel> kernel = op.getKernel();
+  mlir::StringAttr tunedFor = op.getTargetAttr();
   if (tunedFor && tunedFor != target.name()) {
-    emitError() << "kernel " << kernel->name() << " is tuned for "
-                << tunedFor.getValue() << ", but the target is "
-                << target.name();
+    op.emitError() << "kernel " << kernel->name() << " is tuned for "
+                   << tunedFor.getValue() << ", but the target is "
+                   << target.name();
     return nullptr;
   }
   mlir::OwningOpRef<mlir::ModuleOp> code =
-      kernel->generate(descriptor.getContext(), target);
+      kernel->generate(op.getContext(), target);
   // A plain kernel uses nothing that the oldest GPU lacks.
   if (code)
     Backend::of(target).stateTarget(*code, target.isGpu() && !tunedFor

@@ -1,4 +1,4 @@
-//===- Target.h - From a kernel's descriptor to its image -----------------===//
+//===- Target.h - From a kernel's declaration to its image ----------------===//
 //
 // A kernel is generated, lowered by passes, and emitted. Only the first step is
 // told the target: it states it in the IR, with upstream's attributes.
@@ -8,8 +8,7 @@
 #ifndef MESHATTN_LIB_TARGET_TARGET_H
 #define MESHATTN_LIB_TARGET_TARGET_H
 
-#include "meshattn/Kernels/Target.h"
-#include "mlir/IR/BuiltinOps.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "mlir/Pass/PassManager.h"
 
 namespace meshattn::kernels {
@@ -30,11 +29,10 @@ public:
   virtual mlir::FailureOr<std::string> emitImage(mlir::ModuleOp code) const = 0;
 };
 
-/// The code of the kernel that `descriptor` names, with its machine stated, or
-/// null after a diagnostic. The kernels' dialects must be loaded.
-mlir::OwningOpRef<mlir::ModuleOp>
-generateKernel(mlir::DictionaryAttr descriptor, const Target &target,
-               mlir::Location location);
+/// The code of the declared kernel, with its machine stated, or null after a
+/// diagnostic. The kernels' dialects must be loaded.
+mlir::OwningOpRef<mlir::ModuleOp> generateKernel(Declaration op,
+                                                 const Target &target);
 
 } // namespace meshattn::kernels
 

@@ -3,7 +3,7 @@
 // RUN: meshattn-opt %examples/causal_gqa.mlir --meshattn-pipeline=target=sm_80 | %{check} --check-prefixes=CHECK,AMPERE
 // RUN: meshattn-opt %examples/causal_gqa.mlir --meshattn-pipeline=target=sm_90 | %{check} --check-prefixes=CHECK,HOPPER
 
-// CHECK:       exec.kernel @[[FORWARD:forward_[a-z0-9_]+]] {{.*}} code {
+// CHECK:       kernel.forward @[[FORWARD:forward_[a-z0-9_]+]] {{.*}} code {
 // CHECK:       llvm.func @[[FORWARD]](
 // CPU:         llvm.intr.fmuladd
 // AMPERE:      nvvm.mma.sync

@@ -6,8 +6,8 @@
 !tags = tensor<1x3x32xi32>
 !bounds = tensor<1x2x4xi32>
 
-// CHECK:     exec.kernel @[[FIRST:.*]] {accumulates = false, {{.*}} finalizes = false
-// CHECK:     exec.kernel @[[LAST:.*]] {accumulates = true, {{.*}} finalizes = true
+// CHECK:     kernel.forward @[[FIRST:[a-z0-9_]+_partial]] {head_size
+// CHECK:     kernel.forward @[[LAST:.*]] {accumulates, finalizes,
 // CHECK:     %[[P:.*]]:3 = exec.launch "attn.partial_attention" @[[FIRST]]
 // CHECK:     %[[R:.*]]:2 = exec.launch "attn.partial_attention" @[[LAST]] ins({{.*}} acc = %[[P]]#0 {{.*}}) outs(out =
 // CHECK-NEXT: return %[[R]]#0

@@ -2,7 +2,7 @@
 
 // Batch and tokens join, and so do heads and their elements.
 
-// CHECK:      exec.kernel @[[KERNEL:.*]] {a_type = f32, b_transposed = true, b_type = f32, kind = "matmul", type = f32}
+// CHECK:      kernel.matmul @[[KERNEL:.*]] {a_type = f32, b_transposed, b_type = f32, type = f32}
 // CHECK:      func.func @projection(%[[X:.*]]: tensor<2x10x32xf32>, %[[W:.*]]: tensor<3x8x32xf32>)
 // CHECK-NEXT:   tensor.empty
 // CHECK-NEXT:   exec.launch "linalg.generic" @[[KERNEL]] ins(a = %[[X]] : {{.*}}, b = %[[W]] :
@@ -24,7 +24,7 @@ func.func @projection(%x: tensor<2x10x32xf32>, %w: tensor<3x8x32xf32>) -> tensor
 
 // A weight is sliced and widened where it lies.
 
-// CHECK:      exec.kernel @[[KERNEL:.*]] {a_type = bf16, b_type = i8, few_rows = true, kind = "matmul", type = bf16}
+// CHECK:      kernel.matmul @[[KERNEL:.*]] {a_type = bf16, b_type = i8, few_rows, type = bf16}
 // CHECK:      func.func @quantized(%[[X:.*]]: tensor<1x32xbf16>, %[[W:.*]]: tensor<32x96xi8>)
 // CHECK-NEXT:   tensor.empty
 // CHECK-NEXT:   exec.launch "linalg.generic" @[[KERNEL]] ins(a = %[[X]] : {{.*}}, b = %[[W]] :

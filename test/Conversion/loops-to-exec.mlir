@@ -2,7 +2,7 @@
 // RUN:   --convert-loops-to-exec | meshattn-opt --split-input-file | FileCheck %s
 
 // Loops are joined, and other sizes share the kernel.
-// CHECK: exec.kernel @[[MAP:map_[0-9a-f]+]] {access = "cc", {{.*}} kept = 1 : i64, kind = "map", type = f32, wide = true}
+// CHECK: kernel.map @[[MAP:map_[0-9a-f]+]] {access = "cc", kept = 1 : i64, type = f32, wide}
 // CHECK: exec.launch "linalg.generic" @[[MAP]] {{.*}} size0 = 96 : i64
 // CHECK: exec.launch "linalg.generic" @[[MAP]] {{.*}} size0 = 8 : i64
 // CHECK-NOT: = linalg.
@@ -16,8 +16,8 @@ func.func @shared(%x: tensor<2x8x6xf32>, %y: tensor<2x8x6xf32>, %a: tensor<8xf32
 // -----
 
 // A sum of long columns is taken in parts, whose totals stay in f32.
-// CHECK: exec.kernel @[[PARTS:column_reduce_[0-9a-f]+]] {{.*}} reduction = "sum", split = true, type = f32
-// CHECK: exec.kernel @[[WHOLE:column_reduce_[0-9a-f]+]] {{.*}} type = bf16
+// CHECK: kernel.column_reduce @[[PARTS:column_reduce_[0-9a-f]+]] {{.*}} reduction = #kernel.reduction<sum>, split, type = f32
+// CHECK: kernel.column_reduce @[[WHOLE:column_reduce_[0-9a-f]+]] {{.*}} type = bf16
 // CHECK: %[[TOTALS:.*]] = exec.launch "linalg.generic" @[[PARTS]] {{.*}} shortfall = 23 : i64{{.*}} -> tensor<31x64xf32>
 // CHECK: exec.launch "linalg.generic" @[[WHOLE]] ins(in0 = %[[TOTALS]]
 // CHECK-NEXT: return
@@ -52,7 +52,7 @@ func.func @insertion(%x: tensor<4x32xf32>, %whole: tensor<4x64xf32>) -> tensor<4
 // -----
 
 // An aliased argument is updated in place, unless it is still to be read.
-// CHECK: exec.kernel {{.*}} {access = "tc"
+// CHECK: kernel.map {{.*}} {access = "tc"
 // CHECK-LABEL: @update
 // CHECK: exec.launch {{.*}} ins(in0 = %arg0 {{.*}} outs(target = %{{[0-9]+}}
 // CHECK: exec.launch {{.*}} ins(in1 = %arg0 {{.*}} outs(target = %arg1

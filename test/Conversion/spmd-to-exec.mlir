@@ -11,7 +11,7 @@ func.func @pieces_already_in_place(%x: tensor<1x8x6xf32>) -> tensor<1x32x6xf32> 
   return %y : tensor<1x32x6xf32>
 }
 
-// CHECK: exec.kernel @[[UNPACK:.*]] {kind = "unpack", unit = 8 : i64}
+// CHECK: kernel.unpack @[[UNPACK:.*]] {unit = 8 : i64}
 // CHECK: func.func @gather_zigzag
 // CHECK: %[[PIECES:.*]] = exec.collective all_gather {{.*}} -> tensor<4x1x8x6xf32>
 // CHECK: exec.launch "spmd.all_gather" @[[UNPACK]] ins(source = %[[PIECES]]

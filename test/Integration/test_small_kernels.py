@@ -10,7 +10,8 @@ from harness.floats import EPSILON, random_normal, round_to
 
 @dataclass
 class Launch:
-    descriptor: str
+    # A kernel's op without its dialect and its name.
+    declaration: str
     # Each input is its type and its values, and the output its name, type and shape.
     inputs: dict
     output: tuple
@@ -25,7 +26,7 @@ def run(machine, launches, *options):
     """Returns the output of each launch."""
     kernels, parameters, arrays, lines, results = {}, [], [], [], []
     for i, launch in enumerate(launches):
-        kernel = kernels.setdefault(launch.descriptor, f"@kernel{i}")
+        kernel = kernels.setdefault(launch.declaration, f"@kernel{i}")
         given = []
         for name, (dtype, values) in launch.inputs.items():
             parameters.append(f"%{name}_{i} : {tensor(dtype, values.shape)}")
@@ -42,7 +43,7 @@ def run(machine, launches, *options):
         ]
     types = ", ".join(results)
     program = [
-        *(f"exec.kernel {kernel} {{{descriptor}}}" for descriptor, kernel in kernels.items()),
+        *("kernel." + text.replace(" ", f" {name} ", 1) for text, name in kernels.items()),
         f"func.func @main({', '.join(parameters)}) -> ({types}) attributes {{spmd.per_device}} {{",
         *lines,
         f"return {', '.join(f'%r{i}' for i in range(len(results)))} : {types}",
@@ -70,7 +71,7 @@ def test_delta(machine):
         expected.append(delta)
         launches.append(
             Launch(
-                f'kind = "delta", type = {dtype}, dlse = {str(has_dlse).lower()}',
+                f"delta {{type = {dtype}{', dlse' * has_dlse}}}",
                 inputs,
                 ("delta", "f32", delta.shape),
                 {"batch": batch, "queries": queries, "heads": heads, "value_size": width},
@@ -84,11 +85,10 @@ def test_delta(machine):
 
 def elementwise(body, result, count, **inputs):
     arguments = ", ".join(f"%{name}: {dtype}" for name, (dtype, _) in inputs.items())
-    function = f"func.func @f({arguments}) -> {result} {{ {body} return %r : {result} }}"
+    function = f"function {{ ^bb0({arguments}): {body} kernel.yield %r : {result} }}"
     buffers = ["target", *(f"in{i}" for i in range(len(inputs)))]
     return Launch(
-        f'kind = "map", function = "{function}", type = {result}, kept = 1, '
-        f'access = "{"c" * len(inputs)}"',
+        f'map {{type = {result}, kept = 1, access = "{"c" * len(inputs)}"}} {function}',
         {f"in{i}": value for i, value in enumerate(inputs.values())},
         ("target", result, (count,)),
         {"size0": count, "grain": 4096}
@@ -188,7 +188,7 @@ def test_fold_is_the_transpose_of_spread(machine):
         scalars = dict(zip(names, sizes, strict=True), kv_head_offset=kv_head_offset)
         launches.append(
             Launch(
-                'kind = "fold"',
+                "fold {}",
                 {"source": ("f32", source)},
                 ("target", "f32", target.shape),
                 {**scalars, "outer": 7, "inner": inner},
@@ -233,8 +233,8 @@ def test_head_sums(machine, has_sinks):
         sums = np.zeros(offset + heads + total)
         sums[offset : offset + heads] = np.where(counts, terms, 0).sum((0, 2))
         expected.append(sums[:total])
-        descriptor = f'kind = "head_sums", sinks = {str(has_sinks).lower()}'
-        launches.append(Launch(descriptor, inputs, ("sums", "f32", (total,)), scalars))
+        declaration = "head_sums {sinks}" if has_sinks else "head_sums {}"
+        launches.append(Launch(declaration, inputs, ("sums", "f32", (total,)), scalars))
     for actual, sums in zip(run(machine, launches), expected, strict=True):
         np.testing.assert_allclose(actual, sums, rtol=0, atol=5e-7 * abs(sums).max())
         np.testing.assert_array_equal(actual == 0, sums == 0)

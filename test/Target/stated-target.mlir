@@ -12,4 +12,4 @@
 // CPU:        module attributes {llvm.target = #llvm.target<triple = "{{.+}}", chip = "{{.+}}", features = <["+
 // OTHER:      error: kernel forward_{{.+}} is tuned for sm_90, but the target is sm_80
 
-exec.kernel @bounds {kind = "bounds"}
+kernel.bounds @bounds

@@ -94,7 +94,7 @@ def traced(name, n):
 
 def test_a_chain_is_cut_into_few_kernels_of_bounded_size():
     text = lowered(traced("chain", 3000).ir, "--meshattn-lower")
-    sizes = [line.count("arith.") for line in text.splitlines() if "exec.kernel" in line]
+    sizes = [function.count("arith.") for function in text.split("kernel.yield")[:-1]]
     assert sum(sizes) >= 3000 and max(sizes) <= 512 and text.count("exec.launch") <= 32
 
 

@@ -82,13 +82,6 @@ def test_commands(name):
     assert f"<stdin>:2:{column}: error: this is {REFUSAL}" in done.stderr.decode()
 
 
-def test_a_kernels_function():
-    function = noted("[" * 10_000 + "]" * 10_000).replace("\n", " ")
-    entries = f'kind = "map", access = "c", type = f32, kept = 1, function = "{function}"'
-    done = call("meshattn-opt", f"exec.kernel @k {{{entries}}}".encode())
-    assert done.returncode == 1 and REFUSAL in done.stderr.decode()
-
-
 def test_bytecode():
     def bytecode(pairs):
         """A tuple of a function takes one bracket, and is two types deep."""

@@ -6,17 +6,17 @@
 // CHECK:      "diagnostics": [],
 // CHECK-NEXT: "uri": "test:///right.mlir"
 // CHECK:      "method": "textDocument/publishDiagnostics"
-// CHECK:      "message": "{{.*}}needs a 'kind' among
+// CHECK:      "message": "{{.*}}has no 'wide'
 // CHECK:      "uri": "test:///wrong.mlir"
 
 //--- session
 {"jsonrpc":"2.0","id":0,"method":"initialize","params":{"processId":1,"rootPath":"meshattn","capabilities":{}}}
 // -----
 {"jsonrpc":"2.0","method":"textDocument/didOpen","params":{"textDocument":{"uri":"test:///right.mlir","languageId":"mlir","version":1,
-  "text":"spmd.mesh @mesh = <[\"cp\"=2]>\nexec.kernel @k {kind = \"bounds\"}\nfunc.func private @f(memref<4xf32>)"}}}
+  "text":"spmd.mesh @mesh = <[\"cp\"=2]>\nkernel.bounds @k\nfunc.func private @f(memref<4xf32>)"}}}
 // -----
 {"jsonrpc":"2.0","method":"textDocument/didOpen","params":{"textDocument":{"uri":"test:///wrong.mlir","languageId":"mlir","version":1,
-  "text":"exec.kernel @k {kind = \"none\"}"}}}
+  "text":"kernel.bounds @k {wide}"}}}
 // -----
 {"jsonrpc":"2.0","id":1,"method":"shutdown"}
 // -----

@@ -26,6 +26,8 @@ def tidy(page: str) -> str:
     """Drops what matters only to someone reading the C++ classes."""
     page = re.sub(r"^(<!--.*-->|\[TOC\]|(Traits|Interfaces|Effects): .*)$", "", page, flags=re.M)
     page = re.sub(r" \(::meshattn::.*\)$", "", page, flags=re.M)
+    page = re.sub(r"^<tr><td><code>sym_name</code>.*\n", "", page, flags=re.M)
+    page = re.sub(r"^#### Attributes:\s*<table>\n.*\n</table>", "", page, flags=re.M)
     page = re.sub(r"^## Enums$.*", "", page, flags=re.M | re.S)
     return re.sub(r"\n{3,}", "\n\n", page).strip() + "\n"
 

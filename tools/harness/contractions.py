@@ -175,8 +175,8 @@ class Grouped:
         flags += ["few_rows"] * self.few_rows
         a, b, out = self.types
         return (
-            f'exec.kernel @{name} {{kind = "matmul", grouped = "{self.along}", a_type = {a}, '
-            f"b_type = {b}, type = {out}{''.join(f', {flag} = true' for flag in flags)}}}"
+            f"kernel.matmul @{name} {{grouped = #kernel.grouped<{self.along}>, a_type = {a}, "
+            f"b_type = {b}, type = {out}{''.join(f', {flag}' for flag in flags)}}}"
         )
 
     def text(self, name: str) -> str:

@@ -1,7 +1,6 @@
 """Launches of the decode kernel from a per-device program: their IR, inputs and verdicts."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,7 +8,6 @@ from itertools import islice
 import numpy as np
 
 from harness.floats import Array
-from harness.functions import Function
 from harness.program import Attention
 from harness.reference import Verdict, attention, judge
 
@@ -18,12 +16,6 @@ UNBOUNDED = 2**32 - 1
 
 def _tensor(element: str, shape: Sequence[int]) -> str:
     return f"tensor<{'x'.join(map(str, shape))}x{element}>"
-
-
-def _function(function: Function, result: str) -> str:
-    """As a descriptor holds it."""
-    text = re.sub(r"\^bb0(\(.*\)):", rf"func.func @f\1 -> {result} {{", function.region)
-    return '"' + " ".join(text.replace("attn.yield", "return").split()) + ' }"'
 
 
 def quantize(rows: Array) -> tuple[Array, Array]:
@@ -106,9 +98,11 @@ class Decode:
         return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
     @property
-    def descriptor(self) -> str:
+    def declaration(self) -> str:
+        """What follows the name in its `kernel.decode`."""
         op = self.op
         flags = {
+            "causal": op.causal,
             "window": op.window,
             "mask": op.mask is not None,
             "softcap": op.softcap,
@@ -118,18 +112,16 @@ class Decode:
             "paged": self.page_slots,
             "strided": self.axis_order[3] != 3,
         }
-        entries = {
-            "kind": '"decode"',
-            "type": op.dtype,
-            "head_size": op.head_size,
-            "value_size": op.shape("v")[3],
-            "causal": str(op.causal).lower(),
-            **{flag: "true" for flag, is_set in flags.items() if is_set},
-            "bias": op.bias_type if op.bias is not None else None,
-            "score_mod": op.score_mod and _function(op.score_mod, "f32"),
-            "mask_mod": op.mask_mod and _function(op.mask_mod, "i1"),
-        }
-        return ", ".join(f"{name} = {value}" for name, value in entries.items() if value)
+        attributes = [
+            f"type = {op.dtype}, head_size = {op.head_size}, value_size = {op.shape('v')[3]}",
+            *(flag for flag, is_set in flags.items() if is_set),
+            *([f"bias = {op.bias_type}"] if op.bias is not None else []),
+        ]
+        return f"{{{', '.join(attributes)}}}" + "".join(
+            f" {name} {{{function.region.replace('attn.yield', 'kernel.yield')}}}"
+            for name, function in [("score_mod", op.score_mod), ("mask_mod", op.mask_mod)]
+            if function
+        )
 
     @property
     def _constants(self) -> dict[str, object]:
@@ -319,14 +311,14 @@ class Decodes:
         arguments = ", ".join(f"%{x}{i}: {own.type(x)}" for i, own in each for x in own.inputs)
         results = {f"%{x}{i}": own.type(x) for i, own in each for x in ("out", "lse")}
         types = ", ".join(results.values())
-        # Launches with one descriptor share its kernel.
-        kernels = {own.descriptor: i for i, own in each}
+        # Launches with one declaration share its kernel.
+        kernels = {own.declaration: i for i, own in each}
         return "\n".join(
             [
-                *(f"exec.kernel @decode{i} {{{descriptor}}}" for descriptor, i in kernels.items()),
+                *(f"kernel.decode @decode{i} {text}" for text, i in kernels.items()),
                 f"func.func @main({arguments}) -> ({types}) attributes {{spmd.per_device}} {{",
                 "%zero = arith.constant 0 : index",
-                *(own.text(i, f"decode{kernels[own.descriptor]}") for i, own in each),
+                *(own.text(i, f"decode{kernels[own.declaration]}") for i, own in each),
                 f"return {', '.join(results)} : {types}",
                 "}",
             ]

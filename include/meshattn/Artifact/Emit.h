@@ -21,7 +21,7 @@ globalTensor(const spmd::Mesh &mesh, mlir::Type local,
              mlir::DictionaryAttr attributes);
 
 /// Returns the bytes of the artifact for `entry`, a per-device function on
-/// planned buffers. `images` holds the image of each `exec.kernel`, by symbol.
+/// planned buffers. `images` holds the image of each kernel, by symbol.
 mlir::FailureOr<std::string>
 emitArtifact(mlir::func::FuncOp entry, const kernels::Target &target,
              const llvm::StringMap<std::string> &images, const Plan &plan);

@@ -40,8 +40,8 @@ public:
   explicit KernelCache(CacheOptions options) : options(std::move(options)) {}
 
   /// Covers all that an image depends on: the generators' source, LLVM's
-  /// version, the target with its processor's features, and the descriptor.
-  static std::string key(llvm::StringRef descriptor,
+  /// version, the target with its processor's features, and the declaration.
+  static std::string key(llvm::StringRef declaration,
                          const kernels::Target &target);
 
   std::optional<std::string> lookup(llvm::StringRef key);

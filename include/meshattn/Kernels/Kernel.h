@@ -1,13 +1,10 @@
 //===- Kernel.h - What the rest of the compiler knows about a kernel ------===//
 //
-// A kernel is named by a descriptor: a dictionary of the few things that
-// specialise its code. Sizes, strides and offsets are run-time parameters, so
-// one kernel serves every shape. Kernels know nothing of meshes.
+// An op of the kernel dialect declares a kernel, which knows nothing of meshes.
 //
-// A plain descriptor names a kernel that every target has. One with `target`
-// and `tuning` entries names a tuned kernel: another way to do the same work,
-// on that target alone. The compiler puts it in the plain one's place wherever
-// a launch's sizes and strides suit its tensor maps.
+// Every target has a plain kernel. A tuned one is another way to do the same
+// work, on one target alone. The compiler puts it in the plain one's place
+// wherever a launch's sizes and strides suit its tensor maps.
 //
 //===----------------------------------------------------------------------===//
 
@@ -36,6 +33,12 @@ struct Parameter {
   Kind kind;
 };
 
+using Names = llvm::ArrayRef<llvm::StringRef>;
+
+/// Parameters in calling order. The integers may come in several lists.
+std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
+                                 Names moreIntegers = {});
+
 /// What one block (on the CPU, one task) needs.
 struct Resources {
   unsigned threads = 1;
@@ -57,16 +60,13 @@ constexpr llvm::StringLiteral kCounters = "counters";
 /// Looks up an integer parameter of a launch by name.
 using IntegerLookup = llvm::function_ref<int64_t(llvm::StringRef)>;
 
+using ErrorEmitter = llvm::function_ref<mlir::InFlightDiagnostic()>;
+
 class Kernel {
 public:
   virtual ~Kernel() = default;
 
-  /// Returns the kernel that `descriptor` names, or null after a diagnostic.
-  static std::unique_ptr<Kernel>
-  get(mlir::DictionaryAttr descriptor,
-      llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
-
-  /// The entry point: an identifier that differs between descriptors.
+  /// The entry point: an identifier that differs between declarations.
   virtual std::string name() const = 0;
 
   /// In calling order: buffers, scalars, tensor maps. They are the same on
@@ -98,16 +98,15 @@ public:
   /// Returns the tuned form, or null after a diagnostic that says which value
   /// it cannot take. The tuning has exactly the default's names, but its values
   /// come from a user.
-  virtual std::unique_ptr<Kernel>
-  tuned(const Target &, const Tuning &,
-        llvm::function_ref<mlir::InFlightDiagnostic()>) const {
+  virtual std::unique_ptr<Kernel> tuned(const Target &, const Tuning &,
+                                        ErrorEmitter) const {
     return nullptr;
   }
 
   /// The default tuning with some `changes`, or nothing after a diagnostic.
-  std::optional<Tuning> completeTuning(
-      const Target &target, const Tuning &changes,
-      llvm::function_ref<mlir::InFlightDiagnostic()> emitError) const;
+  std::optional<Tuning> completeTuning(const Target &target,
+                                       const Tuning &changes,
+                                       ErrorEmitter emitError) const;
 
   /// Generates the code, in the vector dialect or the gpu and nvgpu dialects.
   virtual mlir::OwningOpRef<mlir::ModuleOp>

@@ -4,7 +4,6 @@
 #define MESHATTN_KERNELS_TUNING_H
 
 #include "meshattn/Kernels/Target.h"
-#include "mlir/IR/BuiltinAttributes.h"
 
 #include <cstdint>
 #include <map>
@@ -17,13 +16,6 @@ using Tuning = std::map<std::string, int64_t>;
 
 /// What a tuning adds to a kernel's name, such as "_keys128_stages2".
 std::string suffixOf(const Tuning &tuning);
-
-/// The two entries that a tuned kernel's descriptor adds to its plain one's.
-constexpr llvm::StringLiteral kTarget = "target", kTuning = "tuning";
-
-mlir::DictionaryAttr tunedDescriptor(mlir::DictionaryAttr plain,
-                                     const Target &target,
-                                     const Tuning &tuning);
 
 } // namespace meshattn::kernels
 

@@ -1,7 +1,7 @@
 //===- TuningTable.h - Which tuning each launch gets ----------------------===//
 //
 // A table is a JSON file, which docs/tuning.md describes. It only picks among
-// kernels that give the same results, and the pick ends up in a descriptor, so
+// kernels that give the same results, and the pick ends up in a declaration, so
 // the kernel cache need know nothing of it.
 //
 //===----------------------------------------------------------------------===//

@@ -6,99 +6,36 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
-constexpr int64_t kMaxHeadSize = 256;
-
-DescriptorReader::DescriptorReader(DictionaryAttr descriptor, StringRef pass,
-                                   function_ref<InFlightDiagnostic()> emitError)
-    : unread(descriptor), pass(pass), emitError(emitError) {
-  unread.erase("kind");
-}
-
-bool DescriptorReader::require(bool holds, StringRef name,
-                               const Twine &what) const {
-  if (!holds)
-    emitError() << "a " << pass << " kernel's '" << name << "' must be "
-                << what;
-  return holds;
-}
-
-bool DescriptorReader::type(StringRef name, Type &type) {
-  auto entry = dyn_cast_or_null<TypeAttr>(unread.erase(name));
-  type = entry ? entry.getValue() : Type();
-  return require(isa_and_present<Float32Type, Float16Type, BFloat16Type>(type),
-                 name, "f32, f16 or bf16");
-}
-
-bool DescriptorReader::size(StringRef name, int64_t &size) {
-  auto entry = dyn_cast_or_null<IntegerAttr>(unread.erase(name));
-  size = entry ? entry.getValue().trySExtValue().value_or(0) : 0;
-  return require(size >= 1, name, "a positive integer");
-}
-
-bool DescriptorReader::flag(StringRef name, bool &flag) {
-  auto entry = dyn_cast_or_null<BoolAttr>(unread.erase(name));
-  flag = entry && entry.getValue();
-  return require(bool(entry), name, "true or false");
-}
-
-bool DescriptorReader::option(StringRef name, bool &flag) {
-  return !has(name) || this->flag(name, flag);
-}
-
-bool DescriptorReader::function(StringRef name, FunctionType type,
-                                std::optional<UserFunction> &function) {
-  if (!has(name))
-    return true;
-  auto text = dyn_cast<StringAttr>(unread.erase(name));
-  if (!require(bool(text), name, "a string"))
-    return false;
-  llvm::Expected<UserFunction> parsed = UserFunction::parse(text, type);
-  if (!parsed) {
-    emitError() << "a " << pass << " kernel's '" << name << "' "
-                << llvm::toString(parsed.takeError());
-    return false;
-  }
-  function = *parsed;
-  return true;
-}
-
-bool DescriptorReader::finish() const {
-  if (!unread.empty())
-    emitError() << "a " << pass << " kernel has no '"
-                << unread.begin()->getName().getValue() << "'";
-  return unread.empty();
-}
-
-bool AttentionConfig::checkFits(
-    StringRef pass, function_ref<InFlightDiagnostic()> emitError) const {
-  if (std::max(headSize, valueSize) <= kMaxHeadSize)
-    return true;
-  emitError() << "a " << pass
-              << " kernel's 'head_size' and 'value_size' must be at most "
-              << kMaxHeadSize;
-  return false;
-}
-
-bool AttentionConfig::readShared(DescriptorReader &reader) {
-  if (!reader.type("type", type))
-    return false;
-  Builder types(type.getContext());
+LogicalResult verifyAttentionDeclaration(Operation *op) {
+  auto attention = cast<AttentionDeclaration>(op);
+  Builder types(op);
   Type i32 = types.getI32Type(), f32 = types.getF32Type();
-  return reader.size("head_size", headSize) &&
-         reader.size("value_size", valueSize) &&
-         reader.flag("causal", visibility.causal) &&
-         reader.option("window", visibility.window) &&
-         reader.option("mask", visibility.tensor) &&
-         reader.option("softcap", softcap) && reader.option("alibi", alibi) &&
-         reader.option("dropout", dropout) &&
-         (!reader.has("bias") || reader.type("bias", bias)) &&
-         reader.function(
-             "mask_mod",
-             types.getFunctionType({i32, i32, i32, i32}, types.getI1Type()),
-             visibility.function) &&
-         reader.function("score_mod",
-                         types.getFunctionType({f32, i32, i32, i32, i32}, f32),
-                         scoreFunction);
+  Region &score = attention.getScoreMod(), &mask = attention.getMaskMod();
+  auto ofScore = types.getFunctionType({f32, i32, i32, i32, i32}, f32);
+  auto ofMask = types.getFunctionType({i32, i32, i32, i32}, types.getI1Type());
+  if (!mask.empty() && failed(UserFunction::verify(mask, "mask_mod", ofMask)))
+    return failure();
+  return score.empty() ? success()
+                       : UserFunction::verify(score, "score_mod", ofScore,
+                                              attention.isBackward());
+}
+
+AttentionConfig AttentionConfig::of(AttentionDeclaration op) {
+  auto function = [](Region &region) {
+    return region.empty() ? std::nullopt : std::optional(UserFunction(region));
+  };
+  return {.type = op.getType(),
+          .headSize = static_cast<int64_t>(op.getHeadSize()),
+          .valueSize = static_cast<int64_t>(op.getValueSize()),
+          .visibility = {.causal = op.getCausal(),
+                         .window = op.getWindow(),
+                         .tensor = op.getMask(),
+                         .function = function(op.getMaskMod())},
+          .softcap = op.getSoftcap(),
+          .bias = op.getBias().value_or(Type()),
+          .alibi = op.getAlibi(),
+          .scoreFunction = function(op.getScoreMod()),
+          .dropout = op.getDropout()};
 }
 
 std::string AttentionConfig::sharedSuffix() const {

@@ -3,6 +3,7 @@
 #include "Target/Ampere/Backward.h"
 #include "Target/Cpu/Backward.h"
 #include "Target/Hopper/Backward.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
@@ -104,38 +105,8 @@ BackwardConfig::parametersWith(ArrayRef<Parameter> own) const {
   return withShared(all);
 }
 
-std::optional<BackwardConfig>
-BackwardConfig::parse(DictionaryAttr descriptor,
-                      function_ref<InFlightDiagnostic()> emitError) {
-  DescriptorReader reader(descriptor, "backward", emitError);
-  BackwardConfig config;
-  if (config.readShared(reader) &&
-      reader.option("deterministic", config.deterministic) &&
-      reader.option("dlse", config.dlse) &&
-      reader.option("bias_grad", config.biasGrad) &&
-      reader.option("alibi_grad", config.alibiGrad) &&
-      (!reader.has("writes") || reader.type("writes", config.writes)) &&
-      reader.require(!config.writes || config.writes.isF32() ||
-                         config.writes == config.type,
-                     "writes", "f32 or its 'type'") &&
-      reader.require(!config.writes || !config.deterministic, "deterministic",
-                     "false if it has 'writes'") &&
-      reader.require(config.bias || !config.biasGrad, "bias_grad",
-                     "false unless it has a 'bias'") &&
-      reader.require(config.alibi || !config.alibiGrad, "alibi_grad",
-                     "false unless 'alibi' is true") &&
-      reader.finish())
-    return config;
-  return std::nullopt;
-}
-
-std::unique_ptr<Kernel>
-getBackwardKernel(DictionaryAttr descriptor,
-                  function_ref<InFlightDiagnostic()> emitError) {
-  std::optional config = BackwardConfig::parse(descriptor, emitError);
-  if (!config || !config->checkFits("backward", emitError))
-    return nullptr;
-  return std::make_unique<BackwardKernel>(*config);
+std::unique_ptr<Kernel> BackwardOp::getPlainKernel() {
+  return std::make_unique<BackwardKernel>(BackwardConfig::of(*this));
 }
 
 } // namespace meshattn::kernels

@@ -7,13 +7,15 @@
 
 namespace meshattn::kernels {
 
-/// A descriptor, checked.
 struct BackwardConfig : AttentionConfig {
-  /// Reads a descriptor of any `kind` and any head size. Gives nothing after a
-  /// diagnostic.
-  static std::optional<BackwardConfig>
-  parse(mlir::DictionaryAttr descriptor,
-        llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
+  static BackwardConfig of(auto op) {
+    return {AttentionConfig::of(op),
+            op.getDeterministic(),
+            op.getDlse(),
+            op.getBiasGrad(),
+            op.getAlibiGrad(),
+            op.getWrites().value_or(nullptr)};
+  }
 
   /// What follows the kind in a kernel's name, with its underscore.
   std::string suffix() const;
@@ -29,11 +31,6 @@ struct BackwardConfig : AttentionConfig {
   /// If not null, dK and dV have this type, and are written and not added to.
   mlir::Type writes;
 };
-
-/// Returns the `backward` kernel of a descriptor, or null after a diagnostic.
-std::unique_ptr<Kernel>
-getBackwardKernel(mlir::DictionaryAttr descriptor,
-                  llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
 
 } // namespace meshattn::kernels
 

@@ -1,8 +1,8 @@
 #include "Kernels/Attention/DecodeConfig.h"
 
-#include "Kernels/Descriptor.h"
 #include "Target/Ampere/Decode.h"
 #include "Target/Cpu/Decode.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
@@ -46,11 +46,6 @@ private:
 
 } // namespace
 
-bool CacheFormat::readFormat(DescriptorReader &reader) {
-  return reader.option("quantized", quantized) &&
-         reader.option("paged", paged) && reader.option("strided", strided);
-}
-
 std::string CacheFormat::formatSuffix() const {
   return std::string(quantized ? "_i8" : "") + (paged ? "_paged" : "") +
          (strided ? "_strided" : "");
@@ -90,18 +85,9 @@ Type DecodeConfig::storedType() const {
   return quantized ? IntegerType::get(type.getContext(), 8) : type;
 }
 
-std::unique_ptr<Kernel>
-getDecodeKernel(DictionaryAttr descriptor,
-                function_ref<InFlightDiagnostic()> emitError) {
-  DescriptorReader reader(descriptor, "decode", emitError);
-  DecodeConfig config;
-  if (config.read(reader) && reader.finish())
-    return std::make_unique<DecodeKernel>(config);
-  return nullptr;
-}
-
-bool DecodeConfig::read(DescriptorReader &reader) {
-  return readShared(reader) && readFormat(reader);
+std::unique_ptr<Kernel> DecodeOp::getPlainKernel() {
+  return std::make_unique<DecodeKernel>(
+      DecodeConfig{{AttentionConfig::of(*this)}, CacheFormat::of(*this)});
 }
 
 int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,

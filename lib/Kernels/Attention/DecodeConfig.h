@@ -9,8 +9,9 @@ namespace meshattn::kernels {
 
 /// How a cache is stored, for the kernels that read it and that write it.
 struct CacheFormat {
-  /// Gives false after a diagnostic.
-  bool readFormat(DescriptorReader &reader);
+  static CacheFormat of(auto op) {
+    return {op.getQuantized(), op.getPaged(), op.getStrided()};
+  }
   std::string formatSuffix() const;
   /// Puts the parameters that the format brings among a kernel's `own`. Any
   /// scales are of the kind `scales`.
@@ -22,22 +23,13 @@ struct CacheFormat {
   bool strided = false;
 };
 
-/// A descriptor, checked. It is that of a forward pass which neither
-/// accumulates nor finalizes, and says how the keys and values are stored.
+/// A forward pass that neither accumulates nor finalizes, over a cache.
 struct DecodeConfig : ForwardConfig, CacheFormat {
-  /// Gives false after a diagnostic.
-  bool read(DescriptorReader &reader);
-
   /// Those of the `decode` kernel, in calling order.
   std::vector<Parameter> cacheParameters() const;
   /// The element type of `k` and `v`.
   mlir::Type storedType() const;
 };
-
-/// Returns the `decode` kernel of a descriptor, or null after a diagnostic.
-std::unique_ptr<Kernel>
-getDecodeKernel(mlir::DictionaryAttr descriptor,
-                llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
 
 } // namespace meshattn::kernels
 

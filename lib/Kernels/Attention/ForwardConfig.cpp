@@ -3,6 +3,7 @@
 #include "Target/Ampere/Forward.h"
 #include "Target/Cpu/Forward.h"
 #include "Target/Hopper/Forward.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 
 using namespace mlir;
 
@@ -75,29 +76,10 @@ std::vector<Parameter> ForwardConfig::parameters() const {
   return withShared(own);
 }
 
-std::optional<ForwardConfig>
-ForwardConfig::parse(DictionaryAttr descriptor,
-                     function_ref<InFlightDiagnostic()> emitError) {
-  DescriptorReader reader(descriptor, "forward", emitError);
-  ForwardConfig config;
-  if (config.readShared(reader) &&
-      reader.flag("accumulates", config.accumulates) &&
-      reader.flag("finalizes", config.finalizes) &&
-      reader.option("sinks", config.sinks) &&
-      reader.require(config.finalizes || !config.sinks, "sinks",
-                     "false unless it finalizes") &&
-      reader.finish())
-    return config;
-  return std::nullopt;
-}
-
-std::unique_ptr<Kernel>
-getForwardKernel(DictionaryAttr descriptor,
-                 function_ref<InFlightDiagnostic()> emitError) {
-  std::optional config = ForwardConfig::parse(descriptor, emitError);
-  if (!config || !config->checkFits("forward", emitError))
-    return nullptr;
-  return std::make_unique<ForwardKernel>(*config);
+std::unique_ptr<Kernel> ForwardOp::getPlainKernel() {
+  return std::make_unique<ForwardKernel>(
+      ForwardConfig{AttentionConfig::of(*this), getSinks(), getAccumulates(),
+                    getFinalizes()});
 }
 
 } // namespace meshattn::kernels

@@ -7,13 +7,11 @@
 
 namespace meshattn::kernels {
 
-/// A descriptor, checked.
 struct ForwardConfig : AttentionConfig {
-  /// Reads a descriptor of any `kind` and any head size. Gives nothing after a
-  /// diagnostic.
-  static std::optional<ForwardConfig>
-  parse(mlir::DictionaryAttr descriptor,
-        llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
+  /// Of a kernel that makes a partial.
+  static ForwardConfig of(auto op) {
+    return {AttentionConfig::of(op), /*sinks=*/false, op.getAccumulates()};
+  }
 
   /// What follows the kind in a kernel's name, with its underscore.
   std::string suffix() const;
@@ -24,11 +22,6 @@ struct ForwardConfig : AttentionConfig {
   bool accumulates = false;
   bool finalizes = false;
 };
-
-/// Returns the `forward` kernel of a descriptor, or null after a diagnostic.
-std::unique_ptr<Kernel>
-getForwardKernel(mlir::DictionaryAttr descriptor,
-                 llvm::function_ref<mlir::InFlightDiagnostic()> emitError);
 
 } // namespace meshattn::kernels
 

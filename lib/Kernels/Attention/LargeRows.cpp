@@ -1,9 +1,17 @@
-#include "Kernels/Attention/LargeRows.h"
+// `exp(score - lse)` is off by the rounding of `lse`, which at -1e9 is all of
+// the row's sum. So the fused kernels leave out the rows that are
+// `BackwardHead::isLarge`. `row_totals` adds those up again, and
+// `large_row_grads` adds their gradients to the others'.
+//
+// Both work a pair at a time with the same arithmetic, so a row's weights sum
+// to 1 and its delta fits them, however its scores were rounded. Where no row
+// is large, they only read the log-sum-exp.
 
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Kernels/Attention/PairGrads.h"
 #include "Kernels/Attention/Softmax.h"
 #include "Target/Gpu/Entry.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 #include <numeric>
@@ -331,14 +339,12 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getRowTotals(DictionaryAttr descriptor,
-                                     ErrorEmitter emitError) {
-  return getBackwardPass<Totals>(descriptor, emitError);
+std::unique_ptr<Kernel> RowTotalsOp::getPlainKernel() {
+  return std::make_unique<Totals>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> getLargeRowGrads(DictionaryAttr descriptor,
-                                         ErrorEmitter emitError) {
-  return getBackwardPass<Grads>(descriptor, emitError);
+std::unique_ptr<Kernel> LargeRowGradsOp::getPlainKernel() {
+  return std::make_unique<Grads>(PairConfig::of(*this));
 }
 
 } // namespace meshattn::kernels

@@ -1,7 +1,10 @@
-#include "Kernels/Attention/Merge.h"
+// Partials over disjoint keys add up once they share a maximum. Bringing one
+// to the greatest of them is the step that the online softmax takes for each
+// block of keys.
 
 #include "Kernels/Attention/Forward.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -136,21 +139,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getMerge(DictionaryAttr descriptor,
-                                 ErrorEmitter emitError) {
-  Type type = readFloatType(descriptor, emitError);
-  if (!type)
-    return nullptr;
-  std::optional sinks = readOption(descriptor, "sinks", emitError);
-  if (!sinks)
-    return nullptr;
-  std::optional packed = readOption(descriptor, "packed", emitError);
-  if (!packed)
-    return nullptr;
-  return std::make_unique<Merge>(type, *sinks, *packed);
+std::unique_ptr<Kernel> MergeOp::getPlainKernel() {
+  return std::make_unique<Merge>(getType(), getSinks(), getPacked());
 }
 
-std::unique_ptr<Kernel> getPartialPack(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> PartialPackOp::getPlainKernel() {
   return std::make_unique<Merge>(Type(), /*hasSinks=*/false,
                                  /*isPacked=*/false);
 }

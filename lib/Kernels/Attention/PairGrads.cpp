@@ -50,20 +50,6 @@ RowTotals RowTotals::join(const Layout &layout, const RowTotals &other) const {
   return {top, total, select(total == 0, 0, joined)};
 }
 
-std::optional<PairConfig> PairConfig::parse(DictionaryAttr descriptor,
-                                            ErrorEmitter emitError) {
-  std::optional sinks = readOption(descriptor, "sinks", emitError);
-  if (!sinks)
-    return std::nullopt;
-  NamedAttrList others(descriptor);
-  others.erase("sinks");
-  std::optional config = BackwardConfig::parse(
-      others.getDictionary(descriptor.getContext()), emitError);
-  if (!config)
-    return std::nullopt;
-  return PairConfig{*config, *sinks};
-}
-
 std::string BackwardPass::name() const {
   return kind.str() + config.suffix() + (config.sinks ? "_sinks" : "");
 }

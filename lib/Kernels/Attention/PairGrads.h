@@ -10,7 +10,6 @@
 #define MESHATTN_LIB_KERNELS_ATTENTION_PAIRGRADS_H
 
 #include "Kernels/Attention/Backward.h"
-#include "Kernels/Descriptor.h"
 #include "Kernels/Parallel.h"
 
 namespace meshattn::kernels {
@@ -39,10 +38,10 @@ struct RowTotals {
   }
 };
 
-/// The descriptor of `backward`, and whether the rows have `sinks`.
 struct PairConfig : BackwardConfig {
-  static std::optional<PairConfig> parse(mlir::DictionaryAttr descriptor,
-                                         ErrorEmitter emitError);
+  static PairConfig of(auto op) {
+    return {BackwardConfig::of(op), op.getSinks()};
+  }
   bool sinks = false;
 };
 
@@ -88,14 +87,6 @@ protected:
 private:
   llvm::StringRef kind;
 };
-
-/// Returns null, after a diagnostic, if the descriptor is wrong.
-template <typename Pass>
-std::unique_ptr<Kernel> getBackwardPass(mlir::DictionaryAttr descriptor,
-                                        ErrorEmitter emitError) {
-  std::optional config = PairConfig::parse(descriptor, emitError);
-  return config ? std::make_unique<Pass>(*config) : nullptr;
-}
 
 /// Adds f32 `terms` to as many elements of any float type.
 void addTo(Pointer sums, Expr terms);

@@ -1,8 +1,11 @@
-#include "Kernels/Attention/Sums.h"
+// `delta` gives each query the term that the softmax's derivative takes from
+// all of its scores, and `head_sums` finishes the gradients that have one
+// element for each head. Both add in a fixed order.
 
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Kernels/Attention/Softmax.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -148,22 +151,12 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getDelta(DictionaryAttr descriptor,
-                                 ErrorEmitter emitError) {
-  Type type = readFloatType(descriptor, emitError);
-  if (!type)
-    return nullptr;
-  std::optional dlse = readOption(descriptor, "dlse", emitError);
-  if (!dlse)
-    return nullptr;
-  std::optional strided = readOption(descriptor, "strided", emitError);
-  return strided ? std::make_unique<Delta>(type, *dlse, *strided) : nullptr;
+std::unique_ptr<Kernel> DeltaOp::getPlainKernel() {
+  return std::make_unique<Delta>(getType(), getDlse(), getStrided());
 }
 
-std::unique_ptr<Kernel> getHeadSums(DictionaryAttr descriptor,
-                                    ErrorEmitter emitError) {
-  std::optional sinks = readOption(descriptor, "sinks", emitError);
-  return sinks ? std::make_unique<HeadSums>(*sinks) : nullptr;
+std::unique_ptr<Kernel> HeadSumsOp::getPlainKernel() {
+  return std::make_unique<HeadSums>(getSinks());
 }
 
 } // namespace meshattn::kernels

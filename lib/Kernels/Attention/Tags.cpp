@@ -1,8 +1,10 @@
-#include "Kernels/Attention/Tags.h"
+// `tags` says what each token of a piece is, and `bounds` sums that up for each
+// run of tokens. Visibility reads both.
 
 #include "Kernels/Attention/Visibility.h"
 #include "Kernels/Movement/TokenOrder.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <limits>
@@ -12,21 +14,18 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-/// Which side of attention the lengths of the keys act on.
-enum class Lengths : uint8_t { None, Queries, Keys };
-
 constexpr int32_t kMaxPosition = 1 << 30;
 
 class PieceTags final : public ParallelKernel {
 public:
-  PieceTags(bool hasPositions, bool hasSegments, Lengths lengths)
+  PieceTags(bool hasPositions, bool hasSegments, std::optional<Side> lengths)
       : ParallelKernel(3 * sizeof(int32_t)), hasPositions(hasPositions),
         hasSegments(hasSegments), lengths(lengths) {}
   std::string name() const override {
     return llvm::formatv("tags{0}{1}{2}{3}", hasPositions ? "_positions" : "",
                          hasSegments ? "_segments" : "",
-                         lengths == Lengths::Queries ? "_shifted" : "",
-                         lengths == Lengths::Keys ? "_cut" : "");
+                         lengths == Side::Queries ? "_shifted" : "",
+                         lengths == Side::Keys ? "_cut" : "");
   }
   std::vector<Parameter> parameters() const override {
     std::vector<Parameter> all = signature(
@@ -35,7 +34,7 @@ public:
     auto addInput = [&](const char *name) {
       all.insert(all.begin(), {name, Parameter::Kind::Input});
     };
-    if (lengths != Lengths::None) {
+    if (lengths) {
       addInput("lengths");
       all.push_back({"keys", Parameter::Kind::Integer});
     }
@@ -62,12 +61,12 @@ private:
     Expr plane = arguments["local"];
     Expr offset = arguments["position_offset"], end = arguments["size"];
     Expr hasBadLength = emit.boolean(false);
-    if (lengths != Lengths::None) {
+    if (lengths) {
       Expr length = arguments.buffer("lengths", i32).load(row).to(end.type());
       hasBadLength = (length < 0) | (length > arguments["keys"]);
       // With every key in sight, the NaN also reaches all of the gradients.
       length = select(hasBadLength, arguments["keys"], length);
-      if (lengths == Lengths::Keys)
+      if (lengths == Side::Keys)
         end = min(end, length);
       else
         offset = offset + length - arguments["keys"];
@@ -92,7 +91,7 @@ private:
       Expr isFar = (position < -kMaxPosition) | (position > kMaxPosition);
       Expr tag =
           select(isReal, select(isFar, kInvalidIndex, index.to(i32)), -1);
-      if (lengths == Lengths::Queries)
+      if (lengths == Side::Queries)
         tag = select(hasBadLength, kInvalidIndex, tag);
       tags.store(item, tag);
       tags.store(plane + item, position);
@@ -101,7 +100,8 @@ private:
   }
 
   bool hasPositions, hasSegments;
-  Lengths lengths;
+  /// The side that the lengths of the keys act on.
+  std::optional<Side> lengths;
 };
 
 class RunBounds final : public ParallelKernel {
@@ -154,28 +154,12 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getTags(DictionaryAttr descriptor,
-                                ErrorEmitter emitError) {
-  std::optional positions = readOption(descriptor, "positions", emitError);
-  if (!positions)
-    return nullptr;
-  std::optional segments = readOption(descriptor, "segments", emitError);
-  if (!segments)
-    return nullptr;
-  Lengths lengths = Lengths::None;
-  if (descriptor.contains("lengths")) {
-    auto side = descriptor.getAs<StringAttr>("lengths");
-    if (!side || (side != "queries" && side != "keys")) {
-      emitError() << "kernel " << descriptor
-                  << R"( needs 'lengths' to be "queries" or "keys")";
-      return nullptr;
-    }
-    lengths = side == "keys" ? Lengths::Keys : Lengths::Queries;
-  }
-  return std::make_unique<PieceTags>(*positions, *segments, lengths);
+std::unique_ptr<Kernel> TagsOp::getPlainKernel() {
+  return std::make_unique<PieceTags>(getPositions(), getSegments(),
+                                     getLengths());
 }
 
-std::unique_ptr<Kernel> getBounds(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> BoundsOp::getPlainKernel() {
   return std::make_unique<RunBounds>();
 }
 

@@ -1,8 +1,12 @@
-#include "Kernels/Attention/Unfused.h"
+// `scores` writes the whole matrix of scores to memory, and `mix` turns each of
+// its rows into a partial. Neither holds a head's row in registers or shared
+// memory, which is what limits the fused kernel. Both run ForwardHead's steps
+// on tiles of one element, so they mean exactly what that kernel does.
 
 #include "Kernels/Attention/Forward.h"
 #include "Kernels/Attention/ScoreMatrix.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 
 using namespace mlir;
 
@@ -151,30 +155,14 @@ private:
   ForwardConfig config;
 };
 
-template <typename Pass>
-std::unique_ptr<Kernel> getPass(DictionaryAttr descriptor,
-                                ErrorEmitter emitError) {
-  std::optional config = ForwardConfig::parse(descriptor, emitError);
-  if (!config)
-    return nullptr;
-  if (config->finalizes) {
-    emitError() << "kernel " << descriptor
-                << " makes a partial, and needs 'finalizes' to be false";
-    return nullptr;
-  }
-  return std::make_unique<Pass>(*config);
-}
-
 } // namespace
 
-std::unique_ptr<Kernel> getScores(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  return getPass<Scores>(descriptor, emitError);
+std::unique_ptr<Kernel> ScoresOp::getPlainKernel() {
+  return std::make_unique<Scores>(ForwardConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> getMix(DictionaryAttr descriptor,
-                               ErrorEmitter emitError) {
-  return getPass<Mix>(descriptor, emitError);
+std::unique_ptr<Kernel> MixOp::getPlainKernel() {
+  return std::make_unique<Mix>(ForwardConfig::of(*this));
 }
 
 } // namespace meshattn::kernels

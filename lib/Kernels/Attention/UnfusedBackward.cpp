@@ -1,7 +1,11 @@
-#include "Kernels/Attention/UnfusedBackward.h"
+// `score_grads` writes the weights and the gradients of the scores to memory,
+// and `query_grads` and `key_grads` multiply them out, at any head size.
+// `bias_grad` gives each element of the bias one owner, which adds up the pairs
+// that share it in a fixed order.
 
 #include "Kernels/Attention/PairGrads.h"
 #include "Kernels/Attention/ScoreMatrix.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 
 using namespace mlir;
 
@@ -220,27 +224,20 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getBiasGrad(DictionaryAttr descriptor,
-                                    ErrorEmitter emitError) {
-  if (descriptor.contains("bias"))
-    return getBackwardPass<BiasGrad>(descriptor, emitError);
-  emitError() << "kernel " << descriptor << " needs a 'bias'";
-  return nullptr;
+std::unique_ptr<Kernel> BiasGradOp::getPlainKernel() {
+  return std::make_unique<BiasGrad>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> getScoreGrads(DictionaryAttr descriptor,
-                                      ErrorEmitter emitError) {
-  return getBackwardPass<ScoreGrads>(descriptor, emitError);
+std::unique_ptr<Kernel> ScoreGradsOp::getPlainKernel() {
+  return std::make_unique<ScoreGrads>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> getQueryGrads(DictionaryAttr descriptor,
-                                      ErrorEmitter emitError) {
-  return getBackwardPass<QueryGrads>(descriptor, emitError);
+std::unique_ptr<Kernel> QueryGradsOp::getPlainKernel() {
+  return std::make_unique<QueryGrads>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> getKeyGrads(DictionaryAttr descriptor,
-                                    ErrorEmitter emitError) {
-  return getBackwardPass<KeyGrads>(descriptor, emitError);
+std::unique_ptr<Kernel> KeyGradsOp::getPlainKernel() {
+  return std::make_unique<KeyGrads>(PairConfig::of(*this));
 }
 
 } // namespace meshattn::kernels

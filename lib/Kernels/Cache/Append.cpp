@@ -1,9 +1,11 @@
-#include "Kernels/Cache/Append.h"
+// `advance` decides for all the requests at once whether the new tokens fit,
+// and gives the new lengths. `append` then writes those that fall here.
 
 #include "Kernels/Attention/Decode.h"
 #include "Kernels/Movement/TokenOrder.h"
 #include "Kernels/Parallel.h"
 #include "Target/Gpu/Entry.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -249,26 +251,13 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getAdvance(DictionaryAttr descriptor,
-                                   ErrorEmitter emitError) {
-  DescriptorReader reader(descriptor, "advance", emitError);
-  bool counts = false, paged = false;
-  if (reader.option("counts", counts) && reader.option("paged", paged) &&
-      reader.finish())
-    return std::make_unique<Advance>(counts, paged);
-  return nullptr;
+std::unique_ptr<Kernel> AdvanceOp::getPlainKernel() {
+  return std::make_unique<Advance>(getCounts(), getPaged());
 }
 
-std::unique_ptr<Kernel> getAppend(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  DescriptorReader reader(descriptor, "append", emitError);
-  Type type;
-  CacheFormat format;
-  bool counts = false;
-  if (reader.type("type", type) && format.readFormat(reader) &&
-      reader.option("counts", counts) && reader.finish())
-    return std::make_unique<Append>(type, format, counts);
-  return nullptr;
+std::unique_ptr<Kernel> AppendOp::getPlainKernel() {
+  return std::make_unique<Append>(getType(), CacheFormat::of(*this),
+                                  getCounts());
 }
 
 } // namespace meshattn::kernels

@@ -1,8 +1,12 @@
-#include "Kernels/Experts/Routing.h"
+// `top_k` makes each token's choices, and `admit` drops those over an expert's
+// capacity. `count_choices` and `place_choices` are a stable counting sort of
+// them into rows, and `sum_rows` adds a token's rows up again. Every output has
+// one owner and nothing is atomic, so runs are bit-equal.
 
 #include "Kernels/Parallel.h"
 #include "Target/Gpu/Entry.h"
 #include "Target/Gpu/Warp.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -367,26 +371,24 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getTopK(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> TopKOp::getPlainKernel() {
   return std::make_unique<TopK>();
 }
 
-std::unique_ptr<Kernel> getAdmit(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> AdmitOp::getPlainKernel() {
   return std::make_unique<Admit>();
 }
 
-std::unique_ptr<Kernel> getCountChoices(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> CountChoicesOp::getPlainKernel() {
   return std::make_unique<CountChoices>();
 }
 
-std::unique_ptr<Kernel> getPlaceChoices(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> PlaceChoicesOp::getPlainKernel() {
   return std::make_unique<PlaceChoices>();
 }
 
-std::unique_ptr<Kernel> getSumRows(DictionaryAttr descriptor,
-                                   ErrorEmitter emitError) {
-  Type type = readFloatType(descriptor, emitError);
-  return type ? std::make_unique<SumRows>(type) : nullptr;
+std::unique_ptr<Kernel> SumRowsOp::getPlainKernel() {
+  return std::make_unique<SumRows>(getType());
 }
 
 } // namespace meshattn::kernels

@@ -1,5 +1,7 @@
 #include "Kernels/Loops/LoopConfig.h"
 
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/xxhash.h"
 
@@ -10,136 +12,90 @@ namespace {
 
 /// A GPU passes 4 KiB to a kernel.
 constexpr size_t kMostParameters = 512;
-constexpr uint64_t kMostLoops = 64;
 
 using Shape = LoopConfig::Shape;
 
-/// Each step gives what is wrong, or nothing.
-class Reader {
-public:
-  Reader(DictionaryAttr descriptor, LoopConfig &config)
-      : descriptor(descriptor), config(config) {}
-
-  std::string readLoops() {
-    StringRef kind = text("kind");
-    if (kind != "map")
-      config.shape = kind == "row_reduce" ? Shape::Rows : Shape::Columns;
-    config.kept = config.loops = count("kept");
-    if (config.kept == 0)
-      return "needs 'kept', a number of loops from 1 to 64";
-    if (config.shape == Shape::Map)
-      return config.isSplit ? "has no reduction to 'split'" : "";
-    config.loops += count("reduced");
-    if (config.loops == config.kept)
-      return "needs 'reduced', a number of loops from 1 to 64";
-    if (config.isSplit && config.vectorLoop() == 0)
-      return "cannot 'split' over its vector loop";
-    constexpr std::array<StringRef, 3> kNames = {"sum", "product", "max"};
-    size_t number = llvm::find(kNames, text("reduction")) - kNames.begin();
-    if (number == kNames.size())
-      return R"(needs a 'reduction' of "sum", "product" or "max")";
-    config.reduction = static_cast<LoopConfig::Reduction>(number);
-    return "";
+template <typename Op>
+LoopConfig read(Op op) {
+  LoopConfig config{.function = UserFunction(op.getFunction()),
+                    .isWide = op.getWide()};
+  config.loops = config.kept = op.getKept();
+  if constexpr (!std::is_same_v<Op, MapOp>) {
+    config.shape = isa<RowReduceOp>(*op) ? Shape::Rows : Shape::Columns;
+    config.reduction = op.getReduction();
+    config.loops += op.getReduced();
+    config.isSplit = op.getSplit();
   }
-
-  std::string readFunction(const LoopConfig::Stream &target) {
-    if (!descriptor.getAs<StringAttr>("function"))
-      return "needs a 'function', as a string";
-    llvm::Expected<UserFunction> function =
-        UserFunction::parse(text("function"));
-    if (!function)
-      return "has a function that " + llvm::toString(function.takeError());
-    config.function = *function;
-    FunctionType type = function->type(descriptor.getContext());
-    Type result = type.getResult(0);
-    if (result != target.element &&
-        !(result.isFloat() && target.element.isFloat()))
-      return "has a function whose result is not of its 'type'";
-
-    StringRef letters = text("access");
-    if (letters.size() != type.getNumInputs() ||
-        letters.find_first_not_of("cbstiop") != StringRef::npos)
-      return "needs an 'access' with one of the letters cbstiop for each "
-             "argument of its function";
-    for (auto [number, letter, element] :
-         llvm::enumerate(letters, type.getInputs())) {
-      LoopConfig::Stream stream{"in" + std::to_string(number),
-                                static_cast<Access>(letter), element};
-      if (stream.access == Access::Target) {
-        if (config.shape != Shape::Map || element != target.element)
-          return "can read its target only in a map, and as its 'type'";
-        stream = target;
-      } else if (!stream.isBuffer() && !element.isInteger(64)) {
-        return "has a counter or a parameter that is no i64";
-      }
-      config.streams.push_back(stream);
-    }
-    config.streams.push_back(target);
-    return "";
+  LoopConfig::Stream target{
+      "target", op.getScatters() ? Access::Strided : Access::Contiguous,
+      op.getType()};
+  for (auto [number, letter, element] :
+       llvm::enumerate(op.getAccess(), op.getFunction().getArgumentTypes())) {
+    LoopConfig::Stream own{"in" + std::to_string(number),
+                           static_cast<Access>(letter), element};
+    config.streams.push_back(own.access == Access::Target ? target : own);
   }
+  config.streams.push_back(target);
+  return config;
+}
 
-  std::string checkSize() const {
-    if (config.parameters().size() > kMostParameters)
-      return llvm::formatv("reads {0} values in {1} loops, which takes more "
-                           "than the limit of {2} parameters",
-                           config.streams.size() - 1, config.loops,
-                           kMostParameters);
-    return "";
+LogicalResult verifyLoops(auto op) {
+  Region &function = op.getFunction();
+  if (function.empty())
+    return op.emitOpError() << "needs a function";
+  if (failed(UserFunction::verify(function, "function")))
+    return failure();
+  Type target = op.getType(),
+       result = UserFunction(function).result().getType();
+  if (result != target && !(result.isFloat() && target.isFloat()))
+    return op.emitOpError()
+           << "has a function whose result is not of its 'type'";
+  if (op.getAccess().size() != function.getNumArguments())
+    return op.emitOpError() << "needs a letter of 'access' for each argument";
+  for (auto [letter, type] :
+       llvm::zip(op.getAccess(), function.getArgumentTypes())) {
+    if (letter == 't' && (!isa<MapOp>(*op) || type != target))
+      return op.emitOpError()
+             << "can read its target only in a map, and as its 'type'";
+    if (StringRef("iop").contains(letter) && !type.isInteger(64))
+      return op.emitOpError() << "has a counter or a parameter that is no i64";
   }
-
-  StringRef text(StringRef name) const {
-    auto entry = descriptor.getAs<StringAttr>(name);
-    return entry ? entry.getValue() : "";
-  }
-
-private:
-  /// 0 if it is absent or out of range.
-  unsigned count(StringRef name) const {
-    auto entry = descriptor.getAs<IntegerAttr>(name);
-    uint64_t value = entry ? entry.getValue().getLimitedValue() : 0;
-    return value <= kMostLoops ? value : 0;
-  }
-
-  DictionaryAttr descriptor;
-  LoopConfig &config;
-};
+  LoopConfig config = read(op);
+  if (config.isSplit && config.vectorLoop() == 0)
+    return op.emitOpError() << "cannot 'split' over its vector loop";
+  if (config.parameters().size() > kMostParameters)
+    return op.emitOpError()
+           << "reads " << function.getNumArguments() << " values in "
+           << config.loops << " loops, which takes more than the limit of "
+           << kMostParameters << " parameters";
+  return success();
+}
 
 } // namespace
 
-std::optional<LoopConfig> LoopConfig::read(DictionaryAttr descriptor,
-                                           ErrorEmitter emitError) {
-  LoopConfig config;
-  bool scatters = false;
-  for (auto [name, flag] :
-       {std::pair("wide", &config.isWide), std::pair("split", &config.isSplit),
-        std::pair("scatters", &scatters)}) {
-    std::optional<bool> option = readOption(descriptor, name, emitError);
-    if (!option)
-      return std::nullopt;
-    *flag = *option;
-  }
-  Type type = readElementType(descriptor, emitError);
-  if (!type)
-    return std::nullopt;
+LogicalResult MapOp::verifyRegions() { return verifyLoops(*this); }
+LogicalResult ColumnReduceOp::verifyRegions() { return verifyLoops(*this); }
+LogicalResult RowReduceOp::verifyRegions() { return verifyLoops(*this); }
 
-  Reader reader(descriptor, config);
-  std::string fault = reader.readLoops();
-  if (fault.empty())
-    fault = reader.readFunction(
-        {"target", scatters ? Access::Strided : Access::Contiguous, type});
-  if (fault.empty())
-    fault = reader.checkSize();
-  if (!fault.empty()) {
-    emitError() << "a " << reader.text("kind") << " kernel " << fault;
-    return std::nullopt;
-  }
+LoopConfig LoopConfig::of(Declaration op) {
+  return TypeSwitch<Operation *, LoopConfig>(op)
+      .Case<MapOp, ColumnReduceOp, RowReduceOp>(
+          [](auto op) { return read(op); });
+}
+
+std::string LoopConfig::name() const {
+  const Stream &target = streams.back();
+  std::string access;
+  for (const Stream &stream : llvm::drop_end(streams))
+    access += static_cast<char>(stream.name == target.name ? Access::Target
+                                                           : stream.access);
   std::string identity = llvm::formatv(
-      "{0} {1} {2} {3} {4} {5} {6} {7} {8}", config.function.hash(),
-      reader.text("access"), reader.text("reduction"), type, config.kept,
-      config.loops, config.isWide, config.isSplit, scatters);
-  config.name = llvm::formatv("{0}_{1:x-16}", reader.text("kind"),
-                              llvm::xxh3_64bits(identity));
-  return config;
+      "{0} {1} {2} {3} {4} {5} {6} {7} {8}", function.hash(), access,
+      shape == Shape::Map ? "" : stringifyReduction(reduction), target.element,
+      kept, loops, isWide, isSplit, target.access == Access::Strided);
+  constexpr std::array kKinds = {"map", "column_reduce", "row_reduce"};
+  return llvm::formatv("{0}_{1:x-16}", kKinds[static_cast<size_t>(shape)],
+                       llvm::xxh3_64bits(identity));
 }
 
 std::vector<Parameter> LoopConfig::parameters() const {

@@ -1,4 +1,4 @@
-//===- LoopConfig.h - The descriptor of a map or a reduction --------------===//
+//===- LoopConfig.h - What specialises a map or a reduction ---------------===//
 //
 // docs/kernel-abi.md gives its entries and parameters.
 //
@@ -7,8 +7,8 @@
 #ifndef MESHATTN_LIB_KERNELS_LOOPS_LOOPCONFIG_H
 #define MESHATTN_LIB_KERNELS_LOOPS_LOOPCONFIG_H
 
-#include "Kernels/Descriptor.h"
 #include "Kernels/UserFunction.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 
 namespace meshattn::kernels {
 
@@ -18,7 +18,7 @@ constexpr int64_t kWideTurns = 4;
 constexpr int64_t kVectorTurns = 16;
 
 /// Where an argument of the function comes from, as the vector loop turns. Each
-/// is its letter in the descriptor.
+/// is its letter in a declaration's `access`.
 enum class Access : char {
   Contiguous = 'c',
   Broadcast = 'b',
@@ -32,12 +32,10 @@ enum class Access : char {
 };
 
 struct LoopConfig {
-  /// Nothing, after a diagnostic, if the descriptor is wrong.
-  static std::optional<LoopConfig> read(mlir::DictionaryAttr descriptor,
-                                        ErrorEmitter emitError);
+  static LoopConfig of(Declaration op);
 
   enum class Shape : uint8_t { Map, Columns, Rows };
-  enum class Reduction : uint8_t { Sum, Product, Max };
+  using Reduction = kernels::Reduction;
 
   /// An argument of the function, or the target.
   struct Stream {
@@ -63,9 +61,9 @@ struct LoopConfig {
     return (shape == Shape::Rows ? loops : kept) - 1;
   }
   int64_t width() const { return isWide ? kWideTurns : 1; }
+  std::string name() const;
   std::vector<Parameter> parameters() const;
 
-  std::string name;
   Shape shape = Shape::Map;
   Reduction reduction = Reduction::Sum;
   UserFunction function;

@@ -1,9 +1,19 @@
-#include "Kernels/Loops/Loops.h"
+//   target[kept...] = combine over reduced... of function(in0[...], in1[...])
+//
+// Every place in memory is linear in the loops. One loop, the vector loop, goes
+// across a CPU's lanes and a GPU's neighbouring threads:
+//
+//   map             the last kept loop, and nothing is reduced
+//   column_reduce   the last kept loop, so each lane has a total of its own
+//   row_reduce      the last reduced loop, so lanes are combined at the end
+//
+// The order of a reduction depends only on the sizes, so runs are bit-equal.
 
 #include "Kernels/Loops/LoopConfig.h"
 #include "Kernels/Loops/Pack.h"
 #include "Kernels/Parallel.h"
 #include "Target/Gpu/Entry.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 #include <cmath>
@@ -14,7 +24,6 @@ namespace meshattn::kernels {
 namespace {
 
 using Shape = LoopConfig::Shape;
-using Reduction = LoopConfig::Reduction;
 
 /// How many totals of columns a CPU task keeps at once, in its first cache.
 constexpr int64_t kTileColumns = 1024;
@@ -324,7 +333,7 @@ public:
   explicit Loops(LoopConfig config)
       : ParallelKernel(/*itemBytes=*/1, ownerOf(config.shape)),
         config(std::move(config)) {}
-  std::string name() const override { return config.name; }
+  std::string name() const override { return config.name(); }
   std::vector<Parameter> parameters() const override {
     return config.parameters();
   }
@@ -365,10 +374,16 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getLoops(DictionaryAttr descriptor,
-                                 ErrorEmitter emitError) {
-  std::optional<LoopConfig> config = LoopConfig::read(descriptor, emitError);
-  return config ? std::make_unique<Loops>(std::move(*config)) : nullptr;
+std::unique_ptr<Kernel> MapOp::getPlainKernel() {
+  return std::make_unique<Loops>(LoopConfig::of(*this));
+}
+
+std::unique_ptr<Kernel> ColumnReduceOp::getPlainKernel() {
+  return std::make_unique<Loops>(LoopConfig::of(*this));
+}
+
+std::unique_ptr<Kernel> RowReduceOp::getPlainKernel() {
+  return std::make_unique<Loops>(LoopConfig::of(*this));
 }
 
 } // namespace meshattn::kernels

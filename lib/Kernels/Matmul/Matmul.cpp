@@ -1,9 +1,9 @@
 #include "Kernels/Matmul/Matmul.h"
 
-#include "Kernels/Attention/AttentionConfig.h"
 #include "Target/Ampere/Matmul.h"
 #include "Target/Cpu/Matmul.h"
 #include "Target/Hopper/Matmul.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Support/DebugStringHelper.h"
 
 using namespace mlir;
@@ -11,9 +11,6 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-using Grouped = MatmulConfig::Grouped;
-
-constexpr int64_t kMostBatchDims = 32;
 /// The rows before the first group, and those after the last.
 constexpr int64_t kUngroupedRuns = 2;
 
@@ -89,7 +86,8 @@ void selectDepth(MatmulTile &whole, const Arguments &arguments, Expr group) {
 } // namespace
 
 bool isMatmulOperand(Type type) {
-  return isKernelFloat(type) || type.isSignlessInteger(8);
+  return isa<Float32Type, Float16Type, BFloat16Type>(type) ||
+         type.isSignlessInteger(8);
 }
 
 std::string MatmulConfig::name() const {
@@ -227,42 +225,11 @@ void withMatmulTile(const MatmulConfig &config, const Arguments &arguments,
   });
 }
 
-std::unique_ptr<Kernel> getMatmul(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  MatmulConfig config;
-  NamedAttrList entries(descriptor);
-  auto operand = [&](StringRef name) {
-    auto type = dyn_cast_or_null<TypeAttr>(entries.erase(name));
-    return type && isMatmulOperand(type.getValue()) ? type.getValue() : Type();
-  };
-  config.a = operand("a_type");
-  config.b = operand("b_type");
-  Attribute grouped = entries.erase("grouped");
-  if (auto dim = dyn_cast_or_null<StringAttr>(grouped))
-    config.grouped = llvm::StringSwitch<Grouped>(dim)
-                         .Case("m", Grouped::M)
-                         .Case("k", Grouped::K)
-                         .Default(Grouped::No);
-
-  DescriptorReader reader(entries.getDictionary(descriptor.getContext()),
-                          "matmul", emitError);
-  constexpr StringLiteral kOperandTypes = "f32, f16, bf16 or i8";
-  if (reader.require(bool(config.a), "a_type", kOperandTypes) &&
-      reader.require(bool(config.b), "b_type", kOperandTypes) &&
-      reader.type("type", config.out) &&
-      reader.option("a_transposed", config.aTransposed) &&
-      reader.option("b_transposed", config.bTransposed) &&
-      reader.option("few_rows", config.fewRows) &&
-      reader.require(!grouped || config.grouped != Grouped::No, "grouped",
-                     R"("m" or "k")") &&
-      (!reader.has("batch_dims") ||
-       (reader.require(!grouped, "batch_dims", "absent if it is grouped") &&
-        reader.size("batch_dims", config.batchDims) &&
-        reader.require(config.batchDims <= kMostBatchDims, "batch_dims",
-                       "at most " + Twine(kMostBatchDims)))) &&
-      reader.finish())
-    return std::make_unique<MatmulKernel>(config);
-  return nullptr;
+std::unique_ptr<Kernel> MatmulOp::getPlainKernel() {
+  return std::make_unique<MatmulKernel>(MatmulConfig{
+      getAType(), getBType(), getType(), getATransposed(), getBTransposed(),
+      getFewRows(), static_cast<int64_t>(getBatchDims().value_or(0)),
+      getGrouped()});
 }
 
 } // namespace meshattn::kernels

@@ -2,8 +2,8 @@
 //
 //   out[m, n] = sum over k of a[m, k] * b[k, n]
 //
-// Any sizes and strides give the right result: a descriptor only says which of
-// them to be fast for. A block or task owns one tile of `out` and takes the
+// Any sizes and strides give the right result: a declaration only says which
+// of them to be fast for. A block or task owns one tile of `out` and takes the
 // whole of its sums, so runs are bit-equal. Batches and groups are only ways to
 // find that tile, and a schedule sees neither.
 //
@@ -13,7 +13,7 @@
 #define MESHATTN_LIB_KERNELS_MATMUL_MATMUL_H
 
 #include "Dialect/Tile/Builder/Emit.h"
-#include "Kernels/Descriptor.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 
 namespace meshattn::kernels {
 
@@ -25,7 +25,7 @@ bool isMatmulOperand(mlir::Type type);
 
 struct MatmulConfig {
   /// The dimension that `offsets` cuts into groups.
-  enum class Grouped : uint8_t { No, M, K };
+  using Grouped = kernels::Grouped;
 
   std::string name() const;
   std::vector<Parameter> parameters() const;
@@ -93,9 +93,6 @@ MatmulPlace placeOf(const MatmulConfig &config, const Arguments &arguments,
 void withMatmulTile(const MatmulConfig &config, const Arguments &arguments,
                     const MatmulGrid &grid, Expr block,
                     llvm::function_ref<void(const MatmulTile &)> body);
-
-std::unique_ptr<Kernel> getMatmul(mlir::DictionaryAttr descriptor,
-                                  ErrorEmitter emitError);
 
 } // namespace meshattn::kernels
 

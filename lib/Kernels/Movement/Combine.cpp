@@ -1,7 +1,6 @@
-#include "Kernels/Movement/Combine.h"
-
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -61,18 +60,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> getCombine(DictionaryAttr descriptor,
-                                   ErrorEmitter emitError) {
-  Type type = readElementType(descriptor, emitError);
-  if (!type)
-    return nullptr;
-  auto reduction = descriptor.getAs<StringAttr>("reduction");
-  if (!reduction || (reduction != "sum" && reduction != "max")) {
-    emitError() << "kernel " << descriptor
-                << R"( needs a 'reduction' of "sum" or "max")";
-    return nullptr;
-  }
-  return std::make_unique<Combine>(type, reduction == "sum");
+std::unique_ptr<Kernel> CombineOp::getPlainKernel() {
+  return std::make_unique<Combine>(getType(), getReduction() == Reduction::Sum);
 }
 
 } // namespace meshattn::kernels

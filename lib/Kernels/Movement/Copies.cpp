@@ -1,7 +1,9 @@
-#include "Kernels/Movement/Copies.h"
+// These put tensors in the form that a collective sends, and back. `unpack` is
+// the inverse of `pack`, and `fold` the transpose of `spread`.
 
 #include "Kernels/Movement/TokenOrder.h"
 #include "Kernels/Parallel.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -153,34 +155,21 @@ private:
   }
 };
 
-/// Makes a kernel that copies units of the size that its descriptor gives.
-template <typename Copy, typename... Options>
-std::unique_ptr<Kernel> getCopy(DictionaryAttr descriptor,
-                                ErrorEmitter emitError, Options... options) {
-  unsigned unit = readUnit(descriptor, emitError);
-  if (unit == 0)
-    return nullptr;
-  return std::make_unique<Copy>(options..., unit);
-}
-
 } // namespace
 
-std::unique_ptr<Kernel> getPack(DictionaryAttr descriptor,
-                                ErrorEmitter emitError) {
-  return getCopy<Reorder>(descriptor, emitError, /*packs*/ true);
+std::unique_ptr<Kernel> PackOp::getPlainKernel() {
+  return std::make_unique<Reorder>(/*packs=*/true, getUnit());
 }
 
-std::unique_ptr<Kernel> getUnpack(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  return getCopy<Reorder>(descriptor, emitError, /*packs*/ false);
+std::unique_ptr<Kernel> UnpackOp::getPlainKernel() {
+  return std::make_unique<Reorder>(/*packs=*/false, getUnit());
 }
 
-std::unique_ptr<Kernel> getSpread(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  return getCopy<Spread>(descriptor, emitError);
+std::unique_ptr<Kernel> SpreadOp::getPlainKernel() {
+  return std::make_unique<Spread>(getUnit());
 }
 
-std::unique_ptr<Kernel> getFold(DictionaryAttr, ErrorEmitter) {
+std::unique_ptr<Kernel> FoldOp::getPlainKernel() {
   return std::make_unique<Fold>();
 }
 

@@ -1,8 +1,9 @@
-#include "Kernels/Movement/Tables.h"
+// `constant` writes out a tensor that its image holds, `lookup` copies the row
+// that each id names, and `add_rows` is the transpose of that.
 
-#include "Dialect/Tile/Transforms/ScalarOps.h"
 #include "Kernels/Parallel.h"
 #include "Target/Gpu/Entry.h"
+#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/xxhash.h"
@@ -183,42 +184,20 @@ private:
   Type ids, type;
 };
 
-Type readIds(DictionaryAttr descriptor, ErrorEmitter emitError) {
-  auto ids = descriptor.getAs<TypeAttr>("ids");
-  if (ids && (ids.getValue().isSignlessInteger(32) ||
-              ids.getValue().isSignlessInteger(64)))
-    return ids.getValue();
-  emitError() << "kernel " << descriptor << " needs 'ids' to be i32 or i64";
-  return {};
-}
-
 } // namespace
 
-std::unique_ptr<Kernel> getConstant(DictionaryAttr descriptor,
-                                    ErrorEmitter emitError) {
-  Builder builder(descriptor.getContext());
-  auto value = descriptor.getAs<DenseIntOrFPElementsAttr>("value");
-  if (!value || value.empty() || !importType(builder, value.getElementType())) {
-    emitError() << "a constant kernel needs a 'value' of some dense elements "
-                   "of f32, f16, bf16, i1, i8, i32 or i64";
-    return nullptr;
-  }
+std::unique_ptr<Kernel> ConstantOp::getPlainKernel() {
+  auto value = cast<DenseElementsAttr>(getValue());
   int64_t bytes = std::max(value.getType().getElementTypeBitWidth() / 8, 1U);
   return std::make_unique<Constant>(value, bytes * value.getNumElements());
 }
 
-std::unique_ptr<Kernel> getLookup(DictionaryAttr descriptor,
-                                  ErrorEmitter emitError) {
-  Type ids = readIds(descriptor, emitError);
-  unsigned unit = ids ? readUnit(descriptor, emitError) : 0;
-  return unit != 0 ? std::make_unique<Lookup>(ids, unit) : nullptr;
+std::unique_ptr<Kernel> LookupOp::getPlainKernel() {
+  return std::make_unique<Lookup>(getIds(), getUnit());
 }
 
-std::unique_ptr<Kernel> getAddRows(DictionaryAttr descriptor,
-                                   ErrorEmitter emitError) {
-  Type ids = readIds(descriptor, emitError);
-  Type type = ids ? readFloatType(descriptor, emitError) : Type();
-  return type ? std::make_unique<AddRows>(ids, type) : nullptr;
+std::unique_ptr<Kernel> AddRowsOp::getPlainKernel() {
+  return std::make_unique<AddRows>(getIds(), getType());
 }
 
 } // namespace meshattn::kernels

@@ -5,7 +5,6 @@
 #define MESHATTN_LIB_TARGET_HOPPER_FORWARDTILING_H
 
 #include "Kernels/Attention/ForwardConfig.h"
-#include "Kernels/Descriptor.h"
 #include "Target/Hopper/Roles.h"
 
 namespace meshattn::kernels::gpu::hopper {

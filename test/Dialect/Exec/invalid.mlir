@@ -1,6 +1,6 @@
 // RUN: meshattn-opt %s --split-input-file --verify-diagnostics
 
-exec.kernel @bounds {kind = "bounds"}
+kernel.bounds @bounds
 func.func @f(%tags: memref<1x3x16xi32>, %bounds: memref<1x1x4xi32>) {
   // expected-error @+1 {{does not give parameter 'tokens' of @bounds}}
   exec.launch "" @bounds ins(tags = %tags : memref<1x3x16xi32>)

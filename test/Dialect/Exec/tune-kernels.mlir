@@ -5,9 +5,9 @@
 // Rows of 40 bytes are not for a tensor map, and f32 has no tuned kernel.
 // RUN: %{tune}=target=sm_90 -o %t/tuned.mlir
 // RUN: FileCheck %s < %t/tuned.mlir
-// CHECK-NOT: exec.kernel @forward_f16_d64_v64 {
-// CHECK: exec.kernel @[[TUNED:forward_f16_d64_v64_sm90_[a-z0-9_]+]] {{.*}} target = "sm_90", tuning = {
-// CHECK-NOT: exec.kernel @forward_f16_d64_v64 {
+// CHECK-NOT: kernel.forward @forward_f16_d64_v64 {
+// CHECK: kernel.forward @[[TUNED:forward_f16_d64_v64_sm90_[a-z0-9_]+]] {{.*}} target = "sm_90", tuning = {
+// CHECK-NOT: kernel.forward @forward_f16_d64_v64 {
 // CHECK: exec.launch {{.*}} @[[TUNED]] {{.*}} counters = {{.*}} keys = 100 :
 // CHECK: exec.launch {{.*}} @[[TUNED]] {{.*}} counters = {{.*}} keys = 5000 :
 // CHECK: exec.launch {{.*}} @forward_f16_d20_v20 ins
@@ -32,8 +32,6 @@
 // ERROR: error: in entry 1 of the tuning table {{.*}}value.json, {{.*}}keys
 // ERROR: error: in entry 1 of the tuning table {{.*}}size.json, kernel forward_f16_d64_v64 has no size 'tokens'
 // ERROR: error: kernel forward_f16_d64_v64_sm90_{{.*}} is for sm_90, not sm_80
-
-// RUN: meshattn-opt %t/descriptors.mlir --split-input-file --verify-diagnostics
 
 //--- program.mlir
 !short = tensor<1x100x1x64xf16>
@@ -63,19 +61,3 @@ func.func @main(%a: !short, %b: !long, %c: !odd, %d: !wide) -> (!short, !short, 
 {"entries": [{"target": "sm_90", "kernel": "*", "tuning": {"keys": -1}}]}
 //--- size.json
 {"entries": [{"target": "sm_90", "kernel": "*", "sizes": {"tokens": [1, 2]}, "tuning": {}}]}
-
-//--- descriptors.mlir
-// expected-error @below {{a tuned kernel needs a string 'target' and a 'tuning' that is a dictionary of integers}}
-exec.kernel @k {kind = "bounds", tuning = {}}
-
-// -----
-// expected-error @below {{a tuned kernel needs a string 'target' and a 'tuning' that is a dictionary of integers}}
-exec.kernel @k {kind = "bounds", target = "sm_90", tuning = {keys = "many"}}
-
-// -----
-// expected-error @below {{unknown target 'sm_91'}}
-exec.kernel @k {kind = "bounds", target = "sm_91", tuning = {}}
-
-// -----
-// expected-error @below {{kernel bounds has no tuned form on sm_90}}
-exec.kernel @k {kind = "bounds", target = "sm_90", tuning = {}}

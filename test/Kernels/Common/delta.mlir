@@ -19,7 +19,7 @@
 
 !t = tensor<1x8x2x64xbf16>
 !row = tensor<1x2x8xf32>
-exec.kernel @delta {kind = "delta", type = bf16}
+kernel.delta @delta {type = bf16}
 
 func.func @main(%out: !t, %dout: !t) -> !row attributes {spmd.per_device} {
   %empty = tensor.empty() : !row

@@ -83,19 +83,15 @@ static void addBufferEffects(DestinationStyleOpInterface op, Effects &effects) {
   }
 }
 
-static KernelOp lookupKernel(SymbolTableCollection &symbols, Operation *user,
-                             FlatSymbolRefAttr name) {
-  auto kernel = symbols.lookupNearestSymbolFrom<KernelOp>(user, name);
+static kernels::Declaration lookupKernel(SymbolTableCollection &symbols,
+                                         Operation *user,
+                                         FlatSymbolRefAttr name) {
+  auto kernel =
+      symbols.lookupNearestSymbolFrom<kernels::Declaration>(user, name);
   if (!kernel)
     user->emitOpError() << "names " << name << ", which is no kernel";
   return kernel;
 }
-
-std::unique_ptr<kernels::Kernel> KernelOp::getKernel() {
-  return kernels::Kernel::get(getDescriptor(), [&] { return emitError(); });
-}
-
-LogicalResult KernelOp::verify() { return success(getKernel() != nullptr); }
 
 OpFoldResult LaunchOp::lookup(const kernels::Parameter &parameter) {
   auto find = [&](ArrayAttr names, ValueRange values) -> OpFoldResult {
@@ -132,7 +128,8 @@ LogicalResult LaunchOp::verify() {
 }
 
 LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  KernelOp declaration = lookupKernel(symbols, *this, getCalleeAttr());
+  kernels::Declaration declaration =
+      lookupKernel(symbols, *this, getCalleeAttr());
   if (!declaration)
     return failure();
   std::vector<kernels::Parameter> parameters =

@@ -251,7 +251,10 @@ struct BufferizePass : impl::BufferizePassBase<BufferizePass> {
       RewritePatternSet patterns(&getContext());
       scf::ForOp::getCanonicalizationPatterns(patterns, &getContext());
       scf::IfOp::getCanonicalizationPatterns(patterns, &getContext());
-      (void)applyPatternsGreedily(module, std::move(patterns));
+      // Folding a kernel's function would change the kernel's name.
+      FrozenRewritePatternSet frozen(std::move(patterns));
+      for (auto function : module.getOps<func::FuncOp>())
+        (void)applyPatternsGreedily(function, frozen);
     }
     dropViews(module);
   }

@@ -29,10 +29,9 @@ struct GenerateKernelsPass
       getOperation().emitError(llvm::toString(machine.takeError()));
       return signalPassFailure();
     }
-    for (auto op : getOperation().getOps<KernelOp>())
+    for (auto op : getOperation().getOps<kernels::Declaration>())
       if (op.getCode().empty()) {
-        auto code =
-            kernels::generateKernel(op.getDescriptor(), *machine, op.getLoc());
+        auto code = kernels::generateKernel(op, *machine);
         if (!code)
           return signalPassFailure();
         op.getCode().emplaceBlock().push_back(code.release());

@@ -13,6 +13,7 @@ namespace meshattn::exec {
 
 namespace {
 
+using kernels::Declaration;
 using kernels::Kernel;
 using kernels::TuningTable;
 
@@ -25,17 +26,17 @@ public:
             llvm::alignTo(workspaceBytes(module), kCountersAlignment))) {}
 
   LogicalResult run() {
-    for (auto op : module.getOps<KernelOp>())
-      if (auto wanted = op.getDescriptor().getAs<StringAttr>(kernels::kTarget);
+    for (auto op : module.getOps<Declaration>())
+      if (StringAttr wanted = op.getTargetAttr();
           wanted && wanted != target.name())
         return op.emitError() << "kernel " << op.getSymName() << " is for "
                               << wanted.getValue() << ", not " << target.name();
     if (module.walk([&](LaunchOp op) { return WalkResult(tune(op)); })
             .wasInterrupted())
       return failure();
-    for (KernelOp op : replaced)
-      if (SymbolTable::symbolKnownUseEmpty(op, module))
-        op.erase();
+    for (auto &[op, forms] : known)
+      if (!forms.tuned.empty() && SymbolTable::symbolKnownUseEmpty(op, module))
+        op->erase();
     return success();
   }
 
@@ -72,13 +73,16 @@ private:
   }
 
   LogicalResult tune(LaunchOp op) {
-    auto declaration = symbols.lookup<KernelOp>(op.getCallee());
+    auto declaration = symbols.lookup<Declaration>(op.getCallee());
     std::unique_ptr<Kernel> plain = declaration.getKernel();
     if (plain->tunings(target).empty())
       return success();
     if (op->getNumResults() > 0)
       return op.emitOpError() << "must be on planned buffers to be tuned";
-    FailureOr<const TuningTable::Entry *> found = findEntry(op, plain->name());
+    Forms &forms = known[declaration];
+    if (forms.name.empty())
+      forms.name = plain->name();
+    FailureOr<const TuningTable::Entry *> found = findEntry(op, forms.name);
     if (failed(found))
       return failure();
     const TuningTable::Entry *entry = *found;
@@ -100,27 +104,15 @@ private:
     int64_t counters = tuned->counterCount(sizes);
     if (!suits || !sizes.varying.empty())
       return success();
-    op.setCalleeAttr(
-        declare(declaration, tuned->name(),
-                kernels::tunedDescriptor(declaration.getDescriptor(), target,
-                                         *tuning)));
+    FlatSymbolRefAttr &callee = forms.tuned[*tuning];
+    if (!callee)
+      callee = declaration.cloneTuned(target, *tuning).enterOnce(symbols);
+    op.setCalleeAttr(callee);
     if (llvm::any_of(tuned->parameters(), [](const auto &parameter) {
           return parameter.name == kernels::kCounters;
         }))
       addCounters(op, counters);
     return success();
-  }
-
-  FlatSymbolRefAttr declare(KernelOp plain, StringRef name,
-                            DictionaryAttr descriptor) {
-    replaced.insert(plain);
-    auto op = symbols.lookup<KernelOp>(name);
-    if (!op || op.getDescriptor() != descriptor) {
-      OpBuilder builder(module.getContext());
-      op = KernelOp::create(builder, plain.getLoc(), name, descriptor);
-      symbols.insert(op, plain->getIterator());
-    }
-    return FlatSymbolRefAttr::get(op);
   }
 
   /// Launches take turns, so all have theirs just past the planned buffers.
@@ -141,7 +133,12 @@ private:
   const TuningTable &table;
   SymbolTable symbols;
   int64_t countersOffset;
-  llvm::SetVector<KernelOp> replaced;
+  /// A plain kernel's name, and the tuned kernels that have taken its launches.
+  struct Forms {
+    std::string name;
+    std::map<kernels::Tuning, FlatSymbolRefAttr> tuned;
+  };
+  DenseMap<Operation *, Forms> known;
 };
 
 struct TuneKernelsPass : impl::TuneKernelsPassBase<TuneKernelsPass> {
@@ -184,7 +181,7 @@ std::unique_ptr<Pass> createTuneKernelsPass(kernels::Target target,
 
 TuningTable listTunings(ModuleOp module, const kernels::Target &target) {
   TuningTable table;
-  for (auto op : module.getOps<KernelOp>()) {
+  for (auto op : module.getOps<Declaration>()) {
     std::unique_ptr<Kernel> kernel = op.getKernel();
     for (const kernels::Tuning &tuning : kernel->tunings(target))
       table.entries.push_back(

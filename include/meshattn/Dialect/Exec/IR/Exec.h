@@ -3,8 +3,8 @@
 #ifndef MESHATTN_DIALECT_EXEC_IR_EXEC_H
 #define MESHATTN_DIALECT_EXEC_IR_EXEC_H
 
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "meshattn/Dialect/Spmd/IR/Sharding.h"
-#include "meshattn/Kernels/Kernel.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 
 #include "meshattn/Dialect/Exec/IR/ExecDialect.h.inc"

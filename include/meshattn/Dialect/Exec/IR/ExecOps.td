@@ -18,7 +18,8 @@ def Exec_Dialect : Dialect {
     commands. Its ops write into destinations, and take tensors before
     bufferization and memrefs after it.
   }];
-  let dependentDialects = ["::meshattn::spmd::SpmdDialect"];
+  let dependentDialects = ["::meshattn::kernels::KernelDialect",
+                           "::meshattn::spmd::SpmdDialect"];
 }
 
 class Exec_Op<string mnemonic, list<Trait> traits = []>
@@ -34,31 +35,8 @@ def Exec_Buffer
     : AnyTypeOf<[AnyStaticShapeTensor, AnyStaticShapeMemRef], "",
                 "::mlir::ShapedType">;
 
-def Exec_KernelOp : Exec_Op<"kernel", [
-    Symbol, IsolatedFromAbove, NoTerminator, NoRegionArguments,
-    HasParent<"::mlir::ModuleOp">]> {
-  let summary = "Declares a kernel by its descriptor";
-  let description = [{
-    The region is empty until the kernel's code is generated, and then holds it
-    as a module.
-
-    ```mlir
-    exec.kernel @bounds {kind = "bounds"}
-    ```
-  }];
-  let arguments = (ins SymbolNameAttr:$sym_name, DictionaryAttr:$descriptor);
-  let regions = (region MaxSizedRegion<1>:$code);
-  let assemblyFormat =
-      "$sym_name $descriptor attr-dict-with-keyword (`code` $code^)?";
-  let hasVerifier = 1;
-  let extraClassDeclaration = [{
-    /// Null, after a diagnostic, if the descriptor names no kernel.
-    std::unique_ptr<::meshattn::kernels::Kernel> getKernel();
-  }];
-}
-
 def Exec_LaunchOp : Exec_CommandOp<"launch", [AttrSizedOperandSegments]> {
-  let summary = "Runs a kernel";
+  let summary = "Runs a [declared](kernel.md) kernel";
   let description = [{
     Each of the kernel's parameters is given once, by name. `scalars` are the
     integers that depend on the device or on a loop, and `constants` the rest.

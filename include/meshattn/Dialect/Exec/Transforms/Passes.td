@@ -77,10 +77,9 @@ def TuneKernelsPass : Pass<"exec-tune-kernels", "::mlir::ModuleOp"> {
     maps. Buffers have been planned, and any counters go after them.
 
     ```mlir
-    exec.kernel @forward_f16 {kind = "forward", ...}
+    kernel.forward @forward_f16 {...}
     // becomes
-    exec.kernel @forward_f16_sm90 {kind = "forward", ..., target = "sm_90",
-                                   tuning = {keys = 128, ...}}
+    kernel.forward @forward_f16_sm90 {..., target = "sm_90", tuning = {keys = 128, ...}}
     ```
   }];
   let options = [
@@ -93,9 +92,9 @@ def GenerateKernelsPass : Pass<"exec-generate-kernels", "::mlir::ModuleOp"> {
   let summary = "Generates the code of every declared kernel";
   let description = [{
     ```mlir
-    exec.kernel @bounds {kind = "bounds"}
+    kernel.bounds @bounds
     // becomes
-    exec.kernel @bounds {kind = "bounds"} code { builtin.module { ... } }
+    kernel.bounds @bounds code { builtin.module { ... } }
     ```
   }];
   let options = [

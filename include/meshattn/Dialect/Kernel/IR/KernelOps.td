@@ -1,0 +1,167 @@
+//===- KernelOps.td - One op for each kind of kernel ----------------------===//
+
+#ifndef MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
+#define MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
+
+include "meshattn/Dialect/Kernel/IR/Declaration.td"
+include "mlir/IR/SymbolInterfaces.td"
+
+defvar Floats = [F32, F16, BF16];
+defvar Elements = Floats # [I1, I8, I32, I64];
+class OneOf<list<Type> types> : TypeAttrOf<AnyTypeOf<types>>;
+class UpTo<int most> : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<most>]>;
+defvar Float = OneOf<Floats>;
+defvar Unit = ConfinedAttr<I64Attr, [IntPowerOf2, IntMaxValue<16>]>;
+defvar Tuning = ConfinedAttr<DictionaryAttr, [AttrConstraint<CPred<[{
+  llvm::all_of(cast<DictionaryAttr>($_self), [](NamedAttribute entry) {
+    auto value = dyn_cast<IntegerAttr>(entry.getValue());
+    return value && value.getType().isSignlessInteger(64);
+  })}]>, "of integers">]>;
+defvar Tunable = (ins OptionalAttr<StrAttr>:$target, OptionalAttr<Tuning>:$tuning);
+class Rule<string text, string holds> : PredOpTrait<text, CPred<holds>>;
+
+class Kernel_Op<string mnemonic, string what, dag attributes = (ins),
+                list<Trait> traits = [], list<string> functions = []>
+    : Op<Kernel_Dialect, mnemonic, traits # [
+        Symbol, IsolatedFromAbove, NoTerminator, HasParent<"::mlir::ModuleOp">,
+        DeclareOpInterfaceMethods<Kernel_Declaration>]> {
+  defvar names = functions # ["code"];
+  let summary = what;
+  let arguments = !con((ins SymbolNameAttr:$sym_name), attributes);
+  let regions = !dag(region, !listsplat(MaxSizedRegion<1>, !size(names)), names);
+  let assemblyFormat = !foldl("$sym_name attr-dict", names, format, name,
+                              format # " (`" # name # "` $" # name # "^)?");
+}
+
+def Kernel_YieldOp : Op<Kernel_Dialect, "yield", [Terminator]> {
+  let summary = "Ends a function of scalars";
+  let arguments = (ins AnyType:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+// Attention.
+
+defvar CacheFormat = (ins UnitAttr:$quantized, UnitAttr:$paged, UnitAttr:$strided);
+defvar FusedSize = UpTo<256>;
+defvar AnySize = ConfinedAttr<I64Attr, [IntPositive]>;
+
+class Kernel_AttentionOp<string mnemonic, string what, dag attributes,
+                         list<Trait> rules = [], Attr size = AnySize>
+    : Kernel_Op<mnemonic, what, !con(
+        (ins Float:$type, size:$head_size, size:$value_size, UnitAttr:$causal,
+             UnitAttr:$window, UnitAttr:$mask, UnitAttr:$softcap,
+             OptionalAttr<Float>:$bias, UnitAttr:$alibi, UnitAttr:$dropout),
+        attributes), rules # [Kernel_AttentionDeclaration],
+        ["score_mod", "mask_mod"]>;
+
+class Kernel_GradientOp<string mnemonic, string what, list<Trait> rules = [],
+                        dag attributes = (ins UnitAttr:$sinks), Attr size = AnySize>
+    : Kernel_AttentionOp<mnemonic, what, !con(
+        (ins UnitAttr:$deterministic, UnitAttr:$dlse, UnitAttr:$bias_grad,
+             UnitAttr:$alibi_grad, OptionalAttr<Float>:$writes), attributes), rules # [
+        Rule<"'bias_grad' comes with a 'bias'", "!getBiasGrad() || getBias()">,
+        Rule<"'alibi_grad' comes with 'alibi'", "!getAlibiGrad() || getAlibi()">,
+        Rule<"it 'writes' f32 or its 'type'",
+             "!getWrites() || getWrites()->isF32() || getWrites() == getType()">,
+        Rule<"it is not 'deterministic' if it 'writes'",
+             "!getWrites() || !getDeterministic()">], size> {
+  let extraClassDeclaration = "static bool isBackward() { return true; }";
+}
+
+def Kernel_TagsOp : Kernel_Op<"tags",
+    "Writes the index, position and segment of each token of a piece",
+    (ins UnitAttr:$positions, UnitAttr:$segments, OptionalAttr<Kernel_SideAttr>:$lengths)>;
+def Kernel_BoundsOp : Kernel_Op<"bounds", "Sums up the tags of each run of tokens">;
+def Kernel_ForwardOp : Kernel_AttentionOp<"forward", "Attention, fused",
+    !con((ins UnitAttr:$accumulates, UnitAttr:$finalizes, UnitAttr:$sinks), Tunable),
+    [Rule<"it 'finalizes' if it has 'sinks'", "!getSinks() || getFinalizes()">], FusedSize>;
+def Kernel_DecodeOp : Kernel_AttentionOp<"decode",
+    "Attention over a cache, with the keys split into partials", CacheFormat>;
+def Kernel_ScoresOp : Kernel_AttentionOp<"scores",
+    "Writes the matrix of scores, at any head size", (ins UnitAttr:$accumulates)>;
+def Kernel_MixOp : Kernel_AttentionOp<"mix",
+    "Turns a matrix of scores into a partial", (ins UnitAttr:$accumulates)>;
+def Kernel_MergeOp : Kernel_Op<"merge", "Adds up partials and finalizes them",
+    (ins Float:$type, UnitAttr:$sinks, UnitAttr:$packed)>;
+def Kernel_PartialPackOp : Kernel_Op<"partial_pack", "Adds up partials into one buffer">;
+def Kernel_DeltaOp : Kernel_Op<"delta", "Sums each row of an output times its cotangent",
+    (ins Float:$type, UnitAttr:$dlse, UnitAttr:$strided)>;
+def Kernel_HeadSumsOp : Kernel_Op<"head_sums",
+    "Finishes a gradient that has an element for each head", (ins UnitAttr:$sinks)>;
+def Kernel_BackwardOp : Kernel_GradientOp<"backward",
+    "Attention's gradients, fused", [], Tunable, FusedSize>;
+def Kernel_RowTotalsOp : Kernel_GradientOp<"row_totals",
+    "Adds up again the rows with a large log-sum-exp">;
+def Kernel_LargeRowGradsOp : Kernel_GradientOp<"large_row_grads",
+    "Adds the gradients of the rows with a large log-sum-exp">;
+def Kernel_BiasGradOp : Kernel_GradientOp<"bias_grad",
+    "Adds up the bias's gradient in a fixed order", [Rule<"it has a 'bias'", "getBias()">]>;
+def Kernel_ScoreGradsOp : Kernel_GradientOp<"score_grads",
+    "Writes the weights and the scores' gradients, at any head size">;
+def Kernel_QueryGradsOp : Kernel_GradientOp<"query_grads",
+    "Multiplies the scores' gradients out into dQ">;
+def Kernel_KeyGradsOp : Kernel_GradientOp<"key_grads",
+    "Multiplies the weights and the scores' gradients out into dK and dV">;
+
+// Caches and experts.
+
+def Kernel_AdvanceOp : Kernel_Op<"advance", "Decides whether new tokens fit in a cache",
+    (ins UnitAttr:$counts, UnitAttr:$paged)>;
+def Kernel_AppendOp : Kernel_Op<"append", "Writes new tokens into a cache",
+    !con((ins Float:$type, UnitAttr:$counts), CacheFormat)>;
+def Kernel_TopKOp : Kernel_Op<"top_k", "Chooses each token's experts">;
+def Kernel_AdmitOp : Kernel_Op<"admit", "Drops the choices over an expert's capacity">;
+def Kernel_CountChoicesOp : Kernel_Op<"count_choices", "Counts the choices in each bucket">;
+def Kernel_PlaceChoicesOp : Kernel_Op<"place_choices", "Sorts counted choices into rows">;
+def Kernel_SumRowsOp : Kernel_Op<"sum_rows", "Adds up each token's rows", (ins Float:$type)>;
+
+// Products and loops.
+
+defvar Factor = OneOf<Floats # [I8]>;
+def Kernel_MatmulOp : Kernel_Op<"matmul", "A matrix product, batched or grouped",
+    !con((ins Factor:$a_type, Factor:$b_type, Float:$type, UnitAttr:$a_transposed,
+              UnitAttr:$b_transposed, UnitAttr:$few_rows, OptionalAttr<UpTo<32>>:$batch_dims,
+              DefaultValuedAttr<Kernel_GroupedAttr, "Grouped::No">:$grouped), Tunable),
+    [Rule<"it has no 'batch_dims' if it is 'grouped'",
+          "!getBatchDims() || getGrouped() == Grouped::No">]>;
+
+defvar Access = StringBasedAttr<
+    CPred<[{isa<StringAttr>($_self) && cast<StringAttr>($_self).getValue()
+              .find_first_not_of("cbstiop") == StringRef::npos}]>,
+    "string of the letters cbstiop">;
+class Kernel_LoopOp<string mnemonic, string what, dag attributes = (ins
+        UpTo<64>:$reduced, Kernel_ReductionAttr:$reduction, UnitAttr:$split)>
+    : Kernel_Op<mnemonic, what, !con(
+        (ins OneOf<Elements>:$type, DefaultValuedStrAttr<Access, "">:$access,
+             UnitAttr:$wide, UnitAttr:$scatters, UpTo<64>:$kept), attributes),
+        [], ["function"]> {
+  let hasRegionVerifier = 1;
+}
+def Kernel_MapOp : Kernel_LoopOp<"map", "Applies a function in a nest of loops", (ins)>;
+def Kernel_ColumnReduceOp : Kernel_LoopOp<"column_reduce",
+    "Reduces a function's values, with a total in each lane">;
+def Kernel_RowReduceOp : Kernel_LoopOp<"row_reduce",
+    "Reduces a function's values, with all lanes on one total">;
+
+// Data movement.
+
+def Kernel_PackOp : Kernel_Op<"pack", "Deals tokens out to pieces", (ins Unit:$unit)>;
+def Kernel_UnpackOp : Kernel_Op<"unpack", "The inverse of `pack`", (ins Unit:$unit)>;
+def Kernel_SpreadOp : Kernel_Op<"spread",
+    "Copies each KV head to the pieces that read it", (ins Unit:$unit)>;
+def Kernel_FoldOp : Kernel_Op<"fold", "The transpose of `spread`">;
+def Kernel_CombineOp : Kernel_Op<"combine", "The arithmetic of a reducing collective",
+    (ins OneOf<Elements>:$type, Kernel_ReductionAttr:$reduction),
+    [Rule<"its 'reduction' is a sum or a maximum", "getReduction() != Reduction::Product">]>;
+def Kernel_ConstantOp : Kernel_Op<"constant", "Writes out a tensor that its image holds",
+    (ins ElementsAttr:$value), [PredOpTrait<
+      "its 'value' is some dense elements of f32, f16, bf16, i1, i8, i32 or i64",
+      And<[CPred<"isa<DenseIntOrFPElementsAttr>(getValue()) && !getValue().empty()">,
+           SubstLeaves<"$_self", "getValue().getElementType()",
+                       AnyTypeOf<Elements>.predicate>]>>]>;
+def Kernel_LookupOp : Kernel_Op<"lookup", "Copies the row that each id names",
+    (ins OneOf<[I32, I64]>:$ids, Unit:$unit)>;
+def Kernel_AddRowsOp : Kernel_Op<"add_rows", "The transpose of `lookup`",
+    (ins OneOf<[I32, I64]>:$ids, Float:$type)>;
+
+#endif // MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD

@@ -1,0 +1,43 @@
+// RUN: meshattn-opt %s | meshattn-opt | FileCheck %s
+// RUN: meshattn-opt %s --emit-bytecode | meshattn-opt | FileCheck %s
+
+// CHECK: kernel.bounds @bounds{{$}}
+kernel.bounds @bounds
+// CHECK: kernel.tags @tags {lengths = #kernel.side<queries>, positions}
+kernel.tags @tags {positions, lengths = #kernel.side<queries>}
+// CHECK: kernel.combine @combine {reduction = #kernel.reduction<max>, type = i1}
+kernel.combine @combine {type = i1, reduction = #kernel.reduction<max>}
+// CHECK: kernel.matmul @grouped {{.*}} grouped = #kernel.grouped<k>
+kernel.matmul @grouped {a_type = f32, b_type = f32, type = f16, grouped = #kernel.grouped<k>}
+kernel.matmul @batched {a_type = bf16, b_type = i8, type = f32, b_transposed, few_rows, batch_dims = 32}
+
+// Only a backward kernel needs its score function to have a derivative.
+// CHECK:      kernel.forward @forward {{.*}} score_mod {
+// CHECK:        math.copysign
+// CHECK:      } mask_mod {
+// CHECK-NEXT: ^bb0(%{{.*}}: i32, %{{.*}}: i32, %[[Q:.*]]: i32, %[[K:.*]]: i32):
+// CHECK-NEXT:   %[[VISIBLE:.*]] = arith.cmpi sge, %[[Q]], %[[K]]
+// CHECK-NEXT:   kernel.yield %[[VISIBLE]] : i1
+kernel.forward @forward {type = f16, head_size = 256, value_size = 1, causal, accumulates, finalizes,
+                         window, softcap, sinks, bias = bf16, mask} score_mod {
+^bb0(%s: f32, %b: i32, %h: i32, %q: i32, %k: i32):
+  %signed = math.copysign %s, %s : f32
+  kernel.yield %signed : f32
+} mask_mod {
+^bb0(%b: i32, %h: i32, %q: i32, %k: i32):
+  %visible = arith.cmpi sge, %q, %k : i32
+  kernel.yield %visible : i1
+}
+kernel.backward @backward {type = bf16, head_size = 256, value_size = 1, causal, window, softcap, alibi,
+                           bias = f16, mask, dropout, deterministic, dlse, bias_grad, alibi_grad}
+
+// These take any head size.
+kernel.scores @scores {type = f16, head_size = 257, value_size = 1000, causal}
+kernel.key_grads @keys {type = f16, head_size = 257, value_size = 1000, sinks}
+kernel.decode @decode {type = bf16, head_size = 576, value_size = 512, quantized, paged}
+
+// CHECK: kernel.map @fill {kept = 1 : i64, type = f16} function {
+kernel.map @fill {type = f16, kept = 1} function {
+  %zero = arith.constant 0.0 : f16
+  kernel.yield %zero : f16
+}
