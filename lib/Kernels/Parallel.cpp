@@ -85,21 +85,6 @@ void Span::copy(Expr target, Expr source, unsigned bytes, Expr present,
   });
 }
 
-Expr someLanes(Expr values, int64_t first, int64_t count) {
-  return values.emitter().make<vector::ShuffleOp>(
-      values.value(), values.value(),
-      llvm::to_vector(llvm::seq(first, first + count)));
-}
-
-Expr reduceLanes(Expr shares, Combiner combine) {
-  for (int64_t half = shares.lanes() / 2; half > 0; half /= 2) {
-    Expr low = someLanes(shares, 0, half), high = someLanes(shares, half, half);
-    shares =
-        half == 1 ? combine(low.lane(0), high.lane(0)) : combine(low, high);
-  }
-  return shares;
-}
-
 /// The f32, i32 or i64 of the thread whose lane differs in this bit.
 static Expr exchange(Expr value, int32_t bit) {
   Emitter &emit = value.emitter();

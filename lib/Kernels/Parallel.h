@@ -16,10 +16,7 @@
 
 namespace meshattn::kernels {
 
-/// `count` of a vector's lanes, from `first` on.
-Expr someLanes(Expr values, int64_t first, int64_t count);
-/// Combines a vector's halves until one lane is left.
-Expr reduceLanes(Expr shares, Combiner combine);
+
 
 /// Enough work to hide the cost of starting a task.
 constexpr int64_t kTaskBytes = 128 << 10;

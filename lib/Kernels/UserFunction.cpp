@@ -97,7 +97,7 @@ static Exprs replayAll(Emitter &emit, const Layout &layout, Block &body,
     return operands;
   };
   for (Operation &op : body.without_terminator())
-    values[op.getResult(0)] = replay(emit, layout, &op, operandsOf(op));
+    values[op.getResult(0)] = replay(emit, &op, operandsOf(op));
   return operandsOf(body.back());
 }
 

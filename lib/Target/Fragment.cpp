@@ -62,15 +62,43 @@ Fragment reduceRows(const Fragment &tile, Combiner combine) {
           }};
 }
 
+Expr someLanes(Expr values, int64_t first, int64_t count) {
+  return values.emitter().make<vector::ShuffleOp>(
+      values.value(), values.value(),
+      llvm::to_vector(llvm::seq(first, first + count)));
+}
+
+Expr reduceLanes(Expr shares, Combiner combine) {
+  for (int64_t half = shares.lanes() / 2; half > 0; half /= 2) {
+    Expr low = someLanes(shares, 0, half), high = someLanes(shares, half, half);
+    shares =
+        half == 1 ? combine(low.lane(0), high.lane(0)) : combine(low, high);
+  }
+  return shares;
+}
+
+Expr join(ArrayRef<Expr> lanes) {
+  if (lanes.size() == 1)
+    return lanes[0];
+  return lanes[0].emitter().make<vector::FromElementsOp>(
+      withLanes(lanes[0].type(), std::ssize(lanes)), unwrap(lanes));
+}
+
+Expr laneNumbers(Emitter &emit, Type type, int64_t lanes) {
+  Exprs numbers;
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    numbers.push_back(emit.constant(type, lane));
+  return join(numbers);
+}
+
 /// Which of the `lanes` tokens from `index` on are below `end`.
 static Expr isBelow(Expr index, int64_t lanes, Expr end) {
   Emitter &emit = index.emitter();
   end = end.to(index.type());
   if (lanes == 1)
     return index < end;
-  auto steps = llvm::to_vector(llvm::seq(static_cast<int32_t>(lanes)));
-  return emit.make<arith::ConstantOp>(emit.getI32VectorAttr(steps)) <
-         (end - index).to(emit.getI32Type());
+  Type i32 = emit.getI32Type();
+ return laneNumbers(emit, i32, lanes) < (end - index).to(i32);
 }
 
 Fragment Coordinates::load(Pointer array, Expr end, Operand fill) const {

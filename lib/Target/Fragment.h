@@ -52,7 +52,7 @@ private:
 };
 
 /// Applies `function` to the values at each place.
-template <typename Function, typename... Tiles>
+template <typename Function, std::same_as<Fragment>... Tiles>
 Fragment map(Function function, const Tiles &...tiles) {
   return Fragment(std::max({tiles.rows()...}), std::max({tiles.columns()...}),
                   [&](unsigned row, unsigned column) -> Expr {
@@ -67,6 +67,15 @@ using Combiner = llvm::function_ref<Expr(Expr, Expr)>;
 
 /// Reduces this thread's part of each row, pairwise.
 Fragment reduceRows(const Fragment &tile, Combiner combine);
+
+/// A vector of these scalars, or the only one.
+Expr join(llvm::ArrayRef<Expr> lanes);
+/// Counts the lanes from 0.
+Expr laneNumbers(Emitter &emit, mlir::Type type, int64_t lanes);
+/// `count` of a vector's lanes, from `first` on.
+Expr someLanes(Expr values, int64_t first, int64_t count);
+/// Combines a vector's halves until one lane is left.
+Expr reduceLanes(Expr shares, Combiner combine);
 
 /// The tokens that a tile's rows or columns stand for: a tile of one column or
 /// of one row, of scalar i32 or i64 indices. Each index is the first of `lanes`
@@ -91,10 +100,7 @@ public:
   /// An i1 that holds in exactly one of the threads that share a row.
   virtual Expr leadsRow(Emitter &emit) const = 0;
 
-  /// Whether to save an operation for each score by folding the scale into the
-  /// exponent's FMA, and to multiply outputs by a reciprocal. The exponent is
-  /// then off by a rounding of the row's maximum, which cancels, but takes
-  /// weights out of f16's range for scores past 2^24.
+  /// Whether to take `tile.exp` up on `fused`.
   virtual bool fusesScale() const = 0;
 
   /// `2^(x * factor)`: exactly 1 at 0, 0 at -inf and NaN at NaN. The exponent
@@ -104,6 +110,8 @@ public:
   virtual Expr log(Expr x) const = 0;
   /// Within one unit in the last place, for a number near 1 or -1.
   virtual Expr reciprocal(Expr x) const { return 1 / x; }
+  /// Adds an f32 to memory, where others may add too if `contended`.
+  virtual void add(Pointer to, Expr value, Expr contended) const = 0;
   /// Where one operand is NaN it may return either.
   virtual Expr maximum(Expr left, Expr right) const { return max(left, right); }
 };

@@ -9,7 +9,7 @@ using namespace mlir;
 namespace meshattn::kernels {
 
 Expr isFinite(Expr value) {
-  return elementary::abs(value) < std::numeric_limits<double>::infinity();
+  return abs(value) < std::numeric_limits<double>::infinity();
 }
 
 void capNonFinite(Pointer floats, int64_t bytes, int64_t vectorBytes,

@@ -1,4 +1,3 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Builder/Emit.cpp
-  Transforms/Elementary.cpp
-  Transforms/ScalarOps.cpp)
+  Builder/Emit.cpp Builder/Tiles.cpp IR/TileOps.cpp Transforms/Elementary.cpp
+  Transforms/ExpandMath.cpp Transforms/Layouts.cpp Transforms/ScalarOps.cpp)

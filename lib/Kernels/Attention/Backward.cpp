@@ -48,7 +48,7 @@ double BackwardHead::lseLimit() const {
 }
 
 Expr BackwardHead::isLarge(Expr query) const {
-  Expr size = elementary::abs(statistic("lse", queries).load(query));
+  Expr size = abs(statistic("lse", queries).load(query));
   return (size > lseLimit()) & (size < kInfinity) & queries.isReal(query);
 }
 
@@ -58,7 +58,7 @@ BackwardHead::Terms BackwardHead::terms(const Coordinates &rows) const {
   };
   // With a sink, even padding has a finite log-sum-exp.
   auto toShift = [&](Expr lse, Expr segment) {
-    return select((segment >= 0) & !(elementary::abs(lse) > lseLimit()),
+    return select((segment >= 0) & !(abs(lse) > lseLimit()),
                   fusesScale() ? lse * std::numbers::log2e : lse, kInfinity);
   };
   auto toDelta = [](Expr delta, Expr shift) {

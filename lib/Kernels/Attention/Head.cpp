@@ -95,7 +95,7 @@ Fragment AttentionHead::saturations(const Fragment &products) const {
 Fragment AttentionHead::distances(const Pairs &pairs) const {
   // The one difference that overflows, 2^31, keeps its size.
   auto distance = [&](Expr query, Expr key) {
-    return elementary::abs((query - key).to(scale.type()));
+    return abs((query - key).to(scale.type()));
   };
   return map(distance, pairs.queries.position, pairs.keys.position);
 }

@@ -61,7 +61,7 @@ Expr magnitude(Pointer left, Pointer right, int64_t size) {
   Type f32 = emit.getF32Type();
   return emit.loop(0, size, 1, emit.f32(0), [&](Expr index, Exprs sum) {
     Expr term = left.load(index).to(f32) * right.load(index).to(f32);
-    return Exprs{sum[0] + elementary::abs(term)};
+    return Exprs{sum[0] + abs(term)};
   })[0];
 }
 
@@ -160,15 +160,15 @@ private:
     Expr mean = head.statistic("delta", head.queries).load(query) +
                 head.lseGrads({Fragment::of(query)}).at(0);
     Expr scoreSize = magnitude(head.q[query], head.k[top], config.headSize) *
-                     elementary::abs(head.scale);
-    Expr slack = (scoreSize + elementary::abs(lse)) * kFewRoundings;
+                     abs(head.scale);
+    Expr slack = (scoreSize + abs(lse)) * kFewRoundings;
     // Delta was made from the rounded output, and the forward pass's weights.
     Expr meanSlack =
         magnitude(head.dout[query], head.v[top], config.valueSize) *
         ((config.type.isF32() ? kFewRoundings : 0x1p-7) +
          slack * (1 - 1 / own.sum));
     Expr isWhole = (lse - own.max - head.layout.log(own.sum) <= slack) &
-                   (elementary::abs(mean - own.mean) <= meanSlack);
+                   (abs(mean - own.mean) <= meanSlack);
 
     Expr peak = max(lse, own.max);
     Expr sum = max(relativeWeight(head.layout, lse, peak),

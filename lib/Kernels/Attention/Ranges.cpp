@@ -80,7 +80,7 @@ Range divisionRange(Emitter &emit, const Layout &layout, Operation *op,
                     const Range &x, const Range &by) {
   Type type = importType(emit, op->getResult(0).getType());
   auto at = [&](Expr dividend) {
-    return replay(emit, layout, op, {dividend.to(type), by.least.to(type)})
+    return replay(emit, op, {dividend.to(type), by.least.to(type)})
         .to(dividend.type());
   };
   Range ends{at(x.least), at(x.greatest)};
@@ -142,7 +142,7 @@ Range rangeOf(Emitter &emit, const Layout &layout, Operation *op,
   bool isTruth = op->getResult(0).getType().isInteger(1);
   std::optional<Range> range;
   if (isa<arith::ConstantOp>(op)) {
-    Expr value = replay(emit, layout, op, {});
+    Expr value = replay(emit, op, {});
     if (!isTruth)
       value = value.to(emit.getI64Type());
     range = {value, value};

@@ -3,27 +3,11 @@
 #ifndef MESHATTN_LIB_KERNELS_LOOPS_PACK_H
 #define MESHATTN_LIB_KERNELS_LOOPS_PACK_H
 
-#include "Dialect/Tile/Builder/Emit.h"
+#include "Target/Fragment.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace meshattn::kernels {
-
-/// A vector of these scalars, or the only one.
-inline Expr join(llvm::ArrayRef<Expr> lanes) {
-  if (lanes.size() == 1)
-    return lanes[0];
-  return lanes[0].emitter().make<mlir::vector::FromElementsOp>(
-      withLanes(lanes[0].type(), std::ssize(lanes)), unwrap(lanes));
-}
-
-/// Counts the lanes from 0.
-inline Expr laneNumbers(Emitter &emit, mlir::Type type, int64_t lanes) {
-  Exprs numbers;
-  for (int64_t lane = 0; lane < lanes; ++lane)
-    numbers.push_back(emit.constant(type, lane));
-  return join(numbers);
-}
 
 /// Consecutive turns of a loop, which are taken at once.
 struct Pack {

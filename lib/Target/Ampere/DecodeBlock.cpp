@@ -281,7 +281,7 @@ void Block::normalize(Fragment &weights, Fragment &correction,
                warp.reduceAcrossThreads(share, greater));
   };
   unit =
-      map(raise, earlier, reduceRows(map(elementary::abs, weights), greater));
+      map(raise, earlier, reduceRows(map(abs, weights), greater));
   Fragment inverse =
       map([&](Expr value) { return warp.reciprocal(value); }, unit);
   weights = weights * inverse;

@@ -1,6 +1,7 @@
 #include "Target/Cpu/Vectors.h"
 
 #include "Dialect/Tile/Transforms/Elementary.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 
@@ -108,6 +109,18 @@ Expr VectorLayout::exp2(Expr x, double factor) const {
 }
 
 Expr VectorLayout::log(Expr x) const { return elementary::log(x); }
+
+void VectorLayout::add(Pointer to, Expr value, Expr contended) const {
+  Emitter &emit = value.emitter();
+  emit.when(
+      contended,
+      [&] {
+        LLVM::AtomicRMWOp::create(emit, LLVM::AtomicBinOp::fadd,
+                                  to.address.value(), value.value(),
+                                  LLVM::AtomicOrdering::monotonic);
+      },
+      [&] { to.store(0, to.load() + value); });
+}
 
 /// Of each two lanes that differ in `bit`, takes the one that `side` names from
 /// `low`, and then the same one from `high`.

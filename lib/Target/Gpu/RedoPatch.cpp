@@ -16,7 +16,7 @@ static Fragment isOutOfRange(const ForwardHead &head,
   auto test = [&](Expr max, Expr sum) {
     if (!limit)
       return max.emitter().boolean(false);
-    return isFinite(max) & ((elementary::abs(max) > *limit) | !isFinite(sum));
+    return isFinite(max) & ((abs(max) > *limit) | !isFinite(sum));
   };
   return map(test, state.max, state.sum);
 }

@@ -59,6 +59,10 @@ Expr ThreadLayout::reciprocal(Expr x) const {
   return x.emitter().make<NVVM::RcpApproxFtzF32Op>(x.type(), x.value());
 }
 
+void ThreadLayout::add(Pointer to, Expr value, Expr) const {
+ reduceInto(to, value);
+}
+
 Warp::Warp(Expr thread, Type type) : lane(thread % kWarpSize), type(type) {}
 
 Expr Warp::reduceAcrossThreads(Expr value, Combiner combine) const {

@@ -1,6 +1,7 @@
 #include "Dialect/Tile/Builder/Emit.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "Dialect/Tile/Builder/Tiles.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -187,12 +188,12 @@ Expr operator-(Expr value) {
 }
 Expr operator!(Expr condition) { return condition ^ 1; }
 
-// For a GPU, arith's float minimum and maximum become calls into libdevice.
+
 Expr min(Operand left, Operand right) {
-  return binary<arith::MinSIOp, LLVM::MinNumOp>(left, right);
+  return binary<arith::MinSIOp, arith::MinNumFOp>(left, right);
 }
 Expr max(Operand left, Operand right) {
-  return binary<arith::MaxSIOp, LLVM::MaxNumOp>(left, right);
+  return binary<arith::MaxSIOp, arith::MaxNumFOp>(left, right);
 }
 
 Expr ceilDiv(Expr dividend, Operand divisor) {
@@ -210,7 +211,12 @@ Expr fma(Operand a, Operand b, Operand c) {
   Emitter &emit = all[0].emitter();
   if (all[0].lanes() > 1)
     return emit.make<vector::FMAOp>(all[0], all[1], all[2]);
-  return emit.make<LLVM::FMulAddOp>(all[0], all[1], all[2]);
+  return emit.make<math::FmaOp>(all[0], all[1], all[2]);
+}
+
+Expr abs(Expr x) {
+  return x.elementType().isFloat() ? x.emitter().make<math::AbsFOp>(x.value())
+                                   : max(x, -x);
 }
 
 //===----------------------------------------------------------------------===//
@@ -220,6 +226,9 @@ Expr fma(Operand a, Operand b, Operand c) {
 Pointer Pointer::operator+(Operand offset) const {
   Emitter &emit = address.emitter();
   Value index = offset.as(emit, emit.getI64Type());
+  if (isa<tile::PointerType>(address.type()))
+    return {emit.make<tile::OffsetOp>(address.type(), address, index, element),
+            element};
   return {emit.make<LLVM::GEPOp>(address.type(), element, address,
                                  ValueRange(index)),
           element};
@@ -230,13 +239,19 @@ static unsigned alignmentOr(unsigned alignment, Type element) {
 }
 
 Expr Pointer::load(Operand offset, int64_t lanes, unsigned alignment) const {
-  return address.emitter().make<LLVM::LoadOp>(withLanes(element, lanes),
+  Emitter &emit = address.emitter();
+  if (isa<tile::PointerType>(address.type()))
+    return Address(*this).at(offset.as(emit, emit.getI64Type())).read();
+  return emit.make<LLVM::LoadOp>(withLanes(element, lanes),
                                               (*this + offset).address,
                                               alignmentOr(alignment, element));
 }
 
 void Pointer::store(Operand offset, Expr value, unsigned alignment) const {
-  LLVM::StoreOp::create(address.emitter(), value, (*this + offset).address,
+  Emitter &emit = address.emitter();
+  if (isa<tile::PointerType>(address.type()))
+    return Address(*this).at(offset.as(emit, emit.getI64Type())).write(value);
+  LLVM::StoreOp::create(emit, value, (*this + offset).address,
                         alignmentOr(alignment, element));
 }
 

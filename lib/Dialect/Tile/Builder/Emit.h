@@ -22,7 +22,7 @@ namespace meshattn::kernels {
 
 class Emitter;
 
-/// A scalar, a one-dimensional vector or an address in the kernel.
+/// A scalar, a one-dimensional vector, a tile or an address in the kernel.
 class Expr {
 public:
   Expr() = default;
@@ -99,8 +99,9 @@ Expr ceilDiv(Expr dividend, Operand divisor);
 Expr select(Expr condition, Operand ifTrue, Operand ifFalse);
 /// `a * b + c`, rounded once where the target has the instruction.
 Expr fma(Operand a, Operand b, Operand c);
+Expr abs(Expr x);
 
-/// An `!llvm.ptr`, of any address space, with the type of what it points to.
+/// A `!tile.ptr` or an `!llvm.ptr`, with the type of what it points to.
 /// Offsets count elements; a literal one is an i64.
 struct Pointer {
   Expr address;
@@ -118,15 +119,23 @@ struct Pointer {
 /// A kernel's parameters, by the names that Kernel::parameters gives them.
 class Arguments {
 public:
+  Arguments() = default;
+  /// `others` gives those that have not been added.
+  explicit Arguments(llvm::function_ref<Expr(llvm::StringRef)> others)
+      : others(others) {}
+
   void add(llvm::StringRef name, Expr value) { values[name] = value; }
   /// An i64, an f64 or an address.
-  Expr operator[](llvm::StringRef name) const { return values.at(name); }
+  Expr operator[](llvm::StringRef name) const {
+    return others && !values.contains(name) ? others(name) : values.at(name);
+  }
   Pointer buffer(llvm::StringRef name, mlir::Type element) const {
-    return {values.at(name), element};
+    return {(*this)[name], element};
   }
 
 private:
   llvm::StringMap<Expr> values;
+  llvm::function_ref<Expr(llvm::StringRef)> others;
 };
 
 /// A builder with one location. Expressions refer to it, so it cannot move.
@@ -172,6 +181,9 @@ public:
   /// Returns the values of the branch taken.
   Exprs choose(Expr condition, llvm::function_ref<Exprs()> then,
                llvm::function_ref<Exprs()> otherwise);
+
+  /// Set by a lowering that has reported what it cannot do, and has gone on.
+  bool hasFailed = false;
 };
 
 /// A vector of `element`, or for one lane `element` itself.

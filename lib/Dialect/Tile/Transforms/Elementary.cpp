@@ -1,6 +1,6 @@
 #include "Dialect/Tile/Transforms/Elementary.h"
 
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 #include <bit>
 #include <limits>
@@ -10,7 +10,7 @@ using namespace mlir;
 
 namespace meshattn::kernels::elementary {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 /// Adding these to an f32 or an f64 rounds it to an integer, which is then in
 /// the low bits of the sum.
@@ -39,10 +39,7 @@ Expr polynomial(Expr x, ArrayRef<double> coefficients) {
   return sum;
 }
 
-Expr abs(Expr x) {
-  return x.elementType().isFloat() ? x.emitter().make<LLVM::FAbsOp>(x.value())
-                                   : max(x, -x);
-}
+
 
 Expr lesser(Expr x, Expr y) {
   return select(x <= kInfinity, select(y < x, y, x), y);
@@ -73,7 +70,7 @@ Expr roundEven(Expr x) {
   return copySign(select(abs(x) < 0x1p23, (abs(x) + 0x1p23) - 0x1p23, x), x);
 }
 
-Expr sqrt(Expr x) { return x.emitter().make<LLVM::SqrtOp>(x.value()); }
+Expr sqrt(Expr x) { return x.emitter().make<math::SqrtOp>(x.value()); }
 
 /// e^x for |x| up to log(2) / 2, by its series.
 static Expr expNearZero(Expr x) {
@@ -222,15 +219,16 @@ static Expr sine(Expr x, double phase) {
 Expr sin(Expr x) { return sine(x, 0); }
 Expr cos(Expr x) { return select(x == 0, 1, sine(x, 0.5)); }
 
-Expr tanh(Expr x, const Layout &layout) {
+Expr tanh(Expr x) {
   // A fit of (tanh(x) - x) / x^3 in x^2, for |x| up to kSmall.
   static constexpr double kFit[] = {-0.00570494262, 0.020639048, -0.0537397032,
                                     0.133314421, -0.333332819};
   constexpr double kSmall = 0.625;
   Expr square = x * x;
   Expr small = fma(x * square, polynomial(square, kFit), x);
-  Expr decay = layout.exp2(-abs(x), 2 * std::numbers::log2e);
-  Expr large = fma(decay, layout.reciprocal(fma(decay, -0.5, -0.5)), 1);
+  Expr decay = fastExp2(-abs(x), 2 * std::numbers::log2e);
+  Expr large = fma(
+ decay, x.emitter().make<tile::ReciprocalOp>(fma(decay, -0.5, -0.5)), 1);
   return select(abs(x) < kSmall, small, floatOf(bitsOf(large) | signOf(x)));
 }
 

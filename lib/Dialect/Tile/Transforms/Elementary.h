@@ -11,7 +11,7 @@
 #ifndef MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_ELEMENTARY_H
 #define MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_ELEMENTARY_H
 
-#include "Target/Fragment.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 
 namespace meshattn::kernels::elementary {
 
@@ -25,8 +25,7 @@ Expr floatOf(Expr bits);
 /// Coefficients run from the highest power down.
 Expr polynomial(Expr x, llvm::ArrayRef<double> coefficients);
 
-/// Also for integers.
-Expr abs(Expr x);
+
 /// As `min` and `max`, for floats that were once f16. LLVM would narrow those
 /// again, and then call libm.
 Expr lesser(Expr x, Expr y);
@@ -49,7 +48,7 @@ Expr erf(Expr x);
 Expr sin(Expr x);
 Expr cos(Expr x);
 /// Softcap puts this in the main loop, so it takes the target's fast steps.
-Expr tanh(Expr x, const Layout &layout);
+Expr tanh(Expr x);
 
 } // namespace meshattn::kernels::elementary
 

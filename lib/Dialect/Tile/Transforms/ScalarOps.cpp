@@ -14,7 +14,6 @@ namespace {
 /// One op of the function, and its operands in the kernel.
 struct Step {
   Emitter &emit;
-  const Layout &layout;
   Operation *op;
   /// All have the same lanes, and floats are f32.
   Exprs operands;
@@ -193,8 +192,8 @@ constexpr Rule kRules[] = {
     {"arith.extsi", convert<arith::ExtSIOp>},
     {"arith.extui", convert<arith::ExtUIOp>},
     {"arith.trunci", convert<arith::TruncIOp>},
-    {"math.absf", apply<elementary::abs>},
-    {"math.absi", apply<elementary::abs>},
+    {"math.absf", apply<abs>},
+    {"math.absi", apply<abs>},
     {"math.exp", apply<elementary::exp>},
     {"math.exp2", apply<elementary::exp2>},
     {"math.expm1", apply<elementary::expm1>},
@@ -202,8 +201,7 @@ constexpr Rule kRules[] = {
     {"math.erf", apply<elementary::erf>},
     {"math.log", apply<elementary::log>},
     {"math.log2", apply<elementary::log2>},
-    {"math.tanh",
-     [](const Step &s) { return elementary::tanh(s[0], s.layout); }},
+    {"math.tanh", apply<elementary::tanh>},
     {"math.sqrt", apply<elementary::sqrt>},
     {"math.rsqrt", [](const Step &s) { return 1 / elementary::sqrt(s[0]); }},
     {"math.sin", apply<elementary::sin>},
@@ -218,9 +216,9 @@ constexpr Rule kRules[] = {
     {"math.fma", [](const Step &s) { return fma(s[0], s[1], s[2]); }},
     {"math.isnan", [](const Step &s) { return s[0] != s[0]; }},
     {"math.isinf",
-     [](const Step &s) { return elementary::abs(s[0]) == INFINITY; }},
+     [](const Step &s) { return abs(s[0]) == INFINITY; }},
     {"math.isfinite",
-     [](const Step &s) { return elementary::abs(s[0]) < INFINITY; }},
+     [](const Step &s) { return abs(s[0]) < INFINITY; }},
     {"math.fpowi",
      [](const Step &s) { return elementary::pow(s[0], s[1].to(s.element())); }},
     {"math.powf", [](const Step &s) { return elementary::pow(s[0], s[1]); }},
@@ -262,12 +260,12 @@ llvm::Error checkReplayable(Operation *op) {
   return llvm::Error::success();
 }
 
-Expr replay(Emitter &emit, const Layout &layout, Operation *op,
+Expr replay(Emitter &emit, Operation *op,
             ArrayRef<Expr> operands) {
   int64_t lanes = 1;
   for (Expr operand : operands)
     lanes = std::max(lanes, operand.lanes());
-  Step step{emit, layout, op, {}};
+  Step step{emit, op, {}};
   for (Expr operand : operands) {
     if (operand.elementType().isFloat())
       operand = operand.to(emit.getF32Type());

@@ -9,7 +9,7 @@
 #ifndef MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_SCALAROPS_H
 #define MESHATTN_LIB_DIALECT_TILE_TRANSFORMS_SCALAROPS_H
 
-#include "Target/Fragment.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "llvm/Support/Error.h"
 
 namespace meshattn::kernels {
@@ -20,10 +20,8 @@ mlir::Type importType(mlir::Builder &kernel, mlir::Type type);
 /// Says why, if `replay` cannot take the op.
 llvm::Error checkReplayable(mlir::Operation *op);
 
-/// Does what `op`, of any context, does to `operands`. The result is a vector
-/// only if one of them is.
-Expr replay(Emitter &emit, const Layout &layout, mlir::Operation *op,
-            llvm::ArrayRef<Expr> operands);
+/// Does what `op` does to `operands`, in arithmetic that every target has.
+Expr replay(Emitter &emit, mlir::Operation *op, llvm::ArrayRef<Expr> operands);
 
 } // namespace meshattn::kernels
 

@@ -1,0 +1,57 @@
+#include "meshattn/Dialect/Tile/Transforms/Passes.h"
+
+#include "Dialect/Tile/Transforms/ScalarOps.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace meshattn::tile {
+
+#define GEN_PASS_DEF_TILEEXPANDMATHPASS
+#include "meshattn/Dialect/Tile/Transforms/Passes.h.inc"
+
+namespace {
+
+struct TileExpandMathPass : impl::TileExpandMathPassBase<TileExpandMathPass> {
+  void runOnOperation() override {
+    kernels::Emitter emit(&getContext());
+    auto expand = [&](Operation *op, IRMapping &values) {
+      kernels::Exprs operands;
+      for (Value operand : op->getOperands())
+        operands.push_back(emit.wrap(values.lookupOrDefault(operand)));
+      values.map(op->getResult(0), kernels::replay(emit, op, operands).value());
+    };
+    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
+      auto apply = dyn_cast<ApplyOp>(op);
+      if (!apply && (!isa<math::MathDialect>(op->getDialect()) ||
+                     isa<math::FmaOp, math::AbsFOp, math::CtPopOp>(op)))
+        return WalkResult::advance();
+      IRMapping values;
+      SmallVector<Operation *> steps = {op};
+      ValueRange results = op->getResults();
+      if (apply) {
+        values.map(apply.getBody()->getArguments(), apply.getInputs());
+        steps = llvm::to_vector(
+            llvm::make_pointer_range(apply.getBody()->without_terminator()));
+        results = apply.getBody()->back().getOperands();
+      }
+      emit.setInsertionPoint(op);
+      for (Operation *step : steps) {
+        if (llvm::Error error = kernels::checkReplayable(step)) {
+          step->emitError("a kernel ") << toString(std::move(error));
+          signalPassFailure();
+          return WalkResult::interrupt();
+        }
+        expand(step, values);
+      }
+      op->replaceAllUsesWith(llvm::map_to_vector(
+          results, [&](Value result) { return values.lookup(result); }));
+      op->erase();
+      return WalkResult::skip();
+    });
+  }
+};
+
+} // namespace
+} // namespace meshattn::tile
