@@ -4,6 +4,7 @@
 #include "format/Container.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
+#include "meshattn/Target/ScheduledKernel.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/TargetParser/Triple.h"
@@ -137,17 +138,18 @@ private:
 
   void emitKernels() {
     for (auto op : entry->getBlock()->getOps<kernels::Declaration>()) {
-      std::unique_ptr<kernels::Kernel> kernel = op.getKernel();
+      // Its image has been built, so it has a schedule.
+      std::optional kernel = kernels::ScheduledKernel::get(op, target);
       auto &record =
           *program.kernels.emplace_back(std::make_unique<format::KernelT>());
       const std::string &image = images.at(op.getSymName());
-      kernels::Resources resources = kernel->resources(target);
-      record.name = kernel->name();
+      kernels::Resources resources = kernel->resources();
+      record.name = kernel->name;
       record.image.assign(image.begin(), image.end());
       record.threads = resources.threads;
       record.scratch_bytes = resources.scratchBytes;
       record.blocks_per_multiprocessor = resources.blocksPerMultiprocessor;
-      for (const kernels::Parameter &parameter : kernel->parameters()) {
+      for (const kernels::Parameter &parameter : kernel->parameters) {
         if (parameter.kind == kernels::Parameter::Kind::TensorMap)
           ++record.tensor_map_count;
         else
@@ -191,8 +193,8 @@ private:
                            unsigned depth) {
     auto &[number, kernel] = declared[op.getCallee()];
     exec::LaunchSizes size(op);
-    int64_t blocks = kernel->blockCount(target, size);
-    int64_t phases = kernel->phaseCount(target, size);
+    int64_t blocks = kernel->blockCount(size);
+    int64_t phases = kernel->phaseCount(size);
     std::vector<kernels::TensorMap> maps = kernel->tensorMaps(size);
     if (!size.varying.empty())
       return op.emitOpError()
@@ -207,7 +209,7 @@ private:
     launch.blocks = expressions.constant(blocks);
     launch.beside_collective = collectivesUnderWay > 0;
     SmallVector<std::string> buffers;
-    for (const kernels::Parameter &parameter : kernel->parameters()) {
+    for (const kernels::Parameter &parameter : kernel->parameters) {
       if (parameter.name == kernels::kCounters)
         launch.counters = static_cast<int32_t>(buffers.size());
       if (isBuffer(parameter)) {
@@ -372,7 +374,7 @@ private:
   format::ProgramT program;
   Expressions expressions;
   int collectivesUnderWay = 0;
-  llvm::StringMap<std::pair<uint32_t, std::unique_ptr<kernels::Kernel>>>
+  llvm::StringMap<std::pair<uint32_t, std::optional<kernels::ScheduledKernel>>>
       declared;
 };
 

@@ -44,15 +44,18 @@ void build(Job &job, const CompileOptions &options) {
   auto declared = parseSourceString<ModuleOp>(job.text, &context);
   if (!declared)
     return;
-  OwningOpRef<ModuleOp> code = kernels::generateKernel(
-      *declared->getOps<kernels::Declaration>().begin(), options.target);
-  if (!code || failed(verify(*code)))
+  auto declaration = *declared->getOps<kernels::Declaration>().begin();
+  OwningOpRef<ModuleOp> code =
+      !declaration.getKernel()->work(&context) ? kernels::generateLegacy(declaration, options.target) : // LEGACY
+      kernels::generateTiles(declaration);
+  if (failed(verify(*code)))
     return;
   step.stop();
 
   const kernels::Backend &backend = kernels::Backend::of(options.target);
   auto passes = PassManager::on<ModuleOp>(&context);
-  backend.buildLowering(passes);
+  kernels::buildTileLowering(passes, options.target);
+ backend.buildLowering(passes);
   // Kernels are long, and the tests verify them after each pass.
   passes.enableVerifier(false);
   if (failed(instrument(passes, options, timing)) || failed(passes.run(*code)))

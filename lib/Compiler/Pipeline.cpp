@@ -4,7 +4,7 @@
 #include "meshattn/Compiler/Passes.h"
 #include "meshattn/Compiler/Registration.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "meshattn/Dialect/Exec/Transforms/GenerateKernels.h"
+#include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
 #include "meshattn/Planner/Planner.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -14,8 +14,8 @@ using namespace mlir;
 namespace meshattn {
 
 StringRef nameOf(Phase phase) {
-  constexpr std::array kNames = {"Plan", "Partition", "Convert", "Bufferize",
-                                 "Tune", "Generate",  "Lower"};
+  constexpr std::array kNames = {"Plan", "Partition", "Convert",  "Bufferize",
+                                 "Tune", "Generate",  "Schedule", "Lower"};
   return kNames[static_cast<size_t>(phase)];
 }
 
@@ -38,7 +38,10 @@ void buildPhase(OpPassManager &passes, Phase phase,
   case Phase::Tune:
     return passes.addPass(exec::createTuneKernelsPass(target, options.tuning));
   case Phase::Generate:
-    return passes.addPass(exec::createGenerateKernelsPass(target));
+    return passes.addPass(exec::createGenerateTilesPass());
+  case Phase::Schedule:
+    return kernels::buildTileLowering(passes.nestAny().nest<ModuleOp>(),
+                                      target);
   case Phase::Lower:
     return kernels::Backend::of(target).buildLowering(
         passes.nestAny().nest<ModuleOp>());
@@ -61,9 +64,9 @@ struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
       llvm::cl::desc("A tuning table; default: $MESHATTN_TUNING")};
 };
 
-LogicalResult
-buildWholePipeline(OpPassManager &passes, StringRef text,
-                   function_ref<LogicalResult(const Twine &)> refuse) {
+LogicalResult buildPhases(Phase first, Phase last, OpPassManager &passes,
+                          StringRef text,
+                          function_ref<LogicalResult(const Twine &)> refuse) {
   PipelineOptions given;
   if (failed(given.parseFromString(text)))
     return failure();
@@ -77,9 +80,8 @@ buildWholePipeline(OpPassManager &passes, StringRef text,
     return refuse(llvm::toString(tuning.takeError()));
   CompileOptions options{
       .target = *target, .grad = given.grad, .tuning = std::move(*tuning)};
-  for (Phase phase :
-       llvm::enum_seq_inclusive(Phase::Plan, Phase::Lower,
-                                llvm::force_iteration_on_noniterable_enum))
+  for (Phase phase : llvm::enum_seq_inclusive(
+           first, last, llvm::force_iteration_on_noniterable_enum))
     buildPhase(passes, phase, options, /*plan=*/nullptr);
   return success();
 }
@@ -87,13 +89,18 @@ buildWholePipeline(OpPassManager &passes, StringRef text,
 } // namespace
 
 void registerWholePipeline() {
-  registerPassPipeline(
-      "meshattn-pipeline",
+  auto add = [](StringRef name, StringRef about, Phase first, Phase last) {
+    registerPassPipeline(
+        name, about, std::bind_front(buildPhases, first, last),
+        [](function_ref<void(const mlir::detail::PassOptions &)> show) {
+          show(PipelineOptions());
+        });
+  };
+  add("meshattn-pipeline",
       "From a global program to commands, and kernels in the LLVM dialect",
-      buildWholePipeline,
-      [](function_ref<void(const mlir::detail::PassOptions &)> show) {
-        show(PipelineOptions());
-      });
+      Phase::Plan, Phase::Lower);
+  add("exec-generate-kernels", "From declarations to a target's own ops",
+      Phase::Generate, Phase::Schedule);
 }
 
 LogicalResult instrument(PassManager &passes, const CompileOptions &options,

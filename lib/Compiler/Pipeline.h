@@ -25,8 +25,10 @@ enum class Phase : uint8_t {
   Bufferize,
   /// To the target's tuned kernels, where they suit.
   Tune,
-  /// To kernels in the vector, or the gpu, nvgpu and nvvm, dialects.
+  /// To tile programs.
   Generate,
+  /// To kernels in the vector, or the gpu, nvgpu and nvvm, dialects.
+  Schedule,
   /// To kernels in the LLVM and NVVM dialects.
   Lower,
 };

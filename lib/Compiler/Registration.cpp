@@ -11,6 +11,7 @@
 #include "meshattn/Dialect/Exec/Transforms/Bufferization.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Dialect/Spmd/Transforms/Passes.h"
+#include "meshattn/Dialect/Tile/Transforms/Passes.h"
 #include "meshattn/Loops/Passes.h"
 #include "meshattn/Loops/Rules.h"
 #include "meshattn/Planner/Passes.h"
@@ -92,6 +93,7 @@ void registerPasses() {
   registerPlannerPasses();
   registerConversionPasses();
   registerCompilerPasses();
+  tile::registerTilePasses();
   kernels::registerTargetPasses();
   // Upstream's passes that our pipelines hold.
   registerCSE();

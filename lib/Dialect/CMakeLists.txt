@@ -19,7 +19,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Attn/Transforms/Share.cpp
   Exec/IR/ExecOps.cpp
   Exec/Transforms/Bufferize.cpp
-  Exec/Transforms/GenerateKernels.cpp
+  Exec/Transforms/GenerateTiles.cpp
   Exec/Transforms/Overlap.cpp
   Exec/Transforms/PlanBuffers.cpp
   Exec/Transforms/TuneKernels.cpp

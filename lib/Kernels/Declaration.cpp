@@ -1,6 +1,7 @@
 #include "meshattn/Dialect/Kernel/IR/Declaration.h"
 
 #include "Kernels/UserFunction.h"
+#include "meshattn/Target/ScheduledKernel.h"
 
 using namespace mlir;
 
@@ -13,25 +14,22 @@ LogicalResult verifyDeclaration(Operation *op) {
   auto declaration = cast<Declaration>(op);
   if (!declaration.getTargetAttr() != !declaration.getTuningAttr())
     return op->emitOpError() << "needs both a 'target' and a 'tuning', or none";
-  return success(!declaration.getTargetAttr() || declaration.getKernel());
+  return success(!declaration.getTargetAttr() || declaration.getEntry());
 }
 
-std::unique_ptr<Kernel> Declaration::getKernel() {
-  std::unique_ptr<Kernel> plain = getPlainKernel();
+std::optional<std::pair<std::string, std::vector<Parameter>>>
+Declaration::getEntry() {
   if (!getTargetAttr())
-    return plain;
-  auto refuse = [&] { return emitError(); };
+    return {{getKernel()->name(), getKernel()->parameters()}};
   llvm::Expected<Target> target = Target::get(getTargetAttr());
   if (!target) {
-    refuse() << llvm::toString(target.takeError());
-    return nullptr;
+    emitError(llvm::toString(target.takeError()));
+    return std::nullopt;
   }
-  Tuning changes;
-  for (NamedAttribute entry : getTuningAttr())
-    changes[entry.getName().str()] =
-        llvm::cast<IntegerAttr>(entry.getValue()).getInt();
-  std::optional tuning = plain->completeTuning(*target, changes, refuse);
-  return tuning ? plain->tuned(*target, *tuning, refuse) : nullptr;
+  std::optional tuned = ScheduledKernel::get(*this, *target);
+  if (!tuned)
+    return std::nullopt;
+  return {{tuned->name, tuned->parameters}};
 }
 
 std::string Declaration::getText() {
@@ -55,7 +53,7 @@ Declaration Declaration::cloneTuned(const Target &target,
 }
 
 FlatSymbolRefAttr Declaration::enterOnce(SymbolTable &symbols) {
-  std::string name = getKernel()->name();
+  std::string name = getEntry()->first;
   if (auto known = symbols.lookup<Declaration>(name);
       known && known.getText() == getText()) {
     erase();

@@ -1,6 +1,7 @@
 #include "meshattn/Kernels/Kernel.h"
 
 #include "meshattn/Dialect/Kernel/IR/Declaration.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -12,7 +13,10 @@
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Dialect/X86Vector/X86VectorDialect.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/IR/Dominance.h"
 #include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
@@ -36,7 +40,7 @@ using KernelDialects =
     DialectList<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
                 func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
                 math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
-                scf::SCFDialect, ub::UBDialect, vector::VectorDialect,
+                scf::SCFDialect, tile::TileDialect, ub::UBDialect, vector::VectorDialect,
                 x86vector::X86VectorDialect>;
 
 } // namespace
@@ -54,6 +58,49 @@ std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
   add(Integer, integers);
   add(Integer, moreIntegers);
   return all;
+}
+
+Exprs Kernel::extents(const Arguments &) const { return {}; } // LEGACY
+
+OwningOpRef<ModuleOp> Kernel::program(MLIRContext *context) const {
+  Emitter emit(context);
+  OwningOpRef<ModuleOp> code = ModuleOp::create(emit.getLoc());
+  emit.setInsertionPointToStart(code->getBody());
+  std::vector<Parameter> all = parameters();
+  SmallVector<StringRef> names;
+  SmallVector<Type> types;
+  for (const Parameter &parameter : all) {
+    names.push_back(parameter.name);
+    types.push_back(parameter.type(tile::PointerType::get(context)));
+  }
+  auto op = tile::KernelOp::create(emit, name(), emit.getStrArrayAttr(names),
+                                   work(context));
+  buildRegion(emit, op.getRegion(), types, [&](const Exprs &given) {
+    Arguments arguments;
+    for (auto [name, value] : llvm::zip_equal(names, given))
+      arguments.add(name, value);
+    auto grid = tile::GridOp::create(emit, unwrap(extents(arguments)));
+    return buildRegion(emit, grid.getRegion(), grid.getOperandTypes(),
+                       [&](const Exprs &point) {
+                         build(arguments, point);
+                         return Exprs();
+                       });
+  });
+  RewritePatternSet patterns(context);
+  tile::MapOp::getCanonicalizationPatterns(patterns, context);
+  // What is left unfolded is only longer.
+  std::ignore = applyPatternsGreedily(op, std::move(patterns));
+  IRRewriter rewriter(context);
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, op);
+  return code;
+}
+
+Type Parameter::type(Type address) const {
+  Builder types(address.getContext());
+  if (kind == Kind::Integer)
+    return types.getI64Type();
+  return kind == Kind::Real ? types.getF64Type() : address;
 }
 
 void registerKernelDialects(DialectRegistry &registry) {

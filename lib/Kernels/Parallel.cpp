@@ -318,13 +318,13 @@ OwningOpRef<ModuleOp> ParallelKernel::generate(MLIRContext *context,
                                                const Target &target) const {
   if (!target.isGpu())
     return cpu::buildKernel(
-        context, *this, [&](Emitter &emit, const cpu::Entry &entry) {
-          emitTask(emit, entry.arguments, entry.task,
+        context, *this, [&](Emitter &emit, const Entry &entry) {
+          emitTask(emit, entry.arguments, entry.block,
                    grain().empty() ? emit.i64(itemsPerBlock(target))
                                    : max(entry.arguments[grain()], 1));
         });
   return gpu::buildKernel(context, *this, resources(target),
-                          [&](Emitter &emit, const gpu::Entry &entry) {
+                          [&](Emitter &emit, const Entry &entry) {
                             Type i64 = emit.getI64Type();
                             Expr first = entry.block.to(i64) * kBlockThreads;
                             Expr thread = first + entry.thread.to(i64);

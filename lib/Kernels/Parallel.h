@@ -16,8 +16,6 @@
 
 namespace meshattn::kernels {
 
-
-
 /// Enough work to hide the cost of starting a task.
 constexpr int64_t kTaskBytes = 128 << 10;
 
@@ -107,7 +105,7 @@ protected:
       : itemBytes(itemBytes), owner(owner) {}
 
   /// The extents of the grid, major first, and then the items in a run.
-  virtual Exprs extents(const Arguments &arguments) const = 0;
+  Exprs extents(const Arguments &arguments) const override = 0;
   /// Their product, for a launch.
   virtual int64_t itemCount(IntegerLookup integer) const = 0;
   /// The number of blocks, if the caller chooses it and not `blockCount`.

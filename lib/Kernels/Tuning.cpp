@@ -13,25 +13,13 @@ std::string suffixOf(const Tuning &tuning) {
   return text;
 }
 
-std::optional<Tuning>
-Kernel::completeTuning(const Target &target, const Tuning &changes,
-                       function_ref<InFlightDiagnostic()> emitError) const {
-  std::vector<Tuning> known = tunings(target);
-  if (known.empty()) {
-    emitError() << "kernel " << name() << " has no tuned form on "
-                << target.name();
+std::optional<Tuning> tuningOf(mlir::DictionaryAttr values) {
+  if (!values)
     return std::nullopt;
-  }
-  Tuning tuning = known.front();
-  for (const auto &[key, value] : changes) {
-    if (!tuning.contains(key)) {
-      InFlightDiagnostic error = emitError();
-      error << "kernel " << name() << " has no '" << key << "' to tune, only ";
-      llvm::interleaveComma(llvm::make_first_range(tuning), error);
-      return std::nullopt;
-    }
-    tuning[key] = value;
-  }
+  Tuning tuning;
+  for (mlir::NamedAttribute entry : values)
+    tuning[entry.getName().str()] =
+        llvm::cast<mlir::IntegerAttr>(entry.getValue()).getInt();
   return tuning;
 }
 

@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Fragment.cpp MachineCode.cpp NonFinite.cpp Redo.cpp Target.cpp)
+  Fragment.cpp MachineCode.cpp NonFinite.cpp Passes.cpp Redo.cpp
+  ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
 
 add_subdirectory(Ampere)
 add_subdirectory(Cpu)

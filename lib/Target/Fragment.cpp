@@ -98,7 +98,7 @@ static Expr isBelow(Expr index, int64_t lanes, Expr end) {
   if (lanes == 1)
     return index < end;
   Type i32 = emit.getI32Type();
- return laneNumbers(emit, i32, lanes) < (end - index).to(i32);
+  return laneNumbers(emit, i32, lanes) < (end - index).to(i32);
 }
 
 Fragment Coordinates::load(Pointer array, Expr end, Operand fill) const {

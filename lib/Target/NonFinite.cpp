@@ -8,10 +8,6 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
-Expr isFinite(Expr value) {
-  return abs(value) < std::numeric_limits<double>::infinity();
-}
-
 void capNonFinite(Pointer floats, int64_t bytes, int64_t vectorBytes,
                   Expr thread, int64_t threads) {
   Emitter &emit = thread.emitter();

@@ -3,12 +3,9 @@
 #ifndef MESHATTN_LIB_TARGET_NONFINITE_H
 #define MESHATTN_LIB_TARGET_NONFINITE_H
 
-#include "Dialect/Tile/Builder/Emit.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 
 namespace meshattn::kernels {
-
-/// An i1, for an f32 that is neither NaN nor infinite.
-Expr isFinite(Expr value);
 
 /// Replaces each NaN and infinity in `bytes` of floats by a large number of its
 /// sign, whose products do not overflow in f32. The memory is whole, aligned

@@ -1,7 +1,7 @@
 //===- Schedule.h - How a target runs a kind of tile program --------------===//
 //
-// A schedule is stated, not discovered. It follows from the program's `work` and
-// from any tuning, so that a launch can be sized with no program at hand.
+// A schedule is stated, not discovered. It follows from the program's `work`
+// and from any tuning, so that a launch can be sized with no program at hand.
 //
 //===----------------------------------------------------------------------===//
 

@@ -22,7 +22,8 @@ Exprs flatten(ArrayRef<Fragment> fragments) {
 
 Fragments unflatten(ArrayRef<Fragment> like, ArrayRef<Expr> values) {
   return llvm::map_to_vector(like, [&](const Fragment &one) {
-    return one.with(std::exchange(values, values.drop_front(one.values().size())));
+    return one.with(
+        std::exchange(values, values.drop_front(one.values().size())));
   });
 }
 
@@ -200,13 +201,13 @@ Expr Scope::compute(Operation *op, Exprs x) const {
   if (auto exp = dyn_cast<tile::ExpOp>(op)) {
     Expr peak = x[1], isEmpty = peak == -kInfinity;
     if (!exp.getFused() || !layout.fusesScale())
-      return layout.exp2(
-          (exp.getScale() ? x[0] * x[2] : x[0]) - select(isEmpty, 0, peak),
-          log2e);
+      return layout.exp2((exp.getScale() ? x[0] * x[2] : x[0]) -
+                             select(isEmpty, 0, peak),
+                         log2e);
     Expr shift = select(isEmpty, 0, peak * log2e);
-    return layout.exp2(
-        exp.getScale() ? fma(x[0], x[2] * log2e, -shift) : x[0] * log2e - shift,
-        1);
+    return layout.exp2(exp.getScale() ? fma(x[0], x[2] * log2e, -shift)
+                                      : x[0] * log2e - shift,
+                       1);
   }
   return llvm::TypeSwitch<Operation *, Expr>(op)
       .Case([&](tile::Exp2Op exp) {
@@ -279,19 +280,25 @@ void Scope::runControl(Operation *op) {
     Fragments carried = all(op->getOperands());
     SmallVector<Value> initial = unwrap(flatten(carried));
     Region before;
-    buildBlock(emit, before, ValueRange(initial).getTypes(), [&](const Exprs &held) {
-      like = run(op->getRegion(0), unflatten(carried, held));
-      Exprs all = flatten(like);
-      scf::ConditionOp::create(emit, all[0], unwrap(ArrayRef(all).drop_front()));
-      return all;
-    });
+    buildBlock(emit, before, ValueRange(initial).getTypes(),
+               [&](const Exprs &held) {
+                 like = run(op->getRegion(0), unflatten(carried, held));
+                 Exprs all = flatten(like);
+                 scf::ConditionOp::create(emit, all[0],
+                                          unwrap(ArrayRef(all).drop_front()));
+                 return all;
+               });
     like.erase(like.begin());
-    auto again = scf::WhileOp::create(emit, ValueRange(unwrap(flatten(like))).getTypes(), initial);
+    auto again = scf::WhileOp::create(
+        emit, ValueRange(unwrap(flatten(like))).getTypes(), initial);
     again.getBefore().takeBody(before);
-    buildBlock(emit, again.getAfter(), again.getResultTypes(), [&](const Exprs &held) {
-      scf::YieldOp::create(emit, unwrap(flatten(run(op->getRegion(1), unflatten(like, held)))));
-      return Exprs();
-    });
+    buildBlock(
+        emit, again.getAfter(), again.getResultTypes(), [&](const Exprs &held) {
+          scf::YieldOp::create(
+              emit,
+              unwrap(flatten(run(op->getRegion(1), unflatten(like, held)))));
+          return Exprs();
+        });
     results = emit.wrapAll(again.getResults());
   }
   bindAll(op->getResults(), unflatten(like, results));
@@ -300,7 +307,9 @@ void Scope::runControl(Operation *op) {
 void Scope::run(Operation *op) {
   if (runOwn(op))
     return;
-  auto give = [&](const Fragment &result) { bindAll(op->getResults(), result); };
+  auto give = [&](const Fragment &result) {
+    bindAll(op->getResults(), result);
+  };
   if (staged && isa<tile::TagOp, tile::ReadOp>(op))
     if (std::optional<Fragment> found = staged(op))
       return give(*found);
@@ -330,22 +339,24 @@ void Scope::run(Operation *op) {
         give(Fragment::of((base + scalar(offset.getCount())).address));
       })
       .Case([&](tile::WriteOp write) {
-        eachValue(write, [&](Pointer first, const Coordinates &last, Expr value) {
-          if (write.getEnd())
-            last.store(first, scalar(write.getEnd()), Fragment::of(value));
-          else
-            first.store(last.indices.at(0), value);
-        });
+        eachValue(
+            write, [&](Pointer first, const Coordinates &last, Expr value) {
+              if (write.getEnd())
+                last.store(first, scalar(write.getEnd()), Fragment::of(value));
+              else
+                first.store(last.indices.at(0), value);
+            });
       })
       .Case([&](tile::AddOp add) {
         Expr contended = scalar(add.getContended());
-        eachValue(add, [&](Pointer first, const Coordinates &last, Expr values) {
-          for (int64_t lane = 0; lane < last.lanes; ++lane)
-            emit.when(laneOf(values, lane) != 0, [&] {
-              layout.add(first + (last.indices.at(0) + lane),
-                         laneOf(values, lane), contended);
-            });
-        });
+        eachValue(add,
+                  [&](Pointer first, const Coordinates &last, Expr values) {
+                    for (int64_t lane = 0; lane < last.lanes; ++lane)
+                      emit.when(laneOf(values, lane) != 0, [&] {
+                        layout.add(first + (last.indices.at(0) + lane),
+                                   laneOf(values, lane), contended);
+                      });
+                  });
       })
       .Case([&](tile::TokensOp) {
         Exprs x = flatten(all(op->getOperands()));
@@ -365,7 +376,8 @@ void Scope::run(Operation *op) {
                     Fragment::of));
       })
       .Default([&](Operation *) {
-        if (op->hasTrait<OpTrait::ConstantLike>() && !tile::isTile(op->getResult(0)))
+        if (op->hasTrait<OpTrait::ConstantLike>() &&
+            !tile::isTile(op->getResult(0)))
           return give(Fragment::of(emit.wrap(emit.clone(*op)->getResult(0))));
         if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
             (tile::isTile(op->getResult(0)) && !isa<arith::SelectOp>(op))) {

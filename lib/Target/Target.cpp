@@ -2,7 +2,11 @@
 
 #include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Vectors.h"
-#include "Target/Gpu/Nvptx.h"
+#include "Target/Ampere/Ampere.h"
+#include "Target/Hopper/Hopper.h"
+#include "mlir/Conversion/ArithCommon/AttrToLLVMConverter.h"
+#include "mlir/Conversion/LLVMCommon/VectorPattern.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/TargetParser/Host.h"
@@ -82,27 +86,33 @@ StringRef Target::name() const {
 }
 
 const Backend &Backend::of(const Target &target) {
-  return target.isGpu() ? nvptx::backend() : cpu::backend();
+  if (target.kind == Target::Kind::Sm90)
+    return gpu::hopper::backend();
+  return target.isGpu() ? gpu::ampere::backend() : cpu::backend();
 }
 
-mlir::OwningOpRef<mlir::ModuleOp> generateKernel(Declaration op,
-                                                 const Target &target) {
-  std::unique_ptr<Kernel> kernel = op.getKernel();
-  mlir::StringAttr tunedFor = op.getTargetAttr();
-  if (tunedFor && tunedFor != target.name()) {
-    op.emitError() << "kernel " << kernel->name() << " is tuned for "
-                   << tunedFor.getValue() << ", but the target is "
-                   << target.name();
-    return nullptr;
-  }
-  mlir::OwningOpRef<mlir::ModuleOp> code =
-      kernel->generate(op.getContext(), target);
-  // A plain kernel uses nothing that the oldest GPU lacks.
-  if (code)
-    Backend::of(target).stateTarget(*code, target.isGpu() && !tunedFor
-                                               ? Target{Target::Kind::Sm80}
-                                               : target);
+template <typename From, typename To>
+using ToIntrinsic =
+    mlir::VectorConvertToLLVMPattern<From, To,
+                                     mlir::arith::AttrConvertFastMathToLLVM>;
+
+void addScalarIntrinsics(const mlir::LLVMTypeConverter &converter,
+                         mlir::RewritePatternSet &patterns) {
+  using namespace mlir;
+  patterns.add<ToIntrinsic<math::FmaOp, LLVM::FMulAddOp>,
+               ToIntrinsic<math::AbsFOp, LLVM::FAbsOp>,
+               ToIntrinsic<math::SqrtOp, LLVM::SqrtOp>,
+               ToIntrinsic<arith::MinNumFOp, LLVM::MinNumOp>,
+               ToIntrinsic<arith::MaxNumFOp, LLVM::MaxNumOp>>(converter,
+                                                              /*benefit=*/2);
+}
+
+// LEGACY-BEGIN
+mlir::OwningOpRef<mlir::ModuleOp> generateLegacy(Declaration op, const Target &target) {
+  auto code = op.getKernel()->generate(op.getContext(), target);
+  if (code) Backend::of(target).stateTarget(*code, target.isGpu() ? Target{Target::Kind::Sm80} : target);
   return code;
 }
+// LEGACY-END
 
 } // namespace meshattn::kernels

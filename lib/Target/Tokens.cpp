@@ -1,6 +1,5 @@
 #include "Target/Tokens.h"
 
-
 using namespace mlir;
 
 namespace meshattn::kernels {

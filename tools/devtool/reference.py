@@ -18,6 +18,7 @@ PASSES = [
     "Planner",
     "Conversion",
     "Dialect/Exec/Transforms",
+    "Dialect/Tile/Transforms",
     "Target",
 ]
 

@@ -44,6 +44,7 @@ struct Flags {
       cl::values(
           clEnumValN(Stage::Partitioned, "partitioned",
                      "the per-device program"),
+          clEnumValN(Stage::Tiles, "tiles", "the kernels' tile programs"),
           clEnumValN(Stage::Kernels, "kernels", "the kernels' IR"),
           clEnumValN(Stage::Llvm, "llvm", "the kernels in the LLVM dialect"),
           clEnumValN(Stage::Ptx, "ptx", "the kernels' PTX"),

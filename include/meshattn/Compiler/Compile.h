@@ -31,6 +31,8 @@ enum class Stage : uint8_t {
   Steps,
   /// The kernels in the LLVM and NVVM dialects, as text.
   Llvm,
+  /// The kernels' tile programs, as text.
+  Tiles,
 };
 
 struct CompileOptions {

@@ -29,6 +29,10 @@ struct Parameter {
   /// Buffers are passed as addresses, integers as i64 and reals as f64. A
   /// tensor map is 128 bytes, passed by value.
   enum class Kind : uint8_t { Input, Output, Integer, Real, TensorMap };
+  
+  /// `address` for a buffer or a tensor map.
+  mlir::Type type(mlir::Type address) const;
+
   std::string name;
   Kind kind;
 };
@@ -62,55 +66,39 @@ using IntegerLookup = llvm::function_ref<int64_t(llvm::StringRef)>;
 
 using ErrorEmitter = llvm::function_ref<mlir::InFlightDiagnostic()>;
 
+class Arguments;
+class Expr;
+
+/// What a declaration stands for. It must not outlive that.
 class Kernel {
 public:
   virtual ~Kernel() = default;
 
-  /// The entry point: an identifier that differs between declarations.
+  /// An identifier that differs between declarations.
   virtual std::string name() const = 0;
-
-  /// In calling order: buffers, scalars, tensor maps. They are the same on
-  /// every target. A tuned kernel has its plain kernel's, and may add tensor
-  /// maps and `kCounters`.
+  /// In calling order: buffers, and then scalars.
   virtual std::vector<Parameter> parameters() const = 0;
 
-  virtual Resources resources(const Target &target) const = 0;
+  /// What a target chooses its schedule by.
+  virtual mlir::Attribute work(mlir::MLIRContext *) const { return {}; }
+  /// Those of the program's `tile.grid`, as i64. They depend only on sizes.
+  virtual llvm::SmallVector<Expr, 4> extents(const Arguments &) const;
+  /// Emits what the program does at one `point` of the grid.
+  virtual void build(const Arguments &arguments,
+                     llvm::ArrayRef<Expr> point) const {}
 
-  /// How many blocks a launch takes. It reads only sizes, never offsets.
-  virtual int64_t blockCount(const Target &target,
-                             IntegerLookup integer) const = 0;
+  /// A module that holds the tile program.
+  mlir::OwningOpRef<mlir::ModuleOp> program(mlir::MLIRContext *context) const;
 
-  /// How many launches in a row do the work, with `kPhase` at 0, 1 and so on.
-  /// It too reads only sizes.
+  // LEGACY-BEGIN
+  virtual Resources resources(const Target &) const { return {}; }
+  virtual int64_t blockCount(const Target &, IntegerLookup) const { return 0; }
   virtual int64_t phaseCount(const Target &, IntegerLookup) const { return 1; }
-
-  /// How many `kCounters` a launch needs. It too reads only sizes.
-  virtual int64_t counterCount(IntegerLookup) const { return 1; }
-
-  /// Describes each tensor map among the parameters, in their order, from sizes
-  /// and strides. It need not check that the hardware can take them.
   virtual std::vector<TensorMap> tensorMaps(IntegerLookup) const { return {}; }
-
-  /// The tunings that are worth timing on `target`, the default first, all with
-  /// the same names. With none, this kernel has no tuned form there.
   virtual std::vector<Tuning> tunings(const Target &) const { return {}; }
-
-  /// Returns the tuned form, or null after a diagnostic that says which value
-  /// it cannot take. The tuning has exactly the default's names, but its values
-  /// come from a user.
-  virtual std::unique_ptr<Kernel> tuned(const Target &, const Tuning &,
-                                        ErrorEmitter) const {
-    return nullptr;
-  }
-
-  /// The default tuning with some `changes`, or nothing after a diagnostic.
-  std::optional<Tuning> completeTuning(const Target &target,
-                                       const Tuning &changes,
-                                       ErrorEmitter emitError) const;
-
-  /// Generates the code, in the vector dialect or the gpu and nvgpu dialects.
-  virtual mlir::OwningOpRef<mlir::ModuleOp>
-  generate(mlir::MLIRContext *context, const Target &target) const = 0;
+  virtual std::unique_ptr<Kernel> tuned(const Target &, const Tuning &, ErrorEmitter) const { return nullptr; }
+  virtual mlir::OwningOpRef<mlir::ModuleOp> generate(mlir::MLIRContext *, const Target &) const { return {}; }
+  // LEGACY-END
 };
 
 /// Adds the dialects, extensions and translations that kernels need.

@@ -5,6 +5,8 @@
 
 #include "meshattn/Kernels/Target.h"
 
+#include "mlir/IR/BuiltinAttributes.h"
+
 #include <cstdint>
 #include <map>
 #include <string>
@@ -16,6 +18,9 @@ using Tuning = std::map<std::string, int64_t>;
 
 /// What a tuning adds to a kernel's name, such as "_keys128_stages2".
 std::string suffixOf(const Tuning &tuning);
+
+/// From a dictionary of integers. Null gives nothing.
+std::optional<Tuning> tuningOf(mlir::DictionaryAttr values);
 
 } // namespace meshattn::kernels
 

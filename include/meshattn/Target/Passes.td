@@ -5,6 +5,39 @@
 
 include "mlir/Pass/PassBase.td"
 
+class TargetPass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let options = [
+    Option<"target", "target", "std::string", "\"cpu\"", "cpu, sm_80 or sm_90">,
+    Option<"processor", "cpu", "std::string", "",
+           "An LLVM processor name; the default is the host">
+  ];
+}
+
+def TileSchedulePass : TargetPass<"tile-schedule"> {
+  let summary = "Gives each tile the sides and the layout that a target states";
+  let description = [{
+    The target chooses by the program's `work`, and by any `tuning` on it.
+
+    ```mlir
+    %s = tile.dot %q, %k transposed : (...) -> tensor<?x?xf32>
+    // becomes
+    %s = tile.dot %q, %k transposed
+        : (...) -> tensor<128x64xf32, #tile.mma<row_warps = 4, column_warps = 1>>
+    ```
+  }];
+}
+
+def TileLowerPass : TargetPass<"tile-lower"> {
+  let summary = "Turns a scheduled tile program into one thread's code";
+  let description = [{
+    The target's schedule makes the buffers, the copies, the barriers and the
+    products. Every other op is emitted for each value that a thread holds. The
+    result is a `func.func` in the vector dialect, or a `gpu.func` in the gpu,
+    nvgpu and nvvm dialects, in a module that states its machine. It follows
+    `--tile-schedule` and `--tile-expand-math`.
+  }];
+}
+
 def CpuExpandConversionsPass : Pass<"cpu-expand-conversions", "::mlir::ModuleOp"> {
   let summary = "Converts to and from 16-bit floats with integer operations";
   let description = [{

@@ -10,9 +10,6 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
-/// A shift that takes any weight to 0.
-constexpr double kInfinity = -kMinusInfinity;
-
 BackwardHead::BackwardHead(const BackwardConfig &config,
                            const Arguments &arguments, const Layout &layout,
                            Expr batch, Expr head)

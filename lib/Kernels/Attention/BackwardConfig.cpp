@@ -105,7 +105,7 @@ BackwardConfig::parametersWith(ArrayRef<Parameter> own) const {
   return withShared(all);
 }
 
-std::unique_ptr<Kernel> BackwardOp::getPlainKernel() {
+std::unique_ptr<Kernel> BackwardOp::getKernel() {
   return std::make_unique<BackwardKernel>(BackwardConfig::of(*this));
 }
 

@@ -85,7 +85,7 @@ Type DecodeConfig::storedType() const {
   return quantized ? IntegerType::get(type.getContext(), 8) : type;
 }
 
-std::unique_ptr<Kernel> DecodeOp::getPlainKernel() {
+std::unique_ptr<Kernel> DecodeOp::getKernel() {
   return std::make_unique<DecodeKernel>(
       DecodeConfig{{AttentionConfig::of(*this)}, CacheFormat::of(*this)});
 }

@@ -76,7 +76,7 @@ std::vector<Parameter> ForwardConfig::parameters() const {
   return withShared(own);
 }
 
-std::unique_ptr<Kernel> ForwardOp::getPlainKernel() {
+std::unique_ptr<Kernel> ForwardOp::getKernel() {
   return std::make_unique<ForwardKernel>(
       ForwardConfig{AttentionConfig::of(*this), getSinks(), getAccumulates(),
                     getFinalizes()});

@@ -55,15 +55,17 @@ Rows AttentionHead::stridedRows(StringRef name, const std::string &strides,
           arguments[strides + "_token_stride"]};
 }
 
-Rows AttentionHead::denseRows(StringRef name, const Tokens &tokens, Expr heads,
-                              Expr which, int64_t size, Type element) const {
+Rows AttentionHead::denseRows(StringRef name, const OldTokens &tokens,
+                              Expr heads, Expr which, int64_t size,
+                              Type element) const {
   return {
       arguments.buffer(name, element ? element : batch.emitter().getF32Type()) +
           (batch * tokens.count() * heads + which) * size,
       heads * size};
 }
 
-Pointer AttentionHead::statistic(StringRef name, const Tokens &tokens) const {
+Pointer AttentionHead::statistic(StringRef name,
+                                 const OldTokens &tokens) const {
   return arguments.buffer(name, batch.emitter().getF32Type()) +
          (batch * arguments["heads"] + head) * tokens.count();
 }
@@ -85,11 +87,8 @@ Pairs AttentionHead::pairs(const Coordinates &rows, TagSource tags) const {
 }
 
 Fragment AttentionHead::saturations(const Fragment &products) const {
-  return map(
-      [&](Expr product) {
-        return elementary::tanh(product * capScale, layout);
-      },
-      products);
+  return map([&](Expr product) { return elementary::tanh(product * capScale); },
+             products);
 }
 
 Fragment AttentionHead::distances(const Pairs &pairs) const {

@@ -14,17 +14,6 @@
 
 namespace meshattn::kernels {
 
-/// One head's rows of a tensor. A row's elements are consecutive.
-struct Rows {
-  Pointer first;
-  /// An i64.
-  Expr stride;
-
-  Pointer operator[](Expr token) const {
-    return first + token.to(stride.type()) * stride;
-  }
-};
-
 /// The element of `alibi_slopes` or `sinks` for a local query head.
 Expr perHead(const Arguments &arguments, llvm::StringRef name, Expr head);
 
@@ -43,7 +32,7 @@ public:
   /// Zeros the weights that any dropout drops, and scales the rest.
   Fragment drop(const Fragment &weights, TagSource tags) const;
 
-  Tokens queries, keys;
+  OldTokens queries, keys;
   /// The local KV head that this one reads, as an i64.
   Expr kvHead;
   Rows q, k, v;
@@ -61,10 +50,10 @@ protected:
   Rows stridedRows(llvm::StringRef name, const std::string &strides,
                    Expr which) const;
   /// Head `which` of `heads` in a dense f32 tensor with rows of `size`.
-  Rows denseRows(llvm::StringRef name, const Tokens &tokens, Expr heads,
+  Rows denseRows(llvm::StringRef name, const OldTokens &tokens, Expr heads,
                  Expr which, int64_t size, mlir::Type element = {}) const;
   /// This head's part of an f32 tensor with one element for each of `tokens`.
-  Pointer statistic(llvm::StringRef name, const Tokens &tokens) const;
+  Pointer statistic(llvm::StringRef name, const OldTokens &tokens) const;
 
   Pairs pairs(const Coordinates &rows, TagSource tags) const;
   /// With a softcap, scores are these times `cap`.

@@ -34,7 +34,7 @@ Pointer markOf(const Arguments &arguments, Expr batch, Expr head) {
 using Step = function_ref<Exprs(Expr token, Exprs earlier)>;
 
 /// Takes `step` through `tokens`, but for the runs that are not `isVisible`.
-Exprs forEachVisible(const Tokens &tokens,
+Exprs forEachVisible(const OldTokens &tokens,
                      function_ref<Expr(const Bounds &)> isVisible,
                      const Exprs &initial, Step step) {
   Emitter &emit = tokens.count().emitter();
@@ -339,11 +339,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> RowTotalsOp::getPlainKernel() {
+std::unique_ptr<Kernel> RowTotalsOp::getKernel() {
   return std::make_unique<Totals>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> LargeRowGradsOp::getPlainKernel() {
+std::unique_ptr<Kernel> LargeRowGradsOp::getKernel() {
   return std::make_unique<Grads>(PairConfig::of(*this));
 }
 

@@ -139,11 +139,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> MergeOp::getPlainKernel() {
+std::unique_ptr<Kernel> MergeOp::getKernel() {
   return std::make_unique<Merge>(getType(), getSinks(), getPacked());
 }
 
-std::unique_ptr<Kernel> PartialPackOp::getPlainKernel() {
+std::unique_ptr<Kernel> PartialPackOp::getKernel() {
   return std::make_unique<Merge>(Type(), /*hasSinks=*/false,
                                  /*isPacked=*/false);
 }

@@ -151,11 +151,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> DeltaOp::getPlainKernel() {
+std::unique_ptr<Kernel> DeltaOp::getKernel() {
   return std::make_unique<Delta>(getType(), getDlse(), getStrided());
 }
 
-std::unique_ptr<Kernel> HeadSumsOp::getPlainKernel() {
+std::unique_ptr<Kernel> HeadSumsOp::getKernel() {
   return std::make_unique<HeadSums>(getSinks());
 }
 

@@ -154,12 +154,12 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> TagsOp::getPlainKernel() {
+std::unique_ptr<Kernel> TagsOp::getKernel() {
   return std::make_unique<PieceTags>(getPositions(), getSegments(),
                                      getLengths());
 }
 
-std::unique_ptr<Kernel> BoundsOp::getPlainKernel() {
+std::unique_ptr<Kernel> BoundsOp::getKernel() {
   return std::make_unique<RunBounds>();
 }
 

@@ -157,11 +157,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> ScoresOp::getPlainKernel() {
+std::unique_ptr<Kernel> ScoresOp::getKernel() {
   return std::make_unique<Scores>(ForwardConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> MixOp::getPlainKernel() {
+std::unique_ptr<Kernel> MixOp::getKernel() {
   return std::make_unique<Mix>(ForwardConfig::of(*this));
 }
 

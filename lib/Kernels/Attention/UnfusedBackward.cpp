@@ -224,19 +224,19 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> BiasGradOp::getPlainKernel() {
+std::unique_ptr<Kernel> BiasGradOp::getKernel() {
   return std::make_unique<BiasGrad>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> ScoreGradsOp::getPlainKernel() {
+std::unique_ptr<Kernel> ScoreGradsOp::getKernel() {
   return std::make_unique<ScoreGrads>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> QueryGradsOp::getPlainKernel() {
+std::unique_ptr<Kernel> QueryGradsOp::getKernel() {
   return std::make_unique<QueryGrads>(PairConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> KeyGradsOp::getPlainKernel() {
+std::unique_ptr<Kernel> KeyGradsOp::getKernel() {
   return std::make_unique<KeyGrads>(PairConfig::of(*this));
 }
 

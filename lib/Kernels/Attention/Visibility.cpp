@@ -40,14 +40,8 @@ private:
 };
 } // namespace
 
-Bounds Bounds::join(const Bounds &other) const {
-  return {min(minPosition, other.minPosition),
-          max(maxPosition, other.maxPosition),
-          min(minSegment, other.minSegment), max(maxSegment, other.maxSegment)};
-}
-
-Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
-               Expr batch)
+OldTokens::OldTokens(const Arguments &arguments, StringRef side, Expr count,
+                     Expr batch)
     : tokenCount(count) {
   Type i32 = count.emitter().getI32Type();
   Expr row = min(batch, arguments[(side + "_tag_rows").str()] - 1);
@@ -58,24 +52,24 @@ Tokens::Tokens(const Arguments &arguments, StringRef side, Expr count,
       row * ceilDiv(count.to(i32), kRunLength).to(row.type()) * kBoundsPerRun;
 }
 
-Fragment Tokens::indices(const Coordinates &tokens) const {
+Fragment OldTokens::indices(const Coordinates &tokens) const {
   return tokens.load(tagPlanes, tokenCount, -1);
 }
 
-Fragment Tokens::segments(const Coordinates &tokens) const {
+Fragment OldTokens::segments(const Coordinates &tokens) const {
   return tokens.load(tagPlanes + tokenCount * int{kSegment}, tokenCount, -1);
 }
 
-Expr Tokens::isReal(Expr token) const {
+Expr OldTokens::isReal(Expr token) const {
   return segments({Fragment::filled(1, 1, token)}).at(0) >= 0;
 }
 
-Tags Tokens::tags(const Coordinates &tokens, bool withIndex) const {
+Tags OldTokens::tags(const Coordinates &tokens, bool withIndex) const {
   return {tokens.load(tagPlanes + tokenCount * int{kPosition}, tokenCount, 0),
           segments(tokens), withIndex ? indices(tokens) : Fragment()};
 }
 
-Bounds Tokens::bounds(Expr first, int64_t length) const {
+Bounds OldTokens::bounds(Expr first, int64_t length) const {
   Emitter &emit = first.emitter();
   Expr firstRun = first >> llvm::ConstantLog2<kRunLength>();
   Expr runCount = ceilDiv(tokenCount.to(first.type()), kRunLength);

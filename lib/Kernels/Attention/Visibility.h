@@ -11,32 +11,15 @@
 #define MESHATTN_LIB_KERNELS_ATTENTION_VISIBILITY_H
 
 #include "Kernels/UserFunction.h"
+#include "Target/Scope.h"
 
 #include <optional>
 
 namespace meshattn::kernels {
 
-/// Bounds are stored for runs of this many tokens.
-constexpr int64_t kRunLength = 16;
 /// The index tag of a query whose results are NaN, because its position or its
 /// request's length is out of range.
 constexpr int32_t kInvalidIndex = -2;
-
-/// The least and greatest tags of some tokens, as i32. Padding counts as
-/// segment -1.
-struct Bounds {
-  Expr minPosition, maxPosition, minSegment, maxSegment;
-
-  /// Of these tokens and the others.
-  Bounds join(const Bounds &other) const;
-  /// To carry bounds through a loop.
-  Exprs values() const {
-    return {minPosition, maxPosition, minSegment, maxSegment};
-  }
-  static Bounds of(llvm::ArrayRef<Expr> values) {
-    return {values[0], values[1], values[2], values[3]};
-  }
-};
 
 struct Tags {
   Fragment position, segment;
@@ -46,11 +29,11 @@ struct Tags {
 
 /// The queries or the keys of one batch row. Its members read memory, so they
 /// may only run where `count` is not 0.
-class Tokens {
+class OldTokens {
 public:
   /// `side` is "q" or "kv", and `count` and `batch` are i64.
-  Tokens(const Arguments &arguments, llvm::StringRef side, Expr count,
-         Expr batch);
+  OldTokens(const Arguments &arguments, llvm::StringRef side, Expr count,
+            Expr batch);
 
   Expr count() const { return tokenCount; }
   /// Whether `token` is neither padding nor past the end.
@@ -102,12 +85,6 @@ struct Pairs : Slice {
 
   Coordinates rows;
   Tags queries, keys;
-};
-
-/// A pair of tiles is skipped unless `visible`, needs no mask if `full`, and is
-/// otherwise partial. Both are i1, and err towards partial.
-struct TileClass {
-  Expr visible, full;
 };
 
 struct Visibility {

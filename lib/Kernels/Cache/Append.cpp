@@ -251,11 +251,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> AdvanceOp::getPlainKernel() {
+std::unique_ptr<Kernel> AdvanceOp::getKernel() {
   return std::make_unique<Advance>(getCounts(), getPaged());
 }
 
-std::unique_ptr<Kernel> AppendOp::getPlainKernel() {
+std::unique_ptr<Kernel> AppendOp::getKernel() {
   return std::make_unique<Append>(getType(), CacheFormat::of(*this),
                                   getCounts());
 }

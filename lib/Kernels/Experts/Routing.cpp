@@ -371,23 +371,21 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> TopKOp::getPlainKernel() {
-  return std::make_unique<TopK>();
-}
+std::unique_ptr<Kernel> TopKOp::getKernel() { return std::make_unique<TopK>(); }
 
-std::unique_ptr<Kernel> AdmitOp::getPlainKernel() {
+std::unique_ptr<Kernel> AdmitOp::getKernel() {
   return std::make_unique<Admit>();
 }
 
-std::unique_ptr<Kernel> CountChoicesOp::getPlainKernel() {
+std::unique_ptr<Kernel> CountChoicesOp::getKernel() {
   return std::make_unique<CountChoices>();
 }
 
-std::unique_ptr<Kernel> PlaceChoicesOp::getPlainKernel() {
+std::unique_ptr<Kernel> PlaceChoicesOp::getKernel() {
   return std::make_unique<PlaceChoices>();
 }
 
-std::unique_ptr<Kernel> SumRowsOp::getPlainKernel() {
+std::unique_ptr<Kernel> SumRowsOp::getKernel() {
   return std::make_unique<SumRows>(getType());
 }
 

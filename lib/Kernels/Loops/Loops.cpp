@@ -374,15 +374,15 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> MapOp::getPlainKernel() {
+std::unique_ptr<Kernel> MapOp::getKernel() {
   return std::make_unique<Loops>(LoopConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> ColumnReduceOp::getPlainKernel() {
+std::unique_ptr<Kernel> ColumnReduceOp::getKernel() {
   return std::make_unique<Loops>(LoopConfig::of(*this));
 }
 
-std::unique_ptr<Kernel> RowReduceOp::getPlainKernel() {
+std::unique_ptr<Kernel> RowReduceOp::getKernel() {
   return std::make_unique<Loops>(LoopConfig::of(*this));
 }
 

@@ -225,7 +225,7 @@ void withMatmulTile(const MatmulConfig &config, const Arguments &arguments,
   });
 }
 
-std::unique_ptr<Kernel> MatmulOp::getPlainKernel() {
+std::unique_ptr<Kernel> MatmulOp::getKernel() {
   return std::make_unique<MatmulKernel>(MatmulConfig{
       getAType(), getBType(), getType(), getATransposed(), getBTransposed(),
       getFewRows(), static_cast<int64_t>(getBatchDims().value_or(0)),

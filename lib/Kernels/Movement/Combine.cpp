@@ -60,7 +60,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> CombineOp::getPlainKernel() {
+std::unique_ptr<Kernel> CombineOp::getKernel() {
   return std::make_unique<Combine>(getType(), getReduction() == Reduction::Sum);
 }
 

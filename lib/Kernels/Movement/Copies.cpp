@@ -157,20 +157,18 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> PackOp::getPlainKernel() {
+std::unique_ptr<Kernel> PackOp::getKernel() {
   return std::make_unique<Reorder>(/*packs=*/true, getUnit());
 }
 
-std::unique_ptr<Kernel> UnpackOp::getPlainKernel() {
+std::unique_ptr<Kernel> UnpackOp::getKernel() {
   return std::make_unique<Reorder>(/*packs=*/false, getUnit());
 }
 
-std::unique_ptr<Kernel> SpreadOp::getPlainKernel() {
+std::unique_ptr<Kernel> SpreadOp::getKernel() {
   return std::make_unique<Spread>(getUnit());
 }
 
-std::unique_ptr<Kernel> FoldOp::getPlainKernel() {
-  return std::make_unique<Fold>();
-}
+std::unique_ptr<Kernel> FoldOp::getKernel() { return std::make_unique<Fold>(); }
 
 } // namespace meshattn::kernels

@@ -186,17 +186,17 @@ private:
 
 } // namespace
 
-std::unique_ptr<Kernel> ConstantOp::getPlainKernel() {
+std::unique_ptr<Kernel> ConstantOp::getKernel() {
   auto value = cast<DenseElementsAttr>(getValue());
   int64_t bytes = std::max(value.getType().getElementTypeBitWidth() / 8, 1U);
   return std::make_unique<Constant>(value, bytes * value.getNumElements());
 }
 
-std::unique_ptr<Kernel> LookupOp::getPlainKernel() {
+std::unique_ptr<Kernel> LookupOp::getKernel() {
   return std::make_unique<Lookup>(getIds(), getUnit());
 }
 
-std::unique_ptr<Kernel> AddRowsOp::getPlainKernel() {
+std::unique_ptr<Kernel> AddRowsOp::getKernel() {
   return std::make_unique<AddRows>(getIds(), getType());
 }
 

@@ -1,3 +1,3 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Backward.cpp BackwardTiling.cpp Decode.cpp DecodeBlock.cpp Forward.cpp
-  KeyRing.cpp Matmul.cpp Products.cpp)
+  Ampere.cpp Backward.cpp BackwardTiling.cpp Decode.cpp DecodeBlock.cpp
+  Forward.cpp KeyRing.cpp Matmul.cpp Products.cpp)

@@ -280,8 +280,7 @@ void Block::normalize(Fragment &weights, Fragment &correction,
     return max(max(before, kLeastUnit),
                warp.reduceAcrossThreads(share, greater));
   };
-  unit =
-      map(raise, earlier, reduceRows(map(abs, weights), greater));
+  unit = map(raise, earlier, reduceRows(map(abs, weights), greater));
   Fragment inverse =
       map([&](Expr value) { return warp.reciprocal(value); }, unit);
   weights = weights * inverse;

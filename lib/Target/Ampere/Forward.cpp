@@ -128,7 +128,7 @@ private:
   Pointer words(int64_t offset) const {
     return (scratch + offset).as(emit.getI32Type());
   }
-  Expr countOf(const Tokens &tokens) const {
+  Expr countOf(const OldTokens &tokens) const {
     return tokens.count().to(emit.getI32Type());
   }
   void fetchKeys(Expr index, Expr count);

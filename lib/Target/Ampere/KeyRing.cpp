@@ -68,7 +68,7 @@ TagTable KeyRing::tags(Expr turn) const {
           config.needsKeyIndices()};
 }
 
-KeyRing::Located KeyRing::locate(const Cache &cache, const Tokens &keys,
+KeyRing::Located KeyRing::locate(const Cache &cache, const OldTokens &keys,
                                  Visit visit) const {
   Emitter &emit = team.thread.emitter();
   Expr key =

@@ -40,7 +40,7 @@ public:
     kernels::Slot slot;
     Expr isReal;
   };
-  Located locate(const Cache &cache, const Tokens &keys, Visit visit) const;
+  Located locate(const Cache &cache, const OldTokens &keys, Visit visit) const;
   /// Starts to copy in the `turn`th tile.
   void fetch(Expr turn, const Cache &cache, Expr kvHead,
              const Located &own) const;

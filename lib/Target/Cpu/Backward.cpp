@@ -336,7 +336,7 @@ OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
   return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
     const Arguments &arguments = entry.arguments;
     Expr stripes = stripeCount(arguments);
-    Expr slice = entry.task / stripes, stripe = entry.task % stripes;
+    Expr slice = entry.block / stripes, stripe = entry.block % stripes;
     Expr batch = slice / arguments["kv_heads"];
     auto [firstHead, endHead] =
         BackwardHead::group(arguments, batch, slice % arguments["kv_heads"]);
@@ -346,8 +346,8 @@ OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
       Stripe keys(stripe, stripes, head.keys.count(), kBandKeys, kBandKeys);
       Stripe queries((stripe + arguments[kPhase]) % stripes, stripes,
                      head.queries.count(), kRunLength, kTileQueries);
-      BackwardTask(config, target, {entry.scratch, emit.getF32Type()}, head,
-                   endHead, keys, queries)
+      BackwardTask(config, target, {entry.scratch}, head, endHead, keys,
+                   queries)
           .run();
     });
   });

@@ -51,7 +51,7 @@ public:
   std::pair<CacheTile, CacheTile> open(Expr kvHead, Expr table, Expr nextTable,
                                        Expr begin, Expr end) const;
 
-  Tokens keys;
+  OldTokens keys;
   /// An i64, of whole runs. It is the same in all the tasks of a launch.
   Expr tileKeys;
 

@@ -5,8 +5,10 @@
 #include "Target/MachineCode.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Module.h"
 #include "llvm/IR/PatternMatch.h"
@@ -155,6 +157,33 @@ specialize(llvm::Module &module, LLVM::TargetAttr target) {
 namespace {
 
 struct CpuBackend final : Backend {
+  MaybeSchedule schedule(Attribute work, const Target &target) const override {
+    return llvm::TypeSwitch<Attribute, MaybeSchedule>(work).Default(
+        [](Attribute) {
+          return llvm::createStringError("no schedule is for its work");
+        });
+  }
+
+  /// One function, called once for each task, with the parameters in an array.
+  void buildEntry(ModuleOp code, const ScheduledKernel &kernel,
+                  const Target &target, Emitter &emit,
+                  function_ref<void(const Entry &)> body) const override {
+    stateTarget(code, target);
+    Type address = LLVM::LLVMPointerType::get(code.getContext());
+    auto function = func::FuncOp::create(
+        emit, kernel.name,
+        emit.getFunctionType({address, emit.getI64Type(), address}, {}));
+    emit.setInsertionPointToStart(function.addEntryBlock());
+    Exprs given = emit.wrapAll(function.getArguments());
+    Entry entry{emit, {}, given[1], {}, {}, {given[2], emit.getF32Type()}};
+    for (auto [index, parameter] : llvm::enumerate(kernel.parameters))
+      entry.arguments.add(parameter.name,
+                          Pointer{given[0], parameter.type(address)}.load(
+                              index, 1, sizeof(int64_t)));
+    body(entry);
+    func::ReturnOp::create(emit);
+  }
+
   void stateTarget(ModuleOp code, const Target &target) const override {
     Builder builder(code);
     SmallVector<StringAttr> features;

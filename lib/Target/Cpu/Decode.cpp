@@ -91,8 +91,8 @@ public:
              const Target &target, const Work &work)
       : emit(emit), config(config), work(work),
         arguments(argumentsOfSplit(config, entry.arguments, work.split)),
-        block(target), scratch(config, block),
-        base{entry.scratch, emit.getF32Type()}, panels(block, base, 0),
+        block(target), scratch(config, block), base{entry.scratch},
+        panels(block, base, 0),
         reader(config, arguments, scratch, base, work.batch, work.kvHeads) {}
 
   void run() const {
@@ -337,7 +337,7 @@ OwningOpRef<ModuleOp> generateDecode(MLIRContext *context, const Kernel &kernel,
     const Arguments &arguments = entry.arguments;
     Grid<Expr> grid([&](StringRef name) { return arguments[name]; },
                     GroupRows::usualCount(arguments));
-    Expr rest = entry.task;
+    Expr rest = entry.block;
     auto digit = [&](Expr size) {
       return std::exchange(rest, rest / size) % size;
     };

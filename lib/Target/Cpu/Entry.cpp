@@ -20,7 +20,7 @@ buildKernel(MLIRContext *context, const Kernel &kernel,
   emit.setInsertionPointToStart(function.addEntryBlock());
 
   Exprs given = emit.wrapAll(function.getArguments());
-  Entry entry{{}, given[1], given[2]};
+  Entry entry{emit, {}, given[1], {}, {}, {given[2], emit.getF32Type()}};
   for (auto [index, parameter] : llvm::enumerate(kernel.parameters())) {
     Type type = address;
     if (parameter.kind == Parameter::Kind::Integer)

@@ -7,18 +7,10 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_ENTRY_H
 #define MESHATTN_LIB_TARGET_CPU_ENTRY_H
 
-#include "Dialect/Tile/Builder/Emit.h"
+#include "Target/Schedule.h"
 #include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels::cpu {
-
-struct Entry {
-  Arguments arguments;
-  /// An i64.
-  Expr task;
-  /// The address of the task's private memory, aligned to 64 bytes.
-  Expr scratch;
-};
 
 /// Returns a module with the entry point of `kernel`, whose body is what `body`
 /// emits. Conversions to and from f16 and bf16 may be written as `Expr::to`.

@@ -76,7 +76,7 @@ public:
               const Target &target, const ForwardHead &head, Expr firstRow)
       : emit(emit), config(config), head(head),
         block(target, config.type, config.type), scratch(config, block),
-        base{entry.scratch, emit.getF32Type()},
+        base{entry.scratch},
         panels(block, base + scratch.staging.offset, scratch.staging.stride),
         firstRow(firstRow),
         rowCount(min(head.queries.count() - firstRow, kTaskRows)) {}
@@ -387,11 +387,11 @@ OwningOpRef<ModuleOp> generateForward(MLIRContext *context,
     // last queries come first, as under a causal mask they take longest.
     Expr blocks = ceilDiv(entry.arguments["queries"], kTaskRows);
     Expr heads = entry.arguments["heads"];
-    Expr slice = entry.task / blocks;
+    Expr slice = entry.block / blocks;
     VectorLayout layout;
     ForwardHead head(config, entry.arguments, layout, slice / heads,
                      slice % heads);
-    Expr firstRow = (blocks - 1 - entry.task % blocks) * kTaskRows;
+    Expr firstRow = (blocks - 1 - entry.block % blocks) * kTaskRows;
     ForwardTask(emit, entry, config, target, head, firstRow).run();
   });
 }

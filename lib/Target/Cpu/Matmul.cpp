@@ -129,11 +129,10 @@ class Task {
 public:
   Task(const Entry &entry, const MatmulConfig &config, const Target &target,
        const MatmulTile &tile)
-      : emit(entry.task.emitter()), config(config), tile(tile),
+      : emit(entry.block.emitter()), config(config), tile(tile),
         block(blockFor(config, target)),
         slabDepth(kSlabWords * block.wordSteps), scratch(config, block),
-        f32(emit.getF32Type()), base{entry.scratch, f32},
-        panels(block, base, 0) {}
+        f32(emit.getF32Type()), base{entry.scratch}, panels(block, base, 0) {}
 
   void runPacked() const;
   void runInPlace() const;
@@ -535,7 +534,7 @@ OwningOpRef<ModuleOp> generateMatmul(MLIRContext *context, const Kernel &kernel,
     auto size = [&](StringRef name) { return entry.arguments[name]; };
     auto [rows, columns] = taskSize(config, size);
     withMatmulTile(config, entry.arguments, {rows, columns, /*band=*/1},
-                   entry.task, [&](const MatmulTile &tile) {
+                   entry.block, [&](const MatmulTile &tile) {
                      Task task(entry, config, target, tile);
                      config.fewRows ? task.runInPlace() : task.runPacked();
                    });

@@ -69,7 +69,7 @@ public:
   bool fusesScale() const override { return false; }
   Expr exp2(Expr x, double factor) const override;
   Expr log(Expr x) const override;
- void add(Pointer to, Expr value, Expr contended) const override;
+  void add(Pointer to, Expr value, Expr contended) const override;
   /// One instruction on x86, where the IEEE maximum takes three.
   Expr maximum(Expr left, Expr right) const override {
     return select(left > right, left, right);

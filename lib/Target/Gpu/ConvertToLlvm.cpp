@@ -1,3 +1,4 @@
+#include "Target/Target.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
@@ -34,6 +35,7 @@ LogicalResult convertToNvvm(mlir::gpu::GPUModuleOp module) {
   RewritePatternSet patterns(context);
   // The lowest benefit lets LLVM's instructions win over calls to libdevice.
   populateGpuToNVVMConversionPatterns(converter, patterns, /*benefit=*/0);
+  addScalarIntrinsics(converter, patterns);
   populateNVGPUToNVVMConversionPatterns(converter, patterns);
   arith::populateArithToLLVMConversionPatterns(converter, patterns);
   cf::populateControlFlowToLLVMConversionPatterns(converter, patterns);

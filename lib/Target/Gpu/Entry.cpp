@@ -60,7 +60,7 @@ buildKernel(MLIRContext *context, const Kernel &kernel, Resources resources,
       ArrayRef<int32_t>{static_cast<int32_t>(resources.threads), 1, 1});
   emit.setInsertionPointToStart(&function.getBody().front());
 
-  Entry entry;
+  Entry entry{emit};
   for (auto [parameter, value] : zip(parameters, function.getArguments())) {
     entry.arguments.add(parameter.name, emit.wrap(value));
     if (parameter.kind == Parameter::Kind::TensorMap)

@@ -3,7 +3,7 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_ENTRY_H
 #define MESHATTN_LIB_TARGET_GPU_ENTRY_H
 
-#include "Dialect/Tile/Builder/Emit.h"
+#include "Target/Schedule.h"
 #include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels::gpu {
@@ -15,16 +15,6 @@ constexpr int64_t kWarpSize = 32;
 constexpr int64_t kWordBytes = 4;
 /// What a block may have on sm_86 and sm_89, the least of any supported GPU.
 constexpr int64_t kMaxSharedBytes = 99 << 10;
-
-struct Entry {
-  /// Buffers are addresses in global memory, and tensor maps generic ones.
-  Arguments arguments;
-  /// The block, how many there are, and the thread in it. All are i32.
-  Expr block, blocks, thread;
-  /// The bytes of shared memory, if the kernel asks for any. They are aligned
-  /// to 128, or with tensor maps to 1,024.
-  Pointer scratch;
-};
 
 /// Returns a module with the entry point of `kernel`, whose body is what `body`
 /// emits. `math.exp2` and `math.log` become the hardware's approximations.

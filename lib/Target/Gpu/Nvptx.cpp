@@ -1,5 +1,6 @@
 #include "Target/Gpu/Nvptx.h"
 
+#include "Target/Gpu/Entry.h"
 #include "Target/MachineCode.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
@@ -16,9 +17,9 @@
 #include <mutex>
 
 using namespace mlir;
-using mlir::gpu::GPUModuleOp;
+using namespace mlir::gpu;
 
-namespace meshattn::kernels::nvptx {
+namespace meshattn::kernels::gpu {
 namespace {
 
 constexpr llvm::StringLiteral kTriple = "nvptx64-nvidia-cuda";
@@ -90,8 +91,71 @@ GPUModuleOp gpuModuleOf(ModuleOp code) {
   return cast<GPUModuleOp>(code.getBody()->front());
 }
 
-struct NvptxBackend final : Backend {
-  void stateTarget(ModuleOp code, const Target &target) const override {
+void passTensorMapByValue(GPUFuncOp function,
+                                 unsigned argument) {
+  constexpr int64_t kBytes = 128, kAlignment = 64;
+  Builder builder(function);
+  function.setArgAttr(
+      argument, LLVM::LLVMDialect::getByValAttrName(),
+      TypeAttr::get(LLVM::LLVMArrayType::get(builder.getI8Type(), kBytes)));
+  function.setArgAttr(argument, LLVM::LLVMDialect::getAlignAttrName(),
+                      builder.getI64IntegerAttr(kAlignment));
+}
+
+} // namespace
+
+void NvptxBackend::buildEntry(ModuleOp code, const ScheduledKernel &kernel,
+                              const Target &target, Emitter &emit,
+                              function_ref<void(const Entry &)> body) const {
+  code->setAttr(GPUDialect::getContainerModuleAttrName(), emit.getUnitAttr());
+  auto device = GPUModuleOp::create(emit, kernel.name);
+  // A plain kernel uses nothing that the oldest GPU lacks.
+  Chip chip = kernel.tuning ? kHopper : kAmpere;
+  device.setTargetsAttr(emit.getArrayAttr(emit.getAttr<NVVM::NVVMTargetAttr>(
+      /*optLevel=*/2, kTriple, chip.name, chip.features)));
+  emit.setInsertionPointToStart(device.getBody());
+
+  auto isMap = [](const Parameter &parameter) {
+    return parameter.kind == Parameter::Kind::TensorMap;
+  };
+  Resources resources = kernel.resources();
+  // An external array of no size is how PTX names dynamic shared memory.
+  LLVM::GlobalOp scratch;
+  if (resources.scratchBytes)
+    scratch = LLVM::GlobalOp::create(
+        emit, LLVM::LLVMArrayType::get(emit.getI8Type(), 0),
+        /*isConstant=*/false, LLVM::Linkage::External, "scratch", Attribute(),
+        /*alignment=*/isMap(kernel.parameters.back()) ? 1024 : 128, kSharedSpace);
+
+  auto types = llvm::map_to_vector(kernel.parameters, [&](const Parameter &one) {
+    return one.type(
+        emit.getType<LLVM::LLVMPointerType>(isMap(one) ? 0 : kGlobalSpace));
+  });
+  auto function =
+      GPUFuncOp::create(emit, kernel.name, emit.getFunctionType(types, {}));
+  function->setAttr(GPUDialect::getKernelFuncAttrName(), emit.getUnitAttr());
+  function.setKnownBlockSize(
+      ArrayRef<int32_t>{static_cast<int32_t>(resources.threads), 1, 1});
+  emit.setInsertionPointToStart(&function.getBody().front());
+
+  Type i32 = emit.getI32Type();
+  Entry entry{emit, {}, emit.make<BlockIdOp>(Dimension::x).to(i32),
+              emit.make<GridDimOp>(Dimension::x).to(i32),
+              emit.make<ThreadIdOp>(Dimension::x).to(i32)};
+  for (auto [parameter, value] : zip(kernel.parameters, function.getArguments())) {
+    entry.arguments.add(parameter.name, emit.wrap(value));
+    if (isMap(parameter))
+      passTensorMapByValue(function, value.getArgNumber());
+  }
+  if (scratch)
+    entry.scratch = {emit.wrap(LLVM::AddressOfOp::create(emit, scratch)),
+                     emit.getI8Type()};
+  body(entry);
+  mlir::gpu::ReturnOp::create(emit);
+}
+
+// LEGACY-BEGIN
+void NvptxBackend::stateTarget(ModuleOp code, const Target &target) const {
     Chip chip = target.kind == Target::Kind::Sm90 ? kHopper : kAmpere;
     Builder builder(code);
     gpuModuleOf(code).setTargetsAttr(
@@ -99,14 +163,16 @@ struct NvptxBackend final : Backend {
             /*optLevel=*/2, kTriple, chip.name, chip.features)));
   }
 
-  void buildLowering(OpPassManager &passes) const override {
+  // LEGACY-END
+
+void NvptxBackend::buildLowering(OpPassManager &passes) const {
     OpPassManager &onDevice = passes.nest<GPUModuleOp>();
     onDevice.addPass(createNvptxSelectInstructionsPass());
     onDevice.addPass(createSCFToControlFlowPass());
     onDevice.addPass(createNvptxConvertToLlvmPass());
   }
 
-  FailureOr<std::string> emitImage(ModuleOp code) const override {
+  FailureOr<std::string> NvptxBackend::emitImage(ModuleOp code) const {
     GPUModuleOp device = gpuModuleOf(code);
     StrengthReductionGate gate;
     llvm::LLVMContext context;
@@ -124,13 +190,5 @@ struct NvptxBackend final : Backend {
         *module, *machine, kLlvmPasses, llvm::CodeGenFileType::AssemblyFile,
         [&](llvm::Module &optimized) { gate.inspect(optimized); });
   }
-};
 
-} // namespace
-
-const Backend &backend() {
-  static const NvptxBackend instance;
-  return instance;
-}
-
-} // namespace meshattn::kernels::nvptx
+} // namespace meshattn::kernels::gpu

@@ -11,10 +11,19 @@
 
 #include "Target/Target.h"
 
-namespace meshattn::kernels::nvptx {
+namespace meshattn::kernels::gpu {
 
-const Backend &backend();
+/// What NVIDIA's chips share: all but their schedules.
+class NvptxBackend : public Backend {
+public:
+  void buildEntry(mlir::ModuleOp code, const ScheduledKernel &kernel,
+                  const Target &target, Emitter &emit,
+                  llvm::function_ref<void(const Entry &)> body) const final;
+  void buildLowering(mlir::OpPassManager &passes) const final;
+  mlir::FailureOr<std::string> emitImage(mlir::ModuleOp code) const final;
+  void stateTarget(mlir::ModuleOp code, const Target &target) const final; // LEGACY
+};
 
-} // namespace meshattn::kernels::nvptx
+} // namespace meshattn::kernels::gpu
 
 #endif // MESHATTN_LIB_TARGET_GPU_NVPTX_H

@@ -53,7 +53,7 @@ Fragment TokenTable::read(const Coordinates &places, int64_t field) const {
           }};
 }
 
-TokenTable::Row TagTable::fetch(Expr condition, const Tokens &tokens,
+TokenTable::Row TagTable::fetch(Expr condition, const OldTokens &tokens,
                                 Expr first) const {
   return table.fetch(condition, [&](Expr place) {
     Tags tags = tokens.tags({Fragment::of(first + place)}, hasIndices);

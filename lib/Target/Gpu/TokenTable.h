@@ -54,7 +54,8 @@ public:
   }
 
   /// For the tile of `tokens` from `first` on.
-  TokenTable::Row fetch(Expr condition, const Tokens &tokens, Expr first) const;
+  TokenTable::Row fetch(Expr condition, const OldTokens &tokens,
+                        Expr first) const;
   void write(const TokenTable::Row &row) const { table.write(row); }
   Tags read(const Coordinates &places) const;
 

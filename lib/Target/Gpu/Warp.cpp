@@ -60,7 +60,7 @@ Expr ThreadLayout::reciprocal(Expr x) const {
 }
 
 void ThreadLayout::add(Pointer to, Expr value, Expr) const {
- reduceInto(to, value);
+  reduceInto(to, value);
 }
 
 Warp::Warp(Expr thread, Type type) : lane(thread % kWarpSize), type(type) {}

@@ -18,7 +18,7 @@ public:
   Expr exp2(Expr x, double factor) const override;
   Expr log(Expr x) const override;
   Expr reciprocal(Expr x) const override;
- void add(Pointer to, Expr value, Expr) const override;
+  void add(Pointer to, Expr value, Expr) const override;
 };
 
 /// Likewise for the tiles of a `Patch`, where four threads share a row.

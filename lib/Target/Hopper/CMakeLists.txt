@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
   Backward.cpp BackwardBlock.cpp BackwardConsumer.cpp BackwardProducer.cpp
   BackwardTiling.cpp Barriers.cpp Forward.cpp ForwardBuffers.cpp
-  ForwardConsumer.cpp ForwardProducer.cpp ForwardTiling.cpp Matmul.cpp
-  Roles.cpp Scheduler.cpp Share.cpp SwizzledTile.cpp Tma.cpp Wgmma.cpp)
+  ForwardConsumer.cpp ForwardProducer.cpp ForwardTiling.cpp Hopper.cpp
+  Matmul.cpp Roles.cpp Scheduler.cpp Share.cpp SwizzledTile.cpp Tma.cpp
+  Wgmma.cpp)

@@ -53,12 +53,12 @@ private:
   Exprs readSteps(const Item &item, ArrayRef<Expr> initial,
                   function_ref<Exprs(Step, Exprs)> body) const;
   void copyTags(function_ref<TagTable(Team)> table, int64_t count,
-                const Tokens &tokens, Expr first) const;
+                const OldTokens &tokens, Expr first) const;
 
   Expr size(StringRef name) const {
     return entry.arguments[name].to(emit.getI32Type());
   }
-  Tokens tokensOf(const Item &item, StringRef side, StringRef count) const {
+  OldTokens tokensOf(const Item &item, StringRef side, StringRef count) const {
     return {entry.arguments, side, entry.arguments[count],
             item.work.batch.to(emit.getI64Type())};
   }
@@ -202,7 +202,7 @@ Exprs Warps::readSteps(const Item &item, ArrayRef<Expr> initial,
 /// A lane stands in for every 32nd thread of a team as large as the table, and
 /// starts all of its reads before it waits for one.
 void Warps::copyTags(function_ref<TagTable(Team)> table, int64_t count,
-                     const Tokens &tokens, Expr first) const {
+                     const OldTokens &tokens, Expr first) const {
   SmallVector<std::pair<TagTable, TokenTable::Row>> rows;
   for (int64_t offset = 0; offset < count; offset += kWarpSize) {
     TagTable part = table({lane + offset, count});

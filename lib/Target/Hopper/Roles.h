@@ -29,9 +29,9 @@ struct Producer {
 
   /// Of at most 32 runs that the whole warp asks about. A lane reads one, and
   /// ptxas keeps the results in uniform registers.
-  Bounds commonBounds(const Tokens &tokens, Expr first, int64_t count) const;
+  Bounds commonBounds(const OldTokens &tokens, Expr first, int64_t count) const;
   /// Reads as many runs at a time as there are registers for.
-  Bounds ownBounds(const Tokens &tokens, Expr first, int64_t count) const;
+  Bounds ownBounds(const OldTokens &tokens, Expr first, int64_t count) const;
 
   /// Both are i32, and `warp` is uniform.
   Expr warp, lane;

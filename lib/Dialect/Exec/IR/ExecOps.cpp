@@ -133,7 +133,8 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (!declaration)
     return failure();
   std::vector<kernels::Parameter> parameters =
-      declaration.getKernel()->parameters();
+      declaration.getTargetAttr() ? declaration.getEntry()->second
+                                  : declaration.getKernel()->parameters();
   llvm::erase_if(parameters, [](const kernels::Parameter &parameter) {
     return parameter.name == kernels::kPhase ||
            parameter.kind == kernels::Parameter::Kind::TensorMap;

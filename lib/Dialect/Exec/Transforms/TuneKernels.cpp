@@ -2,6 +2,7 @@
 
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Target/ScheduledKernel.h"
 #include "mlir/IR/Builders.h"
 
 using namespace mlir;
@@ -14,7 +15,7 @@ namespace meshattn::exec {
 namespace {
 
 using kernels::Declaration;
-using kernels::Kernel;
+using kernels::ScheduledKernel;
 using kernels::TuningTable;
 
 class Tuner {
@@ -27,10 +28,8 @@ public:
 
   LogicalResult run() {
     for (auto op : module.getOps<Declaration>())
-      if (StringAttr wanted = op.getTargetAttr();
-          wanted && wanted != target.name())
-        return op.emitError() << "kernel " << op.getSymName() << " is for "
-                              << wanted.getValue() << ", not " << target.name();
+      if (op.getTargetAttr() && !ScheduledKernel::get(op, target))
+        return failure();
     if (module.walk([&](LaunchOp op) { return WalkResult(tune(op)); })
             .wasInterrupted())
       return failure();
@@ -74,14 +73,13 @@ private:
 
   LogicalResult tune(LaunchOp op) {
     auto declaration = symbols.lookup<Declaration>(op.getCallee());
-    std::unique_ptr<Kernel> plain = declaration.getKernel();
-    if (plain->tunings(target).empty())
+    if (ScheduledKernel::tunings(declaration, target).empty())
       return success();
     if (op->getNumResults() > 0)
       return op.emitOpError() << "must be on planned buffers to be tuned";
     Forms &forms = known[declaration];
     if (forms.name.empty())
-      forms.name = plain->name();
+      forms.name = declaration.getKernel()->name();
     FailureOr<const TuningTable::Entry *> found = findEntry(op, forms.name);
     if (failed(found))
       return failure();
@@ -89,11 +87,8 @@ private:
     std::optional changes = entry ? entry->tuning : kernels::Tuning();
     if (!changes)
       return success();
-    auto emitError = [&] { return blame(op, entry); };
-    std::optional tuning = plain->completeTuning(target, *changes, emitError);
-    if (!tuning)
-      return failure();
-    std::unique_ptr<Kernel> tuned = plain->tuned(target, *tuning, emitError);
+    std::optional tuned = ScheduledKernel::get(
+        declaration, target, changes, [&] { return blame(op, entry); });
     if (!tuned)
       return failure();
 
@@ -101,28 +96,29 @@ private:
     bool suits = llvm::all_of(tuned->tensorMaps(sizes), [](const auto &map) {
       return map.isAddressable();
     });
-    int64_t counters = tuned->counterCount(sizes);
+
     if (!suits || !sizes.varying.empty())
       return success();
-    FlatSymbolRefAttr &callee = forms.tuned[*tuning];
+    FlatSymbolRefAttr &callee = forms.tuned[*tuned->tuning];
     if (!callee)
-      callee = declaration.cloneTuned(target, *tuning).enterOnce(symbols);
+      callee =
+          declaration.cloneTuned(target, *tuned->tuning).enterOnce(symbols);
     op.setCalleeAttr(callee);
-    if (llvm::any_of(tuned->parameters(), [](const auto &parameter) {
+    if (llvm::any_of(tuned->parameters, [](const auto &parameter) {
           return parameter.name == kernels::kCounters;
         }))
-      addCounters(op, counters);
+      addCounters(op);
     return success();
   }
 
   /// Launches take turns, so all have theirs just past the planned buffers.
-  void addCounters(LaunchOp op, int64_t count) const {
+  void addCounters(LaunchOp op) const {
     OpBuilder builder(op);
-    op.getOutputsMutable().append(ValueRange(
-        WorkspaceOp::create(builder, op.getLoc(),
-                            MemRefType::get(count, builder.getI32Type()),
-                            countersOffset)
-            ->getResults()));
+    op.getOutputsMutable().append(
+        ValueRange(WorkspaceOp::create(builder, op.getLoc(),
+                                       MemRefType::get(1, builder.getI32Type()),
+                                       countersOffset)
+                       ->getResults()));
     SmallVector<Attribute> names(op.getOutputNames().getValue());
     names.push_back(builder.getStringAttr(kernels::kCounters));
     op.setOutputNamesAttr(builder.getArrayAttr(names));
@@ -181,12 +177,11 @@ std::unique_ptr<Pass> createTuneKernelsPass(kernels::Target target,
 
 TuningTable listTunings(ModuleOp module, const kernels::Target &target) {
   TuningTable table;
-  for (auto op : module.getOps<Declaration>()) {
-    std::unique_ptr<Kernel> kernel = op.getKernel();
-    for (const kernels::Tuning &tuning : kernel->tunings(target))
-      table.entries.push_back(
-          {.target = target.kind, .kernel = kernel->name(), .tuning = tuning});
-  }
+  for (auto op : module.getOps<Declaration>())
+    for (const kernels::Tuning &tuning : ScheduledKernel::tunings(op, target))
+      table.entries.push_back({.target = target.kind,
+                               .kernel = op.getKernel()->name(),
+                               .tuning = tuning});
   return table;
 }
 

@@ -1,8 +1,8 @@
 #include "Dialect/Tile/Builder/Emit.h"
 
 #include "Dialect/Tile/Builder/Tiles.h"
-#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -188,7 +188,6 @@ Expr operator-(Expr value) {
 }
 Expr operator!(Expr condition) { return condition ^ 1; }
 
-
 Expr min(Operand left, Operand right) {
   return binary<arith::MinSIOp, arith::MinNumFOp>(left, right);
 }
@@ -243,8 +242,8 @@ Expr Pointer::load(Operand offset, int64_t lanes, unsigned alignment) const {
   if (isa<tile::PointerType>(address.type()))
     return Address(*this).at(offset.as(emit, emit.getI64Type())).read();
   return emit.make<LLVM::LoadOp>(withLanes(element, lanes),
-                                              (*this + offset).address,
-                                              alignmentOr(alignment, element));
+                                 (*this + offset).address,
+                                 alignmentOr(alignment, element));
 }
 
 void Pointer::store(Operand offset, Expr value, unsigned alignment) const {

@@ -51,7 +51,7 @@ private:
   mlir::Value ssa;
 };
 
-using Exprs = llvm::SmallVector<Expr>;
+using Exprs = llvm::SmallVector<Expr, 4>;
 
 /// An expression, or a literal that has no type yet.
 class Operand {

@@ -40,7 +40,8 @@ Expr named(StringRef name, Expr value) {
 
 Exprs mapAll(ArrayRef<Expr> values, Body function) {
   Emitter &emit = values.front().emitter();
-  SmallVector<Value> tiles = llvm::filter_to_vector(unwrap(values), tile::isTile);
+  SmallVector<Value> tiles =
+      llvm::filter_to_vector(unwrap(values), tile::isTile);
   if (tiles.empty())
     return function(Exprs(values));
   auto elementOf = [](Value value) { return getElementTypeOrSelf(value); };
@@ -71,10 +72,10 @@ Expr splat(Expr value, Expr like, int64_t width) {
 
 Expr dot(const Dot &product) {
   Emitter &emit = product.left.emitter();
-  auto op = tile::DotOp::create(
-      emit, emit.getF32Type(), product.left, product.right, product.sum,
-      product.decay, product.scores, product.leftTransposed,
-      product.rightTransposed);
+  auto op =
+      tile::DotOp::create(emit, emit.getF32Type(), product.left, product.right,
+                          product.sum, product.decay, product.scores,
+                          product.leftTransposed, product.rightTransposed);
   op->getResult(0).setType(
       RankedTensorType::get(tile::sidesOf(op).first, emit.getF32Type()));
   return emit.wrap(op);
@@ -155,9 +156,9 @@ Pointer Address::pointer() const {
 
 Expr Address::read(Expr end, Operand fill) const {
   Emitter &emit = first.address.emitter();
-  return emit.make<tile::ReadOp>(broadcastType(indices, first.element),
-                                 first.address, indices, strides, end,
-                                 end.value() ? fill.as(emit, first.element) : Expr());
+  return emit.make<tile::ReadOp>(
+      broadcastType(indices, first.element), first.address, indices, strides,
+      end, end.value() ? fill.as(emit, first.element) : Expr());
 }
 
 void Address::write(Expr value, Expr end) const {
@@ -190,7 +191,8 @@ Bounds Bounds::join(const Bounds &other) const {
 Expr TokenTile::tag(tile::Plane plane) const {
   Emitter &emit = tokens.emitter();
   return emit.make<tile::TagOp>(
-      broadcastType(indices.value(), emit.getI32Type()), plane, tokens, indices);
+      broadcastType(indices.value(), emit.getI32Type()), plane, tokens,
+      indices);
 }
 
 Bounds TokenTile::bounds() const {

@@ -48,8 +48,8 @@ struct Dot {
 };
 Expr dot(const Dot &product);
 /// Gives a value for each of a tile's `kept`, or for a row or column a scalar.
-Expr reduce(tile::Combiner combiner, Expr input,
-            std::optional<tile::Side> kept, Expr total = {}, Expr decay = {});
+Expr reduce(tile::Combiner combiner, Expr input, std::optional<tile::Side> kept,
+            Expr total = {}, Expr decay = {});
 
 /// `body` takes the indices, which are the tile's `side`, and what is carried.
 Exprs forTiles(tile::Side side, Expr count, llvm::ArrayRef<Expr> initial,

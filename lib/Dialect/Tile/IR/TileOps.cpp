@@ -142,7 +142,8 @@ static LogicalResult verifyRegion(Region &region, TypeRange takes,
 }
 
 /// The region takes indices, `more`, and what is carried.
-template <typename Loop> static LogicalResult verifyLoop(Loop op, Type more) {
+template <typename Loop>
+static LogicalResult verifyLoop(Loop op, Type more) {
   ValueRange given = op.getRegion().getArguments();
   if (given.empty() || isMatrix(given[0]) ||
       !getElementTypeOrSelf(given[0]).isSignlessInteger())

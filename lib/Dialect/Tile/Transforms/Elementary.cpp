@@ -10,7 +10,6 @@ using namespace mlir;
 
 namespace meshattn::kernels::elementary {
 
-
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 /// Adding these to an f32 or an f64 rounds it to an integer, which is then in
 /// the low bits of the sum.
@@ -38,8 +37,6 @@ Expr polynomial(Expr x, ArrayRef<double> coefficients) {
     sum = fma(sum, x, coefficient);
   return sum;
 }
-
-
 
 Expr lesser(Expr x, Expr y) {
   return select(x <= kInfinity, select(y < x, y, x), y);
@@ -228,7 +225,7 @@ Expr tanh(Expr x) {
   Expr small = fma(x * square, polynomial(square, kFit), x);
   Expr decay = fastExp2(-abs(x), 2 * std::numbers::log2e);
   Expr large = fma(
- decay, x.emitter().make<tile::ReciprocalOp>(fma(decay, -0.5, -0.5)), 1);
+      decay, x.emitter().make<tile::ReciprocalOp>(fma(decay, -0.5, -0.5)), 1);
   return select(abs(x) < kSmall, small, floatOf(bitsOf(large) | signOf(x)));
 }
 

@@ -25,7 +25,6 @@ Expr floatOf(Expr bits);
 /// Coefficients run from the highest power down.
 Expr polynomial(Expr x, llvm::ArrayRef<double> coefficients);
 
-
 /// As `min` and `max`, for floats that were once f16. LLVM would narrow those
 /// again, and then call libm.
 Expr lesser(Expr x, Expr y);

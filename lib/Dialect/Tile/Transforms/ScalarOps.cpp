@@ -215,10 +215,8 @@ constexpr Rule kRules[] = {
      [](const Step &s) { return elementary::copySign(s[0], s[1]); }},
     {"math.fma", [](const Step &s) { return fma(s[0], s[1], s[2]); }},
     {"math.isnan", [](const Step &s) { return s[0] != s[0]; }},
-    {"math.isinf",
-     [](const Step &s) { return abs(s[0]) == INFINITY; }},
-    {"math.isfinite",
-     [](const Step &s) { return abs(s[0]) < INFINITY; }},
+    {"math.isinf", [](const Step &s) { return abs(s[0]) == INFINITY; }},
+    {"math.isfinite", [](const Step &s) { return abs(s[0]) < INFINITY; }},
     {"math.fpowi",
      [](const Step &s) { return elementary::pow(s[0], s[1].to(s.element())); }},
     {"math.powf", [](const Step &s) { return elementary::pow(s[0], s[1]); }},
@@ -260,8 +258,7 @@ llvm::Error checkReplayable(Operation *op) {
   return llvm::Error::success();
 }
 
-Expr replay(Emitter &emit, Operation *op,
-            ArrayRef<Expr> operands) {
+Expr replay(Emitter &emit, Operation *op, ArrayRef<Expr> operands) {
   int64_t lanes = 1;
   for (Expr operand : operands)
     lanes = std::max(lanes, operand.lanes());

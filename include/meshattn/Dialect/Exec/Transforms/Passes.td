@@ -88,20 +88,18 @@ def TuneKernelsPass : Pass<"exec-tune-kernels", "::mlir::ModuleOp"> {
   ];
 }
 
-def GenerateKernelsPass : Pass<"exec-generate-kernels", "::mlir::ModuleOp"> {
-  let summary = "Generates the code of every declared kernel";
+def GenerateTilesPass : Pass<"exec-generate-tiles", "::mlir::ModuleOp"> {
+  let summary = "Generates the tile program of every declared kernel";
   let description = [{
+    The pipeline `--exec-generate-kernels=target=...` is this pass, then
+    `--tile-schedule`, `--tile-expand-math` and `--tile-lower`.
+
     ```mlir
     kernel.bounds @bounds
     // becomes
-    kernel.bounds @bounds code { builtin.module { ... } }
+    kernel.bounds @bounds code { builtin.module { tile.kernel @bounds ... } }
     ```
   }];
-  let options = [
-    Option<"target", "target", "std::string", "\"cpu\"", "cpu, sm_80 or sm_90">,
-    Option<"processor", "cpu", "std::string", "",
-           "An LLVM processor name; the default is the host">
-  ];
 }
 
 #endif // MESHATTN_DIALECT_EXEC_TRANSFORMS_PASSES_TD

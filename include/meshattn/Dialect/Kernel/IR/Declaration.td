@@ -65,10 +65,11 @@ def Kernel_Declaration : Kernel_Interface<"Declaration"> {
     Kernel_Getter<"::mlir::StringAttr", "getTargetAttr", "return {};">,
     Kernel_Getter<"::mlir::DictionaryAttr", "getTuningAttr", "return {};">,
     // Each op's is in lib/Kernels, beside the code that it declares.
-    Kernel_Getter<"std::unique_ptr<::meshattn::kernels::Kernel>", "getPlainKernel">];
+    Kernel_Getter<"std::unique_ptr<::meshattn::kernels::Kernel>", "getKernel">];
   let extraClassDeclaration = [{
-    /// The kernel, tuned if this says so. It must not outlive the op.
-    std::unique_ptr<Kernel> getKernel();
+    /// The name of its entry point, and its parameters. Those of a tuned form
+    /// are its target's to say. Gives nothing after a diagnostic.
+    std::optional<std::pair<std::string, std::vector<Parameter>>> getEntry();
     /// The op without its name, locations or code: equal for equal kernels.
     std::string getText();
     /// Puts a copy in front of it, outside of the symbol table.

@@ -4,7 +4,7 @@
 #define MESHATTN_DIALECT_TILE_IR_TILE_H
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/IR/SymbolTable.h"
+#include "mlir/IR/BuiltinOps.h"
 
 #include "meshattn/Dialect/Tile/IR/TileDialect.h.inc"
 #include "meshattn/Dialect/Tile/IR/TileEnums.h.inc"

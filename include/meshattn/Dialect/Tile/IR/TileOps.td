@@ -21,7 +21,8 @@ class Tile_RegionOp<string mnemonic, list<Trait> traits = []>
 }
 
 def Tile_KernelOp : Tile_Op<"kernel", [
-    IsolatedFromAbove, Symbol, SingleBlockImplicitTerminator<"YieldOp">,
+    IsolatedFromAbove, Symbol, HasParent<"::mlir::ModuleOp">,
+    SingleBlockImplicitTerminator<"YieldOp">,
     DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmBlockArgumentNames"]>]> {
   let summary = "A kernel's program";
   let description = [{

@@ -1,0 +1,14 @@
+//===- Ampere.h - Schedules for cp.async and mma.sync ---------------------===//
+
+#ifndef MESHATTN_LIB_TARGET_AMPERE_AMPERE_H
+#define MESHATTN_LIB_TARGET_AMPERE_AMPERE_H
+
+#include "Target/Gpu/Nvptx.h"
+
+namespace meshattn::kernels::gpu::ampere {
+
+const Backend &backend();
+
+} // namespace meshattn::kernels::gpu::ampere
+
+#endif // MESHATTN_LIB_TARGET_AMPERE_AMPERE_H

@@ -1,0 +1,27 @@
+#include "Target/Hopper/Hopper.h"
+
+#include "Target/Ampere/Ampere.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels::gpu::hopper {
+
+const Backend &backend() {
+  struct Hopper final : NvptxBackend {
+    MaybeSchedule schedule(Attribute work,
+                           const Target &target) const override {
+      return ampere::backend().schedule(work, target);
+    }
+
+    std::vector<Tuning> tunings(Attribute work) const override { return {}; }
+
+    MaybeSchedule tuned(Attribute work, const Tuning &tuning) const override {
+      return nullptr;
+    }
+  };
+  static const Hopper instance;
+  return instance;
+}
+
+} // namespace meshattn::kernels::gpu::hopper

@@ -1,0 +1,18 @@
+//===- Hopper.h - Schedules for TMA and wgmma -----------------------------===//
+//
+// These are the tuned forms. A launch that suits none runs as on Ampere.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_TARGET_HOPPER_HOPPER_H
+#define MESHATTN_LIB_TARGET_HOPPER_HOPPER_H
+
+#include "Target/Gpu/Nvptx.h"
+
+namespace meshattn::kernels::gpu::hopper {
+
+const Backend &backend();
+
+} // namespace meshattn::kernels::gpu::hopper
+
+#endif // MESHATTN_LIB_TARGET_HOPPER_HOPPER_H

@@ -1,0 +1,117 @@
+#include "meshattn/Target/Passes.h"
+
+#include "Target/Target.h"
+#include "mlir/IR/OperationSupport.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+#define GEN_PASS_DEF_TILELOWERPASS
+#define GEN_PASS_DEF_TILESCHEDULEPASS
+#include "meshattn/Target/Passes.h.inc"
+
+namespace {
+
+constexpr StringLiteral kTuning = "tuning";
+
+/// Runs `Derived::run` on each program, with its schedule.
+template <typename Derived, template <typename> class Generated>
+struct TargetPass : Generated<Derived> {
+  using Generated<Derived>::Generated;
+
+  LogicalResult initialize(MLIRContext *context) override {
+    loadKernelDialects(context);
+    llvm::Expected<Target> named =
+        machine ? *machine : Target::get(this->target, this->processor);
+    if (!named)
+      return emitError(UnknownLoc::get(context), toString(named.takeError()));
+    machine = std::move(*named);
+    return success();
+  }
+
+  void runOnOperation() override {
+    auto visit = [&](tile::KernelOp program) {
+      using enum Parameter::Kind;
+      std::vector<Parameter> parameters;
+      for (auto [name, type] :
+           llvm::zip(program.getNames().getAsValueRange<StringAttr>(),
+                     program.getRegion().getArgumentTypes()))
+        parameters.push_back({name.str(), type.isInteger() ? Integer
+                                          : type.isFloat() ? Real
+                                                           : Output});
+      std::optional kernel = ScheduledKernel::get(
+          program.getSymName().str(), parameters, program.getWork(), *machine,
+          tuningOf(program->getAttrOfType<DictionaryAttr>(kTuning)),
+          [&] { return program.emitError(); });
+      if (kernel && succeeded(Derived::run(program, *kernel, *machine)))
+        return WalkResult::skip();
+      this->signalPassFailure();
+      return WalkResult::interrupt();
+    };
+    this->getOperation()->template walk<WalkOrder::PreOrder>(visit);
+  }
+
+  std::optional<Target> machine;
+};
+
+struct TileSchedulePass
+    : TargetPass<TileSchedulePass, impl::TileSchedulePassBase> {
+  using TargetPass::TargetPass;
+
+  static LogicalResult run(tile::KernelOp program,
+                           const ScheduledKernel &kernel, const Target &) {
+    return kernel.schedule->assignLayouts(program);
+  }
+};
+
+struct TileLowerPass : TargetPass<TileLowerPass, impl::TileLowerPassBase> {
+  using TargetPass::TargetPass;
+
+  static LogicalResult run(tile::KernelOp program,
+                           const ScheduledKernel &kernel,
+                           const Target &target) {
+    // Launches are sized by the schedule alone, so the program must agree.
+    OwningOpRef<tile::KernelOp> stated = program.clone();
+    if (failed(kernel.schedule->assignLayouts(*stated)))
+      return failure();
+    if (!OperationEquivalence::isEquivalentTo(
+            program, *stated, OperationEquivalence::IgnoreLocations))
+      return program.emitOpError()
+             << "does not have the layouts that " << target.name()
+             << " states; run --tile-schedule for that target first";
+    Emitter emit(program.getContext());
+    emit.setInsertionPoint(program);
+    Backend::of(target).buildEntry(
+        cast<ModuleOp>(program->getParentOp()), kernel, target, emit,
+        [&](const Entry &entry) { kernel.schedule->lower(program, entry); });
+    program.erase();
+    return failure(emit.hasFailed);
+  }
+};
+
+/// For exactly the features that `target` has.
+template <typename Pass, typename Options>
+std::unique_ptr<Pass> createFor(const Target &target) {
+  auto pass =
+      std::make_unique<Pass>(Options{target.name().str(), target.processor});
+  pass->machine = target;
+  return pass;
+}
+
+} // namespace
+
+OwningOpRef<ModuleOp> generateTiles(Declaration op) {
+  OwningOpRef<ModuleOp> code = op.getKernel()->program(op.getContext());
+  if (op.getTuningAttr())
+    code->getBody()->front().setAttr(kTuning, op.getTuningAttr());
+  return code;
+}
+
+void buildTileLowering(OpPassManager &passes, const Target &target) {
+  passes.addPass(createFor<TileSchedulePass, TileSchedulePassOptions>(target));
+  passes.addNestedPass<tile::KernelOp>(tile::createTileExpandMathPass());
+  passes.addPass(createFor<TileLowerPass, TileLowerPassOptions>(target));
+}
+
+} // namespace meshattn::kernels

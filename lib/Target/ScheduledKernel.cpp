@@ -1,0 +1,136 @@
+#include "meshattn/Target/ScheduledKernel.h"
+
+#include "Target/Target.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+/// The default tuning with some `changes`, or nothing after a diagnostic.
+static std::optional<Tuning> complete(ArrayRef<Tuning> known,
+                                      const Tuning &changes, StringRef name,
+                                      const Target &target,
+                                      ErrorEmitter emitError) {
+  if (known.empty()) {
+    emitError() << "kernel " << name << " has no tuned form on "
+                << target.name();
+    return std::nullopt;
+  }
+  Tuning tuning = known.front();
+  for (const auto &[key, value] : changes) {
+    if (!tuning.contains(key)) {
+      InFlightDiagnostic error = emitError();
+      error << "kernel " << name << " has no '" << key << "' to tune, only ";
+      llvm::interleaveComma(llvm::make_first_range(tuning), error);
+      return std::nullopt;
+    }
+    tuning[key] = value;
+  }
+  return tuning;
+}
+
+std::optional<ScheduledKernel>
+ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
+                     Attribute work, const Target &target,
+                     const std::optional<Tuning> &changes,
+                     ErrorEmitter emitError) {
+  const Backend &backend = Backend::of(target);
+  ScheduledKernel own;
+  own.name = std::move(plain);
+  own.parameters = std::move(parameters);
+  if (!work) return own; // LEGACY
+  own.context = work.getContext();
+  if (changes) {
+    own.tuning =
+        complete(backend.tunings(work), *changes, own.name, target, emitError);
+    if (!own.tuning)
+      return std::nullopt;
+  }
+  llvm::Expected<std::unique_ptr<Schedule>> schedule =
+      changes ? backend.tuned(work, *own.tuning)
+              : backend.schedule(work, target);
+  if (!schedule) {
+    emitError() << own.name
+                << (changes ? " cannot take this tuning: " : " cannot run: ")
+                << llvm::toString(schedule.takeError());
+    return std::nullopt;
+  }
+  own.schedule = std::move(*schedule);
+  if (changes)
+    own.name += "_sm" + target.name().drop_front(3).str() + suffixOf(*own.tuning);
+  using enum Parameter::Kind;
+  auto isBuffer = [](const Parameter &one) { return one.kind <= Output; };
+  if (own.schedule->takesCounters())
+    own.parameters.insert(llvm::partition_point(own.parameters, isBuffer),
+                          {kCounters.str(), Output});
+  for (const auto &map : own.tensorMaps([](StringRef) { return 1; }))
+    own.parameters.push_back({map.buffer + "_map", TensorMap});
+  return own;
+}
+
+std::optional<ScheduledKernel>
+ScheduledKernel::get(Declaration op, const Target &target,
+                     const std::optional<Tuning> &changes,
+                     ErrorEmitter emitError) {
+  auto atDeclaration = [&] { return op.emitError(); };
+  std::shared_ptr<const Kernel> kernel = op.getKernel();
+  if (StringAttr wanted = op.getTargetAttr(); wanted && wanted != target.name()) {
+    atDeclaration() << "kernel " << op.getSymName() << " is for "
+                    << wanted.getValue() << ", not " << target.name();
+    return std::nullopt;
+  }
+  std::optional own =
+      get(kernel->name(), kernel->parameters(), kernel->work(op.getContext()),
+          target, changes ? changes : tuningOf(op.getTuningAttr()),
+          emitError ? emitError : atDeclaration);
+  if (own)
+    own->kernel = kernel;
+  if (own) own->legacyTarget = target; // LEGACY
+  return own;
+}
+
+std::vector<Tuning> ScheduledKernel::tunings(Declaration op,
+                                             const Target &target) {
+  if (op.getTargetAttr())
+    return {};
+  if (!op.getKernel()->work(op.getContext())) return {}; // LEGACY
+  return Backend::of(target).tunings(op.getKernel()->work(op.getContext()));
+}
+
+/// Runs a kernel's own arithmetic on a launch's integers, where it all folds.
+static int64_t fold(MLIRContext *context, IntegerLookup integer,
+                    function_ref<Expr(Emitter &, const Arguments &)> count) {
+  Block constants;
+  Emitter emit(context);
+  emit.setInsertionPointToEnd(&constants);
+  auto lookUp = [&](StringRef name) { return emit.i64(integer(name)); };
+  // Only a division by 0 does not, and then there is no work.
+  return getConstantIntValue(count(emit, Arguments(lookUp)).value()).value_or(0);
+}
+
+Resources ScheduledKernel::resources() const {
+  if (!schedule) return kernel->resources(legacyTarget); // LEGACY
+  return schedule->resources();
+}
+
+int64_t ScheduledKernel::blockCount(IntegerLookup integer) const {
+  if (!schedule) return kernel->blockCount(legacyTarget, integer); // LEGACY
+  return fold(context, integer, [&](Emitter &, const Arguments &sizes) {
+    return schedule->blockCount(sizes, kernel->extents(sizes));
+  });
+}
+
+int64_t ScheduledKernel::phaseCount(IntegerLookup integer) const {
+  if (!schedule) return kernel->phaseCount(legacyTarget, integer); // LEGACY
+  return fold(context, integer, [&](Emitter &emit, const Arguments &sizes) {
+    return schedule->phaseCount(emit, sizes);
+  });
+}
+
+std::vector<TensorMap> ScheduledKernel::tensorMaps(IntegerLookup integer) const {
+  if (!schedule) return {}; // LEGACY
+  return schedule->tensorMaps(integer);
+}
+
+} // namespace meshattn::kernels
