@@ -40,7 +40,7 @@ def Tile_KernelOp : Tile_Op<"kernel", [
 def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator]> {
   let summary = "Ends a region with its values";
   let arguments = (ins Variadic<AnyType>:$values);
-  let builders = [OpBuilder<(ins), [{}]>];
+  let builders = [OpBuilder<(ins), [{ build($_builder, $_state, ::mlir::ValueRange()); }]>];
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 
