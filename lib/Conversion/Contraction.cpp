@@ -6,7 +6,7 @@
 
 #include "Conversion/Contraction.h"
 
-#include "Kernels/Matmul/Matmul.h"
+#include "meshattn/Kernels/Splits.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -219,8 +219,12 @@ FailureOr<bool> convertContraction(KernelTable &table,
                                    const loops::Nest &nest) {
   if (!nest.isContraction())
     return false;
+  auto isOperand = [](Type type) {
+    return isa<Float32Type, Float16Type, BFloat16Type>(type) ||
+           type.isSignlessInteger(8);
+  };
   for (Operation &op : nest.op->getRegion(0).front())
-    if (!llvm::all_of(op.getOperandTypes(), kernels::isMatmulOperand))
+    if (!llvm::all_of(op.getOperandTypes(), isOperand))
       return false;
   if (failed(Contraction(nest).replace(table)))
     return failure();

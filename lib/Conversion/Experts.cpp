@@ -1,7 +1,7 @@
 #include "Conversion/Experts.h"
 
-#include "Kernels/Matmul/Matmul.h"
 #include "meshattn/Dialect/Attn/IR/Experts.h"
+#include "meshattn/Kernels/Splits.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 

@@ -1,5 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Fragment.cpp MachineCode.cpp NonFinite.cpp Passes.cpp Redo.cpp
+  Fragment.cpp MachineCode.cpp NonFinite.cpp Passes.cpp Product.cpp Redo.cpp
   ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
 
 add_subdirectory(Ampere)

@@ -7,6 +7,9 @@
 
 namespace meshattn::kernels {
 
+/// `few_rows` is the faster form of a `matmul` up to this `m`.
+constexpr int64_t kFewRows = 8;
+
 /// The `splits` to launch a `decode` kernel with, from its local sizes. It is
 /// at least 1, and the same on every target. Any other count is also right.
 int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,

@@ -1,8 +1,14 @@
-#include "Kernels/Matmul/Matmul.h"
+//===- Matmul.cpp - The matrix product ------------------------------------===//
+//
+//   out[m, n] = sum over k of a[m, k] * b[k, n]
+//
+// Any sizes and strides give the right result: a declaration only says which
+// of them to be fast for. A tile of `out` takes the whole of its sums, so runs
+// are bit-equal. A point of the grid is one matrix of a batch, or one group.
+//
+//===----------------------------------------------------------------------===//
 
-#include "Target/Ampere/Matmul.h"
-#include "Target/Cpu/Matmul.h"
-#include "Target/Hopper/Matmul.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/Support/DebugStringHelper.h"
 
@@ -11,51 +17,12 @@ using namespace mlir;
 namespace meshattn::kernels {
 namespace {
 
-/// The rows before the first group, and those after the last.
-constexpr int64_t kUngroupedRuns = 2;
+std::string batchName(size_t dim) { return "batch" + std::to_string(dim); }
 
-std::string batchName(int64_t dim) { return "batch" + std::to_string(dim); }
-
-class MatmulKernel final : public Kernel {
-public:
-  explicit MatmulKernel(const MatmulConfig &config) : config(config) {}
-
-  std::string name() const override { return config.name(); }
-
-  std::vector<Parameter> parameters() const override {
-    return config.parameters();
-  }
-
-  Resources resources(const Target &target) const override {
-    return target.isGpu() ? gpu::matmulResources(config)
-                          : cpu::matmulResources(config, target);
-  }
-
-  int64_t blockCount(const Target &target,
-                     IntegerLookup integer) const override {
-    return target.isGpu() ? gpu::matmulBlockCount(config, integer)
-                          : cpu::matmulBlockCount(config, integer);
-  }
-
-  std::vector<Tuning> tunings(const Target &target) const override {
-    if (target.kind != Target::Kind::Sm90)
-      return {};
-    return gpu::hopper::matmulTunings(config);
-  }
-
-  std::unique_ptr<Kernel> tuned(const Target &, const Tuning &tuning,
-                                ErrorEmitter emitError) const override {
-    return gpu::hopper::getMatmul(config, tuning, emitError);
-  }
-
-  OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &target) const override {
-    return target.isGpu() ? gpu::generateMatmul(context, *this, config)
-                          : cpu::generateMatmul(context, *this, config, target);
-  }
-
-private:
-  MatmulConfig config;
+/// One point's own product.
+struct Matrices {
+  Address a, b, out;
+  Expr rows, depth;
 };
 
 /// Clamped, so that no offsets lead outside a buffer.
@@ -64,172 +31,144 @@ Expr offsetOf(const Arguments &arguments, Expr group, Expr limit) {
   return min(max(offsets.load(group).to(limit.type()), 0), limit);
 }
 
-/// Narrows `whole` to the rows from tile `slot` to the end of its group.
-void selectRows(MatmulTile &whole, const Arguments &arguments, Expr slot,
-                Expr tileRows) {
-  auto [group, isGrouped, first, count] = rowsOfSlot(arguments, slot, tileRows);
-  whole.a = whole.a.from(first, 0);
-  whole.b.first = whole.b.first + group * arguments["group_stride"];
-  whole.out = whole.out.from(first, 0);
-  whole.rows = count;
-  whole.depth = select(isGrouped, whole.depth, 0);
+/// Run r is group r - 1. The first and the last run are the rows that no group
+/// owns, whose sums have no terms.
+void selectRows(Matrices &own, const Arguments &arguments, Expr run) {
+  Expr groups = arguments["groups"], m = own.rows, group = run - 1;
+  Expr first =
+      named("first", select(run > 0, offsetOf(arguments, max(group, 0), m), 0));
+  Expr end = select(run <= groups, offsetOf(arguments, min(run, groups), m), m);
+  own.a = own.a.at(first, arguments["a_m_stride"]);
+  own.b = own.b.at(named("group", group), arguments["group_stride"]);
+  own.out = own.out.at(first, arguments["out_m_stride"]);
+  own.rows = max(end - first, 0);
+  own.depth = select((run > 0) & (run <= groups), own.depth, 0);
 }
 
-void selectDepth(MatmulTile &whole, const Arguments &arguments, Expr group) {
-  Expr first = offsetOf(arguments, group, whole.depth);
-  whole.a = whole.a.from(0, first);
-  whole.b = whole.b.from(first, 0);
-  whole.out.first = whole.out.first + group * arguments["group_stride"];
-  whole.depth = max(offsetOf(arguments, group + 1, whole.depth) - first, 0);
+void selectDepth(Matrices &own, const Arguments &arguments, Expr group) {
+  Expr first = named("first", offsetOf(arguments, group, own.depth));
+  own.a = own.a.at(first, arguments["a_k_stride"]);
+  own.b = own.b.at(first, arguments["b_k_stride"]);
+  own.out = own.out.at(group, arguments["group_stride"]);
+  own.depth = max(offsetOf(arguments, group + 1, own.depth) - first, 0);
 }
+
+struct MatmulKernel final : Kernel {
+  explicit MatmulKernel(MatmulWorkAttr kind) : kind(kind) {}
+
+  Attribute work(MLIRContext *) const override { return kind; }
+
+  std::string name() const override {
+    std::string text =
+        "matmul_" + debugString(kind.getA()) +
+        (kind.getATransposed() ? "t_" : "_") + debugString(kind.getB()) +
+        (kind.getBTransposed() ? "t_" : "_") + debugString(kind.getOut()) +
+        (kind.getFewRows() ? "_few" : "");
+    if (kind.getBatchDims() > 0)
+      text += "_" + batchName(kind.getBatchDims());
+    if (kind.getGrouped() != Grouped::No)
+      text += ("_grouped_" + stringifyGrouped(kind.getGrouped())).str();
+    return text;
+  }
+
+  std::vector<Parameter> parameters() const override {
+    SmallVector<StringRef> inputs{"a", "b"}, ofGroups;
+    if (kind.getGrouped() != Grouped::No) {
+      inputs.push_back("offsets");
+      ofGroups = {"groups", "group_stride"};
+    }
+    std::vector<Parameter> all = signature(
+        inputs, {"out"},
+        {"m", "n", "k", "a_offset", "a_m_stride", "a_k_stride", "b_offset",
+         "b_k_stride", "b_n_stride", "out_m_stride", "out_n_stride"},
+        ofGroups);
+    for (size_t dim : llvm::seq(kind.getBatchDims())) {
+      all.push_back({batchName(dim), Parameter::Kind::Integer});
+      for (const char *buffer : {"a_", "b_", "out_"})
+        all.push_back(
+            {buffer + batchName(dim) + "_stride", Parameter::Kind::Integer});
+    }
+    return all;
+  }
+
+  Exprs extents(const Arguments &sizes) const override {
+    if (kind.getGrouped() != Grouped::No)
+      return {sizes["groups"] + (kind.getGrouped() == Grouped::M ? 2 : 0)};
+    Exprs batch;
+    for (size_t dim : llvm::seq(kind.getBatchDims()))
+      batch.push_back(sizes[batchName(dim)]);
+    return batch;
+  }
+
+  Matrices matricesAt(const Arguments &arguments, ArrayRef<Expr> point) const {
+    Matrices own{arguments.buffer("a", kind.getA()) + arguments["a_offset"],
+                 arguments.buffer("b", kind.getB()) + arguments["b_offset"],
+                 arguments.buffer("out", kind.getOut()), arguments["m"],
+                 arguments["k"]};
+    for (size_t dim : llvm::seq(kind.getBatchDims()))
+      for (auto [name, matrix] :
+           {std::pair{"a_", &own.a}, {"b_", &own.b}, {"out_", &own.out}})
+        *matrix = matrix->at(point[dim],
+                             arguments[name + batchName(dim) + "_stride"]);
+    if (kind.getGrouped() == Grouped::M)
+      selectRows(own, arguments, named("run", point[0]));
+    if (kind.getGrouped() == Grouped::K)
+      selectDepth(own, arguments, named("group", point[0]));
+    return own;
+  }
+
+  void build(const Arguments &arguments, ArrayRef<Expr> point) const override {
+    Matrices own = matricesAt(arguments, point);
+    Emitter &emit = own.rows.emitter();
+    // A factor is loaded the way round that it lies in memory.
+    using Term = std::pair<Expr, StringRef>;
+    auto within = [&](const Address &matrix, Term down, Term across,
+                      bool isTransposed = false) {
+      if (isTransposed)
+        std::swap(down, across);
+      return matrix.at(down.first, arguments[down.second])
+          .at(across.first, arguments[across.second]);
+    };
+    auto multiply = [&](Expr rows, Expr columns) {
+      auto addSlab = [&](Expr steps, const Exprs &sums) -> Exprs {
+        named("steps", steps);
+        Address a = within(own.a, {rows, "a_m_stride"}, {steps, "a_k_stride"},
+                           kind.getATransposed());
+        Address b = within(own.b, {steps, "b_k_stride"},
+                           {columns, "b_n_stride"}, kind.getBTransposed());
+        return {dot({.left = named("left", a.load(kOpen)),
+                     .right = named("right", b.load(kOpen)),
+                     .sum = named("sum", sums[0]),
+                     .leftTransposed = kind.getATransposed(),
+                     .rightTransposed = kind.getBTransposed()})};
+      };
+      Expr zeros = emit.make<tile::SplatOp>(
+          RankedTensorType::get({kOpen, kOpen}, emit.getF32Type()), emit.f32(0),
+          unwrap({rows, columns}));
+      Expr sums = forTiles(tile::Side::Columns, own.depth, zeros, addSlab)[0];
+      within(own.out, {rows, "out_m_stride"}, {columns, "out_n_stride"})
+          .store(sums);
+      return Exprs();
+    };
+    forTiles(tile::Side::Rows, own.rows, {}, [&](Expr rows, const Exprs &) {
+      return forTiles(tile::Side::Columns, arguments["n"], {},
+                      [&](Expr columns, const Exprs &) {
+                        return multiply(named("rows", rows),
+                                        named("columns", columns));
+                      });
+    });
+  }
+
+  MatmulWorkAttr kind;
+};
 
 } // namespace
 
-bool isMatmulOperand(Type type) {
-  return isa<Float32Type, Float16Type, BFloat16Type>(type) ||
-         type.isSignlessInteger(8);
-}
-
-std::string MatmulConfig::name() const {
-  std::string text = "matmul_" + debugString(a) + (aTransposed ? "t_" : "_") +
-                     debugString(b) + (bTransposed ? "t_" : "_") +
-                     debugString(out) + (fewRows ? "_few" : "");
-  if (batchDims > 0)
-    text += "_" + batchName(batchDims);
-  if (grouped != Grouped::No)
-    text += grouped == Grouped::M ? "_grouped_m" : "_grouped_k";
-  return text;
-}
-
-std::vector<Parameter> MatmulConfig::parameters() const {
-  SmallVector<StringRef> inputs{"a", "b"}, ofGroups;
-  if (grouped != Grouped::No) {
-    inputs.push_back("offsets");
-    ofGroups = {"groups", "group_stride"};
-  }
-  std::vector<Parameter> all = signature(
-      inputs, {"out"},
-      {"m", "n", "k", "a_offset", "a_m_stride", "a_k_stride", "b_offset",
-       "b_k_stride", "b_n_stride", "out_m_stride", "out_n_stride"},
-      ofGroups);
-  for (int64_t dim = 0; dim < batchDims; ++dim) {
-    all.push_back({batchName(dim), Parameter::Kind::Integer});
-    for (const char *buffer : {"a_", "b_", "out_"})
-      all.push_back(
-          {buffer + batchName(dim) + "_stride", Parameter::Kind::Integer});
-  }
-  return all;
-}
-
-SmallVector<std::string> MatmulConfig::repeats() const {
-  SmallVector<std::string> names;
-  for (int64_t dim = 0; dim < batchDims; ++dim)
-    names.push_back(batchName(dim));
-  if (grouped == Grouped::K)
-    names.push_back("groups");
-  return names;
-}
-
-int64_t MatmulConfig::blockCount(IntegerLookup integer, int64_t rows,
-                                 int64_t columns) const {
-  int64_t count = grouped == Grouped::M
-                      ? integer("m") / rows + integer("groups") + kUngroupedRuns
-                      : llvm::divideCeilSigned(integer("m"), rows);
-  for (const std::string &name : repeats())
-    count *= integer(name);
-  return count * llvm::divideCeilSigned(integer("n"), columns);
-}
-
-// Run r is group r - 1, between two runs that no group owns. Its tiles start
-// at slot `start(r) / tileRows + r`, which leaves room for them however the
-// runs fall, and needs no prefix sum.
-SlotRows rowsOfSlot(const Arguments &arguments, Expr slot, Expr tileRows) {
-  Emitter &emit = slot.emitter();
-  Expr groups = arguments["groups"], m = arguments["m"];
-  Exprs found = emit.loopWhile(
-      {emit.i64(0), groups + kUngroupedRuns, emit.i64(0), m},
-      [](const Exprs &known) { return known[0] + 1 < known[1]; },
-      [&](const Exprs &known) -> Exprs {
-        Expr run = (known[0] + known[1]) >> 1;
-        Expr start = offsetOf(arguments, run - 1, m);
-        Expr isPassed = start / tileRows + run <= slot;
-        return {select(isPassed, run, known[0]),
-                select(isPassed, known[1], run),
-                select(isPassed, start, known[2]),
-                select(isPassed, known[3], start)};
-      });
-  Expr run = found[0], start = found[2], end = found[3];
-  Expr first = start % tileRows + (slot - run) * tileRows;
-  return {run - 1, (run > 0) & (run <= groups), first, end - first};
-}
-
-Expr tilesDown(const MatmulConfig &config, const Arguments &arguments,
-               Expr tileRows) {
-  Expr m = arguments["m"];
-  return config.grouped == Grouped::M
-             ? m / tileRows + arguments["groups"] + kUngroupedRuns
-             : ceilDiv(m, tileRows);
-}
-
-MatmulPlace placeOf(const MatmulConfig &config, const Arguments &arguments,
-                    const MatmulGrid &grid, Expr block) {
-  Expr down = tilesDown(config, arguments, grid.rows).to(block.type());
-  Expr across = ceilDiv(arguments["n"], grid.columns).to(block.type());
-  Expr repeat = block / (down * across), tile = block % (down * across);
-  Expr bandTop = tile / (across * grid.band) * grid.band;
-  Expr inBand = tile - bandTop * across;
-  Expr height = min(down - bandTop, grid.band);
-  MatmulPlace place{bandTop + inBand % height, inBand / height, {}};
-  SmallVector<std::string> names = config.repeats();
-  for (const std::string &name : llvm::reverse(names)) {
-    Expr size = arguments[name].to(block.type());
-    place.repeats.insert(place.repeats.begin(), repeat % size);
-    repeat = repeat / size;
-  }
-  return place;
-}
-
-void withMatmulTile(const MatmulConfig &config, const Arguments &arguments,
-                    const MatmulGrid &grid, Expr block,
-                    function_ref<void(const MatmulTile &)> body) {
-  Emitter &emit = block.emitter();
-  MatmulTile whole{{arguments.buffer("a", config.a) + arguments["a_offset"],
-                    arguments["a_m_stride"], arguments["a_k_stride"]},
-                   {arguments.buffer("b", config.b) + arguments["b_offset"],
-                    arguments["b_k_stride"], arguments["b_n_stride"]},
-                   {arguments.buffer("out", config.out),
-                    arguments["out_m_stride"], arguments["out_n_stride"]},
-                   arguments["m"],
-                   arguments["n"],
-                   arguments["k"]};
-  MatmulPlace place = placeOf(config, arguments, grid, block);
-  Type i64 = emit.getI64Type();
-  for (int64_t dim = 0; dim < config.batchDims; ++dim)
-    for (auto [name, matrix] :
-         {std::pair{"a_", &whole.a}, {"b_", &whole.b}, {"out_", &whole.out}})
-      matrix->first =
-          matrix->first + place.repeats[dim].to(i64) *
-                              arguments[name + batchName(dim) + "_stride"];
-  if (config.grouped == Grouped::K)
-    selectDepth(whole, arguments, place.repeats.back().to(i64));
-  Expr slot = place.down.to(i64), column = place.across.to(i64) * grid.columns;
-  Expr row = slot * grid.rows;
-  if (config.grouped == Grouped::M) {
-    selectRows(whole, arguments, slot, grid.rows);
-    row = emit.i64(0);
-  }
-  emit.when(row < whole.rows, [&] {
-    body({whole.a.from(row, 0), whole.b.from(0, column),
-          whole.out.from(row, column), min(whole.rows - row, grid.rows),
-          min(whole.columns - column, grid.columns), whole.depth});
-  });
-}
-
 std::unique_ptr<Kernel> MatmulOp::getKernel() {
-  return std::make_unique<MatmulKernel>(MatmulConfig{
-      getAType(), getBType(), getType(), getATransposed(), getBTransposed(),
-      getFewRows(), static_cast<int64_t>(getBatchDims().value_or(0)),
-      getGrouped()});
+  return std::make_unique<MatmulKernel>(
+      MatmulWorkAttr::get(getContext(), getAType(), getBType(), getType(),
+                          getATransposed(), getBTransposed(), getFewRows(),
+                          getBatchDims().value_or(0), getGrouped()));
 }
 
 } // namespace meshattn::kernels

@@ -9,8 +9,9 @@ namespace meshattn::kernels::gpu::ampere {
 const Backend &backend() {
   struct Ampere final : NvptxBackend {
     MaybeSchedule schedule(Attribute work, const Target &) const override {
-      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work).Default(
-          [](Attribute) {
+      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
+          .Case(scheduleMatmul)
+          .Default([](Attribute) {
             return llvm::createStringError("no schedule is for its work");
           });
     }

@@ -9,6 +9,8 @@ namespace meshattn::kernels::gpu::ampere {
 
 const Backend &backend();
 
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work);
+
 } // namespace meshattn::kernels::gpu::ampere
 
 #endif // MESHATTN_LIB_TARGET_AMPERE_AMPERE_H

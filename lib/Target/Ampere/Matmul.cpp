@@ -12,16 +12,16 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Ampere/Matmul.h"
-
+#include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/Entry.h"
+#include "Target/Gpu/Warp.h"
+#include "Target/Product.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 
-namespace meshattn::kernels::gpu {
+namespace meshattn::kernels::gpu::ampere {
 namespace {
 
 constexpr int64_t kMostStages = 4;
@@ -29,46 +29,18 @@ constexpr int64_t kMostStages = 4;
 constexpr int64_t kBandTiles = 8;
 
 /// The narrowest float that holds both operands exactly.
-Type productType(const MatmulConfig &config) {
-  Builder types(config.a.getContext());
-  if (config.a.isInteger())
-    return config.b.isInteger() ? types.getBF16Type() : config.b;
-  return config.b.isInteger() || config.a == config.b ? config.a
-                                                      : types.getF32Type();
+Type productType(Type a, Type b) {
+  Builder types(a.getContext());
+  if (a.isInteger())
+    return b.isInteger() ? types.getBF16Type() : b;
+  return b.isInteger() || a == b ? a : types.getF32Type();
 }
 
-struct Tiling {
-  explicit Tiling(const MatmulConfig &config) : type(productType(config)) {
-    if (config.fewRows) {
-      // Narrow, for many blocks, and deep, for many bytes in flight.
-      rows = kStep;
-      columns = warps * kSquare;
-      depth = 4 * kLineBytes / bytesOf(type);
-      columnWarps = warps;
-    } else if (type.isF32()) {
-      warps = 8;
-      columnWarps = 4;
-    }
-    while (bytes(config) > kMaxSharedBytes)
-      --stages;
-  }
-
-  /// What an operand takes, whose slabs have `count` rows or columns.
-  int64_t bytesFor(Type stored, int64_t count) const {
-    return count * depth *
-           (stages * bytesOf(stored) +
-            (stored == type ? 0 : 2 * bytesOf(type)));
-  }
-  /// At the end the result takes the operands' place.
-  int64_t bytes(const MatmulConfig &config) const {
-    return std::max(bytesFor(config.a, rows) + bytesFor(config.b, columns),
-                    rows * columns * bytesOf(config.out));
-  }
-
-  Type type;
-  int64_t rows = 128, columns = 128, depth = 32;
-  int64_t warps = 4, columnWarps = 2, stages = kMostStages;
-};
+/// What an operand's ring takes for each element of a slab.
+int64_t ringBytes(Type stored, Type multiplied, int64_t stages) {
+  return stages * bytesOf(stored) +
+         (stored == multiplied ? 0 : 2 * bytesOf(multiplied));
+}
 
 /// The 16-byte chunks of a tile that one thread moves. Neighbouring threads
 /// have neighbouring chunks, up to a line of them.
@@ -127,11 +99,6 @@ Expr isAligned(const Matrix &matrix) {
   return (matrix.columnStride == 1) & ((bits & (kChunkBytes - 1)) == 0);
 }
 
-Expr vectorOf(ArrayRef<Expr> elements) {
-  return elements[0].emitter().make<vector::FromElementsOp>(
-      withLanes(elements[0].type(), std::ssize(elements)), unwrap(elements));
-}
-
 /// The elements of a chunk, as f32. Converting an integer is a slow
 /// instruction, so a byte is set into the mantissa of 2^23 instead.
 Exprs loadWidened(Pointer chunk) {
@@ -160,52 +127,59 @@ Exprs loadWidened(Pointer chunk) {
 /// One operand's slabs on their way to the products.
 class Stages {
 public:
-  /// `source` has `count` rows, of a tile's `capacity`, by `depth` columns. It
-  /// is fastest if its depth is contiguous, or else with `isAcross` its rows.
-  Stages(Team team, const Tiling &tiling, Pointer start, const Matrix &source,
-         Expr count, int64_t capacity, Expr depth, bool isAcross)
-      : emit(count.emitter()), team(team), tiling(tiling), start(start),
-        source(source), count(count.to(emit.getI32Type())), depth(depth),
-        capacity(capacity), isAcross(isAcross),
+  /// `source` has `count` rows by `depth` columns. The loaded `slab` has them
+  /// that way round too, unless `isAcross`. It is multiplied as `type`.
+  Stages(Team team, Value slab, bool isAcross, Type type, Pointer start,
+         const Matrix &source, Expr count, Expr depth)
+      : stages(cast<tile::SharedAttr>(tile::layoutOf(slab)).getStages()),
+        emit(count.emitter()), team(team), shape(tile::shapeOf(slab)),
+        isAcross(isAcross), type(type), start(start), source(source),
+        count(count.to(emit.getI32Type())), depth(depth),
         aligned(isAligned(asStored(source))) {}
 
+  /// The first byte after the ring.
+  Pointer end() const {
+    return start +
+           shape[0] * shape[1] * ringBytes(source.first.element, type, stages);
+  }
   /// Starts to copy a slab in, with zeros past the edges.
   void fetch(Expr slab) const;
   /// The slab in the products' type, once this thread's copies have arrived. It
   /// is whole after a barrier.
   SharedTile ready(Expr slab) const;
 
+  int64_t stages;
+
 private:
   Matrix asStored(const Matrix &matrix) const {
     return isAcross ? matrix.transposed() : matrix;
   }
-  int64_t slabBytes(Type type) const {
-    return capacity * tiling.depth * bytesOf(type);
+  int64_t slabBytes(Type element) const {
+    return shape[0] * shape[1] * bytesOf(element);
   }
-  SharedTile tileAt(Pointer first, Type type, Expr index) const {
-    return SharedTile::narrow(first + index * slabBytes(type), type,
-                              isAcross ? tiling.depth : capacity,
-                              isAcross ? capacity : tiling.depth);
+  SharedTile tileAt(Pointer first, Type element, Expr index) const {
+    return SharedTile::narrow(first + index * slabBytes(element), element,
+                              shape[0], shape[1]);
   }
   SharedTile stageOf(Expr slab) const {
-    return tileAt(start, source.first.element, slab % tiling.stages);
+    return tileAt(start, source.first.element, slab % stages);
   }
 
   Emitter &emit;
   Team team;
-  const Tiling &tiling;
+  tile::Shape shape;
+  bool isAcross;
+  Type type;
   Pointer start;
   Matrix source;
-  Expr count, depth;
-  int64_t capacity;
-  bool isAcross;
-  Expr aligned;
+  Expr count, depth, aligned;
 };
 
 void Stages::fetch(Expr slab) const {
   Type i64 = emit.getI64Type();
-  Expr first = slab.to(i64) * tiling.depth;
-  Expr steps = min(depth - first, tiling.depth).to(count.type());
+  int64_t capacity = shape[isAcross], slabDepth = shape[!isAcross];
+  Expr first = slab.to(i64) * slabDepth;
+  Expr steps = min(depth - first, slabDepth).to(count.type());
   Expr rows = isAcross ? steps : count, columns = isAcross ? count : steps;
   Matrix from = asStored(source.from(0, first));
   SharedTile stage = stageOf(slab);
@@ -225,50 +199,48 @@ void Stages::fetch(Expr slab) const {
       elements.push_back(
           select(i < present,
                  first.load(select(i < present, from.columnStride * i, 0)), 0));
-    chunk.store(0, vectorOf(elements), kChunkBytes);
+    chunk.store(0, join(elements), kChunkBytes);
   };
-  emit.when(aligned & (count == capacity) & (steps == tiling.depth), whole,
-            [&] {
-              emit.when(
-                  aligned,
-                  [&] { chunks.forEachWithin(from, rows, columns, startCopy); },
-                  [&] { chunks.forEachWithin(from, rows, columns, gather); });
-            });
+  emit.when(aligned & (count == capacity) & (steps == slabDepth), whole, [&] {
+    emit.when(
+        aligned, [&] { chunks.forEachWithin(from, rows, columns, startCopy); },
+        [&] { chunks.forEachWithin(from, rows, columns, gather); });
+  });
 }
 
 // A thread widens the chunks that it copied itself, so that takes no barrier.
 // Other warps may still be reading the last slab, so two tiles take turns.
 SharedTile Stages::ready(Expr slab) const {
   SharedTile stage = stageOf(slab);
-  if (stage.element() == tiling.type)
+  if (stage.element() == type)
     return stage;
-  SharedTile wide = tileAt(start + tiling.stages * slabBytes(stage.element()),
-                           tiling.type, slab & 1);
+  SharedTile wide =
+      tileAt(start + stages * slabBytes(stage.element()), type, slab & 1);
   Chunks chunks(team, stage);
-  int64_t width = kChunkBytes / bytesOf(tiling.type);
+  int64_t width = kChunkBytes / bytesOf(type);
   chunks.forEach([&](int64_t down, int64_t across) {
     Exprs elements = loadWidened(
         stage.at(stage.place(chunks.row, chunks.column), down, across));
     for (int64_t first = 0; first < chunks.width; first += width)
       wide.at(wide.place(chunks.row, chunks.column), down, across + first)
-          .store(
-              0,
-              vectorOf(ArrayRef(elements).slice(first, width)).to(tiling.type),
-              kChunkBytes);
+          .store(0, join(ArrayRef(elements).slice(first, width)).to(type),
+                 kChunkBytes);
   });
   return wide;
 }
 
-Fragment multiplySlabs(const Entry &entry, const MatmulConfig &config,
-                       const Tiling &tiling, Team team, const Patch &patch,
-                       const MatmulTile &tile) {
+Fragment multiplySlabs(MatmulProgram program, const MatmulTile &tile,
+                       Pointer scratch, Team team, const Patch &patch) {
   Emitter &emit = team.thread.emitter();
-  Stages a(team, tiling, entry.scratch, tile.a, tile.rows, tiling.rows,
-           tile.depth, config.aTransposed);
-  Stages b(team, tiling, entry.scratch + tiling.bytesFor(config.a, tiling.rows),
-           tile.b.transposed(), tile.columns, tiling.columns, tile.depth,
-           !config.bTransposed);
-  Expr slabs = ceilDiv(tile.depth, tiling.depth).to(emit.getI32Type());
+  bool turnsA = program.dot.getLeftTransposed();
+  bool turnsB = program.dot.getRightTransposed();
+  Type type = productType(tile.a.first.element, tile.b.first.element);
+  Stages a(team, program.a, turnsA, type, scratch, tile.a, tile.rows,
+           tile.depth);
+  Stages b(team, program.b, !turnsB, type, a.end(), tile.b.transposed(),
+           tile.columns, tile.depth);
+  Expr slabs = ceilDiv(tile.depth, tile::sidesOf(program.dot).second[0])
+                   .to(emit.getI32Type());
   auto fetch = [&](Expr slab) {
     emit.when(slab < slabs, [&] {
       a.fetch(slab);
@@ -276,7 +248,7 @@ Fragment multiplySlabs(const Entry &entry, const MatmulConfig &config,
     });
     commitCopies(emit);
   };
-  int64_t ahead = tiling.stages - 1;
+  int64_t ahead = a.stages - 1;
   emit.loop(emit.i32(0), ahead, 1, fetch);
   keepLastLoopRolled(emit);
 
@@ -287,8 +259,8 @@ Fragment multiplySlabs(const Entry &entry, const MatmulConfig &config,
     barrier(emit);
     fetch(slab + ahead);
     return accumulate(patch, zeros.with(sums),
-                      config.aTransposed ? transposed(left) : Factor(left),
-                      config.bTransposed ? transposed(right) : Factor(right))
+                      turnsA ? transposed(left) : Factor(left),
+                      turnsB ? transposed(right) : Factor(right))
         .values();
   };
   return zeros.with(emit.loop(0, slabs, 1, zeros.values(), turn));
@@ -315,41 +287,71 @@ void writeOut(Team team, const SharedTile &staged, const MatmulTile &tile) {
                        write);
 }
 
+class Matmul final : public MatmulSchedule {
+public:
+  explicit Matmul(MatmulWorkAttr work)
+      : MatmulSchedule(work, std::make_unique<ThreadLayout>(), kBandTiles),
+        type(productType(work.getA(), work.getB())) {
+    int64_t columnWarps = 2;
+    rows = columns = 128;
+    depth = 32;
+    if (work.getFewRows()) {
+      // Narrow, for many blocks, and deep, for many bytes in flight.
+      rows = kStep;
+      columns = warps * kSquare;
+      depth = 4 * kLineBytes / bytesOf(type);
+      columnWarps = warps;
+    } else if (type.isF32()) {
+      warps = 8;
+      columnWarps = 4;
+    }
+    while (bytes() > kMaxSharedBytes)
+      --stages;
+    MLIRContext *context = work.getContext();
+    aLayout = bLayout =
+        tile::SharedAttr::get(context, tile::Form::Rows, stages);
+    sumLayout =
+        tile::MmaAttr::get(context, warps / columnWarps, columnWarps, false);
+  }
+
+  Resources resources() const override {
+    return {static_cast<unsigned>(warps * kWarpSize),
+            static_cast<unsigned>(bytes())};
+  }
+
+  void lower(tile::KernelOp kernel, const Entry &entry) const override {
+    MatmulProgram program(kernel);
+    allowAllRegisters(entry.emit);
+    Team team{entry.thread, warps * kWarpSize};
+    Patch patch(team, program.dot);
+    withTile(program, entry, [&](const MatmulTile &tile) {
+      Fragment sums = multiplySlabs(program, tile, entry.scratch, team, patch);
+      auto [height, width] = tile::shapeOf(program.dot);
+      SharedTile staged = SharedTile::narrow(
+          entry.scratch, program.store.getElement(), height, width);
+      awaitCopies(entry.emit);
+      patch.stage(sums, staged);
+      barrier(entry.emit);
+      writeOut(team, staged, tile);
+    });
+  }
+
+private:
+  /// At the end the result takes the operands' place.
+  int64_t bytes() const {
+    return std::max(depth * (rows * ringBytes(work.getA(), type, stages) +
+                             columns * ringBytes(work.getB(), type, stages)),
+                    rows * columns * bytesOf(work.getOut()));
+  }
+
+  Type type;
+  int64_t warps = 4, stages = kMostStages;
+};
+
 } // namespace
 
-Resources matmulResources(const MatmulConfig &config) {
-  Tiling tiling(config);
-  return {static_cast<unsigned>(tiling.warps * kWarpSize),
-          static_cast<unsigned>(tiling.bytes(config))};
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work) {
+  return std::make_unique<Matmul>(work);
 }
 
-int64_t matmulBlockCount(const MatmulConfig &config, IntegerLookup integer) {
-  Tiling tiling(config);
-  return config.blockCount(integer, tiling.rows, tiling.columns);
-}
-
-OwningOpRef<ModuleOp> generateMatmul(MLIRContext *context, const Kernel &kernel,
-                                     const MatmulConfig &config) {
-  Tiling tiling(config);
-  auto body = [&](Emitter &emit, const Entry &entry) {
-    allowAllRegisters(emit);
-    Team team{entry.thread, tiling.warps * kWarpSize};
-    Patch patch(team, tiling.rows, tiling.columns, tiling.columnWarps);
-    withMatmulTile(
-        config, entry.arguments,
-        {emit.i64(tiling.rows), emit.i64(tiling.columns), kBandTiles},
-        entry.block, [&](const MatmulTile &tile) {
-          Fragment sums =
-              multiplySlabs(entry, config, tiling, team, patch, tile);
-          SharedTile staged = SharedTile::narrow(entry.scratch, config.out,
-                                                 tiling.rows, tiling.columns);
-          awaitCopies(emit);
-          patch.stage(sums, staged);
-          barrier(emit);
-          writeOut(team, staged, tile);
-        });
-  };
-  return buildKernel(context, kernel, matmulResources(config), body);
-}
-
-} // namespace meshattn::kernels::gpu
+} // namespace meshattn::kernels::gpu::ampere

@@ -158,8 +158,9 @@ namespace {
 
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
-    return llvm::TypeSwitch<Attribute, MaybeSchedule>(work).Default(
-        [](Attribute) {
+    return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
+        .Case([&](MatmulWorkAttr own) { return scheduleMatmul(own, target); })
+        .Default([](Attribute) {
           return llvm::createStringError("no schedule is for its work");
         });
   }

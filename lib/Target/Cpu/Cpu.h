@@ -20,6 +20,8 @@ namespace meshattn::kernels::cpu {
 
 const Backend &backend();
 
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
+
 /// LLVM's code generator for `triple`, or null if kernels cannot run there.
 const llvm::Target *findCodeGenerator(const llvm::Triple &triple);
 

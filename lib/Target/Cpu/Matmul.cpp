@@ -10,11 +10,10 @@
 // loop. With few rows it would cost more than the products, so B is then read
 // in place.
 
-#include "Target/Cpu/Matmul.h"
-
-#include "Target/Cpu/Entry.h"
+#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Panels.h"
-#include "Target/Cpu/Scratch.h"
+#include "Target/Product.h"
+#include "meshattn/Kernels/Splits.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
@@ -27,65 +26,30 @@ constexpr int64_t kBandStrips = 8, kBandRows = kBandStrips * kStripRows;
 constexpr int64_t kTaskColumns = 256, kSlabWords = 256;
 
 /// Long pieces of a dimension run faster, and short ones keep more cores busy.
-struct Cut {
+struct Pieces {
   int64_t least, most, unit, enoughTasks;
 };
 /// Rows pay for packing B.
-constexpr Cut kRowCut{192, 1056, kStripRows, 16};
+constexpr Pieces kRowCut{192, 1056, kStripRows, 16};
 /// With few rows, columns are the runs in which B leaves memory.
-constexpr Cut kColumnCut{256, 2048, 64, 4};
+constexpr Pieces kColumnCut{256, 2048, 64, 4};
 
 constexpr int64_t kFewRowsDepth = 2048;
 /// As many rows as the registers have sums for.
 constexpr int64_t kPassRows = 4;
 
-// These let `taskSize` count on the host and in the kernel alike.
-int64_t min(int64_t left, int64_t right) { return std::min(left, right); }
-int64_t max(int64_t left, int64_t right) { return std::max(left, right); }
-int64_t ceilDiv(int64_t left, int64_t right) {
-  return llvm::divideCeilSigned(left, right);
-}
-
-auto roundUp(auto size, int64_t unit) { return ceilDiv(size, unit) * unit; }
-
-/// Returns a task's rows and columns.
-auto taskSize(const MatmulConfig &config, auto size) {
-  auto m = size("m"), n = size("n"), zero = m * 0, repeats = zero + 1;
-  for (const std::string &name : config.repeats())
-    repeats = repeats * size(name);
-  auto cut = [&](auto whole, auto others, const Cut &limits) {
-    auto wanted = (limits.enoughTasks - 1) / max(others * repeats, 1) + 1;
-    auto pieces =
-        max(min(wanted, whole / limits.least), ceilDiv(whole, limits.most));
-    return roundUp(max(ceilDiv(whole, max(pieces, 1)), 1), limits.unit);
-  };
-  if (!config.fewRows)
-    return std::pair(cut(m, ceilDiv(n, kTaskColumns), kRowCut),
-                     zero + kTaskColumns);
-  auto down = ceilDiv(m, kFewRows);
-  // Rows tend to be in different groups, and each group has tiles of its own.
-  if (config.grouped == MatmulConfig::Grouped::M)
-    down = max(down, min(m, size("groups")));
-  return std::pair(zero + kFewRows, config.bTransposed
-                                        ? zero + kColumnCut.least
-                                        : cut(n, down, kColumnCut));
-}
-
-RegisterBlock blockFor(const MatmulConfig &config, const Target &target) {
-  return config.fewRows ? RegisterBlock(target)
-                        : RegisterBlock(target, config.a, config.b);
-}
+Expr roundUp(Expr size, int64_t unit) { return ceilDiv(size, unit) * unit; }
 
 struct Scratch : ScratchPlan {
-  Scratch(const MatmulConfig &config, const RegisterBlock &block)
+  Scratch(MatmulWorkAttr work, const RegisterBlock &block)
       : ScratchPlan(block) {
-    if (config.fewRows) {
+    if (work.getFewRows()) {
       a = takeRows(kFewRows, kFewRowsDepth);
       sums = takeRows(kFewRows, kColumnCut.most);
       return;
     }
-    a = config.aTransposed ? takeRows(kBandStrips, kStripRows * kSlabWords)
-                           : takeRows(kBandRows, kSlabWords);
+    a = work.getATransposed() ? takeRows(kBandStrips, kStripRows * kSlabWords)
+                              : takeRows(kBandRows, kSlabWords);
     b = takeRows(kTaskColumns / block.rows(), block.rows() * kSlabWords);
     sums = take(kRowCut.most, kTaskColumns);
   }
@@ -127,12 +91,13 @@ Extent transposed(Extent extent) { return {extent.columns, extent.rows}; }
 
 class Task {
 public:
-  Task(const Entry &entry, const MatmulConfig &config, const Target &target,
-       const MatmulTile &tile)
-      : emit(entry.block.emitter()), config(config), tile(tile),
-        block(blockFor(config, target)),
-        slabDepth(kSlabWords * block.wordSteps), scratch(config, block),
-        f32(emit.getF32Type()), base{entry.scratch}, panels(block, base, 0) {}
+  Task(MatmulProgram program, const MatmulTile &tile,
+       const RegisterBlock &block, const Scratch &scratch, Pointer base)
+      : emit(tile.rows.emitter()), tile(tile), block(block),
+        aTransposed(program.dot.getLeftTransposed()),
+        bTransposed(program.dot.getRightTransposed()),
+        slabDepth(tile::sidesOf(program.dot).second[0]), scratch(scratch),
+        f32(emit.getF32Type()), base(base), panels(block, base, 0) {}
 
   void runPacked() const;
   void runInPlace() const;
@@ -205,7 +170,7 @@ private:
   void writeOut(const Matrix &out, Extent size, Pointer sums,
                 int64_t stride) const {
     auto rounded = [&](Expr row, Expr column, int64_t lanes) {
-      return sums.load(row * stride + column, lanes).to(config.out);
+      return sums.load(row * stride + column, lanes).to(out.first.element);
     };
     Extent done = forEachPiece(
         out, size, 1, block.lanes, [&](Expr row, Expr column, Pointer piece) {
@@ -229,9 +194,9 @@ private:
   Extent addAlongDepth(const Matrix &b, Extent size) const;
 
   Emitter &emit;
-  const MatmulConfig &config;
   const MatmulTile &tile;
   RegisterBlock block;
+  bool aTransposed, bTransposed;
   int64_t slabDepth;
   Scratch scratch;
   Type f32;
@@ -261,7 +226,7 @@ void Task::packB(Expr firstStep, Expr steps, Expr paddedSteps) const {
   };
   auto across = [&](Expr column, Expr step) { return place(step, column); };
   Extent done =
-      config.bTransposed
+      bTransposed
           ? transposed(copyColumns(from.transposed(), transposed(size), across))
           : copySteps(from, size, block.rows(), place);
   copyRest(from, size, done, {paddedSteps, roundUp(tile.columns, block.rows())},
@@ -271,11 +236,11 @@ void Task::packB(Expr firstStep, Expr steps, Expr paddedSteps) const {
 /// A's elements are broadcast, so they stay in the order that they come in.
 void Task::packA(const Matrix &from, Extent size, Expr paddedSteps) const {
   auto place = [&](Expr row, Expr step) {
-    return config.aTransposed ? inPanel(scratch.a, kStripRows, step, row)
-                              : panels.operand(scratch.a.at(base, row)) + step;
+    return aTransposed ? inPanel(scratch.a, kStripRows, step, row)
+                       : panels.operand(scratch.a.at(base, row)) + step;
   };
   auto across = [&](Expr step, Expr row) { return place(row, step); };
-  Extent done = config.aTransposed
+  Extent done = aTransposed
                     ? transposed(copySteps(from.transposed(), transposed(size),
                                            kStripRows, across))
                     : copyRows(from, size, place);
@@ -286,14 +251,15 @@ void Task::packA(const Matrix &from, Extent size, Expr paddedSteps) const {
 /// Each register block asks for its share of the next band, which so arrives a
 /// few lines at a time.
 void Task::prefetchBand(const Matrix &band, Expr strip, Expr column) const {
-  int64_t steps = ceilDiv(block.rows() * slabDepth, kTaskColumns);
+  int64_t steps =
+      llvm::divideCeilSigned(block.rows() * slabDepth, kTaskColumns);
   Matrix share = band.from(0, column * slabDepth / kTaskColumns);
-  if (!config.aTransposed) {
+  if (!aTransposed) {
     for (int64_t row = 0; row < kStripRows; ++row)
       panels.prefetchRow(share.at(strip * kStripRows + row, 0), steps);
     return;
   }
-  steps = ceilDiv(steps, kBandStrips);
+  steps = llvm::divideCeilSigned(steps, kBandStrips);
   for (int64_t step = 0; step < steps; ++step)
     panels.prefetchRow(share.at(0, strip * steps + step), kBandRows + 1);
 }
@@ -305,13 +271,13 @@ Fragment Task::multiplyBlock(const Factor &a, Expr row, Expr column,
                              Expr firstStep, Expr steps) const {
   // The slab as it lies in memory.
   int64_t height = slabDepth, width = kTaskColumns;
-  if (config.bTransposed)
+  if (bTransposed)
     std::swap(height, width);
   // A turn of the product asks for a line for each 32 columns of the block.
   // This is then the elements that a word asks for.
   constexpr int64_t kLineColumns = 32;
   int64_t share = std::max<int64_t>(block.rows() / kLineColumns, 1) *
-                  kLineBits / config.b.getIntOrFloatBitWidth() /
+                  kLineBits / tile.b.first.element.getIntOrFloatBitWidth() /
                   Panels::kUnroll;
   Expr later = (ceilDiv(tile.rows - row, kStripRows) *
                     ceilDiv(tile.columns, block.rows()) -
@@ -319,7 +285,7 @@ Fragment Task::multiplyBlock(const Factor &a, Expr row, Expr column,
                (share * kSlabWords / width);
   Pointer b = scratch.b.at(base, column / block.rows());
   Matrix next = tile.b.from(firstStep + slabDepth, 0);
-  if (config.bTransposed)
+  if (bTransposed)
     next = next.transposed();
   Fragment sums = panels.filled(block.vectors, kStripRows, 0);
   auto multiply = [&](function_ref<void(Expr)> meanwhile) {
@@ -357,7 +323,7 @@ void Task::addBlock(Fragment sums, Expr row, Expr column,
         for (unsigned line = 0; line < kStripRows; ++line)
           for (unsigned vector = 0; vector < block.vectors; ++vector)
             out.at(line, 0).store(vector * block.lanes,
-                                  sums.at(vector, line).to(config.out));
+                                  sums.at(vector, line).to(out.first.element));
       },
       [&] {
         panels.store(held, sums);
@@ -375,7 +341,7 @@ void Task::runPacked() const {
       Expr rows = min(tile.rows - firstRow, kBandRows);
       packA(band, {rows, steps}, paddedSteps);
       emit.loop(0, ceilDiv(rows, kStripRows), 1, [&](Expr strip) {
-        Factor a = config.aTransposed
+        Factor a = aTransposed
                        ? Factor{scratch.a.at(base, strip), kStripRows, 1}
                        : Factor{scratch.a.at(base, strip * kStripRows), 1,
                                 scratch.a.stride};
@@ -412,7 +378,8 @@ Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
 Extent Task::addAlongRows(const Matrix &b, Extent size) const {
   // Where each load is a whole line, a Xeon's own prefetcher is faster than
   // ours. With ours, more rows could overflow a set of the cache.
-  bool prefetches = block.lanes * config.b.getIntOrFloatBitWidth() < kLineBits;
+  bool prefetches =
+      block.lanes * tile.b.first.element.getIntOrFloatBitWidth() < kLineBits;
   int64_t steps = prefetches ? 4 : 8;
   int64_t lanes = block.lanes, unit = sumsAcross(1) * lanes;
   Extent done{select(b.columnStride == 1, size.rows / steps * steps, 0),
@@ -494,16 +461,15 @@ void Task::runInPlace() const {
       panels.store(scratch.sums.at(base, row) + column, panels.filled(1, 1, 0));
     });
   });
-  emit.loop(0, tile.depth, kFewRowsDepth, [&](Expr firstStep) {
-    Expr steps = min(tile.depth - firstStep, kFewRowsDepth);
+  emit.loop(0, tile.depth, slabDepth, [&](Expr firstStep) {
+    Expr steps = min(tile.depth - firstStep, slabDepth);
     Matrix a = tile.a.from(0, firstStep), b = tile.b.from(firstStep, 0);
     Extent ofA{tile.rows, steps}, ofB{steps, tile.columns};
     auto place = [&](Expr row, Expr step) {
       return scratch.a.at(base, row) + step;
     };
     copyRest(a, ofA, copyRows(a, ofA, place), ofA, place);
-    Extent done =
-        config.bTransposed ? addAlongDepth(b, ofB) : addAlongRows(b, ofB);
+    Extent done = bTransposed ? addAlongDepth(b, ofB) : addAlongRows(b, ofB);
     forEachLeft(ofB, done, [&](Expr step, Expr column) {
       Expr right = b.at(step, column).load().to(f32);
       emit.loop(0, tile.rows, 1, [&](Expr row) {
@@ -516,29 +482,68 @@ void Task::runInPlace() const {
            scratch.sums.stride);
 }
 
+class Matmul final : public MatmulSchedule {
+public:
+  Matmul(MatmulWorkAttr work, const RegisterBlock &block)
+      : MatmulSchedule(work, std::make_unique<VectorLayout>(), /*band=*/1),
+        block(block), scratch(work, block) {
+    MLIRContext *context = work.getContext();
+    auto inScratch = [&](bool asPanels) {
+      return tile::ScratchAttr::get(
+          context, asPanels ? tile::Form::Panels : tile::Form::Rows,
+          block.word(context));
+    };
+    bool few = work.getFewRows();
+    rows = few ? kFewRows : kRowCut.most;
+    columns = few && !work.getBTransposed() ? kColumnCut.most : kTaskColumns;
+    depth = few ? kFewRowsDepth : kSlabWords * block.wordSteps;
+    sumLayout = tile::LanesAttr::get(context, tile::Side::Columns, block.lanes);
+    aLayout = inScratch(!few && work.getATransposed());
+    bLayout = few ? sumLayout : inScratch(true);
+  }
+
+  Resources resources() const override { return scratch.resources(); }
+
+  void lower(tile::KernelOp kernel, const Entry &entry) const override {
+    MatmulProgram program(kernel);
+    withTile(program, entry, [&](const MatmulTile &tile) {
+      Task task(program, tile, block, scratch, entry.scratch);
+      isa<tile::ScratchAttr>(tile::layoutOf(program.b)) ? task.runPacked()
+                                                        : task.runInPlace();
+    });
+  }
+
+private:
+  std::array<Expr, 2> tileSize(const Arguments &sizes,
+                               Expr matrices) const override {
+    Expr m = sizes["m"], n = sizes["n"];
+    auto cut = [&](Expr whole, Expr others, const Pieces &limits) {
+      Expr wanted = (limits.enoughTasks - 1) / max(others * matrices, 1) + 1;
+      Expr pieces =
+          max(min(wanted, whole / limits.least), ceilDiv(whole, limits.most));
+      return roundUp(max(ceilDiv(whole, max(pieces, 1)), 1), limits.unit);
+    };
+    auto [height, width] = MatmulSchedule::tileSize(sizes, matrices);
+    if (!work.getFewRows())
+      return {cut(m, ceilDiv(n, width), kRowCut), width};
+    Expr down = ceilDiv(m, height);
+    // Rows tend to be in different groups, and each group has tiles of its own.
+    if (work.getGrouped() == Grouped::M)
+      down = max(down, min(m, sizes["groups"]));
+    return {height, work.getBTransposed() ? width : cut(n, down, kColumnCut)};
+  }
+
+  RegisterBlock block;
+  Scratch scratch;
+};
+
 } // namespace
 
-Resources matmulResources(const MatmulConfig &config, const Target &target) {
-  return Scratch(config, blockFor(config, target)).resources();
-}
-
-int64_t matmulBlockCount(const MatmulConfig &config, IntegerLookup integer) {
-  auto [rows, columns] = taskSize(config, integer);
-  return config.blockCount(integer, rows, columns);
-}
-
-OwningOpRef<ModuleOp> generateMatmul(MLIRContext *context, const Kernel &kernel,
-                                     const MatmulConfig &config,
-                                     const Target &target) {
-  return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
-    auto size = [&](StringRef name) { return entry.arguments[name]; };
-    auto [rows, columns] = taskSize(config, size);
-    withMatmulTile(config, entry.arguments, {rows, columns, /*band=*/1},
-                   entry.block, [&](const MatmulTile &tile) {
-                     Task task(entry, config, target, tile);
-                     config.fewRows ? task.runInPlace() : task.runPacked();
-                   });
-  });
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target) {
+  return std::make_unique<Matmul>(
+      work, work.getFewRows()
+                ? RegisterBlock(target)
+                : RegisterBlock(target, work.getA(), work.getB()));
 }
 
 } // namespace meshattn::kernels::cpu

@@ -41,6 +41,11 @@ RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
     wordSteps = 2;
 }
 
+Type RegisterBlock::word(MLIRContext *context) const {
+  Builder types(context);
+  return isPaired() ? withLanes(types.getBF16Type(), 2) : types.getF32Type();
+}
+
 Expr RegisterBlock::toOperand(Expr values) const {
   Emitter &emit = values.emitter();
   Type f32 = emit.getF32Type(), bf16 = emit.getBF16Type();

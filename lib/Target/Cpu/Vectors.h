@@ -31,6 +31,8 @@ struct RegisterBlock {
 
   int64_t rows() const { return vectors * lanes; }
   bool isPaired() const { return wordSteps == 2; }
+  /// As `#tile.scratch` states it: f32, or a pair of bf16.
+  mlir::Type word(mlir::MLIRContext *context) const;
   /// How many words hold `steps` steps.
   int64_t words(int64_t steps) const {
     return llvm::divideCeilSigned(steps, wordSteps);

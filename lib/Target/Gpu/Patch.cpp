@@ -32,6 +32,10 @@ Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
                    (columnWarps - 1) * kSquare};
 }
 
+Patch::Patch(Team team, Value tile)
+    : Patch(team, tile::shapeOf(tile)[0], tile::shapeOf(tile)[1],
+            cast<tile::MmaAttr>(tile::layoutOf(tile)).getColumnWarps()) {}
+
 Patch Patch::inFours() const {
   Patch patch = *this;
   patch.columnStrip.span = kStep;

@@ -55,6 +55,8 @@ public:
   /// A tile of `rows` by `columns`, over all the warps of `team`. They stand in
   /// `columnWarps` columns.
   Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps = 1);
+  /// For a tile of the program, whose layout is `#tile.mma`.
+  Patch(Team team, mlir::Value tile);
 
   /// The same patch, where a thread holds 4 neighbouring columns of each 16.
   Patch inFours() const;

@@ -2,7 +2,6 @@
 
 #include "Target/Gpu/Entry.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
 
@@ -217,19 +216,17 @@ void startWordCopy(Pointer target, Pointer source, Expr present) {
             present.to(present.emitter().getI32Type()));
 }
 
-Value commitCopies(Emitter &emit) {
-  return nvgpu::DeviceAsyncCreateGroupOp::create(
-      emit, emit.getType<nvgpu::DeviceAsyncTokenType>(), ValueRange());
-}
+// nvgpu's ops want tokens, which the instructions have no use for. Its group of
+// no tokens does not parse back.
+void commitCopies(Emitter &emit) { NVVM::CpAsyncCommitGroupOp::create(emit); }
 
-// The nvgpu op wants a token, which the instruction has no use for.
 void awaitOwnCopies(Emitter &emit, int64_t pending) {
   NVVM::CpAsyncWaitGroupOp::create(emit, pending);
 }
 
 void awaitCopies(Emitter &emit) {
-  nvgpu::DeviceAsyncWaitOp::create(emit, commitCopies(emit),
-                                   emit.getI32IntegerAttr(0));
+  commitCopies(emit);
+  awaitOwnCopies(emit, 0);
   barrier(emit);
 }
 

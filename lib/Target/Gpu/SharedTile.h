@@ -103,7 +103,7 @@ void startCopy(Pointer target, Pointer source, std::optional<Expr> count);
 /// Likewise for one word, which becomes zero unless the i1 `present` holds.
 void startWordCopy(Pointer target, Pointer source, Expr present);
 /// Makes one group of the copies that this thread has started since the last.
-mlir::Value commitCopies(Emitter &emit);
+void commitCopies(Emitter &emit);
 /// Waits for all but the last `pending` of this thread's groups.
 void awaitOwnCopies(Emitter &emit, int64_t pending);
 /// Waits for every thread's copies, and for every thread.

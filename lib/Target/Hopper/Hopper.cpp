@@ -14,10 +14,15 @@ const Backend &backend() {
       return ampere::backend().schedule(work, target);
     }
 
-    std::vector<Tuning> tunings(Attribute work) const override { return {}; }
+    std::vector<Tuning> tunings(Attribute work) const override {
+      return llvm::TypeSwitch<Attribute, std::vector<Tuning>>(work)
+          .Case(matmulTunings)
+          .Default(std::vector<Tuning>());
+    }
 
     MaybeSchedule tuned(Attribute work, const Tuning &tuning) const override {
-      return nullptr;
+      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work).Case(
+          [&](MatmulWorkAttr own) { return scheduleMatmul(own, tuning); });
     }
   };
   static const Hopper instance;

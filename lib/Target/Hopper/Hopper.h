@@ -13,6 +13,9 @@ namespace meshattn::kernels::gpu::hopper {
 
 const Backend &backend();
 
+std::vector<Tuning> matmulTunings(MatmulWorkAttr work);
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Tuning &tuning);
+
 } // namespace meshattn::kernels::gpu::hopper
 
 #endif // MESHATTN_LIB_TARGET_HOPPER_HOPPER_H

@@ -7,12 +7,13 @@
 // Where rows are grouped, a group's last tile multiplies the rows that follow
 // it too. Those are another tile's to write, so threads copy its own out.
 
-#include "Target/Hopper/Matmul.h"
-
 #include "Target/Gpu/Patch.h"
+#include "Target/Gpu/Warp.h"
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Roles.h"
 #include "Target/Hopper/Tma.h"
 #include "Target/Hopper/Wgmma.h"
+#include "Target/Product.h"
 
 using namespace mlir;
 
@@ -28,9 +29,6 @@ constexpr int64_t kPiecePanels = 2;
 
 /// Offsets in shared memory. The slabs of A are at 0.
 struct Plan {
-  explicit Plan(const Tuning &tuning)
-      : columns(tuning.at("columns")), stages(tuning.at("stages")) {}
-
   int64_t b() const { return stages * kTileRows * kPanelPitch; }
   int64_t out() const { return b() + stages * columns * kPanelPitch; }
   int64_t barriers() const {
@@ -41,32 +39,26 @@ struct Plan {
   int64_t columns, stages;
 };
 
-/// The first of an operand's slabs, as it lies in memory.
-SwizzledTile slabAt(Pointer start, Type type, int64_t count, bool isAcross) {
-  return {start, type, isAcross ? kSlabDepth : count,
-          isAcross ? count : kSlabDepth};
-}
-
 /// A tile's work, in i32.
 struct Job {
-  /// In `out`.
-  Origin origin;
-  Expr depth;
-  /// Where rows are grouped, which group, and how many rows it has from here.
-  Expr group = {}, rows = {};
+  Scope scope;
+  Expr row, column, depth;
+  /// Where rows are grouped, how many the group has from here.
+  Expr rows = {};
 };
 
 class Block {
 public:
-  Block(const Entry &entry, const MatmulConfig &config, const Plan &plan)
-      : emit(entry.block.emitter()), entry(entry), config(config), plan(plan),
-        grid{emit.i64(kTileRows), emit.i64(plan.columns), kBandTiles},
-        a(slabAt(entry.scratch, config.a, kTileRows, config.aTransposed)),
-        b(slabAt(entry.scratch + plan.b(), config.b, plan.columns,
-                 !config.bTransposed)),
+  Block(const MatmulSchedule &schedule, MatmulProgram program,
+        const Entry &entry, bool isGrouped)
+      : emit(entry.emit), i32(emit.getI32Type()), schedule(schedule),
+        program(program), entry(entry), isGrouped(isGrouped),
+        plan{tile::shapeOf(program.dot)[1],
+             cast<tile::SharedAttr>(tile::layoutOf(program.a)).getStages()},
+        a(entry.scratch, program.a), b(entry.scratch + plan.b(), program.b),
         ring(entry.scratch + plan.barriers(), plan.stages) {}
 
-  void run() const {
+  void run() {
     kRoles.run(
         entry, [&] { ring.initialize(1, kRoles.consumerWarps()); },
         [&](const Producer &own) {
@@ -77,54 +69,64 @@ public:
 
 private:
   Tma mapOf(StringRef name) const { return {entry.arguments[name]}; }
-  bool isGrouped() const { return config.grouped == MatmulConfig::Grouped::M; }
+  /// ptxas cannot tell that lanes agree on what they have read from memory.
+  Expr narrow(Expr value) const {
+    return isGrouped ? uniform(value.to(i32)) : value.to(i32);
+  }
 
-  Job jobOf(Expr tile) const {
-    Type i32 = emit.getI32Type();
-    MatmulPlace place = placeOf(config, entry.arguments, grid, tile);
-    place.repeats.resize(kMostBatchDims, emit.i32(0));
-    Job job{{place.repeats[1], place.repeats[0], place.down * kTileRows,
-             place.across * plan.columns},
-            entry.arguments["k"].to(i32)};
-    if (!isGrouped())
-      return job;
-    auto [group, hasGroup, first, count] = rowsOfSlot(
-        entry.arguments, place.down.to(emit.getI64Type()), grid.rows);
-    job.origin.token = uniform(first.to(i32));
-    job.depth = uniform(select(hasGroup & (count > 0), job.depth, 0));
-    job.group = uniform(group.to(i32));
-    job.rows = uniform(count.to(i32));
-    return job;
+  Job jobOf(Expr tile) {
+    MatmulPlace place = schedule.placeOf(program, entry.arguments, tile);
+    Scope &scope = place.scope;
+    Expr depth = scope.scalar(program.depth.getCount());
+    if (!isGrouped)
+      return {scope, place.row.to(i32), place.column.to(i32), depth.to(i32)};
+    Expr rows = scope.scalar(program.rows.getCount()) - place.row;
+    return {scope, narrow(place.row), place.column.to(i32),
+            narrow(select(rows > 0, depth, 0)), narrow(rows)};
+  }
+
+  /// Where an address starts in its tensor map. A scalar term moves along the
+  /// side that has its stride, or else along the next of the outer dimensions.
+  Origin originOf(Job &job, const Terms &terms) const {
+    Origin origin{emit.i32(0), emit.i32(0), emit.i32(0), emit.i32(0)};
+    ValueRange sides = terms.strides.take_back(2);
+    Expr *outer = &origin.head;
+    for (auto [index, stride] :
+         llvm::zip(terms.indices.drop_back(2), terms.strides)) {
+      Expr at = narrow(job.scope.scalar(index));
+      if (stride == sides[0])
+        origin.token = at;
+      else if (stride == sides[1])
+        origin.column = at;
+      else
+        *std::exchange(outer, &origin.batch) = at;
+    }
+    return origin;
   }
 
   /// `body` takes the ring's cursor too, and returns the cursor after it.
-  void forEachTile(function_ref<Expr(Job, Expr)> body) const {
-    Type i32 = emit.getI32Type();
+  void forEachTile(function_ref<Expr(Job, Expr)> body) {
     auto turn = [&](Expr tile, const Exprs &cursor) -> Exprs {
       return {body(jobOf(tile), cursor[0])};
     };
-    Expr tiles = tilesDown(config, entry.arguments, grid.rows) *
-                 ceilDiv(entry.arguments["n"], plan.columns);
-    for (const std::string &name : config.repeats())
-      tiles = tiles * entry.arguments[name];
-    emit.loop(entry.block, tiles.to(i32), entry.blocks, emit.i32(0), turn);
+    emit.loop(entry.block, schedule.tileCount(program, entry.arguments).to(i32),
+              entry.blocks, emit.i32(0), turn);
   }
 
-  void produce() const {
+  void produce() {
     forEachTile([&](Job job, Expr first) {
-      const Origin &tile = job.origin;
+      Origin ofA = originOf(job, program.a), ofB = originOf(job, program.b);
       auto turn = [&](Expr step, const Exprs &cursor) -> Exprs {
-        auto load = [&](StringRef map, const SwizzledTile &slabs, Expr matrix,
+        auto load = [&](StringRef map, const SwizzledTile &slabs, Origin origin,
                         Expr item, bool isAcross) {
-          mapOf(map).load(slabs[ring.stage(cursor[0])],
-                          {tile.batch, matrix, isAcross ? step : item,
-                           isAcross ? item : step},
+          origin.token = origin.token + (isAcross ? step : item);
+          origin.column = origin.column + (isAcross ? item : step);
+          mapOf(map).load(slabs[ring.stage(cursor[0])], origin,
                           ring.full(cursor[0]));
         };
         ring.acquire(cursor[0]);
-        load("a_map", a, tile.head, tile.token, config.aTransposed);
-        load("b_map", b, isGrouped() ? job.group : tile.head,
-             *tile.column.expr(), !config.bTransposed);
+        load("a_map", a, ofA, job.row, program.dot.getLeftTransposed());
+        load("b_map", b, ofB, job.column, !program.dot.getRightTransposed());
         ring.commit(cursor[0]);
         return {ring.next(cursor[0])};
       };
@@ -132,7 +134,7 @@ private:
     });
   }
 
-  void consume(const Consumer &own) const {
+  void consume(const Consumer &own) {
     Patch patch(own.own, kGroupRows, plan.columns);
     Fragment zeros = patch.zeros();
     Expr row = own.group * kGroupRows;
@@ -140,10 +142,11 @@ private:
       Expr cursor = held.pop_back_val();
       SwizzledTile left = a[ring.stage(cursor)], right = b[ring.stage(cursor)];
       ring.wait(cursor);
-      held = Product(config.aTransposed
+      held = Product(program.dot.getLeftTransposed()
                          ? transposed(left.sliceColumns(row, kGroupRows))
                          : Factor(left.sliceRows(row, kGroupRows)),
-                     config.bTransposed ? transposed(right) : Factor(right),
+                     program.dot.getRightTransposed() ? transposed(right)
+                                                      : Factor(right),
                      zeros.with(held))
                  .await()
                  .values();
@@ -155,8 +158,8 @@ private:
       Exprs held = zeros.values();
       held.push_back(cursor);
       held = emit.loop(0, job.depth, kSlabDepth, held, turn);
-      job.origin.token = job.origin.token + row;
-      if (isGrouped())
+      job.row = job.row + row;
+      if (isGrouped)
         job.rows = job.rows - row;
       store(own, patch, zeros.with(held), job);
       return held.back();
@@ -165,10 +168,13 @@ private:
   }
 
   void store(const Consumer &own, const Patch &patch, const Fragment &sums,
-             Job job) const {
-    Origin &origin = job.origin;
-    int64_t width = kPiecePanels * panelWidth(config.out);
-    SwizzledTile piece = SwizzledTile(entry.scratch + plan.out(), config.out,
+             Job &job) {
+    Origin origin = originOf(job, program.store);
+    origin.token = origin.token + job.row;
+    origin.column = origin.column + job.column;
+    Type element = program.store.getElement();
+    int64_t width = kPiecePanels * panelWidth(element);
+    SwizzledTile piece = SwizzledTile(entry.scratch + plan.out(), element,
                                       kGroupRows, width)[own.group];
     NamedBarrier group{own.group + 1, kGroupThreads};
     Expr leads = uniform(own.own.thread) == 0;
@@ -179,7 +185,7 @@ private:
                     });
       awaitStores(emit);
       group.arriveAndWait();
-      if (config.out.isF32()) {
+      if (element.isF32()) {
         for (unsigned row = 0; row < part.rows(); ++row)
           for (unsigned index = 0; index < part.columns(); index += 2)
             piece
@@ -187,144 +193,134 @@ private:
                     patch.columnOffset(index))
                 .store(0, pairAt(part, row, index), 2 * sizeof(float));
       } else {
-        piece.store(own.own, PackedTile::of(part, config.out));
+        piece.store(own.own, PackedTile::of(part, element));
       }
       fenceAsyncProxy(emit);
       group.arriveAndWait();
       auto storeWhole = [&] {
         emit.when(leads, [&] { mapOf("out_map").store(piece, origin); });
       };
-      if (isGrouped())
+      if (isGrouped)
         emit.when(job.rows >= kGroupRows, storeWhole,
-                  [&] { copyRows(own.own, piece, width, job); });
+                  [&] { copyRows(own.own, piece, origin, job); });
       else
         storeWhole();
       origin.column = origin.column + emit.i32(width);
     }
   }
 
-  void copyRows(Team team, const SwizzledTile &piece, int64_t width,
-                const Job &job) const {
+  void copyRows(Team team, const SwizzledTile &piece, const Origin &origin,
+                Job &job) {
     Type i64 = emit.getI64Type();
-    Pointer out = entry.arguments.buffer("out", config.out);
+    Rows out{{job.scope.scalar(program.store.getBase()), piece.element()},
+             job.scope.scalar(program.store.getStrides().front())};
+    Expr columns = job.scope.scalar(program.columns.getCount());
+    int64_t width = piece.width();
     emit.loop(team.thread, max(job.rows, 0) * width, team.size, [&](Expr at) {
       Expr row = at / width, column = at % width;
-      Expr across = (column + job.origin.column).to(i64);
-      emit.when(across < entry.arguments["n"], [&] {
-        Expr down = (job.origin.token + row).to(i64);
-        out.store(down * entry.arguments["out_m_stride"] + across,
-                  piece.at(row, column, 0, 0).load());
+      Expr across = (column + origin.column).to(i64);
+      emit.when(across < columns, [&] {
+        out[origin.token + row].store(across, piece.at(row, column).load());
       });
     });
     keepLastLoopRolled(emit);
   }
 
   Emitter &emit;
+  Type i32;
+  const MatmulSchedule &schedule;
+  MatmulProgram program;
   const Entry &entry;
-  const MatmulConfig &config;
-  const Plan &plan;
-  MatmulGrid grid;
+  bool isGrouped;
+  Plan plan;
   SwizzledTile a, b;
   Pipeline ring;
 };
 
-class MatmulKernel final : public Kernel {
+class Matmul final : public MatmulSchedule {
 public:
-  MatmulKernel(const MatmulConfig &config, const Tuning &tuning)
-      : config(config), plan(tuning), suffix(suffixOf(tuning)) {}
-
-  std::string name() const override { return config.name() + "_sm90" + suffix; }
-
-  std::vector<Parameter> parameters() const override {
-    std::vector<Parameter> all = config.parameters();
-    for (const char *name : {"a_map", "b_map", "out_map"})
-      all.push_back({name, Parameter::Kind::TensorMap});
-    return all;
+  Matmul(MatmulWorkAttr work, const Plan &plan)
+      : MatmulSchedule(work, std::make_unique<ThreadLayout>(), kBandTiles),
+        plan(plan) {
+    MLIRContext *context = work.getContext();
+    rows = kTileRows;
+    columns = plan.columns;
+    depth = kSlabDepth;
+    aLayout = bLayout =
+        tile::SharedAttr::get(context, tile::Form::Panels, plan.stages);
+    sumLayout = tile::MmaAttr::get(context, kRoles.consumerWarps(), 1, false);
   }
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override {
-    return {config.aTransposed
-                ? mapOf(integer, "a", config.a, "k", "m", kSlabDepth)
-                : mapOf(integer, "a", config.a, "m", "k", kTileRows),
-            config.bTransposed
-                ? mapOf(integer, "b", config.b, "n", "k", plan.columns)
-                : mapOf(integer, "b", config.b, "k", "n", kSlabDepth),
-            mapOf(integer, "out", config.out, "m", "n", kGroupRows)};
+    return {work.getATransposed()
+                ? mapOf(integer, "a", work.getA(), "k", "m", depth)
+                : mapOf(integer, "a", work.getA(), "m", "k", rows),
+            work.getBTransposed()
+                ? mapOf(integer, "b", work.getB(), "n", "k", columns)
+                : mapOf(integer, "b", work.getB(), "k", "n", depth),
+            mapOf(integer, "out", work.getOut(), "m", "n", kGroupRows)};
   }
 
-  Resources resources(const Target &) const override {
+  Resources resources() const override {
     return {static_cast<unsigned>(kRoles.threads()),
             static_cast<unsigned>(plan.bytes()),
             /*blocksPerMultiprocessor=*/1};
   }
 
-  int64_t blockCount(const Target &, IntegerLookup integer) const override {
-    return config.blockCount(integer, kTileRows, plan.columns);
-  }
-
-  OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &target) const override {
-    return buildKernel(context, *this, resources(target),
-                       [&](Emitter &, const Entry &entry) {
-                         Block(entry, config, plan).run();
-                       });
+  void lower(tile::KernelOp kernel, const Entry &entry) const override {
+    Block(*this, MatmulProgram(kernel), entry, work.getGrouped() == Grouped::M)
+        .run();
   }
 
 private:
   /// A map starts where its buffer does, and its rows are contiguous. For any
   /// other matrix this gives one of no columns, which is not addressable.
   TensorMap mapOf(IntegerLookup integer, StringRef buffer, Type element,
-                  StringRef rows, StringRef columns, int64_t boxRows) const {
+                  StringRef down, StringRef across, int64_t boxRows) const {
     auto stride = [&](StringRef size) {
       return integer((buffer + "_" + size + "_stride").str());
     };
-    bool fits = stride(columns) == 1 &&
+    bool fits = stride(across) == 1 &&
                 (buffer == "out" || integer((buffer + "_offset").str()) == 0);
     TensorMap map{buffer.str(),
                   element,
-                  {{fits ? integer(columns) : 0, 1, panelWidth(element)},
-                   {integer(rows), stride(rows), boxRows}},
+                  {{fits ? integer(across) : 0, 1, panelWidth(element)},
+                   {integer(down), stride(down), boxRows}},
                   kPanelPitch};
-    for (const std::string &name : config.repeats())
-      map.dimensions.push_back({integer(name), stride(name), 1});
-    if (config.grouped == MatmulConfig::Grouped::M && buffer == "b")
+    for (unsigned dim : llvm::seq(work.getBatchDims())) {
+      std::string batch = "batch" + std::to_string(dim);
+      map.dimensions.push_back({integer(batch), stride(batch), 1});
+    }
+    if (work.getGrouped() == Grouped::M && buffer == "b")
       map.dimensions.push_back({integer("groups"), integer("group_stride"), 1});
-    map.dimensions.resize(2 + kMostBatchDims, {1, stride(rows), 1});
+    map.dimensions.resize(2 + kMostBatchDims, {1, stride(down), 1});
     return map;
   }
 
-  MatmulConfig config;
   Plan plan;
-  std::string suffix;
 };
 
 } // namespace
 
-std::vector<Tuning> matmulTunings(const MatmulConfig &config) {
-  if (config.a != config.b || bytesOf(config.a) != 2 || config.fewRows ||
-      config.grouped == MatmulConfig::Grouped::K ||
-      config.batchDims > kMostBatchDims)
+std::vector<Tuning> matmulTunings(MatmulWorkAttr work) {
+  if (work.getA() != work.getB() || bytesOf(work.getA()) != 2 ||
+      work.getFewRows() || work.getGrouped() == Grouped::K ||
+      work.getBatchDims() > kMostBatchDims)
     return {};
   return {{{"columns", 256}, {"stages", 4}}, {{"columns", 128}, {"stages", 6}}};
 }
 
-std::unique_ptr<Kernel> getMatmul(const MatmulConfig &config,
-                                  const Tuning &tuning,
-                                  ErrorEmitter emitError) {
+MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Tuning &tuning) {
   constexpr int64_t kMostStages = 16;
-  Plan plan(tuning);
-  auto refuse = [&] {
-    return emitError() << config.name() << " cannot take this tuning: ";
-  };
+  Plan plan{tuning.at("columns"), tuning.at("stages")};
   if (plan.columns != 128 && plan.columns != 256)
-    refuse() << "'columns' must be 128 or 256";
-  else if (plan.stages < 1 || plan.stages > kMostStages ||
-           plan.bytes() > kSharedCapacity)
-    refuse() << "'stages' must be at least 1, and fit in " << kSharedCapacity
-             << " bytes of shared memory";
-  else
-    return std::make_unique<MatmulKernel>(config, tuning);
-  return nullptr;
+    return llvm::createStringError("'columns' must be 128 or 256");
+  if (plan.stages < 1 || plan.stages > kMostStages ||
+      plan.bytes() > kSharedCapacity)
+    return llvm::createStringError("'stages' must be at least 1, and fit in " +
+                                   Twine(kSharedCapacity) +
+                                   " bytes of shared memory");
+  return std::make_unique<Matmul>(work, plan);
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -39,6 +39,10 @@ class SwizzledTile {
 public:
   /// `start` points to bytes, and `rows` is a multiple of 8.
   SwizzledTile(Pointer start, mlir::Type element, int64_t rows, int64_t width);
+  /// For a tile of the program, whose layout is `#tile.shared<form = panels>`.
+  SwizzledTile(Pointer start, mlir::Value tile)
+      : SwizzledTile(start, mlir::getElementTypeOrSelf(tile),
+                     tile::shapeOf(tile)[0], tile::shapeOf(tile)[1]) {}
   static int64_t bytesOf(mlir::Type element, int64_t rows, int64_t width);
 
   mlir::Type element() const { return elementType; }

@@ -4,7 +4,7 @@
 
 // The next Q fills under all five products, and the next dO under the last two.
 // CHECK-LABEL: gpu.func @backward_bf16_d64_v64_causal
-// CHECK:       nvgpu.device_async_wait
+// CHECK:       nvvm.cp.async.wait.group
 // CHECK-NEXT:  gpu.barrier
 // CHECK:       nvvm.cp.async.shared.global
 // CHECK:       nvgpu.mma.sync
@@ -14,9 +14,9 @@
 // CHECK:       nvvm.ldmatrix {{.*}}mma_layout<col>
 // CHECK:       gpu.barrier
 // CHECK:       nvvm.cp.async.shared.global
-// CHECK-NOT:   {{gpu.barrier|device_async_wait}}
+// CHECK-NOT:   {{gpu.barrier|cp.async.wait}}
 // CHECK:       red.global.add.f32
-// CHECK-NOT:   {{gpu.barrier|device_async_wait}}
+// CHECK-NOT:   {{gpu.barrier|cp.async.wait}}
 // CHECK:       nvgpu.mma.sync
 
 // There is no call into libdevice, no local memory, and no wait for an old dQ.

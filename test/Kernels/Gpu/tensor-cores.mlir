@@ -4,12 +4,12 @@
 
 // V fills under the first product, and the next K under the second.
 // CHECK-LABEL: gpu.func @forward_bf16_d64_v64_causal(
-// CHECK:       nvgpu.device_async_wait
+// CHECK:       nvvm.cp.async.wait.group
 // CHECK-NEXT:  gpu.barrier
 // CHECK:       nvvm.cp.async.shared.global
 // CHECK:       nvvm.ldmatrix {{.*}}mma_layout<row>
 // CHECK:       nvgpu.mma.sync
-// CHECK:       nvgpu.device_async_wait
+// CHECK:       nvvm.cp.async.wait.group
 // CHECK-NEXT:  gpu.barrier
 // CHECK:       nvvm.cp.async.shared.global
 // CHECK:       math.exp2

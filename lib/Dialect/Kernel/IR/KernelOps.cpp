@@ -1,6 +1,6 @@
 #include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "meshattn/Dialect/Tile/IR/Tile.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -17,7 +17,10 @@ using namespace mlir;
 #include "meshattn/Dialect/Kernel/IR/KernelOps.cpp.inc"
 
 void meshattn::kernels::KernelDialect::initialize() {
-  addAttributes<SideAttr, ReductionAttr, GroupedAttr>();
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "meshattn/Dialect/Kernel/IR/KernelAttrs.cpp.inc"
+      >();
   addOperations<
 #define GET_OP_LIST
 #include "meshattn/Dialect/Kernel/IR/KernelOps.cpp.inc"

@@ -26,7 +26,8 @@ def Kernel_Dialect : Dialect {
     ```
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
-      "::mlir::func::FuncDialect", "::mlir::math::MathDialect"];
+      "::mlir::func::FuncDialect", "::mlir::math::MathDialect",
+      "::meshattn::tile::TileDialect"];
   let useDefaultAttributePrinterParser = 1;
 }
 

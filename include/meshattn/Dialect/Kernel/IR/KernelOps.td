@@ -3,7 +3,7 @@
 #ifndef MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
 #define MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
 
-include "meshattn/Dialect/Kernel/IR/Declaration.td"
+include "meshattn/Dialect/Kernel/IR/MatmulWork.td"
 include "mlir/IR/SymbolInterfaces.td"
 
 defvar Floats = [F32, F16, BF16];
@@ -117,7 +117,7 @@ def Kernel_SumRowsOp : Kernel_Op<"sum_rows", "Adds up each token's rows", (ins F
 
 // Products and loops.
 
-defvar Factor = OneOf<Floats # [I8]>;
+defvar Factor = TypeAttrOf<MatmulOperand>;
 def Kernel_MatmulOp : Kernel_Op<"matmul", "A matrix product, batched or grouped",
     !con((ins Factor:$a_type, Factor:$b_type, Float:$type, UnitAttr:$a_transposed,
               UnitAttr:$b_transposed, UnitAttr:$few_rows, OptionalAttr<UpTo<32>>:$batch_dims,
