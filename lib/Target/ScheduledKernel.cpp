@@ -106,7 +106,7 @@ static int64_t fold(MLIRContext *context, IntegerLookup integer,
   emit.setInsertionPointToEnd(&constants);
   auto lookUp = [&](StringRef name) { return emit.i64(integer(name)); };
   // Only a division by 0 does not, and then there is no work.
-  return getConstantIntValue(count(emit, Arguments(lookUp)).value()).value_or(0);
+  return getConstantIntValue(count(emit, Arguments(emit, lookUp)).value()).value_or(0);
 }
 
 Resources ScheduledKernel::resources() const {

@@ -43,8 +43,7 @@ static Expr laneOf(Expr value, int64_t lane) {
 
 Scope::Scope(tile::KernelOp program, const Arguments &arguments,
              const Layout &layout, ArrayRef<Expr> point)
-    : emit(arguments[cast<StringAttr>(program.getNames()[0])].emitter()),
-      layout(layout) {
+    : emit(arguments.emitter()), layout(layout) {
   for (auto [argument, name] :
        llvm::zip(program.getBody()->getArguments(),
                  program.getNames().getAsValueRange<StringAttr>()))
@@ -65,14 +64,14 @@ void Scope::bind(Value value, const Coordinates &indices) {
 
 void Scope::bindAll(ValueRange values, ArrayRef<Fragment> fragments) {
   for (auto [value, fragment] : llvm::zip_equal(values, fragments))
-    known[value] = {fragment, 1, emit.getBlock()->getParent()};
+    known[value] = {fragment, 1, emit.getBlock()};
 }
 
 Coordinates Scope::coordinates(Value value) {
   auto found = known.find(value);
-  Region *home = found == known.end() ? nullptr : found->second.home;
+  Block *home = found == known.end() ? nullptr : found->second.home;
   if (found == known.end() ||
-      (home && !home->isAncestor(emit.getBlock()->getParent()))) {
+      (home && !home->getParent()->isAncestor(emit.getBlock()->getParent()))) {
     if (Operation *op = value.getDefiningOp()) {
       run(op);
     } else {
@@ -279,8 +278,8 @@ void Scope::runControl(Operation *op) {
   } else {
     Fragments carried = all(op->getOperands());
     SmallVector<Value> initial = unwrap(flatten(carried));
-    Region before;
-    buildBlock(emit, before, ValueRange(initial).getTypes(),
+    auto draft = scf::WhileOp::create(emit, TypeRange(), initial);
+    buildBlock(emit, draft.getBefore(), ValueRange(initial).getTypes(),
                [&](const Exprs &held) {
                  like = run(op->getRegion(0), unflatten(carried, held));
                  Exprs all = flatten(like);
@@ -291,7 +290,8 @@ void Scope::runControl(Operation *op) {
     like.erase(like.begin());
     auto again = scf::WhileOp::create(
         emit, ValueRange(unwrap(flatten(like))).getTypes(), initial);
-    again.getBefore().takeBody(before);
+    again.getBefore().takeBody(draft.getBefore());
+    draft.erase();
     buildBlock(
         emit, again.getAfter(), again.getResultTypes(), [&](const Exprs &held) {
           scf::YieldOp::create(

@@ -103,7 +103,7 @@ private:
     /// Above 1, a value stands for so many consecutive indices.
     int64_t lanes = 1;
     /// Where it was emitted, or null if it was bound.
-    mlir::Region *home = nullptr;
+    mlir::Block *home = nullptr;
   };
   llvm::DenseMap<mlir::Value, Known> known;
 };

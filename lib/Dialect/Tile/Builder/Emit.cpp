@@ -276,12 +276,14 @@ Exprs Emitter::loop(Operand begin, Operand end, Operand step,
   if (!begin.expr() && !end.expr() && !step.expr())
     begin = begin.as(*this, getI64Type());
   Exprs bounds = unify({begin, end, step});
-  auto op = scf::ForOp::create(
-      *this, bounds[0], bounds[1], bounds[2], unwrap(initial),
-      [&](OpBuilder &, Location, Value index, ValueRange carried) {
-        scf::YieldOp::create(*this,
-                             unwrap(body(wrap(index), wrapAll(carried))));
-      });
+  // Each op is in place before its regions are filled, so that code in them can
+  // see what encloses it.
+  auto op = scf::ForOp::create(*this, bounds[0], bounds[1], bounds[2],
+                               unwrap(initial), [](auto &&...) {});
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.getBody());
+  scf::YieldOp::create(*this, unwrap(body(wrap(op.getInductionVar()),
+                                          wrapAll(op.getRegionIterArgs()))));
   return wrapAll(op.getResults());
 }
 
@@ -289,14 +291,14 @@ Exprs Emitter::loopWhile(ArrayRef<Expr> initial,
                          function_ref<Expr(Exprs)> condition,
                          function_ref<Exprs(Exprs)> body) {
   SmallVector<Value> values = unwrap(initial);
-  auto op = scf::WhileOp::create(
-      *this, ValueRange(values).getTypes(), values,
-      [&](OpBuilder &, Location, ValueRange carried) {
-        scf::ConditionOp::create(*this, condition(wrapAll(carried)), carried);
-      },
-      [&](OpBuilder &, Location, ValueRange carried) {
-        scf::YieldOp::create(*this, unwrap(body(wrapAll(carried))));
-      });
+  auto op = scf::WhileOp::create(*this, ValueRange(values).getTypes(), values,
+                                 nullptr, nullptr);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.getBeforeBody());
+  scf::ConditionOp::create(*this, condition(wrapAll(op.getBeforeArguments())),
+                           op.getBeforeArguments());
+  setInsertionPointToStart(op.getAfterBody());
+  scf::YieldOp::create(*this, unwrap(body(wrapAll(op.getAfterArguments()))));
   return wrapAll(op.getResults());
 }
 
@@ -315,14 +317,19 @@ void Emitter::when(Expr condition, function_ref<void()> then,
 
 Exprs Emitter::choose(Expr condition, function_ref<Exprs()> then,
                       function_ref<Exprs()> otherwise) {
-  auto op = scf::IfOp::create(
-      *this, condition.value(),
-      [&](OpBuilder &, Location) {
-        scf::YieldOp::create(*this, unwrap(then()));
-      },
-      [&](OpBuilder &, Location) {
-        scf::YieldOp::create(*this, unwrap(otherwise()));
-      });
+  // The results' types are known only afterwards.
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition.value());
+  for (auto [region, side] :
+       llvm::zip(draft->getRegions(), std::array{then, otherwise}))
+    buildBlock(*this, region, {}, [&](const Exprs &) {
+      scf::YieldOp::create(*this, unwrap(side()));
+      return Exprs();
+    });
+  auto op = scf::IfOp::create(*this, draft.thenYield().getOperandTypes(),
+                              condition.value());
+  op.getThenRegion().takeBody(draft.getThenRegion());
+  op.getElseRegion().takeBody(draft.getElseRegion());
+  draft.erase();
   return wrapAll(op.getResults());
 }
 

@@ -121,10 +121,14 @@ class Arguments {
 public:
   Arguments() = default;
   /// `others` gives those that have not been added.
-  explicit Arguments(llvm::function_ref<Expr(llvm::StringRef)> others)
-      : others(others) {}
+  Arguments(Emitter &emit, llvm::function_ref<Expr(llvm::StringRef)> others)
+      : owner(&emit), others(others) {}
 
-  void add(llvm::StringRef name, Expr value) { values[name] = value; }
+  void add(llvm::StringRef name, Expr value) {
+    values[name] = value;
+    owner = &value.emitter();
+  }
+  Emitter &emitter() const { return *owner; }
   /// An i64, an f64 or an address.
   Expr operator[](llvm::StringRef name) const {
     return others && !values.contains(name) ? others(name) : values.at(name);
@@ -134,6 +138,7 @@ public:
   }
 
 private:
+  Emitter *owner = nullptr;
   llvm::StringMap<Expr> values;
   llvm::function_ref<Expr(llvm::StringRef)> others;
 };
