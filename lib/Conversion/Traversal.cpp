@@ -1,7 +1,6 @@
 #include "Conversion/Traversal.h"
 
 #include "Kernels/Loops/LoopConfig.h"
-#include "Kernels/Parallel.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -13,9 +12,11 @@ namespace meshattn {
 namespace {
 
 using kernels::Access;
-using kernels::kVectorTurns;
 using kernels::kWideTurns;
 using Kind = Traversal::Source::Kind;
+
+/// How many turns of a loop a CPU's vector holds.
+constexpr int64_t kVectorTurns = 16;
 
 /// When to reduce in parts, and into how many.
 struct Splitting {
@@ -282,8 +283,8 @@ private:
   /// The items of a CPU task.
   int64_t grain() const {
     auto bytes = static_cast<int64_t>(sizeof(float) * (sources.size() + 1));
-    int64_t results =
-        llvm::divideCeilSigned(kernels::kTaskBytes / bytes, turnsOf(reduced));
+    int64_t results = llvm::divideCeilSigned(
+        kernels::GridAttr::kTaskBytes / bytes, turnsOf(reduced));
     if (isAlongRows)
       return results;
     int64_t row = vectorLoop().size;

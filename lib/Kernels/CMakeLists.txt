@@ -1,5 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Declaration.cpp Kernel.cpp Parallel.cpp TensorMap.cpp Tuning.cpp
+  Declaration.cpp Grid.cpp Kernel.cpp Parallel.cpp TensorMap.cpp Tuning.cpp
   TuningTable.cpp UserFunction.cpp)
 
 add_subdirectory(Attention)

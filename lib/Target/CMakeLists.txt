@@ -1,6 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Fragment.cpp MachineCode.cpp NonFinite.cpp Passes.cpp Product.cpp Redo.cpp
-  ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
+  Fragment.cpp GridScope.cpp MachineCode.cpp NonFinite.cpp Passes.cpp
+  Product.cpp Redo.cpp ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
 
 add_subdirectory(Ampere)
 add_subdirectory(Cpu)

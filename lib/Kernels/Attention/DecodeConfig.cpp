@@ -46,36 +46,6 @@ private:
 
 } // namespace
 
-std::string CacheFormat::formatSuffix() const {
-  return std::string(quantized ? "_i8" : "") + (paged ? "_paged" : "") +
-         (strided ? "_strided" : "");
-}
-
-std::vector<Parameter> CacheFormat::withFormat(std::vector<Parameter> own,
-                                               Parameter::Kind scales) const {
-  using enum Parameter::Kind;
-  auto add = [&](Parameter::Kind kind, ArrayRef<const char *> names) {
-    auto isLater = [&](const Parameter &other) { return other.kind > kind; };
-    for (const char *name : names)
-      own.insert(llvm::find_if(own, isLater), {name, kind});
-  };
-  if (quantized) {
-    add(scales, {"k_scales", "v_scales"});
-    add(Integer,
-        {"scale_batch_stride", "scale_token_stride", "scale_head_stride"});
-  }
-  if (paged) {
-    add(Input, {"pages"});
-    add(Integer, {"page_count", "page_slots", "pool_pages", "pool_rows",
-                  "k_pool_stride", "v_pool_stride"});
-    if (quantized)
-      add(Integer, {"scale_pool_stride"});
-  }
-  if (strided)
-    add(Integer, {"k_dim_stride", "v_dim_stride"});
-  return own;
-}
-
 std::vector<Parameter> DecodeConfig::cacheParameters() const {
   return withShared(withFormat(signature({}, {"acc", "max", "sum"}, {"splits"}),
                                Parameter::Kind::Input));

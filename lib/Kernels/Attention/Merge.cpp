@@ -2,150 +2,136 @@
 // to the greatest of them is the step that the online softmax takes for each
 // block of keys.
 
-#include "Kernels/Attention/Forward.h"
-#include "Kernels/Parallel.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "llvm/Support/FormatVariadic.h"
+#include "Kernels/Attention/Head.h"
+#include "Kernels/Grid.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
+
+// LEGACY-BEGIN: include "Kernels/Attention/Softmax.h" in its place.
 namespace {
-
-/// A packed row is `acc`, `max` and `sum`.
-constexpr int64_t kStatistics = 2;
-
-class Merge final : public ParallelKernel {
-public:
-  /// With no `type` it does not finalize, and packs the partial.
-  Merge(Type type, bool hasSinks, bool isPacked)
-      : ParallelKernel(2 * sizeof(float)), type(type), hasSinks(hasSinks),
-        isPacked(isPacked) {}
-  std::string name() const override {
-    if (!type)
-      return "partial_pack";
-    return llvm::formatv("merge_{0}{1}{2}", type, hasSinks ? "_sinks" : "",
-                         isPacked ? "_packed" : "");
-  }
-  std::vector<Parameter> parameters() const override {
-    SmallVector<StringRef> inputs = {"acc", "max", "sum"};
-    SmallVector<StringRef> outputs = {"out", "lse"};
-    SmallVector<StringRef> integers = {"parts", "batch", "queries", "heads",
-                                       "value_size"};
-    if (isPacked)
-      inputs = {"packed"};
-    if (!type)
-      outputs = {"packed"};
-    if (hasSinks) {
-      inputs.push_back("sinks");
-      integers.append({"head_offset", "total_heads"});
+Expr weightOf(Expr score, Expr max) {
+  return score.emitter().make<tile::ExpOp>(score.type(), score, max, Value(),
+                                           false);
+}
+struct Softmax {
+  Expr finish(Expr sink) {
+    Softmax all = *this;
+    if (sink.value()) {
+      Expr top = sink.emitter().make<tile::MaxOp>(sink, max),
+           decay = weightOf(max, top);
+      all = {top, sum * decay + weightOf(sink, top)};
+      sum = select(sum == 0, 0, all.sum / decay);
     }
-    return signature(inputs, outputs, integers);
+    return select(all.sum == 0, -kInfinity,
+                  all.max + sum.emitter().make<tile::LogOp>(all.sum));
   }
-
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["batch"], arguments["queries"], arguments["heads"],
-            arguments["value_size"]};
+  Expr normalize(Expr accumulator, Type type) const {
+    auto divide = [&](Expr value, Expr total) {
+      return select(total == 0, 0,
+                    type.isF32() ? value / total : value * (1 / total));
+    };
+    return map(divide, accumulator, sum);
   }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("batch") * integer("queries") * integer("heads") *
-           integer("value_size");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Type f32 = emit.getF32Type();
-    Expr batch = coordinates[0], query = coordinates[1], head = coordinates[2];
-    Expr queries = arguments["queries"], heads = arguments["heads"];
-    Expr parts = arguments["parts"], width = arguments["value_size"];
-    Expr rows = arguments["batch"] * heads * queries;
-    Expr statistic = (batch * heads + head) * queries + query;
-    Expr row = (batch * queries + query) * heads + head;
-    auto packedRow = [&](Expr number) {
-      return arguments.buffer("packed", f32) + number * (width + kStatistics);
-    };
-    auto accOf = [&](Expr part) {
-      Expr number = part * rows + row;
-      return isPacked ? packedRow(number)
-                      : arguments.buffer("acc", f32) + number * width;
-    };
-    auto stateOf = [&](Expr part) -> SoftmaxState {
-      if (isPacked)
-        return {Fragment::of(accOf(part).load(width)),
-                Fragment::of(accOf(part).load(width + 1))};
-      Expr at = part * rows + statistic;
-      return {Fragment::of(arguments.buffer("max", f32).load(at)),
-              Fragment::of(arguments.buffer("sum", f32).load(at))};
-    };
-
-    Softmax softmax(span.layout(), std::nullopt);
-    Fragment peak =
-        softmax.peak(parts, [&](Expr part) { return stateOf(part).max; });
-    // No weight is negative, so -1 can mark a part that saw no key.
-    auto weigh = [&](Expr part) {
-      SoftmaxState state = stateOf(part);
-      Expr isEmpty = state.max.at(0) == kMinusInfinity;
-      return select(isEmpty, -1, softmax.raise(state, peak).at(0));
-    };
-
-    span.withTable(parts, weigh, [&](Span::Table weightOf) {
-      auto addUp = [&](int64_t lanes, function_ref<Expr(Expr, Expr)> term) {
-        Expr zero = emit.f32(0).broadcast(lanes);
-        return Fragment::of(
-            emit.loop(0, parts, 1, zero, [&](Expr part, Exprs sum) {
-              return Exprs{sum[0] + term(part, weightOf(part))};
-            })[0]);
-      };
-      // The sum of an empty part is 0, or NaN if all of its scores were.
-      SoftmaxState total{peak, addUp(1, [&](Expr part, Expr weight) {
-                           return weight * stateOf(part).sum.at(0);
-                         })};
-      auto accumulate = [&](Expr item, int64_t lanes) {
-        return addUp(lanes, [&](Expr part, Expr weight) {
-          return select(weight < 0, 0, weight * accOf(part).load(item, lanes));
-        });
-      };
-      Span firstItem = span.below(emit.i64(1));
-      if (!type) {
-        Pointer packed = packedRow(row);
-        firstItem.forEach([&](Expr) {
-          packed.store(width, total.max.at(0));
-          packed.store(width + 1, total.sum.at(0));
-        });
-        span.forEachVector([&](Expr item, int64_t lanes) {
-          packed.store(item, accumulate(item, lanes).at(0));
-        });
-        return;
-      }
-      SoftmaxState withSink =
-          hasSinks ? softmax.addSink(total, perHead(arguments, "sinks", head))
-                   : total;
-      firstItem.forEach([&](Expr) {
-        arguments.buffer("lse", f32)
-            .store(statistic, softmax.logSumExp(withSink).at(0));
-      });
-      Pointer out = arguments.buffer("out", type) + row * width;
-      span.forEachVector([&](Expr item, int64_t lanes) {
-        Fragment sum = accumulate(item, lanes);
-        out.store(item, softmax.normalize(total, sum).at(0).to(type));
-      });
-    });
-  }
-
-  Type type;
-  bool hasSinks, isPacked;
+  Expr max, sum;
 };
-
 } // namespace
+// LEGACY-END
+
+/// With no `op` it does not finalize, and packs the partial. A packed row is
+/// `acc`, `max` and `sum`.
+static void merge(MergeOp op, const Arguments &arguments, Point point) {
+  Emitter &emit = arguments.emitter();
+  Type f32 = emit.getF32Type();
+  bool isPacked = op && op.getPacked();
+  Expr batch = point[0], query = point[1], head = point[2];
+  Expr queries = arguments["queries"], heads = arguments["heads"];
+  Expr width = arguments["value_size"],
+       rows = arguments["batch"] * heads * queries;
+  Expr statistic = (batch * heads + head) * queries + query;
+  Expr row = (batch * queries + query) * heads + head;
+  auto packedRow = [&](Expr number) {
+    return arguments.buffer("packed", f32) + number * (width + 2);
+  };
+  auto accOf = [&](Expr part) {
+    Expr number = part * rows + row;
+    return isPacked ? packedRow(number)
+                    : arguments.buffer("acc", f32) + number * width;
+  };
+  auto read = [&](StringRef name, Expr part) {
+    return isPacked ? accOf(part).load(width + (name == "sum" ? 1 : 0))
+                    : arguments.buffer(name, f32).load(part * rows + statistic);
+  };
+  auto fold = [&](Expr initial,
+                  function_ref<Expr(Expr part, Expr known)> step) {
+    return emit.loop(
+        0, arguments["parts"], 1, initial,
+        [&](Expr part, Exprs known) { return Exprs{step(part, known[0])}; })[0];
+  };
+
+  Expr peak = fold(emit.f32(-kInfinity), [&](Expr part, Expr known) {
+    return emit.make<tile::MaxOp>(read("max", part), known);
+  });
+  // The sum of an empty part is 0, or NaN if all of its scores were.
+  Softmax total{peak, fold(emit.f32(0), [&](Expr part, Expr known) {
+                  Expr weight = weightOf(read("max", part), peak);
+                  return known + weight * read("sum", part);
+                })};
+  Expr lse;
+  if (op)
+    lse = total.finish(op.getSinks() ? perHead(arguments, "sinks", head)
+                                     : Expr());
+  point.below(emit.i64(1)).forEach([&](Expr) {
+    if (op)
+      return arguments.buffer("lse", f32).store(statistic, lse);
+    packedRow(row).store(width, total.max);
+    packedRow(row).store(width + 1, total.sum);
+  });
+  point.forRows([&](Expr items) {
+    Expr acc = fold(splat(emit.f32(0), items), [&](Expr part, Expr known) {
+      Expr own = read("max", part), weight = weightOf(own, peak);
+      auto add = [&](Expr sum, Expr term) {
+        return sum + select(own == -kInfinity, 0, weight * term);
+      };
+      return map(add, known, accOf(part).load(items));
+    });
+    if (!op)
+      return packedRow(row).store(items, acc);
+    Expr out = map([&](Expr one) { return one.to(op.getType()); },
+                   total.normalize(acc, op.getType()));
+    (arguments.buffer("out", op.getType()) + row * width).store(items, out);
+  });
+}
+
+static std::unique_ptr<Kernel> mergeKernel(MergeOp op, std::string name,
+                                           Names inputs, Names outputs,
+                                           Names more = {}) {
+  return gridKernel(
+      {std::move(name),
+       signature(inputs, outputs,
+                 {"parts", "batch", "queries", "heads", "value_size"}, more),
+       sizes({"batch", "queries", "heads", "value_size"}), 2 * sizeof(float)},
+      std::bind_front(merge, op));
+}
 
 std::unique_ptr<Kernel> MergeOp::getKernel() {
-  return std::make_unique<Merge>(getType(), getSinks(), getPacked());
+  SmallVector<StringRef> inputs = {"acc", "max", "sum"}, more;
+  if (getPacked())
+    inputs = {"packed"};
+  if (getSinks()) {
+    inputs.push_back("sinks");
+    more = {"head_offset", "total_heads"};
+  }
+  return mergeKernel(*this,
+                     llvm::formatv("merge_{0}{1}{2}", getType(),
+                                   getSinks() ? "_sinks" : "",
+                                   getPacked() ? "_packed" : ""),
+                     inputs, {"out", "lse"}, more);
 }
 
 std::unique_ptr<Kernel> PartialPackOp::getKernel() {
-  return std::make_unique<Merge>(Type(), /*hasSinks=*/false,
-                                 /*isPacked=*/false);
+  return mergeKernel({}, "partial_pack", {"acc", "max", "sum"}, {"packed"});
 }
 
 } // namespace meshattn::kernels

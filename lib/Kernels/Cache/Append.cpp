@@ -1,263 +1,174 @@
 // `advance` decides for all the requests at once whether the new tokens fit,
 // and gives the new lengths. `append` then writes those that fall here.
 
-#include "Kernels/Attention/Decode.h"
+#include "Kernels/Cache/Cache.h"
+#include "Kernels/Grid.h"
 #include "Kernels/Movement/TokenOrder.h"
-#include "Kernels/Parallel.h"
-#include "Target/Gpu/Entry.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-namespace {
 
-/// An element of a buffer of i32, as an i64.
-Expr integerAt(const Arguments &arguments, StringRef name, Expr index) {
-  return arguments.buffer(name, index.emitter().getI32Type())
-      .load(index)
-      .to(index.type());
-}
-
-/// The `count` elements of one item, shared as the item is.
-Span elementsOf(const Span &item, Expr count) {
-  Emitter &emit = count.emitter();
-  if (std::optional<Expr> lane = item.warpLane())
-    return {*lane, count, emit.i64(gpu::kWarpSize)};
-  return {emit.i64(0), count};
-}
-
-/// The greatest of `count` i32 terms that are not negative, or 0. `term` gives
-/// up to `lanes` of them at once.
-Expr greatestOf(const Span &item, Expr count, int64_t lanes,
-                function_ref<Expr(Expr index, int64_t lanes)> term) {
-  Emitter &emit = count.emitter();
-  auto raise = [&](Operand first, Expr end, int64_t step, Expr initial) {
-    return emit.loop(first, end, step, initial, [&](Expr index, Exprs soFar) {
-      return Exprs{max(soFar[0], term(index, initial.lanes()))};
-    })[0];
+/// Whether a request that has `begin` tokens can take `count` more.
+static Expr fits(AdvanceOp op, const Arguments &arguments, Expr row, Expr begin,
+                 Expr count) {
+  Expr slots = arguments["slots"], end = begin + count;
+  Expr hasRoom =
+      (begin >= 0) & (count >= 0) & (count <= arguments["tokens"]) &
+      (end <= (op.getPaged() ? slots * arguments["page_count"] : slots));
+  if (!op.getPaged())
+    return hasRoom;
+  auto check = [&](Expr entry, Exprs soFar) {
+    Expr page =
+        integerAt(arguments, "pages", row * arguments["page_count"] + entry);
+    return Exprs{soFar[0] & (page >= 0) & (page < arguments["pool_pages"])};
   };
-  auto greater = [](Expr left, Expr right) { return max(left, right); };
-  Expr zero = emit.i32(0);
-  if (std::optional<Expr> lane = item.warpLane())
-    return item.reduce(raise(*lane, count, gpu::kWarpSize, zero), greater);
-  Expr whole = count & -lanes;
-  return raise(
-      whole, count, 1,
-      item.reduce(raise(0, whole, lanes, zero.broadcast(lanes)), greater));
+  Expr first = begin / slots;
+  Expr last = select(hasRoom & (count > 0), ceilDiv(end, slots), first);
+  return row.emitter().loop(first, last, 1, hasRoom, check)[0];
 }
 
-class Advance final : public ParallelKernel {
-public:
-  Advance(bool hasCounts, bool isPaged)
-      : ParallelKernel(kTaskBytes, Owner::Warp), hasCounts(hasCounts),
-        isPaged(isPaged) {}
-  std::string name() const override {
-    return llvm::formatv("advance{0}{1}", hasCounts ? "_counts" : "",
-                         isPaged ? "_paged" : "");
-  }
-  std::vector<Parameter> parameters() const override {
-    SmallVector<StringRef> inputs = {"lengths"};
-    SmallVector<StringRef> integers = {"batch", "tokens", "slots", "restart"};
-    if (hasCounts)
-      inputs.push_back("counts");
-    if (isPaged) {
-      inputs.push_back("pages");
-      integers.append({"page_count", "pool_pages"});
-    }
-    return signature(inputs, {"new_lengths", "ok"}, integers);
-  }
-
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["batch"].emitter().i64(1)};
-  }
-  int64_t itemCount(IntegerLookup) const override { return 1; }
-
-  /// The tokens that a request would gain.
-  struct Growth {
-    Expr begin, end;
+static void advance(AdvanceOp op, const Arguments &arguments, Point) {
+  Emitter &emit = arguments.emitter();
+  Type i8 = emit.getI8Type(), i32 = emit.getI32Type();
+  Expr restarts = arguments["restart"] != 0;
+  auto countOf = [&](Expr rows) {
+    return op.getCounts() ? arguments.buffer("counts", i32).load(rows)
+                          : arguments["tokens"];
   };
-  Growth growthOf(const Arguments &arguments, Expr row) const {
-    Expr begin = select(arguments["restart"] != 0, 0,
-                        integerAt(arguments, "lengths", row));
-    return {begin, begin + (hasCounts ? integerAt(arguments, "counts", row)
-                                      : arguments["tokens"])};
-  }
-
-  Expr fits(Emitter &emit, const Arguments &arguments, Expr row) const {
-    Growth growth = growthOf(arguments, row);
-    Expr count = growth.end - growth.begin, slots = arguments["slots"];
-    Expr hasRoom =
-        (growth.begin >= 0) & (count >= 0) & (count <= arguments["tokens"]) &
-        (growth.end <= (isPaged ? slots * arguments["page_count"] : slots));
-    if (!isPaged)
-      return hasRoom;
-    Expr first = growth.begin / slots;
-    Expr end = select(hasRoom & (count > 0), ceilDiv(growth.end, slots), first);
-    return emit.loop(first, end, 1, hasRoom, [&](Expr entry, Exprs soFar) {
-      Expr page =
-          integerAt(arguments, "pages", row * arguments["page_count"] + entry);
-      return Exprs{soFar[0] & (page >= 0) & (page < arguments["pool_pages"])};
-    })[0];
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments, ArrayRef<Expr>,
-               const Span &span) const override {
-    Type i32 = emit.getI32Type();
-    Expr batch = arguments["batch"];
-    Expr misfits = greatestOf(span, batch, 1, [&](Expr row, int64_t) {
-      return (!fits(emit, arguments, row)).to(i32);
-    });
-    Expr ok = misfits == 0;
-    elementsOf(span, batch).forEach([&](Expr row) {
-      Expr length = select(ok, growthOf(arguments, row).end,
-                           integerAt(arguments, "lengths", row));
-      arguments.buffer("new_lengths", i32).store(row, length.to(i32));
-    });
-    span.once([&] {
-      arguments.buffer("ok", emit.getI8Type())
-          .store(0, ok.to(emit.getI8Type()));
-    });
-  }
-
-  bool hasCounts, isPaged;
-};
-
-/// An item is one head of one new token.
-class Append final : public ParallelKernel {
-public:
-  Append(Type type, CacheFormat format, bool hasCounts)
-      : ParallelKernel(kHeadBytes, Owner::Warp), type(type), format(format),
-        hasCounts(hasCounts) {}
-  std::string name() const override {
-    return llvm::formatv("append_{0}{1}{2}", type, format.formatSuffix(),
-                         hasCounts ? "_counts" : "");
-  }
-  std::vector<Parameter> parameters() const override {
-    SmallVector<StringRef> inputs = {"new_k", "new_v", "lengths", "ok"};
-    if (hasCounts)
-      inputs.push_back("counts");
-    return format.withFormat(
-        signature(inputs, {"k", "v"},
-                  {"batch", "keys", "kv_heads", "head_size", "value_size",
-                   "slots", "piece", "dealt", "k_batch_stride",
-                   "k_token_stride", "k_head_stride", "v_batch_stride",
-                   "v_token_stride", "v_head_stride"},
-                  kOrder),
-        Parameter::Kind::Output);
-  }
-
-private:
-  static constexpr int64_t kHeadBytes = 1024;
-
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["batch"], arguments["local"], arguments["kv_heads"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("batch") * integer("local") * integer("kv_heads");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    // Tokens are counted in i32, as on a GPU dividing an i64 is a call.
-    Type i32 = emit.getI32Type();
-    Arguments order;
-    for (StringRef name : kOrder)
-      order.add(name, arguments[name].to(i32));
-    Expr row = coordinates[0], item = coordinates[1].to(i32);
-    Expr piece = arguments["piece"].to(i32), slots = arguments["slots"].to(i32);
-    Chunk chunk(order, piece, item / order["chunk"]);
-    Expr index = select(arguments["dealt"] != 0,
-                        chunk.global + item - chunk.local, item);
-    Expr count =
-        hasCounts ? arguments.buffer("counts", i32).load(row) : order["size"];
-    // A row that is padding has a length of 0, and so starts before that.
-    Expr token = arguments.buffer("lengths", i32).load(row) - count + index;
-    Expr page = token / slots;
-    Holder holder(order, token - page * slots);
-    Expr ok = arguments.buffer("ok", emit.getI8Type()).load() != 0;
-    Expr isKept = ok & (index < count) & (token >= 0);
-    emit.when(isKept & (holder.piece == piece), [&] {
-      Cache cache(format, format.quantized ? emit.getI8Type() : type, arguments,
-                  row);
-      Slot slot = cache.locate(
-          format.paged ? page * arguments["page_slots"].to(i32) + holder.local
-                       : holder.local);
-      Expr firstHead =
-          (row * arguments["local"] + coordinates[1]) * arguments["kv_heads"];
-      span.forEach([&](Expr head) {
-        auto write = [&](StringRef source, Expr size, const CacheTensor &rows,
-                         const CacheTensor &scales) {
-          writeHead(span,
-                    arguments.buffer(source, type) + (firstHead + head) * size,
-                    size, rows.at(slot, head), rows.dimStride,
-                    format.quantized ? scales.at(slot, head) : Pointer());
-        };
-        write("new_k", arguments["head_size"], cache.k, cache.kScales);
-        write("new_v", arguments["value_size"], cache.v, cache.vScales);
-      });
-    });
-  }
-
-  void writeHead(const Span &item, Pointer from, Expr size, Pointer to,
-                 Expr stride, Pointer scaleSlot) const {
-    Expr scale;
-    if (format.quantized) {
-      scale = scaleOf(item, from, size);
-      item.once([&] { scaleSlot.store(0, scale); });
-    }
-    auto copy = [&](Expr at, int64_t lanes) {
-      Expr values = from.load(at, lanes);
-      to.store(at * stride,
-               format.quantized ? quantize(values, scale) : values);
-    };
-    if (format.strided)
-      elementsOf(item, size).forEach([&](Expr at) { copy(at, 1); });
-    else
-      elementsOf(item, size).forEachVector(copy);
-  }
-
-  /// Magnitudes are compared as integers, so that a NaN wins and is not lost.
-  static Expr scaleOf(const Span &item, Pointer head, Expr size) {
-    Emitter &emit = head.address.emitter();
-    Type f32 = emit.getF32Type();
-    Expr greatest =
-        greatestOf(item, size, item.lanes(), [&](Expr at, int64_t lanes) {
-          return head.load(at, lanes).to(f32).bitcast(emit.getI32Type()) &
-                 std::numeric_limits<int32_t>::max();
-        });
-    return greatest.bitcast(f32) / kLargest;
-  }
-
-  static Expr quantize(Expr values, Expr scale) {
-    // Floats from 2^23 to 2^24 are the integers, so adding this one rounds to
-    // the nearest, and leaves that in the low bits.
-    constexpr double kRounder = 3 << 22;
-    Emitter &emit = values.emitter();
-    Expr steps = values.to(scale.type()) / select(scale > 0, scale, 1);
-    return (max(min(steps, kLargest), -kLargest) + kRounder)
-        .bitcast(emit.getI32Type())
-        .to(emit.getI8Type());
-  }
-
-  static constexpr double kLargest = 127;
-
-  Type type;
-  CacheFormat format;
-  bool hasCounts;
-};
-
-} // namespace
+  Expr ok =
+      visit(emit.i64(0), arguments["batch"], [&](Expr row) {
+        Expr begin = select(restarts, 0, integerAt(arguments, "lengths", row));
+        return !fits(op, arguments, row, begin, countOf(row).to(row.type()));
+      }) == 0;
+  auto grow = [&](Expr length, Expr count) {
+    return select(ok, select(restarts, 0, length) + count.to(i32), length);
+  };
+  forTiles(tile::Side::Columns, arguments["batch"], {},
+           [&](Expr rows, const Exprs &) {
+             Expr lengths = arguments.buffer("lengths", i32).load(rows);
+             arguments.buffer("new_lengths", i32)
+                 .store(rows, map(grow, lengths, countOf(rows)));
+             return Exprs();
+           });
+  arguments.buffer("ok", i8).store(0, ok.to(i8));
+}
 
 std::unique_ptr<Kernel> AdvanceOp::getKernel() {
-  return std::make_unique<Advance>(getCounts(), getPaged());
+  SmallVector<StringRef> inputs = {"lengths"}, pool;
+  if (getCounts())
+    inputs.push_back("counts");
+  if (getPaged()) {
+    inputs.push_back("pages");
+    pool = {"page_count", "pool_pages"};
+  }
+  return gridKernel(
+      {llvm::formatv("advance{0}{1}", getCounts() ? "_counts" : "",
+                     getPaged() ? "_paged" : ""),
+       signature(inputs, {"new_lengths", "ok"},
+                 {"batch", "tokens", "slots", "restart"}, pool),
+       [](const Arguments &arguments) {
+         return Exprs{arguments.emitter().i64(1)};
+       },
+       GridAttr::kTaskBytes, Item::Long},
+      std::bind_front(advance, *this));
+}
+
+constexpr double kLargestStep = 127;
+
+/// Magnitudes are compared as integers, so that a NaN wins and is not lost.
+static Expr scaleOf(Pointer head, Expr size) {
+  Emitter &emit = size.emitter();
+  Type f32 = emit.getF32Type();
+  auto raise = [&](Expr known, Expr value) {
+    return max(known, value.to(f32).bitcast(known.type()) &
+                          std::numeric_limits<int32_t>::max());
+  };
+  Expr shares =
+      accumulate(size, splatRow(emit.i32(0)), [&](Expr at, Expr known) {
+        return map(raise, known, head.load(at));
+      });
+  return reduce(tile::Combiner::Max, shares, {}).bitcast(f32) / kLargestStep;
+}
+
+static Expr quantize(Expr value, Expr scale) {
+  // Floats from 2^23 to 2^24 are the integers, so adding this one rounds to the
+  // nearest, and leaves that in the low bits.
+  constexpr double kRounder = 3 << 22;
+  Emitter &emit = value.emitter();
+  Expr steps = value.to(scale.type()) / select(scale > 0, scale, 1);
+  return (max(min(steps, kLargestStep), -kLargestStep) + kRounder)
+      .bitcast(emit.getI32Type())
+      .to(emit.getI8Type());
+}
+
+/// An item is one head of one new token.
+static void append(AppendOp op, const Arguments &arguments, Point point) {
+  Emitter &emit = arguments.emitter();
+  // Tokens are counted in i32, since dividing an i64 can be a call.
+  Type i32 = emit.getI32Type();
+  Arguments order;
+  for (StringRef name : kOrder)
+    order.add(name, arguments[name].to(i32));
+  Expr row = point[0], item = point[1].to(i32);
+  Expr piece = arguments["piece"].to(i32), size = arguments["slots"].to(i32);
+  Chunk chunk(order, piece, item / order["chunk"]);
+  Expr index =
+      select(arguments["dealt"] != 0, chunk.global + item - chunk.local, item);
+  Expr count = op.getCounts() ? arguments.buffer("counts", i32).load(row)
+                              : order["size"];
+  // A row that is padding has a length of 0, and so starts before that.
+  Expr token = arguments.buffer("lengths", i32).load(row) - count + index;
+  Expr page = token / size;
+  Holder holder(order, token - page * size);
+  Expr ok = arguments.buffer("ok", emit.getI8Type()).load() != 0;
+  Expr isKept = ok & (index < count) & (token >= 0);
+  emit.when(isKept & (holder.piece == piece), [&] {
+    Slots slots(CacheFormat::of(op), arguments, row,
+                op.getPaged()
+                    ? page * arguments["page_slots"].to(i32) + holder.local
+                    : holder.local);
+    Expr firstHead =
+        (row * arguments["local"] + point[1]) * arguments["kv_heads"];
+    auto write = [&](const std::string &name, Expr width, Expr head) {
+      Pointer from = arguments.buffer("new_" + name, op.getType()) +
+                     (firstHead + head) * width;
+      Address to = slots.rows(name, op.getType(), head).pointer();
+      Expr scale;
+      if (op.getQuantized())
+        slots.scales(name, head).write(scale = scaleOf(from, width));
+      forTiles(tile::Side::Columns, width, {}, [&](Expr at, const Exprs &) {
+        Expr values = from.load(at);
+        to.at(at, slots.step(name))
+            .write(op.getQuantized() ? map(quantize, values, scale) : values);
+        return Exprs();
+      });
+    };
+    point.forEach([&](Expr head) {
+      write("k", arguments["head_size"], head);
+      write("v", arguments["value_size"], head);
+    });
+  });
 }
 
 std::unique_ptr<Kernel> AppendOp::getKernel() {
-  return std::make_unique<Append>(getType(), CacheFormat::of(*this),
-                                  getCounts());
+  constexpr int64_t kTypicalHeadBytes = 1024;
+  CacheFormat format = CacheFormat::of(*this);
+  SmallVector<StringRef> inputs = {"new_k", "new_v", "lengths", "ok"};
+  if (getCounts())
+    inputs.push_back("counts");
+  std::vector<Parameter> own = signature(
+      inputs, {"k", "v"},
+      {"batch", "keys", "kv_heads", "head_size", "value_size", "slots", "piece",
+       "dealt", "k_batch_stride", "k_token_stride", "k_head_stride",
+       "v_batch_stride", "v_token_stride", "v_head_stride"},
+      kOrder);
+  return gridKernel(
+      {llvm::formatv("append_{0}{1}{2}", getType(), format.formatSuffix(),
+                     getCounts() ? "_counts" : ""),
+       format.withFormat(own, Parameter::Kind::Output),
+       sizes({"batch", "local", "kv_heads"}), kTypicalHeadBytes, Item::Long},
+      std::bind_front(append, *this));
 }
 
 } // namespace meshattn::kernels

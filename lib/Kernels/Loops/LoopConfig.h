@@ -12,10 +12,8 @@
 
 namespace meshattn::kernels {
 
-/// How many consecutive turns a GPU's thread takes in a `wide` kernel.
+/// How many consecutive turns an item of a `wide` kernel has.
 constexpr int64_t kWideTurns = 4;
-/// And how many a CPU's vector holds.
-constexpr int64_t kVectorTurns = 16;
 
 /// Where an argument of the function comes from, as the vector loop turns. Each
 /// is its letter in a declaration's `access`.
@@ -35,7 +33,6 @@ struct LoopConfig {
   static LoopConfig of(Declaration op);
 
   enum class Shape : uint8_t { Map, Columns, Rows };
-  using Reduction = kernels::Reduction;
 
   /// An argument of the function, or the target.
   struct Stream {

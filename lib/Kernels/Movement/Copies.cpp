@@ -1,65 +1,52 @@
 // These put tensors in the form that a collective sends, and back. `unpack` is
 // the inverse of `pack`, and `fold` the transpose of `spread`.
 
+#include "Kernels/Grid.h"
 #include "Kernels/Movement/TokenOrder.h"
-#include "Kernels/Parallel.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-namespace {
 
 /// `pack` and `unpack`, which walk the same chunks and copy opposite ways.
-class Reorder final : public ParallelKernel {
-public:
-  Reorder(bool packs, unsigned unit)
-      : ParallelKernel(unit), packs(packs), unit(unit) {}
-  std::string name() const override {
-    return llvm::formatv("{0}_{1}", packs ? "pack" : "unpack", unit);
-  }
-  std::vector<Parameter> parameters() const override {
-    if (packs)
-      return signature({"source"}, {"target"},
-                       {"outer", "inner", "first_piece", "pieces"}, kOrder);
-    return signature({"source"}, {"target"}, {"outer", "inner"}, kOrder);
-  }
-
-private:
-  StringRef pieces() const { return packs ? "pieces" : "devices"; }
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments[pieces()], arguments["outer"], Chunk::count(arguments),
-            arguments["chunk"] * arguments["inner"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer(pieces()) * integer("outer") * Chunk::itemCount(integer) *
-           integer("inner");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Expr piece = coordinates[0], outer = coordinates[1];
-    Expr inner = arguments["inner"];
+static std::unique_ptr<Kernel> reorder(bool packs, int64_t unit) {
+  auto extents = [=](const Arguments &arguments) -> Exprs {
+    return {arguments[packs ? "pieces" : "devices"], arguments["outer"],
+            Chunk::count(arguments), arguments["chunk"] * arguments["inner"]};
+  };
+  auto program = [=](const Arguments &arguments, Point point) {
+    Expr piece = point[0], outer = point[1];
     Chunk chunk(arguments, packs ? piece + arguments["first_piece"] : piece,
-                coordinates[2]);
+                point[2]);
     Expr natural = outer * arguments["size"] + chunk.global;
     Expr packed =
         (piece * arguments["outer"] + outer) * arguments["local"] + chunk.local;
-    auto at = [&](StringRef buffer, Expr item) {
-      return (arguments.buffer(buffer, emit.getI8Type()) + item * inner * unit)
-          .address;
-    };
-    span.below((packs ? chunk.length : chunk.real) * inner)
-        .copy(at("target", packs ? packed : natural),
-              at("source", packs ? natural : packed), unit, chunk.real * inner);
-  }
+    Pointer source =
+        unitsOf(arguments, "source", unit, packs ? natural : packed);
+    Pointer target =
+        unitsOf(arguments, "target", unit, packs ? packed : natural);
+    Expr real = chunk.real * arguments["inner"];
+    point.below(packs ? chunk.length * arguments["inner"] : real)
+        .copy(source, target, real);
+  };
+  SmallVector<StringRef> own = {"outer", "inner"};
+  if (packs)
+    own.append({"first_piece", "pieces"});
+  return gridKernel({llvm::formatv("{0}_{1}", packs ? "pack" : "unpack", unit),
+                     signature({"source"}, {"target"}, own, kOrder), extents,
+                     unit},
+                    program);
+}
 
-  bool packs;
-  unsigned unit;
-};
+std::unique_ptr<Kernel> PackOp::getKernel() {
+  return reorder(/*packs=*/true, getUnit());
+}
 
-std::vector<Parameter> spreadSignature() {
+std::unique_ptr<Kernel> UnpackOp::getKernel() {
+  return reorder(/*packs=*/false, getUnit());
+}
+
+static std::vector<Parameter> spreadSignature() {
   return signature({"source"}, {"target"},
                    {"outer", "inner", "kv_heads", "pieces", "width",
                     "heads_per_piece", "group", "head_offset",
@@ -67,108 +54,58 @@ std::vector<Parameter> spreadSignature() {
 }
 
 /// The first KV head that a piece of the query heads reads, before clamping.
-Expr firstHeadOf(const Arguments &arguments, Expr piece) {
+static Expr firstHeadOf(const Arguments &arguments, Expr piece) {
   Expr firstQuery =
       arguments["head_offset"] + piece * arguments["heads_per_piece"];
   return firstQuery / arguments["group"] - arguments["kv_head_offset"];
 }
 
-class Spread final : public ParallelKernel {
-public:
-  explicit Spread(unsigned unit) : ParallelKernel(unit), unit(unit) {}
-  std::string name() const override {
-    return llvm::formatv("spread_{0}", unit);
-  }
-  std::vector<Parameter> parameters() const override {
-    return spreadSignature();
-  }
+std::unique_ptr<Kernel> SpreadOp::getKernel() {
+  int64_t unit = getUnit();
+  auto program = [=](const Arguments &arguments, Point point) {
+    Expr outer = point[0], piece = point[1], place = point[2];
+    Expr heads = arguments["kv_heads"];
+    Expr head = max(min(firstHeadOf(arguments, piece) + place, heads - 1), 0);
+    Expr row =
+        (outer * arguments["pieces"] + piece) * arguments["width"] + place;
+    Pointer source = unitsOf(arguments, "source", unit, outer * heads + head);
+    point.copy(source, unitsOf(arguments, "target", unit, row),
+               arguments["inner"]);
+  };
+  return gridKernel({llvm::formatv("spread_{0}", unit), spreadSignature(),
+                     sizes({"outer", "pieces", "width", "inner"}), unit},
+                    program);
+}
 
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["outer"], arguments["pieces"], arguments["width"],
-            arguments["inner"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("outer") * integer("pieces") * integer("width") *
-           integer("inner");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Expr outer = coordinates[0], piece = coordinates[1], place = coordinates[2];
-    Expr inner = arguments["inner"], heads = arguments["kv_heads"];
-    Expr head = firstHeadOf(arguments, piece) + place;
-    auto at = [&](StringRef buffer, Expr row) {
-      return (arguments.buffer(buffer, emit.getI8Type()) + row * inner * unit)
-          .address;
-    };
-    Expr group = outer * arguments["pieces"] + piece;
-    span.copy(at("target", group * arguments["width"] + place),
-              at("source", outer * heads + max(min(head, heads - 1), 0)), unit,
-              inner);
-  }
-
-  unsigned unit;
-};
-
-class Fold final : public ParallelKernel {
-public:
-  Fold() : ParallelKernel(2 * sizeof(float)) {}
-  std::string name() const override { return "fold"; }
-  std::vector<Parameter> parameters() const override {
-    return spreadSignature();
-  }
-
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["outer"], arguments["kv_heads"], arguments["inner"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("outer") * integer("kv_heads") * integer("inner");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Type f32 = emit.getF32Type();
-    Expr outer = coordinates[0], head = coordinates[1];
-    Expr inner = arguments["inner"], heads = arguments["kv_heads"];
-    Expr pieces = arguments["pieces"], width = arguments["width"];
-    Pointer sums =
-        arguments.buffer("target", f32) + (outer * heads + head) * inner;
-    span.forEachVector([&](Expr item, int64_t lanes) {
-      sums.store(item, emit.f32(0).broadcast(lanes));
-    });
-    emit.loop(0, pieces, 1, [&](Expr piece) {
+static void foldHeads(const Arguments &arguments, Point point) {
+  Emitter &emit = arguments.emitter();
+  Expr outer = point[0], head = point[1];
+  Expr heads = arguments["kv_heads"], pieces = arguments["pieces"];
+  Expr width = arguments["width"];
+  auto rowOf = [&](StringRef name, Expr row) {
+    return arguments.buffer(name, emit.getF32Type()) + row * arguments["inner"];
+  };
+  point.forRows([&](Expr items) {
+    auto addPiece = [&](Expr piece, const Exprs &earlier) {
       // The first and last heads also fill the places that were clamped.
       Expr own = head - firstHeadOf(arguments, piece);
       Expr begin = select(head == 0, 0, max(own, 0));
       Expr end = select(head == heads - 1, width, min(own + 1, width));
-      emit.loop(begin, end, 1, [&](Expr place) {
-        Pointer copy = arguments.buffer("source", f32) +
-                       ((outer * pieces + piece) * width + place) * inner;
-        span.forEachVector([&](Expr item, int64_t lanes) {
-          Expr sum = sums.load(item, lanes);
-          sums.store(item, sum + copy.load(item, lanes));
-        });
+      return emit.loop(begin, end, 1, earlier, [&](Expr place, Exprs sums) {
+        Pointer copy =
+            rowOf("source", (outer * pieces + piece) * width + place);
+        return Exprs{map(std::plus<Expr>(), sums[0], copy.load(items))};
       });
-    });
-  }
-};
-
-} // namespace
-
-std::unique_ptr<Kernel> PackOp::getKernel() {
-  return std::make_unique<Reorder>(/*packs=*/true, getUnit());
+    };
+    Expr sums = emit.loop(0, pieces, 1, splat(emit.f32(0), items), addPiece)[0];
+    rowOf("target", outer * heads + head).store(items, sums);
+  });
 }
 
-std::unique_ptr<Kernel> UnpackOp::getKernel() {
-  return std::make_unique<Reorder>(/*packs=*/false, getUnit());
+std::unique_ptr<Kernel> FoldOp::getKernel() {
+  return gridKernel({"fold", spreadSignature(),
+                     sizes({"outer", "kv_heads", "inner"}), 2 * sizeof(float)},
+                    foldHeads);
 }
-
-std::unique_ptr<Kernel> SpreadOp::getKernel() {
-  return std::make_unique<Spread>(getUnit());
-}
-
-std::unique_ptr<Kernel> FoldOp::getKernel() { return std::make_unique<Fold>(); }
 
 } // namespace meshattn::kernels

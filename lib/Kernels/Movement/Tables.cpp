@@ -1,11 +1,7 @@
 // `constant` writes out a tensor that its image holds, `lookup` copies the row
 // that each id names, and `add_rows` is the transpose of that.
 
-#include "Kernels/Parallel.h"
-#include "Target/Gpu/Entry.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "llvm/Support/FormatVariadic.h"
+#include "Kernels/Grid.h"
 #include "llvm/Support/xxhash.h"
 
 #include <numeric>
@@ -13,58 +9,40 @@
 using namespace mlir;
 
 namespace meshattn::kernels {
-namespace {
 
-class Constant final : public ParallelKernel {
-public:
-  Constant(DenseElementsAttr value, int64_t bytes)
-      : ParallelKernel(std::gcd(bytes, kAlignment)), value(value),
-        unit(std::gcd(bytes, kAlignment)), units(bytes / unit) {}
-  std::string name() const override {
-    return llvm::formatv("constant_{0:x-16}", llvm::xxh3_64bits(contents()));
-  }
-  std::vector<Parameter> parameters() const override {
-    return signature({}, {"target"}, {});
-  }
-
-private:
-  static constexpr int64_t kAlignment = 16;
-
-  std::string contents() const {
-    if (!value.getElementType().isInteger(1)) {
-      std::string bytes;
-      while (std::ssize(bytes) < units * unit)
-        bytes.append(value.getRawData().begin(), value.getRawData().end());
-      return bytes;
-    }
+static std::string bytesOf(DenseElementsAttr value) {
+  if (value.getElementType().isInteger(1)) {
     auto flags = value.getValues<bool>();
     return {flags.begin(), flags.end()};
   }
+  std::string bytes;
+  for (int64_t copies = value.isSplat() ? value.size() : 1; copies > 0;
+       --copies)
+    bytes.append(value.getRawData().begin(), value.getRawData().end());
+  return bytes;
+}
 
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["target"].emitter().i64(units)};
-  }
-  int64_t itemCount(IntegerLookup) const override { return units; }
+std::unique_ptr<Kernel> ConstantOp::getKernel() {
+  auto value = cast<DenseElementsAttr>(getValue());
+  std::string bytes = bytesOf(value);
+  int64_t unit = std::gcd(bytes.size(), 16), units = bytes.size() / unit;
+  auto extents = [=](const Arguments &arguments) {
+    return Exprs{arguments.emitter().i64(units)};
+  };
+  auto program = [=](const Arguments &arguments, Point point) {
+    Emitter &emit = arguments.emitter();
+    Pointer target = arguments.buffer("target", emit.getIntegerType(8 * unit));
+    Expr table =
+        emit.make<tile::TableOp>(target.address.type(), bytesOf(value));
+    point.copy({table, target.element}, target, emit.i64(units));
+  };
+  return gridKernel(
+      {llvm::formatv("constant_{0:x-16}", llvm::xxh3_64bits(bytes)),
+       signature({}, {"target"}, {}), extents, unit},
+      program);
+}
 
-  void emitRun(Emitter &emit, const Arguments &arguments, ArrayRef<Expr>,
-               const Span &span) const override {
-    Expr target = arguments["target"];
-    Operation *module = SymbolTable::getNearestSymbolTable(
-        target.value().getParentBlock()->getParentOp());
-    auto outside = OpBuilder::atBlockBegin(&module->getRegion(0).front());
-    auto table = LLVM::GlobalOp::create(
-        outside, emit.getLoc(),
-        LLVM::LLVMArrayType::get(emit.getI8Type(), units * unit),
-        /*isConstant=*/true, LLVM::Linkage::Internal, "table",
-        emit.getStringAttr(contents()), kAlignment,
-        cast<LLVM::LLVMPointerType>(target.type()).getAddressSpace());
-    span.copy(target, emit.wrap(LLVM::AddressOfOp::create(emit, table)), unit,
-              emit.i64(units));
-  }
-
-  DenseElementsAttr value;
-  int64_t unit, units;
-};
+namespace {
 
 /// The row of the local table that an id names, and whether it names one.
 struct NamedRow {
@@ -80,124 +58,59 @@ struct NamedRow {
   Expr row, isHere, isPastTable;
 };
 
-std::vector<Parameter> lookupSignature() {
+} // namespace
+
+static std::vector<Parameter> lookupSignature() {
   return signature({"source", "ids"}, {"target"},
                    {"outer", "inner", "first", "rows", "total_rows"});
 }
 
-class Lookup final : public ParallelKernel {
-public:
-  Lookup(Type ids, unsigned unit)
-      : ParallelKernel(unit), ids(ids), unit(unit) {}
-  std::string name() const override {
-    return llvm::formatv("lookup_{0}_{1}", ids, unit);
-  }
-  std::vector<Parameter> parameters() const override {
-    return lookupSignature();
-  }
-
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["outer"], arguments["inner"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("outer") * integer("inner");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Expr inner = arguments["inner"];
-    auto at = [&](StringRef buffer, Expr row) {
-      return (arguments.buffer(buffer, emit.getI8Type()) + row * inner * unit)
-          .address;
-    };
-    NamedRow named(arguments, ids, coordinates[0]);
-    // All ones are a NaN in every float type.
-    span.copy(at("target", coordinates[0]), at("source", named.row), unit,
-              select(named.isHere, inner, 0), named.isPastTable);
-  }
-
-  Type ids;
-  unsigned unit;
-};
-
-/// The table's rows are dealt out to a few groups. A task or warp owns some
-/// columns of one group, and adds its rows as it meets them among the ids. So
-/// nothing is sorted or atomic, and each sum is taken in the order of the ids.
-class AddRows final : public ParallelKernel {
-public:
-  AddRows(Type ids, Type type)
-      : ParallelKernel(kTaskBytes / kTaskItems, Owner::Warp), ids(ids),
-        type(type) {}
-  std::string name() const override {
-    return llvm::formatv("add_rows_{0}_{1}", ids, type);
-  }
-  std::vector<Parameter> parameters() const override {
-    return lookupSignature();
-  }
-
-private:
-  static constexpr int64_t kGroups = 64;
-  /// An item is this many columns, and a CPU task this many items.
-  static constexpr int64_t kAddedColumns = 128, kTaskItems = 8;
-
-  Exprs extents(const Arguments &arguments) const override {
-    Expr inner = arguments["inner"];
-    return {inner.emitter().i64(kGroups), ceilDiv(inner, kAddedColumns)};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return kGroups * llvm::divideCeilSigned(integer("inner"), kAddedColumns);
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Type f32 = emit.getF32Type();
-    Expr inner = arguments["inner"];
-    auto addColumns = [&](const Span &columns) {
-      span.forEachWhere(
-          arguments["outer"],
-          [&](Expr index) {
-            NamedRow named(arguments, ids, index);
-            return named.isHere &
-                   ((named.row & (kGroups - 1)) == coordinates[0]);
-          },
-          [&](Expr index) {
-            Pointer source = arguments.buffer("source", type) + index * inner;
-            Pointer sums = arguments.buffer("target", f32) +
-                           NamedRow(arguments, ids, index).row * inner;
-            columns.below(inner).forEachVector([&](Expr at, int64_t lanes) {
-              Expr sum = sums.load(at, lanes);
-              sums.store(at, sum + source.load(at, lanes).to(f32));
-            });
-          });
-    };
-    if (std::optional stretch = span.stretch())
-      return addColumns(
-          {stretch->first * kAddedColumns, stretch->second * kAddedColumns});
-    span.forEach([&](Expr item) {
-      Expr first = item * kAddedColumns;
-      addColumns({first + *span.warpLane(), first + kAddedColumns,
-                  emit.i64(gpu::kWarpSize)});
-    });
-  }
-
-  Type ids, type;
-};
-
-} // namespace
-
-std::unique_ptr<Kernel> ConstantOp::getKernel() {
-  auto value = cast<DenseElementsAttr>(getValue());
-  int64_t bytes = std::max(value.getType().getElementTypeBitWidth() / 8, 1U);
-  return std::make_unique<Constant>(value, bytes * value.getNumElements());
-}
-
 std::unique_ptr<Kernel> LookupOp::getKernel() {
-  return std::make_unique<Lookup>(getIds(), getUnit());
+  int64_t unit = getUnit();
+  auto program = [=, ids = getIds()](const Arguments &arguments, Point point) {
+    NamedRow id(arguments, ids, point[0]);
+    Pointer source = unitsOf(arguments, "source", unit, id.row);
+    Pointer target = unitsOf(arguments, "target", unit, point[0]);
+    // All ones are a NaN in every float type.
+    point.copy(source, target, select(id.isHere, arguments["inner"], 0),
+               id.isPastTable);
+  };
+  return gridKernel({llvm::formatv("lookup_{0}_{1}", getIds(), unit),
+                     lookupSignature(), sizes({"outer", "inner"}), unit},
+                    program);
 }
 
+/// The table's rows are dealt out to a few groups. An item is a column of one
+/// group, and adds its rows as it meets them among the ids. So nothing is
+/// sorted or atomic, and each sum is taken in the order of the ids.
 std::unique_ptr<Kernel> AddRowsOp::getKernel() {
-  return std::make_unique<AddRows>(getIds(), getType());
+  static constexpr int64_t kGroups = 64, kTypicalColumnBytes = 128;
+  auto extents = [](const Arguments &arguments) {
+    return Exprs{arguments.emitter().i64(kGroups), arguments["inner"]};
+  };
+  auto program = [ids = getIds(), type = getType()](const Arguments &arguments,
+                                                    Point point) {
+    Emitter &emit = arguments.emitter();
+    auto isInGroup = [&](Expr index) {
+      NamedRow id(arguments, ids, index);
+      return id.isHere & ((id.row & (kGroups - 1)) == point[0]);
+    };
+    auto add = [](Expr sum, Expr term) { return sum + term.to(sum.type()); };
+    auto addRow = [&](Expr index, Expr) {
+      Pointer terms =
+          arguments.buffer("source", type) + index * arguments["inner"];
+      Pointer sums = arguments.buffer("target", emit.getF32Type()) +
+                     NamedRow(arguments, ids, index).row * arguments["inner"];
+      point.forRows([&](Expr columns) {
+        Expr earlier = sums.load(columns);
+        sums.store(columns, map(add, earlier, terms.load(columns)));
+      });
+    };
+    visit(emit.i64(0), arguments["outer"], isInGroup, addRow, /*ordered=*/true);
+  };
+  return gridKernel({llvm::formatv("add_rows_{0}_{1}", getIds(), getType()),
+                     lookupSignature(), extents, kTypicalColumnBytes},
+                    program);
 }
 
 } // namespace meshattn::kernels

@@ -32,11 +32,6 @@ struct Chunk {
   static Expr count(const Arguments &order) {
     return ceilDiv(order["local"], order["chunk"]);
   }
-  /// The items in a piece, rounded up to whole chunks.
-  static int64_t itemCount(IntegerLookup order) {
-    return order("local") == 0 ? 0
-                               : llvm::alignTo(order("local"), order("chunk"));
-  }
 
   /// Where its first item is.
   Expr local, global;

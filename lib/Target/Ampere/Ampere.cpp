@@ -11,6 +11,7 @@ const Backend &backend() {
     MaybeSchedule schedule(Attribute work, const Target &) const override {
       return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
           .Case(scheduleMatmul)
+          .Case(scheduleGrid)
           .Default([](Attribute) {
             return llvm::createStringError("no schedule is for its work");
           });

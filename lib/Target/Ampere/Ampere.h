@@ -8,6 +8,7 @@
 namespace meshattn::kernels::gpu::ampere {
 
 const Backend &backend();
+std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
 
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work);
 

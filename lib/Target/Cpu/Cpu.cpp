@@ -160,6 +160,7 @@ struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
         .Case([&](MatmulWorkAttr own) { return scheduleMatmul(own, target); })
+        .Case(scheduleGrid)
         .Default([](Attribute) {
           return llvm::createStringError("no schedule is for its work");
         });

@@ -19,6 +19,7 @@ class Triple;
 namespace meshattn::kernels::cpu {
 
 const Backend &backend();
+std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
 
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
 

@@ -11,6 +11,14 @@ namespace meshattn::kernels::gpu {
 
 static Expr shuffle(Expr value, Expr lane, mlir::gpu::ShuffleMode mode) {
   Emitter &emit = value.emitter();
+  if (value.type().getIntOrFloatBitWidth() == 64) {
+    Expr bits = value.bitcast(emit.getI64Type());
+    auto word = [&](Expr part) {
+      return shuffle(part.to(lane.type()), lane, mode).zeroExtend(bits.type());
+    };
+    Expr low = word(bits);
+    return (low | word(bits >> 32) << 32).bitcast(value.type());
+  }
   return emit.wrap(
       mlir::gpu::ShuffleOp::create(emit, value.value(), lane.value(),
                                    emit.i32(kWarpSize).value(), mode)
@@ -18,14 +26,7 @@ static Expr shuffle(Expr value, Expr lane, mlir::gpu::ShuffleMode mode) {
 }
 
 Expr valueOfLane(Expr value, Expr lane) {
-  if (!value.type().isInteger(64))
-    return shuffle(value, lane, mlir::gpu::ShuffleMode::IDX);
-  auto word = [&](Expr bits) {
-    return shuffle(bits.to(lane.type()), lane, mlir::gpu::ShuffleMode::IDX)
-        .zeroExtend(value.type());
-  };
-  Expr low = word(value);
-  return low | word(value >> 32) << 32;
+  return shuffle(value, lane, mlir::gpu::ShuffleMode::IDX);
 }
 
 Expr reduceAcrossLanes(Expr value, int64_t lanes, Combiner combine) {

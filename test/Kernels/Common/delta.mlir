@@ -3,13 +3,13 @@
 
 // A task sums a row a vector at a time.
 // CPU: func.func @delta_bf16
-// CPU: llvm.load {{.*}} -> vector<16xbf16>
+// CPU: llvm.load {{.*}} -> vector<16xi16>
 // CPU: vector.fma {{.*}} : vector<16xf32>
 
 // Four lanes read neighbouring chunks of one row, and then add their shares.
 // GPU:         gpu.func @delta_bf16
 // GPU:         %[[LANE:.*]] = arith.andi %{{.*}}, %c3_i64
-// GPU:         llvm.load {{.*}}alignment = 16{{.*}} -> vector<8xbf16>
+// GPU:         llvm.load {{.*}}alignment = 16{{.*}} -> vector<8xi16>
 // GPU-COUNT-2: gpu.shuffle xor
 // A row that is not whole chunks is read by elements.
 // GPU:         scf.for %{{.*}} = %[[LANE]] to %{{.*}} step %c4_i64

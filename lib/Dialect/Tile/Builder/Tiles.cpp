@@ -1,5 +1,7 @@
 #include "Dialect/Tile/Builder/Tiles.h"
 
+#include "mlir/IR/IRMapping.h"
+
 using namespace mlir;
 
 namespace meshattn::kernels {
@@ -70,6 +72,26 @@ Expr splat(Expr value, Expr like, int64_t width) {
       RankedTensorType::get(shape, value.type()), value, like.value());
 }
 
+Expr splatRow(Expr value, int64_t width) {
+  return value.emitter().make<tile::SplatOp>(
+      RankedTensorType::get({1, width}, value.type()), value, ValueRange());
+}
+
+Exprs applyCopy(Emitter &emit, Block &function, ArrayRef<Expr> inputs) {
+  auto op = tile::ApplyOp::create(emit, function.back().getOperandTypes(),
+                                  unwrap(inputs));
+  buildRegion(emit, op.getRegion(), op.getOperandTypes(), [&](Exprs given) {
+    IRMapping values;
+    values.map(function.getArguments(), unwrap(given));
+    for (Operation &step : function.without_terminator())
+      emit.clone(step, values);
+    return llvm::map_to_vector<4>(
+        function.back().getOperands(),
+        [&](Value one) { return emit.wrap(values.lookup(one)); });
+  });
+  return emit.wrapAll(op.getResults());
+}
+
 Expr dot(const Dot &product) {
   Emitter &emit = product.left.emitter();
   auto op =
@@ -90,6 +112,12 @@ Expr reduce(tile::Combiner combiner, Expr input, std::optional<tile::Side> kept,
   }
   return input.emitter().make<tile::ReduceOp>(type, combiner, input, total,
                                               decay);
+}
+
+Expr combine(tile::Combiner combiner, Expr total, Expr term) {
+  if (combiner == tile::Combiner::Max)
+    return select(term > total, term, total);
+  return combiner == tile::Combiner::Sum ? total + term : total * term;
 }
 
 Exprs forTiles(tile::Side side, Expr count, ArrayRef<Expr> initial,
@@ -172,8 +200,9 @@ void Address::add(Expr value, Expr contended) const {
 }
 
 Expr Address::load(int64_t width, Expr step, Expr mask, bool finite) const {
+  int64_t rows = llvm::any_of(indices, tile::isTile) ? kOpen : 1;
   return first.address.emitter().make<tile::LoadOp>(
-      RankedTensorType::get({kOpen, width}, first.element), first.address,
+      RankedTensorType::get({rows, width}, first.element), first.address,
       indices, strides, step, mask, finite);
 }
 

@@ -34,12 +34,18 @@ template <typename Function, std::same_as<Expr>... Rest>
 Expr map(Function function, Expr first, Rest... rest) {
   return mapAll({first, rest...}, [&](const Exprs &all) {
     const Expr *next = all.begin();
-    return Exprs{std::apply(function, std::tuple{*next++, (rest, *next++)...})};
+    return Exprs{
+        std::apply(function, std::tuple{*next++, ((void)rest, *next++)...})};
   })[0];
 }
 /// A tile of `value`, with the shape of `like`, or a row of `width` for each of
 /// its indices.
 Expr splat(Expr value, Expr like, int64_t width = 0);
+/// One row of `value`. If it is open, a `tile.for` must come to carry it.
+Expr splatRow(Expr value, int64_t width = kOpen);
+/// A `tile.apply` of a copy of `function`, which ends in any op of its results.
+Exprs applyCopy(Emitter &emit, mlir::Block &function,
+                llvm::ArrayRef<Expr> inputs);
 
 /// `sum * decay + left * right`; see `tile.dot`.
 struct Dot {
@@ -50,6 +56,9 @@ Expr dot(const Dot &product);
 /// Gives a value for each of a tile's `kept`, or for a row or column a scalar.
 Expr reduce(tile::Combiner combiner, Expr input, std::optional<tile::Side> kept,
             Expr total = {}, Expr decay = {});
+
+/// One step of that, on scalars. A maximum passes over a `term` that is NaN.
+Expr combine(tile::Combiner combiner, Expr total, Expr term);
 
 /// `body` takes the indices, which are the tile's `side`, and what is carried.
 Exprs forTiles(tile::Side side, Expr count, llvm::ArrayRef<Expr> initial,

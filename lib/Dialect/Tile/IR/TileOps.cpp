@@ -173,6 +173,31 @@ LogicalResult ForVisibleOp::verifyRegions() {
   return verifyLoop(*this, i1);
 }
 
+static LogicalResult verifyItem(Operation *op, Value item) {
+  auto grid = op->getParentOfType<GridOp>();
+  if (!grid ||
+      !llvm::is_contained(grid.getBody()->getArguments().take_back(), item))
+    return op->emitOpError("needs the last coordinate of a tile.grid");
+  return success();
+}
+
+LogicalResult CopyOp::verify() { return verifyItem(*this, getItem()); }
+
+LogicalResult AlongOp::verifyRegions() {
+  ValueRange given = getBody()->getArguments();
+  if (given.size() != 1 || shapeOf(given[0])[0] != 1 ||
+      !getElementTypeOrSelf(given[0]).isInteger(64))
+    return emitOpError("needs a region that takes an i64, or a row of them");
+  return verifyItem(*this, getItem());
+}
+
+LogicalResult VisitOp::verifyRegions() {
+  Type i64 = getType();
+  return failure(
+      failed(verifyRegion(getTest(), i64, IntegerType::get(getContext(), 1))) ||
+      failed(verifyRegion(getRegion(), {i64, i64}, {})));
+}
+
 LogicalResult ApplyOp::verifyRegions() {
   return verifyRegion(getRegion(), getOperandTypes(), getResultTypes());
 }

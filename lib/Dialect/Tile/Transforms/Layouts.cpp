@@ -33,7 +33,7 @@ static Value initOf(Value value) {
   return loop->getOperand(loop->getNumOperands() - fromEnd);
 }
 
-static Shape resultShape(Operation *op, Value result) {
+static Shape resultShape(Operation *op, Value result, const Layouts &layouts) {
   if (auto dot = dyn_cast<DotOp>(op))
     return sidesOf(dot).first;
   Shape shape = shapeOf(result);
@@ -42,7 +42,7 @@ static Shape resultShape(Operation *op, Value result) {
     auto *source = tiles.begin();
     for (int64_t &side : shape)
       if (ShapedType::isDynamic(side))
-        side = lengthOf(*source++);
+        side = tiles.empty() ? layouts.size(op) : lengthOf(*source++);
     return shape;
   }
   Shape common = commonShape(tiles).value_or(shape);
@@ -77,7 +77,8 @@ static void assign(Operation *op, const Layouts &layouts) {
            matrix != op->operand_end() && !isa<ReduceOp>(op))
     layout = layoutOf(*matrix);
   for (Value result : llvm::make_filter_range(op->getResults(), isTile))
-    setType(result, resultShape(op, result), layout ? layout : layouts.usual);
+    setType(result, resultShape(op, result, layouts),
+            layout ? layout : layouts.usual);
   if (auto dot = dyn_cast<DotOp>(op))
     for (Value sum = dot.getSum(); sum; sum = initOf(sum))
       sum.setType(dot.getType());

@@ -53,6 +53,8 @@ def Kernel_GroupedAttr : Kernel_EnumAttr<Kernel_Grouped>;
 class Kernel_Getter<string type, string name, string otherwise = "">
     : InterfaceMethod<"", type, name, (ins), "", otherwise>;
 
+include "meshattn/Dialect/Kernel/IR/GridWork.td"
+
 class Kernel_Interface<string name> : OpInterface<name> {
   let cppNamespace = Kernel_Dialect.cppNamespace;
   let verify = "return verify" # name # "($_op);";

@@ -50,17 +50,20 @@ def Tile_GridOp : Tile_RegionOp<"grid"> {
   let assemblyFormat = "`[` $extents `]` attr-dict-with-keyword custom<Body>($region)";
 }
 
+defvar Tile_Width = DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPowerOf2]>, "1">;
+
 def Tile_ForOp : Tile_RegionOp<"for"> {
   let summary = "Covers `count` items in tiles";
   let description = [{
     The region takes a row or a column of consecutive indices, and then the
-    values that are carried. If there are none, tiles may run at once.
+    values that are carried. If there are none, tiles may run at once. `count` is
+    a multiple of `width`, and so many consecutive elements are aligned as one.
 
     ```mlir
     tile.for %queries (%rows: tensor<?x1xi32>) { ... }
     ```
   }];
-  let arguments = (ins I64:$count, Variadic<Tile_Value>:$inits);
+  let arguments = (ins I64:$count, Variadic<Tile_Value>:$inits, Tile_Width:$width);
   let results = (outs Variadic<Tile_Value>:$results);
   let assemblyFormat = [{
     $count (`from` $inits^ `:` type($inits))? attr-dict-with-keyword
@@ -99,10 +102,11 @@ def Tile_SplatOp : Tile_Op<"splat", [Pure, TypesMatchWith<
     "the value is an element", "result", "value",
     "::mlir::getElementTypeOrSelf($_self)">]> {
   let summary = "A tile of one value, whose open sides are as long as `like`'s";
+  let description = "Without `like`, it is a row for a `tile.for` to carry.";
   let arguments = (ins Tile_Number:$value, Variadic<Tile_Tile>:$like);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat =
-      "$value `like` $like attr-dict `:` type($like) `->` type($result)";
+      "$value (`like` $like^ `:` type($like))? attr-dict `->` type($result)";
 }
 
 def Tile_MapOp : Tile_RegionOp<"map", [RecursivelySpeculatable]> {
@@ -320,5 +324,7 @@ def Tile_BoundsOp : Tile_Op<"bounds", [NoMemoryEffect]> {
                       I32:$max_segment);
   let assemblyFormat = "$tokens `[` $token `]` attr-dict";
 }
+
+include "meshattn/Dialect/Tile/IR/GridOps.td"
 
 #endif // MESHATTN_DIALECT_TILE_IR_TILEOPS_TD
