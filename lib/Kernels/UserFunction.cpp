@@ -106,35 +106,16 @@ Expr UserFunction::evaluate(Emitter &emit, const Layout &layout,
   return replayAll(emit, layout, body(), arguments).front();
 }
 
-UserFunction::Differential
-UserFunction::differentiate(const Layout &layout,
-                            ArrayRef<Expr> arguments) const {
-  Exprs both = replayAll(arguments.front().emitter(), layout,
-                         withDerivative()->front(), arguments);
-  int64_t lanes = 1;
-  for (Expr argument : arguments)
-    lanes = std::max(lanes, argument.lanes());
-  return {both[0].broadcast(lanes), both[1].broadcast(lanes)};
-}
-
-Range UserFunction::range(const Layout &layout,
-                          ArrayRef<Range> arguments) const {
-  Emitter &emit = arguments.front().least.emitter();
-  Type i64 = emit.getI64Type();
-  // A float has no entry.
-  DenseMap<Value, Range> ranges;
-  for (auto [argument, range] :
-       llvm::zip_equal(block->getArguments(), arguments))
-    ranges[argument] = {range.least.to(i64), range.greatest.to(i64)};
-  for (Operation &op : block->without_terminator()) {
-    if (op.getResult(0).getType().isFloat())
-      continue;
-    SmallVector<Range> operands;
-    for (Value operand : op.getOperands())
-      operands.push_back(ranges.lookup(operand));
-    ranges[op.getResult(0)] = rangeOf(emit, layout, &op, operands);
-  }
-  return ranges.at(result());
+Exprs UserFunction::apply(ArrayRef<Expr> arguments, bool withSlope) const {
+  Emitter &emit = arguments.front().emitter();
+  OwningOpRef<func::FuncOp> function = withSlope ? withDerivative() : copy();
+  auto op = tile::ApplyOp::create(emit, function->getResultTypes(), unwrap(arguments));
+  op.getRegion().takeBody(function->getBody());
+  Operation *exit = &op.getBody()->back();
+  OpBuilder inside(exit);
+  tile::YieldOp::create(inside, exit->getLoc(), exit->getOperands());
+  exit->erase();
+  return emit.wrapAll(op.getResults());
 }
 
 } // namespace meshattn::kernels

@@ -38,22 +38,10 @@ public:
 
   Expr evaluate(Emitter &emit, const Layout &layout,
                 llvm::ArrayRef<Expr> arguments) const;
-  /// For a function that has arguments.
-  Expr operator()(const Layout &layout, llvm::ArrayRef<Expr> arguments) const {
-    return evaluate(arguments.front().emitter(), layout, arguments);
-  }
-
-  /// Both have the lanes of the widest argument.
-  struct Differential {
-    Expr value, derivative;
-  };
-  /// For a score function: also its derivative by the first argument. That may
-  /// be anything where the value is infinite or NaN.
-  Differential differentiate(const Layout &layout,
-                             llvm::ArrayRef<Expr> arguments) const;
-
-  /// For a mask function: the range of its result.
-  Range range(const Layout &layout, llvm::ArrayRef<Range> arguments) const;
+  /// A `tile.apply` of it. A score function may also give its derivative by the
+  /// first argument, which may be anything where the value is infinite or NaN.
+  Exprs apply(llvm::ArrayRef<Expr> arguments, bool withSlope = false) const;
+  Expr operator()(llvm::ArrayRef<Expr> arguments) const { return apply(arguments).front(); }
 
 private:
   mlir::OwningOpRef<mlir::func::FuncOp> copy() const;

@@ -1,6 +1,7 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Fragment.cpp GridScope.cpp MachineCode.cpp NonFinite.cpp Passes.cpp
-  Product.cpp Redo.cpp ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
+  Attention.cpp BackwardSteps.cpp ForwardSteps.cpp Fragment.cpp GridScope.cpp
+  MachineCode.cpp NonFinite.cpp Passes.cpp Product.cpp Redo.cpp
+  ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
 
 add_subdirectory(Ampere)
 add_subdirectory(Cpu)

@@ -91,6 +91,16 @@ Expr laneNumbers(Emitter &emit, Type type, int64_t lanes) {
   return join(numbers);
 }
 
+void keepLastLoopRolled(Emitter &emit) {
+  MLIRContext *context = emit.getContext();
+  auto unroll = LLVM::LoopUnrollAttr::get(
+      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
+  std::prev(emit.getInsertionPoint())
+      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       context, {}, {}, {}, unroll, {}, {}, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}));
+}
+
 /// Which of the `lanes` tokens from `index` on are below `end`.
 static Expr isBelow(Expr index, int64_t lanes, Expr end) {
   Emitter &emit = index.emitter();

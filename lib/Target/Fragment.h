@@ -37,7 +37,10 @@ public:
   unsigned columns() const { return columnCount; }
   Expr at(unsigned row, unsigned column = 0) const;
 
-  /// The same values, with rows for columns. It emits nothing.
+  Fragment row(unsigned index) const {
+ return {1, columnCount, [&](unsigned, unsigned column) { return at(index, column); }};
+ }
+ /// The same values, with rows for columns. It emits nothing.
   Fragment transposed() const;
 
   /// Row-major, to carry a tile through a loop or a branch.
@@ -89,6 +92,9 @@ struct Coordinates {
   /// Writes `array[token]` where the token is below `end`.
   void store(Pointer array, Expr end, const Fragment &values) const;
 };
+
+/// Stops LLVM and ptxas from unrolling the loop that was emitted last.
+void keepLastLoopRolled(Emitter &emit);
 
 /// How a target's threads share rows, and its f32 arithmetic.
 class Layout {

@@ -1,8 +1,6 @@
 #include "Target/NonFinite.h"
 
-#include "Dialect/Tile/Transforms/Elementary.h"
-#include "Kernels/Parallel.h"
-#include "Target/Gpu/Entry.h"
+#include "Target/Fragment.h"
 
 using namespace mlir;
 
@@ -40,7 +38,7 @@ void capNonFinite(Pointer floats, int64_t bytes, int64_t vectorBytes,
       Expr magnitudes = marks - (marks >> (width - 1));
       words.store(at, own ^ ((own ^ inEach(large)) & magnitudes), vectorBytes);
     });
-    gpu::keepLastLoopRolled(emit);
+    keepLastLoopRolled(emit);
   });
 }
 

@@ -1,8 +1,5 @@
 #include "Target/Redo.h"
 
-#include "Kernels/Parallel.h"
-#include "Target/Gpu/Entry.h"
-
 using namespace mlir;
 
 namespace meshattn::kernels {
@@ -21,75 +18,46 @@ static Expr stepFrom(Expr key, Expr maySee) {
   return select(maySee, 1, (key & (kRunLength - 1)) + 1);
 }
 
-Redo::Redo(const ForwardConfig &config, const ForwardHead &head, Expr query)
-    : emit(query.emitter()), config(config), head(head), query(asI32(query)),
-      keyCount(asI32(head.keys.count())) {}
-
-Redo::Redo(const DecodeConfig &config, const ForwardHead &head, Expr query,
-           Expr split, Expr tileKeys)
-    : Redo(config, head, query) {
-  decode = &config;
-  this->split = asI32(split);
-  this->tileKeys = asI32(tileKeys);
-}
+Redo::Redo(const ForwardSteps &head, Expr row, Expr tileKeys)
+    : steps(head.at({Fragment::of(row)})), emit(row.emitter()), config(head.program),
+      query(asI32(steps.queryIndices().indices.at(0))),
+      keyCount(asI32(head.keys.count())), tileKeys(tileKeys) {}
 
 Expr Redo::Stored::load(Expr column, int64_t lanes) const {
-  return first
-      .load(stride ? column.to(stride->type()) * *stride : column, lanes)
+  return first.load(step.value() ? column.to(step.type()) * step : column, lanes)
       .to(column.emitter().getF32Type());
 }
 
-Redo::Stored Redo::cached(const CacheTensor &tensor, const CacheTensor &scales,
-                          Expr key) const {
-  Slot slot = Cache(*decode, head.arguments, head.batch).locate(key);
-  Stored row{tensor.at(slot, head.kvHead), {}, {}};
-  if (decode->strided)
-    row.stride = tensor.dimStride;
-  if (decode->quantized)
-    row.scale = scales.at(slot, head.kvHead).load();
-  return row;
-}
-
-Redo::Stored Redo::keyRow(Expr key) const {
-  if (!decode)
-    return {head.k[key], {}, {}};
-  Cache cache(*decode, head.arguments, head.batch);
-  return cached(cache.k, cache.kScales, key);
-}
-
-Redo::Stored Redo::valueRow(Expr key) const {
-  if (!decode)
-    return {head.v[key], {}, {}};
-  Cache cache(*decode, head.arguments, head.batch);
-  return cached(cache.v, cache.vScales, key);
+Redo::Stored Redo::rowOf(const ForwardSteps &steps, tile::LoadOp load) {
+  return {steps.rowOf(load, load.getType().getElementType()),
+          load.getStep() ? Scope(steps).scalar(load.getStep()) : Expr()};
 }
 
 Expr Redo::maySee(Expr key) const {
-  Tags own = head.queries.tags({Fragment::of(query)});
-  Expr position = own.position.at(0), segment = own.segment.at(0);
-  Expr visible = head.classify({position, position, segment, segment},
-                               head.keys.bounds(key, 1))
-                     .visible;
-  if (!decode)
+  Expr visible =
+      steps.classify(steps.queries.boundsOf(query), steps.keys.bounds(key, 1)).visible;
+  tile::ForVisibleOp loop = config.passing;
+  if (!loop.getParts())
     return visible;
-  return visible & (key / tileKeys % asI32(head.arguments["splits"]) == split);
+  Scope own(steps);
+  return visible & (key / asI32(tileKeys) % asI32(own.scalar(loop.getParts())) ==
+                    asI32(own.scalar(loop.getPart())));
 }
 
 Expr Redo::score(Expr key) const {
-  Stored q{head.q[query], {}, {}}, k = keyRow(key);
-  int64_t lanes = k.stride ? 1 : 4;
+  ForwardSteps pair = steps.atKeys({Fragment::of(key)});
+  Stored q = rowOf(pair, config.q), k = rowOf(pair, config.k);
+  int64_t lanes = config.strided ? 1 : 4;
   while (config.headSize % lanes != 0)
     lanes /= 2;
   auto add = [&](Expr column, const Exprs &sums) {
     return Exprs{fma(q.load(column, lanes), k.load(column, lanes), sums[0])};
   };
-  Expr sums = emit.loop(emit.i32(0), config.headSize, lanes,
-                        emit.f32(0).broadcast(lanes), add)[0];
-  gpu::keepLastLoopRolled(emit);
-  Expr product = k.scaled(reduceLanes(sums, std::plus<Expr>()));
-  return head
-      .score(Fragment::of(product), {Fragment::of(query)}, {Fragment::of(key)},
-             emit.boolean(false))
+  Expr sums = emit.loop(team.addUp ? team.lane * lanes : emit.i32(0), config.headSize,
+                        team.lanes * lanes, emit.f32(0).broadcast(lanes), add)[0];
+  keepLastLoopRolled(emit);
+  Expr product = reduceLanes(sums, std::plus<Expr>());
+  return pair.score(Fragment::of(team.addUp ? team.addUp(product) : product), emit.boolean(false))
       .at(0);
 }
 
@@ -104,16 +72,19 @@ Exprs Redo::findCauses(const Piece &piece, Expr suspects, Expr hint) const {
       offset = select(lowest == (1 << bit), each, offset);
     Expr column = piece.first + offset, near = maySee(key);
     auto isCause = [&] {
-      Stored row = valueRow(key);
-      Expr spoils = !isFinite(row.scaled(row.load(column)));
+      ForwardSteps pair = steps.atKeys({Fragment::of(key)});
+      Expr value = rowOf(pair, config.v).load(column);
+      if (config.quantized)
+        value = value * pair.scalar(config.scales[1]->getResult(0));
+      Expr spoils = !isFinite(value);
       return valueIf(
-          spoils & (key != seen), [&] { return score(key) != kMinusInfinity; },
+          spoils & (key != seen), [&] { return score(key) != -kInfinity; },
           spoils);
     };
     Expr found = valueIf(near, isCause, emit.boolean(false));
     Expr settled = found;
     if (config.accumulates)
-      settled = settled | !isFinite(head.acc[query].load(column));
+      settled = settled | !isFinite(steps.acc[query].load(column));
     Expr step = select(settled, 0, stepFrom(key, near));
     return {select(settled, columns ^ lowest, columns),
             select(settled, keyCount, left - step),
@@ -121,7 +92,7 @@ Exprs Redo::findCauses(const Piece &piece, Expr suspects, Expr hint) const {
             select(found, key, seen)};
   };
   // Where every key is a cause, the query's own place has one that it sees.
-  Expr own = query + max(keyCount - asI32(head.queries.count()), 0);
+  Expr own = query + max(keyCount - asI32(steps.queries.count()), 0);
   Expr first = select(hint < 0, min(own, keyCount - 1), hint);
   Exprs last = emit.loopWhile(
       {suspects, keyCount, first, emit.i32(-1)},
@@ -139,25 +110,21 @@ Exprs Redo::attend(const Piece &piece) const {
     return piece.isInside ? first + offset
                           : min(first + offset, config.valueSize - 1);
   };
-  Coordinates row{Fragment::of(query)};
-  SoftmaxState start = head.start(row);
+  SoftmaxState start = steps.initial();
   // The key, and then what it may change: the maximum, the sum and the piece.
   Exprs initial = {keyCount - 1, start.max.at(0), start.sum.at(0).to(f64)};
   for (int64_t offset : piece.offsets)
     initial.push_back(config.accumulates
-                          ? head.acc[query].load(columnAt(offset)).to(f64)
+                          ? steps.acc[query].load(columnAt(offset)).to(f64)
                           : emit.constant(f64, 0));
 
   auto add = [&](Expr key, Expr own, ArrayRef<Expr> before) {
     SoftmaxState state{Fragment::of(before[0]), Fragment::of(emit.f32(0))};
-    Softmax::Update update = head.softmax.update(state, Fragment::of(own));
-    Expr by = update.correction.at(0).to(f64);
-    Stored values = valueRow(key);
-    Fragment kept = head.drop(
-        update.weights, [&] { return head.tags(row, {Fragment::of(key)}); });
-    Expr weight = values.scaled(kept.at(0)).to(f64);
-    Exprs after = {state.max.at(0),
-                   fma(before[1], by, update.weights.at(0).to(f64))};
+    ForwardSteps pair = steps.atKeys({Fragment::of(key)});
+    Expr by = pair.raise(state, Fragment::of(own)).at(0).to(f64);
+    Expr weight = pair.apply(pair.weigh(state, Fragment::of(own))).at(0).to(f64);
+    Stored values = rowOf(pair, config.v);
+    Exprs after = {state.max.at(0), fma(before[1], by, state.sum.at(0).to(f64))};
     for (auto [offset, earlier] :
          llvm::zip_equal(piece.offsets, before.drop_front(2)))
       after.push_back(
@@ -168,9 +135,9 @@ Exprs Redo::attend(const Piece &piece) const {
     Expr key = state[0], near = maySee(key);
     Exprs before(llvm::drop_begin(state));
     Expr own =
-        valueIf(near, [&] { return score(key); }, emit.f32(kMinusInfinity));
+        valueIf(near, [&] { return score(key); }, emit.f32(-kInfinity));
     Exprs after = emit.choose(
-        own != kMinusInfinity, [&] { return add(key, own, before); },
+        own != -kInfinity, [&] { return add(key, own, before); },
         [&] { return before; });
     after.insert(after.begin(), key - stepFrom(key, near));
     return after;
@@ -209,7 +176,7 @@ Exprs Redo::mend(const Piece &piece, ArrayRef<Expr> values, Expr sum,
   };
   auto redo = [&] {
     Exprs all = attend(piece);
-    Expr factor = select(isDue, 1, sum * head.layout.reciprocal(all.back()));
+    Expr factor = select(isDue, 1, sum * steps.layout.reciprocal(all.back()));
     for (Expr &value : MutableArrayRef(all).drop_back(2))
       value = value * factor;
     return all;

@@ -17,8 +17,7 @@
 #ifndef MESHATTN_LIB_TARGET_REDO_H
 #define MESHATTN_LIB_TARGET_REDO_H
 
-#include "Kernels/Attention/Decode.h"
-#include "Target/NonFinite.h"
+#include "Target/ForwardSteps.h"
 
 namespace meshattn::kernels {
 
@@ -28,11 +27,15 @@ public:
   /// The most columns that `mend` takes at once.
   static constexpr int64_t kPieceColumns = 16;
 
-  /// In `head`'s layout a thread holds whole rows.
-  Redo(const ForwardConfig &config, const ForwardHead &head, Expr query);
-  /// For the keys of a cache that fall to `split`, in tiles of `tileKeys`.
-  Redo(const DecodeConfig &config, const ForwardHead &head, Expr query,
-       Expr split, Expr tileKeys);
+  /// In `head`'s layout a thread holds whole rows. If the keys are split, they
+  /// are dealt out in tiles of `tileKeys`, which are whole runs.
+  Redo(const ForwardSteps &head, Expr row, Expr tileKeys = {});
+
+  /// Has `lanes` threads share each product, of which this is the i32 `lane`.
+  /// `addUp` gives each of them the sum of their shares.
+  void share(Expr lane, int64_t lanes, llvm::function_ref<Expr(Expr)> addUp) {
+    team = {lane, lanes, addUp};
+  }
 
   /// Some columns of the row: each of `offsets` from the i32 `first` on. They
   /// may lie past its end, unless `isInside`.
@@ -54,19 +57,22 @@ public:
   /// Mends a whole row in memory, and returns the next hint.
   Expr mend(Pointer row, int64_t stride, Expr sum, Expr hint) const;
 
+/// The piece's accumulator, and then the row's maximum and sum.
+  Exprs attend(const Piece &piece) const;
+
+  /// The steps at the row.
+  const ForwardSteps steps;
+
 private:
-  /// A key's row of K or V.
+  /// A row of Q, K or V.
   struct Stored {
     Expr load(Expr column, int64_t lanes = 1) const;
-    Expr scaled(Expr value) const { return scale ? value * *scale : value; }
 
     Pointer first;
-    std::optional<Expr> stride, scale;
+    /// Null if its elements are neighbours.
+    Expr step;
   };
-  Stored keyRow(Expr key) const;
-  Stored valueRow(Expr key) const;
-  Stored cached(const CacheTensor &tensor, const CacheTensor &scales,
-                Expr key) const;
+  static Stored rowOf(const ForwardSteps &steps, tile::LoadOp load);
 
   /// Whether the query may see any key of the run that `key` is in.
   Expr maySee(Expr key) const;
@@ -74,17 +80,16 @@ private:
   Expr score(Expr key) const;
   /// Whether each column with a bit in `suspects` has a cause, and the hint.
   Exprs findCauses(const Piece &piece, Expr suspects, Expr hint) const;
-  /// The piece's accumulator, and then the row's maximum and sum.
-  Exprs attend(const Piece &piece) const;
-
+  
   Emitter &emit;
-  const ForwardConfig &config;
-  const ForwardHead &head;
+  const ForwardProgram &config;
   /// These are i32.
-  Expr query, keyCount;
-  /// Null unless the keys are a cache's.
-  const DecodeConfig *decode = nullptr;
-  Expr split, tileKeys;
+  Expr query, keyCount, tileKeys;
+  struct {
+    Expr lane;
+    int64_t lanes = 1;
+    llvm::function_ref<Expr(Expr)> addUp;
+  } team;
 };
 
 } // namespace meshattn::kernels

@@ -4,6 +4,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
+#include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include <numbers>
 
@@ -256,6 +257,11 @@ void Scope::runControl(Operation *op) {
   Fragments like;
   Exprs results;
   if (auto branch = dyn_cast<scf::IfOp>(op)) {
+    // Or else each side would emit them again.
+    visitUsedValuesDefinedAbove(op->getRegions(), [&](OpOperand *use) {
+      if (tile::isMatrix(use->get()))
+        coordinates(use->get());
+    });
     Expr condition = scalar(branch.getCondition());
     auto side = [&](unsigned which) {
       Region &region = op->getRegion(which);

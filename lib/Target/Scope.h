@@ -28,6 +28,7 @@ struct Rows {
 /// The address of a `tile.read`, `write`, `add`, `load` or `store`.
 struct Terms {
   Terms(auto op)
+ requires requires { op.getStrides(); }
       : base(op.getBase()), indices(op.getIndices()), strides(op.getStrides()) {
   }
 
@@ -71,7 +72,7 @@ public:
 
   /// If set, it may give the result of a `tile.tag` or a `tile.read`, from
   /// where the schedule has put it.
-  llvm::function_ref<std::optional<Fragment>(mlir::Operation *)> staged;
+  std::function<std::optional<Fragment>(mlir::Operation *)> staged;
 
 protected:
   /// For a schedule that lowers further ops wherever they are. Returns whether

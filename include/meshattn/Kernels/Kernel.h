@@ -45,13 +45,13 @@ std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
 
 /// What one block (on the CPU, one task) needs.
 struct Resources {
-  unsigned threads = 1;
+  int64_t threads = 1;
   /// Dynamic shared memory on a GPU, private memory on the CPU.
-  unsigned scratchBytes = 0;
+  int64_t scratchBytes = 0;
   /// Not 0 for a persistent kernel, which does all of its work on any number of
   /// blocks from 1 to its `blockCount`. The runtime launches at most this many
   /// for each multiprocessor that it does not leave to a collective.
-  unsigned blocksPerMultiprocessor = 0;
+  int64_t blocksPerMultiprocessor = 0;
 };
 
 /// The integer parameter that counts a kernel's phases, if it has any.

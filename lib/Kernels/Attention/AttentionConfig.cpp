@@ -58,8 +58,23 @@ std::string AttentionConfig::sharedSuffix() const {
   return text;
 }
 
-std::vector<Parameter>
-AttentionConfig::withShared(ArrayRef<Parameter> own) const {
+AttentionWorkAttr AttentionConfig::work(Trait own, Type stored, Type writes) const {
+  using enum Trait;
+  for (auto [trait, holds] : {std::pair(Triangular, visibility.causal),
+                              {Banded, visibility.window},
+                              {MaskReads, visibility.tensor},
+                              {ScoreReads, bool(bias)},
+                              {LongMask, bool(visibility.function)},
+                              {LongScore, softcap},
+                              {AlwaysTags, scoresNeedTags() || dropout},
+                              {RowIndices, dropout},
+                              {ColumnIndices, bias || visibility.tensor || dropout}})
+    own = bitEnumSet(own, trait, holds);
+  return AttentionWorkAttr::get(type.getContext(), type, headSize, valueSize, stored,
+                            writes, own);
+}
+
+std::vector<Parameter> AttentionConfig::withShared(ArrayRef<Parameter> own) const {
   using enum Parameter::Kind;
   std::vector<Parameter> all;
   auto add = [&](Parameter::Kind kind, ArrayRef<std::string> names) {
@@ -99,9 +114,8 @@ AttentionConfig::withShared(ArrayRef<Parameter> own) const {
 
   std::vector<Parameter> ordered;
   for (Parameter::Kind kind : {Input, Output, Integer, Real})
-    for (const Parameter &parameter : all)
-      if (parameter.kind == kind)
-        ordered.push_back(parameter);
+    llvm::copy_if(all, std::back_inserter(ordered),
+                  [&](const Parameter &one) { return one.kind == kind; });
   return ordered;
 }
 

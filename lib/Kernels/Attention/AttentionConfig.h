@@ -21,10 +21,8 @@ struct AttentionConfig {
   bool altersScores() const { return softcap || scoresNeedTags(); }
   /// Whether even a tile with no mask needs its tokens' tags for its scores.
   bool scoresNeedTags() const { return bias || alibi || scoreFunction; }
-  /// Likewise, for its scores or for dropout.
-  bool alwaysNeedsTags() const { return scoresNeedTags() || dropout; }
-  bool needsQueryIndices() const { return dropout; }
-  bool needsKeyIndices() const { return bias || visibility.tensor || dropout; }
+  
+  
 
   /// f32, f16 or bf16.
   mlir::Type type;
@@ -38,8 +36,10 @@ struct AttentionConfig {
   std::optional<UserFunction> scoreFunction;
   bool dropout = false;
 
-protected:
+
   std::string sharedSuffix() const;
+  /// With a pass's `own` traits.
+  AttentionWorkAttr work(Trait own, mlir::Type stored, mlir::Type writes) const;
   /// Puts a pass's `own` parameters after the shared ones of their kind.
   std::vector<Parameter> withShared(llvm::ArrayRef<Parameter> own) const;
 };

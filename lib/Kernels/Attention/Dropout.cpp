@@ -29,35 +29,30 @@ static Words threefry(const Words &key, const Words &counter) {
   return {x, y};
 }
 
-Dropout::Dropout(const Arguments &arguments, Expr batch, Expr head) {
-  Emitter &emit = batch.emitter();
+Dropout::Dropout(const Slice &slice) {
+  Emitter &emit = slice.batch.emitter();
   Type i32 = emit.getI32Type();
-  Pointer seed = arguments.buffer("seed", i32);
-  key = threefry({seed.load(0), seed.load(1)},
-                 {(arguments["batch_offset"] + batch).to(i32),
-                  (arguments["head_offset"] + head).to(i32)});
-  Expr rate = arguments["dropout"].to(emit.getF32Type());
+  Pointer seed = slice.arguments.buffer("seed", i32);
+  Words words = {seed.load(0), seed.load(1)};
+  key = mapAll(slice.globalHead(), [&](const Exprs &head) {
+    return llvm::to_vector<4>(threefry(words, {slice.globalBatch(), head[0]}));
+  });
+  Expr rate = slice.arguments["dropout"].to(emit.getF32Type());
   threshold = (rate * 0x1p32).to(emit.getI64Type()).to(i32);
   keptScale = 1 / (1 - rate);
 }
 
-Fragment Dropout::keeps(const Fragment &queryIndices,
-                        const Fragment &keyIndices) const {
-  auto isKept = [&](Expr queryIndex, Expr keyIndex) {
-    Expr hash = threefry(key, {queryIndex, keyIndex})[0];
-    return hash.emitter().make<arith::CmpIOp>(
-        arith::CmpIPredicate::uge, hash, threshold.broadcast(hash.lanes()));
+Expr Dropout::apply(const Pairs &pairs, Expr weights) const {
+  auto dropOne = [&](Expr weight, Expr low, Expr high, Expr queryIndex,
+                     Expr keyIndex) {
+    Expr hash = threefry({low, high}, {queryIndex, keyIndex})[0];
+    Expr isKept = hash.emitter().make<arith::CmpIOp>(arith::CmpIPredicate::uge,
+                                                     hash, threshold);
+    return select(isKept, weight * keptScale, 0);
   };
-  return map(isKept, queryIndices, keyIndices);
-}
-
-Fragment Dropout::drop(const Fragment &keeps, const Fragment &values) {
-  return map([](Expr isKept, Expr value) { return select(isKept, value, 0); },
-             keeps, values);
-}
-
-Fragment Dropout::apply(const Fragment &keeps, const Fragment &values) const {
-  return drop(keeps, values * Fragment::of(keptScale));
+  return map(dropOne, weights, key[0], key[1],
+             pairs.queries.tag(tile::Plane::Index),
+             pairs.keys.tag(tile::Plane::Index));
 }
 
 } // namespace meshattn::kernels

@@ -10,31 +10,20 @@
 #ifndef MESHATTN_LIB_KERNELS_ATTENTION_DROPOUT_H
 #define MESHATTN_LIB_KERNELS_ATTENTION_DROPOUT_H
 
-#include "Target/Fragment.h"
+#include "Kernels/Attention/Visibility.h"
 
-#include <array>
 
 namespace meshattn::kernels {
 
-/// For one query head of one batch row.
 class Dropout {
 public:
-  /// `batch` and `head` are local indices, as i64.
-  Dropout(const Arguments &arguments, Expr batch, Expr head);
+  explicit Dropout(const Slice &slice);
 
-  /// A tile of i1, from the tokens' index tags. Either may be the column.
-  Fragment keeps(const Fragment &queryIndices,
-                 const Fragment &keyIndices) const;
-  /// What the weights that are kept must be multiplied by.
-  Expr scale() const { return keptScale; }
-
-  /// Zeros what is not kept.
-  static Fragment drop(const Fragment &keeps, const Fragment &values);
-  /// Zeros what is not kept, and scales the rest.
-  Fragment apply(const Fragment &keeps, const Fragment &values) const;
+  /// Zeros the weights that are dropped, and scales the rest.
+  Expr apply(const Pairs &pairs, Expr weights) const;
 
 private:
-  std::array<Expr, 2> key;
+  Exprs key;
   /// Hashes below this unsigned i32 are dropped.
   Expr threshold;
   Expr keptScale;

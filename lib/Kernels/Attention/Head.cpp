@@ -1,7 +1,6 @@
 #include "Kernels/Attention/Head.h"
 
-#include "Dialect/Tile/Transforms/Elementary.h"
-#include "Kernels/Attention/Softmax.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -9,26 +8,54 @@ using namespace mlir;
 namespace meshattn::kernels {
 
 Expr perHead(const Arguments &arguments, StringRef name, Expr head) {
-  Expr global = max(arguments["head_offset"] + head, 0);
-  return arguments.buffer(name, head.emitter().getF32Type())
-      .load(min(global, arguments["total_heads"] - 1));
+  auto clamp = [&](Expr own) {
+    Expr global = max(arguments["head_offset"] + own, 0);
+    return min(global, arguments["total_heads"] - 1);
+  };
+  return Address(arguments.buffer(name, head.emitter().getF32Type()))
+      .at(map(clamp, head))
+      .read();
 }
 
-AttentionHead::AttentionHead(const AttentionConfig &config,
-                             const Arguments &arguments, const Layout &layout,
-                             Expr batch, Expr head)
-    : Slice{arguments, layout, batch, head},
-      queries(arguments, "q", arguments["queries"], batch),
-      keys(arguments, "kv", arguments["keys"], batch), shared(config) {
+Expr tokensOf(const Arguments &arguments, StringRef side, Expr batch) {
+  Emitter &emit = batch.emitter();
+  auto own = [&](StringRef what) { return arguments[(side + what).str()]; };
+  return named((side + "_tokens").str(),
+               emit.make<tile::TokensOp>(
+                   own("_tags"), own("_bounds"), min(batch, own("_tag_rows") - 1),
+                   arguments[side == "q" ? "queries" : "keys"]));
+}
+
+Expr kvHeadOf(const Arguments &arguments, Expr head) {
   // On a GPU, dividing an i64 is a call.
-  Expr globalHead = global().second;
-  Expr globalKvHead = globalHead / arguments["group"].to(globalHead.type());
+  Expr global = Slice{arguments, head, head}.globalHead();
+  global = global / arguments["group"].to(global.type());
   // A padded query head maps past the last KV head, and may read any.
-  kvHead = globalKvHead.to(head.type()) - arguments["kv_head_offset"];
-  kvHead = max(min(kvHead, arguments["kv_heads"] - 1), 0);
-  q = stridedRows("q", "q", head);
-  k = stridedRows("k", "k", kvHead);
-  v = stridedRows("v", "v", kvHead);
+  Expr local = global.to(head.type()) - arguments["kv_head_offset"];
+  return named("kv_head", max(min(local, arguments["kv_heads"] - 1), 0));
+}
+
+Address stridedRows(const Arguments &arguments, StringRef name,
+                    const std::string &strides, Type element, Expr batch,
+                    Expr head, Expr tokens) {
+  return Address(arguments.buffer(name, element))
+      .at(batch, arguments[strides + "_batch_stride"])
+      .at(head, arguments[strides + "_head_stride"])
+      .at(tokens, arguments[strides + "_token_stride"]);
+}
+
+Address denseRows(Pointer tensor, std::array<Expr, 3> place, Expr count,
+                  Expr heads, int64_t size) {
+  auto [batch, head, tokens] = place;
+  Expr stride = heads * size;
+  return Address(tensor)
+      .at(batch, count * stride)
+      .at(head, count.emitter().i64(size))
+      .at(tokens, stride);
+}
+
+Head::Head(const AttentionConfig &config, const Slice &slice)
+    : Slice(slice), shared(config) {
   Type f32 = batch.emitter().getF32Type();
   scale = arguments["scale"].to(f32);
   if (config.alibi)
@@ -38,106 +65,70 @@ AttentionHead::AttentionHead(const AttentionConfig &config,
     capScale = scale / cap;
   }
   if (config.dropout)
-    dropout.emplace(arguments, batch, head);
+    dropout.emplace(slice);
 }
 
-// Other terms come after the scale. They also rule out a fused exponent, since
-// a bias such as -1e30 is a common way to mask.
-bool AttentionHead::fusesScale() const {
-  return layout.fusesScale() && !shared.altersScores();
+Address Head::statistic(StringRef name, Expr tokens, Expr count) const {
+  return Address(arguments.buffer(name, scale.type()))
+      .at(map([&](Expr own) { return batch * arguments["heads"] + own; }, head),
+          count)
+      .at(tokens);
 }
 
-Rows AttentionHead::stridedRows(StringRef name, const std::string &strides,
-                                Expr which) const {
-  return {arguments.buffer(name, shared.type) +
-              (batch * arguments[strides + "_batch_stride"] +
-               which * arguments[strides + "_head_stride"]),
-          arguments[strides + "_token_stride"]};
-}
-
-Rows AttentionHead::denseRows(StringRef name, const OldTokens &tokens,
-                              Expr heads, Expr which, int64_t size,
-                              Type element) const {
-  return {
-      arguments.buffer(name, element ? element : batch.emitter().getF32Type()) +
-          (batch * tokens.count() * heads + which) * size,
-      heads * size};
-}
-
-Pointer AttentionHead::statistic(StringRef name,
-                                 const OldTokens &tokens) const {
-  return arguments.buffer(name, batch.emitter().getF32Type()) +
-         (batch * arguments["heads"] + head) * tokens.count();
-}
-
-TileClass AttentionHead::classify(const Bounds &queryBounds,
-                                  const Bounds &keyBounds) const {
-  return shared.visibility.classify(*this, queryBounds, keyBounds);
-}
-
-std::pair<Tags, Tags> AttentionHead::tags(const Coordinates &rows,
-                                          const Coordinates &columns) const {
-  return {queries.tags(rows, shared.needsQueryIndices()),
-          keys.tags(columns, shared.needsKeyIndices())};
-}
-
-Pairs AttentionHead::pairs(const Coordinates &rows, TagSource tags) const {
-  auto [queryTags, keyTags] = tags();
-  return {*this, rows, queryTags, keyTags};
-}
-
-Fragment AttentionHead::saturations(const Fragment &products) const {
-  return map([&](Expr product) { return elementary::tanh(product * capScale); },
-             products);
-}
-
-Fragment AttentionHead::distances(const Pairs &pairs) const {
+Expr Head::distances(const Pairs &pairs) const {
   // The one difference that overflows, 2^31, keeps its size.
-  auto distance = [&](Expr query, Expr key) {
-    return abs((query - key).to(scale.type()));
-  };
-  return map(distance, pairs.queries.position, pairs.keys.position);
+  return map(
+      [&](Expr query, Expr key) { return abs((query - key).to(scale.type())); },
+      pairs.queries.position(), pairs.keys.position());
 }
 
-Fragment AttentionHead::addTerms(Fragment scores, const Pairs &pairs) const {
+Head::Scores Head::score(const Pairs &pairs, Expr products,
+                         bool withSlopes) const {
+  Scores scores;
+  if (shared.softcap) {
+    auto saturate = [&](Expr product) {
+      return product.emitter().make<math::TanhOp>((product * capScale).value());
+    };
+    products = map(saturate, products);
+    if (withSlopes)
+      scores.capSlopes = map([](Expr t) { return fma(t, -t, 1); }, products);
+  }
+  Expr &values = scores.values;
+  values = map([&](Expr x) { return x * (shared.softcap ? cap : scale); }, products);
+
   auto addBias = [&](Expr score, Expr bias) {
     bias = bias.to(scale.type());
     // A bias of -inf hides even a key whose product is NaN.
-    return select(bias == kMinusInfinity, 0, score) + bias;
-  };
-  auto penalize = [&](Expr score, Expr distance) {
-    return fma(distance, -slope, score);
+    return select(bias == -kInfinity, 0, score) + bias;
   };
   if (shared.bias)
-    scores = map(addBias, scores, pairs.read("bias", shared.bias));
-  return shared.alibi ? map(penalize, scores, distances(pairs)) : scores;
-}
-
-Fragment AttentionHead::hide(const Fragment &scores, const Coordinates &rows,
-                             TagSource tags, Expr full,
-                             function_ref<Fragment()> unmasked) const {
-  auto masked = [&] {
-    Fragment shown = unmasked ? unmasked() : scores;
-    auto hideOne = [](Expr visible, Expr score) {
-      return select(visible, score, kMinusInfinity);
-    };
-    return map(hideOne, shared.visibility.mask(pairs(rows, tags)), shown)
-        .values();
+    values = map(addBias, values,
+                 pairs.elements("bias", arguments.buffer("bias", shared.bias)).read());
+  auto penalize = [](Expr score, Expr distance, Expr own) {
+    return fma(distance, -own, score);
   };
-  if (matchPattern(full.value(), m_One()))
-    return scores;
-  if (matchPattern(full.value(), m_Zero()))
-    return scores.with(masked());
-  return scores.with(
-      batch.emitter().choose(full, [&] { return scores.values(); }, masked));
+  if (shared.alibi)
+    values = map(penalize, values, distances(pairs), slope);
+  if (shared.scoreFunction) {
+    Exprs both = mapAll({values, globalBatch(), globalHead(),
+                         pairs.queries.position(), pairs.keys.position()},
+                        [&](const Exprs &given) {
+                          return shared.scoreFunction->apply(given, withSlopes);
+                        });
+    values = both.front();
+    scores.functionSlopes = both.back();
+  }
+  return scores;
 }
 
-Fragment AttentionHead::drop(const Fragment &weights, TagSource tags) const {
-  if (!dropout)
-    return weights;
-  auto [queryTags, keyTags] = tags();
-  return dropout->apply(dropout->keeps(queryTags.index, keyTags.index),
-                        weights);
+Expr Head::hide(const Pairs &pairs, Expr scores, Expr full,
+                function_ref<Expr()> unmasked) const {
+  auto masked = [&] {
+    return Exprs{shared.visibility.hide(pairs, unmasked ? unmasked() : scores)};
+  };
+  if (matchPattern(full.value(), m_Zero()))
+    return masked()[0];
+  return scores.emitter().choose(full, [&] { return Exprs{scores}; }, masked)[0];
 }
 
 } // namespace meshattn::kernels

@@ -14,67 +14,59 @@
 
 namespace meshattn::kernels {
 
-/// The element of `alibi_slopes` or `sinks` for a local query head.
+/// The element of `alibi_slopes` or `sinks` for local query heads.
 Expr perHead(const Arguments &arguments, llvm::StringRef name, Expr head);
 
-/// Gives the tags of a tile's queries and of its keys, with the indices that
-/// the config needs. Unless `config.alwaysNeedsTags()`, it runs only where the
-/// mask does.
-using TagSource = llvm::function_ref<std::pair<Tags, Tags>()>;
+/// The tokens of a batch row. `side` is "q" or "kv".
+Expr tokensOf(const Arguments &arguments, llvm::StringRef side, Expr batch);
 
-/// One query head of one batch row.
-class AttentionHead : public Slice {
+/// The local KV head that a local query head reads. Both are i64.
+Expr kvHeadOf(const Arguments &arguments, Expr head);
+
+/// The rows of `tokens` in one head of the tensor `name`, whose strides are
+/// named for `strides`.
+Address stridedRows(const Arguments &arguments, llvm::StringRef name,
+                    const std::string &strides, mlir::Type element, Expr batch,
+                    Expr head, Expr tokens);
+/// Likewise in a dense `[batch, count, heads, size]`.
+Address denseRows(Pointer tensor, std::array<Expr, 3> place, Expr count,
+                  Expr heads, int64_t size);
+
+class Head : public Slice {
 public:
-  TileClass classify(const Bounds &queryBounds, const Bounds &keyBounds) const;
-  /// Reads the tags of a tile's queries and keys from memory.
-  std::pair<Tags, Tags> tags(const Coordinates &rows,
-                             const Coordinates &columns) const;
-  /// Zeros the weights that any dropout drops, and scales the rest.
-  Fragment drop(const Fragment &weights, TagSource tags) const;
+  Head(const AttentionConfig &config, const Slice &slice);
 
-  OldTokens queries, keys;
-  /// The local KV head that this one reads, as an i64.
-  Expr kvHead;
-  Rows q, k, v;
+  TileClass classify(const Bounds &queryBounds, const Bounds &keyBounds) const {
+    return shared.visibility.classify(*this, queryBounds, keyBounds);
+  }
+  /// Some tokens' elements of an `f32[batch, heads, count]`.
+  Address statistic(llvm::StringRef name, Expr tokens, Expr count) const;
+
+  /// Scores, and where asked for and there are such, the derivatives of the
+  /// softcap and of the score function.
+  struct Scores {
+    Expr values, capSlopes = {}, functionSlopes = {};
+  };
+  /// From products of queries and keys, before the mask.
+  Scores score(const Pairs &pairs, Expr products, bool withSlopes = false) const;
+  /// What ALiBi's slope multiplies.
+  Expr distances(const Pairs &pairs) const;
+  /// `scores` if the i1 `full` holds. Otherwise what `unmasked` gives, or
+  /// `scores` if it is null, with -inf for hidden pairs.
+  Expr hide(const Pairs &pairs, Expr scores, Expr full,
+            llvm::function_ref<Expr()> unmasked = nullptr) const;
+  /// The weights after any dropout.
+  Expr drop(const Pairs &pairs, Expr weights) const {
+    return dropout ? dropout->apply(pairs, weights) : weights;
+  }
+
   /// An f32.
   Expr scale;
 
-protected:
-  /// `batch` and `head` are local indices, as i64.
-  AttentionHead(const AttentionConfig &config, const Arguments &arguments,
-                const Layout &layout, Expr batch, Expr head);
-
-  /// Whether scores stay unscaled until the exponent's FMA.
-  bool fusesScale() const;
-  /// Head `which` of the tensor `name`, with the strides named for `strides`.
-  Rows stridedRows(llvm::StringRef name, const std::string &strides,
-                   Expr which) const;
-  /// Head `which` of `heads` in a dense f32 tensor with rows of `size`.
-  Rows denseRows(llvm::StringRef name, const OldTokens &tokens, Expr heads,
-                 Expr which, int64_t size, mlir::Type element = {}) const;
-  /// This head's part of an f32 tensor with one element for each of `tokens`.
-  Pointer statistic(llvm::StringRef name, const OldTokens &tokens) const;
-
-  Pairs pairs(const Coordinates &rows, TagSource tags) const;
-  /// With a softcap, scores are these times `cap`.
-  Fragment saturations(const Fragment &products) const;
-  /// What ALiBi's slope multiplies.
-  Fragment distances(const Pairs &pairs) const;
-  /// Adds the bias and ALiBi's term, where there are such.
-  Fragment addTerms(Fragment scores, const Pairs &pairs) const;
-  /// `scores` if `full`, and otherwise what `unmasked` gives, or `scores` if it
-  /// is null, with -inf for hidden pairs.
-  Fragment hide(const Fragment &scores, const Coordinates &rows, TagSource tags,
-                Expr full,
-                llvm::function_ref<Fragment()> unmasked = nullptr) const;
-
-  /// The softcap, if there is one.
-  Expr cap;
-
 private:
   const AttentionConfig &shared;
-  /// ALiBi's slope, and the scale over the softcap, where there are such.
-  Expr slope, capScale;
+  /// The softcap, the scale over it and ALiBi's slope, where there are such.
+  Expr cap, capScale, slope;
   std::optional<Dropout> dropout;
 };
 

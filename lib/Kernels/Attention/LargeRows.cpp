@@ -34,7 +34,7 @@ Pointer markOf(const Arguments &arguments, Expr batch, Expr head) {
 using Step = function_ref<Exprs(Expr token, Exprs earlier)>;
 
 /// Takes `step` through `tokens`, but for the runs that are not `isVisible`.
-Exprs forEachVisible(const OldTokens &tokens,
+Exprs forEachVisible(const Tokens &tokens,
                      function_ref<Expr(const Bounds &)> isVisible,
                      const Exprs &initial, Step step) {
   Emitter &emit = tokens.count().emitter();

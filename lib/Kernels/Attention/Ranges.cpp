@@ -76,7 +76,7 @@ std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
 }
 
 /// For a division, a remainder or a right shift, by one positive number.
-Range divisionRange(Emitter &emit, const Layout &layout, Operation *op,
+Range divisionRange(Emitter &emit,  Operation *op,
                     const Range &x, const Range &by) {
   Type type = importType(emit, op->getResult(0).getType());
   auto at = [&](Expr dividend) {
@@ -95,7 +95,7 @@ Range divisionRange(Emitter &emit, const Layout &layout, Operation *op,
 }
 
 /// For an op that gives a wider integer, before any wrapping. An i8 has none.
-std::optional<Range> integerRange(Emitter &emit, const Layout &layout,
+std::optional<Range> integerRange(Emitter &emit, 
                                   Operation *op, ArrayRef<Range> x) {
   if (op->getResult(0).getType().isInteger(8))
     return std::nullopt;
@@ -119,7 +119,7 @@ std::optional<Range> integerRange(Emitter &emit, const Layout &layout,
                  max(-x[0].least, x[0].greatest)};
   if (isa<arith::DivSIOp, arith::FloorDivSIOp, arith::RemSIOp, arith::ShRSIOp>(
           op))
-    return divisionRange(emit, layout, op, x[0], x[1]);
+    return divisionRange(emit, op, x[0], x[1]);
   if (isa<arith::SelectOp>(op)) {
     auto pick = [&](Expr ifTrue, Expr ifFalse, Expr ifEither) {
       return select(x[0].least, ifTrue,
@@ -135,9 +135,8 @@ std::optional<Range> integerRange(Emitter &emit, const Layout &layout,
   return std::nullopt;
 }
 
-} // namespace
-
-Range rangeOf(Emitter &emit, const Layout &layout, Operation *op,
+/// Of an op that gives an integer. Those of i32 are given as i64.
+Range rangeOf(Emitter &emit,  Operation *op,
               ArrayRef<Range> operands) {
   bool isTruth = op->getResult(0).getType().isInteger(1);
   std::optional<Range> range;
@@ -148,12 +147,32 @@ Range rangeOf(Emitter &emit, const Layout &layout, Operation *op,
     range = {value, value};
   } else {
     range = isTruth ? truthRange(op, operands)
-                    : integerRange(emit, layout, op, operands);
+                    : integerRange(emit, op, operands);
   }
   if (isTruth)
     return range ? *range : Range{emit.boolean(false), emit.boolean(true)};
   return range ? unknownUnless(isKnown(*range), *range)
                : Range{emit.i64(kLeast - 1), emit.i64(kGreatest + 1)};
+}
+
+} // namespace
+
+Range rangeOf(Block &function, ArrayRef<Range> arguments) {
+  Emitter &emit = arguments.front().least.emitter();
+  Type i64 = emit.getI64Type();
+  // A float has no entry.
+  DenseMap<Value, Range> ranges;
+  for (auto [argument, range] : llvm::zip_equal(function.getArguments(), arguments))
+    ranges[argument] = {range.least.to(i64), range.greatest.to(i64)};
+  for (Operation &op : function.without_terminator()) {
+    if (op.getResult(0).getType().isFloat())
+      continue;
+    SmallVector<Range> operands;
+    for (Value operand : op.getOperands())
+      operands.push_back(ranges.lookup(operand));
+    ranges[op.getResult(0)] = rangeOf(emit, &op, operands);
+  }
+  return ranges.at(function.back().getOperand(0));
 }
 
 } // namespace meshattn::kernels

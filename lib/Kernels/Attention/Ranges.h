@@ -9,7 +9,7 @@
 #ifndef MESHATTN_LIB_KERNELS_ATTENTION_RANGES_H
 #define MESHATTN_LIB_KERNELS_ATTENTION_RANGES_H
 
-#include "Target/Fragment.h"
+#include "Dialect/Tile/Builder/Emit.h"
 
 namespace meshattn::kernels {
 
@@ -19,10 +19,8 @@ struct Range {
   Expr least, greatest;
 };
 
-/// The range of an op that gives an integer. Those of i32 are given as i64, and
-/// that of a float is not read.
-Range rangeOf(Emitter &emit, const Layout &layout, mlir::Operation *op,
-              llvm::ArrayRef<Range> operands);
+/// The range of a function's result, from those of its arguments.
+Range rangeOf(mlir::Block &function, llvm::ArrayRef<Range> arguments);
 
 } // namespace meshattn::kernels
 

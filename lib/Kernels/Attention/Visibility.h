@@ -10,10 +10,8 @@
 #ifndef MESHATTN_LIB_KERNELS_ATTENTION_VISIBILITY_H
 #define MESHATTN_LIB_KERNELS_ATTENTION_VISIBILITY_H
 
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "Kernels/UserFunction.h"
-#include "Target/Scope.h"
-
-#include <optional>
 
 namespace meshattn::kernels {
 
@@ -21,83 +19,39 @@ namespace meshattn::kernels {
 /// request's length is out of range.
 constexpr int32_t kInvalidIndex = -2;
 
-struct Tags {
-  Fragment position, segment;
-  /// Only where dropout or a tensor depends on it.
-  Fragment index;
-};
-
-/// The queries or the keys of one batch row. Its members read memory, so they
-/// may only run where `count` is not 0.
-class OldTokens {
-public:
-  /// `side` is "q" or "kv", and `count` and `batch` are i64.
-  OldTokens(const Arguments &arguments, llvm::StringRef side, Expr count,
-            Expr batch);
-
-  Expr count() const { return tokenCount; }
-  /// Whether `token` is neither padding nor past the end.
-  Expr isReal(Expr token) const;
-  Fragment indices(const Coordinates &tokens) const;
-  Fragment segments(const Coordinates &tokens) const;
-  Tags tags(const Coordinates &tokens, bool withIndex = false) const;
-  /// Covers `length` tokens from `first` on, which are whole runs or lie within
-  /// one. They may reach past the end.
-  Bounds bounds(Expr first, int64_t length) const;
-
-private:
-  Expr tokenCount;
-  Pointer tagPlanes;
-  Pointer runBounds;
-};
-
-/// One query head of one batch row.
+/// A batch row, and a query head or one for each row of a tile.
 struct Slice {
-  /// Its global batch row and head, as i32.
-  std::pair<Expr, Expr> global() const;
+  /// As i32.
+  Expr globalBatch() const;
+  Expr globalHead() const;
 
   const Arguments &arguments;
-  const Layout &layout;
   /// Local indices, as i64.
   Expr batch, head;
 };
 
-/// A tile of a slice's queries, each paired with each of a tile of keys. One
-/// side or the other may have several lanes.
+/// Some of a slice's queries, each paired with each of some keys.
 struct Pairs : Slice {
-  int64_t lanes() const;
-  /// Visits each pair's element of `tensor`, which has the strides of the
-  /// parameter `name` for batch, head, query and key. What is no token gets
-  /// some other pair's element.
-  void forEachElement(const std::string &name, Pointer tensor,
-                      llvm::function_ref<void(unsigned row, unsigned column,
-                                              int64_t lane, Pointer)>
-                          visit) const;
-  /// Reads those elements of the parameter `name`.
-  Fragment read(const std::string &name, mlir::Type element) const;
-  /// A function of (batch, head, query position, key position), after the score
-  /// if there are `scores`.
-  Fragment apply(const UserFunction &function,
-                 const std::optional<Fragment> &scores = {}) const;
-  /// A score function's results, and their derivatives by the scores.
-  std::pair<Fragment, Fragment> differentiate(const UserFunction &function,
-                                              const Fragment &scores) const;
+  /// Each pair's element of `tensor`, which has the strides of the parameter
+  /// `name`. What is no token gets some other pair's element.
+  Address elements(const std::string &name, Pointer tensor) const;
 
-  Coordinates rows;
-  Tags queries, keys;
+  TokenTile queries, keys;
+  /// Whether the keys stay while tiles of queries pass, or the reverse.
+  bool holdsKeys = false;
 };
 
 struct Visibility {
+  TileClass classify(const Slice &slice, const Bounds &queries,
+                     const Bounds &keys) const;
+  /// `scores`, with -inf for the pairs that are hidden.
+  Expr hide(const Pairs &pairs, Expr scores) const;
+
   bool causal = false;
   bool window = false;
   /// Whether there is a mask tensor.
   bool tensor = false;
   std::optional<UserFunction> function;
-
-  TileClass classify(const Slice &slice, const Bounds &queries,
-                     const Bounds &keys) const;
-  /// A tile of i1.
-  Fragment mask(const Pairs &pairs) const;
 };
 
 } // namespace meshattn::kernels

@@ -11,6 +11,14 @@ const Backend &backend();
 std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
 
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work);
+/// Wider heads do not fit a warp's registers as tiles.
+constexpr int kMaxHeadSize = 256;
+
+std::unique_ptr<Schedule> scheduleForward(mlir::Attribute work);
+std::unique_ptr<Schedule> scheduleDecode(mlir::Attribute work);
+std::unique_ptr<Schedule> scheduleBackward(mlir::Attribute work);
+/// A forward pass or decoding, at any size.
+std::unique_ptr<Schedule> scheduleByWarp(mlir::Attribute work);
 
 } // namespace meshattn::kernels::gpu::ampere
 

@@ -15,8 +15,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Ampere/Backward.h"
 
+#include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/BackwardTiling.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/BackwardGrid.h"
@@ -30,40 +30,28 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 namespace {
 
-BackwardGrid gridFor(const BackwardConfig &config) {
-  BackwardTiling tiling = BackwardTiling::of(config);
-  return {config, tiling.keys, tiling.queries};
-}
 
-Tags transposed(const Tags &tags) {
-  return {tags.position.transposed(), tags.segment.transposed(),
-          tags.index.transposed()};
-}
 
 /// What a thread carries from one tile of queries to the next.
 struct Running {
   Fragment dk, dv;
-  /// Its share of its keys' terms of ALiBi's gradient, if that is wanted.
-  Fragment dslopes;
+  /// Its share of its keys' further sums, if the program has them.
+  Fragment keyTerms;
 
   Exprs values() const {
-    Exprs all = dk.values();
-    all.append(dv.values());
-    all.append(dslopes.values());
-    return all;
+    return flatten({dk, dv, keyTerms});
   }
   Running with(ArrayRef<Expr> values) const {
-    ArrayRef<Expr> rest = values.drop_front(dk.values().size());
-    return {dk.with(values), dv.with(rest),
-            dslopes.with(rest.drop_front(dv.values().size()))};
+    SmallVector<Fragment> all = unflatten({dk, dv, keyTerms}, values);
+ return {all[0], all[1], all[2]};
   }
 };
 
 class Block {
 public:
-  Block(Emitter &emit, const Entry &entry, const BackwardConfig &config,
+  Block(const Entry &entry, const BackwardProgram &config,
         const BackwardTiling &tiling)
-      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
+      : emit(entry.emit), arguments(entry.arguments), config(config), tiling(tiling),
         plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()}, warp(entry.thread, config.type),
         scorePatch(team, tiling.keys, tiling.queries, tiling.ways),
@@ -86,19 +74,19 @@ public:
 
 private:
   void takeKeys();
-  Expr listQueries(const BackwardHead &head, Cursor at);
+  Expr listQueries(const BackwardSteps &head, Cursor at);
   Cursor advance(Cursor at, Expr count) const;
-  Running walk(const BackwardHead &head, Running state, Expr count);
-  Running step(const BackwardHead &head, Running state, Expr index, Expr count);
-  std::pair<Fragment, Fragment> differentiate(const BackwardHead &head,
+  Running walk(const BackwardSteps &head, Running state, Expr count);
+  Running step(const BackwardSteps &head, Running state, Expr index, Expr count);
+  std::pair<Fragment, Fragment> differentiate(const BackwardSteps &head,
                                               Visit visit, const SharedTile &q,
-                                              Fragment &dslopes);
-  void addSlopeGrads(const Fragment &dslopes);
+                                              Fragment &keyTerms);
+  void addKeyTerms(const Fragment &keyTerms);
   void addKeyGrads(const Patch &patch, const Fragment &grads,
                    const Rows &target, Expr firstKey);
 
-  void fetchQueries(const BackwardHead &head, Expr index, Expr count);
-  void fetchCotangents(const BackwardHead &head, Expr index, Expr count,
+  void fetchQueries(const BackwardSteps &head, Expr index, Expr count);
+  void fetchCotangents(const BackwardSteps &head, Expr index, Expr count,
                        function_ref<void()> meanwhile);
   void clearEmptyRows(const SharedTile &q);
 
@@ -109,10 +97,10 @@ private:
     emit.when(team.thread == 0, [&] { next.write(scratch + plan.cursor); });
     barrier(emit);
   }
-  BackwardHead headAt(Expr head) const {
-    Type i64 = emit.getI64Type();
-    return {config, arguments, warp, work().batch.to(i64), head.to(i64)};
-  }
+  BackwardSteps group() const {
+ BackwardWork own = work();
+ return {config, arguments, warp, own.batch, own.kvHead};
+ }
   Expr size(StringRef name) const {
     return arguments[name].to(emit.getI32Type());
   }
@@ -128,7 +116,7 @@ private:
 
   Emitter &emit;
   const Arguments &arguments;
-  const BackwardConfig &config;
+  const BackwardProgram &config;
   BackwardTiling tiling;
   BackwardPlan plan;
   Pointer scratch;
@@ -168,7 +156,7 @@ void Block::takeKeys() {
       [&](const Exprs &) { return cursor().head < work().endHead; },
       [&](const Exprs &held) {
         Cursor at = cursor();
-        BackwardHead head = headAt(at.head);
+        BackwardSteps head = group().ofHead(at.head);
         Expr count = listQueries(head, at);
         Running state = walk(head, zeros.with(held), count);
         moveTo(advance(cursor(), count));
@@ -176,19 +164,17 @@ void Block::takeKeys() {
       });
 
   emit.when(cursor().hasKeys | static_cast<bool>(config.writes), [&] {
-    BackwardHead head = headAt(work().heads.first);
-    // That head may belong to another group, if the block's has none here.
-    head.kvHead = work().kvHead.to(head.kvHead.type());
+    BackwardSteps head = group();
     Running total = zeros.with(last);
     Expr firstKey = cursor().firstKey;
-    addKeyGrads(keyPatch, total.dk * Fragment::of(head.scale), head.dk(),
+    addKeyGrads(keyPatch, head.keyGrads(total.dk), head.dk(),
                 firstKey);
     addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
   });
 }
 
 /// Returns how many tiles are listed, and brings the keys for the first ever.
-Expr Block::listQueries(const BackwardHead &head, Cursor at) {
+Expr Block::listQueries(const BackwardSteps &head, Cursor at) {
   Expr firstKey = at.firstKey;
   Expr own = at.firstQuery + team.thread * work().queries.step;
   Bounds queryBounds = head.queries.bounds(own, tiling.queries);
@@ -211,7 +197,7 @@ Cursor Block::advance(Cursor at, Expr count) const {
           select(stays, next, own.queries.first), at.hasKeys | (count > 0)};
 }
 
-Running Block::walk(const BackwardHead &head, Running state, Expr count) {
+Running Block::walk(const BackwardSteps &head, Running state, Expr count) {
   fetchQueries(head, emit.i32(0), count);
   fetchCotangents(head, emit.i32(0), count, [] {});
   // K and V have just been sent for, and are neighbours.
@@ -220,18 +206,18 @@ Running Block::walk(const BackwardHead &head, Running state, Expr count) {
     capNonFinite(scratch.as(config.type), plan.q, kChunkBytes, team.thread,
                  team.size);
   });
-  if (config.alibiGrad)
-    state.dslopes = Fragment::filled(state.dk.rows(), 1, emit.f32(0));
+  if (config.sumsKeyTerms)
+    state.keyTerms = Fragment::filled(state.dk.rows(), 1, emit.f32(0));
   state = state.with(emit.loop(
       0, count, 1, state.values(), [&](Expr index, const Exprs &held) {
         return step(head, state.with(held), index, count).values();
       }));
-  if (config.alibiGrad)
-    emit.when(count > 0, [&] { addSlopeGrads(state.dslopes); });
+  if (config.sumsKeyTerms)
+    emit.when(count > 0, [&] { addKeyTerms(state.keyTerms); });
   return {state.dk, state.dv, Fragment()};
 }
 
-Running Block::step(const BackwardHead &head, Running state, Expr index,
+Running Block::step(const BackwardSteps &head, Running state, Expr index,
                     Expr count) {
   Visit visit = list[index];
   SharedTile q = queriesAt(index);
@@ -241,7 +227,7 @@ Running Block::step(const BackwardHead &head, Running state, Expr index,
   awaitCopies(emit);
   clearEmptyRows(q);
   fetchQueries(head, index + 1, count);
-  auto [weights, grads] = differentiate(head, visit, q, state.dslopes);
+  auto [weights, grads] = differentiate(head, visit, q, state.keyTerms);
   scorePatch.stage(grads, stagedGrads);
   if (holdsKeys) {
     state.dv = accumulate(valuePatch, state.dv, weights, dout);
@@ -255,8 +241,7 @@ Running Block::step(const BackwardHead &head, Running state, Expr index,
   barrier(emit);
   fetchCotangents(head, index + 1, count, [&] {
     // The additions to dQ drain under the last product.
-    Fragment dq = multiply(queryPatch, gpu::transposed(k), stagedGrads) *
-                  Fragment::of(head.scale);
+    Fragment dq = head.queryGrads(multiply(queryPatch, gpu::transposed(k), stagedGrads));
     queryPatch.addTransposed(dq, head.dq(), visit.first(), size("queries"));
     state.dk = holdsKeys ? accumulate(keyPatch, state.dk, grads, q)
                          : accumulate(keyPatch, state.dk, stagedGrads, q);
@@ -265,16 +250,15 @@ Running Block::step(const BackwardHead &head, Running state, Expr index,
 }
 
 /// Returns P' and dS', and adds to the gradients of the scores' other terms.
-std::pair<Fragment, Fragment> Block::differentiate(const BackwardHead &head,
+std::pair<Fragment, Fragment> Block::differentiate(const BackwardSteps &head,
                                                    Visit visit,
                                                    const SharedTile &q,
-                                                   Fragment &dslopes) {
+                                                   Fragment &keyTerms) {
   Coordinates places = scorePatch.columns(emit.i32(0));
   Coordinates rows{scorePatch.columns(visit.first()).indices.transposed()};
-  auto tags = [&] {
-    return std::pair{transposed(queryTags.read(places)),
-                     transposed(keyTags.read(scorePatch.rows(emit.i32(0))))};
-  };
+  auto tags = [&](bool ofQueries, tile::Plane plane) {
+ return (ofQueries ? queryTags.read(places, plane) : keyTags.read(scorePatch.rows(emit.i32(0)), plane)).transposed();
+ };
   auto term = [&](QueryTerm which) {
     return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
                terms.read(places, which).transposed());
@@ -285,31 +269,25 @@ std::pair<Fragment, Fragment> Block::differentiate(const BackwardHead &head,
   };
 
   Fragment products = dot(k, q);
-  BackwardHead::Weights weights =
-      head.weigh(products, term(kShift), rows, tags, !visit.isPartial());
+  BackwardSteps pair = head.weigh(rows, tags, products, term(kShift), !visit.isPartial());
   Fragment weightGrads = dot(v, dout);
-  BackwardHead::Gradients grads =
-      head.differentiate(weights, weightGrads, term(kDelta));
-  if (config.biasGrad)
-    head.addBiasGrads(grads, rows, tags, reduceInto);
-  if (config.alibiGrad)
-    dslopes =
-        dslopes + reduceRows(head.slopeGrads(grads, rows, tags).transposed(),
-                             std::plus<Expr>());
-  return {weights.applied.transposed(), grads.products.transposed()};
+  BackwardSteps::Gradients grads = pair.differentiate(rows, weightGrads, term(kDelta));
+  if (config.sumsKeyTerms)
+    keyTerms = keyTerms + reduceRows(grads.keyTerms.transposed(), std::plus<Expr>());
+  return {grads.weights.transposed(), grads.products.transposed()};
 }
 
 /// Warps that share a key take turns, so that its sum has one order.
-void Block::addSlopeGrads(const Fragment &dslopes) {
+void Block::addKeyTerms(const Fragment &keyTerms) {
   Cursor at = cursor();
-  Pointer target = headAt(at.head).dslopes();
+  Pointer target = group().ofHead(at.head).keySums();
   Fragment keys = scorePatch.rows(at.firstKey).indices;
   Expr ownTurn = team.thread / (team.size / tiling.ways);
   Fragment sums = map(
       [&](Expr share) {
         return warp.reduceAcrossThreads(share, std::plus<Expr>());
       },
-      dslopes);
+      keyTerms);
   emit.loop(emit.i32(0), tiling.ways, 1, [&](Expr turn) {
     for (unsigned row = 0; row < keys.rows(); ++row)
       emit.when(warp.leadsRow(emit) & (turn == ownTurn) &
@@ -335,7 +313,7 @@ void Block::addKeyGrads(const Patch &patch, const Fragment &grads,
               [&] { patch.addAtomically(grads, target, firstKey, end); });
 }
 
-void Block::fetchQueries(const BackwardHead &head, Expr index, Expr count) {
+void Block::fetchQueries(const BackwardSteps &head, Expr index, Expr count) {
   emit.when(index < count, [&] {
     Visit visit = list[index];
     queriesAt(index).fetch(team, head.q, head.queries, visit.first(),
@@ -344,7 +322,7 @@ void Block::fetchQueries(const BackwardHead &head, Expr index, Expr count) {
 }
 
 /// Brings dO, the terms and any tags for entry `index`, under `meanwhile`.
-void Block::fetchCotangents(const BackwardHead &head, Expr index, Expr count,
+void Block::fetchCotangents(const BackwardSteps &head, Expr index, Expr count,
                             function_ref<void()> meanwhile) {
   Expr exists = index < count;
   Visit visit{emit.choose(
@@ -359,9 +337,9 @@ void Block::fetchCotangents(const BackwardHead &head, Expr index, Expr count,
   TokenTable::Row ownTerms =
       terms.fetchAlways(exists, [&](Expr place) -> Exprs {
         Expr query = visit.first() + place;
-        BackwardHead::Terms own = head.terms({Fragment::of(query)});
+        BackwardSteps::QueryTerms own = head.terms({Fragment::of(query)});
         return {own.shift.at(0), own.delta.at(0),
-                head.lendsRows(query).to(emit.getI32Type())};
+                own.lendsRows.at(0).to(emit.getI32Type())};
       });
   meanwhile();
   terms.write(ownTerms);
@@ -385,34 +363,50 @@ void Block::clearEmptyRows(const SharedTile &q) {
   });
 }
 
+class Backward final : public Schedule {
+public:
+  explicit Backward(Attribute own)
+      : work(own), tiling(BackwardTiling::of(work)), grid{work, tiling.keys, tiling.queries} {}
+
+  Resources resources() const override {
+    return {tiling.threads(), BackwardPlan(work, tiling).bytes};
+  }
+
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
+    return grid.blockCount(sizes);
+  }
+
+  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+    return grid.phaseCount(sizes);
+  }
+
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    auto across = [&](int64_t ways, bool transposed) {
+      return inWarps(op, tiling.warps / ways, ways, transposed);
+    };
+    Attribute shared = inShared(op, tile::Form::Rows), sums = across(tiling.ways, false);
+    return BackwardProgram(op).assignLayouts(
+        {tiling.queries, tiling.keys, across(tiling.ways, true), sums, sums,
+         across(tiling.queryWays(work.type), true), inShared(op, tile::Form::Rows, 2),
+         shared, shared, shared, /*holdsKeys=*/tiling.ways == 1});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    allowAllRegisters(entry.emit);
+    BackwardProgram program(op);
+    Block(entry, program, tiling).run(grid.assign(program, entry));
+  }
+
+private:
+  AttentionWork work;
+  BackwardTiling tiling;
+  BackwardGrid grid;
+};
+
 } // namespace
 
-Resources backwardResources(const BackwardConfig &config, const Target &) {
-  BackwardTiling tiling = BackwardTiling::of(config);
-  return {static_cast<unsigned>(tiling.threads()),
-          static_cast<unsigned>(BackwardPlan(config, tiling).bytes)};
-}
-
-int64_t backwardBlockCount(const BackwardConfig &config, const Target &,
-                           IntegerLookup integer) {
-  return gridFor(config).blockCount(integer);
-}
-
-int64_t backwardPhaseCount(const BackwardConfig &config, const Target &,
-                           IntegerLookup integer) {
-  return gridFor(config).phaseCount(integer);
-}
-
-OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
-                                       const Kernel &kernel,
-                                       const BackwardConfig &config,
-                                       const Target &target) {
-  return buildKernel(context, kernel, backwardResources(config, target),
-                     [&](Emitter &emit, const Entry &entry) {
-                       allowAllRegisters(emit);
-                       Block(emit, entry, config, BackwardTiling::of(config))
-                           .run(gridFor(config).assign(entry));
-                     });
+std::unique_ptr<Schedule> ampere::scheduleBackward(Attribute work) {
+  return std::make_unique<Backward>(work);
 }
 
 } // namespace meshattn::kernels::gpu

@@ -22,9 +22,9 @@ constexpr BackwardTiling kFmaTilings[] = {{128, 4, 64, 32, 1},
                                           {512, 4, 32, 16, 2},
                                           {512, 2, 16, 16, 2}};
 
-BackwardTiling BackwardTiling::of(const BackwardConfig &config) {
-  bool isPlain = !config.altersScores() && !config.dropout &&
-                 !config.visibility.tensor && !config.visibility.function;
+BackwardTiling BackwardTiling::of(const AttentionWork &config) {
+  using enum Trait;
+ bool isPlain = !config.has(LongScore | AlwaysTags | MaskReads | LongMask);
   int64_t sizes = (llvm::divideCeilSigned(config.headSize, kStep) +
                    llvm::divideCeilSigned(config.valueSize, kStep)) *
                   kStep;
@@ -45,7 +45,7 @@ int64_t BackwardTiling::queryWays(Type type) const {
   return std::max<int64_t>(warps / (lineElements / kStep), 1);
 }
 
-BackwardPlan::BackwardPlan(const BackwardConfig &config,
+BackwardPlan::BackwardPlan(const AttentionWork &config,
                            const BackwardTiling &tiling) {
   int64_t keyPitch = SharedTile::pitchOf(config.type, config.headSize);
   int64_t valuePitch = SharedTile::pitchOf(config.type, config.valueSize);

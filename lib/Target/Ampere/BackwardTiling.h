@@ -3,14 +3,14 @@
 #ifndef MESHATTN_LIB_TARGET_AMPERE_BACKWARDTILING_H
 #define MESHATTN_LIB_TARGET_AMPERE_BACKWARDTILING_H
 
-#include "Kernels/Attention/BackwardConfig.h"
+#include "Target/Attention.h"
 #include "Target/Gpu/Entry.h"
 
 namespace meshattn::kernels::gpu {
 
 struct BackwardTiling {
   /// The best that fits in registers and in shared memory.
-  static BackwardTiling of(const BackwardConfig &config);
+  static BackwardTiling of(const AttentionWork &config);
 
   int64_t threads() const { return warps * kWarpSize; }
   int64_t listCapacity() const { return std::min(threads(), 4 * kWarpSize); }
@@ -31,7 +31,7 @@ enum QueryTerm : uint8_t { kShift, kDelta, kLendsRows, kQueryTermCount };
 
 /// Offsets in shared memory. K is at 0.
 struct BackwardPlan {
-  BackwardPlan(const BackwardConfig &config, const BackwardTiling &tiling);
+  BackwardPlan(const AttentionWork &config, const BackwardTiling &tiling);
 
   /// The size of each of the two buffers at `q`.
   int64_t queryBytes;

@@ -11,12 +11,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Ampere/Forward.h"
 
+#include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/Entry.h"
 #include "Target/Gpu/ForwardWork.h"
-#include "Target/Gpu/RedoPatch.h"
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/Warp.h"
 #include "Target/Gpu/WorkList.h"
@@ -48,7 +47,7 @@ constexpr Tiling kFmaTilings[] = {
 
 /// Offsets in shared memory. Q is at 0, and at the end the output is.
 struct SharedPlan {
-  SharedPlan(const ForwardConfig &config, const Tiling &tiling) {
+  SharedPlan(const AttentionWork &config, const Tiling &tiling) {
     int64_t keyPitch = SharedTile::pitchOf(config.type, config.headSize);
     int64_t valuePitch = SharedTile::pitchOf(config.type, config.valueSize);
     k = tiling.queries() * keyPitch;
@@ -65,11 +64,11 @@ struct SharedPlan {
   int64_t k, v, queryTags, keyTags, notes, list, bytes;
 };
 
-Tiling tilingFor(const ForwardConfig &config) {
+Tiling tilingFor(const AttentionWork &config) {
   return *llvm::find_if(
       config.type.isF32() ? kFmaTilings : kTensorCoreTilings,
       [&](const Tiling &tiling) {
-        return std::max(config.headSize, config.valueSize) <= tiling.maxSize &&
+        return config.widest() <= tiling.maxSize &&
                SharedPlan(config, tiling).bytes <= kMaxSharedBytes;
       });
 }
@@ -95,9 +94,9 @@ struct Notes {
 
 class Block {
 public:
-  Block(Emitter &emit, const Entry &entry, const ForwardConfig &config,
+  Block(const Entry &entry, const ForwardProgram &config,
         const Tiling &tiling)
-      : emit(emit), arguments(entry.arguments), config(config), tiling(tiling),
+      : emit(entry.emit), arguments(entry.arguments), config(config), tiling(tiling),
         plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()},
         work(assign(config, arguments, tiling.queries(), entry.block)),
@@ -121,28 +120,27 @@ private:
   Fragment weigh(SoftmaxState &state, const Fragment &scores) const;
   void finish(const Running &state);
 
-  ForwardHead headOf(const Assignment &which) const {
-    Type i64 = emit.getI64Type();
-    return {config, arguments, warp, which.batch.to(i64), which.head.to(i64)};
-  }
+  ForwardSteps headOf(const Assignment &which) const {
+ return {config, arguments, warp, {which.batch, which.head}};
+ }
   Pointer words(int64_t offset) const {
     return (scratch + offset).as(emit.getI32Type());
   }
-  Expr countOf(const OldTokens &tokens) const {
+  Expr countOf(const Tokens &tokens) const {
     return tokens.count().to(emit.getI32Type());
   }
   void fetchKeys(Expr index, Expr count);
 
   Emitter &emit;
   const Arguments &arguments;
-  const ForwardConfig &config;
+  const ForwardProgram &config;
   Tiling tiling;
   SharedPlan plan;
   Pointer scratch;
   Team team;
   Assignment work;
   Warp warp;
-  ForwardHead head;
+  ForwardSteps head;
   Patch scorePatch, outputPatch;
   SharedTile q, k, v;
   TagTable queryTags, keyTags;
@@ -162,7 +160,7 @@ void Block::run() {
   Running state{config.accumulates ? outputPatch.load(head.acc, work.firstQuery,
                                                       countOf(head.queries))
                                    : outputPatch.zeros(),
-                head.start(scorePatch.rows(work.firstQuery))};
+                head.at(scorePatch.rows(work.firstQuery)).initial()};
   auto attendToList = [&](Expr firstKey, const Exprs &before) {
     Expr count = listVisits(firstKey);
     fetchKeys(emit.i32(0), count);
@@ -202,21 +200,20 @@ Running Block::attend(Running state, Expr index, Expr count) {
 
   awaitCopies(emit);
   fetchKeys(index + 1, count);
-  auto staged = [&] {
-    return std::pair{queryTags.read(scorePatch.rows(emit.i32(0))),
-                     keyTags.read(scorePatch.columns(emit.i32(0)))};
-  };
-  Fragment scores = head.score(products, scorePatch.rows(work.firstQuery),
-                               staged, !visit.isPartial());
+  ForwardSteps pair = head.at(scorePatch.rows(work.firstQuery), [&](bool ofQueries, tile::Plane plane) {
+    return ofQueries ? queryTags.read(scorePatch.rows(emit.i32(0)), plane)
+                     : keyTags.read(scorePatch.columns(emit.i32(0)), plane);
+  });
+  Fragment scores = pair.score(products, !visit.isPartial());
   Fragment correction =
-      head.softmax.raise(state.softmax, head.softmax.peak(scores));
+      pair.raise(state.softmax, pair.peak(scores));
   Fragment earlier = warp.rescale(state.accumulator, correction);
-  Fragment weights = head.drop(weigh(state.softmax, scores), staged);
+  Fragment weights = pair.apply(weigh(state.softmax, scores));
   state.accumulator = accumulate(outputPatch, earlier, weights, v);
   return state;
 }
 
-/// `Softmax::weigh`, for 16 keys at a time. Left alone, ptxas puts off the row
+/// `ForwardSteps::weigh`, for 16 keys at a time. Left alone, ptxas puts off the row
 /// sums until the end, and spills to keep their terms. So one score of each
 /// slice has zero times the sum so far added to it.
 Fragment Block::weigh(SoftmaxState &state, const Fragment &scores) const {
@@ -228,7 +225,7 @@ Fragment Block::weigh(SoftmaxState &state, const Fragment &scores) const {
       return first > 0 && column == 0 ? fma(state.sum.at(row), 0, score)
                                       : score;
     });
-    slices.push_back(head.softmax.weigh(state, slice));
+    slices.push_back(head.weigh(state, slice));
   }
   return {scores.rows(), scores.columns(), [&](unsigned row, unsigned column) {
             return slices[column / kSlice].at(row, column % kSlice);
@@ -237,14 +234,12 @@ Fragment Block::weigh(SoftmaxState &state, const Fragment &scores) const {
 
 void Block::finish(const Running &state) {
   Assignment noted = Notes::read(words(plan.notes)).work;
-  ForwardHead steps = headOf(noted);
+  ForwardSteps steps = headOf(noted);
   // Q is still on its way if no key was visible.
   awaitCopies(emit);
   Running mended =
-      mend(outputPatch, config, steps, noted.firstQuery, state, /*width=*/8);
-  SoftmaxState total =
-      steps.finish(mended.softmax, scorePatch.rows(noted.firstQuery));
-  Fragment output = steps.output(total, mended.accumulator);
+      mend(outputPatch, steps, noted.firstQuery, state, /*width=*/8);
+  Fragment output = steps.at(scorePatch.rows(noted.firstQuery)).finish(mended.softmax).output(mended.accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
     outputPatch.store(output, steps.result, noted.firstQuery, end);
@@ -256,29 +251,36 @@ void Block::finish(const Running &state) {
   staged.write(team, steps.result, noted.firstQuery, end);
 }
 
+class Forward final : public Schedule {
+public:
+  explicit Forward(const AttentionWork &work)
+      : tiling(tilingFor(work)), plan(work, tiling) {}
+
+  Resources resources() const override { return {tiling.threads(), plan.bytes}; }
+
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+    return extents[0] * extents[1] * ceilDiv(sizes["queries"], tiling.queries());
+  }
+
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    Attribute shared = inShared(op, tile::Form::Rows);
+    return ForwardProgram(op).assignLayouts(
+        {tiling.queries(), tiling.keys, inWarps(op, tiling.warps), shared, shared, shared});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    Block(entry, ForwardProgram(op), tiling).run();
+  }
+
+private:
+  Tiling tiling;
+  SharedPlan plan;
+};
+
 } // namespace
 
-Resources forwardResources(const ForwardConfig &config, const Target &) {
-  Tiling tiling = tilingFor(config);
-  return {static_cast<unsigned>(tiling.threads()),
-          static_cast<unsigned>(SharedPlan(config, tiling).bytes)};
-}
-
-int64_t forwardBlockCount(const ForwardConfig &config, const Target &,
-                          IntegerLookup integer) {
-  return integer("batch") * integer("heads") *
-         llvm::divideCeilSigned(integer("queries"),
-                                tilingFor(config).queries());
-}
-
-OwningOpRef<ModuleOp> generateForward(MLIRContext *context,
-                                      const Kernel &kernel,
-                                      const ForwardConfig &config,
-                                      const Target &target) {
-  return buildKernel(context, kernel, forwardResources(config, target),
-                     [&](Emitter &emit, const Entry &entry) {
-                       Block(emit, entry, config, tilingFor(config)).run();
-                     });
+std::unique_ptr<Schedule> ampere::scheduleForward(Attribute work) {
+  return std::make_unique<Forward>(AttentionWork(work));
 }
 
 } // namespace meshattn::kernels::gpu

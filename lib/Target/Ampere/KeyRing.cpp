@@ -26,9 +26,9 @@ SharedTile tileAt(Pointer start, Type element, int64_t width) {
 
 /// Offsets in a slice. K is at 0.
 struct SlicePlan {
-  explicit SlicePlan(const DecodeConfig &config)
-      : v(kStep * pitchOf(config.storedType(), config.headSize)),
-        scales(v + kStep * pitchOf(config.storedType(), config.valueSize)),
+  explicit SlicePlan(const AttentionWork &config)
+      : v(kStep * pitchOf(config.stored, config.headSize)),
+        scales(v + kStep * pitchOf(config.stored, config.valueSize)),
         bytes(scales + (config.quantized
                             ? TokenTable::bytesOf(kStep, kScaleFields)
                             : 0)) {}
@@ -38,13 +38,13 @@ struct SlicePlan {
 
 } // namespace
 
-KeyRing::KeyRing(const DecodeConfig &config, Pointer start, Team team,
+KeyRing::KeyRing(const AttentionWork &config, Pointer start, Team team,
                  int64_t stages)
     : config(config), start(start), team(team),
       warpTeam{team.thread % kWarpSize, kWarpSize}, stages(stages),
       warps(team.size / kWarpSize) {}
 
-int64_t KeyRing::stageBytes(const DecodeConfig &config, int64_t warps) {
+int64_t KeyRing::stageBytes(const AttentionWork &config, int64_t warps) {
   int64_t tags = TagTable::bytesOf(warps * kStep, config.needsKeyIndices());
   return warps * SlicePlan(config).bytes +
          llvm::divideCeilSigned(tags, kLineBytes) * kLineBytes;
@@ -58,8 +58,8 @@ Pointer KeyRing::sliceStart(Expr turn, Expr index) const {
 KeyRing::Slice KeyRing::slice(Expr turn, Expr index) const {
   SlicePlan plan(config);
   Pointer first = sliceStart(turn, index);
-  return {tileAt(first, config.storedType(), config.headSize),
-          tileAt(first + plan.v, config.storedType(), config.valueSize),
+  return {tileAt(first, config.stored, config.headSize),
+          tileAt(first + plan.v, config.stored, config.valueSize),
           {first + plan.scales, warpTeam, kStep, kScaleFields}};
 }
 
@@ -68,43 +68,45 @@ TagTable KeyRing::tags(Expr turn) const {
           config.needsKeyIndices()};
 }
 
-KeyRing::Located KeyRing::locate(const Cache &cache, const OldTokens &keys,
-                                 Visit visit) const {
+KeyRing::Located KeyRing::locate(const ForwardSteps &head, Visit visit) const {
   Emitter &emit = team.thread.emitter();
   Expr key =
       visit.first() + team.thread / kWarpSize * kStep + team.thread % kStep;
-  return {cache.locate(key),
+  ForwardSteps own = head.atKeys({Fragment::of(key)});
+ for (Value index : Terms(head.program.k).indices)
+ own.coordinates(index);
+ return {own,
           emit.choose(
-              visit.isPadded(), [&] { return Exprs{keys.isReal(key)}; },
+              visit.isPadded(), [&] { return Exprs{head.keys.isReal(key)}; },
               [&] { return Exprs{emit.boolean(true)}; })[0]};
 }
 
-void KeyRing::fetch(Expr turn, const Cache &cache, Expr kvHead,
-                    const Located &own) const {
+void KeyRing::fetch(Expr turn, Located own) const {
+ ForwardSteps &steps = own.steps;
+ const ForwardProgram &program = steps.program;
   Expr warp = team.thread / kWarpSize, lane = warpTeam.thread;
   Expr areReal = ballot(own.isReal);
-  auto copy = [&](const SharedTile &tile, const CacheTensor &tensor) {
-    Expr offset = tensor.offset(own.slot);
-    Pointer head = tensor.head(kvHead);
+  auto copy = [&](const SharedTile &tile, tile::LoadOp load) {
+ Expr offset = steps.offsets(load).at(0);
+ Pointer head = steps.start(load, config.stored);
     auto source = [&](Expr row) -> SharedTile::Source {
       return {head + valueOfLane(offset, row), (areReal >> row & 1) != 0};
     };
     tile.gather(warpTeam, source,
-                config.strided ? std::optional(tensor.dimStride)
+                config.strided ? std::optional(steps.scalar(load.getStep()))
                                : std::nullopt);
   };
   Slice target = slice(turn, warp);
-  copy(target.k, cache.k);
-  copy(target.v, cache.v);
+  copy(target.k, program.k);
+  copy(target.v, program.v);
   if (!config.quantized)
     return;
   // Half of the lanes bring K's scales, and half V's.
-  CacheTensor scales = cache.kScales;
-  scales.first.address = lane.emitter().make<arith::SelectOp>(
-      lane < kStep, scales.first.address, cache.vScales.first.address);
+  Type f32 = lane.emitter().getF32Type();
+  Pointer scales = steps.start(program.scales[0], f32);
+  scales.address = select(lane < kStep, scales.address, steps.start(program.scales[1], f32).address);
   Pointer table = sliceStart(turn, warp) + SlicePlan(config).scales;
-  startWordCopy(table.as(scales.first.element) + lane,
-                scales.at(own.slot, kvHead), own.isReal);
+  startWordCopy(table.as(f32) + lane, scales + steps.offsets(program.scales[0]).at(0), own.isReal);
 }
 
 } // namespace meshattn::kernels::gpu

@@ -12,7 +12,7 @@
 #ifndef MESHATTN_LIB_TARGET_AMPERE_KEYRING_H
 #define MESHATTN_LIB_TARGET_AMPERE_KEYRING_H
 
-#include "Kernels/Attention/Decode.h"
+#include "Target/ForwardSteps.h"
 #include "Target/Gpu/Patch.h"
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/WorkList.h"
@@ -21,8 +21,8 @@ namespace meshattn::kernels::gpu {
 
 class KeyRing {
 public:
-  KeyRing(const DecodeConfig &config, Pointer start, Team team, int64_t stages);
-  static int64_t stageBytes(const DecodeConfig &config, int64_t warps);
+  KeyRing(const AttentionWork &config, Pointer start, Team team, int64_t stages);
+  static int64_t stageBytes(const AttentionWork &config, int64_t warps);
 
   /// Some keys of the `turn`th tile, as they are stored. A key that is not real
   /// has zeros for its rows and scales.
@@ -37,18 +37,17 @@ public:
 
   /// A lane's key. Finding it may read global memory.
   struct Located {
-    kernels::Slot slot;
+    ForwardSteps steps;
     Expr isReal;
   };
-  Located locate(const Cache &cache, const OldTokens &keys, Visit visit) const;
+  Located locate(const ForwardSteps &head, Visit visit) const;
   /// Starts to copy in the `turn`th tile.
-  void fetch(Expr turn, const Cache &cache, Expr kvHead,
-             const Located &own) const;
+  void fetch(Expr turn, Located own) const;
 
 private:
   Pointer sliceStart(Expr turn, Expr index) const;
 
-  const DecodeConfig &config;
+  const AttentionWork &config;
   Pointer start;
   Team team, warpTeam;
   int64_t stages, warps;

@@ -8,7 +8,7 @@
 //         for each strip of the band               one register block tall
 //           weights[i][j] = sum over d of k[d][j] * q[i][d]
 //           grads[i][j]   = sum over d of v[d][j] * dout[i][d]
-//           weights and grads go through the steps of BackwardHead
+//           weights and grads go through the steps of BackwardSteps
 //           dv[d][j] += sum over queries i of weights[i][j] * dout[i][d]
 //           dk[d][j] += sum over queries i of grads[i][j] * q[i][d]
 //         dq[i][d] += sum over the band's keys j of k[j][d] * grads[i][j]
@@ -16,10 +16,9 @@
 // A band or a tile is copied only once something sees it. As in the forward
 // pass, sums have three levels: a product, the scratch, and the output.
 
-#include "Target/Cpu/Backward.h"
 
+#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/BackwardScratch.h"
-#include "Target/Cpu/Entry.h"
 #include "Target/Cpu/RunRange.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
@@ -47,30 +46,20 @@ struct Band {
 
 /// A tile of one head's queries.
 struct QueryTile {
-  BackwardHead head;
+  BackwardSteps head;
   Stripe::Piece piece;
 };
 
 Expr hasBit(Expr bits, Expr index) { return ((bits >> index) & 1) != 0; }
 
-void addPlainly(Pointer to, Expr value) { to.store(0, to.load() + value); }
 
-void addAtomically(Pointer to, Expr value) {
-  LLVM::AtomicRMWOp::create(value.emitter(), LLVM::AtomicBinOp::fadd,
-                            to.address.value(), value.value(),
-                            LLVM::AtomicOrdering::monotonic);
-}
 
 class BackwardTask {
 public:
-  /// `keyHead` is the first of the heads below `endHead` that share a KV head.
-  BackwardTask(const BackwardConfig &config, const Target &target, Pointer base,
-               const BackwardHead &keyHead, Expr endHead, const Stripe &keys,
-               const Stripe &queries)
-      : emit(endHead.emitter()), config(config),
-        block(target, config.type, config.type), scratch(config, block, base),
-        panels(scratch.panels), keyHead(keyHead), endHead(endHead), keys(keys),
-        queries(queries) {}
+  BackwardTask(const BackwardProgram &config, const RegisterBlock &block, Pointer base,
+               const BackwardSteps &group, const Stripe &keys, const Stripe &queries)
+      : emit(base.address.emitter()), config(config), block(block),
+        scratch(config, block, base), panels(scratch.panels), group(group), keys(keys), queries(queries) {}
 
   void run() const {
     // In equal parts, since a part of few bands would not pay for its tiles.
@@ -89,7 +78,7 @@ private:
 
   Bounds boundsOf(const Bands &bands) const {
     auto boundsAt = [&](Expr band) {
-      return keyHead.keys.bounds(firstKeyOf(bands, band), kBandKeys);
+      return group.keys.bounds(firstKeyOf(bands, band), kBandKeys);
     };
     return Bounds::of(
         emit.loop(1, bands.count, 1, boundsAt(emit.i64(0)).values(),
@@ -101,14 +90,13 @@ private:
   /// The heads take their turns, each with all its tiles.
   QueryTile tileAt(Expr visit) const {
     Expr tiles = queries.pieceCount();
-    return {{config, keyHead.arguments, keyHead.layout, keyHead.batch,
-             min(keyHead.head + visit / tiles, endHead - 1)},
+    return {group.ofHead(min(group.firstHead + visit / tiles, group.endHead - 1)),
             queries[visit % tiles]};
   }
 
   void visitAll(const Bands &bands) const {
     Bounds bounds = boundsOf(bands);
-    Expr visits = (endHead - keyHead.head) * queries.pieceCount();
+    Expr visits = (group.endHead - group.firstHead) * queries.pieceCount();
     emit.loop(0, visits, kRecentTiles, [&](Expr first) {
       Expr end = min(first + kRecentTiles, visits);
       emit.loop(first, end, 1, emit.i64(0), [&](Expr visit, const Exprs &held) {
@@ -129,7 +117,7 @@ private:
 
   RunRange visibleQueries(const QueryTile &tile, Expr firstKey,
                           int64_t length) const {
-    const BackwardHead &head = tile.head;
+    const BackwardSteps &head = tile.head;
     Bounds keyBounds = head.keys.bounds(firstKey, length);
     return RunRange::find(tile.piece.length, [&](Expr query) {
       return head.classify(
@@ -156,9 +144,9 @@ private:
             });
         scratch.advance(BackwardScratch::kKeys, kBandKeys, [&](Expr key) {
           emit.when(!hasBit(held, index + 1),
-                    [&] { prefetchKey(keyHead.k, keyHead.v, nextKey + key); });
+                    [&] { prefetchKey(group.k, group.v, nextKey + key); });
           emit.when(flushes, [&] {
-            prefetchKey(keyHead.dk(), keyHead.dv(), firstKey + key);
+            prefetchKey(group.dk(), group.dv(), firstKey + key);
           });
         });
       };
@@ -169,12 +157,12 @@ private:
           scratch.rewind(BackwardScratch::kQueries);
         });
         emit.when(!hasBit(held, index),
-                  [&] { scratch.loadBand(keyHead, index, firstKey); });
+                  [&] { scratch.loadBand(group, index, firstKey); });
         scratch.rewind(BackwardScratch::kKeys);
         visitBand(tile, {index, firstKey, prefetch}, range);
       });
       emit.when(flushes & (range.isVisible() | hasBit(held, index)),
-                [&] { scratch.flushBand(keyHead, index, firstKey); });
+                [&] { scratch.flushBand(group, index, firstKey); });
       return {seen[0] | (range.isVisible().to(index.type()) << index)};
     };
     Expr seen = emit.loop(0, bands.count, 1, emit.i64(0), visitOne)[0];
@@ -252,105 +240,105 @@ private:
   /// Turns a strip's two products into its weights and their scores' gradients.
   void differentiate(const QueryTile &tile, Expr place, Expr firstKey,
                      const RunRange &range) const {
-    const BackwardHead &head = tile.head;
+    const BackwardSteps &head = tile.head;
     auto firstOfVector = [&](unsigned, unsigned vector) {
       return firstKey + vector * block.lanes;
     };
     Coordinates columns{Fragment(1, block.vectors, firstOfVector), block.lanes};
-    Tags keyTags = head.keys.tags(columns, config.needsKeyIndices());
-    Fragment slopes = panels.filled(1, config.alibiGrad ? block.vectors : 0, 0);
+    using enum tile::Plane;
+    std::array keyTags = {head.keys.tag(Index, columns), head.keys.tag(Position, columns),
+                          head.keys.tag(Segment, columns)};
+    Fragment sums = panels.filled(1, config.sumsKeyTerms ? block.vectors : 0, 0);
 
     auto turn = [&](Expr query, const Exprs &known) {
       Coordinates rows{Fragment::of(tile.piece.first + query)};
-      auto tags = [&] {
-        return std::pair{head.queries.tags(rows, config.needsQueryIndices()),
-                         keyTags};
-      };
+      auto tags = [&](bool ofQueries, tile::Plane plane) {
+ return ofQueries ? head.queries.tag(plane, rows) : keyTags[static_cast<int>(plane)];
+ };
       auto vectors = [&](Region region) {
         return panels.load(scratch.at(region, query)).transposed();
       };
       auto scalar = [&](Region region) {
         return Fragment::of(scratch.at(region, query).load());
       };
-      BackwardHead::Weights weights =
-          head.weigh(vectors(scratch.weights), scalar(scratch.shift), rows,
-                     tags, range.isFull(query));
-      BackwardHead::Gradients grads = head.differentiate(
-          weights, vectors(scratch.grads), scalar(scratch.delta));
+      BackwardSteps pair = head.weigh(rows, tags, vectors(scratch.weights), scalar(scratch.shift), range.isFull(query));
+ BackwardSteps::Gradients grads = pair.differentiate(rows, vectors(scratch.grads), scalar(scratch.delta));
       panels.store(scratch.at(scratch.weights, query),
-                   weights.applied.transposed());
+                   grads.weights.transposed());
       panels.store(scratch.at(scratch.grads, query),
                    grads.products.transposed());
       Pointer inBand =
           panels.operand(scratch.at(scratch.bandGrads, query)) + place;
       for (auto [vector, values] : llvm::enumerate(grads.products.values()))
         inBand.store(vector * block.lanes, block.toOperand(values));
-      if (config.biasGrad)
-        emit.when(
-            head.sharesBias(),
-            [&] { head.addBiasGrads(grads, rows, tags, addAtomically); },
-            [&] { head.addBiasGrads(grads, rows, tags, addPlainly); });
-      if (!config.alibiGrad)
-        return known;
-      return (slopes.with(known) + head.slopeGrads(grads, rows, tags)).values();
+      return config.sumsKeyTerms ? (sums.with(known) + grads.keyTerms).values() : known;
     };
-    slopes = slopes.with(
-        emit.loop(range.begin, range.end, 1, slopes.values(), turn));
-    if (config.alibiGrad)
-      columns.store(head.dslopes(), head.keys.count(),
-                    columns.load(head.dslopes(), head.keys.count(), 0) +
-                        slopes);
+    sums = sums.with(emit.loop(range.begin, range.end, 1, sums.values(), turn));
+    if (config.sumsKeyTerms)
+      columns.store(head.keySums(), head.keys.count(),
+                    columns.load(head.keySums(), head.keys.count(), 0) + sums);
   }
 
   Emitter &emit;
-  const BackwardConfig &config;
-  RegisterBlock block;
+  const BackwardProgram &config;
+ RegisterBlock block;
   BackwardScratch scratch;
   const Panels &panels;
-  const BackwardHead &keyHead;
-  Expr endHead;
+  const BackwardSteps &group;
   Stripe keys, queries;
+};
+
+class Backward final : public Schedule {
+public:
+  Backward(const AttentionWork &work, const Target &target)
+      : block(target, work.type, work.type), plan(work, block) {}
+
+  Resources resources() const override { return plan.resources(); }
+
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+    return extents[0] * extents[1] * stripeCount(sizes);
+  }
+
+  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+    return stripeCount(sizes);
+  }
+
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    MLIRContext *context = op.getContext();
+    Attribute columns = plan.sumsAlong(context, tile::Side::Columns);
+    Attribute keySums = plan.sumsAlong(context, tile::Side::Rows);
+    Attribute panels = plan.operandsIn(context, tile::Form::Panels);
+    Attribute rows = plan.operandsIn(context, tile::Form::Rows);
+    return BackwardProgram(op).assignLayouts({kTileQueries, kBandKeys, columns, keySums, keySums,
+                                              columns, rows, rows, panels, panels, /*holdsKeys=*/false});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    const Arguments &arguments = entry.arguments;
+    Expr stripes = stripeCount(arguments), kvHeads = arguments["kv_heads"];
+    Expr slice = entry.block / stripes, stripe = entry.block % stripes;
+    VectorLayout layout;
+    BackwardProgram program(op);
+    BackwardSteps group(program, arguments, layout, slice / kvHeads, slice % kvHeads);
+    entry.emit.when(group.firstHead < group.endHead, [&] {
+      Stripe keys(stripe, stripes, group.keys.count(), kBandKeys, kBandKeys);
+      Stripe queries((stripe + arguments[kPhase]) % stripes, stripes,
+                     group.queries.count(), kRunLength, kTileQueries);
+      BackwardTask(program, block, entry.scratch, group, keys, queries).run();
+    });
+  }
+
+private:
+  RegisterBlock block;
+  BackwardPlan plan;
 };
 
 } // namespace
 
-Resources backwardResources(const BackwardConfig &config,
-                            const Target &target) {
-  return BackwardPlan(config, {target, config.type, config.type}).resources();
-}
-
-int64_t backwardBlockCount(const BackwardConfig &, const Target &,
-                           IntegerLookup integer) {
-  return integer("batch") * integer("kv_heads") * stripeCount(integer);
-}
-
-int64_t backwardPhaseCount(const BackwardConfig &, const Target &,
-                           IntegerLookup integer) {
-  return stripeCount(integer);
-}
-
-OwningOpRef<ModuleOp> generateBackward(MLIRContext *context,
-                                       const Kernel &kernel,
-                                       const BackwardConfig &config,
-                                       const Target &target) {
-  return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
-    const Arguments &arguments = entry.arguments;
-    Expr stripes = stripeCount(arguments);
-    Expr slice = entry.block / stripes, stripe = entry.block % stripes;
-    Expr batch = slice / arguments["kv_heads"];
-    auto [firstHead, endHead] =
-        BackwardHead::group(arguments, batch, slice % arguments["kv_heads"]);
-    emit.when(firstHead < endHead, [&] {
-      VectorLayout layout;
-      BackwardHead head(config, arguments, layout, batch, firstHead);
-      Stripe keys(stripe, stripes, head.keys.count(), kBandKeys, kBandKeys);
-      Stripe queries((stripe + arguments[kPhase]) % stripes, stripes,
-                     head.queries.count(), kRunLength, kTileQueries);
-      BackwardTask(config, target, {entry.scratch}, head, endHead, keys,
-                   queries)
-          .run();
-    });
-  });
+MaybeSchedule scheduleBackward(Attribute work, const Target &target) {
+  if (AttentionWork(work).writes)
+    return llvm::createStringError("it has 'writes', which only a GPU takes");
+  return std::make_unique<Backward>(AttentionWork(work), target);
 }
 
 } // namespace meshattn::kernels::cpu

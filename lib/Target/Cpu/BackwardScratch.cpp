@@ -6,7 +6,7 @@ using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 
-BackwardPlan::BackwardPlan(const BackwardConfig &config,
+BackwardPlan::BackwardPlan(const AttentionWork &config,
                            const RegisterBlock &block)
     : ScratchPlan(block) {
   constexpr int64_t kKeys = kHeldBands * kBandKeys;
@@ -28,7 +28,7 @@ BackwardPlan::BackwardPlan(const BackwardConfig &config,
   cursors = take(BackwardScratch::kCursorCount, 2);
 }
 
-BackwardScratch::BackwardScratch(const BackwardConfig &config,
+BackwardScratch::BackwardScratch(const AttentionWork &config,
                                  const RegisterBlock &block, Pointer base)
     : BackwardPlan(config, block),
       panels(block, staging.at(base), staging.stride), config(config),
@@ -45,7 +45,7 @@ void BackwardScratch::forEachSlab(function_ref<void(const Slab &)> body) const {
                   });
 }
 
-void BackwardScratch::loadBand(const BackwardHead &head, Expr band,
+void BackwardScratch::loadBand(const BackwardSteps &head, Expr band,
                                Expr firstKey) const {
   auto capRow = [&](Pointer row, int64_t size) {
     constexpr int64_t kBytes = sizeof(float);
@@ -83,13 +83,13 @@ void BackwardScratch::loadBand(const BackwardHead &head, Expr band,
                     kBandKeys / block.rows() * sums.stride);
 }
 
-void BackwardScratch::flushBand(const BackwardHead &head, Expr band,
+void BackwardScratch::flushBand(const BackwardSteps &head, Expr band,
                                 Expr firstKey) const {
   emit.loop(0, kBandKeys, block.lanes, [&](Expr first) {
-    auto flush = [&](Region sums, const Rows &to, int64_t size, Expr factor) {
+    auto flush = [&](Region sums, const Rows &to, int64_t size, function_ref<Fragment(const Fragment &)> transform) {
       panels.write(
           strip(sums, band * kBandKeys + first), size,
-          [&](const Fragment &square) { return square * Fragment::of(factor); },
+          transform,
           [&](Expr lane, Pointer row) {
             Expr token = firstKey + first + lane;
             panels.prefetchRow(to[token + block.lanes], size);
@@ -97,15 +97,15 @@ void BackwardScratch::flushBand(const BackwardHead &head, Expr band,
                       [&] { panels.addRow(to[token], row, size); });
           });
     };
-    flush(dk, head.dk(), config.headSize, head.scale);
-    flush(dv, head.dv(), config.valueSize, emit.f32(1));
+    flush(dk, head.dk(), config.headSize, [&](const Fragment &sums) { return head.keyGrads(sums); });
+    flush(dv, head.dv(), config.valueSize, std::identity());
   });
 }
 
-void BackwardScratch::loadTile(const BackwardHead &head,
+void BackwardScratch::loadTile(const BackwardSteps &head,
                                const Stripe::Piece &tile) const {
   emit.loop(0, tile.length, block.lanes, [&](Expr query) {
-    BackwardHead::Terms terms =
+    BackwardSteps::QueryTerms terms =
         head.terms({Fragment::of(tile.first + query), block.lanes});
     panels.store(at(shift, query), terms.shift);
     panels.store(at(delta, query), terms.delta);
@@ -117,7 +117,7 @@ void BackwardScratch::loadTile(const BackwardHead &head,
     Expr token = tile.first + query;
     panels.prefetchRow(head.q[token + block.lanes], config.headSize);
     panels.prefetchRow(head.dout[token + block.lanes], config.valueSize);
-    Expr counts = (query < tile.length) & head.lendsRows(token);
+    Expr counts = (query < tile.length) & head.terms({Fragment::of(token)}).lendsRows.at(0);
     panels.copyRowIf(counts, panels.operand(at(q.along, query)), head.q[token],
                      config.headSize);
     panels.copyRowIf(counts, panels.operand(at(dout.along, query)),
@@ -128,18 +128,18 @@ void BackwardScratch::loadTile(const BackwardHead &head,
   panels.clearRow(at(dq), dq.stride);
 }
 
-void BackwardScratch::flushTile(const BackwardHead &head,
+void BackwardScratch::flushTile(const BackwardSteps &head,
                                 const Stripe::Piece &tile) const {
   emit.loop(0, tile.length, 1, [&](Expr query) {
     Expr token = tile.first + query;
     panels.prefetchRow(head.dq()[token + block.lanes], config.headSize);
-    emit.when(head.contributes(token), [&] {
+    emit.when(head.terms({Fragment::of(token)}).contributes.at(0), [&] {
       forEachSlab([&](const Slab &slab) {
         Pointer from =
             slab.of(at(dq), kTileQueries) + query * slab.panels.rows();
         Pointer to = head.dq()[token] + slab.first;
-        to.store(0, fma(from.load(0, slab.width), head.scale,
-                        to.load(0, slab.width)));
+        Expr grads = head.queryGrads(Fragment::of(from.load(0, slab.width))).at(0);
+ to.store(0, to.load(0, slab.width) + grads);
       });
     });
   });

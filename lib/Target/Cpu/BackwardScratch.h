@@ -13,7 +13,7 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_BACKWARDSCRATCH_H
 #define MESHATTN_LIB_TARGET_CPU_BACKWARDSCRATCH_H
 
-#include "Kernels/Attention/Backward.h"
+#include "Target/BackwardSteps.h"
 #include "Target/Cpu/Panels.h"
 #include "Target/Cpu/Scratch.h"
 #include "Target/Cpu/Stripes.h"
@@ -30,7 +30,7 @@ static_assert(kTileQueries % kRunLength == 0 &&
               kTileQueries % RegisterBlock::kColumns == 0);
 
 struct BackwardPlan : ScratchPlan {
-  BackwardPlan(const BackwardConfig &config, const RegisterBlock &block);
+  BackwardPlan(const AttentionWork &config, const RegisterBlock &block);
 
   /// A row of these is a strip's panel: `[element][key]`.
   Region k, v, dk, dv;
@@ -52,7 +52,7 @@ struct BackwardPlan : ScratchPlan {
 
 class BackwardScratch : public BackwardPlan {
 public:
-  BackwardScratch(const BackwardConfig &config, const RegisterBlock &block,
+  BackwardScratch(const AttentionWork &config, const RegisterBlock &block,
                   Pointer base);
 
   Pointer at(Region region, Operand row = 0) const {
@@ -75,11 +75,11 @@ public:
   void forEachSlab(llvm::function_ref<void(const Slab &)> body) const;
 
   /// These two also clear the sums.
-  void loadBand(const BackwardHead &head, Expr band, Expr firstKey) const;
-  void loadTile(const BackwardHead &head, const Stripe::Piece &tile) const;
+  void loadBand(const BackwardSteps &head, Expr band, Expr firstKey) const;
+  void loadTile(const BackwardSteps &head, const Stripe::Piece &tile) const;
   /// Add the sums to the kernel's outputs.
-  void flushBand(const BackwardHead &head, Expr band, Expr firstKey) const;
-  void flushTile(const BackwardHead &head, const Stripe::Piece &tile) const;
+  void flushBand(const BackwardSteps &head, Expr band, Expr firstKey) const;
+  void flushTile(const BackwardSteps &head, const Stripe::Piece &tile) const;
 
   /// Count the rows that have been prefetched, so that they arrive a few lines
   /// at a time, whichever strips are visible.
@@ -92,7 +92,7 @@ public:
   Panels panels;
 
 private:
-  const BackwardConfig &config;
+  const AttentionWork &config;
   Emitter &emit;
   RegisterBlock block;
   Pointer base;

@@ -1,5 +1,6 @@
 #include "Target/Cpu/CacheReader.h"
 
+
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -12,11 +13,11 @@ constexpr int64_t kLeastTileKeys = 32;
 constexpr int64_t kTensors = 3;
 static_assert(kRunLength % kStreams == 0);
 
-ReaderScratch::ReaderScratch(const DecodeConfig &config,
+ReaderScratch::ReaderScratch(const AttentionWork &config,
                              const RegisterBlock &block)
     : ScratchPlan(block),
-      kFormat(block, config.storedType(), config.headSize, config.strided),
-      vFormat(block, config.storedType(), config.valueSize, config.strided),
+      kFormat(block, config.stored, config.headSize, config.strided),
+      vFormat(block, config.stored, config.valueSize, config.strided),
       tables(take(2 * kTensors, 2 * kMostTileKeys)),
       ahead(take(2, 2 * kMostTileKeys)),
       zeros(take(1, std::max(kFormat.width, vFormat.width))),
@@ -24,16 +25,22 @@ ReaderScratch::ReaderScratch(const DecodeConfig &config,
       k(take(kFormat.isStaged ? kMostTileKeys : 0, kFormat.width)),
       v(take(vFormat.isStaged ? kMostTileKeys : 0, vFormat.width)) {}
 
-CacheReader::CacheReader(const DecodeConfig &config, const Arguments &arguments,
-                         const ReaderScratch &scratch, Pointer base, Expr batch,
-                         const HeadRange &heads)
-    : keys(arguments, "kv", arguments["keys"], batch), emit(batch.emitter()),
-      config(config), scratch(scratch), base(base), heads(heads),
-      cache(config, arguments, batch),
-      readsAcross((cache.k.headStride < cache.k.tokenStride) &
-                  (heads.usual > 1)) {
+CacheReader::Source CacheReader::sourceOf(const Terms &terms, Type element) const {
+  Scope own(steps);
+  // The head is the grid's last index.
+  Value head = config.held->getBlock()->getArguments().back();
+  Expr stride = own.scalar(terms.strides[llvm::find(terms.indices, head) - terms.indices.begin()]);
+  return {own.start(terms, element) + -heads.first * stride, stride};
+}
+
+CacheReader::CacheReader(const ForwardSteps &steps, const ReaderScratch &scratch,
+                         Pointer base, const HeadRange &heads)
+    : emit(base.address.emitter()), steps(steps), config(steps.program), scratch(scratch),
+      base(base), heads(heads), k(sourceOf(config.k, config.stored)),
+      v(sourceOf(config.v, config.stored)),
+      readsAcross((k.headStride < steps.k.stride) & (heads.usual > 1)) {
   int64_t keyBytes = (config.headSize + config.valueSize) *
-                     config.storedType().getIntOrFloatBitWidth() / 8;
+                     config.stored.getIntOrFloatBitWidth() / 8;
   Expr fitting =
       kTileBytes / (keyBytes * kRunLength) / heads.usual * kRunLength;
   tileKeys =
@@ -54,16 +61,15 @@ Pointer CacheReader::ahead(Tensor tensor) const {
 
 void CacheReader::list(Expr firstKey, Expr table) const {
   emit.loop(0, tileKeys, 1, [&](Expr key) {
-    Slot slot = cache.locate(firstKey + key);
-    Expr isReal = keys.isReal(firstKey + key);
-    auto note = [&](Tensor tensor, const CacheTensor &stored) {
-      offsets(table, tensor)
-          .store(key, select(isReal, stored.offset(slot), kNoOffset));
+    ForwardSteps own = steps.atKeys({Fragment::of(firstKey + key)});
+    Expr isReal = steps.keys.isReal(firstKey + key);
+    auto note = [&](Tensor tensor, const Terms &terms) {
+      offsets(table, tensor).store(key, select(isReal, own.offsets(terms).at(0), kNoOffset));
     };
-    note(kK, cache.k);
-    note(kV, cache.v);
+    note(kK, config.k);
+    note(kV, config.v);
     if (config.quantized)
-      note(kScales, cache.kScales);
+      note(kScales, config.scales[0]);
   });
 }
 
@@ -75,8 +81,8 @@ void CacheReader::listAhead(Expr kvHead, Expr nextHead, Expr table) const {
                  select(readsAcross, heads.first + done % count, nextHead)};
   emit.loop(0, length, 1, start, [&](Expr turn, const Exprs &at) -> Exprs {
     Expr key = at[0], head = at[1];
-    for (auto [tensor, stride] : {std::pair(kK, cache.k.headStride),
-                                  std::pair(kV, cache.v.headStride)}) {
+    for (auto [tensor, stride] : {std::pair(kK, k.headStride),
+                                  std::pair(kV, v.headStride)}) {
       Pointer from = offsets(table, tensor) + key;
       for (int64_t stream = 0; stream < kStreams; ++stream)
         (ahead(tensor) + turn * kStreams)
@@ -94,26 +100,29 @@ std::pair<CacheTile, CacheTile> CacheReader::open(Expr kvHead, Expr table,
   Expr isLast = kvHead + 1 == heads.end;
   Expr nextHead = select(isLast, heads.first, kvHead + 1);
   listAhead(kvHead, nextHead, select(readsAcross | isLast, nextTable, table));
-  auto tile = [&](const RowFormat &format, const CacheTensor &stored,
-                  Tensor tensor, const TileRows &next) {
+  auto tile = [&](const RowFormat &format, const Source &stored, Tensor tensor, const TileRows &next) {
     return CacheTile(format, {stored.head(kvHead), offsets(table, tensor)},
                      next, {begin, end, tileKeys}, scratch.zeros.at(base));
   };
-  auto copyScales = [&](const CacheTensor &stored, Region to) {
+  auto copyScales = [&](unsigned which, Region to) {
+ Source stored = sourceOf(config.scales[which], base.element);
     RowFormat format(scratch.kFormat.block, base.element, 1, false);
     Pointer next = offsets(select(isLast, nextTable, table), kScales);
     tile(format, stored, kScales, {stored.head(nextHead), next})
         .copyScales(to.at(base));
   };
   if (config.quantized) {
-    copyScales(cache.kScales, scratch.kScales);
-    copyScales(cache.vScales, scratch.vScales);
+    copyScales(0, scratch.kScales);
+    copyScales(1, scratch.vScales);
   }
-  CacheTile k = tile(scratch.kFormat, cache.k, kK, {cache.k.first, ahead(kK)});
-  CacheTile v = tile(scratch.vFormat, cache.v, kV, {cache.v.first, ahead(kV)});
-  k.stage(scratch.k.at(base), cache.k.dimStride);
-  v.stage(scratch.v.at(base), cache.v.dimStride);
-  return {k, v};
+  std::pair both(tile(scratch.kFormat, k, kK, {k.first, ahead(kK)}),
+                 tile(scratch.vFormat, v, kV, {v.first, ahead(kV)}));
+  auto stepOf = [&](tile::LoadOp load) {
+    return config.strided ? Scope(steps).scalar(load.getStep()) : Expr();
+  };
+  both.first.stage(scratch.k.at(base), stepOf(config.k));
+  both.second.stage(scratch.v.at(base), stepOf(config.v));
+  return both;
 }
 
 } // namespace meshattn::kernels::cpu

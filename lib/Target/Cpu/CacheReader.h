@@ -12,7 +12,7 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_CACHEREADER_H
 #define MESHATTN_LIB_TARGET_CPU_CACHEREADER_H
 
-#include "Kernels/Attention/Decode.h"
+#include "Target/ForwardSteps.h"
 #include "Target/Cpu/CacheTile.h"
 #include "Target/Cpu/Scratch.h"
 
@@ -20,7 +20,7 @@ namespace meshattn::kernels::cpu {
 
 /// The reader's part of a task's scratch.
 struct ReaderScratch : ScratchPlan {
-  ReaderScratch(const DecodeConfig &config, const RegisterBlock &block);
+  ReaderScratch(const AttentionWork &config, const RegisterBlock &block);
 
   RowFormat kFormat, vFormat;
   /// The i64 offsets of two tiles, and those to prefetch.
@@ -39,10 +39,8 @@ struct HeadRange {
 
 class CacheReader {
 public:
-  /// `batch` is a local index, as an i64.
-  CacheReader(const DecodeConfig &config, const Arguments &arguments,
-              const ReaderScratch &scratch, Pointer base, Expr batch,
-              const HeadRange &heads);
+  /// `steps` are those of the task's first head.
+ CacheReader(const ForwardSteps &steps, const ReaderScratch &scratch, Pointer base, const HeadRange &heads);
 
   /// Finds the slots of the tile from `firstKey` on, in `table`: 0 or 1.
   void list(Expr firstKey, Expr table) const;
@@ -51,7 +49,7 @@ public:
   std::pair<CacheTile, CacheTile> open(Expr kvHead, Expr table, Expr nextTable,
                                        Expr begin, Expr end) const;
 
-  OldTokens keys;
+  
   /// An i64, of whole runs. It is the same in all the tasks of a launch.
   Expr tileKeys;
 
@@ -64,11 +62,21 @@ private:
   void listAhead(Expr kvHead, Expr nextHead, Expr table) const;
 
   Emitter &emit;
-  const DecodeConfig &config;
-  const ReaderScratch &scratch;
+  const ForwardSteps &steps;
+ const ForwardProgram &config;
+ const ReaderScratch &scratch;
   Pointer base;
   HeadRange heads;
-  Cache cache;
+  /// K, V and their scales, less the terms of the keys.
+  struct Source {
+    /// The i64 `kvHead` counts from the launch's first.
+    Pointer head(Expr kvHead) const { return first + kvHead * headStride; }
+
+    Pointer first;
+    Expr headStride;
+  };
+  Source sourceOf(const Terms &terms, mlir::Type element) const;
+  Source k, v;
   /// An i1: whether to prefetch all of the heads together.
   Expr readsAcross;
 };

@@ -1,8 +1,6 @@
 #include "Target/Cpu/CacheTile.h"
 
 #include "Dialect/Tile/Transforms/Elementary.h"
-#include "Kernels/Attention/Visibility.h"
-#include "Kernels/Parallel.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;

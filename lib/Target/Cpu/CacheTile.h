@@ -12,6 +12,7 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_CACHETILE_H
 #define MESHATTN_LIB_TARGET_CPU_CACHETILE_H
 
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "Target/Cpu/Panels.h"
 
 namespace meshattn::kernels::cpu {

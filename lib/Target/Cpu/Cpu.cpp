@@ -1,5 +1,6 @@
 #include "Target/Cpu/Cpu.h"
 
+#include "Target/Attention.h"
 #include "Target/Cpu/Link.h"
 #include "Target/Cpu/Vectors.h"
 #include "Target/MachineCode.h"
@@ -159,6 +160,12 @@ namespace {
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
+.Case([&](AttentionWorkAttr own) {
+ AttentionWork attention(own);
+ if (attention.has(Trait::Differentiates))
+ return scheduleBackward(own, target);
+ return attention.has(Trait::Decodes) ? scheduleDecode(own, target) : scheduleForward(own, target);
+})
         .Case([&](MatmulWorkAttr own) { return scheduleMatmul(own, target); })
         .Case(scheduleGrid)
         .Default([](Attribute) {

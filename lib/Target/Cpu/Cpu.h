@@ -22,6 +22,9 @@ const Backend &backend();
 std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
 
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
+MaybeSchedule scheduleForward(mlir::Attribute work, const Target &target);
+MaybeSchedule scheduleDecode(mlir::Attribute work, const Target &target);
+MaybeSchedule scheduleBackward(mlir::Attribute work, const Target &target);
 
 /// LLVM's code generator for `triple`, or null if kernels cannot run there.
 const llvm::Target *findCodeGenerator(const llvm::Triple &triple);

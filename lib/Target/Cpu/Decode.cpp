@@ -13,12 +13,9 @@
 // several of them leaves it in long runs. A tile's sums are f32 and the running
 // sums f64, so that a long split does not drift.
 
-#include "Target/Cpu/Decode.h"
 
-#include "Kernels/Parallel.h"
+#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/CacheReader.h"
-#include "Target/Cpu/Counts.h"
-#include "Target/Cpu/Entry.h"
 #include "Target/Cpu/RunRange.h"
 #include "Target/Redo.h"
 
@@ -32,32 +29,25 @@ constexpr int64_t kTaskRows = 64;
 /// A task has fewer KV heads if the launch would have fewer tasks than this.
 constexpr int64_t kLeastTasks = 32;
 
-/// How a launch is cut into tasks. The compiler and the kernel both evaluate
-/// it, from sizes alone.
-template <typename Integer>
+/// How a launch is cut into tasks.
 struct Grid {
-  Grid(const auto &size, Integer usualRows) {
-    auto piecesOf = [](Integer all, Integer each) {
-      return (all + each - 1) / each;
-    };
-    rows =
-        greatest(least(usualRows + (kBandRows - 1), kTaskRows) / kBandRows, 1) *
-        kBandRows;
-    rowTiles = piecesOf(usualRows, rows);
-    Integer others = size("batch") * size("splits") * rowTiles;
-    Integer most = least(kTaskRows / rows, size("kv_heads"));
-    kvHeads = greatest(least(others * size("kv_heads") / kLeastTasks, most), 1);
-    headTiles = piecesOf(size("kv_heads"), kvHeads);
+  Grid(const Arguments &sizes, Expr usualRows) {
+    rows = max(min(usualRows + (kBandRows - 1), kTaskRows) / kBandRows, 1) * kBandRows;
+    rowTiles = ceilDiv(usualRows, rows);
+    Expr others = sizes["batch"] * sizes["splits"] * rowTiles;
+    Expr most = min(kTaskRows / rows, sizes["kv_heads"]);
+    kvHeads = max(min(others * sizes["kv_heads"] / kLeastTasks, most), 1);
+    headTiles = ceilDiv(sizes["kv_heads"], kvHeads);
     tasks = others * headTiles;
   }
 
   /// A task has `rows` rows, in whole bands, of each of `kvHeads` heads.
-  Integer rows, kvHeads;
-  Integer rowTiles, headTiles, tasks;
+  Expr rows, kvHeads;
+  Expr rowTiles, headTiles, tasks;
 };
 
 struct Scratch : ReaderScratch {
-  Scratch(const DecodeConfig &config, const RegisterBlock &block)
+  Scratch(const AttentionWork &config, const RegisterBlock &block)
       : ReaderScratch(config, block), q(take(kTaskRows, kFormat.width)),
         acc(take(kTaskRows, 2 * vFormat.width)), sum(take(kTaskRows, 2)),
         max(take(kTaskRows, 1)), correction(take(kBandRows, 1)),
@@ -71,10 +61,8 @@ struct Scratch : ReaderScratch {
 
 /// One of the task's rows, and its place among them.
 struct Row {
-  const ForwardHead &head;
-  Expr query, place;
-
-  Coordinates coordinates() const { return {Fragment::of(query)}; }
+  ForwardSteps steps;
+ Expr index, place;
 };
 
 /// Which rows a task has. Each of its KV heads has `rows` from `firstRow` on,
@@ -87,13 +75,10 @@ struct Work {
 
 class DecodeTask {
 public:
-  DecodeTask(Emitter &emit, const Entry &entry, const DecodeConfig &config,
-             const Target &target, const Work &work)
-      : emit(emit), config(config), work(work),
-        arguments(argumentsOfSplit(config, entry.arguments, work.split)),
-        block(target), scratch(config, block), base{entry.scratch},
-        panels(block, base, 0),
-        reader(config, arguments, scratch, base, work.batch, work.kvHeads) {}
+  DecodeTask(const Entry &entry, const ForwardProgram &config, const RegisterBlock &block, const Work &work)
+      : emit(entry.emit), config(config), work(work), arguments(entry.arguments), block(block),
+        scratch(config, block), base(entry.scratch), panels(block, base, 0),
+        first(stepsOf(work.kvHeads.first)), reader(first, scratch, base, work.kvHeads) {}
 
   void run() const {
     Bounds queries = start();
@@ -112,7 +97,7 @@ public:
       });
       return {next.begin, next.end, next.fullRuns, 1 - table};
     };
-    emit.loop(work.split * reader.tileKeys, reader.keys.count() + step, step,
+    emit.loop(work.split * reader.tileKeys, first.keys.count() + step, step,
               {zero, zero, zero, zero}, turn);
     forEachRow({}, [&](const Row &row, const Exprs &) {
       finish(row);
@@ -130,25 +115,27 @@ private:
   Expr placeOf(Expr kvHead, Expr row) const {
     return (kvHead - work.kvHeads.first) * work.rows + (row - work.firstRow);
   }
-  Expr endRow(const GroupRows &group) const {
-    return min(work.firstRow + work.rows, group.count());
+  ForwardSteps stepsOf(Expr kvHead) const {
+    return {config, arguments, layout, {work.batch, work.split, kvHead}};
+  }
+  Expr endRow(const ForwardSteps &head) const {
+    return min(work.firstRow + work.rows, head.rowCount);
   }
 
   using RowFolder = function_ref<Exprs(const Row &, const Exprs &)>;
-  Exprs forEachRow(Expr kvHead, Expr first, Expr end, ArrayRef<Expr> initial,
-                   RowFolder body) const {
-    GroupRows group(arguments, kvHead);
-    return emit.loop(first, end, 1, initial, [&](Expr row, const Exprs &known) {
-      ForwardHead head(config, arguments, layout, work.batch, group.head(row));
-      return body({head, group.query(row), placeOf(kvHead, row)}, known);
+
+  Exprs forEachRow(const ForwardSteps &head, Expr begin, Expr end,
+                   ArrayRef<Expr> initial, RowFolder body) const {
+    return emit.loop(begin, end, 1, initial, [&](Expr row, const Exprs &known) {
+      return body({head.at({Fragment::of(row)}), row, placeOf(head.point.back(), row)}, known);
     });
   }
+
   Exprs forEachRow(ArrayRef<Expr> initial, RowFolder body) const {
     return emit.loop(work.kvHeads.first, work.kvHeads.end, 1, initial,
                      [&](Expr kvHead, const Exprs &known) {
-                       return forEachRow(kvHead, work.firstRow,
-                                         endRow({arguments, kvHead}), known,
-                                         body);
+                       ForwardSteps head = stepsOf(kvHead);
+                       return forEachRow(head, work.firstRow, endRow(head), known, body);
                      });
   }
 
@@ -165,15 +152,13 @@ private:
     using Limits = std::numeric_limits<int32_t>;
     Expr low = emit.i32(Limits::min()), high = emit.i32(Limits::max());
     auto startRow = [&](const Row &row, const Exprs &known) {
-      panels.convertRow(at(scratch.q, row.place), row.head.q[row.query],
+      panels.convertRow(at(scratch.q, row.place), row.steps.rowOf(config.q, config.type),
                         config.headSize);
       scratch.kFormat.arrange(at(scratch.q, row.place));
       at(scratch.max, row.place)
-          .store(0, row.head.start(row.coordinates()).max.at(0));
-      Tags tags = row.head.queries.tags(row.coordinates());
-      Expr position = tags.position.at(0), segment = tags.segment.at(0);
-      return Bounds::of(known)
-          .join({position, position, segment, segment})
+          .store(0, row.steps.initial().max.at(0));
+      Expr query = row.steps.queryIndices().indices.at(0);
+ return Bounds::of(known).join(first.queries.boundsOf(query))
           .values();
     };
     return Bounds::of(forEachRow({high, low, high, low}, startRow));
@@ -181,38 +166,29 @@ private:
 
   void finish(const Row &row) const {
     Expr sum = doubles(scratch.sum, row.place).load().to(base.element);
-    row.head.finish(
-        {Fragment::of(at(scratch.max, row.place).load()), Fragment::of(sum)},
-        row.coordinates());
-    Pointer result = row.head.result[row.query];
+    row.steps.finish({Fragment::of(at(scratch.max, row.place).load()), Fragment::of(sum)});
+ Pointer result = row.steps.rowOf(config.stores[0], base.element);
     panels.convertRow(result, doubles(scratch.acc, row.place),
                       config.valueSize);
-    Expr size = emit.i64(config.valueSize);
-    Expr probe =
-        Span(size, size).sum(size, base.element, [&](Expr column, Expr known) {
-          return known + result.load(column, known.lanes());
-        });
-    emit.when(!isFinite(probe), [&] {
-      Redo(config, row.head, row.query, work.split, reader.tileKeys)
+    // Past the row's end, the sums are zeros.
+    Expr probe = emit.loop(0, config.valueSize, block.lanes, emit.f32(0).broadcast(block.lanes),
+                           [&](Expr column, const Exprs &known) -> Exprs {
+                             Pointer sums = doubles(scratch.acc, row.place);
+                             return {known[0] + sums.load(column, block.lanes).to(base.element)};
+                           })[0];
+    emit.when(!isFinite(reduceLanes(probe, std::plus<Expr>())), [&] {
+      Redo(row.steps, row.index, reader.tileKeys)
           .mend(result, 1, sum, emit.i32(-1));
     });
   }
 
   /// For all of the task's heads, which only a mask function tells apart.
   TileClass classify(const Bounds &queries, const Bounds &tile) const {
-    auto forHead = [&](Expr head) {
-      return config.visibility.classify({arguments, layout, work.batch, head},
-                                        queries, tile);
-    };
-    Expr first = GroupRows(arguments, work.kvHeads.first).firstHead;
-    if (!config.visibility.function)
-      return forHead(first);
-    GroupRows last(arguments, work.kvHeads.end - 1);
-    Exprs all =
-        emit.loop(first, last.firstHead + last.headCount, 1,
-                  {emit.boolean(false), emit.boolean(true)},
-                  [&](Expr head, const Exprs &known) -> Exprs {
-                    TileClass own = forHead(head);
+    if (!config.has(Trait::LongMask))
+      return first.classify(queries, tile);
+    Exprs all = emit.loop(work.kvHeads.first, work.kvHeads.end, 1, {emit.boolean(false), emit.boolean(true)},
+                          [&](Expr kvHead, const Exprs &known) -> Exprs {
+                            TileClass own = stepsOf(kvHead).classify(queries, tile);
                     return {known[0] | own.visible, known[1] & own.full};
                   });
     return {all[0], all[1]};
@@ -220,9 +196,9 @@ private:
 
   /// The tile may lie past the end.
   RunRange find(const Bounds &queries, Expr firstKey) const {
-    Expr length = max(min(reader.keys.count() - firstKey, reader.tileKeys), 0);
+    Expr length = max(min(first.keys.count() - firstKey, reader.tileKeys), 0);
     return RunRange::find(length, [&](Expr key) {
-      return classify(queries, reader.keys.bounds(firstKey + key, kRunLength));
+      return classify(queries, first.keys.bounds(firstKey + key, kRunLength));
     });
   }
 
@@ -232,11 +208,12 @@ private:
       std::pair tiles =
           reader.open(kvHead, table, nextTable, seen.begin, seen.end);
       const CacheTile &k = tiles.first, &v = tiles.second;
-      Expr end = endRow({arguments, kvHead});
-      emit.loop(work.firstRow, end, kBandRows, [&](Expr first) {
-        Expr band = placeOf(kvHead, first);
+      ForwardSteps head = stepsOf(kvHead);
+ Expr end = endRow(head);
+      emit.loop(work.firstRow, end, kBandRows, [&](Expr begin) {
+ Expr band = placeOf(kvHead, begin);
         k.multiply(at(scratch.q, band), at(scratch.scores));
-        forEachRow(kvHead, first, min(first + kBandRows, end), {},
+        forEachRow(head, begin, min(begin + kBandRows, end), {},
                    [&](const Row &row, const Exprs &) {
                      weigh(row, row.place - band, firstKey, seen);
                      return Exprs();
@@ -251,14 +228,12 @@ private:
   /// Turns a row's products into what multiplies the rows of V.
   void weigh(const Row &row, Expr inBand, Expr firstKey,
              const RunRange &seen) const {
-    const ForwardHead &head = row.head;
+    const ForwardSteps &head = row.steps;
     Pointer scores = at(scratch.scores, inBand);
-    auto columns = [&](Expr key) {
-      return Coordinates{Fragment::of(firstKey + key), block.lanes};
-    };
-    auto scaled = [&](const Fragment &values, Region scales, Expr key) {
-      return config.quantized ? values * panels.load(at(scales) + key, 1)
-                              : values;
+    auto atKeys = [&](Expr key) {
+      return head.atKeys({Fragment::of(firstKey + key), block.lanes})
+          .withScale(0, panels.load(at(scratch.kScales) + key, 1))
+          .withScale(1, panels.load(at(scratch.vScales) + key, 1));
     };
     auto overKeys = [&](double initial,
                         function_ref<Fragment(Expr, Fragment)> body) {
@@ -269,27 +244,23 @@ private:
                        })[0];
     };
 
-    Expr peaks = overKeys(kMinusInfinity, [&](Expr key, const Fragment &peak) {
-      Fragment own =
-          head.score(scaled(panels.load(scores + key, 1), scratch.kScales, key),
-                     row.coordinates(), columns(key), seen.isFull(key));
+    Expr peaks = overKeys(-kInfinity, [&](Expr key, const Fragment &peak) {
+      Fragment own = atKeys(key).score(panels.load(scores + key, 1), seen.isFull(key));
       panels.store(scores + key, own);
-      return head.softmax.peak(own, peak);
+      return head.peak(own, peak);
     });
     Expr peak = reduceLanes(
         peaks, [&](Expr a, Expr b) { return layout.maximum(a, b); });
     Pointer max = at(scratch.max, row.place);
     SoftmaxState state{Fragment::of(max.load()), Fragment::of(emit.f32(0))};
-    Expr correction = head.softmax.raise(state, Fragment::of(peak)).at(0);
+    Expr correction = head.raise(state, Fragment::of(peak)).at(0);
     max.store(0, state.max.at(0));
     at(scratch.correction, inBand).store(0, correction);
 
     Expr sums = overKeys(0, [&](Expr key, const Fragment &sum) {
       SoftmaxState part{state.max, sum};
-      Fragment weights =
-          head.drop(head.softmax.weigh(part, panels.load(scores + key, 1)),
-                    [&] { return head.tags(row.coordinates(), columns(key)); });
-      panels.store(scores + key, scaled(weights, scratch.vScales, key));
+      Fragment weights = head.weigh(part, panels.load(scores + key, 1));
+ panels.store(scores + key, atKeys(key).apply(weights));
       return part.sum;
     });
     addTo(doubles(scratch.sum, row.place), correction,
@@ -309,34 +280,42 @@ private:
   }
 
   Emitter &emit;
-  const DecodeConfig &config;
-  Work work;
-  Arguments arguments;
+  const ForwardProgram &config;
+ Work work;
+ const Arguments &arguments;
   VectorLayout layout;
   RegisterBlock block;
   Scratch scratch;
   Pointer base;
   Panels panels;
-  CacheReader reader;
+  /// The steps of the first KV head.
+ ForwardSteps first;
+ CacheReader reader;
 };
 
-} // namespace
+class Decode final : public Schedule {
+public:
+  Decode(const AttentionWork &work, const Target &target)
+      : work(work), block(target), scratch(work, block) {}
 
-Resources decodeResources(const DecodeConfig &config, const Target &target) {
-  return Scratch(config, RegisterBlock(target)).resources();
-}
+  Resources resources() const override { return scratch.resources(); }
 
-int64_t decodeBlockCount(IntegerLookup integer) {
-  return Grid<int64_t>(integer, GroupRows::usualCount(integer)).tasks;
-}
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
+    return Grid(sizes, work.usualRows(sizes)).tasks;
+  }
 
-OwningOpRef<ModuleOp> generateDecode(MLIRContext *context, const Kernel &kernel,
-                                     const DecodeConfig &config,
-                                     const Target &target) {
-  return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
+  /// K and V are widened as they are read, where they lie.
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    Attribute lanes = scratch.sumsAlong(op.getContext(), tile::Side::Columns);
+    Attribute rows = scratch.operandsIn(op.getContext(), tile::Form::Rows);
+    return ForwardProgram(op).assignLayouts({kTaskRows, kMostTileKeys, lanes, rows, lanes, lanes, rows});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    Emitter &emit = entry.emit;
     const Arguments &arguments = entry.arguments;
-    Grid<Expr> grid([&](StringRef name) { return arguments[name]; },
-                    GroupRows::usualCount(arguments));
+    ForwardProgram program(op);
+    Grid grid(arguments, work.usualRows(arguments));
     Expr rest = entry.block;
     auto digit = [&](Expr size) {
       return std::exchange(rest, rest / size) % size;
@@ -348,16 +327,27 @@ OwningOpRef<ModuleOp> generateDecode(MLIRContext *context, const Kernel &kernel,
     Expr end = min(first + grid.kvHeads, arguments["kv_heads"]);
     Expr mostRows = emit.loop(
         first, end, 1, emit.i64(0), [&](Expr kvHead, const Exprs &most) {
-          return Exprs{max(most[0], GroupRows(arguments, kvHead).count())};
+          VectorLayout layout;
+ ForwardSteps head(program, arguments, layout, {rest, split, kvHead});
+ return Exprs{max(most[0], head.rowCount)};
         })[0];
     emit.loop(
         rowTile * grid.rows, mostRows, grid.rowTiles * grid.rows,
         [&](Expr firstRow) {
-          Work work{
-              rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows};
-          DecodeTask(emit, entry, config, target, work).run();
+          DecodeTask(entry, program, block, {rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows}).run();
         });
-  });
+  }
+
+private:
+  AttentionWork work;
+  RegisterBlock block;
+  Scratch scratch;
+};
+
+} // namespace
+
+MaybeSchedule scheduleDecode(Attribute work, const Target &target) {
+  return std::make_unique<Decode>(AttentionWork(work), target);
 }
 
 } // namespace meshattn::kernels::cpu

@@ -13,9 +13,9 @@
 // terms, the recent tiles', and the settled rest. Tasks share nothing, so
 // results do not depend on the number of threads.
 
-#include "Target/Cpu/Forward.h"
 
-#include "Target/Cpu/Entry.h"
+#include "Target/Cpu/Cpu.h"
+#include "Target/ForwardSteps.h"
 #include "Target/Cpu/Panels.h"
 #include "Target/Cpu/RunRange.h"
 #include "Target/Cpu/Scratch.h"
@@ -43,7 +43,7 @@ struct Partial {
 };
 
 struct Scratch : ScratchPlan {
-  Scratch(const ForwardConfig &config, const RegisterBlock &block)
+  Scratch(const AttentionWork &config, const RegisterBlock &block)
       : ScratchPlan(block) {
     int64_t strips = kTaskRows / block.rows();
     q = takePanels(kTaskRows, block.words(config.headSize));
@@ -72,14 +72,12 @@ Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
 
 class ForwardTask {
 public:
-  ForwardTask(Emitter &emit, const Entry &entry, const ForwardConfig &config,
-              const Target &target, const ForwardHead &head, Expr firstRow)
-      : emit(emit), config(config), head(head),
-        block(target, config.type, config.type), scratch(config, block),
+  ForwardTask(const Entry &entry, const RegisterBlock &block, const ForwardSteps &head, Expr firstRow)
+ : emit(entry.emit), config(head.program), head(head), block(block), scratch(config, block),
         base{entry.scratch},
         panels(block, base + scratch.staging.offset, scratch.staging.stride),
         firstRow(firstRow),
-        rowCount(min(head.queries.count() - firstRow, kTaskRows)) {}
+        rowCount(min(head.rowCount - firstRow, kTaskRows)) {}
 
   void run() const {
     Expr paddedRows = ceilDiv(rowCount, block.rows()) * block.rows();
@@ -128,11 +126,11 @@ private:
     panels.store(panel(partial.sum, row), state.sum);
   }
 
-  Coordinates rowsFrom(Expr row, unsigned vectors) const {
+  ForwardSteps rowsFrom(Expr row, unsigned vectors) const {
     auto first = [&](unsigned vector, unsigned) {
       return firstRow + row + vector * block.lanes;
     };
-    return {Fragment(vectors, 1, first), block.lanes};
+    return head.at({Fragment(vectors, 1, first), block.lanes});
   }
 
   /// Zeros one vector of a panel's rows.
@@ -160,7 +158,7 @@ private:
                     stage(head.acc, config.valueSize, lane, to);
                   });
     clear(scratch.recent.acc, row);
-    SoftmaxState state = head.start(rowsFrom(row, 1));
+    SoftmaxState state = rowsFrom(row, 1).initial();
     storeState(scratch.settled, row, state);
     storeState(scratch.recent, row, {state.max, panels.filled(1, 1, 0)});
   }
@@ -174,7 +172,7 @@ private:
                            emit.f32(0), add)[0];
     auto mendRow = [&](Expr place, const Exprs &hint) {
       return Exprs{
-          Redo(config, head, firstRow + row + place)
+          Redo(head, firstRow + row + place)
               .mend(acc + place, block.rows(), sums.load(place), hint[0])};
     };
     emit.when(!isFinite(probe), [&] {
@@ -188,12 +186,11 @@ private:
     Pointer acc = finished(scratch.recent.acc);
     Pointer sums = finished(scratch.recent.sum);
     emit.when(row % block.rows() == 0, [&] { mend(acc, sums, row); });
-    SoftmaxState total = head.finish(
-        {panels.load(finished(scratch.recent.max), 1), panels.load(sums, 1)},
-        rowsFrom(row, 1));
+    ForwardSteps ended = rowsFrom(row, 1).finish(
+{panels.load(finished(scratch.recent.max), 1), panels.load(sums, 1)});
     panels.write(
         acc, config.valueSize,
-        [&](const Fragment &part) { return head.output(total, part); },
+        [&](const Fragment &part) { return ended.output(part); },
         [&](Expr lane, Pointer staged) {
           Expr token = firstRow + row + lane;
           panels.prefetchRow(head.result[token + block.lanes],
@@ -221,7 +218,7 @@ private:
   void settle(Expr row) const {
     SoftmaxState recent = loadState(scratch.recent, row, block.vectors);
     SoftmaxState settled = loadState(scratch.settled, row, block.vectors);
-    Fragment correction = head.softmax.raise(settled, recent.max);
+    Fragment correction = head.raiseTo(settled, recent.max);
     Fragment zeros = panels.filled(block.vectors, 1, 0);
     storeState(scratch.settled, row, {settled.max, settled.sum + recent.sum});
     storeState(scratch.recent, row, {recent.max, zeros});
@@ -295,7 +292,7 @@ private:
   void attendStrip(Expr row, Expr firstKey, const RunRange &keys) const {
     Fragment peak = storeScores(row, firstKey, keys);
     SoftmaxState state = loadState(scratch.recent, row, block.vectors);
-    Fragment correction = head.softmax.raise(state, peak);
+    Fragment correction = head.raise(state, peak);
     Fragment added = weighScores(state.max, row, firstKey, keys);
     storeState(scratch.recent, row, {state.max, state.sum + added});
 
@@ -312,7 +309,7 @@ private:
   /// Leaves a strip's scores in scratch, and returns their peak.
   Fragment storeScores(Expr row, Expr firstKey, const RunRange &keys) const {
     Pointer q = panel(scratch.q, row);
-    Fragment peak = panels.filled(block.vectors, 1, kMinusInfinity);
+    Fragment peak = panels.filled(block.vectors, 1, -kInfinity);
     auto turn = [&](Expr key, const Exprs &known) {
       Factor k{at(scratch.k, key), 1, scratch.k.stride};
       prefetch(firstKey);
@@ -322,9 +319,9 @@ private:
       })};
       Expr full = keys.isFull(key) & keys.isFull(key + (kColumns - 1));
       Fragment scores =
-          head.score(products, rowsFrom(row, block.vectors), columns, full);
+          rowsFrom(row, block.vectors).atKeys(columns).score(products, full);
       panels.store(at(scratch.scores, key), scores);
-      return head.softmax.peak(scores, peak.with(known)).values();
+      return head.peak(scores, peak.with(known)).values();
     };
     return peak.with(
         emit.loop(keys.blockBegin(), keys.end, kColumns, peak.values(), turn));
@@ -341,11 +338,8 @@ private:
       for (int64_t step = 0; step < block.wordSteps; ++step) {
         Expr key = first + step;
         Fragment scores = panels.load(at(scratch.scores, key));
-        auto tags = [&] {
-          return head.tags(rowsFrom(row, block.vectors),
-                           {Fragment::of(firstKey + key)});
-        };
-        weights.push_back(head.drop(head.softmax.weigh(state, scores), tags));
+        ForwardSteps pair = rowsFrom(row, block.vectors).atKeys({Fragment::of(firstKey + key)});
+ weights.push_back(pair.apply(pair.weigh(state, scores)));
       }
       panels.store(at(scratch.scores, block.wordOf(first)),
                    panels.pack(weights));
@@ -356,8 +350,8 @@ private:
   }
 
   Emitter &emit;
-  const ForwardConfig &config;
-  const ForwardHead &head;
+  const ForwardProgram &config;
+ const ForwardSteps &head;
   RegisterBlock block;
   Scratch scratch;
   Pointer base;
@@ -366,34 +360,45 @@ private:
   Expr firstRow, rowCount;
 };
 
-} // namespace
+class Forward final : public Schedule {
+public:
+  Forward(const AttentionWork &work, const Target &target)
+      : block(target, work.type, work.type), scratch(work, block) {}
 
-Resources forwardResources(const ForwardConfig &config, const Target &target) {
-  return Scratch(config, {target, config.type, config.type}).resources();
-}
+  Resources resources() const override { return scratch.resources(); }
 
-int64_t forwardBlockCount(const ForwardConfig &, const Target &,
-                          IntegerLookup integer) {
-  return integer("batch") * integer("heads") *
-         llvm::divideCeilSigned(integer("queries"), kTaskRows);
-}
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+    return extents[0] * extents[1] * ceilDiv(sizes["queries"], kTaskRows);
+  }
 
-OwningOpRef<ModuleOp> generateForward(MLIRContext *context,
-                                      const Kernel &kernel,
-                                      const ForwardConfig &config,
-                                      const Target &target) {
-  return buildKernel(context, kernel, [&](Emitter &emit, const Entry &entry) {
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    MLIRContext *context = op.getContext();
+    Attribute panels = scratch.operandsIn(context, tile::Form::Panels);
+    Attribute rows = scratch.operandsIn(context, tile::Form::Rows);
+    return ForwardProgram(op).assignLayouts(
+        {kTaskRows, kTileKeys, scratch.sumsAlong(context, tile::Side::Rows), panels, rows, rows, panels});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
     // A head's tasks are consecutive, to find its keys in the cache, and its
     // last queries come first, as under a causal mask they take longest.
     Expr blocks = ceilDiv(entry.arguments["queries"], kTaskRows);
-    Expr heads = entry.arguments["heads"];
-    Expr slice = entry.block / blocks;
+    Expr heads = entry.arguments["heads"], slice = entry.block / blocks;
     VectorLayout layout;
-    ForwardHead head(config, entry.arguments, layout, slice / heads,
-                     slice % heads);
-    Expr firstRow = (blocks - 1 - entry.block % blocks) * kTaskRows;
-    ForwardTask(emit, entry, config, target, head, firstRow).run();
-  });
+    ForwardProgram program(op);
+    ForwardSteps head(program, entry.arguments, layout, {slice / heads, slice % heads});
+    ForwardTask(entry, block, head, (blocks - 1 - entry.block % blocks) * kTaskRows).run();
+  }
+
+private:
+  RegisterBlock block;
+  Scratch scratch;
+};
+
+} // namespace
+
+MaybeSchedule scheduleForward(Attribute work, const Target &target) {
+  return std::make_unique<Forward>(AttentionWork(work), target);
 }
 
 } // namespace meshattn::kernels::cpu

@@ -3,7 +3,7 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_RUNRANGE_H
 #define MESHATTN_LIB_TARGET_CPU_RUNRANGE_H
 
-#include "Kernels/Attention/Visibility.h"
+#include "Dialect/Tile/Builder/Tiles.h"
 #include "Target/Cpu/Vectors.h"
 
 namespace meshattn::kernels::cpu {

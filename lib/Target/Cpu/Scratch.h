@@ -4,6 +4,7 @@
 #define MESHATTN_LIB_TARGET_CPU_SCRATCH_H
 
 #include "Target/Cpu/Vectors.h"
+#include "meshattn/Dialect/Tile/IR/Tile.h"
 #include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels::cpu {
@@ -32,6 +33,17 @@ public:
 
   Resources resources() const {
     return {1, static_cast<unsigned>(floats * sizeof(float))};
+  }
+
+/// The layouts of a product's sums, with `side` across the lanes, and of its
+  /// operands.
+  mlir::Attribute sumsAlong(mlir::MLIRContext *context, tile::Side side) const {
+    return tile::LanesAttr::get(context, side, block.lanes);
+  }
+  mlir::Attribute operandsIn(mlir::MLIRContext *context, tile::Form form) const {
+    mlir::Builder types(context);
+    return tile::ScratchAttr::get(
+        context, form, block.isPaired() ? types.getBF16Type() : types.getF32Type());
   }
 
 protected:

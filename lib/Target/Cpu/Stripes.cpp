@@ -1,6 +1,6 @@
 #include "Target/Cpu/Stripes.h"
 
-#include "Target/Cpu/Counts.h"
+
 
 using namespace mlir;
 
@@ -17,26 +17,17 @@ constexpr Aim kAims[] = {{1024, 256}, {128, 16}};
 /// A run of bounds for each chunk.
 constexpr int64_t kLeastQueries = 32;
 
-/// One rule, which the compiler and the kernel both evaluate.
-auto countStripes(const auto &size) {
-  auto kvHeads = greatest(size("kv_heads"), 1);
-  auto slices = greatest(size("batch"), 1) * kvHeads;
-  // A key is used by the queries of its whole group.
-  auto tokens = least(size("keys"), size("queries") * size("heads") / kvHeads);
-  auto toMeet = [&](const Aim &aim) {
-    return least(tokens / aim.length, (slices + (aim.tasks - 1)) / slices);
-  };
-  return greatest(least(greatest(toMeet(kAims[0]), toMeet(kAims[1])),
-                        size("queries") / kLeastQueries),
-                  1);
-}
-
 } // namespace
 
-int64_t stripeCount(IntegerLookup integer) { return countStripes(integer); }
-
-Expr stripeCount(const Arguments &arguments) {
-  return countStripes([&](StringRef name) { return arguments[name]; });
+Expr stripeCount(const Arguments &sizes) {
+  Expr kvHeads = max(sizes["kv_heads"], 1);
+  Expr slices = max(sizes["batch"], 1) * kvHeads;
+  // A key is used by the queries of its whole group.
+  Expr tokens = min(sizes["keys"], sizes["queries"] * sizes["heads"] / kvHeads);
+  auto toMeet = [&](const Aim &aim) {
+    return min(tokens / aim.length, (slices + (aim.tasks - 1)) / slices);
+  };
+  return max(min(max(toMeet(kAims[0]), toMeet(kAims[1])), sizes["queries"] / kLeastQueries), 1);
 }
 
 Stripe::Stripe(Expr index, Expr stripes, Expr tokens, int64_t unit,

@@ -17,14 +17,14 @@
 #define MESHATTN_LIB_TARGET_CPU_STRIPES_H
 
 #include "Dialect/Tile/Builder/Emit.h"
-#include "meshattn/Kernels/Kernel.h"
+
 
 namespace meshattn::kernels::cpu {
 
 /// n, for a launch and in its kernel. It depends on the sizes alone, so results
 /// do not depend on the number of threads.
-int64_t stripeCount(IntegerLookup integer);
-Expr stripeCount(const Arguments &arguments);
+
+Expr stripeCount(const Arguments &sizes);
 
 /// One stripe, in pieces of consecutive tokens. Everything is an i64.
 class Stripe {

@@ -1,6 +1,6 @@
 #include "Target/Gpu/BackwardGrid.h"
 
-#include "Kernels/Attention/Backward.h"
+#include "Target/Gpu/Warp.h"
 #include "Target/Gpu/WorkList.h"
 
 using namespace mlir;
@@ -13,9 +13,8 @@ constexpr int64_t kUnevenBlocks = 1024;
 constexpr int64_t kEvenBlocks = 256;
 
 /// Into how many parts, up to `most`, to cut `blocks` to have `wanted`.
-static int64_t partsFor(int64_t blocks, int64_t wanted, int64_t most) {
-  int64_t parts = llvm::divideCeilSigned(wanted, std::max<int64_t>(blocks, 1));
-  return std::max<int64_t>(std::min(parts, most), 1);
+static Expr partsFor(Expr blocks, int64_t wanted, Expr most) {
+ return max(min((wanted - 1) / max(blocks, 1) + 1, most), 1);
 }
 
 BackwardWork BackwardWork::read(Pointer place) {
@@ -53,39 +52,32 @@ void Cursor::write(Pointer place) const {
   writeWords(place, {firstKey, head, firstQuery, hasKeys});
 }
 
-int64_t BackwardGrid::phaseCount(IntegerLookup integer) const {
+Expr BackwardGrid::phaseCount(const Arguments &sizes) const {
   if (!config.deterministic)
-    return 1;
-  return partsFor(
-      integer("batch") * integer("kv_heads"), kEvenBlocks,
-      std::min(llvm::divideCeilSigned(integer("keys"), keys),
-               llvm::divideCeilSigned(integer("queries"), queries)));
+    return sizes["keys"].emitter().i64(1);
+  return partsFor(sizes["batch"] * sizes["kv_heads"], kEvenBlocks,
+                  min(ceilDiv(sizes["keys"], keys), ceilDiv(sizes["queries"], queries)));
 }
 
-int64_t BackwardGrid::blockCount(IntegerLookup integer) const {
-  if (integer("queries") == 0 || integer("keys") == 0)
-    return 0;
-  int64_t slices = integer("batch") * integer("kv_heads");
-  if (config.deterministic)
-    return slices * phaseCount(integer);
-  int64_t tiles = slices * llvm::divideCeilSigned(integer("keys"), keys);
-  if (config.writes)
-    return tiles;
-  return tiles * partsFor(tiles, kUnevenBlocks,
-                          std::min(integer("group"), integer("heads")));
+Expr BackwardGrid::blockCount(const Arguments &sizes) const {
+  Expr count = sizes["batch"] * sizes["kv_heads"] *
+               (config.deterministic ? phaseCount(sizes) : ceilDiv(sizes["keys"], keys));
+  if (!config.deterministic && !config.writes)
+    count = count * partsFor(count, kUnevenBlocks, min(sizes["group"], sizes["heads"]));
+  return select(min(sizes["queries"], sizes["keys"]) == 0, 0, count);
 }
 
-BackwardWork BackwardGrid::assign(const Entry &entry) const {
+BackwardWork BackwardGrid::assign(const BackwardProgram &program, const Entry &entry) const {
   Emitter &emit = entry.block.emitter();
-  Type i32 = emit.getI32Type(), i64 = emit.getI64Type();
+  Type i32 = emit.getI32Type();
   auto size = [&](StringRef name) { return entry.arguments[name].to(i32); };
   auto work = [&](Expr slice, Stripe heads, Stripe ownKeys,
                   Stripe ownQueries) -> BackwardWork {
     Expr batch = slice / size("kv_heads"), kvHead = slice % size("kv_heads");
-    auto [first, end] =
-        BackwardHead::group(entry.arguments, batch.to(i64), kvHead.to(i64));
-    heads.first = heads.first + first.to(i32);
-    return {batch, kvHead, heads, end.to(i32), ownKeys, ownQueries};
+    ThreadLayout layout;
+ BackwardSteps group(program, entry.arguments, layout, batch, kvHead);
+ heads.first = heads.first + group.firstHead.to(i32);
+ return {batch, kvHead, heads, group.endHead.to(i32), ownKeys, ownQueries};
   };
   Expr slices = size("batch") * size("kv_heads");
   if (config.deterministic) {

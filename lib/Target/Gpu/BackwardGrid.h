@@ -16,7 +16,7 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_BACKWARDGRID_H
 #define MESHATTN_LIB_TARGET_GPU_BACKWARDGRID_H
 
-#include "Kernels/Attention/BackwardConfig.h"
+#include "Target/BackwardSteps.h"
 #include "Target/Gpu/Entry.h"
 
 namespace meshattn::kernels::gpu {
@@ -57,11 +57,11 @@ struct Cursor {
 };
 
 struct BackwardGrid {
-  int64_t blockCount(IntegerLookup integer) const;
-  int64_t phaseCount(IntegerLookup integer) const;
-  BackwardWork assign(const Entry &entry) const;
+  Expr blockCount(const Arguments &sizes) const;
+ Expr phaseCount(const Arguments &sizes) const;
+ BackwardWork assign(const BackwardProgram &program, const Entry &entry) const;
 
-  const BackwardConfig &config;
+  const AttentionWork &config;
   /// The tokens in a tile.
   int64_t keys, queries;
 };

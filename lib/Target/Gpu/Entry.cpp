@@ -87,16 +87,6 @@ void allowAllRegisters(Emitter &emit) {
                 emit.getI32IntegerAttr(1));
 }
 
-void keepLastLoopRolled(Emitter &emit) {
-  MLIRContext *context = emit.getContext();
-  auto unroll = LLVM::LoopUnrollAttr::get(
-      context, /*disable=*/emit.getBoolAttr(true), {}, {}, {}, {}, {}, {});
-  std::prev(emit.getInsertionPoint())
-      ->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
-                                       context, {}, {}, {}, unroll, {}, {}, {},
-                                       {}, {}, {}, {}, {}, {}, {}, {}));
-}
-
 void barrier(Emitter &emit) { mlir::gpu::BarrierOp::create(emit); }
 
 // LLVM has only atom, which also returns the old value.

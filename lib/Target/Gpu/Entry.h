@@ -27,8 +27,16 @@ buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
 /// `emit` is in the entry point.
 void allowAllRegisters(Emitter &emit);
 
-/// Stops ptxas from unrolling the loop that was emitted last.
-void keepLastLoopRolled(Emitter &emit);
+
+
+/// The layouts of a tile over a grid of warps, and of one in shared memory.
+inline mlir::Attribute inWarps(mlir::Operation *op, int64_t rowWarps,
+                               int64_t columnWarps = 1, bool transposed = false) {
+  return tile::MmaAttr::get(op->getContext(), rowWarps, columnWarps, transposed);
+}
+inline mlir::Attribute inShared(mlir::Operation *op, tile::Form form, int64_t stages = 1) {
+  return tile::SharedAttr::get(op->getContext(), form, stages);
+}
 
 /// Waits for every thread of the block.
 void barrier(Emitter &emit);

@@ -6,7 +6,7 @@ using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
-Assignment assign(const ForwardConfig &config, const Arguments &arguments,
+Assignment assign(const AttentionWork &config, const Arguments &arguments,
                   int64_t rows, Expr index) {
   Emitter &emit = index.emitter();
   auto size = [&](StringRef name) {
@@ -26,15 +26,34 @@ Assignment assign(const ForwardConfig &config, const Arguments &arguments,
           (tiles - 1 - slot.turn) * rows};
 }
 
-Exprs Running::values() const {
-  Exprs all = accumulator.values();
-  all.append(softmax.values());
-  return all;
+
+
+Expr SplitSchedule::blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const {
+  Expr count = ceilDiv(work.usualRows(sizes), tileRows);
+  for (Expr extent : extents)
+    count = count * extent;
+  return count;
 }
 
-Running Running::with(ArrayRef<Expr> values) const {
-  return {accumulator.with(values),
-          softmax.with(values.drop_front(accumulator.values().size()))};
+void SplitSchedule::forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
+                                function_ref<void(const ForwardSteps &, Expr)> body) const {
+  allowAllRegisters(entry.emit);
+  ForwardProgram program(op);
+  Expr rest = entry.block;
+  auto digit = [&](Expr count) {
+    count = count.to(rest.type());
+    return std::exchange(rest, rest / count) % count;
+  };
+  Expr tiles = ceilDiv(work.usualRows(entry.arguments).to(rest.type()), tileRows);
+  Expr tile = digit(tiles);
+  Scope sizes(op, entry.arguments, layout);
+  Exprs point;
+  for (Value extent : llvm::reverse(program.held->getParentOp()->getOperands().drop_front()))
+    point.insert(point.begin(), digit(sizes.scalar(extent)));
+  point.insert(point.begin(), rest);
+  ForwardSteps head(program, entry.arguments, layout, point);
+  entry.emit.loop(tile * tileRows, head.rowCount.to(rest.type()), tiles * tileRows,
+                  [&](Expr first) { body(head, first); });
 }
 
 } // namespace meshattn::kernels::gpu

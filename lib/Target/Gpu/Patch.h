@@ -15,6 +15,7 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_PATCH_H
 #define MESHATTN_LIB_TARGET_GPU_PATCH_H
 
+#include "Target/Scope.h"
 #include "Target/Gpu/SharedTile.h"
 
 namespace meshattn::kernels::gpu {

@@ -1,5 +1,6 @@
-#include "Target/Gpu/RedoPatch.h"
 
+#include "Target/Gpu/ForwardWork.h"
+#include "Target/Redo.h"
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Target/Gpu/Entry.h"
 #include "Target/Gpu/Warp.h"
@@ -10,7 +11,7 @@ namespace meshattn::kernels::gpu {
 
 /// For each row. A sum that is not finite may be from an earlier maximum, far
 /// below 0.
-static Fragment isOutOfRange(const ForwardHead &head,
+static Fragment isOutOfRange(const ForwardSteps &head,
                              const SoftmaxState &state) {
   std::optional<double> limit = head.scoreLimit();
   auto test = [&](Expr max, Expr sum) {
@@ -21,14 +22,24 @@ static Fragment isOutOfRange(const ForwardHead &head,
   return map(test, state.max, state.sum);
 }
 
+/// Left alone, ptxas computes what the rare path has in common with others at the
+/// kernel's start, and spills it. So each size has a `zero` added that it cannot
+/// foresee.
+static Arguments disguise(const ForwardSteps &head, Expr zero) {
+  Arguments arguments = head.arguments;
+  for (StringRef name : tile::KernelOp(head.program.op).getNames().getAsValueRange<StringAttr>())
+    if (arguments[name].type().isInteger(64))
+      arguments.add(name, arguments[name] + zero.to(arguments[name].type()));
+  return arguments;
+}
+
 // Registers have no index, so each turn takes the first piece of a thread's
 // values and puts it last. That keeps the code to one piece's.
-static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
-                        const Running &state, int64_t width,
-                        RedoSource source) {
+static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
+                        Expr firstRow, const Running &state, int64_t width, Expr tileKeys) {
   Emitter &emit = patch.lane.emitter();
   const Fragment &accumulator = state.accumulator;
-  SoftmaxState total = head.softmax.total(state.softmax);
+  SoftmaxState total = head.total(state.softmax);
   const Fragment &sums = total.sum;
   Fragment isOut = isOutOfRange(head, total);
   int64_t held = accumulator.columns();
@@ -53,10 +64,10 @@ static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
         patch.column() + index % pieces * patch.columnOffset(width), offsets,
         patch.columnStrip.count == patch.columnStrip.total};
     Exprs next(llvm::drop_begin(known.accumulator.values(), width));
-    source(ThreadLayout(), patch.row() + offset, [&](const Redo &redo) {
-      next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum,
-                            hint, &recount));
-    });
+    ThreadLayout layout;
+    Arguments arguments = disguise(head, state.softmax.sum.at(0) < 0);
+    Redo redo({head.program, arguments, layout, head.point}, firstRow + (patch.row() + offset), tileKeys);
+    next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum, hint, &recount));
     auto renew = [&](const Fragment &earlier, Expr fresh) {
       for (unsigned row = 0; row < earlier.rows(); ++row)
         next.push_back(select(recount.isDue & (index / pieces == row), fresh,
@@ -76,8 +87,7 @@ static Exprs mendPieces(const Patch &patch, const ForwardHead &head,
   return values;
 }
 
-Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
-             int64_t width, RedoSource source) {
+Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow, const Running &state, int64_t width, Expr tileKeys) {
   const Fragment &accumulator = state.accumulator;
   Expr probe = accumulator.at(0, 0);
   for (unsigned index = 1; index < accumulator.columns(); ++index)
@@ -89,32 +99,8 @@ Running mend(const Patch &patch, const ForwardHead &head, const Running &state,
     isSpoilt = isSpoilt | each;
   return state.with(probe.emitter().choose(
       inAnyLane(isSpoilt),
-      [&] { return mendPieces(patch, head, state, width, source); },
+      [&] { return mendPieces(patch, head, firstRow, state, width, tileKeys); },
       [&] { return state.values(); }));
-}
-
-/// Left alone, ptxas computes what the rare path has in common with others at
-/// the kernel's start, and spills it. So each size has a `zero` added that it
-/// cannot foresee.
-static Arguments disguise(const ForwardConfig &config, Arguments arguments,
-                          Expr zero) {
-  for (const Parameter &parameter : config.parameters())
-    if (parameter.kind == Parameter::Kind::Integer)
-      arguments.add(parameter.name, arguments[parameter.name] + zero);
-  return arguments;
-}
-
-Running mend(const Patch &patch, const ForwardConfig &config,
-             const ForwardHead &head, Expr firstQuery, const Running &state,
-             int64_t width) {
-  auto source = [&](const Layout &layout, Expr row,
-                    function_ref<void(const Redo &)> use) {
-    Expr zero = (state.softmax.sum.at(0) < 0).to(head.batch.type());
-    Arguments arguments = disguise(config, head.arguments, zero);
-    ForwardHead own(config, arguments, layout, head.batch, head.head);
-    use({config, own, firstQuery + row});
-  };
-  return mend(patch, head, state, width, source);
 }
 
 } // namespace meshattn::kernels::gpu

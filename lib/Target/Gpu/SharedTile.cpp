@@ -117,7 +117,7 @@ void SharedTile::gather(Team team, function_ref<Source(Expr)> source,
     copy(emit.i32(step));
 }
 
-void SharedTile::fetch(Team team, const Rows &source, const OldTokens &tokens,
+void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
                        Expr first, Expr padded) const {
   Emitter &emit = first.emitter();
   Share share = shareOf(team);

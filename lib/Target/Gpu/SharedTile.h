@@ -15,7 +15,8 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_SHAREDTILE_H
 #define MESHATTN_LIB_TARGET_GPU_SHAREDTILE_H
 
-#include "Kernels/Attention/Head.h"
+
+#include "Target/Scope.h"
 
 namespace meshattn::kernels::gpu {
 
@@ -65,7 +66,7 @@ public:
   /// Starts to copy in the rows from token `first` on. If the i1 `padded`
   /// holds, rows that are not real become zero; otherwise all must be real.
   /// They have arrived after `awaitCopies`.
-  void fetch(Team team, const Rows &source, const OldTokens &tokens, Expr first,
+  void fetch(Team team, const Rows &source, const Tokens &tokens, Expr first,
              Expr padded) const;
   /// A row in global memory. It becomes zero unless the i1 `isReal` holds.
   struct Source {

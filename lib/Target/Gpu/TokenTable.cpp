@@ -53,20 +53,20 @@ Fragment TokenTable::read(const Coordinates &places, int64_t field) const {
           }};
 }
 
-TokenTable::Row TagTable::fetch(Expr condition, const OldTokens &tokens,
+constexpr tile::Plane kFields[] = {tile::Plane::Position, tile::Plane::Segment, tile::Plane::Index};
+
+TokenTable::Row TagTable::fetch(Expr condition, const Tokens &tokens,
                                 Expr first) const {
   return table.fetch(condition, [&](Expr place) {
-    Tags tags = tokens.tags({Fragment::of(first + place)}, hasIndices);
-    Exprs fields = {tags.position.at(0), tags.segment.at(0)};
-    if (hasIndices)
-      fields.push_back(tags.index.at(0));
+    Exprs fields;
+    for (tile::Plane plane : ArrayRef(kFields).take_front(fieldsOf(hasIndices)))
+      fields.push_back(tokens.tag(plane, {Fragment::of(first + place)}).at(0));
     return fields;
   });
 }
 
-Tags TagTable::read(const Coordinates &places) const {
-  return {table.read(places, 0), table.read(places, 1),
-          hasIndices ? table.read(places, 2) : Fragment()};
+Fragment TagTable::read(const Coordinates &places, tile::Plane plane) const {
+  return table.read(places, llvm::find(kFields, plane) - kFields);
 }
 
 } // namespace meshattn::kernels::gpu

@@ -54,10 +54,10 @@ public:
   }
 
   /// For the tile of `tokens` from `first` on.
-  TokenTable::Row fetch(Expr condition, const OldTokens &tokens,
+  TokenTable::Row fetch(Expr condition, const Tokens &tokens,
                         Expr first) const;
   void write(const TokenTable::Row &row) const { table.write(row); }
-  Tags read(const Coordinates &places) const;
+  Fragment read(const Coordinates &places, tile::Plane plane) const;
 
 private:
   static int64_t fieldsOf(bool hasIndices) { return hasIndices ? 3 : 2; }

@@ -10,6 +10,7 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_WORKLIST_H
 #define MESHATTN_LIB_TARGET_GPU_WORKLIST_H
 
+#include "Target/Tokens.h"
 #include "Target/Gpu/SharedTile.h"
 
 namespace meshattn::kernels::gpu {

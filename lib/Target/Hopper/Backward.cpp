@@ -1,5 +1,6 @@
-#include "Target/Hopper/Backward.h"
 
+#include "Target/Hopper/Wgmma.h"
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/BackwardBlock.h"
 #include "Target/Hopper/Tma.h"
 
@@ -8,53 +9,57 @@ using namespace mlir;
 namespace meshattn::kernels::gpu::hopper {
 namespace {
 
-class BackwardKernel final : public Kernel {
+class Backward final : public Schedule {
 public:
-  BackwardKernel(const Kernel &plain, BackwardConfig config,
-                 const BackwardTiling &tiling)
-      : plainName(plain.name()), plainParameters(plain.parameters()),
-        config(std::move(config)), tiling(tiling), plan(this->config, tiling) {}
-
-  std::string name() const override {
-    return plainName + "_sm90" + suffixOf(tiling.tuning());
-  }
-
-  std::vector<Parameter> parameters() const override {
-    std::vector<Parameter> all = plainParameters;
-    for (const TensorMap &map : tensorMaps([](StringRef) { return 1; }))
-      all.push_back({map.buffer + "_map", Parameter::Kind::TensorMap});
-    return all;
-  }
+  Backward(const AttentionWork &work, const BackwardTiling &tiling)
+      : config(work), tiling(tiling), plan(work, tiling), grid{config, tiling.keys, tiling.queries} {}
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override;
 
-  Resources resources(const Target &) const override {
-    return {static_cast<unsigned>(tiling.roles(config).threads()),
-            static_cast<unsigned>(plan.bytes)};
+  Resources resources() const override { return {tiling.roles(config).threads(), plan.bytes}; }
+
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
+    return grid.blockCount(sizes);
   }
 
-  int64_t blockCount(const Target &, IntegerLookup integer) const override {
-    return grid().blockCount(integer);
+  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+    return grid.phaseCount(sizes);
   }
 
-  int64_t phaseCount(const Target &, IntegerLookup integer) const override {
-    return grid().phaseCount(integer);
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    // Consumers split a result's rows if each then has a multiple of 64.
+    auto shared = [&](int64_t rows, bool transposed) {
+      int64_t down = rows % (tiling.warpgroups * kGroupRows) ? 1 : tiling.warpgroups;
+      return inWarps(op, down * kGroupWarps, tiling.warpgroups / down, transposed);
+    };
+    auto ring = [&](int64_t stages) { return inShared(op, tile::Form::Panels, stages); };
+    bool byKeys = tiling.keysAreRows();
+    return BackwardProgram(op).assignLayouts(
+        {tiling.queries, tiling.keys, shared(byKeys ? tiling.keys : tiling.queries, byKeys),
+         shared(byKeys ? tiling.keys : plan.headWidth, !byKeys),
+         shared(byKeys ? tiling.keys : plan.valueWidth, !byKeys),
+         shared(plan.stagesQueryGrads ? plan.headWidth : tiling.queries, plan.stagesQueryGrads),
+         ring(tiling.stages), ring(tiling.cotangentStages), ring(1), ring(tiling.scoreStages), byKeys});
   }
 
-  OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &target) const override;
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    BackwardProgram program(op);
+    BackwardBlock block(entry, program, tiling);
+    Roles roles = tiling.roles(config);
+    roles.run(
+        entry, [&] { block.initialize(roles); },
+        [&](const Producer &producer) { produceBackward(block, producer); },
+        [&](const Consumer &consumer) { consumeBackward(block, consumer); });
+  }
 
 private:
-  BackwardGrid grid() const { return {config, tiling.keys, tiling.queries}; }
-
-  std::string plainName;
-  std::vector<Parameter> plainParameters;
-  BackwardConfig config;
+  AttentionWork config;
   BackwardTiling tiling;
   BackwardPlan plan;
+  BackwardGrid grid;
 };
 
-std::vector<TensorMap> BackwardKernel::tensorMaps(IntegerLookup integer) const {
+std::vector<TensorMap> Backward::tensorMaps(IntegerLookup integer) const {
   auto ofQueries = [&](StringRef name, StringRef strides, int64_t width) {
     return mapRows(integer, name, strides, "queries", "heads", config.type,
                    tiling.queries, width);
@@ -91,25 +96,13 @@ std::vector<TensorMap> BackwardKernel::tensorMaps(IntegerLookup integer) const {
   return maps;
 }
 
-OwningOpRef<ModuleOp> BackwardKernel::generate(MLIRContext *context,
-                                               const Target &target) const {
-  auto body = [&](Emitter &, const Entry &entry) {
-    BackwardBlock block(entry, config, tiling);
-    Roles roles = tiling.roles(config);
-    roles.run(
-        entry, [&] { block.initialize(roles); },
-        [&](const Producer &producer) { produceBackward(block, producer); },
-        [&](const Consumer &consumer) { consumeBackward(block, consumer); });
-  };
-  return buildKernel(context, *this, resources(target), body);
-}
+
 
 } // namespace
 
-std::vector<Tuning> backwardTunings(const BackwardConfig &config,
-                                    const Target &target) {
+std::vector<Tuning> backwardTunings(const AttentionWork &config) {
   // TMA moves rows of whole 16-byte chunks.
-  if (target.kind != Target::Kind::Sm90 || config.type.isF32() ||
+  if (
       config.headSize % 8 != 0 || config.valueSize % 8 != 0)
     return {};
   std::vector<Tuning> tunings;
@@ -118,16 +111,11 @@ std::vector<Tuning> backwardTunings(const BackwardConfig &config,
   return tunings;
 }
 
-std::unique_ptr<Kernel>
-tuneBackward(const Kernel &plain, const BackwardConfig &config,
-             const Tuning &tuning,
-             function_ref<InFlightDiagnostic()> emitError) {
+MaybeSchedule tuneBackward(const AttentionWork &work, const Tuning &tuning) {
   BackwardTiling tiling = BackwardTiling::of(tuning);
-  if (std::optional flaw = tiling.flaw(config)) {
-    emitError() << plain.name() << " cannot take this tuning: " << *flaw;
-    return nullptr;
-  }
-  return std::make_unique<BackwardKernel>(plain, config, tiling);
+  if (std::optional flaw = tiling.flaw(work))
+    return llvm::createStringError(*flaw);
+  return std::make_unique<Backward>(work, tiling);
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -21,7 +21,7 @@ Stop Note::read() const {
   return {{uniform(words.lane(0))}, uniform(words.lane(1))};
 }
 
-BackwardBlock::BackwardBlock(const Entry &entry, const BackwardConfig &config,
+BackwardBlock::BackwardBlock(const Entry &entry, const BackwardProgram &config,
                              const BackwardTiling &tiling)
     : emit(entry.block.emitter()), entry(entry), config(config), tiling(tiling),
       plan(config, tiling), grid{config, tiling.keys, tiling.queries},
@@ -39,16 +39,12 @@ Expr BackwardBlock::size(StringRef name) const {
   return entry.arguments[name].to(emit.getI32Type());
 }
 
-BackwardHead BackwardBlock::head(const Layout &layout, Expr batch,
-                                 Expr index) const {
-  Type i64 = emit.getI64Type();
-  return {config, entry.arguments, layout, batch.to(i64), index.to(i64)};
-}
+
 
 void BackwardBlock::initialize(const Roles &roles) const {
   for (const Feed &feed : {keyFeed, queryFeed, cotangentFeed})
     feed.initialize(roles);
-  grid.assign(entry).write(entry.scratch + plan.work);
+  grid.assign(config, entry).write(entry.scratch + plan.work);
 }
 
 BackwardWork BackwardBlock::work() const {

@@ -9,7 +9,6 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_BACKWARDBLOCK_H
 #define MESHATTN_LIB_TARGET_HOPPER_BACKWARDBLOCK_H
 
-#include "Kernels/Attention/Backward.h"
 #include "Target/Gpu/BackwardGrid.h"
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/WorkList.h"
@@ -67,7 +66,7 @@ struct Note {
 };
 
 struct BackwardBlock {
-  BackwardBlock(const Entry &entry, const BackwardConfig &config,
+  BackwardBlock(const Entry &entry, const BackwardProgram &config,
                 const BackwardTiling &tiling);
 
   /// For one thread, before either role. It also finds the block's work, whose
@@ -76,8 +75,9 @@ struct BackwardBlock {
   BackwardWork work() const;
   /// A size, as an i32.
   Expr size(llvm::StringRef name) const;
-  /// `batch` and `index` are local, as i32.
-  BackwardHead head(const Layout &layout, Expr batch, Expr index) const;
+  BackwardSteps group(const Layout &layout, const BackwardWork &work) const {
+ return {config, entry.arguments, layout, work.batch, work.kvHead};
+ }
   /// The note in a stage of Q, for a thread of `team`.
   Note note(Expr stage, Team team) const;
   /// Null where there is no room for them.
@@ -89,7 +89,7 @@ struct BackwardBlock {
 
   Emitter &emit;
   const Entry &entry;
-  const BackwardConfig &config;
+  const BackwardProgram &config;
   BackwardTiling tiling;
   BackwardPlan plan;
   BackwardGrid grid;

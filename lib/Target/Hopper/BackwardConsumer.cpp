@@ -45,10 +45,9 @@ struct Running {
 
   Exprs values() const {
     Exprs all = cursors.values();
-    all.append({stop.visit.word, stop.head});
-    all.append(dk.values());
-    all.append(dv.values());
-    return all;
+ all.append({stop.visit.word, stop.head});
+ all.append(flatten({dk, dv}));
+ return all;
   }
   Running with(ArrayRef<Expr> values) const {
     ArrayRef<Expr> rest = values.drop_front(Cursors::kCount);
@@ -88,13 +87,13 @@ private:
   Cursors takeKeys(Expr firstKey, Expr keyCursor, Cursors cursors) const;
   Stop awaitNote(Expr cursor) const;
   Running step(const Running &state, Expr firstKey) const;
-  Scores differentiate(const BackwardHead &head, const Running &state,
+  Scores differentiate(const BackwardSteps &head, const Running &state,
                        Expr firstKey) const;
   void shareScores(const Scores &scores, Expr stage) const;
 
-  void addQueryGrads(const BackwardHead &head, Expr firstQuery, size_t piece,
+  void addQueryGrads(const BackwardSteps &head, Stop stop, size_t piece,
                      const Fragment &grads) const;
-  void addSlopeGrads(const BackwardHead &head, const Coordinates &keys,
+  void addKeyTerms(const BackwardSteps &head, const Coordinates &keys,
                      const Fragment &terms) const;
   void sendKeyGrads(const Running &total, Expr firstKey) const;
   void stageKeyGrads(const Share &share, const Fragment &grads,
@@ -119,13 +118,13 @@ private:
   SwizzledTile cotangentsAt(Cursors cursors) const {
     return block.dout[block.cotangentFeed.copies.stage(cursors.dout)];
   }
-  BackwardHead headAt(Expr index) const {
-    return block.head(layout, work.batch, index);
+  BackwardSteps headAt(Expr index) const {
+    return block.group(layout, work).ofHead(index);
   }
 
   const BackwardBlock &block;
   Emitter &emit;
-  const BackwardConfig &config;
+  const BackwardProgram &config;
   const BackwardTiling &tiling;
   const BackwardPlan &plan;
   Consumer consumer;
@@ -192,7 +191,7 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   const Pipeline &queries = block.queryFeed.copies;
   const Pipeline &cotangents = block.cotangentFeed.copies;
   Cursors at = state.cursors;
-  BackwardHead head = headAt(state.stop.head);
+  BackwardSteps head = headAt(state.stop.head);
   Scores scores = differentiate(head, state, firstKey);
 
   auto accumulate = [&](const Share &share, const Fragment &sum,
@@ -231,14 +230,14 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   cotangents.release(at.dout);
 
   size_t last = queryShares.size() - 1;
-  Expr firstQuery = state.stop.visit.first();
+  
   for (size_t piece = 0; piece < last; ++piece) {
-    addQueryGrads(head, firstQuery, piece, std::move(*dq).await());
+    addQueryGrads(head, state.stop, piece, std::move(*dq).await());
     dq.emplace(startQueryGrads(piece + 1));
   }
   Product dk = accumulate(keyShare, state.dk, scores.grads, plan.scoreGrads,
                           queriesAt(at));
-  addQueryGrads(head, firstQuery, last, std::move(*dq).await(/*younger=*/1));
+  addQueryGrads(head, state.stop, last, std::move(*dq).await(/*younger=*/1));
 
   next.cursors = {queries.next(at.q), cotangents.next(at.dout),
                   at.scores ^ (tiling.scoreStages - 1)};
@@ -249,7 +248,7 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
 }
 
 /// Also adds to the gradients of the scores' other terms.
-Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
+Scores Multiplier::differentiate(const BackwardSteps &head, const Running &state,
                                  Expr firstKey) const {
   Cursors at = state.cursors;
   Visit visit = state.stop.visit;
@@ -285,15 +284,11 @@ Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
   };
   Coordinates rows = findRows();
   Coordinates keys{turn(keysFrom(firstKey).indices)};
-  auto read = [&](const TagTable &table, const Coordinates &own) {
-    Tags tags = table.read(own);
-    return Tags{turn(tags.position), turn(tags.segment), turn(tags.index)};
-  };
-  auto tags = [&] {
+  auto tags = [&](bool ofQueries, tile::Plane plane) {
+    if (ofQueries)
+      return turn(note.tags.read(places, plane));
     std::optional table = block.keyTags(consumer.own);
-    return std::pair{read(note.tags, places),
-                     table ? read(*table, keysFrom(emit.i32(0)))
-                           : head.keys.tags(keys, config.needsKeyIndices())};
+    return table ? turn(table->read(keysFrom(emit.i32(0)), plane)) : head.keys.tag(plane, keys);
   };
   auto term = [&](QueryTerm which) {
     return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
@@ -301,21 +296,18 @@ Scores Multiplier::differentiate(const BackwardHead &head, const Running &state,
   };
 
   Fragment scores = turn(std::move(products).await(/*younger=*/1));
-  BackwardHead::Weights weights =
-      head.weigh(scores, term(kShift), rows, tags, !visit.isPartial());
+  BackwardSteps pair = head.weigh(rows, tags, scores, term(kShift), !visit.isPartial());
   // This phase has long ended. But ptxas would move the wait for dP above the
   // exponentials, and it moves nothing across a loop.
   block.cotangentFeed.copies.wait(at.dout);
   // Nor does LLVM, so rows that are first used here would hold registers there.
-  weights.rows = rows = findRows();
+  rows = findRows();
   Fragment cotangents = turn(std::move(weightGrads).await());
-  BackwardHead::Gradients grads =
-      head.differentiate(weights, cotangents, term(kDelta));
-  if (config.biasGrad)
-    head.addBiasGrads(grads, rows, tags, reduceInto);
-  if (config.alibiGrad)
-    addSlopeGrads(head, keys, head.slopeGrads(grads, rows, tags));
-  return {PackedTile::of(turn(weights.applied), config.type),
+  BackwardSteps::Gradients grads =
+      pair.differentiate(rows, cotangents, term(kDelta));
+  if (config.sumsKeyTerms)
+    addKeyTerms(head, keys, grads.keyTerms);
+  return {PackedTile::of(turn(grads.weights), config.type),
           PackedTile::of(turn(grads.products), config.type)};
 }
 
@@ -334,10 +326,10 @@ void Multiplier::shareScores(const Scores &scores, Expr stage) const {
 
 /// Where dQ' is staged, a store covers 8 elements of each of 4
 /// queries, which the swizzle spreads over all the banks.
-void Multiplier::addQueryGrads(const BackwardHead &head, Expr firstQuery,
-                               size_t piece, const Fragment &grads) const {
+void Multiplier::addQueryGrads(const BackwardSteps &head, Stop stop, size_t piece, const Fragment &grads) const {
+ Expr firstQuery = stop.visit.first();
   const Share &share = queryShares[piece];
-  Fragment scaled = grads * Fragment::of(head.scale);
+  Fragment scaled = head.queryGrads(grads);
   if (!plan.stagesQueryGrads) {
     share.patch(tiling.queries, config.headSize)
         .addAtomically(scaled, head.dq(), firstQuery, block.size("queries"),
@@ -358,13 +350,13 @@ void Multiplier::addQueryGrads(const BackwardHead &head, Expr firstQuery,
   fenceAsyncProxy(emit);
   group.arriveAndWait();
   emit.when(leadsGroup, [&] {
-    Origin origin{work.batch, head.head.to(emit.getI32Type()),
+    Origin origin{work.batch, stop.head,
                   firstQuery + share.firstColumn, share.firstRow};
     Tma{block.entry.arguments["dq_map"]}.add(buffer, origin);
   });
 }
 
-void Multiplier::addSlopeGrads(const BackwardHead &head,
+void Multiplier::addKeyTerms(const BackwardSteps &head,
                                const Coordinates &keys,
                                const Fragment &terms) const {
   // The lanes that share a key differ in these bits.
@@ -380,7 +372,7 @@ void Multiplier::addSlopeGrads(const BackwardHead &head,
       map(acrossLanes, reduceRows(terms.transposed(), std::plus<Expr>()));
   auto addIf = [&](Expr isTurn) {
     for (auto [key, sum] : zip_equal(keys.indices.values(), sums.values())) {
-      Pointer target = head.dslopes() + key;
+      Pointer target = head.keySums() + key;
       emit.when(isTurn & ((lane & sharing) == 0) & (key < block.size("keys")),
                 [&] { reduceInto(target, sum); });
     }
@@ -400,9 +392,8 @@ void Multiplier::addSlopeGrads(const BackwardHead &head,
 void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
   // The loop had no registers to keep these in.
   BackwardWork own = block.work();
-  BackwardHead head = block.head(layout, own.batch, emit.i32(0));
-  head.kvHead = own.kvHead.to(head.kvHead.type());
-  Fragment dk = total.dk * Fragment::of(head.scale);
+  BackwardSteps head = block.group(layout, own);
+ Fragment dk = head.keyGrads(total.dk);
   if (config.writes != config.type) {
     scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
     scatterKeyGrads(valueShare, total.dv, head.dv(), firstKey,

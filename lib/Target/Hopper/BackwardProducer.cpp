@@ -56,8 +56,8 @@ private:
   void finish(const Feed &feed, Expr cursor, ArrayRef<Load> loads,
               Expr isPadding) const;
 
-  BackwardHead headAt(Expr index) const {
-    return block.head(layout, work.batch, index);
+  BackwardSteps headAt(Expr index) const {
+    return block.group(layout, work).ofHead(index);
   }
   /// Which of a warp's tiles are visible, and then which are partial.
   Pointer ballotsOf(Expr warp) const {
@@ -97,8 +97,8 @@ void Loader::run() const {
 /// They travel while the first queries are found, even if there are none.
 void Loader::sendKeys(Expr firstKey, Expr cursor) const {
   Load loads[] = {{block.k, "k_map"}, {block.v, "v_map"}};
-  BackwardHead head = headAt(work.heads.first);
-  start(block.keyFeed, cursor, loads, originOf(head.kvHead, firstKey));
+  BackwardSteps head = block.group(layout, work);
+  start(block.keyFeed, cursor, loads, originOf(work.kvHead, firstKey));
   if (std::optional tags = block.keyTags(team))
     tags->write(tags->fetch(emit.boolean(true), head.keys, firstKey));
   Expr key = firstKey + team.thread;
@@ -126,7 +126,7 @@ Cursors Loader::sendHeads(Expr firstKey, Cursors cursors) const {
 }
 
 void Loader::noteKeyBounds(Expr firstKey) const {
-  Bounds bounds = producer.commonBounds(headAt(work.heads.first).keys, firstKey,
+  Bounds bounds = producer.commonBounds(block.group(layout, work).keys, firstKey,
                                         tiling.keys);
   emit.when(producer.lane == 0, [&] {
     for (auto [index, value] : llvm::enumerate(bounds.values()))
@@ -136,7 +136,7 @@ void Loader::noteKeyBounds(Expr firstKey) const {
 
 /// Classes the block's next 128 tiles of queries.
 void Loader::classify(Expr index, Expr firstQuery) const {
-  BackwardHead head = headAt(index);
+  BackwardSteps head = headAt(index);
   Expr own = firstQuery + team.thread * work.queries.step;
   Bounds queries = producer.ownBounds(head.queries, own, tiling.queries);
   NamedBarrier producers{emit.i32(kProducerBarrier), kGroupThreads};
@@ -172,21 +172,21 @@ Cursors Loader::sendVisible(Expr index, Expr firstQuery, Expr warp,
 }
 
 Cursors Loader::sendQueries(Expr index, Visit visit, Cursors cursors) const {
-  BackwardHead head = headAt(index);
+  BackwardSteps head = headAt(index);
   const Feed &queries = block.queryFeed, &cotangents = block.cotangentFeed;
   Expr stage = queries.copies.stage(cursors.q);
   Note note = block.note(stage, team);
   Load q{block.q[stage], "q_map"};
   Load dout{block.dout[cotangents.copies.stage(cursors.dout)], "dout_map"};
-  Origin origin = originOf(head.head, visit.first());
+  Origin origin = originOf(index, visit.first());
 
   // These loads take place while the stage is still in use.
   Expr query = visit.first() + team.thread;
-  BackwardHead::Terms own = head.terms({Fragment::of(query)});
+  BackwardSteps::QueryTerms own = head.terms({Fragment::of(query)});
   TokenTable::Row terms = note.terms.fetch(emit.boolean(true), [&](Expr) {
     return Exprs{own.shift.at(0), own.delta.at(0)};
   });
-  Expr isPadding = (query < block.size("queries")) & !head.lendsRows(query);
+  Expr isPadding = (query < block.size("queries")) & !own.lendsRows.at(0);
   TokenTable::Row tags =
       note.tags.fetch(visit.isPartial() | block.config.alwaysNeedsTags(),
                       head.queries, visit.first());

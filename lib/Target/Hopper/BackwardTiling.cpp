@@ -37,8 +37,8 @@ constexpr int64_t kMostStages = 8;
 /// What a consumer needs beside its accumulators, at the least.
 constexpr int64_t kWorkingRegisters = 24;
 
-Sizes sizesFor(const BackwardConfig &config) {
-  int64_t widest = std::max(config.headSize, config.valueSize);
+Sizes sizesFor(const AttentionWork &config) {
+  int64_t widest = config.widest();
   if (widest <= 64)
     return kUpTo64;
   if (widest <= 128)
@@ -48,22 +48,22 @@ Sizes sizesFor(const BackwardConfig &config) {
 
 /// The most queries in the default tile. Masks waste less of a smaller one, and
 /// further terms need its registers.
-int64_t mostQueries(const BackwardConfig &config) {
-  int64_t widest = std::max(config.headSize, config.valueSize);
+int64_t mostQueries(const AttentionWork &config) {
+  int64_t widest = config.widest();
   bool isNarrow = widest <= 64;
-  bool readsPairs = config.bias || config.visibility.tensor;
-  if ((readsPairs || config.softcap) && !isNarrow && widest <= 128)
+  bool readsPairs = config.has(Trait::ScoreReads | Trait::MaskReads);
+  if ((readsPairs || config.has(Trait::LongScore)) && !isNarrow && widest <= 128)
     return 48;
   if (readsPairs || config.alwaysNeedsTags())
     return 64;
-  if (config.softcap || config.visibility.function)
+  if (config.has(Trait::LongScore | Trait::LongMask))
     return isNarrow ? 96 : 64;
-  bool isBanded = config.visibility.causal || config.visibility.window;
+  bool isBanded = config.has(Trait::Triangular | Trait::Banded);
   return isBanded && !isNarrow ? 64 : 128;
 }
 
 /// A thread's part of dK, dV, S and dP.
-int64_t tileRegisters(const BackwardConfig &config,
+int64_t tileRegisters(const AttentionWork &config,
                       const BackwardTiling &tiling) {
   BackwardPlan plan(config, tiling);
   return tiling.keys * (plan.headWidth + plan.valueWidth + 2 * tiling.queries) /
@@ -73,7 +73,7 @@ int64_t tileRegisters(const BackwardConfig &config,
 } // namespace
 
 std::vector<BackwardTiling>
-BackwardTiling::candidates(const BackwardConfig &config) {
+BackwardTiling::candidates(const AttentionWork &config) {
   constexpr int kUnstaged = 1, kTooLarge = 2;
   auto drawbacks = [&](const BackwardTiling &tiling) {
     return (BackwardPlan(config, tiling).stagesQueryGrads ? 0 : kUnstaged) +
@@ -102,7 +102,7 @@ Tuning BackwardTiling::tuning() const {
 }
 
 std::optional<std::string>
-BackwardTiling::flaw(const BackwardConfig &config) const {
+BackwardTiling::flaw(const AttentionWork &config) const {
   struct Range {
     StringRef name;
     int64_t value, least, most, step;
@@ -142,13 +142,13 @@ BackwardTiling::flaw(const BackwardConfig &config) const {
   return std::nullopt;
 }
 
-Roles BackwardTiling::roles(const BackwardConfig &config) const {
+Roles BackwardTiling::roles(const AttentionWork &config) const {
   if (warpgroups > 2)
     return {warpgroups, /*producerRegisters=*/32};
   // A mask function's bounds need more than the least, if the consumers have
   // any to spare.
   bool spares =
-      config.visibility.function && tileRegisters(config, *this) <= 192;
+      config.has(Trait::LongMask) && tileRegisters(config, *this) <= 192;
   return {warpgroups, spares ? 40 : 24};
 }
 
@@ -156,7 +156,7 @@ bool BackwardTiling::keysAreRows() const {
   return keys == warpgroups * kGroupRows;
 }
 
-BackwardPlan::BackwardPlan(const BackwardConfig &config,
+BackwardPlan::BackwardPlan(const AttentionWork &config,
                            const BackwardTiling &tiling) {
   // Where dS is staged with queries along its lines, warpgroups cannot split
   // them, and so must split dQ along the head.

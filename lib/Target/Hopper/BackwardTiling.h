@@ -3,7 +3,7 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_BACKWARDTILING_H
 #define MESHATTN_LIB_TARGET_HOPPER_BACKWARDTILING_H
 
-#include "Kernels/Attention/BackwardConfig.h"
+#include "Target/Attention.h"
 #include "Target/Hopper/Roles.h"
 
 namespace meshattn::kernels::gpu::hopper {
@@ -11,13 +11,13 @@ namespace meshattn::kernels::gpu::hopper {
 /// A tuning, with its names as members.
 struct BackwardTiling {
   /// Those worth timing, the default first.
-  static std::vector<BackwardTiling> candidates(const BackwardConfig &config);
+  static std::vector<BackwardTiling> candidates(const AttentionWork &config);
   static BackwardTiling of(const Tuning &tuning);
   Tuning tuning() const;
   /// Why no kernel has these sizes, or nothing if one does.
-  std::optional<std::string> flaw(const BackwardConfig &config) const;
+  std::optional<std::string> flaw(const AttentionWork &config) const;
 
-  Roles roles(const BackwardConfig &config) const;
+  Roles roles(const AttentionWork &config) const;
   /// Whether each consumer has 64 keys as the rows of its scores. If not, the
   /// rows are 64 queries.
   bool keysAreRows() const;
@@ -32,7 +32,7 @@ enum QueryTerm : uint8_t { kShift, kDelta, kQueryTermCount };
 
 /// What a block keeps in shared memory, and at which offsets. K is at 0.
 struct BackwardPlan {
-  BackwardPlan(const BackwardConfig &config, const BackwardTiling &tiling);
+  BackwardPlan(const AttentionWork &config, const BackwardTiling &tiling);
 
   /// The head and value sizes, rounded up to what the products need.
   int64_t headWidth, valueWidth;

@@ -1,5 +1,5 @@
-#include "Target/Hopper/Forward.h"
 
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/ForwardBuffers.h"
 #include "Target/Hopper/Tma.h"
 
@@ -8,29 +8,11 @@ using namespace mlir;
 namespace meshattn::kernels::gpu::hopper {
 namespace {
 
-class ForwardKernel final : public Kernel {
+class Forward final : public Schedule {
 public:
-  ForwardKernel(ForwardConfig config, const ForwardTiling &tiling)
-      : config(std::move(config)), tiling(tiling) {}
+  Forward(const AttentionWork &config, const ForwardTiling &tiling) : config(config), tiling(tiling) {}
 
-  std::string name() const override {
-    return "forward" + config.suffix() + "_sm90" + suffixOf(tiling.tuning());
-  }
-
-  std::vector<Parameter> parameters() const override {
-    using Kind = Parameter::Kind;
-    std::vector<Parameter> all = config.parameters();
-    all.insert(llvm::partition_point(all,
-                                     [](const Parameter &parameter) {
-                                       return parameter.kind <= Kind::Output;
-                                     }),
-               {kCounters.str(), Kind::Output});
-    for (const char *name : {"q_map", "k_map", "v_map"})
-      all.push_back({name, Kind::TensorMap});
-    if (config.finalizes)
-      all.push_back({"out_map", Kind::TensorMap});
-    return all;
-  }
+  bool takesCounters() const override { return true; }
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override {
     auto ofQueries = [&](StringRef name, int64_t width) {
@@ -49,43 +31,42 @@ public:
     return maps;
   }
 
-  Resources resources(const Target &) const override {
-    return {static_cast<unsigned>(tiling.roles().threads()),
-            static_cast<unsigned>(ForwardPlan(config, tiling).bytes),
-            /*blocksPerMultiprocessor=*/1};
+  Resources resources() const override {
+    return {tiling.roles().threads(), ForwardPlan(config, tiling).bytes, /*blocksPerMultiprocessor=*/1};
   }
 
-  int64_t blockCount(const Target &, IntegerLookup integer) const override {
-    return integer("batch") * integer("heads") *
-           llvm::divideCeilSigned(integer("queries"), tiling.queries);
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+    return extents[0] * extents[1] * ceilDiv(sizes["queries"], tiling.queries);
   }
 
-  OwningOpRef<ModuleOp> generate(MLIRContext *context,
-                                 const Target &target) const override {
-    auto body = [&](Emitter &, const Entry &entry) {
-      ForwardBuffers buffers(config, tiling, entry.scratch);
-      tiling.roles().run(
-          entry, [&] { buffers.initialize(); },
-          [&](const Producer &own) { produceForward(entry, buffers, own); },
-          [&](const Consumer &own) { consumeForward(entry, buffers, own); });
-    };
-    return buildKernel(context, *this, resources(target), body);
+  LogicalResult assignLayouts(tile::KernelOp op) const override {
+    Attribute ring = inShared(op, tile::Form::Panels, tiling.stages);
+    return ForwardProgram(op).assignLayouts(
+        {tiling.queries, tiling.keys, inWarps(op, tiling.roles().consumerWarps()),
+         inShared(op, tile::Form::Panels, tiling.queryStages), ring, ring});
+  }
+
+  void lower(tile::KernelOp op, const Entry &entry) const override {
+    ForwardProgram program(op);
+    ForwardBuffers buffers(program, tiling, entry.scratch);
+    tiling.roles().run(
+        entry, [&] { buffers.initialize(); },
+        [&](const Producer &own) { produceForward(entry, buffers, own); },
+        [&](const Consumer &own) { consumeForward(entry, buffers, own); });
   }
 
 private:
-  ForwardConfig config;
+  AttentionWork config;
   ForwardTiling tiling;
 };
 
 } // namespace
 
-std::unique_ptr<Kernel> getForward(const ForwardConfig &config,
-                                   const Tuning &tuning,
-                                   ErrorEmitter emitError) {
-  std::optional tiling = ForwardTiling::parse(config, tuning, emitError);
+MaybeSchedule tuneForward(const AttentionWork &work, const Tuning &tuning) {
+  llvm::Expected<ForwardTiling> tiling = ForwardTiling::of(work, tuning);
   if (!tiling)
-    return nullptr;
-  return std::make_unique<ForwardKernel>(config, *tiling);
+    return tiling.takeError();
+  return std::make_unique<Forward>(work, *tiling);
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -11,7 +11,7 @@ constexpr int64_t kItemWords = 5;
 /// Enough to hide a search through the bounds of a long row.
 constexpr int64_t kStepStages = 8;
 
-ForwardPlan::ForwardPlan(const ForwardConfig &config,
+ForwardPlan::ForwardPlan(const AttentionWork &config,
                          const ForwardTiling &tiling)
     : queryStage(SwizzledTile::bytesOf(
           config.type, tiling.queries,
@@ -39,7 +39,7 @@ ForwardPlan::ForwardPlan(const ForwardConfig &config,
   landing = take(Mbarrier::kBytes);
 }
 
-ForwardBuffers::ForwardBuffers(const ForwardConfig &config,
+ForwardBuffers::ForwardBuffers(const ForwardProgram &config,
                                const ForwardTiling &tiling, Pointer scratch)
     : config(config), tiling(tiling), plan(config, tiling), scratch(scratch),
       items(scratch + plan.items, kItemStages),

@@ -46,7 +46,7 @@ struct Step {
 
 /// Offsets in shared memory. The stages of Q start at 0.
 struct ForwardPlan {
-  ForwardPlan(const ForwardConfig &config, const ForwardTiling &tiling);
+  ForwardPlan(const AttentionWork &config, const ForwardTiling &tiling);
 
   int64_t queryStage, k, v, queryTags, keyTags, itemWords, stepWords,
       keyStepWords;
@@ -55,7 +55,7 @@ struct ForwardPlan {
 
 class ForwardBuffers {
 public:
-  ForwardBuffers(const ForwardConfig &config, const ForwardTiling &tiling,
+  ForwardBuffers(const ForwardProgram &config, const ForwardTiling &tiling,
                  Pointer scratch);
 
   /// For one thread.
@@ -82,7 +82,7 @@ public:
   SwizzledTile v(Expr cursor) const;
   SwizzledTile out(Expr cursor) const;
 
-  const ForwardConfig &config;
+  const ForwardProgram &config;
   const ForwardTiling tiling;
 
 private:
@@ -97,6 +97,10 @@ public:
   /// Where a tile of V that has padding lands, before it joins `values`.
   const Mbarrier landing;
 };
+
+// The two roles.
+void produceForward(const Entry &entry, const ForwardBuffers &buffers, const Producer &producer);
+void consumeForward(const Entry &entry, const ForwardBuffers &buffers, const Consumer &consumer);
 
 } // namespace meshattn::kernels::gpu::hopper
 

@@ -11,9 +11,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Gpu/RedoPatch.h"
 #include "Target/Gpu/Warp.h"
-#include "Target/Hopper/Forward.h"
 #include "Target/Hopper/ForwardBuffers.h"
 #include "Target/Hopper/Wgmma.h"
 
@@ -67,7 +65,7 @@ public:
 private:
   /// An item's queries and the steps for them.
   struct Task {
-    ForwardHead head;
+    ForwardSteps head;
     /// The second is the cursor of `items`.
     Expr firstQuery, item;
   };
@@ -81,7 +79,8 @@ private:
   Step awaitKeys(Expr cursor) const;
   Product multiplyKeys(const Task &task, Expr cursor) const;
   Product multiplyValues(const Walk &walk) const;
-  Softmax::Update weigh(const Task &task, Expr cursor, Step step,
+  /// Returns the weights, and what to multiply the accumulator by.
+ std::pair<Fragment, Fragment> weigh(const Task &task, Expr cursor, Step step,
                         const Fragment &products, SoftmaxState &state) const;
 
   /// Q's stage is free after its last product, unless the output goes there.
@@ -102,7 +101,7 @@ private:
   Emitter &emit;
   const Arguments &arguments;
   const ForwardBuffers &buffers;
-  const ForwardConfig &config;
+  const ForwardProgram &config;
   const ForwardTiling &tiling;
   Consumer consumer;
   Warp warp;
@@ -120,7 +119,7 @@ void Group::run() const {
         config.accumulates
             ? outputPatch.load(task.head.acc, task.firstQuery, queryCount())
             : outputPatch.zeros(),
-        task.head.start(scorePatch.rows(task.firstQuery))};
+        task.head.at(scorePatch.rows(task.firstQuery)).initial()};
     buffers.queries.wait(item);
     Exprs after = emit.choose(
         buffers.item(item).state == int{Item::kSeesKeys},
@@ -139,9 +138,8 @@ void Group::run() const {
 }
 
 Group::Task Group::taskAt(Expr item) const {
-  Type i64 = emit.getI64Type();
   Assignment work = buffers.item(item).work;
-  return {{config, arguments, warp, work.batch.to(i64), work.head.to(i64)},
+  return {{config, arguments, warp, {work.batch, work.head}},
           work.firstQuery,
           item};
 }
@@ -234,34 +232,33 @@ Product Group::multiplyValues(const Walk &walk) const {
 }
 
 /// Also releases K, once its tags have been read.
-Softmax::Update Group::weigh(const Task &task, Expr cursor, Step step,
+std::pair<Fragment, Fragment> Group::weigh(const Task &task, Expr cursor, Step step,
                              const Fragment &products,
                              SoftmaxState &state) const {
-  auto tags = [&] {
+  auto tags = [&](bool ofQueries, tile::Plane plane) {
     Expr zero = emit.i32(0);
-    return std::pair{
-        buffers.queryTags(task.item, consumer.all).read(scorePatch.rows(zero)),
-        buffers.keyTags(cursor, consumer.all).read(scorePatch.columns(zero))};
+    return ofQueries ? buffers.queryTags(task.item, consumer.all).read(scorePatch.rows(zero), plane)
+                     : buffers.keyTags(cursor, consumer.all).read(scorePatch.columns(zero), plane);
   };
-  Fragment scores = task.head.score(products, scorePatch.rows(task.firstQuery),
-                                    tags, !step.visit().isPartial());
-  if (!config.dropout)
+  ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
+  Fragment scores = pair.score(products, !step.visit().isPartial());
+  // Only the last step reads the queries' indices, and it reads the keys' too.
+  bool readsLate = config.needsQueryIndices();
+  if (!readsLate)
     buffers.keys.release(cursor);
-  Softmax::Update update = task.head.softmax.update(state, scores);
-  update.weights = task.head.drop(update.weights, tags);
-  if (config.dropout)
+  Fragment correction = pair.raise(state, pair.peak(scores));
+  Fragment weights = pair.apply(pair.weigh(state, scores));
+  if (readsLate)
     buffers.keys.release(cursor);
-  return update;
+  return {weights, correction};
 }
 
 void Group::finish(Expr item, const Running &state) const {
   // The loop had no registers to keep these in.
   Task task = taskAt(item);
   Running mended =
-      mend(outputPatch, config, task.head, task.firstQuery, state, /*width=*/4);
-  SoftmaxState total =
-      task.head.finish(mended.softmax, scorePatch.rows(task.firstQuery));
-  Fragment output = task.head.output(total, mended.accumulator);
+      mend(outputPatch, task.head, task.firstQuery, state, /*width=*/4);
+  Fragment output = task.head.at(scorePatch.rows(task.firstQuery)).finish(mended.softmax).output(mended.accumulator);
   if (!config.finalizes) {
     outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
     return;

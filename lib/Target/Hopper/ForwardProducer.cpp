@@ -7,9 +7,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Target/Gpu/Warp.h"
-#include "Target/Hopper/Forward.h"
 #include "Target/Hopper/ForwardBuffers.h"
-#include "Target/Hopper/Scheduler.h"
 #include "Target/Hopper/Tma.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -32,6 +30,36 @@ struct Planning {
   Expr item, step, held;
 };
 
+/// A launch has a block for each multiprocessor that it may use. A block starts
+/// with the item of its own number, and takes each further one of the i32 `count`
+/// from a counter in global memory, so that the longest go first. One warp calls
+/// this, and it carries values as a loop does.
+Exprs forEachItem(const Entry &entry, Pointer counter, Expr count,
+                  ArrayRef<Expr> initial,
+                  function_ref<Exprs(Expr, Exprs)> body) {
+  Emitter &emit = count.emitter();
+  auto claim = [&] {
+    return Exprs{emit.make<LLVM::AtomicRMWOp>(
+        LLVM::AtomicBinOp::add, counter.address, emit.i32(1),
+        LLVM::AtomicOrdering::monotonic, /*syncscope=*/"device")};
+  };
+  // The item goes last among the values.
+  Exprs values(initial);
+  values.push_back(entry.block);
+  values = emit.loopWhile(
+      values, [&](const Exprs &held) { return held.back() < count; },
+      [&](Exprs held) {
+        Expr item = held.pop_back_val();
+        Exprs next = body(item, held);
+        Exprs claimed = emit.choose(entry.thread % kWarpSize == 0, claim,
+                                    [&] { return Exprs{emit.i32(0)}; });
+        next.push_back(entry.blocks + uniform(claimed[0]));
+        return next;
+      });
+  values.pop_back();
+  return values;
+}
+
 class Warps {
 public:
   Warps(const Entry &entry, const ForwardBuffers &buffers,
@@ -53,15 +81,14 @@ private:
   Exprs readSteps(const Item &item, ArrayRef<Expr> initial,
                   function_ref<Exprs(Step, Exprs)> body) const;
   void copyTags(function_ref<TagTable(Team)> table, int64_t count,
-                const OldTokens &tokens, Expr first) const;
+                const Tokens &tokens, Expr first) const;
 
   Expr size(StringRef name) const {
     return entry.arguments[name].to(emit.getI32Type());
   }
-  OldTokens tokensOf(const Item &item, StringRef side, StringRef count) const {
-    return {entry.arguments, side, entry.arguments[count],
-            item.work.batch.to(emit.getI64Type())};
-  }
+  ForwardSteps stepsOf(const Assignment &work) const {
+ return {config, entry.arguments, layout, {work.batch, work.head}};
+ }
   Tma prefetched(StringRef name) const {
     Tma map{entry.arguments[name]};
     map.prefetch();
@@ -71,10 +98,11 @@ private:
   Emitter &emit;
   const Entry &entry;
   const ForwardBuffers &buffers;
-  const ForwardConfig &config;
+  const ForwardProgram &config;
   const ForwardTiling &tiling;
   Producer producer;
-  Expr lane;
+ Expr lane;
+ ThreadLayout layout;
 };
 
 //===----------------------------------------------------------------------===//
@@ -100,11 +128,8 @@ void Warps::plan() const {
 
 /// Each lane classes a tile of keys, and the visible ones become steps.
 Planning Warps::planItem(Expr index, Planning place) const {
-  Type i64 = emit.getI64Type();
   Assignment work = assign(config, entry.arguments, tiling.queries, index);
-  Warp layout(lane, config.type);
-  ForwardHead head(config, entry.arguments, layout, work.batch.to(i64),
-                   work.head.to(i64));
+  ForwardSteps head = stepsOf(work);
   emit.when(lane == 0, [&] {
     buffers.setWork(place.item, work, head.kvHead.to(index.type()));
   });
@@ -202,7 +227,7 @@ Exprs Warps::readSteps(const Item &item, ArrayRef<Expr> initial,
 /// A lane stands in for every 32nd thread of a team as large as the table, and
 /// starts all of its reads before it waits for one.
 void Warps::copyTags(function_ref<TagTable(Team)> table, int64_t count,
-                     const OldTokens &tokens, Expr first) const {
+                     const Tokens &tokens, Expr first) const {
   SmallVector<std::pair<TagTable, TokenTable::Row>> rows;
   for (int64_t offset = 0; offset < count; offset += kWarpSize) {
     TagTable part = table({lane + offset, count});
@@ -234,7 +259,7 @@ void Warps::loadQueries() const {
       map.load(buffers.q(cursor), {batch, head, first},
                buffers.queries.full(cursor));
       copyTags([&](Team team) { return buffers.queryTags(cursor, team); },
-               tiling.queries, tokensOf(item, "q", "queries"), first);
+               tiling.queries, stepsOf(item.work).queries, first);
     });
     buffers.queries.commit(cursor);
     Exprs own = {batch, head, first};
@@ -256,7 +281,7 @@ void Warps::loadKeys() const {
     emit.when(lane == 0, [&] { buffers.keyStep(cursor).store(0, step.word); });
     emit.when(visit.isPartial() | config.alwaysNeedsTags(), [&] {
       copyTags([&](Team team) { return buffers.keyTags(cursor, team); },
-               tiling.keys, tokensOf(item, "kv", "keys"), visit.first());
+               tiling.keys, stepsOf(item.work).keys, visit.first());
     });
     buffers.keys.commit(cursor);
     return Exprs{buffers.keys.next(cursor)};
@@ -282,7 +307,7 @@ void Warps::loadValues() const {
           map.load(tile, origin, buffers.landing);
           buffers.landing.arrive();
           buffers.landing.wait(parity);
-          tile.zeroPadding({lane, kWarpSize}, tokensOf(item, "kv", "keys"),
+          tile.zeroPadding({lane, kWarpSize}, stepsOf(item.work).keys,
                            visit.first());
           fenceAsyncProxy(emit);
         },

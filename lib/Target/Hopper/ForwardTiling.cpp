@@ -1,5 +1,6 @@
 #include "Target/Hopper/ForwardTiling.h"
 
+#include "Target/Hopper/Hopper.h"
 #include "Target/Gpu/Patch.h"
 #include "Target/Hopper/ForwardBuffers.h"
 #include "Target/Hopper/Wgmma.h"
@@ -32,14 +33,14 @@ constexpr int64_t kProductRegisters = 26;
 
 /// Those of the output and the scores. The weights take the scores' place,
 /// unless the next scores are already on their way.
-int64_t tileRegisters(const ForwardConfig &config,
+int64_t tileRegisters(const AttentionWork &config,
                       const ForwardTiling &tiling) {
   return (paddedWidth(config.type, config.valueSize) + tiling.keys) / 2 +
          (tiling.overlap ? tiling.keys / 4 : 0);
 }
 
 /// Why the kernel cannot have a tiling, or nothing.
-std::string objection(const ForwardConfig &config,
+std::string objection(const AttentionWork &config,
                       const ForwardTiling &tiling) {
   auto refuse = [](StringRef name, int64_t value, StringRef rule) {
     return ("'" + name + "' is " + Twine(value) + ", but must be " + rule)
@@ -79,22 +80,22 @@ std::string objection(const ForwardConfig &config,
 
 /// Registers that the mask and the score's terms want for themselves. ptxas
 /// reads the tags of most of a tile's keys at once.
-int64_t featureRegisters(const ForwardConfig &config, int64_t keys) {
-  const Visibility &visibility = config.visibility;
-  if (visibility.window || visibility.tensor)
+int64_t featureRegisters(const AttentionWork &config, int64_t keys) {
+  using enum Trait;
+ if (config.has(Banded | MaskReads))
     return keys / 2;
-  return config.alwaysNeedsTags() || config.softcap || visibility.function
+  return config.has(AlwaysTags | LongScore | LongMask)
              ? keys * 3 / 8
              : 0;
 }
 
-ForwardTiling defaultTiling(const ForwardConfig &config) {
+ForwardTiling defaultTiling(const AttentionWork &config) {
   const Published &row = *llvm::find_if(kPublished, [&](const Published &row) {
     return config.headSize <= row.headSize && config.valueSize <= row.valueSize;
   });
   ForwardTiling tiling{row.queries,
-                       config.visibility.window   ? row.windowKeys
-                       : config.visibility.causal ? row.causalKeys
+                       config.has(Trait::Banded)   ? row.windowKeys
+                       : config.has(Trait::Triangular) ? row.causalKeys
                                                   : row.keys,
                        /*stages=*/2,
                        /*overlap=*/true,
@@ -123,9 +124,7 @@ ForwardTiling defaultTiling(const ForwardConfig &config) {
 
 } // namespace
 
-std::optional<ForwardTiling> ForwardTiling::parse(const ForwardConfig &config,
-                                                  const Tuning &tuning,
-                                                  ErrorEmitter emitError) {
+llvm::Expected<ForwardTiling> ForwardTiling::of(const AttentionWork &config, const Tuning &tuning) {
   ForwardTiling tiling{tuning.at("queries"),       tuning.at("keys"),
                        tuning.at("stages"),        tuning.at("overlap") != 0,
                        tuning.at("pingpong") != 0, tuning.at("query_stages")};
@@ -134,9 +133,7 @@ std::optional<ForwardTiling> ForwardTiling::parse(const ForwardConfig &config,
                             : "'overlap' and 'pingpong' must be 0 or 1";
   if (problem.empty())
     return tiling;
-  emitError() << "forward" << config.suffix()
-              << " cannot take this tuning: " << problem;
-  return std::nullopt;
+  return llvm::createStringError(problem);
 }
 
 Tuning ForwardTiling::tuning() const {
@@ -150,9 +147,8 @@ Roles ForwardTiling::roles() const {
   return {consumers, consumers == kMaxConsumers ? 32 : 40};
 }
 
-std::vector<Tuning> forwardTunings(const ForwardConfig &config) {
-  if (config.type.isF32())
-    return {};
+std::vector<Tuning> forwardTunings(const AttentionWork &config) {
+  
   const ForwardTiling base = defaultTiling(config);
   std::vector<Tuning> tunings = {base.tuning()};
   // Each variant changes one thing, and then gives up a stage of Q, and keys,

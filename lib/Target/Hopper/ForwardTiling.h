@@ -4,16 +4,13 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_FORWARDTILING_H
 #define MESHATTN_LIB_TARGET_HOPPER_FORWARDTILING_H
 
-#include "Kernels/Attention/ForwardConfig.h"
+#include "Target/Attention.h"
 #include "Target/Hopper/Roles.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
 struct ForwardTiling {
-  /// Gives nothing after a diagnostic.
-  static std::optional<ForwardTiling> parse(const ForwardConfig &config,
-                                            const Tuning &tuning,
-                                            ErrorEmitter emitError);
+  static llvm::Expected<ForwardTiling> of(const AttentionWork &config, const Tuning &tuning);
   Tuning tuning() const;
 
   Roles roles() const;
@@ -30,8 +27,7 @@ struct ForwardTiling {
   int64_t queryStages;
 };
 
-/// The tunings worth timing, the default first. There are none for f32.
-std::vector<Tuning> forwardTunings(const ForwardConfig &config);
+
 
 } // namespace meshattn::kernels::gpu::hopper
 

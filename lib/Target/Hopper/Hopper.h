@@ -7,6 +7,7 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_HOPPER_H
 #define MESHATTN_LIB_TARGET_HOPPER_HOPPER_H
 
+#include "Target/Attention.h"
 #include "Target/Gpu/Nvptx.h"
 
 namespace meshattn::kernels::gpu::hopper {
@@ -15,6 +16,11 @@ const Backend &backend();
 
 std::vector<Tuning> matmulTunings(MatmulWorkAttr work);
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Tuning &tuning);
+
+std::vector<Tuning> forwardTunings(const AttentionWork &work);
+std::vector<Tuning> backwardTunings(const AttentionWork &work);
+MaybeSchedule tuneForward(const AttentionWork &work, const Tuning &tuning);
+MaybeSchedule tuneBackward(const AttentionWork &work, const Tuning &tuning);
 
 } // namespace meshattn::kernels::gpu::hopper
 

@@ -16,7 +16,7 @@ constexpr int64_t kRegisterUnit = 8;
 
 Expr uniform(Expr value) { return valueOfLane(value, value.emitter().i32(0)); }
 
-Bounds Producer::commonBounds(const OldTokens &tokens, Expr first,
+Bounds Producer::commonBounds(const Tokens &tokens, Expr first,
                               int64_t count) const {
   Bounds own = tokens.bounds(first + min(lane * kRunLength, count - kRunLength),
                              kRunLength);
@@ -30,7 +30,7 @@ Bounds Producer::commonBounds(const OldTokens &tokens, Expr first,
 }
 
 // The last few runs may overlap those before.
-Bounds Producer::ownBounds(const OldTokens &tokens, Expr first,
+Bounds Producer::ownBounds(const Tokens &tokens, Expr first,
                            int64_t count) const {
   int64_t runsAtOnce = registers / kRegisterUnit - 2;
   Emitter &emit = first.emitter();

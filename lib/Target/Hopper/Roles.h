@@ -8,6 +8,7 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 #define MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 
+#include "Target/Tokens.h"
 #include "Target/Gpu/Entry.h"
 #include "Target/Gpu/SharedTile.h"
 #include "Target/Hopper/Barriers.h"
@@ -29,9 +30,9 @@ struct Producer {
 
   /// Of at most 32 runs that the whole warp asks about. A lane reads one, and
   /// ptxas keeps the results in uniform registers.
-  Bounds commonBounds(const OldTokens &tokens, Expr first, int64_t count) const;
+  Bounds commonBounds(const Tokens &tokens, Expr first, int64_t count) const;
   /// Reads as many runs at a time as there are registers for.
-  Bounds ownBounds(const OldTokens &tokens, Expr first, int64_t count) const;
+  Bounds ownBounds(const Tokens &tokens, Expr first, int64_t count) const;
 
   /// Both are i32, and `warp` is uniform.
   Expr warp, lane;

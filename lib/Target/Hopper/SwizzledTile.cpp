@@ -118,7 +118,7 @@ void SwizzledTile::zeroRow(Expr row) const {
     at(row, emit.i32(0), 0, column).store(0, zeros, kChunkBytes);
 }
 
-void SwizzledTile::zeroPadding(Team team, const OldTokens &tokens,
+void SwizzledTile::zeroPadding(Team team, const Tokens &tokens,
                                Expr first) const {
   Emitter &emit = first.emitter();
   Expr end = min(tokens.count().to(first.type()) - first, rowCount);

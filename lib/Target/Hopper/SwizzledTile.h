@@ -78,7 +78,7 @@ public:
   void zeroRow(Expr row) const;
   /// Zeros the rows that are padding, if they are the `tokens` from `first` on.
   /// It leaves those past the end, which TMA has zeroed.
-  void zeroPadding(Team team, const OldTokens &tokens, Expr first) const;
+  void zeroPadding(Team team, const Tokens &tokens, Expr first) const;
 
 private:
   void storeSquares(Team team, const PackedTile &tile, bool transpose) const;

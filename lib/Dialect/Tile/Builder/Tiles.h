@@ -31,11 +31,10 @@ Expr named(llvm::StringRef name, Expr value);
 /// Applies `function` to the scalars at each place.
 Exprs mapAll(llvm::ArrayRef<Expr> values, Body function);
 template <typename Function, std::same_as<Expr>... Rest>
-Expr map(Function function, Expr first, Rest... rest) {
-  return mapAll({first, rest...}, [&](const Exprs &all) {
+Expr map(Function function, Rest... values) {
+  return mapAll({values...}, [&](const Exprs &all) {
     const Expr *next = all.begin();
-    return Exprs{
-        std::apply(function, std::tuple{*next++, ((void)rest, *next++)...})};
+    return Exprs{std::apply(function, std::tuple{Rest(*next++)...})};
   })[0];
 }
 /// A tile of `value`, with the shape of `like`, or a row of `width` for each of

@@ -22,8 +22,8 @@ static int64_t lengthOf(Value indices) {
 /// come last among its operands and among its region's arguments.
 static Value initOf(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
-  if (!argument)
-    return {};
+  if (!argument || !isTile(value))
+ return {};
   Operation *loop = argument.getOwner()->getParentOp();
   unsigned fromEnd =
       argument.getOwner()->getNumArguments() - argument.getArgNumber();
@@ -85,6 +85,10 @@ static void assign(Operation *op, const Layouts &layouts) {
 }
 
 void assignLayouts(KernelOp program, const Layouts &layouts) {
+  program.walk([](ConvertOp earlier) {
+    earlier.replaceAllUsesWith(earlier.getInput());
+    earlier.erase();
+  });
   assign(program, layouts);
 }
 

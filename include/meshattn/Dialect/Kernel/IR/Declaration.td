@@ -50,6 +50,8 @@ def Kernel_SideAttr : Kernel_EnumAttr<Kernel_Side>;
 def Kernel_ReductionAttr : Kernel_EnumAttr<Kernel_Reduction>;
 def Kernel_GroupedAttr : Kernel_EnumAttr<Kernel_Grouped>;
 
+include "meshattn/Dialect/Kernel/IR/AttentionWork.td"
+
 class Kernel_Getter<string type, string name, string otherwise = "">
     : InterfaceMethod<"", type, name, (ins), "", otherwise>;
 

@@ -42,20 +42,19 @@ def Kernel_YieldOp : Op<Kernel_Dialect, "yield", [Terminator]> {
 // Attention.
 
 defvar CacheFormat = (ins UnitAttr:$quantized, UnitAttr:$paged, UnitAttr:$strided);
-defvar FusedSize = UpTo<256>;
-defvar AnySize = ConfinedAttr<I64Attr, [IntPositive]>;
+defvar HeadSize = UpTo<16384>;
 
 class Kernel_AttentionOp<string mnemonic, string what, dag attributes,
-                         list<Trait> rules = [], Attr size = AnySize>
+                         list<Trait> rules = []>
     : Kernel_Op<mnemonic, what, !con(
-        (ins Float:$type, size:$head_size, size:$value_size, UnitAttr:$causal,
+        (ins Float:$type, HeadSize:$head_size, HeadSize:$value_size, UnitAttr:$causal,
              UnitAttr:$window, UnitAttr:$mask, UnitAttr:$softcap,
              OptionalAttr<Float>:$bias, UnitAttr:$alibi, UnitAttr:$dropout),
         attributes), rules # [Kernel_AttentionDeclaration],
         ["score_mod", "mask_mod"]>;
 
 class Kernel_GradientOp<string mnemonic, string what, list<Trait> rules = [],
-                        dag attributes = (ins UnitAttr:$sinks), Attr size = AnySize>
+                        dag attributes = (ins UnitAttr:$sinks)>
     : Kernel_AttentionOp<mnemonic, what, !con(
         (ins UnitAttr:$deterministic, UnitAttr:$dlse, UnitAttr:$bias_grad,
              UnitAttr:$alibi_grad, OptionalAttr<Float>:$writes), attributes), rules # [
@@ -64,7 +63,7 @@ class Kernel_GradientOp<string mnemonic, string what, list<Trait> rules = [],
         Rule<"it 'writes' f32 or its 'type'",
              "!getWrites() || getWrites()->isF32() || getWrites() == getType()">,
         Rule<"it is not 'deterministic' if it 'writes'",
-             "!getWrites() || !getDeterministic()">], size> {
+             "!getWrites() || !getDeterministic()">]> {
   let extraClassDeclaration = "static bool isBackward() { return true; }";
 }
 
@@ -72,15 +71,11 @@ def Kernel_TagsOp : Kernel_Op<"tags",
     "Writes the index, position and segment of each token of a piece",
     (ins UnitAttr:$positions, UnitAttr:$segments, OptionalAttr<Kernel_SideAttr>:$lengths)>;
 def Kernel_BoundsOp : Kernel_Op<"bounds", "Sums up the tags of each run of tokens">;
-def Kernel_ForwardOp : Kernel_AttentionOp<"forward", "Attention, fused",
+def Kernel_ForwardOp : Kernel_AttentionOp<"forward", "Attention",
     !con((ins UnitAttr:$accumulates, UnitAttr:$finalizes, UnitAttr:$sinks), Tunable),
-    [Rule<"it 'finalizes' if it has 'sinks'", "!getSinks() || getFinalizes()">], FusedSize>;
+    [Rule<"it 'finalizes' if it has 'sinks'", "!getSinks() || getFinalizes()">]>;
 def Kernel_DecodeOp : Kernel_AttentionOp<"decode",
     "Attention over a cache, with the keys split into partials", CacheFormat>;
-def Kernel_ScoresOp : Kernel_AttentionOp<"scores",
-    "Writes the matrix of scores, at any head size", (ins UnitAttr:$accumulates)>;
-def Kernel_MixOp : Kernel_AttentionOp<"mix",
-    "Turns a matrix of scores into a partial", (ins UnitAttr:$accumulates)>;
 def Kernel_MergeOp : Kernel_Op<"merge", "Adds up partials and finalizes them",
     (ins Float:$type, UnitAttr:$sinks, UnitAttr:$packed)>;
 def Kernel_PartialPackOp : Kernel_Op<"partial_pack", "Adds up partials into one buffer">;
@@ -89,19 +84,13 @@ def Kernel_DeltaOp : Kernel_Op<"delta", "Sums each row of an output times its co
 def Kernel_HeadSumsOp : Kernel_Op<"head_sums",
     "Finishes a gradient that has an element for each head", (ins UnitAttr:$sinks)>;
 def Kernel_BackwardOp : Kernel_GradientOp<"backward",
-    "Attention's gradients, fused", [], Tunable, FusedSize>;
+    "Attention's gradients", [], Tunable>;
 def Kernel_RowTotalsOp : Kernel_GradientOp<"row_totals",
     "Adds up again the rows with a large log-sum-exp">;
 def Kernel_LargeRowGradsOp : Kernel_GradientOp<"large_row_grads",
     "Adds the gradients of the rows with a large log-sum-exp">;
 def Kernel_BiasGradOp : Kernel_GradientOp<"bias_grad",
     "Adds up the bias's gradient in a fixed order", [Rule<"it has a 'bias'", "getBias()">]>;
-def Kernel_ScoreGradsOp : Kernel_GradientOp<"score_grads",
-    "Writes the weights and the scores' gradients, at any head size">;
-def Kernel_QueryGradsOp : Kernel_GradientOp<"query_grads",
-    "Multiplies the scores' gradients out into dQ">;
-def Kernel_KeyGradsOp : Kernel_GradientOp<"key_grads",
-    "Multiplies the weights and the scores' gradients out into dK and dV">;
 
 // Caches and experts.
 
