@@ -65,14 +65,13 @@ LogicalResult Compilation::run(Phase phase, ModuleOp module) {
 FailureOr<std::string> Compilation::printKernels(ModuleOp module) {
   if (failed(run(Phase::Generate, module)) ||
       (options.stage != Stage::Tiles && failed(run(Phase::Schedule, module))) ||
- (options.stage == Stage::Llvm && failed(run(Phase::Lower, module))))
+      (options.stage == Stage::Llvm && failed(run(Phase::Lower, module))))
     return failure();
   std::string text;
   llvm::raw_string_ostream out(text);
   for (auto kernel : module.getOps<kernels::Declaration>()) {
-    if (kernel.getCode().empty()) continue; // LEGACY
- kernel.getCode().front().front().print(out,
-                                           OpPrintingFlags().useLocalScope().printNameLocAsPrefix());
+    kernel.getCode().front().front().print(
+        out, OpPrintingFlags().useLocalScope().printNameLocAsPrefix());
     out << "\n";
   }
   return text;
@@ -128,9 +127,9 @@ FailureOr<Compiled> Compilation::compile(ModuleOp module) {
   if (stage == Stage::Tunings)
     compiled.output = exec::listTunings(module, options.target).toJson();
   // A tuning is a target's, and tile programs are the same for all.
- if (stage != Stage::Tiles && failed(run(Phase::Tune, module)))
- return failure();
- compiled.plan.describeCommands(entry, *machine);
+  if (stage != Stage::Tiles && failed(run(Phase::Tune, module)))
+    return failure();
+  compiled.plan.describeCommands(entry, *machine);
   if (compiled.plan.workspaceBytes > machine->memoryBudget)
     return entry.emitError() << "@main needs " << compiled.plan.workspaceBytes
                              << " bytes of workspace, but the memory budget is "
@@ -139,7 +138,8 @@ FailureOr<Compiled> Compilation::compile(ModuleOp module) {
   FailureOr<std::string> output = std::move(compiled.output);
   if (stage == Stage::Steps)
     output = emitSteps(*onValues);
-  else if (stage == Stage::Tiles || stage == Stage::Kernels || stage == Stage::Llvm)
+  else if (stage == Stage::Tiles || stage == Stage::Kernels ||
+           stage == Stage::Llvm)
     output = printKernels(module);
   else if (stage == Stage::Artifact || stage == Stage::Ptx)
     output = emitImages(entry, compiled.plan);

@@ -45,9 +45,7 @@ void build(Job &job, const CompileOptions &options) {
   if (!declared)
     return;
   auto declaration = *declared->getOps<kernels::Declaration>().begin();
-  OwningOpRef<ModuleOp> code =
-      !declaration.getKernel()->work(&context) ? kernels::generateLegacy(declaration, options.target) : // LEGACY
-      kernels::generateTiles(declaration);
+  OwningOpRef<ModuleOp> code = kernels::generateTiles(declaration);
   if (failed(verify(*code)))
     return;
   step.stop();
@@ -55,7 +53,7 @@ void build(Job &job, const CompileOptions &options) {
   const kernels::Backend &backend = kernels::Backend::of(options.target);
   auto passes = PassManager::on<ModuleOp>(&context);
   kernels::buildTileLowering(passes, options.target);
- backend.buildLowering(passes);
+  backend.buildLowering(passes);
   // Kernels are long, and the tests verify them after each pass.
   passes.enableVerifier(false);
   if (failed(instrument(passes, options, timing)) || failed(passes.run(*code)))

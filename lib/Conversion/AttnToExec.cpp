@@ -112,8 +112,7 @@ Merge onlyMerge(PartialAttentionOp op) {
 /// The `attn.finalize` that a forward kernel can do in its epilogue.
 FinalizeOp fusedFinalize(PartialAttentionOp op) {
   auto finalize = onlyMerge<FinalizeOp>(op);
-  if (!Sizes::of(op).isFused() || !finalize ||
-      finalize->getBlock() != op->getBlock() ||
+  if (!finalize || finalize->getBlock() != op->getBlock() ||
       getElementTypeOrSelf(finalize.getOut()) !=
           getElementTypeOrSelf(op.getQ()))
     return {};
@@ -155,8 +154,8 @@ bool decodes(PartialAttentionOp op) {
   Sizes n = Sizes::of(op);
   if (std::optional<Cache> cache = Cache::of(op))
     return n.queries <= kFewQueries || cache->isPaged() ||
-           cache->isQuantized() || cache->isStrided() || !n.isFused();
-  return n.queries <= kFewQueries && n.keys >= kManyKeys && n.isFused() &&
+           cache->isQuantized() || cache->isStrided();
+  return n.queries <= kFewQueries && n.keys >= kManyKeys &&
          op.getAfter().empty();
 }
 
@@ -203,17 +202,7 @@ LogicalResult convert(KernelTable &table, PartialAttentionOp op) {
     return convertToDecode(table, op);
   if (FinalizeOp finalize = fusedFinalize(op))
     return convertWithFinalize(table, op, finalize);
-  Sizes n = Sizes::of(op);
-  Launch launch = describeForward(table, op, n.isFused() ? "forward" : "mix");
-  if (!n.isFused()) {
-    Type type =
-        op.getAcc().getType().clone({n.batch, n.heads, n.queries, n.keys});
-    FailureOr<ValueRange> scores =
-        describeForward(table, op, "scores").output("scores", type).build();
-    if (failed(scores))
-      return failure();
-    launch.input("scores", scores->front());
-  }
+  Launch launch = describeForward(table, op, "forward");
   for (auto [number, name] : llvm::enumerate(kPartialNames)) {
     if (op.getAfter().empty())
       launch.output(name, op->getResult(number).getType());

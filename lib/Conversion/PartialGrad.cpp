@@ -68,9 +68,9 @@ Launch describeTotals(KernelTable &table, Op op, ValueRange after = {}) {
 /// those that it names, and leaves the next.
 class BackwardStep {
 public:
-  BackwardStep(KernelTable &table, PartialGradOp op, Type writes)
-      : table(table), op(op), n(Sizes::of(op)), writes(writes),
-        results(op.getResults()) {
+  BackwardStep(KernelTable &table, PartialGradOp op, bool gpu)
+      : table(table), op(op), n(Sizes::of(op)), byPairs(gpu && !n.isFused()),
+        writes(gpu ? writtenType(op) : Type()), results(op.getResults()) {
     if (op.getBiasGrad())
       names.push_back("dbias");
     if (op.getAlibiGrad())
@@ -95,7 +95,7 @@ public:
   }
 
   LogicalResult convert() {
-    if (failed(findTotals()) || failed(n.isFused() ? runFused() : runUnfused()))
+    if (failed(findTotals()) || failed(runAll()))
       return failure();
     if (op.getBiasGrad() && !fusesBiasGrad() &&
         failed(run("bias_grad", {"totals"}, {"dbias"})))
@@ -133,7 +133,7 @@ private:
 
   /// The fused kernel adds to a broadcast bias's gradient in no fixed order.
   bool fusesBiasGrad() {
-    if (!op.getBiasGrad() || !n.isFused())
+    if (!op.getBiasGrad())
       return false;
     ArrayRef<int64_t> shape = op.getBias().getType().getShape();
     bool isBroadcast = shape[0] < n.batch || shape[1] < n.heads ||
@@ -141,29 +141,13 @@ private:
     return !isBroadcast || !op.getDeterministic();
   }
 
-  LogicalResult runFused() {
+  LogicalResult runAll() {
     SmallVector<StringRef> outputs = names;
     if (!fusesBiasGrad())
       llvm::erase(outputs, "dbias");
     return failure(
-        failed(run("backward", {}, outputs)) ||
+        (!byPairs && failed(run("backward", {}, outputs))) ||
         failed(run("large_row_grads", {"totals", "marks"}, outputs)));
-  }
-
-  LogicalResult runUnfused() {
-    SmallVector<StringRef> stored = {"weights", "score_grads"};
-    OpBuilder builder(op);
-    for (StringRef name : stored)
-      values[name] = createDestination(
-          builder, op.getLoc(),
-          RankedTensorType::get({n.batch, n.heads, n.queries, n.keys},
-                                builder.getF32Type()));
-    SmallVector<StringRef> outputs = stored;
-    if (op.getAlibiGrad())
-      outputs.push_back("dslopes");
-    return failure(failed(run("score_grads", {"totals"}, outputs)) ||
-                   failed(run("query_grads", {"score_grads"}, {"dq"})) ||
-                   failed(run("key_grads", stored, {"dk", "dv"})));
   }
 
   LogicalResult run(StringRef kind, ArrayRef<StringRef> inputs,
@@ -173,6 +157,8 @@ private:
       launch.enable("deterministic");
     if (writes && llvm::is_contained(outputs, "dk"))
       launch.specialize("writes", TypeAttr::get(writes));
+    if (byPairs && kind == "large_row_grads")
+      launch.enable("every_row");
     if (llvm::is_contained(inputs, "totals"))
       addTotals(launch);
     if (llvm::is_contained(outputs, "dbias"))
@@ -194,6 +180,8 @@ private:
   KernelTable &table;
   PartialGradOp op;
   Sizes n;
+  /// Whether the heads are too wide for a GPU's tiles.
+  bool byPairs;
   Type writes;
   /// What the launches' results replace, and its names.
   SmallVector<Value> results;
@@ -209,7 +197,7 @@ LogicalResult convertRowTotals(KernelTable &table, RowTotalsOp op) {
 
 LogicalResult convertPartialGrad(KernelTable &table, PartialGradOp op,
                                  bool gpu) {
-  return BackwardStep(table, op, gpu ? writtenType(op) : Type()).convert();
+  return BackwardStep(table, op, gpu).convert();
 }
 
 } // namespace meshattn

@@ -1,7 +1,7 @@
 #include "meshattn/Kernels/Kernel.h"
 
-#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "Dialect/Tile/Builder/Tiles.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -13,13 +13,13 @@
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Dialect/X86Vector/X86VectorDialect.h"
-#include "mlir/Transforms/CSE.h"
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
-#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/IR/Dominance.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 using namespace mlir;
 
@@ -40,8 +40,8 @@ using KernelDialects =
     DialectList<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
                 func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
                 math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
-                scf::SCFDialect, tile::TileDialect, ub::UBDialect, vector::VectorDialect,
-                x86vector::X86VectorDialect>;
+                scf::SCFDialect, tile::TileDialect, ub::UBDialect,
+                vector::VectorDialect, x86vector::X86VectorDialect>;
 
 } // namespace
 
@@ -59,8 +59,6 @@ std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
   add(Integer, moreIntegers);
   return all;
 }
-
-Exprs Kernel::extents(const Arguments &) const { return {}; } // LEGACY
 
 OwningOpRef<ModuleOp> Kernel::program(MLIRContext *context) const {
   Emitter emit(context);

@@ -84,38 +84,9 @@ OwningOpRef<func::FuncOp> UserFunction::withDerivative() const {
   return function;
 }
 
-/// Gives the kernel's values for the operands of the block's last op.
-static Exprs replayAll(Emitter &emit, const Layout &layout, Block &body,
-                       ArrayRef<Expr> arguments) {
-  DenseMap<Value, Expr> values;
-  for (auto [argument, value] : llvm::zip_equal(body.getArguments(), arguments))
-    values[argument] = value;
-  auto operandsOf = [&](Operation &op) {
-    Exprs operands;
-    for (Value operand : op.getOperands())
-      operands.push_back(values.at(operand));
-    return operands;
-  };
-  for (Operation &op : body.without_terminator())
-    values[op.getResult(0)] = replay(emit, &op, operandsOf(op));
-  return operandsOf(body.back());
-}
-
-Expr UserFunction::evaluate(Emitter &emit, const Layout &layout,
-                            ArrayRef<Expr> arguments) const {
-  return replayAll(emit, layout, body(), arguments).front();
-}
-
 Exprs UserFunction::apply(ArrayRef<Expr> arguments, bool withSlope) const {
-  Emitter &emit = arguments.front().emitter();
-  OwningOpRef<func::FuncOp> function = withSlope ? withDerivative() : copy();
-  auto op = tile::ApplyOp::create(emit, function->getResultTypes(), unwrap(arguments));
-  op.getRegion().takeBody(function->getBody());
-  Operation *exit = &op.getBody()->back();
-  OpBuilder inside(exit);
-  tile::YieldOp::create(inside, exit->getLoc(), exit->getOperands());
-  exit->erase();
-  return emit.wrapAll(op.getResults());
+  return applyCopy(arguments.front().emitter(),
+                   withSlope ? withDerivative()->front() : body(), arguments);
 }
 
 } // namespace meshattn::kernels

@@ -36,12 +36,12 @@ public:
   /// Null after a diagnostic.
   mlir::OwningOpRef<mlir::func::FuncOp> withDerivative() const;
 
-  Expr evaluate(Emitter &emit, const Layout &layout,
-                llvm::ArrayRef<Expr> arguments) const;
   /// A `tile.apply` of it. A score function may also give its derivative by the
   /// first argument, which may be anything where the value is infinite or NaN.
   Exprs apply(llvm::ArrayRef<Expr> arguments, bool withSlope = false) const;
-  Expr operator()(llvm::ArrayRef<Expr> arguments) const { return apply(arguments).front(); }
+  Expr operator()(llvm::ArrayRef<Expr> arguments) const {
+    return apply(arguments).front();
+  }
 
 private:
   mlir::OwningOpRef<mlir::func::FuncOp> copy() const;

@@ -311,8 +311,9 @@ struct PlanPass : impl::PlanPassBase<PlanPass> {
     FailureOr<Machine> machine = Machine::of(getOperation(), device->isGpu());
     Plan unread;
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (failed(machine) || failed(planAttention(function, *machine, explain,
-                                                  plan ? *plan : unread)))
+      if (failed(machine) ||
+          failed(planAttention(function, *machine, device->isGpu(), explain,
+                               plan ? *plan : unread)))
         return signalPassFailure();
   }
 
@@ -331,7 +332,7 @@ std::unique_ptr<Pass> createPlanPass(StringRef target, bool explain,
 }
 
 LogicalResult planAttention(func::FuncOp function, const Machine &machine,
-                            bool explain, Plan &plan) {
+                            bool gpu, bool explain, Plan &plan) {
   spmd::Mesh mesh = spmd::Mesh::of(function);
   bool hasBudget = machine.memoryBudget != std::numeric_limits<int64_t>::max();
   DenseMap<Attribute, std::pair<Choice, AttentionPlan>> known;
@@ -346,14 +347,14 @@ LogicalResult planAttention(func::FuncOp function, const Machine &machine,
                 .flops = countFlops(layer),
                 .hasForward = !isa<AttentionGradOp>(op),
                 .hasBackward = isa<AttentionGradOp>(layer.back()),
-                .isFused = n.isFused() || isa<CacheAttendOp>(op),
+                .isFused = !gpu || n.isFused() || isa<CacheAttendOp>(op),
                 .cacheBytes = cacheBytes(op)};
       if (!report.isFused)
         mlir::emitRemark(op.getLoc())
-            << "no fused kernel takes a head size of "
+            << "no tensor-core kernel takes a head size of "
             << std::max(n.headSize, n.valueSize) << ", above "
             << kMaxFusedHeadSize
-            << ", so this attention runs unfused and stores its scores";
+            << ", so this attention runs unfused, a pair of tokens at a time";
       SmallVector<Choice> choices = listChoices(layer, factors);
       FailureOr<Choice> winner = choices.front();
       if (choices.size() > 1 || explain || hasBudget)

@@ -51,7 +51,9 @@ LogicalResult AttentionProgram::require(bool isRight, StringRef pass) const {
            tile::shapeOf(load)[1] == width &&
            load.getType().getElementType() == element;
   };
-  auto isInLoop = [&](tile::DotOp dot) { return dot->getParentOp() == passing; };
+  auto isInLoop = [&](tile::DotOp dot) {
+    return dot->getParentOp() == passing;
+  };
   if (isRight && held && passing && held->isAncestor(passing) &&
       llvm::all_of(dots, isInLoop) && isOf(q, headSize, type) &&
       isOf(k, headSize, stored) && isOf(v, valueSize, stored))
@@ -90,14 +92,15 @@ TileClass AttentionSteps::classify(const Bounds &queryBounds,
                                    const Bounds &keyBounds) const {
   Exprs ends = queryBounds.values();
   ends.append(keyBounds.values());
-  Exprs pair = flatten(Scope(*this).run(shared.passing->getRegion(1),
-                                        llvm::map_to_vector(ends, Fragment::of)));
+  Exprs pair = flatten(Scope(*this).run(
+      shared.passing->getRegion(1), llvm::map_to_vector(ends, Fragment::of)));
   return {pair[0], pair[1]};
 }
 
 void AttentionSteps::takeTagsFrom(const TagSource &tags) {
   if (tags)
-    staged = [tags, own = queryTokens](Operation *op) -> std::optional<Fragment> {
+    staged = [tags,
+              own = queryTokens](Operation *op) -> std::optional<Fragment> {
       if (auto tag = dyn_cast<tile::TagOp>(op))
         return tags(tag.getTokens() == own, tag.getPlane());
       return std::nullopt;

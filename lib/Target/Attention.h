@@ -54,7 +54,8 @@ protected:
   mlir::LogicalResult require(bool isRight, llvm::StringRef pass) const;
   /// `placed` has the layouts of some loads and products.
   void assign(int64_t queries, int64_t keys, mlir::Attribute usual,
-              llvm::ArrayRef<std::pair<mlir::Operation *, mlir::Attribute>> placed) const;
+              llvm::ArrayRef<std::pair<mlir::Operation *, mlir::Attribute>>
+                  placed) const;
 };
 
 /// Gives one tag of a tile's queries or of its keys, from wherever the schedule

@@ -8,7 +8,13 @@ namespace meshattn::kernels {
 
 namespace {
 /// The products, in the program's order.
-enum Product : uint8_t { kScores, kWeightGrads, kValueGrads, kKeyGrads, kQueryGrads };
+enum Product : uint8_t {
+  kScores,
+  kWeightGrads,
+  kValueGrads,
+  kKeyGrads,
+  kQueryGrads
+};
 } // namespace
 
 static Operation *termsOf(tile::LoadOp q) {
@@ -19,25 +25,34 @@ BackwardProgram::BackwardProgram(tile::KernelOp op)
     : AttentionProgram(op), sumsKeyTerms(!reductions.empty()) {}
 
 LogicalResult BackwardProgram::assignLayouts(const Layouts &layouts) const {
-  if (failed(require(dots.size() == 5 && loads.size() == 4 && stores.size() == 3 &&
-                         termsOf(q) && termsOf(q)->getNumResults() == 4 && passing &&
+  if (failed(require(dots.size() == 5 && loads.size() == 4 &&
+                         stores.size() == 3 && termsOf(q) &&
+                         termsOf(q)->getNumResults() == 4 && passing &&
                          isa<scf::ForOp>(passing->getParentOp()) &&
-                         passing->getBlock()->getOps<tile::AddOp>().empty() != sumsKeyTerms,
+                         passing->getBlock()->getOps<tile::AddOp>().empty() !=
+                             sumsKeyTerms,
                      "backward")))
     return failure();
   assign(layouts.queries, layouts.keys, layouts.scores,
-         {{q, layouts.q}, {loads.back(), layouts.dout}, {k, layouts.kv}, {v, layouts.kv},
-          {dots[kValueGrads], layouts.dv}, {dots[kKeyGrads], layouts.dk},
+         {{q, layouts.q},
+          {loads.back(), layouts.dout},
+          {k, layouts.kv},
+          {v, layouts.kv},
+          {dots[kValueGrads], layouts.dv},
+          {dots[kKeyGrads], layouts.dk},
           {dots[kQueryGrads], layouts.dq}});
-  for (tile::DotOp dot : llvm::drop_begin(dots, layouts.holdsKeys ? kQueryGrads : kValueGrads))
+  for (tile::DotOp dot :
+       llvm::drop_begin(dots, layouts.holdsKeys ? kQueryGrads : kValueGrads))
     tile::convertLayout(dot.getLeftMutable(), layouts.staged);
   return success();
 }
 
-BackwardSteps::BackwardSteps(const BackwardProgram &program, const Arguments &arguments,
-                             const Layout &layout, Expr batch, Expr kvHead)
-    : AttentionSteps(program, arguments, layout, {batch, kvHead}), program(program),
-      loop(program.passing->getRegion(0).front()), ofQueries(termsOf(program.q)) {
+BackwardSteps::BackwardSteps(const BackwardProgram &program,
+                             const Arguments &arguments, const Layout &layout,
+                             Expr batch, Expr kvHead)
+    : AttentionSteps(program, arguments, layout, {batch, kvHead}),
+      program(program), loop(program.passing->getRegion(0).front()),
+      ofQueries(termsOf(program.q)) {
   auto heads = cast<scf::ForOp>(program.passing->getParentOp());
   firstHead = scalar(heads.getLowerBound());
   endHead = scalar(heads.getUpperBound());
@@ -58,8 +73,9 @@ Rows BackwardSteps::rowsOf(tile::StoreOp store) const {
 }
 
 Pointer BackwardSteps::keySums() const {
-  return Scope(*this).start(*program.passing->getBlock()->getOps<tile::AddOp>().begin(),
-                            emit.getF32Type());
+  return Scope(*this).start(
+      *program.passing->getBlock()->getOps<tile::AddOp>().begin(),
+      emit.getF32Type());
 }
 
 Fragment BackwardSteps::keyGrads(const Fragment &sums) const {
@@ -81,9 +97,10 @@ BackwardSteps::QueryTerms BackwardSteps::terms(const Coordinates &rows) const {
   return {own[all[0]], own[all[1]], own[all[2]], own[all[3]]};
 }
 
-BackwardSteps BackwardSteps::weigh(const Coordinates &rows, const TagSource &tags,
-                                   const Fragment &products, const Fragment &shift,
-                                   Expr full) const {
+BackwardSteps BackwardSteps::weigh(const Coordinates &rows,
+                                   const TagSource &tags,
+                                   const Fragment &products,
+                                   const Fragment &shift, Expr full) const {
   BackwardSteps own = *this;
   own.takeTagsFrom(tags);
   own.bind(loop.getArgument(0), rows);
@@ -94,16 +111,18 @@ BackwardSteps BackwardSteps::weigh(const Coordinates &rows, const TagSource &tag
   return own;
 }
 
-BackwardSteps::Gradients BackwardSteps::differentiate(const Coordinates &rows,
-                                                      const Fragment &weightGrads,
-                                                      const Fragment &delta) {
+BackwardSteps::Gradients
+BackwardSteps::differentiate(const Coordinates &rows,
+                             const Fragment &weightGrads,
+                             const Fragment &delta) {
   bind(loop.getArgument(0), rows);
   bind(ofQueries->getResult(1), delta);
   bind(program.dots[kWeightGrads]->getResult(0), weightGrads);
   run(program.dots[kWeightGrads]->getNextNode(), program.dots[kValueGrads]);
   return {(*this)[program.dots[kValueGrads]->getOperand(0)],
           (*this)[program.dots[kKeyGrads]->getOperand(0)],
-          program.sumsKeyTerms ? (*this)[program.reductions[0]->getOperand(0)] : Fragment()};
+          program.sumsKeyTerms ? (*this)[program.reductions[0]->getOperand(0)]
+                               : Fragment()};
 }
 
 } // namespace meshattn::kernels

@@ -1,6 +1,7 @@
 //===- BackwardSteps.h - A backward program, cut at its products ----------===//
 //
-// A schedule owns the loops, the five products and the movement of rows, and runs:
+// A schedule owns the loops, the five products and the movement of rows, and
+// runs:
 //
 //   BackwardSteps group(program, arguments, layout, batch, kvHead);
 //   for each head h from group.firstHead up to group.endHead:
@@ -15,8 +16,9 @@
 //   rows of group.dk() += group.keyGrads(dk), and of group.dv() += dv;
 //
 // One that computes the transposed scores passes `Fragment::transposed`, which
-// emits nothing. It must zero each row of K and V that is not `keys.isReal`, and
-// each of Q and dO that is not `lendsRows`, and `capNonFinite` in its K and V.
+// emits nothing. It must zero each row of K and V that is not `keys.isReal`,
+// and each of Q and dO that is not `lendsRows`, and `capNonFinite` in its K and
+// V.
 //
 //===----------------------------------------------------------------------===//
 
@@ -31,8 +33,8 @@ struct BackwardProgram : AttentionProgram {
   explicit BackwardProgram(tile::KernelOp op);
 
   /// A tile's queries and keys, where the products' results are, and where the
-  /// loads are. The weights and their scores' gradients pass through `staged` on
-  /// their way to dQ, and to dK and dV too unless it `holdsKeys`.
+  /// loads are. The weights and their scores' gradients pass through `staged`
+  /// on their way to dQ, and to dK and dV too unless it `holdsKeys`.
   struct Layouts {
     int64_t queries, keys;
     mlir::Attribute scores, dk, dv, dq, q, dout, kv, staged;
@@ -63,8 +65,8 @@ public:
   Rows dq() const { return rowsOf(program.stores[0]); }
   Pointer keySums() const;
 
-  /// The two f32 that the steps need of each query, and two i1: whether its rows
-  /// of Q and dO are loaded, and whether its row of dQ is added to.
+  /// The two f32 that the steps need of each query, and two i1: whether its
+  /// rows of Q and dO are loaded, and whether its row of dQ is added to.
   struct QueryTerms {
     Fragment shift, delta, lendsRows, contributes;
   };
@@ -73,14 +75,16 @@ public:
   /// From products of queries and keys. `full` is an i1 that holds only if
   /// `classify` said so of tiles that contain this one.
   BackwardSteps weigh(const Coordinates &rows, const TagSource &tags,
-                      const Fragment &products, const Fragment &shift, Expr full) const;
+                      const Fragment &products, const Fragment &shift,
+                      Expr full) const;
   struct Gradients {
     /// The left factors of dV, and of dK and dQ.
     Fragment weights, products;
     /// Empty, unless the program `sumsKeyTerms`.
     Fragment keyTerms;
   };
-  /// For the steps that `weigh` gave. `weightGrads` are the products of dO and V.
+  /// For the steps that `weigh` gave. `weightGrads` are the products of dO and
+  /// V.
   Gradients differentiate(const Coordinates &rows, const Fragment &weightGrads,
                           const Fragment &delta);
   Fragment queryGrads(const Fragment &products) const;

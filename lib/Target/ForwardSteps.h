@@ -1,6 +1,7 @@
 //===- ForwardSteps.h - A forward program, cut at its products ------------===//
 //
-// A schedule owns the loops, the two products and the movement of rows, and runs:
+// A schedule owns the loops, the two products and the movement of rows, and
+// runs:
 //
 //   ForwardSteps head(program, arguments, layout, point);
 //   state = head.at(rows).initial();
@@ -12,8 +13,9 @@
 //     acc = acc * decay + dot(pair.apply(pair.weigh(state, scores)), v);
 //   rows of head.result = head.at(rows).finish(state).output(acc);
 //
-// It must zero the rows of V that are not `keys.isReal`, and their scales. Padded
-// rows of Q and K may hold anything. For hidden rows that hold NaN, see Redo.h.
+// It must zero the rows of V that are not `keys.isReal`, and their scales.
+// Padded rows of Q and K may hold anything. For hidden rows that hold NaN, see
+// Redo.h.
 //
 //===----------------------------------------------------------------------===//
 
@@ -71,11 +73,12 @@ public:
 
   /// The state before any key: the incoming partial's, or that of empty rows.
   SoftmaxState initial() const;
-  /// `full` is an i1 that holds only if `classify` said so of tiles that contain
-  /// this one.
+  /// `full` is an i1 that holds only if `classify` said so of tiles that
+  /// contain this one.
   Fragment score(const Fragment &products, Expr full) const;
   /// The greatest score of each row that this thread holds, or `earlier`.
-  Fragment peak(const Fragment &scores, const std::optional<Fragment> &earlier = {}) const;
+  Fragment peak(const Fragment &scores,
+                const std::optional<Fragment> &earlier = {}) const;
   /// These raise the maximum to a peak, or to another state's maximum, and
   /// return what to multiply the accumulator by.
   Fragment raise(SoftmaxState &state, const Fragment &peak) const;
@@ -87,9 +90,10 @@ public:
 
   /// Adds up the threads' shares.
   SoftmaxState total(const SoftmaxState &state) const;
-  /// Writes the rows' statistics, if any i1 `writes` holds, and returns the steps
- /// that `output` is for.
- ForwardSteps finish(const SoftmaxState &state, Expr writes = {}) const;
+  /// Writes the rows' statistics, if any i1 `writes` holds, and returns the
+  /// steps
+  /// that `output` is for.
+  ForwardSteps finish(const SoftmaxState &state, Expr writes = {}) const;
   /// What belongs in `result`, still as f32, for some columns of accumulator.
   Fragment output(const Fragment &accumulator) const;
 

@@ -38,9 +38,10 @@ public:
   Expr at(unsigned row, unsigned column = 0) const;
 
   Fragment row(unsigned index) const {
- return {1, columnCount, [&](unsigned, unsigned column) { return at(index, column); }};
- }
- /// The same values, with rows for columns. It emits nothing.
+    return {1, columnCount,
+            [&](unsigned, unsigned column) { return at(index, column); }};
+  }
+  /// The same values, with rows for columns. It emits nothing.
   Fragment transposed() const;
 
   /// Row-major, to carry a tile through a loop or a branch.

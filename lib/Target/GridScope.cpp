@@ -134,6 +134,19 @@ Expr GridScope::move(const Terms &terms, Type element, Expr stored) {
   return loaded.empty() ? Expr() : loaded[0].bitcast(element);
 }
 
+Coordinates GridScope::columnsOf(Value row) {
+  return {Fragment(1, lanesOf(row), [&](unsigned, unsigned lane) {
+    return member + lane * team;
+  })};
+}
+
+Expr GridScope::loadRow(Pointer first, Value row) {
+  if (team == 1)
+    return first.load(0, lanesOf(row));
+  return join(
+      columnsOf(row).load(first, emit.i64(tile::shapeOf(row)[1]), 0).values());
+}
+
 bool GridScope::runOwn(Operation *op) {
   auto give = [&](Expr value) {
     bindAll(op->getResults(), Fragment::of(value));
@@ -185,17 +198,26 @@ bool GridScope::runOwn(Operation *op) {
         return isInPack(write);
       })
       .Case([&](tile::LoadOp load) {
-        return !tile::isMatrix(load) &&
-               give(start(load, load.getType().getElementType())
-                        .load(0, lanesOf(load)));
+        Pointer row = start(load, load.getType().getElementType());
+        return !tile::isMatrix(load) && give(loadRow(row, load));
       })
       .Case([&](tile::StoreOp store) {
         Pointer row = start(store, store.getElement());
         Expr values = scalar(store.getValue());
+        Type f32 = emit.getF32Type();
         if (store.getAdds())
           values =
-              row.load(0, values.lanes()).to(values.elementType()) + values;
-        row.store(0, values.to(row.element));
+              loadRow(row, store.getValue()).to(f32).to(values.elementType()) +
+              values;
+        values = values.to(f32).to(row.element);
+        if (team == 1)
+          row.store(0, values);
+        else
+          columnsOf(store.getValue())
+              .store(row, emit.i64(tile::shapeOf(store.getValue())[1]),
+                     Fragment(1, values.lanes(), [&](unsigned, unsigned lane) {
+                       return values.lanes() == 1 ? values : values.lane(lane);
+                     }));
         return true;
       })
       .Case([&](tile::SplatOp splat) {

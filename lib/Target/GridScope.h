@@ -67,6 +67,9 @@ protected:
 
 private:
   Exprs eitherWay(llvm::function_ref<Exprs(bool isFull)> body);
+  /// A team deals out the elements of a row that has a fixed width.
+  Coordinates columnsOf(mlir::Value row);
+  Expr loadRow(Pointer first, mlir::Value row);
   Expr move(const Terms &terms, mlir::Type element, Expr stored = {});
 
   Items stretch;

@@ -19,12 +19,13 @@ static Expr stepFrom(Expr key, Expr maySee) {
 }
 
 Redo::Redo(const ForwardSteps &head, Expr row, Expr tileKeys)
-    : steps(head.at({Fragment::of(row)})), emit(row.emitter()), config(head.program),
-      query(asI32(steps.queryIndices().indices.at(0))),
+    : steps(head.at({Fragment::of(row)})), emit(row.emitter()),
+      config(head.program), query(asI32(steps.queryIndices().indices.at(0))),
       keyCount(asI32(head.keys.count())), tileKeys(tileKeys) {}
 
 Expr Redo::Stored::load(Expr column, int64_t lanes) const {
-  return first.load(step.value() ? column.to(step.type()) * step : column, lanes)
+  return first
+      .load(step.value() ? column.to(step.type()) * step : column, lanes)
       .to(column.emitter().getF32Type());
 }
 
@@ -35,13 +36,15 @@ Redo::Stored Redo::rowOf(const ForwardSteps &steps, tile::LoadOp load) {
 
 Expr Redo::maySee(Expr key) const {
   Expr visible =
-      steps.classify(steps.queries.boundsOf(query), steps.keys.bounds(key, 1)).visible;
+      steps.classify(steps.queries.boundsOf(query), steps.keys.bounds(key, 1))
+          .visible;
   tile::ForVisibleOp loop = config.passing;
   if (!loop.getParts())
     return visible;
   Scope own(steps);
-  return visible & (key / asI32(tileKeys) % asI32(own.scalar(loop.getParts())) ==
-                    asI32(own.scalar(loop.getPart())));
+  return visible &
+         (key / asI32(tileKeys) % asI32(own.scalar(loop.getParts())) ==
+          asI32(own.scalar(loop.getPart())));
 }
 
 Expr Redo::score(Expr key) const {
@@ -53,11 +56,14 @@ Expr Redo::score(Expr key) const {
   auto add = [&](Expr column, const Exprs &sums) {
     return Exprs{fma(q.load(column, lanes), k.load(column, lanes), sums[0])};
   };
-  Expr sums = emit.loop(team.addUp ? team.lane * lanes : emit.i32(0), config.headSize,
-                        team.lanes * lanes, emit.f32(0).broadcast(lanes), add)[0];
+  Expr sums =
+      emit.loop(team.addUp ? team.lane * lanes : emit.i32(0), config.headSize,
+                team.lanes * lanes, emit.f32(0).broadcast(lanes), add)[0];
   keepLastLoopRolled(emit);
   Expr product = reduceLanes(sums, std::plus<Expr>());
-  return pair.score(Fragment::of(team.addUp ? team.addUp(product) : product), emit.boolean(false))
+  return pair
+      .score(Fragment::of(team.addUp ? team.addUp(product) : product),
+             emit.boolean(false))
       .at(0);
 }
 
@@ -122,9 +128,11 @@ Exprs Redo::attend(const Piece &piece) const {
     SoftmaxState state{Fragment::of(before[0]), Fragment::of(emit.f32(0))};
     ForwardSteps pair = steps.atKeys({Fragment::of(key)});
     Expr by = pair.raise(state, Fragment::of(own)).at(0).to(f64);
-    Expr weight = pair.apply(pair.weigh(state, Fragment::of(own))).at(0).to(f64);
+    Expr weight =
+        pair.apply(pair.weigh(state, Fragment::of(own))).at(0).to(f64);
     Stored values = rowOf(pair, config.v);
-    Exprs after = {state.max.at(0), fma(before[1], by, state.sum.at(0).to(f64))};
+    Exprs after = {state.max.at(0),
+                   fma(before[1], by, state.sum.at(0).to(f64))};
     for (auto [offset, earlier] :
          llvm::zip_equal(piece.offsets, before.drop_front(2)))
       after.push_back(
@@ -134,8 +142,7 @@ Exprs Redo::attend(const Piece &piece) const {
   auto turn = [&](const Exprs &state) {
     Expr key = state[0], near = maySee(key);
     Exprs before(llvm::drop_begin(state));
-    Expr own =
-        valueIf(near, [&] { return score(key); }, emit.f32(-kInfinity));
+    Expr own = valueIf(near, [&] { return score(key); }, emit.f32(-kInfinity));
     Exprs after = emit.choose(
         own != -kInfinity, [&] { return add(key, own, before); },
         [&] { return before; });

@@ -57,7 +57,7 @@ public:
   /// Mends a whole row in memory, and returns the next hint.
   Expr mend(Pointer row, int64_t stride, Expr sum, Expr hint) const;
 
-/// The piece's accumulator, and then the row's maximum and sum.
+  /// The piece's accumulator, and then the row's maximum and sum.
   Exprs attend(const Piece &piece) const;
 
   /// The steps at the row.
@@ -80,7 +80,7 @@ private:
   Expr score(Expr key) const;
   /// Whether each column with a bit in `suspects` has a cause, and the hint.
   Exprs findCauses(const Piece &piece, Expr suspects, Expr hint) const;
-  
+
   Emitter &emit;
   const ForwardProgram &config;
   /// These are i32.

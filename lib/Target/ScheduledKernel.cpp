@@ -39,7 +39,6 @@ ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
   ScheduledKernel own;
   own.name = std::move(plain);
   own.parameters = std::move(parameters);
-  if (!work) return own; // LEGACY
   own.context = work.getContext();
   if (changes) {
     own.tuning =
@@ -58,7 +57,8 @@ ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
   }
   own.schedule = std::move(*schedule);
   if (changes)
-    own.name += "_sm" + target.name().drop_front(3).str() + suffixOf(*own.tuning);
+    own.name +=
+        "_sm" + target.name().drop_front(3).str() + suffixOf(*own.tuning);
   using enum Parameter::Kind;
   auto isBuffer = [](const Parameter &one) { return one.kind <= Output; };
   if (own.schedule->takesCounters())
@@ -75,7 +75,8 @@ ScheduledKernel::get(Declaration op, const Target &target,
                      ErrorEmitter emitError) {
   auto atDeclaration = [&] { return op.emitError(); };
   std::shared_ptr<const Kernel> kernel = op.getKernel();
-  if (StringAttr wanted = op.getTargetAttr(); wanted && wanted != target.name()) {
+  if (StringAttr wanted = op.getTargetAttr();
+      wanted && wanted != target.name()) {
     atDeclaration() << "kernel " << op.getSymName() << " is for "
                     << wanted.getValue() << ", not " << target.name();
     return std::nullopt;
@@ -86,7 +87,6 @@ ScheduledKernel::get(Declaration op, const Target &target,
           emitError ? emitError : atDeclaration);
   if (own)
     own->kernel = kernel;
-  if (own) own->legacyTarget = target; // LEGACY
   return own;
 }
 
@@ -94,7 +94,6 @@ std::vector<Tuning> ScheduledKernel::tunings(Declaration op,
                                              const Target &target) {
   if (op.getTargetAttr())
     return {};
-  if (!op.getKernel()->work(op.getContext())) return {}; // LEGACY
   return Backend::of(target).tunings(op.getKernel()->work(op.getContext()));
 }
 
@@ -106,30 +105,26 @@ static int64_t fold(MLIRContext *context, IntegerLookup integer,
   emit.setInsertionPointToEnd(&constants);
   auto lookUp = [&](StringRef name) { return emit.i64(integer(name)); };
   // Only a division by 0 does not, and then there is no work.
-  return getConstantIntValue(count(emit, Arguments(emit, lookUp)).value()).value_or(0);
+  return getConstantIntValue(count(emit, Arguments(emit, lookUp)).value())
+      .value_or(0);
 }
 
-Resources ScheduledKernel::resources() const {
-  if (!schedule) return kernel->resources(legacyTarget); // LEGACY
-  return schedule->resources();
-}
+Resources ScheduledKernel::resources() const { return schedule->resources(); }
 
 int64_t ScheduledKernel::blockCount(IntegerLookup integer) const {
-  if (!schedule) return kernel->blockCount(legacyTarget, integer); // LEGACY
   return fold(context, integer, [&](Emitter &, const Arguments &sizes) {
     return schedule->blockCount(sizes, kernel->extents(sizes));
   });
 }
 
 int64_t ScheduledKernel::phaseCount(IntegerLookup integer) const {
-  if (!schedule) return kernel->phaseCount(legacyTarget, integer); // LEGACY
   return fold(context, integer, [&](Emitter &emit, const Arguments &sizes) {
     return schedule->phaseCount(emit, sizes);
   });
 }
 
-std::vector<TensorMap> ScheduledKernel::tensorMaps(IntegerLookup integer) const {
-  if (!schedule) return {}; // LEGACY
+std::vector<TensorMap>
+ScheduledKernel::tensorMaps(IntegerLookup integer) const {
   return schedule->tensorMaps(integer);
 }
 

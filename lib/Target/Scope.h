@@ -28,7 +28,7 @@ struct Rows {
 /// The address of a `tile.read`, `write`, `add`, `load` or `store`.
 struct Terms {
   Terms(auto op)
- requires requires { op.getStrides(); }
+    requires requires { op.getStrides(); }
       : base(op.getBase()), indices(op.getIndices()), strides(op.getStrides()) {
   }
 

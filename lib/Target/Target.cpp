@@ -1,8 +1,8 @@
 #include "Target/Target.h"
 
+#include "Target/Ampere/Ampere.h"
 #include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Vectors.h"
-#include "Target/Ampere/Ampere.h"
 #include "Target/Hopper/Hopper.h"
 #include "mlir/Conversion/ArithCommon/AttrToLLVMConverter.h"
 #include "mlir/Conversion/LLVMCommon/VectorPattern.h"
@@ -106,13 +106,5 @@ void addScalarIntrinsics(const mlir::LLVMTypeConverter &converter,
                ToIntrinsic<arith::MaxNumFOp, LLVM::MaxNumOp>>(converter,
                                                               /*benefit=*/2);
 }
-
-// LEGACY-BEGIN
-mlir::OwningOpRef<mlir::ModuleOp> generateLegacy(Declaration op, const Target &target) {
-  auto code = op.getKernel()->generate(op.getContext(), target);
-  if (code) Backend::of(target).stateTarget(*code, target.isGpu() ? Target{Target::Kind::Sm80} : target);
-  return code;
-}
-// LEGACY-END
 
 } // namespace meshattn::kernels

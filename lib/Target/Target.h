@@ -3,8 +3,8 @@
 //   generate   a tile program, the same for every target
 //   schedule   its sides and layouts                        Backend::schedule
 //   lower      vector, or gpu, nvgpu and nvvm, ops          Schedule::lower
-//   convert    the LLVM dialect                             Backend::buildLowering
-//   emit       a shared object, or PTX                      Backend::emitImage
+//   convert    the LLVM dialect Backend::buildLowering emit       a shared
+//   object, or PTX                      Backend::emitImage
 //
 // Lowering states the machine in the IR, with upstream's attributes, and the
 // later steps read it there.
@@ -40,14 +40,14 @@ public:
   }
 
   /// Adds the entry point of `kernel` to `code`, and states the machine there.
-  virtual void buildEntry(mlir::ModuleOp code, const ScheduledKernel &kernel,
-                          const Target &target, Emitter &emit,
-                          llvm::function_ref<void(const Entry &)> body) const = 0;
+  virtual void
+  buildEntry(mlir::ModuleOp code, const ScheduledKernel &kernel,
+             const Target &target, Emitter &emit,
+             llvm::function_ref<void(const Entry &)> body) const = 0;
   /// Adds the passes that take such a module to the LLVM dialect.
   virtual void buildLowering(mlir::OpPassManager &passes) const = 0;
   /// The shared object or the PTX of a module that has been through those.
   virtual mlir::FailureOr<std::string> emitImage(mlir::ModuleOp code) const = 0;
-  virtual void stateTarget(mlir::ModuleOp code, const Target &target) const = 0; // LEGACY
 };
 
 /// A module with the tile program that `op` declares, and any tuning.
@@ -57,7 +57,6 @@ void buildTileLowering(mlir::OpPassManager &passes, const Target &target);
 /// Takes to LLVM's own intrinsics what upstream would take to a library.
 void addScalarIntrinsics(const mlir::LLVMTypeConverter &converter,
                          mlir::RewritePatternSet &patterns);
-mlir::OwningOpRef<mlir::ModuleOp> generateLegacy(Declaration op, const Target &target); // LEGACY
 
 } // namespace meshattn::kernels
 

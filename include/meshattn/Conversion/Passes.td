@@ -32,8 +32,7 @@ def ConvertAttnToExecPass : Pass<"convert-attn-to-exec", "::mlir::ModuleOp"> {
   let summary = "Picks a kernel for each per-device attention op";
   let description = [{
     A partial and the `attn.finalize` that is its only user become one launch, so
-    the partial is never stored. Ops that need the same code share a kernel. A
-    head size above 256 takes two launches, with the scores stored between them.
+    the partial is never stored. Ops that need the same code share a kernel. 
     A launch reads a rearranged argument, and writes a transposed output, in place.
 
     ```mlir

@@ -29,7 +29,7 @@ struct Parameter {
   /// Buffers are passed as addresses, integers as i64 and reals as f64. A
   /// tensor map is 128 bytes, passed by value.
   enum class Kind : uint8_t { Input, Output, Integer, Real, TensorMap };
-  
+
   /// `address` for a buffer or a tensor map.
   mlir::Type type(mlir::Type address) const;
 
@@ -80,25 +80,15 @@ public:
   virtual std::vector<Parameter> parameters() const = 0;
 
   /// What a target chooses its schedule by.
-  virtual mlir::Attribute work(mlir::MLIRContext *) const { return {}; }
+  virtual mlir::Attribute work(mlir::MLIRContext *context) const = 0;
   /// Those of the program's `tile.grid`, as i64. They depend only on sizes.
-  virtual llvm::SmallVector<Expr, 4> extents(const Arguments &) const;
+  virtual llvm::SmallVector<Expr, 4> extents(const Arguments &sizes) const = 0;
   /// Emits what the program does at one `point` of the grid.
   virtual void build(const Arguments &arguments,
-                     llvm::ArrayRef<Expr> point) const {}
+                     llvm::ArrayRef<Expr> point) const = 0;
 
   /// A module that holds the tile program.
   mlir::OwningOpRef<mlir::ModuleOp> program(mlir::MLIRContext *context) const;
-
-  // LEGACY-BEGIN
-  virtual Resources resources(const Target &) const { return {}; }
-  virtual int64_t blockCount(const Target &, IntegerLookup) const { return 0; }
-  virtual int64_t phaseCount(const Target &, IntegerLookup) const { return 1; }
-  virtual std::vector<TensorMap> tensorMaps(IntegerLookup) const { return {}; }
-  virtual std::vector<Tuning> tunings(const Target &) const { return {}; }
-  virtual std::unique_ptr<Kernel> tuned(const Target &, const Tuning &, ErrorEmitter) const { return nullptr; }
-  virtual mlir::OwningOpRef<mlir::ModuleOp> generate(mlir::MLIRContext *, const Target &) const { return {}; }
-  // LEGACY-END
 };
 
 /// Adds the dialects, extensions and translations that kernels need.

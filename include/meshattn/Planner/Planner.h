@@ -13,8 +13,8 @@ namespace meshattn {
 /// are known, and adds them to `plan`. To `explain` is to price the candidates
 /// that cannot win too. Fails, naming what would work, if none fits the budget.
 mlir::LogicalResult planAttention(mlir::func::FuncOp function,
-                                  const Machine &machine, bool explain,
-                                  Plan &plan);
+                                  const Machine &machine, bool gpu,
+                                  bool explain, Plan &plan);
 
 /// `attn-plan`, which also adds to `plan` if there is one.
 std::unique_ptr<mlir::Pass> createPlanPass(llvm::StringRef target, bool explain,

@@ -45,7 +45,6 @@ public:
 private:
   std::shared_ptr<const Kernel> kernel;
   mlir::MLIRContext *context = nullptr;
-  Target legacyTarget; // LEGACY
 };
 
 } // namespace meshattn::kernels

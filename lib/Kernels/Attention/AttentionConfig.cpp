@@ -58,23 +58,26 @@ std::string AttentionConfig::sharedSuffix() const {
   return text;
 }
 
-AttentionWorkAttr AttentionConfig::work(Trait own, Type stored, Type writes) const {
+AttentionWorkAttr AttentionConfig::work(Trait own, Type stored,
+                                        Type writes) const {
   using enum Trait;
-  for (auto [trait, holds] : {std::pair(Triangular, visibility.causal),
-                              {Banded, visibility.window},
-                              {MaskReads, visibility.tensor},
-                              {ScoreReads, bool(bias)},
-                              {LongMask, bool(visibility.function)},
-                              {LongScore, softcap},
-                              {AlwaysTags, scoresNeedTags() || dropout},
-                              {RowIndices, dropout},
-                              {ColumnIndices, bias || visibility.tensor || dropout}})
+  for (auto [trait, holds] :
+       {std::pair(Triangular, visibility.causal),
+        {Banded, visibility.window},
+        {MaskReads, visibility.tensor},
+        {ScoreReads, bool(bias)},
+        {LongMask, bool(visibility.function)},
+        {LongScore, softcap},
+        {AlwaysTags, scoresNeedTags() || dropout},
+        {RowIndices, dropout},
+        {ColumnIndices, bias || visibility.tensor || dropout}})
     own = bitEnumSet(own, trait, holds);
-  return AttentionWorkAttr::get(type.getContext(), type, headSize, valueSize, stored,
-                            writes, own);
+  return AttentionWorkAttr::get(type.getContext(), type, headSize, valueSize,
+                                stored, writes, own);
 }
 
-std::vector<Parameter> AttentionConfig::withShared(ArrayRef<Parameter> own) const {
+std::vector<Parameter>
+AttentionConfig::withShared(ArrayRef<Parameter> own) const {
   using enum Parameter::Kind;
   std::vector<Parameter> all;
   auto add = [&](Parameter::Kind kind, ArrayRef<std::string> names) {

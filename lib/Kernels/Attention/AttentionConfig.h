@@ -21,8 +21,6 @@ struct AttentionConfig {
   bool altersScores() const { return softcap || scoresNeedTags(); }
   /// Whether even a tile with no mask needs its tokens' tags for its scores.
   bool scoresNeedTags() const { return bias || alibi || scoreFunction; }
-  
-  
 
   /// f32, f16 or bf16.
   mlir::Type type;
@@ -35,7 +33,6 @@ struct AttentionConfig {
   bool alibi = false;
   std::optional<UserFunction> scoreFunction;
   bool dropout = false;
-
 
   std::string sharedSuffix() const;
   /// With a pass's `own` traits.

@@ -50,29 +50,34 @@ public:
     Expr keys = tokensOf(arguments, "kv", batch);
     Expr scale = arguments["scale"].to(emit.getF32Type());
     auto [first, end] = realGroup(arguments, batch, kvHead);
-    forTiles(tile::Side::Columns, arguments["keys"], {}, [&](Expr columns, const Exprs &) {
-      auto load = [&](const std::string &name, int64_t size) {
-        return named(name + "_tile",
-                     stridedRows(arguments, name, name, config.type, batch, kvHead, columns)
-                         .load(size, {}, {}, /*finite=*/true));
-      };
-      Held held{{keys, named("columns", columns)}, load("k", config.headSize),
-                load("v", config.valueSize)};
-      Exprs sums = emit.loop(
-          first, end, 1,
-          {splat(emit.f32(0), columns, config.headSize),
-           splat(emit.f32(0), columns, config.valueSize)},
-          [&](Expr head, const Exprs &before) {
-            bool fuses = !config.type.isF32() && !config.altersScores();
-            return addHead({config, {arguments, batch, named("h", head)}, fuses},
-                           queries, held, before);
-          });
-      sums[0] = map([&](Expr sum) { return sum * scale; }, sums[0]);
-      for (auto [name, sum] : llvm::zip(std::array{"dk", "dv"}, sums))
-        keyGrads(config, arguments, name, batch, kvHead, columns)
-            .store(sum, /*adds=*/!config.writes);
-      return Exprs();
-    });
+    forTiles(tile::Side::Columns, arguments["keys"], {},
+             [&](Expr columns, const Exprs &) {
+               auto load = [&](const std::string &name, int64_t size) {
+                 return named(name + "_tile",
+                              stridedRows(arguments, name, name, config.type,
+                                          batch, kvHead, columns)
+                                  .load(size, {}, {}, /*finite=*/true));
+               };
+               Held held{{keys, named("columns", columns)},
+                         load("k", config.headSize),
+                         load("v", config.valueSize)};
+               Exprs sums = emit.loop(
+                   first, end, 1,
+                   {splat(emit.f32(0), columns, config.headSize),
+                    splat(emit.f32(0), columns, config.valueSize)},
+                   [&](Expr head, const Exprs &before) {
+                     bool fuses =
+                         !config.type.isF32() && !config.altersScores();
+                     return addHead(
+                         {config, {arguments, batch, named("h", head)}, fuses},
+                         queries, held, before);
+                   });
+               sums[0] = map([&](Expr sum) { return sum * scale; }, sums[0]);
+               for (auto [name, sum] : llvm::zip(std::array{"dk", "dv"}, sums))
+                 keyGrads(config, arguments, name, batch, kvHead, columns)
+                     .store(sum, /*adds=*/!config.writes);
+               return Exprs();
+             });
   }
 
 private:
@@ -91,20 +96,29 @@ private:
       Pairs pairs{head, queries, held.keys, /*holdsKeys=*/true};
       Expr rows = named("rows", queries.indices);
       BackwardHead::Terms terms = head.terms(queries);
-      Expr q = named("q_tile", head.q(rows).load(config.headSize, {}, terms.lendsRows));
-      Expr dout = named("dout_tile", head.dout(rows).load(config.valueSize, {}, terms.lendsRows));
+      Expr q = named("q_tile",
+                     head.q(rows).load(config.headSize, {}, terms.lendsRows));
+      Expr dout = named("dout_tile", head.dout(rows).load(config.valueSize, {},
+                                                          terms.lendsRows));
 
       BackwardHead::Weights weights = head.weigh(
           pairs, dot({.left = q, .right = held.k, .rightTransposed = true}),
           terms.shift, full);
       BackwardHead::Gradients grads = head.differentiate(
-          pairs, weights, dot({.left = dout, .right = held.v, .rightTransposed = true}),
+          pairs, weights,
+          dot({.left = dout, .right = held.v, .rightTransposed = true}),
           terms.delta, full);
       if (config.biasGrad)
         head.addBiasGrads(pairs, grads.terms);
 
-      next[1] = dot({weights.applied, dout, next[1], {}, {}, /*leftTransposed=*/true});
-      next[0] = dot({named("grads", grads.products), q, next[0], {}, {}, /*leftTransposed=*/true});
+      next[1] = dot(
+          {weights.applied, dout, next[1], {}, {}, /*leftTransposed=*/true});
+      next[0] = dot({named("grads", grads.products),
+                     q,
+                     next[0],
+                     {},
+                     {},
+                     /*leftTransposed=*/true});
       head.dq(rows).store(map([&](Expr sum) { return sum * head.scale; },
                               dot({grads.products, held.k})),
                           /*adds=*/true, terms.contributes);

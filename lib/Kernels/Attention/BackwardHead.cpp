@@ -29,8 +29,8 @@ BackwardConfig::parametersWith(ArrayRef<Parameter> own) const {
   return withShared(all);
 }
 
-
-std::pair<Expr, Expr> realGroup(const Arguments &arguments, Expr batch, Expr kvHead) {
+std::pair<Expr, Expr> realGroup(const Arguments &arguments, Expr batch,
+                                Expr kvHead) {
   Expr first = (arguments["kv_head_offset"] + kvHead) * arguments["group"] -
                arguments["head_offset"];
   Expr end = min(first + arguments["group"],
@@ -88,7 +88,8 @@ Expr BackwardHead::lseGrads(Expr queries) const {
 BackwardHead::Weights BackwardHead::weigh(const Pairs &pairs, Expr products,
                                           Expr shift, Expr full) const {
   using std::numbers::log2e;
-  Scores scores = fuses ? Scores{products} : score(pairs, products, /*withSlopes=*/true);
+  Scores scores =
+      fuses ? Scores{products} : score(pairs, products, /*withSlopes=*/true);
   auto lower = [&](Expr score, Expr by) {
     if (fuses)
       return fma(score, scale * log2e, -by);
@@ -102,8 +103,9 @@ BackwardHead::Weights BackwardHead::weigh(const Pairs &pairs, Expr products,
   return {named("weights", softmax), drop(pairs, softmax), scores};
 }
 
-BackwardHead::Weights BackwardHead::weigh(const Pairs &pairs, Expr products,
-                                          function_ref<Expr(Expr)> weight) const {
+BackwardHead::Weights
+BackwardHead::weigh(const Pairs &pairs, Expr products,
+                    function_ref<Expr(Expr)> weight) const {
   Scores scores = score(pairs, products, /*withSlopes=*/true);
   Expr softmax = map(weight, config.visibility.hide(pairs, scores.values));
   return {softmax, drop(pairs, softmax), scores};
@@ -128,12 +130,14 @@ BackwardHead::differentiate(const Pairs &pairs, const Weights &weights,
     auto settle = [&](Expr grad, Expr weight, Expr lone) {
       return select(weight >= whole, lone, grad);
     };
-    return Exprs{map(settle, terms, weights.softmax, lseGrads(pairs.queries.indices))};
+    return Exprs{
+        map(settle, terms, weights.softmax, lseGrads(pairs.queries.indices))};
   };
   // A full tile shows each query several keys, unless their scores are -inf.
   terms = (config.scoresNeedTags()
                ? settleLoneKeys()
-               : batch.emitter().choose(full, [&] { return Exprs{terms}; }, settleLoneKeys))[0];
+               : batch.emitter().choose(
+                     full, [&] { return Exprs{terms}; }, settleLoneKeys))[0];
 
   // A function's slope may be anything where it hides a pair, or the mask does.
   auto throughFunction = [](Expr grad, Expr slope) {
@@ -141,11 +145,14 @@ BackwardHead::differentiate(const Pairs &pairs, const Weights &weights,
   };
   if (config.scoreFunction)
     terms = map(throughFunction, terms, weights.scores.functionSlopes);
-  return {config.softcap ? map(std::multiplies(), terms, weights.scores.capSlopes) : terms,
+  return {config.softcap
+              ? map(std::multiplies(), terms, weights.scores.capSlopes)
+              : terms,
           terms};
 }
 
-Expr BackwardHead::slopeGrads(const Pairs &pairs, const Gradients &grads) const {
+Expr BackwardHead::slopeGrads(const Pairs &pairs,
+                              const Gradients &grads) const {
   return map([](Expr grad, Expr distance) { return grad * -distance; },
              grads.terms, distances(pairs));
 }
@@ -167,7 +174,8 @@ Address BackwardHead::q(Expr queries) const {
 }
 
 Address BackwardHead::dout(Expr queries) const {
-  return stridedRows(arguments, "dout", "out", config.type, batch, head, queries);
+  return stridedRows(arguments, "dout", "out", config.type, batch, head,
+                     queries);
 }
 
 Address BackwardHead::dq(Expr queries) const {

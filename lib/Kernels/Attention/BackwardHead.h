@@ -5,9 +5,9 @@
 // like padding: see LargeRows.cpp.
 //
 // Zero times NaN is NaN, so rows that must add nothing are loaded as zeros, and
-// K and V as finite numbers. A query that saw an element which was not finite has
-// a log-sum-exp or a delta that is not. Its weights are made NaN, which reaches
-// its own gradient and those of the keys that it sees.
+// K and V as finite numbers. A query that saw an element which was not finite
+// has a log-sum-exp or a delta that is not. Its weights are made NaN, which
+// reaches its own gradient and those of the keys that it sees.
 //
 //===----------------------------------------------------------------------===//
 
@@ -43,10 +43,10 @@ struct BackwardConfig : AttentionConfig {
   mlir::Type writes;
 };
 
-
 /// The local query heads, `[first, second)`, that read `kvHead` and are not
 /// padding. There may be none, with `second` the lesser. All are i64.
-std::pair<Expr, Expr> realGroup(const Arguments &arguments, Expr batch, Expr kvHead);
+std::pair<Expr, Expr> realGroup(const Arguments &arguments, Expr batch,
+                                Expr kvHead);
 
 /// The rows of some keys in the gradient "dk" or "dv".
 Address keyGrads(const BackwardConfig &config, const Arguments &arguments,
@@ -55,7 +55,8 @@ Address keyGrads(const BackwardConfig &config, const Arguments &arguments,
 class BackwardHead : public Head {
 public:
   /// If it `fuses`, weights take one FMA and `exp2`, and shifts are in base 2.
-  BackwardHead(const BackwardConfig &config, const Slice &slice, bool fuses = false)
+  BackwardHead(const BackwardConfig &config, const Slice &slice,
+               bool fuses = false)
       : Head(config, slice), config(config), fuses(fuses) {}
 
   /// Whether a query's log-sum-exp is finite, but too large to give its weights

@@ -12,7 +12,6 @@
 
 #include "Kernels/Attention/Visibility.h"
 
-
 namespace meshattn::kernels {
 
 class Dropout {

@@ -22,14 +22,17 @@ namespace {
 struct Group {
   /// This inverts `kvHeadOf`, which clamps.
   Group(const Arguments &arguments, Expr kvHead) {
-    auto size = [&](StringRef name) { return arguments[name].to(kvHead.type()); };
+    auto size = [&](StringRef name) {
+      return arguments[name].to(kvHead.type());
+    };
     auto firstReader = [&](Expr which) {
       Expr global = (size("kv_head_offset") + which) * size("group");
       return max(min(global - size("head_offset"), size("heads")), 0);
     };
     first = select(kvHead == 0, 0, firstReader(kvHead));
     Expr next = kvHead + 1;
-    count = select(next == size("kv_heads"), size("heads"), firstReader(next)) - first;
+    count = select(next == size("kv_heads"), size("heads"), firstReader(next)) -
+            first;
   }
 
   Expr first, count;
@@ -71,7 +74,8 @@ public:
     own = bitEnumSet(own, Trait::Finalizes, finalizes);
     own = bitEnumSet(own, Trait::Decodes, bool(cache));
     own = bitEnumSet(own, Trait::Strided, cache && cache->strided);
-    return config.work(own, cache ? cache->storedType(config.type) : config.type,
+    return config.work(own,
+                       cache ? cache->storedType(config.type) : config.type,
                        /*writes=*/{});
   }
 
@@ -107,32 +111,42 @@ void Forward::build(const Arguments &arguments, ArrayRef<Expr> point) const {
   if (!cache) {
     Head head(config, {arguments, batch, which});
     Expr kvHead = kvHeadOf(arguments, which);
-    forTiles(tile::Side::Rows, arguments["queries"], {}, [&](Expr rows, const Exprs &) {
-      attend({batch, {}, kvHead, queries, keys, std::bind_front(classify, which)},
-             head, named("rows", rows));
-      return Exprs();
-    });
+    forTiles(tile::Side::Rows, arguments["queries"], {},
+             [&](Expr rows, const Exprs &) {
+               attend({batch,
+                       {},
+                       kvHead,
+                       queries,
+                       keys,
+                       std::bind_front(classify, which)},
+                      head, named("rows", rows));
+               return Exprs();
+             });
     return;
   }
 
   Type i64 = emit.getI64Type();
   Group group(arguments, which.to(emit.getI32Type()));
   // Only a mask function tells the heads apart.
-  auto classifyAll = [&](const Bounds &rows, const Bounds &columns) -> TileClass {
+  auto classifyAll = [&](const Bounds &rows,
+                         const Bounds &columns) -> TileClass {
     if (!config.visibility.function)
       return classify(which, rows, columns);
-    Exprs all = emit.loop(
-        0, group.count, 1, {emit.boolean(false), emit.boolean(true)},
-        [&](Expr member, const Exprs &known) -> Exprs {
-          TileClass own = classify((group.first + member).to(i64), rows, columns);
-          return {known[0] | own.visible, known[1] & own.full};
-        });
+    Exprs all =
+        emit.loop(0, group.count, 1, {emit.boolean(false), emit.boolean(true)},
+                  [&](Expr member, const Exprs &known) -> Exprs {
+                    TileClass own =
+                        classify((group.first + member).to(i64), rows, columns);
+                    return {known[0] | own.visible, known[1] & own.full};
+                  });
     return {all[0], all[1]};
   };
-  Expr count = (group.count * arguments["queries"].to(group.count.type())).to(i64);
+  Expr count =
+      (group.count * arguments["queries"].to(group.count.type())).to(i64);
   forTiles(tile::Side::Rows, count, {}, [&](Expr rows, const Exprs &) {
     Exprs pair = mapAll(rows, [&](const Exprs &row) -> Exprs {
-      return {row[0] / group.count, (group.first + row[0] % group.count).to(i64)};
+      return {row[0] / group.count,
+              (group.first + row[0] % group.count).to(i64)};
     });
     attend({batch, named("split", point[1]), which, queries, keys, classifyAll},
            {config, {arguments, batch, pair[1]}}, pair[0]);
@@ -147,17 +161,20 @@ void Forward::attend(const Point &point, const Head &head, Expr rows) const {
   TokenTile queries{point.queries, rows};
   Expr count = arguments["queries"];
   auto own = [&](StringRef name, StringRef strides, Expr which, Expr tokens) {
-    return stridedRows(arguments, name, strides.str(), type, head.batch, which, tokens);
+    return stridedRows(arguments, name, strides.str(), type, head.batch, which,
+                       tokens);
   };
   // The splits' partials are stacked as if they were further batch rows.
   Head stacked = head;
   if (cache)
     stacked.batch = point.split * arguments["batch"] + head.batch;
-  auto statistic = [&](StringRef name) { return stacked.statistic(name, rows, count); };
+  auto statistic = [&](StringRef name) {
+    return stacked.statistic(name, rows, count);
+  };
   auto partial = [&] {
     return denseRows(arguments.buffer("acc", emit.getF32Type()),
-                     {stacked.batch, head.head, rows}, count, arguments["heads"],
-                     config.valueSize);
+                     {stacked.batch, head.head, rows}, count,
+                     arguments["heads"], config.valueSize);
   };
 
   // The softmax can apply the scale only if it keeps the order of scores, and
@@ -170,13 +187,14 @@ void Forward::attend(const Point &point, const Head &head, Expr rows) const {
     return TileClass{pair.visible, defers ? pair.full & canDefer : pair.full};
   };
 
-  Expr q = named("q_tile", own("q", "q", head.head, rows).load(config.headSize));
-  Exprs start =
-      accumulates
-          ? Exprs{partial().load(config.valueSize),
-                  statistic("max").read(count, -kInfinity), statistic("sum").read(count, 0)}
-          : Exprs{splat(emit.f32(0), rows, config.valueSize),
-                  splat(emit.f32(-kInfinity), rows), splat(emit.f32(0), rows)};
+  Expr q =
+      named("q_tile", own("q", "q", head.head, rows).load(config.headSize));
+  Exprs start = accumulates ? Exprs{partial().load(config.valueSize),
+                                    statistic("max").read(count, -kInfinity),
+                                    statistic("sum").read(count, 0)}
+                            : Exprs{splat(emit.f32(0), rows, config.valueSize),
+                                    splat(emit.f32(-kInfinity), rows),
+                                    splat(emit.f32(0), rows)};
 
   auto step = [&](TokenTile keys, Expr full, const Exprs &carried) -> Exprs {
     named("columns", keys.indices);
@@ -185,18 +203,22 @@ void Forward::attend(const Point &point, const Head &head, Expr rows) const {
     if (cache)
       slots.emplace(*cache, arguments, head.batch, keys.indices);
     auto load = [&](const std::string &name, int64_t size) {
-      return named(name + "_tile",
-                   slots ? slots->rows(name, type, point.kvHead).load(size, slots->step(name))
-                         : own(name, name, point.kvHead, keys.indices).load(size));
+      return named(
+          name + "_tile",
+          slots ? slots->rows(name, type, point.kvHead)
+                      .load(size, slots->step(name))
+                : own(name, name, point.kvHead, keys.indices).load(size));
     };
     auto dequantize = [&](const std::string &name, Expr values) {
       if (!cache || !cache->quantized)
         return values;
-      return map(std::multiplies(), values, slots->scales(name, point.kvHead).read());
+      return map(std::multiplies(), values,
+                 slots->scales(name, point.kvHead).read());
     };
 
     Expr products = dequantize(
-        "k", named("products", dot({.left = q, .right = load("k", config.headSize),
+        "k", named("products", dot({.left = q,
+                                    .right = load("k", config.headSize),
                                     .rightTransposed = true})));
     auto scaleNow = [&] {
       return emit.choose(
@@ -204,17 +226,19 @@ void Forward::attend(const Point &point, const Head &head, Expr rows) const {
           [&] { return Exprs{head.score(pairs, products).values}; })[0];
     };
     Expr scores = named(
-        "scores", defers ? head.hide(pairs, products, full, scaleNow)
-                         : head.hide(pairs, head.score(pairs, products).values, full));
+        "scores",
+        defers ? head.hide(pairs, products, full, scaleNow)
+               : head.hide(pairs, head.score(pairs, products).values, full));
     Softmax softmax{named("row_max", carried[1]), named("row_sum", carried[2])};
     auto [weights, decay] = softmax.update(scores, deferred);
     weights = dequantize("v", head.drop(pairs, weights));
-    return {dot({weights, load("v", config.valueSize), named("mixed", carried[0]),
-                 decay, scores}),
+    return {dot({weights, load("v", config.valueSize),
+                 named("mixed", carried[0]), decay, scores}),
             softmax.max, softmax.sum};
   };
-  Exprs last = forVisible(point.keys, queries, point.split,
-                          cache ? arguments["splits"] : Expr(), classify, start, step);
+  Exprs last =
+      forVisible(point.keys, queries, point.split,
+                 cache ? arguments["splits"] : Expr(), classify, start, step);
 
   // This NaN reaches the output and the log-sum-exp through any later merge.
   auto spoil = [](Expr sum, Expr index) {
@@ -226,7 +250,8 @@ void Forward::attend(const Point &point, const Head &head, Expr rows) const {
     statistic("sum").write(total.sum, count);
     return partial().store(last[0]);
   }
-  Expr lse = total.finish(sinks ? perHead(arguments, "sinks", head.head) : Expr());
+  Expr lse =
+      total.finish(sinks ? perHead(arguments, "sinks", head.head) : Expr());
   statistic("lse").write(lse, count);
   own("out", "out", head.head, rows).store(total.normalize(last[0], type));
 }

@@ -20,10 +20,11 @@ Expr perHead(const Arguments &arguments, StringRef name, Expr head) {
 Expr tokensOf(const Arguments &arguments, StringRef side, Expr batch) {
   Emitter &emit = batch.emitter();
   auto own = [&](StringRef what) { return arguments[(side + what).str()]; };
-  return named((side + "_tokens").str(),
-               emit.make<tile::TokensOp>(
-                   own("_tags"), own("_bounds"), min(batch, own("_tag_rows") - 1),
-                   arguments[side == "q" ? "queries" : "keys"]));
+  return named(
+      (side + "_tokens").str(),
+      emit.make<tile::TokensOp>(own("_tags"), own("_bounds"),
+                                min(batch, own("_tag_rows") - 1),
+                                arguments[side == "q" ? "queries" : "keys"]));
 }
 
 Expr kvHeadOf(const Arguments &arguments, Expr head) {
@@ -94,7 +95,8 @@ Head::Scores Head::score(const Pairs &pairs, Expr products,
       scores.capSlopes = map([](Expr t) { return fma(t, -t, 1); }, products);
   }
   Expr &values = scores.values;
-  values = map([&](Expr x) { return x * (shared.softcap ? cap : scale); }, products);
+  values =
+      map([&](Expr x) { return x * (shared.softcap ? cap : scale); }, products);
 
   auto addBias = [&](Expr score, Expr bias) {
     bias = bias.to(scale.type());
@@ -102,8 +104,9 @@ Head::Scores Head::score(const Pairs &pairs, Expr products,
     return select(bias == -kInfinity, 0, score) + bias;
   };
   if (shared.bias)
-    values = map(addBias, values,
-                 pairs.elements("bias", arguments.buffer("bias", shared.bias)).read());
+    values = map(
+        addBias, values,
+        pairs.elements("bias", arguments.buffer("bias", shared.bias)).read());
   auto penalize = [](Expr score, Expr distance, Expr own) {
     return fma(distance, -own, score);
   };
@@ -128,7 +131,8 @@ Expr Head::hide(const Pairs &pairs, Expr scores, Expr full,
   };
   if (matchPattern(full.value(), m_Zero()))
     return masked()[0];
-  return scores.emitter().choose(full, [&] { return Exprs{scores}; }, masked)[0];
+  return scores.emitter().choose(
+      full, [&] { return Exprs{scores}; }, masked)[0];
 }
 
 } // namespace meshattn::kernels

@@ -48,7 +48,8 @@ public:
     Expr values, capSlopes = {}, functionSlopes = {};
   };
   /// From products of queries and keys, before the mask.
-  Scores score(const Pairs &pairs, Expr products, bool withSlopes = false) const;
+  Scores score(const Pairs &pairs, Expr products,
+               bool withSlopes = false) const;
   /// What ALiBi's slope multiplies.
   Expr distances(const Pairs &pairs) const;
   /// `scores` if the i1 `full` holds. Otherwise what `unmasked` gives, or

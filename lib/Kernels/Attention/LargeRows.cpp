@@ -1,20 +1,17 @@
+//===- LargeRows.cpp - Gradients of rows with a large log-sum-exp ---------===//
+//
 // `exp(score - lse)` is off by the rounding of `lse`, which at -1e9 is all of
-// the row's sum. So the fused kernels leave out the rows that are
+// the row's sum. So `backward` leaves out the rows that are
 // `BackwardHead::isLarge`. `row_totals` adds those up again, and
 // `large_row_grads` adds their gradients to the others'.
 //
 // Both work a pair at a time with the same arithmetic, so a row's weights sum
 // to 1 and its delta fits them, however its scores were rounded. Where no row
 // is large, they only read the log-sum-exp.
+//
+//===----------------------------------------------------------------------===//
 
-#include "Dialect/Tile/Transforms/Elementary.h"
 #include "Kernels/Attention/PairGrads.h"
-#include "Kernels/Attention/Softmax.h"
-#include "Target/Gpu/Entry.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-
-#include <numeric>
 
 using namespace mlir;
 
@@ -23,191 +20,152 @@ namespace {
 
 using enum Parameter::Kind;
 
-/// Most items are one comparison.
-constexpr int64_t kTaskItems = 2048;
+/// An item is so many tokens, as most take one comparison.
+constexpr int64_t kItemTokens = 64, kItemBytes = GridAttr::kTaskBytes / 32;
 
 Pointer markOf(const Arguments &arguments, Expr batch, Expr head) {
   return arguments.buffer("marks", head.emitter().getF32Type()) +
          (batch * arguments["heads"] + head);
 }
 
-using Step = function_ref<Exprs(Expr token, Exprs earlier)>;
-
-/// Takes `step` through `tokens`, but for the runs that are not `isVisible`.
-Exprs forEachVisible(const Tokens &tokens,
-                     function_ref<Expr(const Bounds &)> isVisible,
-                     const Exprs &initial, Step step) {
-  Emitter &emit = tokens.count().emitter();
-  auto visitRun = [&](Expr first, const Exprs &earlier) {
-    Expr end = select(isVisible(tokens.bounds(first, kRunLength)),
-                      min(first + kRunLength, tokens.count()), first);
-    return emit.loop(first, end, 1, earlier, step);
-  };
-  return emit.loop(0, tokens.count(), kRunLength, initial, visitRun);
+/// Takes `step` through `count` tokens, but for the runs that `maySee` rules
+/// out.
+Exprs forEachVisible(Expr count, function_ref<Expr(Expr token)> maySee,
+                     const Exprs &initial,
+                     function_ref<Exprs(Expr token, Exprs earlier)> step) {
+  Emitter &emit = count.emitter();
+  return emit.loop(
+      0, count, kRunLength, initial, [&](Expr first, const Exprs &earlier) {
+        Expr end = select(maySee(first), min(first + kRunLength, count), first);
+        return emit.loop(first, end, 1, earlier, step);
+      });
 }
 
-Exprs forEachKey(const BackwardHead &head, Expr query, const Exprs &initial,
-                 Step step) {
-  Bounds own = head.queries.bounds(query, 1);
-  auto isVisible = [&](const Bounds &keys) {
-    return head.classify(own, keys).visible;
-  };
-  return forEachVisible(head.keys, isVisible, initial, step);
+Exprs forEachKey(const PairHead &head, Expr query, const Exprs &initial,
+                 function_ref<Exprs(Expr key, Exprs earlier)> step) {
+  return forEachVisible(head.arguments["keys"],
+                        std::bind_front(&PairHead::maySee, &head, query),
+                        initial, step);
 }
 
 /// The sum of the magnitudes of a dot product's terms, which bounds its error.
-Expr magnitude(Pointer left, Pointer right, int64_t size) {
-  Emitter &emit = left.address.emitter();
+Expr magnitude(const Address &left, const Address &right, int64_t size) {
+  Emitter &emit = left.first.address.emitter();
   Type f32 = emit.getF32Type();
   return emit.loop(0, size, 1, emit.f32(0), [&](Expr index, Exprs sum) {
-    Expr term = left.load(index).to(f32) * right.load(index).to(f32);
-    return Exprs{sum[0] + abs(term)};
+    return Exprs{sum[0] + abs(left.at(index).read().to(f32) *
+                              right.at(index).read().to(f32))};
   })[0];
 }
 
-/// An item is a row.
-class Totals final : public BackwardPass {
-public:
-  explicit Totals(const PairConfig &config)
-      : BackwardPass("row_totals", config, kTaskItems) {}
-  std::vector<Parameter> parameters() const override {
-    return config.parametersWith({{"totals", Output},
-                                  {"marks", Output},
-                                  {"resumes", Integer},
-                                  {"estimates", Integer}});
-  }
+/// A whole row's totals, from those of some of its keys, which are led by
+/// `top`. They are taken for all of it if they account for its log-sum-exp and
+/// its delta, as far as the rounding of those can tell.
+RowTotals withOtherKeys(const PairHead &head, Expr query, const RowTotals &own,
+                        Expr top) {
+  constexpr double kFewRoundings = 0x1p-21;
+  const PairConfig &config = head.config;
+  Expr lse = head.ofQueries("lse", query);
+  Expr mean = head.ofQueries("delta", query) + head.lseGrads(query);
+  Expr scoreSize =
+      magnitude(head.q(query), head.ofKey("k", top), config.headSize) *
+      abs(head.scale);
+  Expr slack = (scoreSize + abs(lse)) * kFewRoundings;
+  // Delta was made from the rounded output, and the forward pass's weights.
+  Expr meanSlack =
+      magnitude(head.dout(query), head.ofKey("v", top), config.valueSize) *
+      ((config.type.isF32() ? kFewRoundings : 0x1p-7) +
+       slack * (1 - 1 / own.sum));
+  Expr isWhole =
+      (lse - own.max - query.emitter().make<tile::LogOp>(own.sum) <= slack) &
+      (abs(mean - own.mean) <= meanSlack);
+  Expr peak = max(lse, own.max);
+  Expr sum =
+      max(relativeWeight(lse, peak), relativeWeight(own.max, peak) * own.sum);
+  return {select(isWhole, own.max, peak), select(isWhole, own.sum, sum),
+          select(isWhole, own.mean, mean)};
+}
 
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["batch"], arguments["heads"], arguments["queries"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("batch") * integer("heads") * integer("queries");
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    BackwardHead head(config, arguments, span.layout(), coordinates[0],
-                      coordinates[1]);
-    span.forEach([&](Expr query) {
-      emit.when(head.isReal() & head.isLarge(query), [&] {
-        Pointer place = RowTotals::place(head, query);
-        emit.when(arguments["resumes"] == 0,
-                  [&] { RowTotals::empty(emit).store(place); });
-        // Rows that a finite mask hides are mostly padding, which has none.
-        emit.when(hasCotangent(head, query), [&] {
-          markOf(arguments, head.batch, head.head).store(0, emit.f32(1));
-          addKeys(head, span, query, place);
-        });
-      });
-    });
-  }
-
-  Expr hasCotangent(const BackwardHead &head, Expr query) const {
-    Emitter &emit = query.emitter();
-    auto look = [&](Expr index, Exprs found) {
-      Expr element = head.dout[query].load(index).to(emit.getF32Type());
-      return Exprs{found[0] | (element != 0)};
-    };
-    return emit.loop(0, config.valueSize, 1,
-                     head.lseGrads({Fragment::of(query)}).at(0) != 0, look)[0];
-  }
-
-  RowTotals totalsOfPair(const BackwardHead &head, const Span &span, Expr query,
-                         Expr key) const {
-    Emitter &emit = query.emitter();
-    Coordinates rows{Fragment::of(query)};
-    auto tags = [&] { return head.tags(rows, {Fragment::of(key)}); };
+RowTotals addKeys(const PairHead &head, Expr query, const RowTotals &earlier) {
+  Emitter &emit = query.emitter();
+  Type f32 = emit.getF32Type(), f64 = emit.getF64Type();
+  // The totals, and the key with the greatest score.
+  Exprs all = {earlier.max, earlier.sum.to(f64), earlier.mean.to(f64),
+               emit.i64(0)};
+  all = forEachKey(head, query, all, [&](Expr key, const Exprs &known) {
     Expr score;
-    auto weighAlone = [&](Expr own) {
-      score = own;
-      return select(own == kMinusInfinity, 0, emit.f32(1));
-    };
     BackwardHead::Weights weights = head.weigh(
-        Fragment::of(product(head, span, query, key)), weighAlone, rows, tags);
-    Expr kept = weights.applied.at(0);
-    return {score, weights.softmax.at(0),
-            select(kept == 0, 0, kept * weightGrad(head, span, query, key))};
-  }
+        head.pair(query, key), head.product(query, key), [&](Expr own) {
+          score = own;
+          return select(own == -kInfinity, 0, emit.f32(1));
+        });
+    Expr kept = weights.applied;
+    Expr term = select(kept == 0, 0, kept * head.weightGrad(query, key));
+    Exprs next =
+        RowTotals::of(known).join({score, weights.softmax, term}).values();
+    next.push_back(select(score > known[0], key, known.back()));
+    return next;
+  });
+  RowTotals own{all[0], all[1].to(f32), all[2].to(f32)};
+  return RowTotals::of(emit.choose(
+      (head.arguments["estimates"] != 0) & (own.sum != 0),
+      [&] { return withOtherKeys(head, query, own, all.back()).values(); },
+      [&] { return own.values(); }));
+}
 
-  void addKeys(const BackwardHead &head, const Span &span, Expr query,
-               Pointer place) const {
-    Emitter &emit = query.emitter();
-    Type f32 = emit.getF32Type(), f64 = emit.getF64Type();
-    RowTotals earlier = RowTotals::load(place);
-    // The totals, and the key with the greatest score.
-    Exprs all = {earlier.max, earlier.sum.to(f64), earlier.mean.to(f64),
-                 emit.i64(0)};
-    all = forEachKey(head, query, all, [&](Expr key, const Exprs &known) {
-      RowTotals pair = totalsOfPair(head, span, query, key);
-      Exprs next = RowTotals::of(known).join(head.layout, pair).values();
-      next.push_back(select(pair.max > known[0], key, known.back()));
-      return next;
-    });
-    RowTotals own{all[0], all[1].to(f32), all[2].to(f32)};
-    emit.when((head.arguments["estimates"] != 0) & (own.sum != 0),
-              [&] { withOtherKeys(head, query, own, all.back()).store(place); },
-              [&] { own.store(place); });
-  }
+/// Visits, in turn, those of an item's `each` tokens that are below `count`.
+void visitItem(Expr item, int64_t each, Expr count,
+               function_ref<Expr(Expr)> test, function_ref<void(Expr)> body) {
+  visit(
+      item * each, min(item * each + each, count), test,
+      [&](Expr token, Expr) { body(token); }, /*ordered=*/true);
+}
 
-  /// A whole row's totals, from those of some of its keys, which are led by
-  /// `top`. They are taken for all of it if they account for its log-sum-exp
-  /// and its delta, as far as the rounding of those can tell.
-  RowTotals withOtherKeys(const BackwardHead &head, Expr query,
-                          const RowTotals &own, Expr top) const {
-    constexpr double kFewRoundings = 0x1p-21;
-    Expr lse = head.statistic("lse", head.queries).load(query);
-    Expr mean = head.statistic("delta", head.queries).load(query) +
-                head.lseGrads({Fragment::of(query)}).at(0);
-    Expr scoreSize = magnitude(head.q[query], head.k[top], config.headSize) *
-                     abs(head.scale);
-    Expr slack = (scoreSize + abs(lse)) * kFewRoundings;
-    // Delta was made from the rounded output, and the forward pass's weights.
-    Expr meanSlack =
-        magnitude(head.dout[query], head.v[top], config.valueSize) *
-        ((config.type.isF32() ? kFewRoundings : 0x1p-7) +
-         slack * (1 - 1 / own.sum));
-    Expr isWhole = (lse - own.max - head.layout.log(own.sum) <= slack) &
-                   (abs(mean - own.mean) <= meanSlack);
+void totalRows(const PairConfig &config, const Arguments &arguments,
+               Point point) {
+  Emitter &emit = arguments.emitter();
+  PairHead head(config, {arguments, point[0], point[1]});
+  auto total = [&](Expr query) {
+    Pointer place = head.totalsOf(query);
+    Exprs earlier = emit.choose(
+        arguments["resumes"] == 0,
+        [&] { return RowTotals::empty(emit).values(); },
+        [&] { return RowTotals::load(place).values(); });
+    // Rows that a finite mask hides are mostly padding, which has no cotangent.
+    auto isSet = [&](Expr index) {
+      return head.dout(query).at(index).read().to(emit.getF32Type()) != 0;
+    };
+    Expr hasCotangent =
+        (visit(emit.i64(0), emit.i64(config.valueSize), isSet) > 0) |
+        (head.lseGrads(query) != 0);
+    auto add = [&] {
+      markOf(arguments, head.batch, head.head).store(0, emit.f32(1));
+      return addKeys(head, query, RowTotals::of(earlier)).values();
+    };
+    RowTotals::of(emit.choose(hasCotangent, add, [&] {
+      return earlier;
+    })).store(place);
+  };
+  point.forEach([&](Expr item) {
+    visitItem(item, kItemTokens, arguments["queries"],
+              std::bind_front(&PairHead::isLarge, &head), total);
+  });
+}
 
-    Expr peak = max(lse, own.max);
-    Expr sum = max(relativeWeight(head.layout, lse, peak),
-                   relativeWeight(head.layout, own.max, peak) * own.sum);
-    return {select(isWhole, own.max, peak), select(isWhole, own.sum, sum),
-            select(isWhole, own.mean, mean)};
-  }
-};
-
-/// An item is a query of a head, or after those a key of a KV head.
-class Grads final : public BackwardPass {
+/// The items are a head's queries, and after those a KV head's keys.
+class RowGrads {
 public:
-  explicit Grads(const PairConfig &config)
-      : BackwardPass("large_row_grads", config, 2 * kTaskItems) {}
-  std::vector<Parameter> parameters() const override {
-    SmallVector<Parameter> own = {
-        {"marks", Input}, {"dq", Output}, {"dk", Output}, {"dv", Output}};
-    if (config.biasGrad)
-      own.push_back({"dbias", Output});
-    if (config.alibiGrad)
-      own.push_back({"dslopes", Output});
-    return withTotals(own);
-  }
+  explicit RowGrads(LargeRowGradsOp op)
+      : config(PairConfig::of(op)), everyRow(op.getEveryRow()),
+        each(everyRow ? 1 : kItemTokens) {}
 
-private:
-  Exprs extents(const Arguments &arguments) const override {
-    return {arguments["batch"], max(arguments["heads"], arguments["kv_heads"]),
-            arguments["queries"] + arguments["keys"]};
-  }
-  int64_t itemCount(IntegerLookup integer) const override {
-    return integer("batch") * std::max(integer("heads"), integer("kv_heads")) *
-           (integer("queries") + integer("keys"));
-  }
-
-  void emitRun(Emitter &emit, const Arguments &arguments,
-               ArrayRef<Expr> coordinates, const Span &span) const override {
-    Expr batch = coordinates[0], which = coordinates[1];
-    Expr queries = arguments["queries"];
+  void operator()(const Arguments &arguments, Point point) const {
+    Emitter &emit = arguments.emitter();
+    Expr batch = point[0], which = point[1], queries = arguments["queries"];
+    Expr queryItems = ceilDiv(queries, each);
     auto isAnyMarked = [&](Expr first, Expr end) {
+      if (everyRow)
+        return first < end;
       return emit.loop(first, end, 1, emit.boolean(false),
                        [&](Expr head, Exprs found) -> Exprs {
                          return {found[0] |
@@ -215,136 +173,168 @@ private:
                        })[0];
     };
     emit.when(isAnyMarked(which, min(which + 1, arguments["heads"])), [&] {
-      BackwardHead head(config, arguments, span.layout(), batch, which);
-      span.below(queries).forEach([&](Expr query) {
-        emit.when(head.isLarge(query), [&] { addToQuery(head, span, query); });
+      PairHead head(config, {arguments, batch, which});
+      point.below(queryItems).forEach([&](Expr item) {
+        visitItem(
+            item, each, queries, [&](Expr query) { return takes(head, query); },
+            [&](Expr query) { addToQuery(head, query); });
       });
     });
-    auto [first, last] = BackwardHead::group(arguments, batch, which);
+    auto [first, last] = realGroup(arguments, batch, which);
     Expr end = select(which < arguments["kv_heads"], last, first);
     emit.when(isAnyMarked(first, end), [&] {
-      BackwardHead head(config, arguments, span.layout(), batch, first);
-      span.forEach([&](Expr item) {
-        emit.when(item >= queries,
-                  [&] { addToKey(head, end, span, item - queries); });
+      point.forEach([&](Expr item) {
+        Expr key = (item - queryItems) * each;
+        emit.loop(key, select(key < 0, key, min(key + each, arguments["keys"])),
+                  1, [&](Expr own) {
+                    addToKey({arguments, batch, which}, first, end, own);
+                  });
       });
     });
   }
 
-  static bool isGpu(const Span &span) { return !span.stretch(); }
+  PairConfig config;
+  bool everyRow;
+  int64_t each;
 
-  /// Into how many equal pieces to cut rows of these sizes, so that a thread's
-  /// registers hold the sums of one piece of each.
-  static int64_t pieceCount(const Span &span, int64_t size, int64_t other = 0) {
-    constexpr int64_t kSums = 64;
-    int64_t common = isGpu(span) ? std::gcd(size, other) : 1, pieces = 1;
-    while (pieces < common &&
-           (common % pieces != 0 || (size + other) / pieces > kSums))
-      ++pieces;
-    return pieces;
+private:
+  /// The registers hold the sums of so many columns at once.
+  static constexpr int64_t kPiece = 1024;
+
+  Expr takes(const PairHead &head, Expr query) const {
+    return everyRow ? query.emitter().boolean(true) : head.isLarge(query);
   }
 
-  /// `sums` plus `factor` times a piece of `row`, which is not read for 0.
-  static Expr addScaled(Expr sums, Expr factor, Pointer row, Expr piece) {
-    int64_t width = sums.lanes();
+  /// Sums over all rows are long, and would drift in f32.
+  Expr zeros(Emitter &emit, int64_t size, int64_t first) const {
+    return splatRow(
+        emit.constant(everyRow ? emit.getF64Type() : emit.getF32Type(), 0),
+        std::clamp<int64_t>(size - first, 1, kPiece));
+  }
+
+  /// `sums` plus `factor` times the columns of `row` from `first` on, which are
+  /// not read for 0.
+  static Expr addScaled(Expr sums, Expr factor, const Address &row,
+                        int64_t first) {
     auto add = [&] {
-      Expr elements = row.load(piece * width, width).to(factor.type());
-      return Exprs{fma(elements, factor, sums)};
+      auto addOne = [&](Expr element, Expr sum) {
+        return fma(element.to(factor.type()).to(sum.type()),
+                   factor.to(sum.type()), sum);
+      };
+      return Exprs{map(
+          addOne, Address(row.pointer() + first).load(tile::shapeOf(sums)[1]),
+          sums)};
     };
     return sums.emitter().choose(factor != 0, add,
                                  [&] { return Exprs{sums}; })[0];
   }
 
-  void addToQuery(const BackwardHead &head, const Span &span,
-                  Expr query) const {
+  void addToQuery(const PairHead &head, Expr query) const {
     Emitter &emit = query.emitter();
-    int64_t pieces = pieceCount(span, config.headSize);
-    int64_t width = config.headSize / pieces;
-    Row row = rowOf(head, query);
-    emit.loop(0, select(row.sum != 0, emit.i64(pieces), 0), 1, [&](Expr piece) {
-      auto addKey = [&](Expr key, Exprs sums) {
-        PairGrads grads = gradsOf(head, span, row, key);
-        if (config.biasGrad)
-          addToBias(head, span, query, key, select(piece == 0, grads.bias, 0));
-        return Exprs{addScaled(sums[0], grads.product, head.k[key], piece)};
-      };
-      addTo(head.dq()[query] + piece * width,
-            forEachKey(head, query, {emit.f32(0).broadcast(width)}, addKey)[0]);
+    PairHead::Row row = head.rowOf(query);
+    emit.when(row.sum != 0, [&] {
+      for (int64_t first = 0; first < config.headSize; first += kPiece) {
+        auto addKey = [&](Expr key, Exprs sums) {
+          PairHead::Grads grads = head.gradsOf(row, key);
+          if (config.biasGrad && first == 0)
+            head.addBiasGrads(head.pair(query, key), grads.bias);
+          return Exprs{
+              addScaled(sums[0], grads.product, head.ofKey("k", key), first)};
+        };
+        Address(head.dq(query).pointer() + first)
+            .store(forEachKey(head, query,
+                              {zeros(emit, config.headSize, first)}, addKey)[0],
+                   /*adds=*/true);
+      }
     });
   }
 
-  static void addToBias(const BackwardHead &head, const Span &span, Expr query,
-                        Expr key, Expr grad) {
-    Coordinates rows{Fragment::of(query)};
-    auto tags = [&] { return head.tags(rows, {Fragment::of(key)}); };
-    head.addBiasGrads({Fragment(), Fragment::of(grad)}, rows, tags,
-                      [&](Pointer to, Expr value) {
-                        if (isGpu(span))
-                          gpu::reduceInto(to, value);
-                        else
-                          LLVM::AtomicRMWOp::create(
-                              value.emitter(), LLVM::AtomicBinOp::fadd,
-                              to.address.value(), value.value(),
-                              LLVM::AtomicOrdering::monotonic);
-                      });
-  }
-
-  /// `keyHead` is the first of the heads below `endHead` that read the key.
-  void addToKey(const BackwardHead &keyHead, Expr endHead, const Span &span,
+  /// `slice` has the KV head that the heads from `firstHead` up to `endHead`
+  /// read.
+  void addToKey(const Slice &slice, Expr firstHead, Expr endHead,
                 Expr key) const {
+    const Arguments &arguments = slice.arguments;
     Emitter &emit = key.emitter();
-    int64_t pieces = pieceCount(span, config.headSize, config.valueSize);
-    int64_t keyWidth = config.headSize / pieces;
-    int64_t valueWidth = config.valueSize / pieces;
-    emit.loop(0, pieces, 1, [&](Expr piece) {
-      auto addHead = [&](Expr which, const Exprs &sums) {
-        return addQueries(
-            {config, keyHead.arguments, keyHead.layout, keyHead.batch, which},
-            span, key, piece, sums);
+    std::array sizes = {config.headSize, config.valueSize};
+    for (int64_t first = 0; first < std::max(sizes[0], sizes[1]);
+         first += kPiece) {
+      auto addHead = [&](Expr which, Exprs sums) {
+        PairHead head(config, {arguments, slice.batch, which});
+        auto addQuery = [&](Expr query, const Exprs &known) {
+          auto add = [&] {
+            PairHead::Grads grads = head.gradsOf(head.rowOf(query), key);
+            Exprs next = {known[0], known[1],
+                          known[2] + grads.slope.to(known[2].type())};
+            if (first < sizes[0])
+              next[0] =
+                  addScaled(known[0], grads.product, head.q(query), first);
+            if (first < sizes[1])
+              next[1] =
+                  addScaled(known[1], grads.weight, head.dout(query), first);
+            return next;
+          };
+          return emit.choose(takes(head, query), add, [&] { return known; });
+        };
+        sums.push_back(emit.constant(emit.getF64Type(), 0));
+        sums = forEachVisible(
+            arguments["queries"],
+            [&](Expr query) { return head.maySee(query, key); }, sums,
+            addQuery);
+        Expr slope = sums.pop_back_val().to(emit.getF32Type());
+        if (config.alibiGrad && first == 0)
+          head.statistic("dslopes", key, arguments["keys"])
+              .add(slope, emit.boolean(false));
+        return sums;
       };
       Exprs sums = emit.loop(
-          keyHead.head, endHead, 1,
-          {emit.f32(0).broadcast(keyWidth), emit.f32(0).broadcast(valueWidth)},
+          firstHead, endHead, 1,
+          {zeros(emit, sizes[0], first), zeros(emit, sizes[1], first)},
           addHead);
-      addTo(keyHead.dk()[key] + piece * keyWidth, sums[0]);
-      addTo(keyHead.dv()[key] + piece * valueWidth, sums[1]);
-    });
-  }
-
-  /// Adds to `sums`, a piece of dK and one of dV.
-  Exprs addQueries(const BackwardHead &head, const Span &span, Expr key,
-                   Expr piece, Exprs sums) const {
-    Emitter &emit = key.emitter();
-    Bounds own = head.keys.bounds(key, 1);
-    auto isVisible = [&](const Bounds &queries) {
-      return head.classify(queries, own).visible;
-    };
-    auto addQuery = [&](Expr query, const Exprs &known) {
-      auto add = [&]() -> Exprs {
-        PairGrads grads = gradsOf(head, span, rowOf(head, query), key);
-        return {addScaled(known[0], grads.product, head.q[query], piece),
-                addScaled(known[1], grads.weight, head.dout[query], piece),
-                known[2] + grads.slope};
-      };
-      return emit.choose(head.isLarge(query), add, [&] { return known; });
-    };
-    sums.push_back(emit.f32(0));
-    sums = forEachVisible(head.queries, isVisible, sums, addQuery);
-    Expr slope = sums.pop_back_val();
-    if (config.alibiGrad)
-      addTo(head.dslopes() + key, select(piece == 0, slope, 0));
-    return sums;
+      for (auto [name, size, sum] :
+           llvm::zip(std::array{"dk", "dv"}, sizes, sums))
+        if (first < size)
+          Address(
+              keyGrads(config, arguments, name, slice.batch, slice.head, key)
+                  .pointer() +
+              first)
+              .store(sum, /*adds=*/true);
+    }
   }
 };
 
 } // namespace
 
 std::unique_ptr<Kernel> RowTotalsOp::getKernel() {
-  return std::make_unique<Totals>(PairConfig::of(*this));
+  PairConfig config = PairConfig::of(*this);
+  auto extents = [](const Arguments &sizes) -> Exprs {
+    return {sizes["batch"], sizes["heads"],
+            ceilDiv(sizes["queries"], kItemTokens)};
+  };
+  return gridKernel({config.name("row_totals"),
+                     config.parametersWith({{"totals", Output},
+                                            {"marks", Output},
+                                            {"resumes", Integer},
+                                            {"estimates", Integer}}),
+                     extents, kItemBytes, Item::Long},
+                    std::bind_front(totalRows, config));
 }
 
 std::unique_ptr<Kernel> LargeRowGradsOp::getKernel() {
-  return std::make_unique<Grads>(PairConfig::of(*this));
+  RowGrads grads(*this);
+  SmallVector<Parameter> own = {
+      {"marks", Input}, {"dq", Output}, {"dk", Output}, {"dv", Output}};
+  if (getBiasGrad())
+    own.push_back({"dbias", Output});
+  if (getAlibiGrad())
+    own.push_back({"dslopes", Output});
+  auto extents = [each = grads.each](const Arguments &sizes) -> Exprs {
+    return {sizes["batch"], max(sizes["heads"], sizes["kv_heads"]),
+            ceilDiv(sizes["queries"], each) + ceilDiv(sizes["keys"], each)};
+  };
+  return gridKernel(
+      {grads.config.name(getEveryRow() ? "row_grads" : "large_row_grads"),
+       grads.config.withTotals(own), extents, kItemBytes / 2, Item::Long},
+      grads);
 }
 
 } // namespace meshattn::kernels

@@ -3,41 +3,12 @@
 // block of keys.
 
 #include "Kernels/Attention/Head.h"
+#include "Kernels/Attention/Softmax.h"
 #include "Kernels/Grid.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-
-// LEGACY-BEGIN: include "Kernels/Attention/Softmax.h" in its place.
-namespace {
-Expr weightOf(Expr score, Expr max) {
-  return score.emitter().make<tile::ExpOp>(score.type(), score, max, Value(),
-                                           false);
-}
-struct Softmax {
-  Expr finish(Expr sink) {
-    Softmax all = *this;
-    if (sink.value()) {
-      Expr top = sink.emitter().make<tile::MaxOp>(sink, max),
-           decay = weightOf(max, top);
-      all = {top, sum * decay + weightOf(sink, top)};
-      sum = select(sum == 0, 0, all.sum / decay);
-    }
-    return select(all.sum == 0, -kInfinity,
-                  all.max + sum.emitter().make<tile::LogOp>(all.sum));
-  }
-  Expr normalize(Expr accumulator, Type type) const {
-    auto divide = [&](Expr value, Expr total) {
-      return select(total == 0, 0,
-                    type.isF32() ? value / total : value * (1 / total));
-    };
-    return map(divide, accumulator, sum);
-  }
-  Expr max, sum;
-};
-} // namespace
-// LEGACY-END
 
 /// With no `op` it does not finalize, and packs the partial. A packed row is
 /// `acc`, `max` and `sum`.

@@ -76,8 +76,8 @@ std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
 }
 
 /// For a division, a remainder or a right shift, by one positive number.
-Range divisionRange(Emitter &emit,  Operation *op,
-                    const Range &x, const Range &by) {
+Range divisionRange(Emitter &emit, Operation *op, const Range &x,
+                    const Range &by) {
   Type type = importType(emit, op->getResult(0).getType());
   auto at = [&](Expr dividend) {
     return replay(emit, op, {dividend.to(type), by.least.to(type)})
@@ -95,8 +95,8 @@ Range divisionRange(Emitter &emit,  Operation *op,
 }
 
 /// For an op that gives a wider integer, before any wrapping. An i8 has none.
-std::optional<Range> integerRange(Emitter &emit, 
-                                  Operation *op, ArrayRef<Range> x) {
+std::optional<Range> integerRange(Emitter &emit, Operation *op,
+                                  ArrayRef<Range> x) {
   if (op->getResult(0).getType().isInteger(8))
     return std::nullopt;
   if (isa<arith::AddIOp>(op))
@@ -136,8 +136,7 @@ std::optional<Range> integerRange(Emitter &emit,
 }
 
 /// Of an op that gives an integer. Those of i32 are given as i64.
-Range rangeOf(Emitter &emit,  Operation *op,
-              ArrayRef<Range> operands) {
+Range rangeOf(Emitter &emit, Operation *op, ArrayRef<Range> operands) {
   bool isTruth = op->getResult(0).getType().isInteger(1);
   std::optional<Range> range;
   if (isa<arith::ConstantOp>(op)) {
@@ -146,8 +145,8 @@ Range rangeOf(Emitter &emit,  Operation *op,
       value = value.to(emit.getI64Type());
     range = {value, value};
   } else {
-    range = isTruth ? truthRange(op, operands)
-                    : integerRange(emit, op, operands);
+    range =
+        isTruth ? truthRange(op, operands) : integerRange(emit, op, operands);
   }
   if (isTruth)
     return range ? *range : Range{emit.boolean(false), emit.boolean(true)};
@@ -162,7 +161,8 @@ Range rangeOf(Block &function, ArrayRef<Range> arguments) {
   Type i64 = emit.getI64Type();
   // A float has no entry.
   DenseMap<Value, Range> ranges;
-  for (auto [argument, range] : llvm::zip_equal(function.getArguments(), arguments))
+  for (auto [argument, range] :
+       llvm::zip_equal(function.getArguments(), arguments))
     ranges[argument] = {range.least.to(i64), range.greatest.to(i64)};
   for (Operation &op : function.without_terminator()) {
     if (op.getResult(0).getType().isFloat())

@@ -1,12 +1,12 @@
 #include "Kernels/Attention/Softmax.h"
 
-
 using namespace mlir;
 
 namespace meshattn::kernels {
 
 Expr weightOf(Expr score, Expr max, Expr scale, bool fused) {
-  return score.emitter().make<tile::ExpOp>(score.type(), score, max, scale, fused);
+  return score.emitter().make<tile::ExpOp>(score.type(), score, max, scale,
+                                           fused);
 }
 
 static Expr greater(Expr left, Expr right) {

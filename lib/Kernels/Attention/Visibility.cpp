@@ -81,8 +81,8 @@ TileClass Visibility::classify(const Slice &slice, const Bounds &queries,
   }
   if (function) {
     Expr batch = slice.globalBatch(), head = slice.globalHead();
-    Range holds = rangeOf(function->body(),
-                                  {{batch, batch},
+    Range holds =
+        rangeOf(function->body(), {{batch, batch},
                                    {head, head},
                                    {queries.minPosition, queries.maxPosition},
                                    {keys.minPosition, keys.maxPosition}});
@@ -93,7 +93,6 @@ TileClass Visibility::classify(const Slice &slice, const Bounds &queries,
     full = full.emitter().boolean(false);
   return {visible, full};
 }
-
 
 Expr Visibility::hide(const Pairs &pairs, Expr scores) const {
   Emitter &emit = scores.emitter();
@@ -124,7 +123,8 @@ Expr Visibility::hide(const Pairs &pairs, Expr scores) const {
     return select(visible, score, -kInfinity);
   };
   return map(hideOne, scores, held, passing, pairs.queries.position(),
-             pairs.keys.position(), bytes, function ? pairs.globalHead() : bytes);
+             pairs.keys.position(), bytes,
+             function ? pairs.globalHead() : bytes);
 }
 
 } // namespace meshattn::kernels

@@ -11,7 +11,8 @@ static MaybeSchedule scheduleAttention(AttentionWorkAttr work) {
   AttentionWork own(work);
   bool isWide = own.widest() > kMaxHeadSize;
   if (own.has(Trait::Differentiates) && isWide)
-    return llvm::createStringError("a GPU's tiles take head sizes up to %d", kMaxHeadSize);
+    return llvm::createStringError("a GPU's tiles take head sizes up to %d",
+                                   kMaxHeadSize);
   if (own.has(Trait::Differentiates))
     return scheduleBackward(work);
   if (isWide)
@@ -23,7 +24,7 @@ const Backend &backend() {
   struct Ampere final : NvptxBackend {
     MaybeSchedule schedule(Attribute work, const Target &) const override {
       return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
-.Case(scheduleAttention)
+          .Case(scheduleAttention)
           .Case(scheduleMatmul)
           .Case(scheduleGrid)
           .Default([](Attribute) {

@@ -15,7 +15,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-
 #include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/BackwardTiling.h"
 #include "Target/Ampere/Products.h"
@@ -30,20 +29,16 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 namespace {
 
-
-
 /// What a thread carries from one tile of queries to the next.
 struct Running {
   Fragment dk, dv;
   /// Its share of its keys' further sums, if the program has them.
   Fragment keyTerms;
 
-  Exprs values() const {
-    return flatten({dk, dv, keyTerms});
-  }
+  Exprs values() const { return flatten({dk, dv, keyTerms}); }
   Running with(ArrayRef<Expr> values) const {
     SmallVector<Fragment> all = unflatten({dk, dv, keyTerms}, values);
- return {all[0], all[1], all[2]};
+    return {all[0], all[1], all[2]};
   }
 };
 
@@ -51,8 +46,8 @@ class Block {
 public:
   Block(const Entry &entry, const BackwardProgram &config,
         const BackwardTiling &tiling)
-      : emit(entry.emit), arguments(entry.arguments), config(config), tiling(tiling),
-        plan(config, tiling), scratch(entry.scratch),
+      : emit(entry.emit), arguments(entry.arguments), config(config),
+        tiling(tiling), plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()}, warp(entry.thread, config.type),
         scorePatch(team, tiling.keys, tiling.queries, tiling.ways),
         keyPatch(team, tiling.keys, config.headSize, tiling.ways),
@@ -77,7 +72,8 @@ private:
   Expr listQueries(const BackwardSteps &head, Cursor at);
   Cursor advance(Cursor at, Expr count) const;
   Running walk(const BackwardSteps &head, Running state, Expr count);
-  Running step(const BackwardSteps &head, Running state, Expr index, Expr count);
+  Running step(const BackwardSteps &head, Running state, Expr index,
+               Expr count);
   std::pair<Fragment, Fragment> differentiate(const BackwardSteps &head,
                                               Visit visit, const SharedTile &q,
                                               Fragment &keyTerms);
@@ -98,9 +94,9 @@ private:
     barrier(emit);
   }
   BackwardSteps group() const {
- BackwardWork own = work();
- return {config, arguments, warp, own.batch, own.kvHead};
- }
+    BackwardWork own = work();
+    return {config, arguments, warp, own.batch, own.kvHead};
+  }
   Expr size(StringRef name) const {
     return arguments[name].to(emit.getI32Type());
   }
@@ -167,8 +163,7 @@ void Block::takeKeys() {
     BackwardSteps head = group();
     Running total = zeros.with(last);
     Expr firstKey = cursor().firstKey;
-    addKeyGrads(keyPatch, head.keyGrads(total.dk), head.dk(),
-                firstKey);
+    addKeyGrads(keyPatch, head.keyGrads(total.dk), head.dk(), firstKey);
     addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
   });
 }
@@ -241,7 +236,8 @@ Running Block::step(const BackwardSteps &head, Running state, Expr index,
   barrier(emit);
   fetchCotangents(head, index + 1, count, [&] {
     // The additions to dQ drain under the last product.
-    Fragment dq = head.queryGrads(multiply(queryPatch, gpu::transposed(k), stagedGrads));
+    Fragment dq =
+        head.queryGrads(multiply(queryPatch, gpu::transposed(k), stagedGrads));
     queryPatch.addTransposed(dq, head.dq(), visit.first(), size("queries"));
     state.dk = holdsKeys ? accumulate(keyPatch, state.dk, grads, q)
                          : accumulate(keyPatch, state.dk, stagedGrads, q);
@@ -257,8 +253,10 @@ std::pair<Fragment, Fragment> Block::differentiate(const BackwardSteps &head,
   Coordinates places = scorePatch.columns(emit.i32(0));
   Coordinates rows{scorePatch.columns(visit.first()).indices.transposed()};
   auto tags = [&](bool ofQueries, tile::Plane plane) {
- return (ofQueries ? queryTags.read(places, plane) : keyTags.read(scorePatch.rows(emit.i32(0)), plane)).transposed();
- };
+    return (ofQueries ? queryTags.read(places, plane)
+                      : keyTags.read(scorePatch.rows(emit.i32(0)), plane))
+        .transposed();
+  };
   auto term = [&](QueryTerm which) {
     return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
                terms.read(places, which).transposed());
@@ -269,11 +267,14 @@ std::pair<Fragment, Fragment> Block::differentiate(const BackwardSteps &head,
   };
 
   Fragment products = dot(k, q);
-  BackwardSteps pair = head.weigh(rows, tags, products, term(kShift), !visit.isPartial());
+  BackwardSteps pair =
+      head.weigh(rows, tags, products, term(kShift), !visit.isPartial());
   Fragment weightGrads = dot(v, dout);
-  BackwardSteps::Gradients grads = pair.differentiate(rows, weightGrads, term(kDelta));
+  BackwardSteps::Gradients grads =
+      pair.differentiate(rows, weightGrads, term(kDelta));
   if (config.sumsKeyTerms)
-    keyTerms = keyTerms + reduceRows(grads.keyTerms.transposed(), std::plus<Expr>());
+    keyTerms =
+        keyTerms + reduceRows(grads.keyTerms.transposed(), std::plus<Expr>());
   return {grads.weights.transposed(), grads.products.transposed()};
 }
 
@@ -366,7 +367,8 @@ void Block::clearEmptyRows(const SharedTile &q) {
 class Backward final : public Schedule {
 public:
   explicit Backward(Attribute own)
-      : work(own), tiling(BackwardTiling::of(work)), grid{work, tiling.keys, tiling.queries} {}
+      : work(own), tiling(BackwardTiling::of(work)),
+        grid{work, tiling.keys, tiling.queries} {}
 
   Resources resources() const override {
     return {tiling.threads(), BackwardPlan(work, tiling).bytes};
@@ -384,11 +386,13 @@ public:
     auto across = [&](int64_t ways, bool transposed) {
       return inWarps(op, tiling.warps / ways, ways, transposed);
     };
-    Attribute shared = inShared(op, tile::Form::Rows), sums = across(tiling.ways, false);
+    Attribute shared = inShared(op, tile::Form::Rows),
+              sums = across(tiling.ways, false);
     return BackwardProgram(op).assignLayouts(
         {tiling.queries, tiling.keys, across(tiling.ways, true), sums, sums,
-         across(tiling.queryWays(work.type), true), inShared(op, tile::Form::Rows, 2),
-         shared, shared, shared, /*holdsKeys=*/tiling.ways == 1});
+         across(tiling.queryWays(work.type), true),
+         inShared(op, tile::Form::Rows, 2), shared, shared, shared,
+         /*holdsKeys=*/tiling.ways == 1});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {

@@ -24,7 +24,7 @@ constexpr BackwardTiling kFmaTilings[] = {{128, 4, 64, 32, 1},
 
 BackwardTiling BackwardTiling::of(const AttentionWork &config) {
   using enum Trait;
- bool isPlain = !config.has(LongScore | AlwaysTags | MaskReads | LongMask);
+  bool isPlain = !config.has(LongScore | AlwaysTags | MaskReads | LongMask);
   int64_t sizes = (llvm::divideCeilSigned(config.headSize, kStep) +
                    llvm::divideCeilSigned(config.valueSize, kStep)) *
                   kStep;

@@ -17,27 +17,34 @@ namespace {
 
 class ByWarp final : public SplitSchedule {
 public:
-  explicit ByWarp(const AttentionWork &work) : SplitSchedule(work, /*tileRows=*/1) {}
+  explicit ByWarp(const AttentionWork &work)
+      : SplitSchedule(work, /*tileRows=*/1) {}
 
   Resources resources() const override { return {kWarpSize}; }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
-    Attribute lanes = tile::LanesAttr::get(op.getContext(), tile::Side::Columns, kWarpSize);
-    return ForwardProgram(op).assignLayouts({1, kRunLength, lanes, lanes, lanes, lanes});
+    Attribute lanes =
+        tile::LanesAttr::get(op.getContext(), tile::Side::Columns, kWarpSize);
+    return ForwardProgram(op).assignLayouts(
+        {1, kRunLength, lanes, lanes, lanes, lanes});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
-    forEachTile(op, entry, ThreadLayout(), [&](const ForwardSteps &head, Expr row) {
-      attend(entry.emit, entry.thread, head, row);
-    });
+    forEachTile(op, entry, ThreadLayout(),
+                [&](const ForwardSteps &head, Expr row) {
+                  attend(entry.emit, entry.thread, head, row);
+                });
   }
 
 private:
   /// The registers hold so many sums, and wider rows take several passes.
   static constexpr int64_t kMostHeld = 32;
 
-  void attend(Emitter &emit, Expr lane, const ForwardSteps &head, Expr row) const {
-    auto addUp = [](Expr share) { return reduceAcrossLanes(share, kWarpSize, std::plus<Expr>()); };
+  void attend(Emitter &emit, Expr lane, const ForwardSteps &head,
+              Expr row) const {
+    auto addUp = [](Expr share) {
+      return reduceAcrossLanes(share, kWarpSize, std::plus<Expr>());
+    };
     Redo own(head, row, emit.i32(kRunLength));
     own.share(lane, kWarpSize, addUp);
     int64_t width = std::min(work.valueSize, kMostHeld * kWarpSize);
@@ -50,13 +57,16 @@ private:
       SoftmaxState state{Fragment::of(all.end()[-2]), Fragment::of(all.back())};
       // A partial may be updated in place, so its maximum and sum go last.
       barrier(emit);
-      ForwardSteps ended = own.steps.finish(state, (lane == 0) & (first + width >= work.valueSize));
-      Coordinates columns{Fragment(1, offsets.size(), [&](unsigned, unsigned index) {
-        return first + lane + offsets[index];
-      })};
-      columns.store(own.steps.rowOf(store, store.getElement()), emit.i32(work.valueSize),
-                    map([&](Expr value) { return value.to(store.getElement()); },
-                        ended.output(columns.indices.with(all))));
+      ForwardSteps ended = own.steps.finish(
+          state, (lane == 0) & (first + width >= work.valueSize));
+      Coordinates columns{
+          Fragment(1, offsets.size(), [&](unsigned, unsigned index) {
+            return first + lane + offsets[index];
+          })};
+      columns.store(
+          own.steps.rowOf(store, store.getElement()), emit.i32(work.valueSize),
+          map([&](Expr value) { return value.to(store.getElement()); },
+              ended.output(columns.indices.with(all))));
     });
   }
 };

@@ -14,9 +14,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Ampere/Ampere.h"
-#include "Target/Gpu/ForwardWork.h"
 #include "Dialect/Tile/Transforms/Elementary.h"
+#include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/KeyRing.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/ForwardWork.h"
@@ -34,7 +33,6 @@ constexpr unsigned kHeldRows = kStep / kSquare;
 /// the end the warps' partials are.
 struct DecodeTiling {
   DecodeTiling(const AttentionWork &config, int64_t warps, int64_t stages);
-  
 
   int64_t threads() const { return warps * kWarpSize; }
   /// The rows of a tile, and its keys.
@@ -42,8 +40,6 @@ struct DecodeTiling {
 
   int64_t warps, stages, warpQueryBytes, q, list, bytes;
 };
-
-
 
 /// What a thread carries from one slice to the next.
 struct Progress : Running {
@@ -65,12 +61,11 @@ struct Progress : Running {
 class Block {
 public:
   /// For the tile of `head`'s rows from `firstTileRow` on.
- Block(const Entry &entry, const DecodeTiling &tiling, const ForwardSteps &head, Expr firstTileRow);
+  Block(const Entry &entry, const DecodeTiling &tiling,
+        const ForwardSteps &head, Expr firstTileRow);
   void run();
 
 private:
-  
-
   Bounds queryBounds() const;
   Expr listVisits(Expr firstTile, Expr tiles, const Bounds &queries) const;
   Progress attendToList(const KeptFactor &q, const Progress &state,
@@ -81,38 +76,45 @@ private:
   Running mergeWarps(const Running &own) const;
   Running mendRows(Running total) const;
 
-  Expr size(StringRef name) const { return head.arguments[name].to(emit.getI32Type()); }
- /// The tile's rows past the last repeat it.
- ForwardSteps atRow(Expr row) const { return head.at({Fragment::of(min(row, lastRow))}); }
+  Expr size(StringRef name) const {
+    return head.arguments[name].to(emit.getI32Type());
+  }
+  /// The tile's rows past the last repeat it.
+  ForwardSteps atRow(Expr row) const {
+    return head.at({Fragment::of(min(row, lastRow))});
+  }
 
   Emitter &emit;
   const ForwardProgram &config;
- const DecodeTiling &tiling;
- const ForwardSteps &head;
- /// These are i32.
- Expr split, firstTileRow, lastRow;
+  const DecodeTiling &tiling;
+  const ForwardSteps &head;
+  /// These are i32.
+  Expr split, firstTileRow, lastRow;
   Pointer scratch;
   Team team, warpTeam;
   Warp warp;
   Patch scorePatch, outputPatch;
-  
+
   KeyRing ring;
   WorkList list;
   /// How many warps have different rows, and this one's first row and slice.
   Expr rowWarps, firstRow, firstSlice;
   /// The steps at this thread's rows, and their queries' tags by plane.
- std::optional<ForwardSteps> rows;
- SmallVector<Fragment> queryTags;
+  std::optional<ForwardSteps> rows;
+  SmallVector<Fragment> queryTags;
 };
 
-Block::Block(const Entry &entry, const DecodeTiling &tiling, const ForwardSteps &head, Expr firstTileRow)
- : emit(entry.emit), config(head.program), tiling(tiling), head(head), split(head.point[1]), firstTileRow(firstTileRow), lastRow(head.rowCount.to(split.type()) - 1),
-      scratch(entry.scratch), team{entry.thread, tiling.threads()},
+Block::Block(const Entry &entry, const DecodeTiling &tiling,
+             const ForwardSteps &head, Expr firstTileRow)
+    : emit(entry.emit), config(head.program), tiling(tiling), head(head),
+      split(head.point[1]), firstTileRow(firstTileRow),
+      lastRow(head.rowCount.to(split.type()) - 1), scratch(entry.scratch),
+      team{entry.thread, tiling.threads()},
       warpTeam{entry.thread % kWarpSize, kWarpSize},
       warp(entry.thread, config.type), scorePatch(warpTeam, kStep, kStep),
-      outputPatch(patchFor({warpTeam, kStep, config.valueSize},
-                           config.stored, config.type)),
-      
+      outputPatch(patchFor({warpTeam, kStep, config.valueSize}, config.stored,
+                           config.type)),
+
       ring(config, scratch, team, tiling.stages),
       list(scratch + tiling.list, team, team.size), rowWarps(emit.i32(1)) {
   for (int64_t count = 1; count < tiling.warps; count *= 2)
@@ -121,7 +123,8 @@ Block::Block(const Entry &entry, const DecodeTiling &tiling, const ForwardSteps 
   Expr index = team.thread / kWarpSize;
   firstRow = firstTileRow + index % rowWarps * kStep;
   firstSlice = index / rowWarps;
-  rows.emplace(head.at({map([&](Expr row) { return min(row, lastRow); }, scorePatch.rows(firstRow).indices)}));
+  rows.emplace(head.at({map([&](Expr row) { return min(row, lastRow); },
+                            scorePatch.rows(firstRow).indices)}));
   using enum tile::Plane;
   for (tile::Plane plane : {Index, Position, Segment})
     queryTags.push_back(head.queries.tag(plane, rows->queryIndices()));
@@ -133,14 +136,13 @@ void Block::run() {
       config.type, kStep, config.headSize);
   staged.gather(warpTeam, [&](Expr place) -> SharedTile::Source {
     return {atRow(firstRow + place).rowOf(config.q, config.type),
-        emit.boolean(true)};
+            emit.boolean(true)};
   });
   Bounds queries = queryBounds();
   awaitCopies(emit);
   KeptFactor q(scorePatch, staged, config.stored);
 
-  Progress state{
-      {outputPatch.zeros(), rows->initial()}, {}};
+  Progress state{{outputPatch.zeros(), rows->initial()}, {}};
   bool hasUnit = config.quantized && config.type.isF16();
   if (hasUnit)
     state.unit = Fragment::filled(kHeldRows, 1, emit.f32(0));
@@ -160,12 +162,14 @@ void Block::run() {
   ThreadLayout alone;
   ForwardSteps own(config, head.arguments, alone, head.point);
   Fragment held = scorePatch.rows(firstRow).indices;
- for (auto [index, row] : llvm::enumerate(held.values())) {
+  for (auto [index, row] : llvm::enumerate(held.values())) {
     auto one = [&](const Fragment &both) { return both.row(index); };
     emit.when((row <= lastRow) & (firstSlice == 0), [&] {
       ForwardSteps steps = own.at({Fragment::of(row)});
-      steps.finish({one(total.softmax.max), one(total.softmax.sum)}, warp.leadsRow(emit));
-      outputPatch.storeRow(one(total.accumulator), steps.rowOf(config.stores[0], emit.getF32Type()));
+      steps.finish({one(total.softmax.max), one(total.softmax.sum)},
+                   warp.leadsRow(emit));
+      outputPatch.storeRow(one(total.accumulator),
+                           steps.rowOf(config.stores[0], emit.getF32Type()));
     });
   }
 }
@@ -174,8 +178,11 @@ void Block::run() {
 /// leave every tile partial.
 Bounds Block::queryBounds() const {
   auto boundsOf = [&](Expr query) { return head.queries.boundsOf(query); };
-  auto queryOf = [&](Expr row) { return atRow(row).queryIndices().indices.at(0); };
-  Expr first = queryOf(firstTileRow), last = queryOf(firstTileRow + (tiling.side() - 1));
+  auto queryOf = [&](Expr row) {
+    return atRow(row).queryIndices().indices.at(0);
+  };
+  Expr first = queryOf(firstTileRow),
+       last = queryOf(firstTileRow + (tiling.side() - 1));
   return Bounds::of(
       emit.loop(first + 1, last + 1, 1, boundsOf(first).values(),
                 [&](Expr query, const Exprs &known) {
@@ -187,11 +194,10 @@ Bounds Block::queryBounds() const {
 Expr Block::listVisits(Expr firstTile, Expr tiles,
                        const Bounds &queries) const {
   Expr own = firstTile + team.thread;
-  Expr key =
-      (split + min(own, tiles - 1) * size("splits")) * tiling.side();
+  Expr key = (split + min(own, tiles - 1) * size("splits")) * tiling.side();
   Bounds keys = head.keys.bounds(key, tiling.side());
   TileClass pair = head.classify(queries, keys);
- return list.fill(key, keys, {pair.visible & (own < tiles), pair.full});
+  return list.fill(key, keys, {pair.visible & (own < tiles), pair.full});
 }
 
 /// The loop starts early, with turns that only fill the ring.
@@ -201,8 +207,7 @@ Progress Block::attendToList(const KeptFactor &q, const Progress &state,
   auto takeTurn = [&](Expr turn, const Exprs &before) {
     // What these read from global memory arrives during the wait.
     Expr ahead = turn + lead, current = max(turn, 0);
-    KeyRing::Located next =
-        ring.locate(head, list[min(ahead, count - 1)]);
+    KeyRing::Located next = ring.locate(head, list[min(ahead, count - 1)]);
     Visit visit = list[current];
     TagTable tags = ring.tags(current);
     TokenTable::Row own =
@@ -211,8 +216,7 @@ Progress Block::attendToList(const KeptFactor &q, const Progress &state,
     awaitOwnCopies(emit, lead - 1);
     tags.write(own);
     barrier(emit);
-    emit.when(ahead < count,
-              [&] { ring.fetch(ahead, next); });
+    emit.when(ahead < count, [&] { ring.fetch(ahead, next); });
     commitCopies(emit);
     Exprs after = emit.loop(
         firstSlice, select(turn < 0, 0, emit.i32(tiling.warps)),
@@ -232,22 +236,26 @@ Progress Block::attend(const KeptFactor &q, Progress state, Expr turn,
                        Expr index, Visit visit) const {
   KeyRing::Slice slice = ring.slice(turn, index);
   ForwardSteps pair = rows->withTags([&](bool ofQueries, tile::Plane plane) {
-    return ofQueries ? queryTags[static_cast<int>(plane)]
-                     : ring.tags(turn).read(scorePatch.columns(index * kStep), plane);
+    return ofQueries
+               ? queryTags[static_cast<int>(plane)]
+               : ring.tags(turn).read(scorePatch.columns(index * kStep), plane);
   });
   auto scaled = [&](int64_t which) {
-    return pair.withScale(which, map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
-                                     slice.scales.read(scorePatch.columns(emit.i32(0)), which)));
+    return pair.withScale(
+        which, map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
+                   slice.scales.read(scorePatch.columns(emit.i32(0)), which)));
   };
-  Fragment products = multiply(scorePatch, q, transposed({slice.k, config.type}));
+  Fragment products =
+      multiply(scorePatch, q, transposed({slice.k, config.type}));
   Fragment scores = scaled(0).score(products, !visit.isPartial());
   Fragment correction = pair.raise(state.softmax, pair.peak(scores));
   Fragment weights = pair.weigh(state.softmax, scores);
   weights = scaled(1).apply(weights);
   if (state.unit.rows() > 0)
     normalize(weights, correction, state.unit);
-  state.accumulator = accumulate(outputPatch, warp.rescale(state.accumulator, correction), weights,
-      {slice.v, config.type});
+  state.accumulator =
+      accumulate(outputPatch, warp.rescale(state.accumulator, correction),
+                 weights, {slice.v, config.type});
   return state;
 }
 
@@ -280,7 +288,7 @@ Running Block::mergeWarps(const Running &own) const {
   for (auto [index, value] : llvm::enumerate(values))
     words.store(index * team.size, value);
   barrier(emit);
-  
+
   auto addWarp = [&](Expr distance, const Exprs &held) {
     Pointer theirs = words + distance * kWarpSize;
     Exprs loaded;
@@ -307,8 +315,10 @@ Running Block::mendRows(Running total) const {
   auto unlessStored = [&](Expr sum, Expr row) {
     return select((row <= lastRow) & (firstSlice == 0), sum, 0);
   };
-  total.softmax.sum = map(unlessStored, total.softmax.sum, scorePatch.rows(firstRow).indices);
-  return mend(outputPatch, head, firstRow, total, /*width=*/4, emit.i32(tiling.side()));
+  total.softmax.sum =
+      map(unlessStored, total.softmax.sum, scorePatch.rows(firstRow).indices);
+  return mend(outputPatch, head, firstRow, total, /*width=*/4,
+              emit.i32(tiling.side()));
 }
 
 DecodeTiling::DecodeTiling(const AttentionWork &config, int64_t warps,
@@ -331,18 +341,22 @@ public:
   Decode(const AttentionWork &work, const DecodeTiling &tiling)
       : SplitSchedule(work, tiling.side()), tiling(tiling) {}
 
-  Resources resources() const override { return {tiling.threads(), tiling.bytes}; }
+  Resources resources() const override {
+    return {tiling.threads(), tiling.bytes};
+  }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     Attribute ring = inShared(op, tile::Form::Rows, tiling.stages);
-    return ForwardProgram(op).assignLayouts({tiling.side(), tiling.side(), inWarps(op, tiling.warps),
-                                             inShared(op, tile::Form::Rows), ring, ring});
+    return ForwardProgram(op).assignLayouts(
+        {tiling.side(), tiling.side(), inWarps(op, tiling.warps),
+         inShared(op, tile::Form::Rows), ring, ring});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
-    forEachTile(op, entry, Warp(entry.thread, work.type), [&](const ForwardSteps &head, Expr first) {
-      Block(entry, tiling, head, first).run();
-    });
+    forEachTile(op, entry, Warp(entry.thread, work.type),
+                [&](const ForwardSteps &head, Expr first) {
+                  Block(entry, tiling, head, first).run();
+                });
   }
 
 private:
@@ -352,8 +366,8 @@ private:
 } // namespace
 
 std::unique_ptr<Schedule> ampere::scheduleDecode(Attribute own) {
-  // Two such blocks share a multiprocessor of sm_80. That keeps as many bytes in
-  // flight as a third stage would, with twice the warps.
+  // Two such blocks share a multiprocessor of sm_80. That keeps as many bytes
+  // in flight as a third stage would, with twice the warps.
   constexpr int64_t kModestBytes = 81 << 10;
   AttentionWork work(own);
   for (int64_t warps : {4, 2, 1})

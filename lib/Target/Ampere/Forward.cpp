@@ -11,7 +11,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-
 #include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/Entry.h"
@@ -65,12 +64,12 @@ struct SharedPlan {
 };
 
 Tiling tilingFor(const AttentionWork &config) {
-  return *llvm::find_if(
-      config.type.isF32() ? kFmaTilings : kTensorCoreTilings,
-      [&](const Tiling &tiling) {
-        return config.widest() <= tiling.maxSize &&
-               SharedPlan(config, tiling).bytes <= kMaxSharedBytes;
-      });
+  return *llvm::find_if(config.type.isF32() ? kFmaTilings : kTensorCoreTilings,
+                        [&](const Tiling &tiling) {
+                          return config.widest() <= tiling.maxSize &&
+                                 SharedPlan(config, tiling).bytes <=
+                                     kMaxSharedBytes;
+                        });
 }
 
 /// What a block needs only before and after its main loop. The loop has no
@@ -94,10 +93,9 @@ struct Notes {
 
 class Block {
 public:
-  Block(const Entry &entry, const ForwardProgram &config,
-        const Tiling &tiling)
-      : emit(entry.emit), arguments(entry.arguments), config(config), tiling(tiling),
-        plan(config, tiling), scratch(entry.scratch),
+  Block(const Entry &entry, const ForwardProgram &config, const Tiling &tiling)
+      : emit(entry.emit), arguments(entry.arguments), config(config),
+        tiling(tiling), plan(config, tiling), scratch(entry.scratch),
         team{entry.thread, tiling.threads()},
         work(assign(config, arguments, tiling.queries(), entry.block)),
         warp(entry.thread, config.type), head(headOf(work)),
@@ -121,8 +119,8 @@ private:
   void finish(const Running &state);
 
   ForwardSteps headOf(const Assignment &which) const {
- return {config, arguments, warp, {which.batch, which.head}};
- }
+    return {config, arguments, warp, {which.batch, which.head}};
+  }
   Pointer words(int64_t offset) const {
     return (scratch + offset).as(emit.getI32Type());
   }
@@ -200,21 +198,21 @@ Running Block::attend(Running state, Expr index, Expr count) {
 
   awaitCopies(emit);
   fetchKeys(index + 1, count);
-  ForwardSteps pair = head.at(scorePatch.rows(work.firstQuery), [&](bool ofQueries, tile::Plane plane) {
-    return ofQueries ? queryTags.read(scorePatch.rows(emit.i32(0)), plane)
-                     : keyTags.read(scorePatch.columns(emit.i32(0)), plane);
-  });
+  ForwardSteps pair = head.at(
+      scorePatch.rows(work.firstQuery), [&](bool ofQueries, tile::Plane plane) {
+        return ofQueries ? queryTags.read(scorePatch.rows(emit.i32(0)), plane)
+                         : keyTags.read(scorePatch.columns(emit.i32(0)), plane);
+      });
   Fragment scores = pair.score(products, !visit.isPartial());
-  Fragment correction =
-      pair.raise(state.softmax, pair.peak(scores));
+  Fragment correction = pair.raise(state.softmax, pair.peak(scores));
   Fragment earlier = warp.rescale(state.accumulator, correction);
   Fragment weights = pair.apply(weigh(state.softmax, scores));
   state.accumulator = accumulate(outputPatch, earlier, weights, v);
   return state;
 }
 
-/// `ForwardSteps::weigh`, for 16 keys at a time. Left alone, ptxas puts off the row
-/// sums until the end, and spills to keep their terms. So one score of each
+/// `ForwardSteps::weigh`, for 16 keys at a time. Left alone, ptxas puts off the
+/// row sums until the end, and spills to keep their terms. So one score of each
 /// slice has zero times the sum so far added to it.
 Fragment Block::weigh(SoftmaxState &state, const Fragment &scores) const {
   constexpr unsigned kSlice = 4;
@@ -239,7 +237,9 @@ void Block::finish(const Running &state) {
   awaitCopies(emit);
   Running mended =
       mend(outputPatch, steps, noted.firstQuery, state, /*width=*/8);
-  Fragment output = steps.at(scorePatch.rows(noted.firstQuery)).finish(mended.softmax).output(mended.accumulator);
+  Fragment output = steps.at(scorePatch.rows(noted.firstQuery))
+                        .finish(mended.softmax)
+                        .output(mended.accumulator);
   Expr end = countOf(head.queries);
   if (!config.finalizes) {
     outputPatch.store(output, steps.result, noted.firstQuery, end);
@@ -256,16 +256,21 @@ public:
   explicit Forward(const AttentionWork &work)
       : tiling(tilingFor(work)), plan(work, tiling) {}
 
-  Resources resources() const override { return {tiling.threads(), plan.bytes}; }
+  Resources resources() const override {
+    return {tiling.threads(), plan.bytes};
+  }
 
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
-    return extents[0] * extents[1] * ceilDiv(sizes["queries"], tiling.queries());
+  Expr blockCount(const Arguments &sizes,
+                  ArrayRef<Expr> extents) const override {
+    return extents[0] * extents[1] *
+           ceilDiv(sizes["queries"], tiling.queries());
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     Attribute shared = inShared(op, tile::Form::Rows);
-    return ForwardProgram(op).assignLayouts(
-        {tiling.queries(), tiling.keys, inWarps(op, tiling.warps), shared, shared, shared});
+    return ForwardProgram(op).assignLayouts({tiling.queries(), tiling.keys,
+                                             inWarps(op, tiling.warps), shared,
+                                             shared, shared});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {

@@ -78,7 +78,7 @@ private:
         });
   }
   int64_t lanesOf(Value row) override {
-    return GridScope::lanesOf(row) / itemTeam;
+    return llvm::divideCeilSigned(GridScope::lanesOf(row), itemTeam);
   }
   Expr acrossTeam(Expr value, Combiner step) override {
     return reduceAcrossLanes(value, team, step);

@@ -73,22 +73,22 @@ KeyRing::Located KeyRing::locate(const ForwardSteps &head, Visit visit) const {
   Expr key =
       visit.first() + team.thread / kWarpSize * kStep + team.thread % kStep;
   ForwardSteps own = head.atKeys({Fragment::of(key)});
- for (Value index : Terms(head.program.k).indices)
- own.coordinates(index);
- return {own,
+  for (Value index : Terms(head.program.k).indices)
+    own.coordinates(index);
+  return {own,
           emit.choose(
               visit.isPadded(), [&] { return Exprs{head.keys.isReal(key)}; },
               [&] { return Exprs{emit.boolean(true)}; })[0]};
 }
 
 void KeyRing::fetch(Expr turn, Located own) const {
- ForwardSteps &steps = own.steps;
- const ForwardProgram &program = steps.program;
+  ForwardSteps &steps = own.steps;
+  const ForwardProgram &program = steps.program;
   Expr warp = team.thread / kWarpSize, lane = warpTeam.thread;
   Expr areReal = ballot(own.isReal);
   auto copy = [&](const SharedTile &tile, tile::LoadOp load) {
- Expr offset = steps.offsets(load).at(0);
- Pointer head = steps.start(load, config.stored);
+    Expr offset = steps.offsets(load).at(0);
+    Pointer head = steps.start(load, config.stored);
     auto source = [&](Expr row) -> SharedTile::Source {
       return {head + valueOfLane(offset, row), (areReal >> row & 1) != 0};
     };
@@ -104,9 +104,11 @@ void KeyRing::fetch(Expr turn, Located own) const {
   // Half of the lanes bring K's scales, and half V's.
   Type f32 = lane.emitter().getF32Type();
   Pointer scales = steps.start(program.scales[0], f32);
-  scales.address = select(lane < kStep, scales.address, steps.start(program.scales[1], f32).address);
+  scales.address = select(lane < kStep, scales.address,
+                          steps.start(program.scales[1], f32).address);
   Pointer table = sliceStart(turn, warp) + SlicePlan(config).scales;
-  startWordCopy(table.as(f32) + lane, scales + steps.offsets(program.scales[0]).at(0), own.isReal);
+  startWordCopy(table.as(f32) + lane,
+                scales + steps.offsets(program.scales[0]).at(0), own.isReal);
 }
 
 } // namespace meshattn::kernels::gpu

@@ -21,7 +21,8 @@ namespace meshattn::kernels::gpu {
 
 class KeyRing {
 public:
-  KeyRing(const AttentionWork &config, Pointer start, Team team, int64_t stages);
+  KeyRing(const AttentionWork &config, Pointer start, Team team,
+          int64_t stages);
   static int64_t stageBytes(const AttentionWork &config, int64_t warps);
 
   /// Some keys of the `turn`th tile, as they are stored. A key that is not real

@@ -16,9 +16,8 @@
 // A band or a tile is copied only once something sees it. As in the forward
 // pass, sums have three levels: a product, the scratch, and the output.
 
-
-#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/BackwardScratch.h"
+#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/RunRange.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
@@ -52,14 +51,14 @@ struct QueryTile {
 
 Expr hasBit(Expr bits, Expr index) { return ((bits >> index) & 1) != 0; }
 
-
-
 class BackwardTask {
 public:
-  BackwardTask(const BackwardProgram &config, const RegisterBlock &block, Pointer base,
-               const BackwardSteps &group, const Stripe &keys, const Stripe &queries)
+  BackwardTask(const BackwardProgram &config, const RegisterBlock &block,
+               Pointer base, const BackwardSteps &group, const Stripe &keys,
+               const Stripe &queries)
       : emit(base.address.emitter()), config(config), block(block),
-        scratch(config, block, base), panels(scratch.panels), group(group), keys(keys), queries(queries) {}
+        scratch(config, block, base), panels(scratch.panels), group(group),
+        keys(keys), queries(queries) {}
 
   void run() const {
     // In equal parts, since a part of few bands would not pay for its tiles.
@@ -90,8 +89,9 @@ private:
   /// The heads take their turns, each with all its tiles.
   QueryTile tileAt(Expr visit) const {
     Expr tiles = queries.pieceCount();
-    return {group.ofHead(min(group.firstHead + visit / tiles, group.endHead - 1)),
-            queries[visit % tiles]};
+    return {
+        group.ofHead(min(group.firstHead + visit / tiles, group.endHead - 1)),
+        queries[visit % tiles]};
   }
 
   void visitAll(const Bands &bands) const {
@@ -246,23 +246,29 @@ private:
     };
     Coordinates columns{Fragment(1, block.vectors, firstOfVector), block.lanes};
     using enum tile::Plane;
-    std::array keyTags = {head.keys.tag(Index, columns), head.keys.tag(Position, columns),
+    std::array keyTags = {head.keys.tag(Index, columns),
+                          head.keys.tag(Position, columns),
                           head.keys.tag(Segment, columns)};
-    Fragment sums = panels.filled(1, config.sumsKeyTerms ? block.vectors : 0, 0);
+    Fragment sums =
+        panels.filled(1, config.sumsKeyTerms ? block.vectors : 0, 0);
 
     auto turn = [&](Expr query, const Exprs &known) {
       Coordinates rows{Fragment::of(tile.piece.first + query)};
       auto tags = [&](bool ofQueries, tile::Plane plane) {
- return ofQueries ? head.queries.tag(plane, rows) : keyTags[static_cast<int>(plane)];
- };
+        return ofQueries ? head.queries.tag(plane, rows)
+                         : keyTags[static_cast<int>(plane)];
+      };
       auto vectors = [&](Region region) {
         return panels.load(scratch.at(region, query)).transposed();
       };
       auto scalar = [&](Region region) {
         return Fragment::of(scratch.at(region, query).load());
       };
-      BackwardSteps pair = head.weigh(rows, tags, vectors(scratch.weights), scalar(scratch.shift), range.isFull(query));
- BackwardSteps::Gradients grads = pair.differentiate(rows, vectors(scratch.grads), scalar(scratch.delta));
+      BackwardSteps pair =
+          head.weigh(rows, tags, vectors(scratch.weights),
+                     scalar(scratch.shift), range.isFull(query));
+      BackwardSteps::Gradients grads = pair.differentiate(
+          rows, vectors(scratch.grads), scalar(scratch.delta));
       panels.store(scratch.at(scratch.weights, query),
                    grads.weights.transposed());
       panels.store(scratch.at(scratch.grads, query),
@@ -271,7 +277,8 @@ private:
           panels.operand(scratch.at(scratch.bandGrads, query)) + place;
       for (auto [vector, values] : llvm::enumerate(grads.products.values()))
         inBand.store(vector * block.lanes, block.toOperand(values));
-      return config.sumsKeyTerms ? (sums.with(known) + grads.keyTerms).values() : known;
+      return config.sumsKeyTerms ? (sums.with(known) + grads.keyTerms).values()
+                                 : known;
     };
     sums = sums.with(emit.loop(range.begin, range.end, 1, sums.values(), turn));
     if (config.sumsKeyTerms)
@@ -281,7 +288,7 @@ private:
 
   Emitter &emit;
   const BackwardProgram &config;
- RegisterBlock block;
+  RegisterBlock block;
   BackwardScratch scratch;
   const Panels &panels;
   const BackwardSteps &group;
@@ -295,7 +302,8 @@ public:
 
   Resources resources() const override { return plan.resources(); }
 
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+  Expr blockCount(const Arguments &sizes,
+                  ArrayRef<Expr> extents) const override {
     return extents[0] * extents[1] * stripeCount(sizes);
   }
 
@@ -309,8 +317,9 @@ public:
     Attribute keySums = plan.sumsAlong(context, tile::Side::Rows);
     Attribute panels = plan.operandsIn(context, tile::Form::Panels);
     Attribute rows = plan.operandsIn(context, tile::Form::Rows);
-    return BackwardProgram(op).assignLayouts({kTileQueries, kBandKeys, columns, keySums, keySums,
-                                              columns, rows, rows, panels, panels, /*holdsKeys=*/false});
+    return BackwardProgram(op).assignLayouts(
+        {kTileQueries, kBandKeys, columns, keySums, keySums, columns, rows,
+         rows, panels, panels, /*holdsKeys=*/false});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
@@ -319,7 +328,8 @@ public:
     Expr slice = entry.block / stripes, stripe = entry.block % stripes;
     VectorLayout layout;
     BackwardProgram program(op);
-    BackwardSteps group(program, arguments, layout, slice / kvHeads, slice % kvHeads);
+    BackwardSteps group(program, arguments, layout, slice / kvHeads,
+                        slice % kvHeads);
     entry.emit.when(group.firstHead < group.endHead, [&] {
       Stripe keys(stripe, stripes, group.keys.count(), kBandKeys, kBandKeys);
       Stripe queries((stripe + arguments[kPhase]) % stripes, stripes,

@@ -86,18 +86,18 @@ void BackwardScratch::loadBand(const BackwardSteps &head, Expr band,
 void BackwardScratch::flushBand(const BackwardSteps &head, Expr band,
                                 Expr firstKey) const {
   emit.loop(0, kBandKeys, block.lanes, [&](Expr first) {
-    auto flush = [&](Region sums, const Rows &to, int64_t size, function_ref<Fragment(const Fragment &)> transform) {
-      panels.write(
-          strip(sums, band * kBandKeys + first), size,
-          transform,
-          [&](Expr lane, Pointer row) {
-            Expr token = firstKey + first + lane;
-            panels.prefetchRow(to[token + block.lanes], size);
-            emit.when(head.keys.isReal(token),
-                      [&] { panels.addRow(to[token], row, size); });
-          });
+    auto flush = [&](Region sums, const Rows &to, int64_t size,
+                     function_ref<Fragment(const Fragment &)> transform) {
+      panels.write(strip(sums, band * kBandKeys + first), size, transform,
+                   [&](Expr lane, Pointer row) {
+                     Expr token = firstKey + first + lane;
+                     panels.prefetchRow(to[token + block.lanes], size);
+                     emit.when(head.keys.isReal(token),
+                               [&] { panels.addRow(to[token], row, size); });
+                   });
     };
-    flush(dk, head.dk(), config.headSize, [&](const Fragment &sums) { return head.keyGrads(sums); });
+    flush(dk, head.dk(), config.headSize,
+          [&](const Fragment &sums) { return head.keyGrads(sums); });
     flush(dv, head.dv(), config.valueSize, std::identity());
   });
 }
@@ -117,7 +117,8 @@ void BackwardScratch::loadTile(const BackwardSteps &head,
     Expr token = tile.first + query;
     panels.prefetchRow(head.q[token + block.lanes], config.headSize);
     panels.prefetchRow(head.dout[token + block.lanes], config.valueSize);
-    Expr counts = (query < tile.length) & head.terms({Fragment::of(token)}).lendsRows.at(0);
+    Expr counts = (query < tile.length) &
+                  head.terms({Fragment::of(token)}).lendsRows.at(0);
     panels.copyRowIf(counts, panels.operand(at(q.along, query)), head.q[token],
                      config.headSize);
     panels.copyRowIf(counts, panels.operand(at(dout.along, query)),
@@ -138,8 +139,9 @@ void BackwardScratch::flushTile(const BackwardSteps &head,
         Pointer from =
             slab.of(at(dq), kTileQueries) + query * slab.panels.rows();
         Pointer to = head.dq()[token] + slab.first;
-        Expr grads = head.queryGrads(Fragment::of(from.load(0, slab.width))).at(0);
- to.store(0, to.load(0, slab.width) + grads);
+        Expr grads =
+            head.queryGrads(Fragment::of(from.load(0, slab.width))).at(0);
+        to.store(0, to.load(0, slab.width) + grads);
       });
     });
   });

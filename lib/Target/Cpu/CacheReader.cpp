@@ -1,6 +1,5 @@
 #include "Target/Cpu/CacheReader.h"
 
-
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -25,18 +24,22 @@ ReaderScratch::ReaderScratch(const AttentionWork &config,
       k(take(kFormat.isStaged ? kMostTileKeys : 0, kFormat.width)),
       v(take(vFormat.isStaged ? kMostTileKeys : 0, vFormat.width)) {}
 
-CacheReader::Source CacheReader::sourceOf(const Terms &terms, Type element) const {
+CacheReader::Source CacheReader::sourceOf(const Terms &terms,
+                                          Type element) const {
   Scope own(steps);
   // The head is the grid's last index.
   Value head = config.held->getBlock()->getArguments().back();
-  Expr stride = own.scalar(terms.strides[llvm::find(terms.indices, head) - terms.indices.begin()]);
+  Expr stride = own.scalar(
+      terms.strides[llvm::find(terms.indices, head) - terms.indices.begin()]);
   return {own.start(terms, element) + -heads.first * stride, stride};
 }
 
-CacheReader::CacheReader(const ForwardSteps &steps, const ReaderScratch &scratch,
-                         Pointer base, const HeadRange &heads)
-    : emit(base.address.emitter()), steps(steps), config(steps.program), scratch(scratch),
-      base(base), heads(heads), k(sourceOf(config.k, config.stored)),
+CacheReader::CacheReader(const ForwardSteps &steps,
+                         const ReaderScratch &scratch, Pointer base,
+                         const HeadRange &heads)
+    : emit(base.address.emitter()), steps(steps), config(steps.program),
+      scratch(scratch), base(base), heads(heads),
+      k(sourceOf(config.k, config.stored)),
       v(sourceOf(config.v, config.stored)),
       readsAcross((k.headStride < steps.k.stride) & (heads.usual > 1)) {
   int64_t keyBytes = (config.headSize + config.valueSize) *
@@ -64,7 +67,8 @@ void CacheReader::list(Expr firstKey, Expr table) const {
     ForwardSteps own = steps.atKeys({Fragment::of(firstKey + key)});
     Expr isReal = steps.keys.isReal(firstKey + key);
     auto note = [&](Tensor tensor, const Terms &terms) {
-      offsets(table, tensor).store(key, select(isReal, own.offsets(terms).at(0), kNoOffset));
+      offsets(table, tensor)
+          .store(key, select(isReal, own.offsets(terms).at(0), kNoOffset));
     };
     note(kK, config.k);
     note(kV, config.v);
@@ -81,8 +85,8 @@ void CacheReader::listAhead(Expr kvHead, Expr nextHead, Expr table) const {
                  select(readsAcross, heads.first + done % count, nextHead)};
   emit.loop(0, length, 1, start, [&](Expr turn, const Exprs &at) -> Exprs {
     Expr key = at[0], head = at[1];
-    for (auto [tensor, stride] : {std::pair(kK, k.headStride),
-                                  std::pair(kV, v.headStride)}) {
+    for (auto [tensor, stride] :
+         {std::pair(kK, k.headStride), std::pair(kV, v.headStride)}) {
       Pointer from = offsets(table, tensor) + key;
       for (int64_t stream = 0; stream < kStreams; ++stream)
         (ahead(tensor) + turn * kStreams)
@@ -100,12 +104,13 @@ std::pair<CacheTile, CacheTile> CacheReader::open(Expr kvHead, Expr table,
   Expr isLast = kvHead + 1 == heads.end;
   Expr nextHead = select(isLast, heads.first, kvHead + 1);
   listAhead(kvHead, nextHead, select(readsAcross | isLast, nextTable, table));
-  auto tile = [&](const RowFormat &format, const Source &stored, Tensor tensor, const TileRows &next) {
+  auto tile = [&](const RowFormat &format, const Source &stored, Tensor tensor,
+                  const TileRows &next) {
     return CacheTile(format, {stored.head(kvHead), offsets(table, tensor)},
                      next, {begin, end, tileKeys}, scratch.zeros.at(base));
   };
   auto copyScales = [&](unsigned which, Region to) {
- Source stored = sourceOf(config.scales[which], base.element);
+    Source stored = sourceOf(config.scales[which], base.element);
     RowFormat format(scratch.kFormat.block, base.element, 1, false);
     Pointer next = offsets(select(isLast, nextTable, table), kScales);
     tile(format, stored, kScales, {stored.head(nextHead), next})

@@ -12,9 +12,9 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_CACHEREADER_H
 #define MESHATTN_LIB_TARGET_CPU_CACHEREADER_H
 
-#include "Target/ForwardSteps.h"
 #include "Target/Cpu/CacheTile.h"
 #include "Target/Cpu/Scratch.h"
+#include "Target/ForwardSteps.h"
 
 namespace meshattn::kernels::cpu {
 
@@ -40,7 +40,8 @@ struct HeadRange {
 class CacheReader {
 public:
   /// `steps` are those of the task's first head.
- CacheReader(const ForwardSteps &steps, const ReaderScratch &scratch, Pointer base, const HeadRange &heads);
+  CacheReader(const ForwardSteps &steps, const ReaderScratch &scratch,
+              Pointer base, const HeadRange &heads);
 
   /// Finds the slots of the tile from `firstKey` on, in `table`: 0 or 1.
   void list(Expr firstKey, Expr table) const;
@@ -49,7 +50,6 @@ public:
   std::pair<CacheTile, CacheTile> open(Expr kvHead, Expr table, Expr nextTable,
                                        Expr begin, Expr end) const;
 
-  
   /// An i64, of whole runs. It is the same in all the tasks of a launch.
   Expr tileKeys;
 
@@ -63,8 +63,8 @@ private:
 
   Emitter &emit;
   const ForwardSteps &steps;
- const ForwardProgram &config;
- const ReaderScratch &scratch;
+  const ForwardProgram &config;
+  const ReaderScratch &scratch;
   Pointer base;
   HeadRange heads;
   /// K, V and their scales, less the terms of the keys.

@@ -160,12 +160,13 @@ namespace {
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
-.Case([&](AttentionWorkAttr own) {
- AttentionWork attention(own);
- if (attention.has(Trait::Differentiates))
- return scheduleBackward(own, target);
- return attention.has(Trait::Decodes) ? scheduleDecode(own, target) : scheduleForward(own, target);
-})
+        .Case([&](AttentionWorkAttr own) {
+          AttentionWork attention(own);
+          if (attention.has(Trait::Differentiates))
+            return scheduleBackward(own, target);
+          return attention.has(Trait::Decodes) ? scheduleDecode(own, target)
+                                               : scheduleForward(own, target);
+        })
         .Case([&](MatmulWorkAttr own) { return scheduleMatmul(own, target); })
         .Case(scheduleGrid)
         .Default([](Attribute) {
@@ -193,7 +194,7 @@ struct CpuBackend final : Backend {
     func::ReturnOp::create(emit);
   }
 
-  void stateTarget(ModuleOp code, const Target &target) const override {
+  static void stateTarget(ModuleOp code, const Target &target) {
     Builder builder(code);
     SmallVector<StringAttr> features;
     for (const std::string &feature : target.features)

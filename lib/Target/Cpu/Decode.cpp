@@ -13,9 +13,8 @@
 // several of them leaves it in long runs. A tile's sums are f32 and the running
 // sums f64, so that a long split does not drift.
 
-
-#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/CacheReader.h"
+#include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/RunRange.h"
 #include "Target/Redo.h"
 
@@ -32,7 +31,8 @@ constexpr int64_t kLeastTasks = 32;
 /// How a launch is cut into tasks.
 struct Grid {
   Grid(const Arguments &sizes, Expr usualRows) {
-    rows = max(min(usualRows + (kBandRows - 1), kTaskRows) / kBandRows, 1) * kBandRows;
+    rows = max(min(usualRows + (kBandRows - 1), kTaskRows) / kBandRows, 1) *
+           kBandRows;
     rowTiles = ceilDiv(usualRows, rows);
     Expr others = sizes["batch"] * sizes["splits"] * rowTiles;
     Expr most = min(kTaskRows / rows, sizes["kv_heads"]);
@@ -62,7 +62,7 @@ struct Scratch : ReaderScratch {
 /// One of the task's rows, and its place among them.
 struct Row {
   ForwardSteps steps;
- Expr index, place;
+  Expr index, place;
 };
 
 /// Which rows a task has. Each of its KV heads has `rows` from `firstRow` on,
@@ -75,10 +75,13 @@ struct Work {
 
 class DecodeTask {
 public:
-  DecodeTask(const Entry &entry, const ForwardProgram &config, const RegisterBlock &block, const Work &work)
-      : emit(entry.emit), config(config), work(work), arguments(entry.arguments), block(block),
-        scratch(config, block), base(entry.scratch), panels(block, base, 0),
-        first(stepsOf(work.kvHeads.first)), reader(first, scratch, base, work.kvHeads) {}
+  DecodeTask(const Entry &entry, const ForwardProgram &config,
+             const RegisterBlock &block, const Work &work)
+      : emit(entry.emit), config(config), work(work),
+        arguments(entry.arguments), block(block), scratch(config, block),
+        base(entry.scratch), panels(block, base, 0),
+        first(stepsOf(work.kvHeads.first)),
+        reader(first, scratch, base, work.kvHeads) {}
 
   void run() const {
     Bounds queries = start();
@@ -127,7 +130,9 @@ private:
   Exprs forEachRow(const ForwardSteps &head, Expr begin, Expr end,
                    ArrayRef<Expr> initial, RowFolder body) const {
     return emit.loop(begin, end, 1, initial, [&](Expr row, const Exprs &known) {
-      return body({head.at({Fragment::of(row)}), row, placeOf(head.point.back(), row)}, known);
+      return body(
+          {head.at({Fragment::of(row)}), row, placeOf(head.point.back(), row)},
+          known);
     });
   }
 
@@ -135,7 +140,8 @@ private:
     return emit.loop(work.kvHeads.first, work.kvHeads.end, 1, initial,
                      [&](Expr kvHead, const Exprs &known) {
                        ForwardSteps head = stepsOf(kvHead);
-                       return forEachRow(head, work.firstRow, endRow(head), known, body);
+                       return forEachRow(head, work.firstRow, endRow(head),
+                                         known, body);
                      });
   }
 
@@ -152,30 +158,31 @@ private:
     using Limits = std::numeric_limits<int32_t>;
     Expr low = emit.i32(Limits::min()), high = emit.i32(Limits::max());
     auto startRow = [&](const Row &row, const Exprs &known) {
-      panels.convertRow(at(scratch.q, row.place), row.steps.rowOf(config.q, config.type),
+      panels.convertRow(at(scratch.q, row.place),
+                        row.steps.rowOf(config.q, config.type),
                         config.headSize);
       scratch.kFormat.arrange(at(scratch.q, row.place));
-      at(scratch.max, row.place)
-          .store(0, row.steps.initial().max.at(0));
+      at(scratch.max, row.place).store(0, row.steps.initial().max.at(0));
       Expr query = row.steps.queryIndices().indices.at(0);
- return Bounds::of(known).join(first.queries.boundsOf(query))
-          .values();
+      return Bounds::of(known).join(first.queries.boundsOf(query)).values();
     };
     return Bounds::of(forEachRow({high, low, high, low}, startRow));
   }
 
   void finish(const Row &row) const {
     Expr sum = doubles(scratch.sum, row.place).load().to(base.element);
-    row.steps.finish({Fragment::of(at(scratch.max, row.place).load()), Fragment::of(sum)});
- Pointer result = row.steps.rowOf(config.stores[0], base.element);
+    row.steps.finish(
+        {Fragment::of(at(scratch.max, row.place).load()), Fragment::of(sum)});
+    Pointer result = row.steps.rowOf(config.stores[0], base.element);
     panels.convertRow(result, doubles(scratch.acc, row.place),
                       config.valueSize);
     // Past the row's end, the sums are zeros.
-    Expr probe = emit.loop(0, config.valueSize, block.lanes, emit.f32(0).broadcast(block.lanes),
-                           [&](Expr column, const Exprs &known) -> Exprs {
-                             Pointer sums = doubles(scratch.acc, row.place);
-                             return {known[0] + sums.load(column, block.lanes).to(base.element)};
-                           })[0];
+    Expr probe = emit.loop(
+        0, config.valueSize, block.lanes, emit.f32(0).broadcast(block.lanes),
+        [&](Expr column, const Exprs &known) -> Exprs {
+          Pointer sums = doubles(scratch.acc, row.place);
+          return {known[0] + sums.load(column, block.lanes).to(base.element)};
+        })[0];
     emit.when(!isFinite(reduceLanes(probe, std::plus<Expr>())), [&] {
       Redo(row.steps, row.index, reader.tileKeys)
           .mend(result, 1, sum, emit.i32(-1));
@@ -186,9 +193,11 @@ private:
   TileClass classify(const Bounds &queries, const Bounds &tile) const {
     if (!config.has(Trait::LongMask))
       return first.classify(queries, tile);
-    Exprs all = emit.loop(work.kvHeads.first, work.kvHeads.end, 1, {emit.boolean(false), emit.boolean(true)},
-                          [&](Expr kvHead, const Exprs &known) -> Exprs {
-                            TileClass own = stepsOf(kvHead).classify(queries, tile);
+    Exprs all =
+        emit.loop(work.kvHeads.first, work.kvHeads.end, 1,
+                  {emit.boolean(false), emit.boolean(true)},
+                  [&](Expr kvHead, const Exprs &known) -> Exprs {
+                    TileClass own = stepsOf(kvHead).classify(queries, tile);
                     return {known[0] | own.visible, known[1] & own.full};
                   });
     return {all[0], all[1]};
@@ -209,9 +218,9 @@ private:
           reader.open(kvHead, table, nextTable, seen.begin, seen.end);
       const CacheTile &k = tiles.first, &v = tiles.second;
       ForwardSteps head = stepsOf(kvHead);
- Expr end = endRow(head);
+      Expr end = endRow(head);
       emit.loop(work.firstRow, end, kBandRows, [&](Expr begin) {
- Expr band = placeOf(kvHead, begin);
+        Expr band = placeOf(kvHead, begin);
         k.multiply(at(scratch.q, band), at(scratch.scores));
         forEachRow(head, begin, min(begin + kBandRows, end), {},
                    [&](const Row &row, const Exprs &) {
@@ -245,7 +254,8 @@ private:
     };
 
     Expr peaks = overKeys(-kInfinity, [&](Expr key, const Fragment &peak) {
-      Fragment own = atKeys(key).score(panels.load(scores + key, 1), seen.isFull(key));
+      Fragment own =
+          atKeys(key).score(panels.load(scores + key, 1), seen.isFull(key));
       panels.store(scores + key, own);
       return head.peak(own, peak);
     });
@@ -260,7 +270,7 @@ private:
     Expr sums = overKeys(0, [&](Expr key, const Fragment &sum) {
       SoftmaxState part{state.max, sum};
       Fragment weights = head.weigh(part, panels.load(scores + key, 1));
- panels.store(scores + key, atKeys(key).apply(weights));
+      panels.store(scores + key, atKeys(key).apply(weights));
       return part.sum;
     });
     addTo(doubles(scratch.sum, row.place), correction,
@@ -281,16 +291,16 @@ private:
 
   Emitter &emit;
   const ForwardProgram &config;
- Work work;
- const Arguments &arguments;
+  Work work;
+  const Arguments &arguments;
   VectorLayout layout;
   RegisterBlock block;
   Scratch scratch;
   Pointer base;
   Panels panels;
   /// The steps of the first KV head.
- ForwardSteps first;
- CacheReader reader;
+  ForwardSteps first;
+  CacheReader reader;
 };
 
 class Decode final : public Schedule {
@@ -308,7 +318,8 @@ public:
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     Attribute lanes = scratch.sumsAlong(op.getContext(), tile::Side::Columns);
     Attribute rows = scratch.operandsIn(op.getContext(), tile::Form::Rows);
-    return ForwardProgram(op).assignLayouts({kTaskRows, kMostTileKeys, lanes, rows, lanes, lanes, rows});
+    return ForwardProgram(op).assignLayouts(
+        {kTaskRows, kMostTileKeys, lanes, rows, lanes, lanes, rows});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
@@ -328,13 +339,16 @@ public:
     Expr mostRows = emit.loop(
         first, end, 1, emit.i64(0), [&](Expr kvHead, const Exprs &most) {
           VectorLayout layout;
- ForwardSteps head(program, arguments, layout, {rest, split, kvHead});
- return Exprs{max(most[0], head.rowCount)};
+          ForwardSteps head(program, arguments, layout, {rest, split, kvHead});
+          return Exprs{max(most[0], head.rowCount)};
         })[0];
     emit.loop(
         rowTile * grid.rows, mostRows, grid.rowTiles * grid.rows,
         [&](Expr firstRow) {
-          DecodeTask(entry, program, block, {rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows}).run();
+          DecodeTask(
+              entry, program, block,
+              {rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows})
+              .run();
         });
   }
 

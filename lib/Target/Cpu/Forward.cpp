@@ -13,12 +13,11 @@
 // terms, the recent tiles', and the settled rest. Tasks share nothing, so
 // results do not depend on the number of threads.
 
-
 #include "Target/Cpu/Cpu.h"
-#include "Target/ForwardSteps.h"
 #include "Target/Cpu/Panels.h"
 #include "Target/Cpu/RunRange.h"
 #include "Target/Cpu/Scratch.h"
+#include "Target/ForwardSteps.h"
 #include "Target/Redo.h"
 
 using namespace mlir;
@@ -72,12 +71,13 @@ Expr multiplyAdd(Expr a, Expr b, Expr c) { return fma(a, b, c); }
 
 class ForwardTask {
 public:
-  ForwardTask(const Entry &entry, const RegisterBlock &block, const ForwardSteps &head, Expr firstRow)
- : emit(entry.emit), config(head.program), head(head), block(block), scratch(config, block),
-        base{entry.scratch},
+  ForwardTask(const Entry &entry, const RegisterBlock &block,
+              const ForwardSteps &head, Expr firstRow)
+      : emit(entry.emit), config(head.program), head(head), block(block),
+        scratch(config, block), base{entry.scratch},
         panels(block, base + scratch.staging.offset, scratch.staging.stride),
-        firstRow(firstRow),
-        rowCount(min(head.rowCount - firstRow, kTaskRows)) {}
+        firstRow(firstRow), rowCount(min(head.rowCount - firstRow, kTaskRows)) {
+  }
 
   void run() const {
     Expr paddedRows = ceilDiv(rowCount, block.rows()) * block.rows();
@@ -187,7 +187,7 @@ private:
     Pointer sums = finished(scratch.recent.sum);
     emit.when(row % block.rows() == 0, [&] { mend(acc, sums, row); });
     ForwardSteps ended = rowsFrom(row, 1).finish(
-{panels.load(finished(scratch.recent.max), 1), panels.load(sums, 1)});
+        {panels.load(finished(scratch.recent.max), 1), panels.load(sums, 1)});
     panels.write(
         acc, config.valueSize,
         [&](const Fragment &part) { return ended.output(part); },
@@ -338,8 +338,9 @@ private:
       for (int64_t step = 0; step < block.wordSteps; ++step) {
         Expr key = first + step;
         Fragment scores = panels.load(at(scratch.scores, key));
-        ForwardSteps pair = rowsFrom(row, block.vectors).atKeys({Fragment::of(firstKey + key)});
- weights.push_back(pair.apply(pair.weigh(state, scores)));
+        ForwardSteps pair =
+            rowsFrom(row, block.vectors).atKeys({Fragment::of(firstKey + key)});
+        weights.push_back(pair.apply(pair.weigh(state, scores)));
       }
       panels.store(at(scratch.scores, block.wordOf(first)),
                    panels.pack(weights));
@@ -351,7 +352,7 @@ private:
 
   Emitter &emit;
   const ForwardProgram &config;
- const ForwardSteps &head;
+  const ForwardSteps &head;
   RegisterBlock block;
   Scratch scratch;
   Pointer base;
@@ -367,7 +368,8 @@ public:
 
   Resources resources() const override { return scratch.resources(); }
 
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+  Expr blockCount(const Arguments &sizes,
+                  ArrayRef<Expr> extents) const override {
     return extents[0] * extents[1] * ceilDiv(sizes["queries"], kTaskRows);
   }
 
@@ -376,7 +378,8 @@ public:
     Attribute panels = scratch.operandsIn(context, tile::Form::Panels);
     Attribute rows = scratch.operandsIn(context, tile::Form::Rows);
     return ForwardProgram(op).assignLayouts(
-        {kTaskRows, kTileKeys, scratch.sumsAlong(context, tile::Side::Rows), panels, rows, rows, panels});
+        {kTaskRows, kTileKeys, scratch.sumsAlong(context, tile::Side::Rows),
+         panels, rows, rows, panels});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
@@ -386,8 +389,11 @@ public:
     Expr heads = entry.arguments["heads"], slice = entry.block / blocks;
     VectorLayout layout;
     ForwardProgram program(op);
-    ForwardSteps head(program, entry.arguments, layout, {slice / heads, slice % heads});
-    ForwardTask(entry, block, head, (blocks - 1 - entry.block % blocks) * kTaskRows).run();
+    ForwardSteps head(program, entry.arguments, layout,
+                      {slice / heads, slice % heads});
+    ForwardTask(entry, block, head,
+                (blocks - 1 - entry.block % blocks) * kTaskRows)
+        .run();
   }
 
 private:

@@ -35,15 +35,17 @@ public:
     return {1, static_cast<unsigned>(floats * sizeof(float))};
   }
 
-/// The layouts of a product's sums, with `side` across the lanes, and of its
+  /// The layouts of a product's sums, with `side` across the lanes, and of its
   /// operands.
   mlir::Attribute sumsAlong(mlir::MLIRContext *context, tile::Side side) const {
     return tile::LanesAttr::get(context, side, block.lanes);
   }
-  mlir::Attribute operandsIn(mlir::MLIRContext *context, tile::Form form) const {
+  mlir::Attribute operandsIn(mlir::MLIRContext *context,
+                             tile::Form form) const {
     mlir::Builder types(context);
-    return tile::ScratchAttr::get(
-        context, form, block.isPaired() ? types.getBF16Type() : types.getF32Type());
+    return tile::ScratchAttr::get(context, form,
+                                  block.isPaired() ? types.getBF16Type()
+                                                   : types.getF32Type());
   }
 
 protected:

@@ -1,7 +1,5 @@
 #include "Target/Cpu/Stripes.h"
 
-
-
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
@@ -27,7 +25,9 @@ Expr stripeCount(const Arguments &sizes) {
   auto toMeet = [&](const Aim &aim) {
     return min(tokens / aim.length, (slices + (aim.tasks - 1)) / slices);
   };
-  return max(min(max(toMeet(kAims[0]), toMeet(kAims[1])), sizes["queries"] / kLeastQueries), 1);
+  return max(min(max(toMeet(kAims[0]), toMeet(kAims[1])),
+                 sizes["queries"] / kLeastQueries),
+             1);
 }
 
 Stripe::Stripe(Expr index, Expr stripes, Expr tokens, int64_t unit,

@@ -18,7 +18,6 @@
 
 #include "Dialect/Tile/Builder/Emit.h"
 
-
 namespace meshattn::kernels::cpu {
 
 /// n, for a launch and in its kernel. It depends on the sizes alone, so results

@@ -14,7 +14,7 @@ constexpr int64_t kEvenBlocks = 256;
 
 /// Into how many parts, up to `most`, to cut `blocks` to have `wanted`.
 static Expr partsFor(Expr blocks, int64_t wanted, Expr most) {
- return max(min((wanted - 1) / max(blocks, 1) + 1, most), 1);
+  return max(min((wanted - 1) / max(blocks, 1) + 1, most), 1);
 }
 
 BackwardWork BackwardWork::read(Pointer place) {
@@ -55,19 +55,23 @@ void Cursor::write(Pointer place) const {
 Expr BackwardGrid::phaseCount(const Arguments &sizes) const {
   if (!config.deterministic)
     return sizes["keys"].emitter().i64(1);
-  return partsFor(sizes["batch"] * sizes["kv_heads"], kEvenBlocks,
-                  min(ceilDiv(sizes["keys"], keys), ceilDiv(sizes["queries"], queries)));
+  return partsFor(
+      sizes["batch"] * sizes["kv_heads"], kEvenBlocks,
+      min(ceilDiv(sizes["keys"], keys), ceilDiv(sizes["queries"], queries)));
 }
 
 Expr BackwardGrid::blockCount(const Arguments &sizes) const {
-  Expr count = sizes["batch"] * sizes["kv_heads"] *
-               (config.deterministic ? phaseCount(sizes) : ceilDiv(sizes["keys"], keys));
+  Expr count =
+      sizes["batch"] * sizes["kv_heads"] *
+      (config.deterministic ? phaseCount(sizes) : ceilDiv(sizes["keys"], keys));
   if (!config.deterministic && !config.writes)
-    count = count * partsFor(count, kUnevenBlocks, min(sizes["group"], sizes["heads"]));
+    count = count *
+            partsFor(count, kUnevenBlocks, min(sizes["group"], sizes["heads"]));
   return select(min(sizes["queries"], sizes["keys"]) == 0, 0, count);
 }
 
-BackwardWork BackwardGrid::assign(const BackwardProgram &program, const Entry &entry) const {
+BackwardWork BackwardGrid::assign(const BackwardProgram &program,
+                                  const Entry &entry) const {
   Emitter &emit = entry.block.emitter();
   Type i32 = emit.getI32Type();
   auto size = [&](StringRef name) { return entry.arguments[name].to(i32); };
@@ -75,9 +79,9 @@ BackwardWork BackwardGrid::assign(const BackwardProgram &program, const Entry &e
                   Stripe ownQueries) -> BackwardWork {
     Expr batch = slice / size("kv_heads"), kvHead = slice % size("kv_heads");
     ThreadLayout layout;
- BackwardSteps group(program, entry.arguments, layout, batch, kvHead);
- heads.first = heads.first + group.firstHead.to(i32);
- return {batch, kvHead, heads, group.endHead.to(i32), ownKeys, ownQueries};
+    BackwardSteps group(program, entry.arguments, layout, batch, kvHead);
+    heads.first = heads.first + group.firstHead.to(i32);
+    return {batch, kvHead, heads, group.endHead.to(i32), ownKeys, ownQueries};
   };
   Expr slices = size("batch") * size("kv_heads");
   if (config.deterministic) {

@@ -58,8 +58,8 @@ struct Cursor {
 
 struct BackwardGrid {
   Expr blockCount(const Arguments &sizes) const;
- Expr phaseCount(const Arguments &sizes) const;
- BackwardWork assign(const BackwardProgram &program, const Entry &entry) const;
+  Expr phaseCount(const Arguments &sizes) const;
+  BackwardWork assign(const BackwardProgram &program, const Entry &entry) const;
 
   const AttentionWork &config;
   /// The tokens in a tile.

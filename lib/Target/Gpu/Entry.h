@@ -16,25 +16,19 @@ constexpr int64_t kWordBytes = 4;
 /// What a block may have on sm_86 and sm_89, the least of any supported GPU.
 constexpr int64_t kMaxSharedBytes = 99 << 10;
 
-/// Returns a module with the entry point of `kernel`, whose body is what `body`
-/// emits. `math.exp2` and `math.log` become the hardware's approximations.
-mlir::OwningOpRef<mlir::ModuleOp>
-buildKernel(mlir::MLIRContext *context, const Kernel &kernel,
-            Resources resources,
-            llvm::function_ref<void(Emitter &, const Entry &)> body);
-
 /// Stops ptxas from spilling so that one more block fits on a multiprocessor.
 /// `emit` is in the entry point.
 void allowAllRegisters(Emitter &emit);
 
-
-
 /// The layouts of a tile over a grid of warps, and of one in shared memory.
 inline mlir::Attribute inWarps(mlir::Operation *op, int64_t rowWarps,
-                               int64_t columnWarps = 1, bool transposed = false) {
-  return tile::MmaAttr::get(op->getContext(), rowWarps, columnWarps, transposed);
+                               int64_t columnWarps = 1,
+                               bool transposed = false) {
+  return tile::MmaAttr::get(op->getContext(), rowWarps, columnWarps,
+                            transposed);
 }
-inline mlir::Attribute inShared(mlir::Operation *op, tile::Form form, int64_t stages = 1) {
+inline mlir::Attribute inShared(mlir::Operation *op, tile::Form form,
+                                int64_t stages = 1) {
   return tile::SharedAttr::get(op->getContext(), form, stages);
 }
 

@@ -26,17 +26,17 @@ Assignment assign(const AttentionWork &config, const Arguments &arguments,
           (tiles - 1 - slot.turn) * rows};
 }
 
-
-
-Expr SplitSchedule::blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const {
+Expr SplitSchedule::blockCount(const Arguments &sizes,
+                               ArrayRef<Expr> extents) const {
   Expr count = ceilDiv(work.usualRows(sizes), tileRows);
   for (Expr extent : extents)
     count = count * extent;
   return count;
 }
 
-void SplitSchedule::forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
-                                function_ref<void(const ForwardSteps &, Expr)> body) const {
+void SplitSchedule::forEachTile(
+    tile::KernelOp op, const Entry &entry, const Layout &layout,
+    function_ref<void(const ForwardSteps &, Expr)> body) const {
   allowAllRegisters(entry.emit);
   ForwardProgram program(op);
   Expr rest = entry.block;
@@ -44,16 +44,18 @@ void SplitSchedule::forEachTile(tile::KernelOp op, const Entry &entry, const Lay
     count = count.to(rest.type());
     return std::exchange(rest, rest / count) % count;
   };
-  Expr tiles = ceilDiv(work.usualRows(entry.arguments).to(rest.type()), tileRows);
+  Expr tiles =
+      ceilDiv(work.usualRows(entry.arguments).to(rest.type()), tileRows);
   Expr tile = digit(tiles);
   Scope sizes(op, entry.arguments, layout);
   Exprs point;
-  for (Value extent : llvm::reverse(program.held->getParentOp()->getOperands().drop_front()))
+  for (Value extent :
+       llvm::reverse(program.held->getParentOp()->getOperands().drop_front()))
     point.insert(point.begin(), digit(sizes.scalar(extent)));
   point.insert(point.begin(), rest);
   ForwardSteps head(program, entry.arguments, layout, point);
-  entry.emit.loop(tile * tileRows, head.rowCount.to(rest.type()), tiles * tileRows,
-                  [&](Expr first) { body(head, first); });
+  entry.emit.loop(tile * tileRows, head.rowCount.to(rest.type()),
+                  tiles * tileRows, [&](Expr first) { body(head, first); });
 }
 
 } // namespace meshattn::kernels::gpu

@@ -4,9 +4,8 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_FORWARDWORK_H
 #define MESHATTN_LIB_TARGET_GPU_FORWARDWORK_H
 
-
-#include "Target/Gpu/Entry.h"
 #include "Target/ForwardSteps.h"
+#include "Target/Gpu/Entry.h"
 #include "Target/Gpu/Patch.h"
 
 namespace meshattn::kernels::gpu {
@@ -25,14 +24,17 @@ Assignment assign(const AttentionWork &config, const Arguments &arguments,
 /// together read neighbouring heads of the same keys.
 class SplitSchedule : public Schedule {
 public:
-  SplitSchedule(const AttentionWork &work, int64_t tileRows) : work(work), tileRows(tileRows) {}
+  SplitSchedule(const AttentionWork &work, int64_t tileRows)
+      : work(work), tileRows(tileRows) {}
 
-  Expr blockCount(const Arguments &sizes, llvm::ArrayRef<Expr> extents) const final;
+  Expr blockCount(const Arguments &sizes,
+                  llvm::ArrayRef<Expr> extents) const final;
 
 protected:
   /// `body` takes the steps at the block's point, and a tile's first row.
-  void forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
-                   llvm::function_ref<void(const ForwardSteps &, Expr)> body) const;
+  void
+  forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
+              llvm::function_ref<void(const ForwardSteps &, Expr)> body) const;
 
   AttentionWork work;
   int64_t tileRows;
@@ -44,17 +46,19 @@ struct Running {
     return flatten({accumulator, softmax.max, softmax.sum});
   }
   Running with(llvm::ArrayRef<Expr> values) const {
-    return {accumulator.with(values), softmax.with(values.drop_front(accumulator.values().size()))};
+    return {accumulator.with(values),
+            softmax.with(values.drop_front(accumulator.values().size()))};
   }
 
   Fragment accumulator;
   SoftmaxState softmax;
 };
 
-/// A finished `state` of `head`'s rows from `firstRow` on, less what hidden keys
-/// or scores past its `scoreLimit` have spoilt. Whole warps call it, and `patch`
-/// gives each whole rows. A thread redoes up to `width` of its columns at once,
-/// a multiple of 4 that the spare registers limit. `tileKeys` is as for `Redo`.
+/// A finished `state` of `head`'s rows from `firstRow` on, less what hidden
+/// keys or scores past its `scoreLimit` have spoilt. Whole warps call it, and
+/// `patch` gives each whole rows. A thread redoes up to `width` of its columns
+/// at once, a multiple of 4 that the spare registers limit. `tileKeys` is as
+/// for `Redo`.
 Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow,
              const Running &state, int64_t width, Expr tileKeys = {});
 

@@ -91,8 +91,7 @@ GPUModuleOp gpuModuleOf(ModuleOp code) {
   return cast<GPUModuleOp>(code.getBody()->front());
 }
 
-void passTensorMapByValue(GPUFuncOp function,
-                                 unsigned argument) {
+void passTensorMapByValue(GPUFuncOp function, unsigned argument) {
   constexpr int64_t kBytes = 128, kAlignment = 64;
   Builder builder(function);
   function.setArgAttr(
@@ -125,12 +124,14 @@ void NvptxBackend::buildEntry(ModuleOp code, const ScheduledKernel &kernel,
     scratch = LLVM::GlobalOp::create(
         emit, LLVM::LLVMArrayType::get(emit.getI8Type(), 0),
         /*isConstant=*/false, LLVM::Linkage::External, "scratch", Attribute(),
-        /*alignment=*/isMap(kernel.parameters.back()) ? 1024 : 128, kSharedSpace);
+        /*alignment=*/isMap(kernel.parameters.back()) ? 1024 : 128,
+        kSharedSpace);
 
-  auto types = llvm::map_to_vector(kernel.parameters, [&](const Parameter &one) {
-    return one.type(
-        emit.getType<LLVM::LLVMPointerType>(isMap(one) ? 0 : kGlobalSpace));
-  });
+  auto types =
+      llvm::map_to_vector(kernel.parameters, [&](const Parameter &one) {
+        return one.type(
+            emit.getType<LLVM::LLVMPointerType>(isMap(one) ? 0 : kGlobalSpace));
+      });
   auto function =
       GPUFuncOp::create(emit, kernel.name, emit.getFunctionType(types, {}));
   function->setAttr(GPUDialect::getKernelFuncAttrName(), emit.getUnitAttr());
@@ -139,10 +140,13 @@ void NvptxBackend::buildEntry(ModuleOp code, const ScheduledKernel &kernel,
   emit.setInsertionPointToStart(&function.getBody().front());
 
   Type i32 = emit.getI32Type();
-  Entry entry{emit, {}, emit.make<BlockIdOp>(Dimension::x).to(i32),
+  Entry entry{emit,
+              {},
+              emit.make<BlockIdOp>(Dimension::x).to(i32),
               emit.make<GridDimOp>(Dimension::x).to(i32),
               emit.make<ThreadIdOp>(Dimension::x).to(i32)};
-  for (auto [parameter, value] : zip(kernel.parameters, function.getArguments())) {
+  for (auto [parameter, value] :
+       zip(kernel.parameters, function.getArguments())) {
     entry.arguments.add(parameter.name, emit.wrap(value));
     if (isMap(parameter))
       passTensorMapByValue(function, value.getArgNumber());
@@ -154,41 +158,30 @@ void NvptxBackend::buildEntry(ModuleOp code, const ScheduledKernel &kernel,
   mlir::gpu::ReturnOp::create(emit);
 }
 
-// LEGACY-BEGIN
-void NvptxBackend::stateTarget(ModuleOp code, const Target &target) const {
-    Chip chip = target.kind == Target::Kind::Sm90 ? kHopper : kAmpere;
-    Builder builder(code);
-    gpuModuleOf(code).setTargetsAttr(
-        builder.getArrayAttr(builder.getAttr<NVVM::NVVMTargetAttr>(
-            /*optLevel=*/2, kTriple, chip.name, chip.features)));
-  }
-
-  // LEGACY-END
-
 void NvptxBackend::buildLowering(OpPassManager &passes) const {
-    OpPassManager &onDevice = passes.nest<GPUModuleOp>();
-    onDevice.addPass(createNvptxSelectInstructionsPass());
-    onDevice.addPass(createSCFToControlFlowPass());
-    onDevice.addPass(createNvptxConvertToLlvmPass());
-  }
+  OpPassManager &onDevice = passes.nest<GPUModuleOp>();
+  onDevice.addPass(createNvptxSelectInstructionsPass());
+  onDevice.addPass(createSCFToControlFlowPass());
+  onDevice.addPass(createNvptxConvertToLlvmPass());
+}
 
-  FailureOr<std::string> NvptxBackend::emitImage(ModuleOp code) const {
-    GPUModuleOp device = gpuModuleOf(code);
-    StrengthReductionGate gate;
-    llvm::LLVMContext context;
-    context.setOptPassGate(gate);
-    std::unique_ptr<llvm::Module> module =
-        translateModuleToLLVMIR(device, context, device.getName());
-    if (!module)
-      return failure();
-    std::unique_ptr<llvm::TargetMachine> machine =
-        createMachine(cast<NVVM::NVVMTargetAttr>(device.getTargetsAttr()[0]));
-    module->setTargetTriple(machine->getTargetTriple());
-    module->setDataLayout(machine->createDataLayout());
-    markConvergent(*module);
-    return emitMachineCode(
-        *module, *machine, kLlvmPasses, llvm::CodeGenFileType::AssemblyFile,
-        [&](llvm::Module &optimized) { gate.inspect(optimized); });
-  }
+FailureOr<std::string> NvptxBackend::emitImage(ModuleOp code) const {
+  GPUModuleOp device = gpuModuleOf(code);
+  StrengthReductionGate gate;
+  llvm::LLVMContext context;
+  context.setOptPassGate(gate);
+  std::unique_ptr<llvm::Module> module =
+      translateModuleToLLVMIR(device, context, device.getName());
+  if (!module)
+    return failure();
+  std::unique_ptr<llvm::TargetMachine> machine =
+      createMachine(cast<NVVM::NVVMTargetAttr>(device.getTargetsAttr()[0]));
+  module->setTargetTriple(machine->getTargetTriple());
+  module->setDataLayout(machine->createDataLayout());
+  markConvergent(*module);
+  return emitMachineCode(
+      *module, *machine, kLlvmPasses, llvm::CodeGenFileType::AssemblyFile,
+      [&](llvm::Module &optimized) { gate.inspect(optimized); });
+}
 
 } // namespace meshattn::kernels::gpu

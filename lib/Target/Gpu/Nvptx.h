@@ -21,7 +21,6 @@ public:
                   llvm::function_ref<void(const Entry &)> body) const final;
   void buildLowering(mlir::OpPassManager &passes) const final;
   mlir::FailureOr<std::string> emitImage(mlir::ModuleOp code) const final;
-  void stateTarget(mlir::ModuleOp code, const Target &target) const final; // LEGACY
 };
 
 } // namespace meshattn::kernels::gpu

@@ -15,8 +15,8 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_PATCH_H
 #define MESHATTN_LIB_TARGET_GPU_PATCH_H
 
-#include "Target/Scope.h"
 #include "Target/Gpu/SharedTile.h"
+#include "Target/Scope.h"
 
 namespace meshattn::kernels::gpu {
 

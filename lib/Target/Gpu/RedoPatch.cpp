@@ -1,9 +1,9 @@
 
-#include "Target/Gpu/ForwardWork.h"
-#include "Target/Redo.h"
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Target/Gpu/Entry.h"
+#include "Target/Gpu/ForwardWork.h"
 #include "Target/Gpu/Warp.h"
+#include "Target/Redo.h"
 
 using namespace mlir;
 
@@ -22,12 +22,13 @@ static Fragment isOutOfRange(const ForwardSteps &head,
   return map(test, state.max, state.sum);
 }
 
-/// Left alone, ptxas computes what the rare path has in common with others at the
-/// kernel's start, and spills it. So each size has a `zero` added that it cannot
-/// foresee.
+/// Left alone, ptxas computes what the rare path has in common with others at
+/// the kernel's start, and spills it. So each size has a `zero` added that it
+/// cannot foresee.
 static Arguments disguise(const ForwardSteps &head, Expr zero) {
   Arguments arguments = head.arguments;
-  for (StringRef name : tile::KernelOp(head.program.op).getNames().getAsValueRange<StringAttr>())
+  for (StringRef name :
+       tile::KernelOp(head.program.op).getNames().getAsValueRange<StringAttr>())
     if (arguments[name].type().isInteger(64))
       arguments.add(name, arguments[name] + zero.to(arguments[name].type()));
   return arguments;
@@ -36,7 +37,8 @@ static Arguments disguise(const ForwardSteps &head, Expr zero) {
 // Registers have no index, so each turn takes the first piece of a thread's
 // values and puts it last. That keeps the code to one piece's.
 static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
-                        Expr firstRow, const Running &state, int64_t width, Expr tileKeys) {
+                        Expr firstRow, const Running &state, int64_t width,
+                        Expr tileKeys) {
   Emitter &emit = patch.lane.emitter();
   const Fragment &accumulator = state.accumulator;
   SoftmaxState total = head.total(state.softmax);
@@ -66,8 +68,10 @@ static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
     Exprs next(llvm::drop_begin(known.accumulator.values(), width));
     ThreadLayout layout;
     Arguments arguments = disguise(head, state.softmax.sum.at(0) < 0);
-    Redo redo({head.program, arguments, layout, head.point}, firstRow + (patch.row() + offset), tileKeys);
-    next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum, hint, &recount));
+    Redo redo({head.program, arguments, layout, head.point},
+              firstRow + (patch.row() + offset), tileKeys);
+    next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum, hint,
+                          &recount));
     auto renew = [&](const Fragment &earlier, Expr fresh) {
       for (unsigned row = 0; row < earlier.rows(); ++row)
         next.push_back(select(recount.isDue & (index / pieces == row), fresh,
@@ -87,7 +91,8 @@ static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
   return values;
 }
 
-Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow, const Running &state, int64_t width, Expr tileKeys) {
+Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow,
+             const Running &state, int64_t width, Expr tileKeys) {
   const Fragment &accumulator = state.accumulator;
   Expr probe = accumulator.at(0, 0);
   for (unsigned index = 1; index < accumulator.columns(); ++index)

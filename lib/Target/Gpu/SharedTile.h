@@ -15,7 +15,6 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_SHAREDTILE_H
 #define MESHATTN_LIB_TARGET_GPU_SHAREDTILE_H
 
-
 #include "Target/Scope.h"
 
 namespace meshattn::kernels::gpu {

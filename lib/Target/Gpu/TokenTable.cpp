@@ -53,7 +53,8 @@ Fragment TokenTable::read(const Coordinates &places, int64_t field) const {
           }};
 }
 
-constexpr tile::Plane kFields[] = {tile::Plane::Position, tile::Plane::Segment, tile::Plane::Index};
+constexpr tile::Plane kFields[] = {tile::Plane::Position, tile::Plane::Segment,
+                                   tile::Plane::Index};
 
 TokenTable::Row TagTable::fetch(Expr condition, const Tokens &tokens,
                                 Expr first) const {

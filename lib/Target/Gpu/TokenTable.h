@@ -54,8 +54,7 @@ public:
   }
 
   /// For the tile of `tokens` from `first` on.
-  TokenTable::Row fetch(Expr condition, const Tokens &tokens,
-                        Expr first) const;
+  TokenTable::Row fetch(Expr condition, const Tokens &tokens, Expr first) const;
   void write(const TokenTable::Row &row) const { table.write(row); }
   Fragment read(const Coordinates &places, tile::Plane plane) const;
 

@@ -1,8 +1,8 @@
 
-#include "Target/Hopper/Wgmma.h"
-#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/BackwardBlock.h"
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Tma.h"
+#include "Target/Hopper/Wgmma.h"
 
 using namespace mlir;
 
@@ -12,11 +12,14 @@ namespace {
 class Backward final : public Schedule {
 public:
   Backward(const AttentionWork &work, const BackwardTiling &tiling)
-      : config(work), tiling(tiling), plan(work, tiling), grid{config, tiling.keys, tiling.queries} {}
+      : config(work), tiling(tiling), plan(work, tiling),
+        grid{config, tiling.keys, tiling.queries} {}
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override;
 
-  Resources resources() const override { return {tiling.roles(config).threads(), plan.bytes}; }
+  Resources resources() const override {
+    return {tiling.roles(config).threads(), plan.bytes};
+  }
 
   Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
     return grid.blockCount(sizes);
@@ -29,17 +32,24 @@ public:
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     // Consumers split a result's rows if each then has a multiple of 64.
     auto shared = [&](int64_t rows, bool transposed) {
-      int64_t down = rows % (tiling.warpgroups * kGroupRows) ? 1 : tiling.warpgroups;
-      return inWarps(op, down * kGroupWarps, tiling.warpgroups / down, transposed);
+      int64_t down =
+          rows % (tiling.warpgroups * kGroupRows) ? 1 : tiling.warpgroups;
+      return inWarps(op, down * kGroupWarps, tiling.warpgroups / down,
+                     transposed);
     };
-    auto ring = [&](int64_t stages) { return inShared(op, tile::Form::Panels, stages); };
+    auto ring = [&](int64_t stages) {
+      return inShared(op, tile::Form::Panels, stages);
+    };
     bool byKeys = tiling.keysAreRows();
     return BackwardProgram(op).assignLayouts(
-        {tiling.queries, tiling.keys, shared(byKeys ? tiling.keys : tiling.queries, byKeys),
+        {tiling.queries, tiling.keys,
+         shared(byKeys ? tiling.keys : tiling.queries, byKeys),
          shared(byKeys ? tiling.keys : plan.headWidth, !byKeys),
          shared(byKeys ? tiling.keys : plan.valueWidth, !byKeys),
-         shared(plan.stagesQueryGrads ? plan.headWidth : tiling.queries, plan.stagesQueryGrads),
-         ring(tiling.stages), ring(tiling.cotangentStages), ring(1), ring(tiling.scoreStages), byKeys});
+         shared(plan.stagesQueryGrads ? plan.headWidth : tiling.queries,
+                plan.stagesQueryGrads),
+         ring(tiling.stages), ring(tiling.cotangentStages), ring(1),
+         ring(tiling.scoreStages), byKeys});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
@@ -96,14 +106,11 @@ std::vector<TensorMap> Backward::tensorMaps(IntegerLookup integer) const {
   return maps;
 }
 
-
-
 } // namespace
 
 std::vector<Tuning> backwardTunings(const AttentionWork &config) {
   // TMA moves rows of whole 16-byte chunks.
-  if (
-      config.headSize % 8 != 0 || config.valueSize % 8 != 0)
+  if (config.headSize % 8 != 0 || config.valueSize % 8 != 0)
     return {};
   std::vector<Tuning> tunings;
   for (const BackwardTiling &tiling : BackwardTiling::candidates(config))

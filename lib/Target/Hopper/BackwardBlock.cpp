@@ -39,8 +39,6 @@ Expr BackwardBlock::size(StringRef name) const {
   return entry.arguments[name].to(emit.getI32Type());
 }
 
-
-
 void BackwardBlock::initialize(const Roles &roles) const {
   for (const Feed &feed : {keyFeed, queryFeed, cotangentFeed})
     feed.initialize(roles);

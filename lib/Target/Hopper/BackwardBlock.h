@@ -76,8 +76,8 @@ struct BackwardBlock {
   /// A size, as an i32.
   Expr size(llvm::StringRef name) const;
   BackwardSteps group(const Layout &layout, const BackwardWork &work) const {
- return {config, entry.arguments, layout, work.batch, work.kvHead};
- }
+    return {config, entry.arguments, layout, work.batch, work.kvHead};
+  }
   /// The note in a stage of Q, for a thread of `team`.
   Note note(Expr stage, Team team) const;
   /// Null where there is no room for them.

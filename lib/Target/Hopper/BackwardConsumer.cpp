@@ -45,9 +45,9 @@ struct Running {
 
   Exprs values() const {
     Exprs all = cursors.values();
- all.append({stop.visit.word, stop.head});
- all.append(flatten({dk, dv}));
- return all;
+    all.append({stop.visit.word, stop.head});
+    all.append(flatten({dk, dv}));
+    return all;
   }
   Running with(ArrayRef<Expr> values) const {
     ArrayRef<Expr> rest = values.drop_front(Cursors::kCount);
@@ -94,7 +94,7 @@ private:
   void addQueryGrads(const BackwardSteps &head, Stop stop, size_t piece,
                      const Fragment &grads) const;
   void addKeyTerms(const BackwardSteps &head, const Coordinates &keys,
-                     const Fragment &terms) const;
+                   const Fragment &terms) const;
   void sendKeyGrads(const Running &total, Expr firstKey) const;
   void stageKeyGrads(const Share &share, const Fragment &grads,
                      const SwizzledTile &target) const;
@@ -230,7 +230,7 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   cotangents.release(at.dout);
 
   size_t last = queryShares.size() - 1;
-  
+
   for (size_t piece = 0; piece < last; ++piece) {
     addQueryGrads(head, state.stop, piece, std::move(*dq).await());
     dq.emplace(startQueryGrads(piece + 1));
@@ -248,8 +248,8 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
 }
 
 /// Also adds to the gradients of the scores' other terms.
-Scores Multiplier::differentiate(const BackwardSteps &head, const Running &state,
-                                 Expr firstKey) const {
+Scores Multiplier::differentiate(const BackwardSteps &head,
+                                 const Running &state, Expr firstKey) const {
   Cursors at = state.cursors;
   Visit visit = state.stop.visit;
   Note note = block.note(block.queryFeed.copies.stage(at.q), consumer.own);
@@ -288,7 +288,8 @@ Scores Multiplier::differentiate(const BackwardSteps &head, const Running &state
     if (ofQueries)
       return turn(note.tags.read(places, plane));
     std::optional table = block.keyTags(consumer.own);
-    return table ? turn(table->read(keysFrom(emit.i32(0)), plane)) : head.keys.tag(plane, keys);
+    return table ? turn(table->read(keysFrom(emit.i32(0)), plane))
+                 : head.keys.tag(plane, keys);
   };
   auto term = [&](QueryTerm which) {
     return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
@@ -296,7 +297,8 @@ Scores Multiplier::differentiate(const BackwardSteps &head, const Running &state
   };
 
   Fragment scores = turn(std::move(products).await(/*younger=*/1));
-  BackwardSteps pair = head.weigh(rows, tags, scores, term(kShift), !visit.isPartial());
+  BackwardSteps pair =
+      head.weigh(rows, tags, scores, term(kShift), !visit.isPartial());
   // This phase has long ended. But ptxas would move the wait for dP above the
   // exponentials, and it moves nothing across a loop.
   block.cotangentFeed.copies.wait(at.dout);
@@ -326,8 +328,9 @@ void Multiplier::shareScores(const Scores &scores, Expr stage) const {
 
 /// Where dQ' is staged, a store covers 8 elements of each of 4
 /// queries, which the swizzle spreads over all the banks.
-void Multiplier::addQueryGrads(const BackwardSteps &head, Stop stop, size_t piece, const Fragment &grads) const {
- Expr firstQuery = stop.visit.first();
+void Multiplier::addQueryGrads(const BackwardSteps &head, Stop stop,
+                               size_t piece, const Fragment &grads) const {
+  Expr firstQuery = stop.visit.first();
   const Share &share = queryShares[piece];
   Fragment scaled = head.queryGrads(grads);
   if (!plan.stagesQueryGrads) {
@@ -350,15 +353,14 @@ void Multiplier::addQueryGrads(const BackwardSteps &head, Stop stop, size_t piec
   fenceAsyncProxy(emit);
   group.arriveAndWait();
   emit.when(leadsGroup, [&] {
-    Origin origin{work.batch, stop.head,
-                  firstQuery + share.firstColumn, share.firstRow};
+    Origin origin{work.batch, stop.head, firstQuery + share.firstColumn,
+                  share.firstRow};
     Tma{block.entry.arguments["dq_map"]}.add(buffer, origin);
   });
 }
 
-void Multiplier::addKeyTerms(const BackwardSteps &head,
-                               const Coordinates &keys,
-                               const Fragment &terms) const {
+void Multiplier::addKeyTerms(const BackwardSteps &head, const Coordinates &keys,
+                             const Fragment &terms) const {
   // The lanes that share a key differ in these bits.
   int64_t sharing = keysAreRows ? 0b00011 : 0b11100;
   Expr lane = consumer.own.thread % kWarpSize;
@@ -393,7 +395,7 @@ void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
   // The loop had no registers to keep these in.
   BackwardWork own = block.work();
   BackwardSteps head = block.group(layout, own);
- Fragment dk = head.keyGrads(total.dk);
+  Fragment dk = head.keyGrads(total.dk);
   if (config.writes != config.type) {
     scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
     scatterKeyGrads(valueShare, total.dv, head.dv(), firstKey,

@@ -126,8 +126,8 @@ Cursors Loader::sendHeads(Expr firstKey, Cursors cursors) const {
 }
 
 void Loader::noteKeyBounds(Expr firstKey) const {
-  Bounds bounds = producer.commonBounds(block.group(layout, work).keys, firstKey,
-                                        tiling.keys);
+  Bounds bounds = producer.commonBounds(block.group(layout, work).keys,
+                                        firstKey, tiling.keys);
   emit.when(producer.lane == 0, [&] {
     for (auto [index, value] : llvm::enumerate(bounds.values()))
       keyBounds().store(index, value);

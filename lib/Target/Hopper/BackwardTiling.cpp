@@ -52,7 +52,8 @@ int64_t mostQueries(const AttentionWork &config) {
   int64_t widest = config.widest();
   bool isNarrow = widest <= 64;
   bool readsPairs = config.has(Trait::ScoreReads | Trait::MaskReads);
-  if ((readsPairs || config.has(Trait::LongScore)) && !isNarrow && widest <= 128)
+  if ((readsPairs || config.has(Trait::LongScore)) && !isNarrow &&
+      widest <= 128)
     return 48;
   if (readsPairs || config.alwaysNeedsTags())
     return 64;

@@ -1,6 +1,6 @@
 
-#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/ForwardBuffers.h"
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Tma.h"
 
 using namespace mlir;
@@ -10,7 +10,8 @@ namespace {
 
 class Forward final : public Schedule {
 public:
-  Forward(const AttentionWork &config, const ForwardTiling &tiling) : config(config), tiling(tiling) {}
+  Forward(const AttentionWork &config, const ForwardTiling &tiling)
+      : config(config), tiling(tiling) {}
 
   bool takesCounters() const override { return true; }
 
@@ -32,17 +33,20 @@ public:
   }
 
   Resources resources() const override {
-    return {tiling.roles().threads(), ForwardPlan(config, tiling).bytes, /*blocksPerMultiprocessor=*/1};
+    return {tiling.roles().threads(), ForwardPlan(config, tiling).bytes,
+            /*blocksPerMultiprocessor=*/1};
   }
 
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> extents) const override {
+  Expr blockCount(const Arguments &sizes,
+                  ArrayRef<Expr> extents) const override {
     return extents[0] * extents[1] * ceilDiv(sizes["queries"], tiling.queries);
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     Attribute ring = inShared(op, tile::Form::Panels, tiling.stages);
     return ForwardProgram(op).assignLayouts(
-        {tiling.queries, tiling.keys, inWarps(op, tiling.roles().consumerWarps()),
+        {tiling.queries, tiling.keys,
+         inWarps(op, tiling.roles().consumerWarps()),
          inShared(op, tile::Form::Panels, tiling.queryStages), ring, ring});
   }
 

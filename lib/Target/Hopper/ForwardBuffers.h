@@ -99,8 +99,10 @@ public:
 };
 
 // The two roles.
-void produceForward(const Entry &entry, const ForwardBuffers &buffers, const Producer &producer);
-void consumeForward(const Entry &entry, const ForwardBuffers &buffers, const Consumer &consumer);
+void produceForward(const Entry &entry, const ForwardBuffers &buffers,
+                    const Producer &producer);
+void consumeForward(const Entry &entry, const ForwardBuffers &buffers,
+                    const Consumer &consumer);
 
 } // namespace meshattn::kernels::gpu::hopper
 

@@ -80,8 +80,9 @@ private:
   Product multiplyKeys(const Task &task, Expr cursor) const;
   Product multiplyValues(const Walk &walk) const;
   /// Returns the weights, and what to multiply the accumulator by.
- std::pair<Fragment, Fragment> weigh(const Task &task, Expr cursor, Step step,
-                        const Fragment &products, SoftmaxState &state) const;
+  std::pair<Fragment, Fragment> weigh(const Task &task, Expr cursor, Step step,
+                                      const Fragment &products,
+                                      SoftmaxState &state) const;
 
   /// Q's stage is free after its last product, unless the output goes there.
   void releaseEarly(Expr item) const {
@@ -232,13 +233,15 @@ Product Group::multiplyValues(const Walk &walk) const {
 }
 
 /// Also releases K, once its tags have been read.
-std::pair<Fragment, Fragment> Group::weigh(const Task &task, Expr cursor, Step step,
-                             const Fragment &products,
-                             SoftmaxState &state) const {
+std::pair<Fragment, Fragment> Group::weigh(const Task &task, Expr cursor,
+                                           Step step, const Fragment &products,
+                                           SoftmaxState &state) const {
   auto tags = [&](bool ofQueries, tile::Plane plane) {
     Expr zero = emit.i32(0);
-    return ofQueries ? buffers.queryTags(task.item, consumer.all).read(scorePatch.rows(zero), plane)
-                     : buffers.keyTags(cursor, consumer.all).read(scorePatch.columns(zero), plane);
+    return ofQueries ? buffers.queryTags(task.item, consumer.all)
+                           .read(scorePatch.rows(zero), plane)
+                     : buffers.keyTags(cursor, consumer.all)
+                           .read(scorePatch.columns(zero), plane);
   };
   ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
   Fragment scores = pair.score(products, !step.visit().isPartial());
@@ -258,7 +261,9 @@ void Group::finish(Expr item, const Running &state) const {
   Task task = taskAt(item);
   Running mended =
       mend(outputPatch, task.head, task.firstQuery, state, /*width=*/4);
-  Fragment output = task.head.at(scorePatch.rows(task.firstQuery)).finish(mended.softmax).output(mended.accumulator);
+  Fragment output = task.head.at(scorePatch.rows(task.firstQuery))
+                        .finish(mended.softmax)
+                        .output(mended.accumulator);
   if (!config.finalizes) {
     outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
     return;

@@ -31,9 +31,9 @@ struct Planning {
 };
 
 /// A launch has a block for each multiprocessor that it may use. A block starts
-/// with the item of its own number, and takes each further one of the i32 `count`
-/// from a counter in global memory, so that the longest go first. One warp calls
-/// this, and it carries values as a loop does.
+/// with the item of its own number, and takes each further one of the i32
+/// `count` from a counter in global memory, so that the longest go first. One
+/// warp calls this, and it carries values as a loop does.
 Exprs forEachItem(const Entry &entry, Pointer counter, Expr count,
                   ArrayRef<Expr> initial,
                   function_ref<Exprs(Expr, Exprs)> body) {
@@ -87,8 +87,8 @@ private:
     return entry.arguments[name].to(emit.getI32Type());
   }
   ForwardSteps stepsOf(const Assignment &work) const {
- return {config, entry.arguments, layout, {work.batch, work.head}};
- }
+    return {config, entry.arguments, layout, {work.batch, work.head}};
+  }
   Tma prefetched(StringRef name) const {
     Tma map{entry.arguments[name]};
     map.prefetch();
@@ -101,8 +101,8 @@ private:
   const ForwardProgram &config;
   const ForwardTiling &tiling;
   Producer producer;
- Expr lane;
- ThreadLayout layout;
+  Expr lane;
+  ThreadLayout layout;
 };
 
 //===----------------------------------------------------------------------===//

@@ -1,8 +1,8 @@
 #include "Target/Hopper/ForwardTiling.h"
 
-#include "Target/Hopper/Hopper.h"
 #include "Target/Gpu/Patch.h"
 #include "Target/Hopper/ForwardBuffers.h"
+#include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Wgmma.h"
 
 using namespace mlir;
@@ -82,11 +82,9 @@ std::string objection(const AttentionWork &config,
 /// reads the tags of most of a tile's keys at once.
 int64_t featureRegisters(const AttentionWork &config, int64_t keys) {
   using enum Trait;
- if (config.has(Banded | MaskReads))
+  if (config.has(Banded | MaskReads))
     return keys / 2;
-  return config.has(AlwaysTags | LongScore | LongMask)
-             ? keys * 3 / 8
-             : 0;
+  return config.has(AlwaysTags | LongScore | LongMask) ? keys * 3 / 8 : 0;
 }
 
 ForwardTiling defaultTiling(const AttentionWork &config) {
@@ -94,9 +92,9 @@ ForwardTiling defaultTiling(const AttentionWork &config) {
     return config.headSize <= row.headSize && config.valueSize <= row.valueSize;
   });
   ForwardTiling tiling{row.queries,
-                       config.has(Trait::Banded)   ? row.windowKeys
+                       config.has(Trait::Banded)       ? row.windowKeys
                        : config.has(Trait::Triangular) ? row.causalKeys
-                                                  : row.keys,
+                                                       : row.keys,
                        /*stages=*/2,
                        /*overlap=*/true,
                        /*pingpong=*/row.headSize <= 128,
@@ -124,7 +122,8 @@ ForwardTiling defaultTiling(const AttentionWork &config) {
 
 } // namespace
 
-llvm::Expected<ForwardTiling> ForwardTiling::of(const AttentionWork &config, const Tuning &tuning) {
+llvm::Expected<ForwardTiling> ForwardTiling::of(const AttentionWork &config,
+                                                const Tuning &tuning) {
   ForwardTiling tiling{tuning.at("queries"),       tuning.at("keys"),
                        tuning.at("stages"),        tuning.at("overlap") != 0,
                        tuning.at("pingpong") != 0, tuning.at("query_stages")};
@@ -148,7 +147,7 @@ Roles ForwardTiling::roles() const {
 }
 
 std::vector<Tuning> forwardTunings(const AttentionWork &config) {
-  
+
   const ForwardTiling base = defaultTiling(config);
   std::vector<Tuning> tunings = {base.tuning()};
   // Each variant changes one thing, and then gives up a stage of Q, and keys,

@@ -10,7 +10,8 @@
 namespace meshattn::kernels::gpu::hopper {
 
 struct ForwardTiling {
-  static llvm::Expected<ForwardTiling> of(const AttentionWork &config, const Tuning &tuning);
+  static llvm::Expected<ForwardTiling> of(const AttentionWork &config,
+                                          const Tuning &tuning);
   Tuning tuning() const;
 
   Roles roles() const;
@@ -26,8 +27,6 @@ struct ForwardTiling {
   /// How many tiles of Q, which the output replaces, shared memory holds.
   int64_t queryStages;
 };
-
-
 
 } // namespace meshattn::kernels::gpu::hopper
 

@@ -9,9 +9,11 @@ namespace meshattn::kernels::gpu::hopper {
 
 static std::vector<Tuning> attentionTunings(AttentionWorkAttr work) {
   AttentionWork own(work);
-  if (own.type.isF32() || own.has(Trait::Decodes) || own.widest() > ampere::kMaxHeadSize)
+  if (own.type.isF32() || own.has(Trait::Decodes) ||
+      own.widest() > ampere::kMaxHeadSize)
     return {};
-  return own.has(Trait::Differentiates) ? backwardTunings(own) : forwardTunings(own);
+  return own.has(Trait::Differentiates) ? backwardTunings(own)
+                                        : forwardTunings(own);
 }
 
 const Backend &backend() {
@@ -23,16 +25,20 @@ const Backend &backend() {
 
     std::vector<Tuning> tunings(Attribute work) const override {
       return llvm::TypeSwitch<Attribute, std::vector<Tuning>>(work)
-          .Case(attentionTunings).Case(matmulTunings)
+          .Case(attentionTunings)
+          .Case(matmulTunings)
           .Default(std::vector<Tuning>());
     }
 
     MaybeSchedule tuned(Attribute work, const Tuning &tuning) const override {
-      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work).Case([&](AttentionWorkAttr attention) {
- AttentionWork own(attention);
- return own.has(Trait::Differentiates) ? tuneBackward(own, tuning) : tuneForward(own, tuning);
-}).Case(
-          [&](MatmulWorkAttr own) { return scheduleMatmul(own, tuning); });
+      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
+          .Case([&](AttentionWorkAttr attention) {
+            AttentionWork own(attention);
+            return own.has(Trait::Differentiates) ? tuneBackward(own, tuning)
+                                                  : tuneForward(own, tuning);
+          })
+          .Case(
+              [&](MatmulWorkAttr own) { return scheduleMatmul(own, tuning); });
     }
   };
   static const Hopper instance;

@@ -18,7 +18,6 @@ struct GenerateTilesPass : impl::GenerateTilesPassBase<GenerateTilesPass> {
 
   void runOnOperation() override {
     for (auto op : getOperation().getOps<kernels::Declaration>())
-      if (op.getKernel()->work(&getContext())) // LEGACY
       if (op.getCode().empty())
         op.getCode().emplaceBlock().push_back(
             kernels::generateTiles(op).release());

@@ -23,7 +23,7 @@ static int64_t lengthOf(Value indices) {
 static Value initOf(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
   if (!argument || !isTile(value))
- return {};
+    return {};
   Operation *loop = argument.getOwner()->getParentOp();
   unsigned fromEnd =
       argument.getOwner()->getNumArguments() - argument.getArgNumber();

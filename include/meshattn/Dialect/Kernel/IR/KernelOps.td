@@ -88,7 +88,8 @@ def Kernel_BackwardOp : Kernel_GradientOp<"backward",
 def Kernel_RowTotalsOp : Kernel_GradientOp<"row_totals",
     "Adds up again the rows with a large log-sum-exp">;
 def Kernel_LargeRowGradsOp : Kernel_GradientOp<"large_row_grads",
-    "Adds the gradients of the rows with a large log-sum-exp">;
+    "Adds the gradients of the rows with a large log-sum-exp, or of `every_row`",
+    [], (ins UnitAttr:$sinks, UnitAttr:$every_row)>;
 def Kernel_BiasGradOp : Kernel_GradientOp<"bias_grad",
     "Adds up the bias's gradient in a fixed order", [Rule<"it has a 'bias'", "getBias()">]>;
 
