@@ -103,8 +103,10 @@ std::unique_ptr<Pass> createFor(const Target &target) {
 
 OwningOpRef<ModuleOp> generateTiles(Declaration op) {
   OwningOpRef<ModuleOp> code = op.getKernel()->program(op.getContext());
+  Operation &program = code->getBody()->front();
+  program.setLoc(op.getLoc());
   if (op.getTuningAttr())
-    code->getBody()->front().setAttr(kTuning, op.getTuningAttr());
+    program.setAttr(kTuning, op.getTuningAttr());
   return code;
 }
 

@@ -25,10 +25,13 @@
 // RUN: cmp %t.plain %t.watched
 // RUN: FileCheck %s --check-prefix=PASSES < %t.compiler
 // RUN: meshattn-opt %s --meshattn-pipeline=target=sm_80 --mlir-print-ir-after-all -o %t.out 2>&1 \
-// RUN:   | grep "IR Dump" | grep -v exec-generate-kernels | diff - %t.compiler
+// RUN:   | grep "IR Dump" | grep -v exec-generate-tiles | diff - %t.compiler
 // PASSES:      (meshattn-select-entry)
 // PASSES:      (attn-plan)
 // PASSES:      (exec-tune-kernels)
+// PASSES-NEXT: (tile-schedule)
+// PASSES-NEXT: (tile-expand-math)
+// PASSES-NEXT: (tile-lower)
 // PASSES-NEXT: (nvptx-select-instructions)
 // PASSES-NEXT: (convert-scf-to-cf)
 // PASSES-NEXT: (nvptx-convert-to-llvm)

@@ -77,10 +77,12 @@ def test_long_sums_do_not_drift(cpu):
     np.testing.assert_allclose(out, 0.7, rtol=2e-6)
 
 
-@pytest.mark.parametrize("head_size", [256, 257])
-def test_remark(commands, tmp_path, head_size):
+@pytest.mark.parametrize(
+    ("target", "head_size", "remarks"), [("sm_80", 256, False), ("sm_80", 257, True), ("cpu", 257, False)]
+)
+def test_remark(commands, tmp_path, target, head_size, remarks):
     source = tmp_path / "program.mlir"
     source.write_text(str(Program([replace(WIDE, head_size=head_size)])))
     command = [commands.folder / "meshattn-compile", source, "-o", tmp_path / "program.mattn"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert ("remark" in printed and "unfused" in printed) == (head_size > 256)
+    printed = subprocess.run([*command, f"--target={target}"], capture_output=True, text=True, check=True).stderr
+    assert ("remark" in printed and "unfused" in printed) == remarks

@@ -10,6 +10,6 @@
 // HOPPER-DAG: gpu.module @forward_{{.+}} [#nvvm.target<chip = "sm_90a", features = "+ptx{{[0-9]+}}">]
 // AMPERE:     gpu.module @forward_{{.+}} [#nvvm.target<chip = "sm_80", features = "+ptx70">]
 // CPU:        module attributes {llvm.target = #llvm.target<triple = "{{.+}}", chip = "{{.+}}", features = <["+
-// OTHER:      error: kernel forward_{{.+}} is tuned for sm_90, but the target is sm_80
+// OTHER:      error: kernel forward_{{.+}} has no tuned form on sm_80
 
 kernel.bounds @bounds

@@ -151,9 +151,10 @@ def test_empty_tensors(batch, queries, keys):
     np.testing.assert_allclose(lse, np.broadcast_to(SLOPES[:, None], (batch, H, queries)), 1e-6)
 
 
-def test_a_large_head_size_runs_unfused_with_a_warning():
+@pytest.mark.filterwarnings("error")
+def test_a_large_head_size_is_fused_on_the_cpu_and_warns_on_a_gpu():
     q, k = np.tile(Q, 9), np.tile(K, 9)
+    check({"causal": True}, (q, k, V))
+    assert ma.plan(q, k, V, target="cpu").fused
     with pytest.warns(RuntimeWarning, match="unfused"):
-        check({"causal": True}, (q, k, V))
-    with pytest.warns(RuntimeWarning, match="unfused"):
-        assert not ma.plan(q, k, V, target="cpu").fused
+        assert not ma.plan(q, k, V, target="sm_80").fused

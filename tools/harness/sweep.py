@@ -149,7 +149,7 @@ def _traits(op: Attention, mesh: Mesh) -> dict[str, bool]:
         "a length that the devices do not divide": keys % by_tokens != 0,
         "more or fewer queries than keys": keys != op.queries,
         "values of another size": value_size != op.head_size,
-        "head size above 256, unfused": op.head_size > 256,
+        "head size above 256": op.head_size > 256,
         "batch or heads sharded too": by_batch * by_heads > 1,
     }
 

@@ -61,17 +61,17 @@ kernel.combine @k {type = f32, reduction = #kernel.reduction<product>}
 // -----
 
 // expected-error @+1 {{whose value is positive}}
-kernel.scores @k {type = f16, head_size = 0, value_size = 320}
+kernel.forward @k {type = f16, head_size = 0, value_size = 320}
 
 // -----
 
-// expected-error @+1 {{whose maximum value is 256}}
-kernel.forward @k {type = f16, head_size = 8, value_size = 257}
+// expected-error @+1 {{whose maximum value is 16384}}
+kernel.forward @k {type = f16, head_size = 8, value_size = 16385}
 
 // -----
 
-// expected-error @+1 {{whose maximum value is 256}}
-kernel.backward @k {type = f16, head_size = 257, value_size = 8}
+// expected-error @+1 {{whose maximum value is 16384}}
+kernel.backward @k {type = f16, head_size = 16385, value_size = 8}
 
 // -----
 

@@ -32,8 +32,8 @@ kernel.backward @backward {type = bf16, head_size = 256, value_size = 1, causal,
                            bias = f16, mask, dropout, deterministic, dlse, bias_grad, alibi_grad}
 
 // These take any head size.
-kernel.scores @scores {type = f16, head_size = 257, value_size = 1000, causal}
-kernel.key_grads @keys {type = f16, head_size = 257, value_size = 1000, sinks}
+kernel.forward @wide {type = f16, head_size = 257, value_size = 1000, causal}
+kernel.large_row_grads @keys {type = f16, head_size = 257, value_size = 1000, sinks, every_row}
 kernel.decode @decode {type = bf16, head_size = 576, value_size = 512, quantized, paged}
 
 // CHECK: kernel.map @fill {kept = 1 : i64, type = f16} function {
