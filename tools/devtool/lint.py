@@ -1,4 +1,4 @@
-"""Runs clang-format and clang-tidy on the C++, ruff on the Python, and mypy on its source."""
+"""Checks the format, the layers and the faults of the C++ and the Python, and Python's types."""
 
 import argparse
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from devtool import tidy
+from devtool import layers, tidy
 from devtool.environment import CACHE, ROOT, announce
 
 SOURCE_FOLDERS = ("examples", "include", "lib", "python", "runtime", "test", "tools")
@@ -35,6 +35,7 @@ def _ruff(fix: bool) -> bool:
 def main(arguments: list[str]) -> int:
     linters: dict[str, Callable[[bool], bool]] = {
         "clang-format": _clang_format,
+        "layers": lambda _: layers.check(ROOT),
         "ruff": _ruff,
         "mypy": lambda _: _succeeds(sys.executable, "-m", "mypy", "--cache-dir", CACHE / "mypy"),
         "clang-tidy": lambda _: tidy.check(_sources(".c", ".cpp"), CACHE / "clang-tidy"),

@@ -1,4 +1,4 @@
-"""Head sizes above 256, whose scores pass through memory."""
+"""Head sizes above 256, which a GPU takes a pair of tokens at a time."""
 
 import subprocess
 from dataclasses import replace
