@@ -20,3 +20,21 @@
 // RUN: %{on-gpu}
 // REDEFINE: %{target} = sm_90
 // RUN: %{on-gpu}
+
+// So do the tile programs, with every term. Hopper's are the tuned forms of the two passes.
+// DEFINE: %{on-tiles} = \
+// DEFINE:   meshattn-opt %t.declared --exec-generate-tiles -o %t.0 && \
+// DEFINE:   meshattn-opt %t.0 --tile-schedule=target=%{target} -o %t.1 && \
+// DEFINE:   meshattn-opt %t.1 --pass-pipeline='builtin.module(any(builtin.module(tile.kernel(tile-expand-math))))' -o %t.2 && \
+// DEFINE:   meshattn-opt %t.2 --tile-lower=target=%{target} -o %t.3 && \
+// DEFINE:   meshattn-opt %t.declared --exec-generate-kernels=target=%{target} | diff - %t.3 && \
+// DEFINE:   meshattn-opt %t.3 | not grep -e unrealized -e ' tile\.'
+// RUN: cp %S/Inputs/every-term.mlir %t.declared
+// REDEFINE: %{target} = cpu
+// RUN: %{on-tiles}
+// REDEFINE: %{target} = sm_80
+// RUN: %{on-tiles}
+// RUN: sed '/^kernel.\(for\|back\)ward/s/{/{target = "sm_90", tuning = {}, /' %S/Inputs/every-term.mlir > %t.declared
+// REDEFINE: %{target} = sm_90
+// RUN: %{on-tiles}
+// RUN: grep 'gpu.module.*sm_90a' %t.3 | count 2
