@@ -1,7 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Attention.cpp BackwardSteps.cpp ForwardSteps.cpp Fragment.cpp GridScope.cpp
-  MachineCode.cpp NonFinite.cpp Passes.cpp Product.cpp Redo.cpp
-  ScheduledKernel.cpp Scope.cpp Target.cpp Tokens.cpp)
+  Fragment.cpp GridScope.cpp Passes.cpp Product.cpp ScheduledKernel.cpp
+  Scope.cpp Target.cpp)
 
 add_subdirectory(Ampere)
 add_subdirectory(Cpu)

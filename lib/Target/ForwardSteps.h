@@ -23,11 +23,17 @@
 #define MESHATTN_LIB_TARGET_FORWARDSTEPS_H
 
 #include "Target/Attention.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 namespace meshattn::kernels {
 
 struct ForwardProgram : AttentionProgram {
-  explicit ForwardProgram(tile::KernelOp op);
+  explicit ForwardProgram(tile::KernelOp op) : AttentionProgram(op) {
+    if (passing && quantized && k)
+      for (auto read : passing.getRegion().getOps<tile::ReadOp>())
+        if (read.getIndices() == k.getIndices())
+          scales.push_back(read);
+  }
 
   /// A tile's rows and keys, where its sums are, and where Q, K and V are.
   /// Weights pass through `weights` on their way to V, unless that is null.
@@ -36,10 +42,22 @@ struct ForwardProgram : AttentionProgram {
     mlir::Attribute sums, q, k, v, weights = {};
   };
   /// Fails after a diagnostic if the program is of another form.
-  mlir::LogicalResult assignLayouts(const Layouts &layouts) const;
+  mlir::LogicalResult assignLayouts(const Layouts &layouts) const {
+    bool isRight = dots.size() == 2 && reductions.size() == 2 &&
+                   stores.size() == 1 && loads.size() == 3U + accumulates &&
+                   scales.size() == (quantized ? 2 : 0) && passing &&
+                   passing->getNumResults() == 3 && dots[1].getDecay();
+    if (failed(require(isRight, "forward")))
+      return mlir::failure();
+    assign(layouts.rows, layouts.keys, layouts.sums,
+           {{q, layouts.q}, {k, layouts.k}, {v, layouts.v}});
+    if (layouts.weights)
+      tile::convertLayout(dots[1].getLeftMutable(), layouts.weights);
+    return mlir::success();
+  }
 
   /// If the cache is quantized, the scales of K and of V.
-  llvm::SmallVector<tile::ReadOp> scales;
+  mutable llvm::SmallVector<tile::ReadOp> scales;
 };
 
 /// A value for each row. Until `total`, `sum` is this thread's share.
@@ -56,70 +74,166 @@ struct SoftmaxState {
 class ForwardSteps : public AttentionSteps {
 public:
   ForwardSteps(const ForwardProgram &program, const Arguments &arguments,
-               const Layout &layout, llvm::ArrayRef<Expr> point);
+               const Layout &layout, llvm::ArrayRef<Expr> point)
+      : AttentionSteps(program, arguments, layout, point), program(program),
+        arguments(arguments), point(point) {}
 
-  /// These also emit what depends on nothing else. Without `tags`, those are
+  /// This also emits what depends on nothing else. Without `tags`, those are
   /// read from memory.
-  ForwardSteps at(const Coordinates &rows, const TagSource &tags = {}) const;
-  ForwardSteps atKeys(const Coordinates &columns) const;
+  ForwardSteps at(const Coordinates &rows, const TagSource &tags = {}) const {
+    ForwardSteps own = withTags(tags);
+    own.bind(program.held.getRegion().getArgument(0), rows);
+    mlir::visitUsedValuesDefinedAbove(passing.getRegion(), [&](auto *use) {
+      if (use->get().getDefiningOp() != program.q)
+        own.coordinates(use->get());
+    });
+    return own;
+  }
+  ForwardSteps atKeys(const Coordinates &columns) const {
+    ForwardSteps own = *this;
+    own.bind(loop.getArgument(kColumns), columns);
+    return own;
+  }
   /// With tags, or with scale number `which`, from where the schedule has them.
-  ForwardSteps withTags(const TagSource &tags) const;
-  ForwardSteps withScale(unsigned which, const Fragment &scales) const;
+  ForwardSteps withTags(const TagSource &tags) const {
+    ForwardSteps own = *this;
+    own.takeTagsFrom(tags);
+    return own;
+  }
+  ForwardSteps withScale(unsigned which, const Fragment &scales) const {
+    ForwardSteps own = *this;
+    if (program.quantized)
+      own.bind(program.scales[which], scales);
+    return own;
+  }
 
   /// The queries of the rows.
-  Coordinates queryIndices() const;
+  Coordinates queryIndices() const {
+    return Scope(*this).coordinates(passing.getHeldIndices());
+  }
   /// Where a load's or a store's row is, for one row or one key.
-  Pointer rowOf(const Terms &terms, mlir::Type element, unsigned row = 0) const;
+  Pointer rowOf(const Terms &terms, mlir::Type type, unsigned row = 0) const {
+    Scope own(*this);
+    return own.start(terms, type) + own.offsets(terms).at(row);
+  }
+  /// How far apart a row's elements are, or null if they are neighbours.
+  Expr stepOf(tile::LoadOp load) const {
+    return load.getStep() ? Scope(*this).scalar(load.getStep()) : Expr();
+  }
 
   /// The state before any key: the incoming partial's, or that of empty rows.
-  SoftmaxState initial() const;
+  SoftmaxState initial() const {
+    Expr leads = layout.leadsRow(emit);
+    return {derive(passing.getInits()[kMax], {}),
+            map([&](Expr sum) { return select(leads, sum, 0); },
+                derive(passing.getInits()[kSum], {}))};
+  }
   /// `full` is an i1 that holds only if `classify` said so of tiles that
   /// contain this one.
-  Fragment score(const Fragment &products, Expr full) const;
+  Fragment score(const Fragment &products, Expr full) const {
+    return derive(scores, {{program.dots[0], products},
+                           {loop.getArgument(kFull), Fragment::of(full)}});
+  }
+  auto maximum() const { return std::bind_front(&Layout::maximum, &layout); }
   /// The greatest score of each row that this thread holds, or `earlier`.
-  Fragment peak(const Fragment &scores,
-                const std::optional<Fragment> &earlier = {}) const;
+  Fragment peak(const Fragment &some,
+                const std::optional<Fragment> &earlier = {}) const {
+    Fragment greatest = reduceRows(some, maximum());
+    return earlier ? map(maximum(), greatest, *earlier) : greatest;
+  }
   /// These raise the maximum to a peak, or to another state's maximum, and
   /// return what to multiply the accumulator by.
-  Fragment raise(SoftmaxState &state, const Fragment &peak) const;
-  Fragment raiseTo(SoftmaxState &state, const Fragment &max) const;
+  Fragment raise(SoftmaxState &state, const Fragment &peak) const {
+    Fragment whole = across(peak, maximum());
+    return decay(state, derive(newMax, {{peaks, whole}, {oldMax, state.max}}));
+  }
+  Fragment raiseTo(SoftmaxState &state, const Fragment &max) const {
+    return decay(state, peak(max, state.max));
+  }
   /// Returns the weights of some of a tile's scores, and adds them to `sum`.
-  Fragment weigh(SoftmaxState &state, const Fragment &scores) const;
-  /// What multiplies V.
-  Fragment apply(const Fragment &weights) const;
+  Fragment weigh(SoftmaxState &state, const Fragment &some) const {
+    Fragment own = derive(weights, {{scores, some}, {newMax, state.max}});
+    state.sum = state.sum + reduceRows(own, std::plus<Expr>());
+    return own;
+  }
+  /// What multiplies V, for some weights.
+  Fragment apply(const Fragment &some) const {
+    return derive(program.dots[1].getLeft(), {{weights, some}});
+  }
 
   /// Adds up the threads' shares.
-  SoftmaxState total(const SoftmaxState &state) const;
+  SoftmaxState total(const SoftmaxState &state) const {
+    return {state.max, across(state.sum, std::plus<Expr>())};
+  }
   /// Writes the rows' statistics, if any i1 `writes` holds, and returns the
-  /// steps
-  /// that `output` is for.
-  ForwardSteps finish(const SoftmaxState &state, Expr writes = {}) const;
+  /// steps that `output` is for.
+  ForwardSteps finish(const SoftmaxState &state, Expr writes = {}) const {
+    ForwardSteps own = *this;
+    own.bind(passing->getResult(kMax), state.max);
+    own.bind(passing->getResult(kSum), total(state).sum);
+    // What `output` needs of each row.
+    if (auto scaling = store.getValue().getDefiningOp<tile::MapOp>())
+      for (mlir::Value input : scaling.getInputs())
+        if (input != mixed)
+          own.coordinates(input);
+    Expr leads = layout.leadsRow(emit);
+    emit.when(writes.value() ? leads & writes : leads, [&] {
+      for (auto write : store->getBlock()->getOps<tile::WriteOp>())
+        own.run(write);
+    });
+    return own;
+  }
   /// What belongs in `result`, still as f32, for some columns of accumulator.
-  Fragment output(const Fragment &accumulator) const;
+  Fragment output(const Fragment &accumulator) const {
+    return derive(store.getValue(), {{mixed, accumulator}});
+  }
 
   /// If exponents are fused, the magnitude of a row's maximum past which its
   /// rounding may take the weights out of their type's range.
-  std::optional<double> scoreLimit() const;
+  std::optional<double> scoreLimit() const {
+    bool fuses = false;
+    loop.walk([&](tile::ExpOp exp) { fuses |= exp.getFused(); });
+    if (!fuses || !layout.fusesScale())
+      return std::nullopt;
+    return program.type.isF16() ? 0x1p24 : 0x1p28;
+  }
 
   using Scope::layout;
   const ForwardProgram &program;
   const Arguments &arguments;
   Exprs point;
   /// As i64. There may be no rows.
-  Expr rowCount, kvHead;
+  Expr rowCount = scalar(program.held.getCount()),
+       kvHead = scalar(program.k.getIndices()[1]);
   /// Unless it decodes. `acc` is the incoming partial's, if there is one.
-  Rows q, acc, result;
+  Rows q = rows(program.q, program.type),
+       acc = program.accumulates ? rows(program.loads[1], emit.getF32Type())
+                                 : Rows(),
+       result = rows(program.stores[0], program.stores[0].getElement());
 
 private:
-  /// The value of `wanted`, given these others.
-  Fragment derive(mlir::Value wanted,
-                  llvm::ArrayRef<std::pair<mlir::Value, Fragment>> given) const;
-  Fragment decay(SoftmaxState &state, const Fragment &max) const;
+  /// What the loop carries, and the arguments of its region before those.
+  enum Carried : uint8_t { kAccumulator, kMax, kSum };
+  enum Argument : uint8_t { kColumns, kFull, kCarried };
 
-  mlir::Block &loop;
-  tile::DotOp products, mixed;
-  tile::ReduceOp peaks, sums;
-  tile::StoreOp store;
+  Fragment across(const Fragment &shares, Combiner combine) const {
+    auto whole = [&](Expr x) { return layout.reduceAcrossThreads(x, combine); };
+    return map(whole, shares);
+  }
+  Fragment decay(SoftmaxState &state, const Fragment &max) const {
+    Fragment by = derive(program.dots[1].getDecay(),
+                         {{oldMax, state.max}, {newMax, max}});
+    state = {max, state.sum * by};
+    return by;
+  }
+
+  tile::StoreOp &store = program.stores[0];
+  mlir::Value scores = program.reductions[0].getInput(),
+              peaks = program.reductions[0],
+              weights = program.reductions[1].getInput(),
+              oldMax = loop.getArgument(kCarried + +kMax),
+              newMax = loop.back().getOperand(kMax),
+              mixed = passing->getResult(kAccumulator);
 };
 
 } // namespace meshattn::kernels

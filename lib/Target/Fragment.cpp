@@ -1,6 +1,5 @@
 #include "Target/Fragment.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -8,42 +7,10 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
-Fragment::Fragment(unsigned rows, unsigned columns,
-                   function_ref<Expr(unsigned, unsigned)> value)
-    : rowCount(rows), columnCount(columns) {
-  for (unsigned row = 0; row < rows; ++row)
-    for (unsigned column = 0; column < columns; ++column)
-      held.push_back(value(row, column));
-}
-
-Fragment Fragment::filled(unsigned rows, unsigned columns, Expr value) {
-  return {rows, columns, [&](unsigned, unsigned) { return value; }};
-}
-
-Expr Fragment::at(unsigned row, unsigned column) const {
-  row = rowCount == 1 ? 0 : row;
-  column = columnCount == 1 ? 0 : column;
-  assert(row < rowCount && column < columnCount && "tiles differ in shape");
-  return held[row * columnCount + column];
-}
-
-Fragment Fragment::transposed() const {
-  return {columnCount, rowCount,
-          [&](unsigned row, unsigned column) { return at(column, row); }};
-}
-
-Fragment Fragment::with(ArrayRef<Expr> values) const {
-  Fragment result = *this;
-  result.held = Exprs(values.take_front(held.size()));
-  return result;
-}
-
-Fragment operator+(const Fragment &left, const Fragment &right) {
-  return map([](Expr a, Expr b) { return a + b; }, left, right);
-}
-
-Fragment operator*(const Fragment &left, const Fragment &right) {
-  return map([](Expr a, Expr b) { return a * b; }, left, right);
+Expr valueIf(Expr condition, Expr fallback, function_ref<Expr()> body) {
+  return condition.emitter().choose(
+      condition, [&] { return Exprs{body()}; },
+      [&] { return Exprs{fallback}; })[0];
 }
 
 static Expr reducePairwise(ArrayRef<Expr> values, Combiner combine) {
@@ -60,6 +27,12 @@ Fragment reduceRows(const Fragment &tile, Combiner combine) {
             return reducePairwise(
                 ArrayRef(tile.values()).slice(row * width, width), combine);
           }};
+}
+
+Expr shuffle(Expr low, Expr high, function_ref<int64_t(int64_t)> source) {
+  return low.emitter().make<vector::ShuffleOp>(
+      low.value(), high.value(),
+      llvm::map_to_vector(llvm::seq(low.lanes()), source));
 }
 
 Expr someLanes(Expr values, int64_t first, int64_t count) {
@@ -85,10 +58,8 @@ Expr join(ArrayRef<Expr> lanes) {
 }
 
 Expr laneNumbers(Emitter &emit, Type type, int64_t lanes) {
-  Exprs numbers;
-  for (int64_t lane = 0; lane < lanes; ++lane)
-    numbers.push_back(emit.constant(type, lane));
-  return join(numbers);
+  auto number = [&](int64_t lane) { return emit.constant(type, lane); };
+  return join(llvm::map_to_vector(llvm::seq(lanes), number));
 }
 
 void keepLastLoopRolled(Emitter &emit) {

@@ -29,29 +29,43 @@ public:
   Fragment() = default;
   /// Calls `value(row, column)` in row-major order.
   Fragment(unsigned rows, unsigned columns,
-           llvm::function_ref<Expr(unsigned, unsigned)> value);
-  static Fragment filled(unsigned rows, unsigned columns, Expr value);
+           llvm::function_ref<Expr(unsigned, unsigned)> value)
+      : rowCount(rows), columnCount(columns) {
+    for (unsigned index = 0; index < rows * columns; ++index)
+      held.push_back(value(index / columns, index % columns));
+  }
+  static Fragment filled(unsigned rows, unsigned columns, Expr value) {
+    return {rows, columns, [&](unsigned, unsigned) { return value; }};
+  }
   static Fragment of(Expr value) { return filled(1, 1, value); }
 
   unsigned rows() const { return rowCount; }
   unsigned columns() const { return columnCount; }
-  Expr at(unsigned row, unsigned column = 0) const;
+  Expr at(unsigned row, unsigned column = 0) const {
+    row = rowCount == 1 ? 0 : row;
+    column = columnCount == 1 ? 0 : column;
+    assert(row < rowCount && column < columnCount && "tiles differ in shape");
+    return held[row * columnCount + column];
+  }
 
   Fragment row(unsigned index) const {
-    return {1, columnCount,
-            [&](unsigned, unsigned column) { return at(index, column); }};
+    return {1, columnCount, [&](auto, auto place) { return at(index, place); }};
   }
   /// The same values, with rows for columns. It emits nothing.
-  Fragment transposed() const;
+  Fragment transposed() const {
+    return {columnCount, rowCount, [&](auto i, auto j) { return at(j, i); }};
+  }
 
   /// Row-major, to carry a tile through a loop or a branch.
   const Exprs &values() const { return held; }
   /// A tile of this shape that holds the first of `values`.
-  Fragment with(llvm::ArrayRef<Expr> values) const;
+  Fragment with(llvm::ArrayRef<Expr> values) const {
+    return {rowCount, columnCount,
+            [&](auto i, auto j) { return values[i * columnCount + j]; }};
+  }
 
 private:
-  unsigned rowCount = 0;
-  unsigned columnCount = 0;
+  unsigned rowCount = 0, columnCount = 0;
   Exprs held;
 };
 
@@ -64,8 +78,36 @@ Fragment map(Function function, const Tiles &...tiles) {
                   });
 }
 
-Fragment operator+(const Fragment &left, const Fragment &right);
-Fragment operator*(const Fragment &left, const Fragment &right);
+inline Fragment operator+(const Fragment &left, const Fragment &right) {
+  return map(std::plus<Expr>(), left, right);
+}
+inline Fragment operator*(const Fragment &left, const Fragment &right) {
+  return map(std::multiplies<Expr>(), left, right);
+}
+inline Fragment multiplyAdd(const Fragment &a, const Fragment &b,
+                            const Fragment &c) {
+  return map([](Expr x, Expr y, Expr z) { return fma(x, y, z); }, a, b, c);
+}
+
+/// A loop that carries an `Expr`, or whatever has `values` and `with`.
+template <typename State>
+State fold(Operand begin, Operand end, Operand step, const State &initial,
+           auto body) {
+  if constexpr (std::same_as<State, Expr>) {
+    auto turn = [&](Expr at, Exprs known) { return Exprs{body(at, known[0])}; };
+    return initial.emitter().loop(begin, end, step, initial, turn)[0];
+  } else {
+    Exprs first = initial.values();
+    Emitter &emit = (end.expr() ? *end.expr() : first[0]).emitter();
+    return initial.with(
+        emit.loop(begin, end, step, first, [&](Expr at, Exprs known) {
+          return body(at, initial.with(known)).values();
+        }));
+  }
+}
+
+/// `body`'s value if `condition` holds, and otherwise `fallback`.
+Expr valueIf(Expr condition, Expr fallback, llvm::function_ref<Expr()> body);
 
 using Combiner = llvm::function_ref<Expr(Expr, Expr)>;
 
@@ -76,6 +118,8 @@ Fragment reduceRows(const Fragment &tile, Combiner combine);
 Expr join(llvm::ArrayRef<Expr> lanes);
 /// Counts the lanes from 0.
 Expr laneNumbers(Emitter &emit, mlir::Type type, int64_t lanes);
+/// A vector whose lane i is lane `source(i)` of `low` and `high` end to end.
+Expr shuffle(Expr low, Expr high, llvm::function_ref<int64_t(int64_t)> source);
 /// `count` of a vector's lanes, from `first` on.
 Expr someLanes(Expr values, int64_t first, int64_t count);
 /// Combines a vector's halves until one lane is left.

@@ -38,8 +38,8 @@ public:
   virtual Expr blockCount(const Arguments &sizes,
                           llvm::ArrayRef<Expr> extents) const = 0;
   /// How many launches in a row do the work, with `kPhase` at 0, 1 and so on.
-  virtual Expr phaseCount(Emitter &emit, const Arguments &) const {
-    return emit.i64(1);
+  virtual Expr phaseCount(const Arguments &sizes) const {
+    return sizes.emitter().i64(1);
   }
   /// Each becomes a last parameter, named for its buffer with `_map` added. It
   /// need not be one that the hardware can take.

@@ -2,33 +2,11 @@
 
 #include "Target/Target.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-
-/// The default tuning with some `changes`, or nothing after a diagnostic.
-static std::optional<Tuning> complete(ArrayRef<Tuning> known,
-                                      const Tuning &changes, StringRef name,
-                                      const Target &target,
-                                      ErrorEmitter emitError) {
-  if (known.empty()) {
-    emitError() << "kernel " << name << " has no tuned form on "
-                << target.name();
-    return std::nullopt;
-  }
-  Tuning tuning = known.front();
-  for (const auto &[key, value] : changes) {
-    if (!tuning.contains(key)) {
-      InFlightDiagnostic error = emitError();
-      error << "kernel " << name << " has no '" << key << "' to tune, only ";
-      llvm::interleaveComma(llvm::make_first_range(tuning), error);
-      return std::nullopt;
-    }
-    tuning[key] = value;
-  }
-  return tuning;
-}
 
 std::optional<ScheduledKernel>
 ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
@@ -41,14 +19,23 @@ ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
   own.parameters = std::move(parameters);
   own.context = work.getContext();
   if (changes) {
-    own.tuning =
-        complete(backend.tunings(work), *changes, own.name, target, emitError);
-    if (!own.tuning)
+    std::vector<Tuning> known = backend.tunings(work);
+    if (known.empty()) {
+      emitError() << "kernel " << own.name << " has no tuned form on "
+                  << target.name();
       return std::nullopt;
+    }
+    own.tuning = known.front();
+    for (const auto &[key, value] : *changes)
+      if (own.tuning->insert_or_assign(key, value).second) {
+        emitError() << "kernel " << own.name << " has no '" << key
+                    << "' to tune, only "
+                    << llvm::join(llvm::make_first_range(known.front()), ", ");
+        return std::nullopt;
+      }
   }
-  llvm::Expected<std::unique_ptr<Schedule>> schedule =
-      changes ? backend.tuned(work, *own.tuning)
-              : backend.schedule(work, target);
+  MaybeSchedule schedule = changes ? backend.tuned(work, *own.tuning)
+                                   : backend.schedule(work, target);
   if (!schedule) {
     emitError() << own.name
                 << (changes ? " cannot take this tuning: " : " cannot run: ")
@@ -98,29 +85,27 @@ std::vector<Tuning> ScheduledKernel::tunings(Declaration op,
 }
 
 /// Runs a kernel's own arithmetic on a launch's integers, where it all folds.
-static int64_t fold(MLIRContext *context, IntegerLookup integer,
-                    function_ref<Expr(Emitter &, const Arguments &)> count) {
+static int64_t evaluate(MLIRContext *context, IntegerLookup integer,
+                        function_ref<Expr(const Arguments &)> count) {
   Block constants;
   Emitter emit(context);
   emit.setInsertionPointToEnd(&constants);
   auto lookUp = [&](StringRef name) { return emit.i64(integer(name)); };
   // Only a division by 0 does not, and then there is no work.
-  return getConstantIntValue(count(emit, Arguments(emit, lookUp)).value())
-      .value_or(0);
+  return getConstantIntValue(count({emit, lookUp}).value()).value_or(0);
 }
 
 Resources ScheduledKernel::resources() const { return schedule->resources(); }
 
 int64_t ScheduledKernel::blockCount(IntegerLookup integer) const {
-  return fold(context, integer, [&](Emitter &, const Arguments &sizes) {
+  return evaluate(context, integer, [&](const Arguments &sizes) {
     return schedule->blockCount(sizes, kernel->extents(sizes));
   });
 }
 
 int64_t ScheduledKernel::phaseCount(IntegerLookup integer) const {
-  return fold(context, integer, [&](Emitter &emit, const Arguments &sizes) {
-    return schedule->phaseCount(emit, sizes);
-  });
+  return evaluate(context, integer,
+                  std::bind_front(&Schedule::phaseCount, schedule));
 }
 
 std::vector<TensorMap>

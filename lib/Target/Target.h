@@ -1,10 +1,10 @@
 //===- Target.h - What a target must supply -------------------------------===//
 //
 //   generate   a tile program, the same for every target
-//   schedule   its sides and layouts                        Backend::schedule
-//   lower      vector, or gpu, nvgpu and nvvm, ops          Schedule::lower
-//   convert    the LLVM dialect Backend::buildLowering emit       a shared
-//   object, or PTX                      Backend::emitImage
+//   schedule   its sides and layouts                   Backend::schedule
+//   lower      vector, or gpu, nvgpu and nvvm, ops     Schedule::lower
+//   convert    the LLVM dialect                        Backend::buildLowering
+//   emit       a shared object, or PTX                 Backend::emitImage
 //
 // Lowering states the machine in the IR, with upstream's attributes, and the
 // later steps read it there.
@@ -18,6 +18,7 @@
 #include "meshattn/Target/ScheduledKernel.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
 #include "mlir/Pass/PassManager.h"
+#include "llvm/Target/TargetMachine.h"
 
 namespace meshattn::kernels {
 
@@ -57,6 +58,12 @@ void buildTileLowering(mlir::OpPassManager &passes, const Target &target);
 /// Takes to LLVM's own intrinsics what upstream would take to a library.
 void addScalarIntrinsics(const mlir::LLVMTypeConverter &converter,
                          mlir::RewritePatternSet &patterns);
+/// Runs `pipeline`, in the syntax of `opt -passes`, then `prepare`, and then
+/// the code generator.
+std::string
+emitMachineCode(llvm::Module &module, llvm::TargetMachine &machine,
+                llvm::StringRef pipeline, llvm::CodeGenFileType fileType,
+                llvm::function_ref<void(llvm::Module &)> prepare = nullptr);
 
 } // namespace meshattn::kernels
 

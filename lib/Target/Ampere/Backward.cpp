@@ -22,7 +22,6 @@
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/Warp.h"
 #include "Target/Gpu/WorkList.h"
-#include "Target/NonFinite.h"
 
 using namespace mlir;
 
@@ -378,7 +377,7 @@ public:
     return grid.blockCount(sizes);
   }
 
-  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+  Expr phaseCount(const Arguments &sizes) const override {
     return grid.phaseCount(sizes);
   }
 

@@ -16,225 +16,308 @@
 // A band or a tile is copied only once something sees it. As in the forward
 // pass, sums have three levels: a product, the scratch, and the output.
 
-#include "Target/Cpu/BackwardScratch.h"
-#include "Target/Cpu/Cpu.h"
-#include "Target/Cpu/RunRange.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "Target/BackwardSteps.h"
+#include "Target/Cpu/AttentionTask.h"
+#include "Target/Cpu/Stripes.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 namespace {
 
-constexpr int64_t kColumns = RegisterBlock::kColumns;
+/// Enough steps for dQ's product, and whole strips on every vector unit.
+constexpr int64_t kBandKeys = 64;
+/// Enough keys to pay for copying each tile of Q and dO.
+constexpr int64_t kHeldBands = 8, kHeldKeys = kHeldBands * kBandKeys;
+/// Whole runs of bounds, and whole register blocks.
+constexpr int64_t kTileQueries = 192;
+static_assert(kTileQueries % kRunLength == 0 && kTileQueries % kColumns == 0);
 /// How many tiles of queries dK and dV take in before they leave scratch.
 constexpr int64_t kRecentTiles = 32;
 
-/// Some consecutive bands of the task's stripe.
-struct Bands {
-  Expr first, count;
-};
-
-struct Band {
-  /// Its place among those in scratch.
-  Expr index;
-  Expr firstKey;
-  /// Prefetches a little of what is needed after this band.
-  function_ref<void()> prefetch;
+/// A strip is one register block of keys, which lie across the vector lanes. A
+/// slab is one register block of a row's elements, likewise; the last may be
+/// narrower. K is held both ways, since dQ's product sums over keys.
+struct Scratch : AttentionPlan {
+  int64_t headSize = config.headSize, valueSize = config.valueSize;
+  /// A row of these is a strip's panel: `[element][key]`.
+  Region k = takePanels(kHeldKeys, block.words(headSize)),
+         v = takePanels(kHeldKeys, block.words(valueSize)),
+         dk = takePanels(kHeldKeys, headSize),
+         dv = takePanels(kHeldKeys, valueSize);
+  /// A row of this is a band's slabs, each a panel: `[key][element]`.
+  Region kSlabs =
+      take(kHeldBands, wholeVectors(headSize) * block.words(kBandKeys));
+  /// A row of these is a query.
+  OperandRows q = takeOperandRows(kTileQueries, headSize),
+              dout = takeOperandRows(kTileQueries, valueSize);
+  Region shift = take(kTileQueries, 1), delta = take(kTileQueries, 1);
+  /// The tile's slabs, each a panel: `[query][element]`.
+  Region dq = take(1, wholeVectors(headSize) * kTileQueries);
+  /// One strip's panels: `[query][key]`.
+  Region weights = take(kTileQueries, block.rows()),
+         grads = take(kTileQueries, block.rows());
+  /// A row of this is a query's `grads` over a whole band.
+  Region bandGrads = takeRows(kTileQueries, block.words(kBandKeys));
+  Region staging =
+      take(block.lanes, std::max(q.across.stride, dout.across.stride));
+  Region queryCursor = take(1, 2), keyCursor = take(1, 2);
 };
 
 /// A tile of one head's queries.
-struct QueryTile {
+struct QueryTile : Stripe::Piece {
   BackwardSteps head;
-  Stripe::Piece piece;
+
+  RunRange thatSee(Expr firstKey, int64_t keys) const {
+    Bounds seen = head.keys.bounds(firstKey, keys);
+    return RunRange::find(length, [&](Expr row) {
+      return head.classify(head.queries.bounds(first + row, kRunLength), seen);
+    });
+  }
 };
 
-Expr hasBit(Expr bits, Expr index) { return ((bits >> index) & 1) != 0; }
+struct Band {
+  /// Its place among those in scratch, and its first key.
+  Expr index, first;
+};
 
-class BackwardTask {
-public:
-  BackwardTask(const BackwardProgram &config, const RegisterBlock &block,
-               Pointer base, const BackwardSteps &group, const Stripe &keys,
-               const Stripe &queries)
-      : emit(base.address.emitter()), config(config), block(block),
-        scratch(config, block, base), panels(scratch.panels), group(group),
-        keys(keys), queries(queries) {}
+/// Moves bands and tiles into scratch, where their sums start at zero, and adds
+/// those sums to the kernel's outputs. Rows that must add nothing are zeroed on
+/// the way in, and left out on the way back.
+struct Mover : AttentionTask<Scratch> {
+  const BackwardSteps &group;
 
-  void run() const {
-    // In equal parts, since a part of few bands would not pay for its tiles.
-    Expr total = keys.pieceCount();
-    Expr parts = ceilDiv(total, kHeldBands);
-    emit.loop(0, parts, 1, [&](Expr part) {
-      Expr first = part * total / parts;
-      visitAll({first, (part + 1) * total / parts - first});
+  /// `body` takes each slab's first element, its width, and the `Panels` that
+  /// are as tall, in whole vectors.
+  void forEachSlab(function_ref<void(Expr, int64_t, Panels)> body) const {
+    panels.inPieces(0, headSize, block.rows(), [&](Expr first, int64_t width) {
+      body(first, width, panels.narrowed(width));
+    });
+  }
+  Pointer slabOfK(const Band &band, Expr first) const {
+    return at(kSlabs, band.index) + first * block.words(kBandKeys);
+  }
+
+  void load(const Band &band) const {
+    emit.loop(0, kBandKeys, block.lanes, [&](Expr key) {
+      auto read = [&](Region strips, const Rows &from, int64_t size) {
+        int64_t words = block.words(size), bytes = sizeof(float);
+        Pointer to = panel(strips, band.index * kBandKeys + key);
+        panels.read(to, words, [&](Expr lane, Pointer row) {
+          Expr token = band.first + key + lane;
+          panels.prefetchRow(from[token + block.lanes], size);
+          Expr isReal = group.keys.isReal(token);
+          panels.copyRowIf(isReal, panels.operand(row), from[token], size);
+          emit.when(isReal, [&] {
+            capNonFinite(block.isPaired() ? row.as(config.type) : row,
+                         wholeVectors(words) * bytes, block.lanes * bytes,
+                         emit.i32(0), /*threads=*/1);
+          });
+        });
+      };
+      read(k, group.k, headSize);
+      // K's rows are still staged.
+      emit.loop(0, block.lanes, block.wordSteps, [&](Expr lane) {
+        Pointer row = panels.operand(at(staging, lane));
+        forEachSlab([&](Expr first, int64_t, const Panels &slab) {
+          Pointer to = slabOfK(band, first);
+          slab.store(to + block.wordOf(key + lane) * slab.rows(),
+                     slab.loadAcross(row + first, staging.stride));
+        });
+      });
+      read(v, group.v, valueSize);
+    });
+    for (Region sums : {dk, dv})
+      panels.clearRow(panel(sums, band.index * kBandKeys),
+                      kBandKeys / block.rows() * sums.stride);
+  }
+
+  void flush(const Band &band) const {
+    emit.loop(0, kBandKeys, block.lanes, [&](Expr key) {
+      auto add = [&](Region sums, const Rows &to, int64_t size, auto scale) {
+        Pointer from = panel(sums, band.index * kBandKeys + key);
+        panels.write(from, size, scale, [&](Expr lane, Pointer row) {
+          Expr token = band.first + key + lane;
+          panels.prefetchRow(to[token + block.lanes], size);
+          emit.when(group.keys.isReal(token),
+                    [&] { panels.addRow(to[token], row, size); });
+        });
+      };
+      add(dk, group.dk(), headSize,
+          [&](const Fragment &sums) { return group.keyGrads(sums); });
+      add(dv, group.dv(), valueSize, std::identity());
     });
   }
 
-private:
-  Expr firstKeyOf(const Bands &bands, Expr band) const {
-    return keys[bands.first + band].first;
+  void load(const QueryTile &tile) const {
+    const BackwardSteps &head = tile.head;
+    emit.loop(0, tile.length, block.lanes, [&](Expr query) {
+      auto terms = head.terms({Fragment::of(tile.first + query), block.lanes});
+      panels.store(at(shift, query), terms.shift);
+      panels.store(at(delta, query), terms.delta);
+    });
+    // The products of the last register block reach past the tile's end.
+    Expr end = ceilDiv(tile.length, kColumns) * kColumns;
+    emit.loop(0, end, 1, [&](Expr query) {
+      Expr token = tile.first + query;
+      prefetchRows(head.q, head.dout, token + block.lanes);
+      Expr counts = (query < tile.length) &
+                    head.terms({Fragment::of(token)}).lendsRows.at(0);
+      panels.copyRowIf(counts, panels.operand(at(q.along, query)),
+                       head.q[token], headSize);
+      panels.copyRowIf(counts, panels.operand(at(dout.along, query)),
+                       head.dout[token], valueSize);
+    });
+    panels.pairRows(base, q, emit.i64(0), end, headSize);
+    panels.pairRows(base, dout, emit.i64(0), end, valueSize);
+    panels.clearRow(at(dq), dq.stride);
   }
 
-  Bounds boundsOf(const Bands &bands) const {
-    auto boundsAt = [&](Expr band) {
-      return group.keys.bounds(firstKeyOf(bands, band), kBandKeys);
-    };
-    return Bounds::of(
-        emit.loop(1, bands.count, 1, boundsAt(emit.i64(0)).values(),
-                  [&](Expr band, const Exprs &known) {
-                    return Bounds::of(known).join(boundsAt(band)).values();
-                  }));
-  }
-
-  /// The heads take their turns, each with all its tiles.
-  QueryTile tileAt(Expr visit) const {
-    Expr tiles = queries.pieceCount();
-    return {
-        group.ofHead(min(group.firstHead + visit / tiles, group.endHead - 1)),
-        queries[visit % tiles]};
-  }
-
-  void visitAll(const Bands &bands) const {
-    Bounds bounds = boundsOf(bands);
-    Expr visits = (group.endHead - group.firstHead) * queries.pieceCount();
-    emit.loop(0, visits, kRecentTiles, [&](Expr first) {
-      Expr end = min(first + kRecentTiles, visits);
-      emit.loop(first, end, 1, emit.i64(0), [&](Expr visit, const Exprs &held) {
-        QueryTile tile = tileAt(visit);
-        Bounds own = tile.head.queries.bounds(tile.piece.first, kTileQueries);
-        Expr flushes = (visit == end - 1);
-        return emit.choose(
-            tile.head.classify(own, bounds).visible |
-                (flushes & (held[0] != 0)),
-            [&] {
-              return Exprs{
-                  visitTile(bands, tile, tileAt(visit + 1), held[0], flushes)};
-            },
-            [&] { return held; });
+  void flush(const QueryTile &tile) const {
+    const BackwardSteps &head = tile.head;
+    emit.loop(0, tile.length, 1, [&](Expr query) {
+      Expr token = tile.first + query;
+      panels.prefetchRow(head.dq()[token + block.lanes], headSize);
+      emit.when(head.terms({Fragment::of(token)}).contributes.at(0), [&] {
+        forEachSlab([&](Expr first, int64_t width, const Panels &slab) {
+          Pointer from = at(dq) + first * kTileQueries + query * slab.rows();
+          Pointer to = head.dq()[token] + first;
+          Expr own = head.queryGrads(Fragment::of(from.load(0, width))).at(0);
+          to.store(0, to.load(0, width) + own);
+        });
       });
     });
   }
+};
 
-  RunRange visibleQueries(const QueryTile &tile, Expr firstKey,
-                          int64_t length) const {
-    const BackwardSteps &head = tile.head;
-    Bounds keyBounds = head.keys.bounds(firstKey, length);
-    return RunRange::find(tile.piece.length, [&](Expr query) {
-      return head.classify(
-          head.queries.bounds(tile.piece.first + query, kRunLength), keyBounds);
+struct BackwardTask : Mover {
+  Stripe keys, queries;
+  bool sumsKeyTerms;
+  /// Prefetches a little of what is needed after the band at hand.
+  using Prefetch = function_ref<void()>;
+
+  /// Holds `bands` bands of the stripe, from number `first` on.
+  void run(Expr first, Expr bands) const {
+    auto firstKeyOf = [&](Expr band) { return keys[first + band].first; };
+    auto boundsAt = [&](Expr band) {
+      return group.keys.bounds(firstKeyOf(band), kBandKeys);
+    };
+    auto join = [&](Expr band, Bounds all) { return all.join(boundsAt(band)); };
+    Bounds bounds = fold(1, bands, 1, boundsAt(emit.i64(0)), join);
+    // The heads take their turns, each with all its tiles.
+    auto tileAt = [&](Expr visit) -> QueryTile {
+      Expr head = group.firstHead + visit / queries.pieces;
+      BackwardSteps own = group.ofHead(min(head, group.endHead - 1));
+      return {queries[visit % queries.pieces], own};
+    };
+    Expr visits = (group.endHead - group.firstHead) * queries.pieces;
+    emit.loop(0, visits, kRecentTiles, [&](Expr begin) {
+      Expr end = min(begin + kRecentTiles, visits);
+      fold(begin, end, 1, emit.i64(0), [&](Expr visit, Expr held) {
+        QueryTile tile = tileAt(visit);
+        Bounds own = tile.head.queries.bounds(tile.first, kTileQueries);
+        Expr flushes = (visit == end - 1);
+        Expr isNeeded =
+            tile.head.classify(own, bounds).visible | (flushes & (held != 0));
+        return valueIf(isNeeded, held, [&] {
+          QueryTile next = tileAt(visit + 1);
+          return visitTile(bands, firstKeyOf, tile, next, held, flushes);
+        });
+      });
     });
   }
 
   /// `held` has a bit for each band that is in scratch, as has the result. If
   /// the tile `flushes`, each band leaves while it is still in the cache.
-  Expr visitTile(const Bands &bands, const QueryTile &tile,
-                 const QueryTile &next, Expr held, Expr flushes) const {
-    auto visitOne = [&](Expr index, const Exprs &seen) -> Exprs {
-      Expr firstKey = firstKeyOf(bands, index);
-      Expr nextKey = firstKeyOf(bands, index + 1);
+  Expr visitTile(Expr bands, function_ref<Expr(Expr)> firstKeyOf,
+                 const QueryTile &tile, const QueryTile &next, Expr held,
+                 Expr flushes) const {
+    auto isHeld = [&](Expr index) { return ((held >> index) & 1) != 0; };
+    Expr seen = fold(0, bands, 1, emit.i64(0), [&](Expr index, Expr before) {
+      Band band{index, firstKeyOf(index)};
+      Expr nextKey = firstKeyOf(index + 1);
       auto prefetch = [&] {
-        scratch.advance(
-            BackwardScratch::kQueries, kTileQueries, [&](Expr query) {
-              panels.prefetchRow(tile.head.dq()[tile.piece.first + query],
-                                 config.headSize);
-              panels.prefetchRow(next.head.q[next.piece.first + query],
-                                 config.headSize);
-              panels.prefetchRow(next.head.dout[next.piece.first + query],
-                                 config.valueSize);
-            });
-        scratch.advance(BackwardScratch::kKeys, kBandKeys, [&](Expr key) {
-          emit.when(!hasBit(held, index + 1),
-                    [&] { prefetchKey(group.k, group.v, nextKey + key); });
+        advance(queryCursor, kTileQueries, [&](Expr query) {
+          panels.prefetchRow(tile.head.dq()[tile.first + query], headSize);
+          prefetchRows(next.head.q, next.head.dout, next.first + query);
+        });
+        advance(keyCursor, kBandKeys, [&](Expr key) {
+          emit.when(!isHeld(index + 1),
+                    [&] { prefetchRows(group.k, group.v, nextKey + key); });
           emit.when(flushes, [&] {
-            prefetchKey(group.dk(), group.dv(), firstKey + key);
+            prefetchRows(group.dk(), group.dv(), band.first + key);
           });
         });
       };
-      RunRange range = visibleQueries(tile, firstKey, kBandKeys);
+      RunRange range = tile.thatSee(band.first, kBandKeys);
       emit.when(range.isVisible(), [&] {
-        emit.when(seen[0] == 0, [&] {
-          scratch.loadTile(tile.head, tile.piece);
-          scratch.rewind(BackwardScratch::kQueries);
+        emit.when(before == 0, [&] {
+          load(tile);
+          rewind(queryCursor);
         });
-        emit.when(!hasBit(held, index),
-                  [&] { scratch.loadBand(group, index, firstKey); });
-        scratch.rewind(BackwardScratch::kKeys);
-        visitBand(tile, {index, firstKey, prefetch}, range);
+        emit.when(!isHeld(index), [&] { load(band); });
+        rewind(keyCursor);
+        visitBand(tile, band, range, prefetch);
       });
-      emit.when(flushes & (range.isVisible() | hasBit(held, index)),
-                [&] { scratch.flushBand(group, index, firstKey); });
-      return {seen[0] | (range.isVisible().to(index.type()) << index)};
-    };
-    Expr seen = emit.loop(0, bands.count, 1, emit.i64(0), visitOne)[0];
-    emit.when(seen != 0, [&] { scratch.flushTile(tile.head, tile.piece); });
+      emit.when(flushes & (range.isVisible() | isHeld(index)),
+                [&] { flush(band); });
+      return before | (range.isVisible().to(index.type()) << index);
+    });
+    emit.when(seen != 0, [&] { flush(tile); });
     return held | seen;
   }
 
-  void prefetchKey(const Rows &k, const Rows &v, Expr key) const {
-    panels.prefetchRow(k[key], config.headSize);
-    panels.prefetchRow(v[key], config.valueSize);
-  }
-
-  void visitBand(const QueryTile &tile, const Band &band,
-                 const RunRange &range) const {
+  void visitBand(const QueryTile &tile, const Band &band, const RunRange &range,
+                 Prefetch prefetch) const {
     Expr begin = range.blockBegin(), end = range.blockEnd();
     emit.loop(0, kBandKeys, block.rows(), [&](Expr key) {
-      RunRange own = visibleQueries(tile, band.firstKey + key, block.rows());
+      RunRange own = tile.thatSee(band.first + key, block.rows());
       auto clear = [&](Expr query) {
-        panels.store(scratch.at(scratch.bandGrads, query) + block.wordOf(key),
+        panels.store(at(bandGrads, query) + block.wordOf(key),
                      panels.filled(block.words(block.vectors), 1, 0));
       };
       emit.loop(begin, own.begin, 1, clear);
       emit.loop(max(own.begin, own.end), end, 1, clear);
-      emit.when(own.isVisible(), [&] { visitStrip(tile, band, key, own); });
+      emit.when(own.isVisible(),
+                [&] { visitStrip(tile, band, key, own, prefetch); });
     });
-    scratch.forEachSlab([&](const BackwardScratch::Slab &slab) {
-      Pointer k = slab.of(scratch.at(scratch.kSlabs, band.index),
-                          block.words(kBandKeys));
-      Pointer dq = slab.of(scratch.at(scratch.dq), kTileQueries);
+    forEachSlab([&](Expr first, int64_t, const Panels &slab) {
+      Pointer left = slabOfK(band, first), sums = at(dq) + first * kTileQueries;
       emit.loop(begin, end, kColumns, [&](Expr query) {
-        Factor grads{scratch.at(scratch.bandGrads, query), 1,
-                     scratch.bandGrads.stride};
-        slab.panels.add(dq + query * slab.panels.rows(),
-                        slab.panels.dot(k, grads, kColumns, kBandKeys));
+        Factor right{at(bandGrads, query), 1, bandGrads.stride};
+        slab.add(sums + query * slab.rows(),
+                 slab.dot(left, right, kColumns, kBandKeys));
       });
     });
   }
 
   /// The strip starts at `place` in its band.
   void visitStrip(const QueryTile &tile, const Band &band, Expr place,
-                  const RunRange &range) const {
+                  const RunRange &range, Prefetch prefetch) const {
     Expr held = band.index * kBandKeys + place;
     auto multiply = [&](Region to, Region strips, Region rows, int64_t size,
-                        bool prefetches) {
-      Pointer panel = scratch.strip(strips, held);
+                        Prefetch meanwhile) {
+      Pointer left = panel(strips, held);
       emit.loop(range.blockBegin(), range.end, kColumns, [&](Expr query) {
-        if (prefetches)
-          band.prefetch();
-        Factor right{scratch.at(rows, query), 1, rows.stride};
-        panels.store(scratch.at(to, query),
-                     panels.dot(panel, right, kColumns, size));
+        meanwhile();
+        Factor right{at(rows, query), 1, rows.stride};
+        panels.store(at(to, query), panels.dot(left, right, kColumns, size));
       });
     };
-    auto accumulate = [&](Region strips, Region from, Region rows,
-                          int64_t size) {
-      Pointer sums = scratch.strip(strips, held);
-      panels.pairColumns(scratch.at(from), range.begin, range.end);
-      panels.forEachBlock(size, [&](Expr first, int64_t columns) {
-        Factor right{scratch.at(rows) + first, rows.stride, 1};
+    auto accumulate = [&](Region to, Region from, Region rows, int64_t size) {
+      Pointer sums = panel(to, held);
+      panels.pairColumns(at(from), range.begin, range.end);
+      panels.forEachBlock(size, [&](Expr first, int64_t count) {
+        Factor right{at(rows) + first, rows.stride, 1};
         panels.add(sums + first * block.rows(),
-                   panels.dot(scratch.at(from), right, columns, range.begin,
-                              range.end));
+                   panels.dot(at(from), right, count, range.begin, range.end));
       });
     };
-    multiply(scratch.weights, scratch.k, scratch.q.along, config.headSize,
-             true);
-    multiply(scratch.grads, scratch.v, scratch.dout.along, config.valueSize,
-             false);
-    differentiate(tile, place, band.firstKey + place, range);
-    accumulate(scratch.dv, scratch.weights, scratch.dout.across,
-               config.valueSize);
-    accumulate(scratch.dk, scratch.grads, scratch.q.across, config.headSize);
+    multiply(weights, k, q.along, headSize, prefetch);
+    multiply(grads, v, dout.along, valueSize, [] {});
+    differentiate(tile, place, band.first + place, range);
+    accumulate(dv, weights, dout.across, valueSize);
+    accumulate(dk, grads, q.across, headSize);
   }
 
   /// Turns a strip's two products into its weights and their scores' gradients.
@@ -245,110 +328,83 @@ private:
       return firstKey + vector * block.lanes;
     };
     Coordinates columns{Fragment(1, block.vectors, firstOfVector), block.lanes};
-    using enum tile::Plane;
-    std::array keyTags = {head.keys.tag(Index, columns),
-                          head.keys.tag(Position, columns),
-                          head.keys.tag(Segment, columns)};
-    Fragment sums =
-        panels.filled(1, config.sumsKeyTerms ? block.vectors : 0, 0);
+    SmallVector<Fragment, 3> keyTags;
+    for (int plane = 0; plane < Tokens::kPlanes; ++plane)
+      keyTags.push_back(head.keys.tag(tile::Plane(plane), columns));
 
-    auto turn = [&](Expr query, const Exprs &known) {
-      Coordinates rows{Fragment::of(tile.piece.first + query)};
+    auto turn = [&](Expr query, const Fragment &sums) {
+      Coordinates rows{Fragment::of(tile.first + query)};
       auto tags = [&](bool ofQueries, tile::Plane plane) {
         return ofQueries ? head.queries.tag(plane, rows)
                          : keyTags[static_cast<int>(plane)];
       };
-      auto vectors = [&](Region region) {
-        return panels.load(scratch.at(region, query)).transposed();
+      auto row = [&](Region r) {
+        return panels.load(at(r, query)).transposed();
       };
-      auto scalar = [&](Region region) {
-        return Fragment::of(scratch.at(region, query).load());
-      };
+      auto one = [&](Region r) { return Fragment::of(at(r, query).load()); };
       BackwardSteps pair =
-          head.weigh(rows, tags, vectors(scratch.weights),
-                     scalar(scratch.shift), range.isFull(query));
-      BackwardSteps::Gradients grads = pair.differentiate(
-          rows, vectors(scratch.grads), scalar(scratch.delta));
-      panels.store(scratch.at(scratch.weights, query),
-                   grads.weights.transposed());
-      panels.store(scratch.at(scratch.grads, query),
-                   grads.products.transposed());
-      Pointer inBand =
-          panels.operand(scratch.at(scratch.bandGrads, query)) + place;
-      for (auto [vector, values] : llvm::enumerate(grads.products.values()))
+          head.weigh(rows, tags, row(weights), one(shift), range.isFull(query));
+      auto own = pair.differentiate(rows, row(grads), one(delta));
+      panels.store(at(weights, query), own.weights.transposed());
+      panels.store(at(grads, query), own.products.transposed());
+      Pointer inBand = panels.operand(at(bandGrads, query)) + place;
+      for (auto [vector, values] : llvm::enumerate(own.products.values()))
         inBand.store(vector * block.lanes, block.toOperand(values));
-      return config.sumsKeyTerms ? (sums.with(known) + grads.keyTerms).values()
-                                 : known;
+      return sumsKeyTerms ? sums + own.keyTerms : sums;
     };
-    sums = sums.with(emit.loop(range.begin, range.end, 1, sums.values(), turn));
-    if (config.sumsKeyTerms)
+    Fragment sums = panels.filled(1, sumsKeyTerms ? block.vectors : 0, 0);
+    sums = fold(range.begin, range.end, 1, sums, turn);
+    if (sumsKeyTerms)
       columns.store(head.keySums(), head.keys.count(),
                     columns.load(head.keySums(), head.keys.count(), 0) + sums);
   }
-
-  Emitter &emit;
-  const BackwardProgram &config;
-  RegisterBlock block;
-  BackwardScratch scratch;
-  const Panels &panels;
-  const BackwardSteps &group;
-  Stripe keys, queries;
 };
 
-class Backward final : public Schedule {
-public:
-  Backward(const AttentionWork &work, const Target &target)
-      : block(target, work.type, work.type), plan(work, block) {}
+struct Backward final : AttentionSchedule<Scratch> {
+  using AttentionSchedule::AttentionSchedule;
 
-  Resources resources() const override { return plan.resources(); }
-
-  Expr blockCount(const Arguments &sizes,
-                  ArrayRef<Expr> extents) const override {
-    return extents[0] * extents[1] * stripeCount(sizes);
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> grid) const override {
+    return grid[0] * grid[1] * stripeCount(sizes);
   }
 
-  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+  Expr phaseCount(const Arguments &sizes) const override {
     return stripeCount(sizes);
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
-    MLIRContext *context = op.getContext();
-    Attribute columns = plan.sumsAlong(context, tile::Side::Columns);
-    Attribute keySums = plan.sumsAlong(context, tile::Side::Rows);
-    Attribute panels = plan.operandsIn(context, tile::Form::Panels);
-    Attribute rows = plan.operandsIn(context, tile::Form::Rows);
     return BackwardProgram(op).assignLayouts(
-        {kTileQueries, kBandKeys, columns, keySums, keySums, columns, rows,
-         rows, panels, panels, /*holdsKeys=*/false});
+        {kTileQueries, kBandKeys, scratch.alongColumns, scratch.alongRows,
+         scratch.alongRows, scratch.alongColumns, scratch.inRows,
+         scratch.inRows, scratch.inPanels, scratch.inPanels,
+         /*holdsKeys=*/false});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
-    const Arguments &arguments = entry.arguments;
-    Expr stripes = stripeCount(arguments), kvHeads = arguments["kv_heads"];
+    const Arguments &sizes = entry.arguments;
+    Expr stripes = stripeCount(sizes), heads = sizes["kv_heads"];
     Expr slice = entry.block / stripes, stripe = entry.block % stripes;
-    VectorLayout layout;
     BackwardProgram program(op);
-    BackwardSteps group(program, arguments, layout, slice / kvHeads,
-                        slice % kvHeads);
+    BackwardSteps group(program, sizes, layout, slice / heads, slice % heads);
     entry.emit.when(group.firstHead < group.endHead, [&] {
       Stripe keys(stripe, stripes, group.keys.count(), kBandKeys, kBandKeys);
-      Stripe queries((stripe + arguments[kPhase]) % stripes, stripes,
+      Stripe queries((stripe + sizes[kPhase]) % stripes, stripes,
                      group.queries.count(), kRunLength, kTileQueries);
-      BackwardTask(program, block, entry.scratch, group, keys, queries).run();
+      Mover mover{{scratch, entry.scratch}, group};
+      BackwardTask task{mover, keys, queries, program.sumsKeyTerms};
+      // In equal parts, since a part of few bands would not pay for its tiles.
+      Expr parts = ceilDiv(keys.pieces, kHeldBands);
+      entry.emit.loop(0, parts, 1, [&](Expr part) {
+        Expr first = part * keys.pieces / parts;
+        task.run(first, (part + 1) * keys.pieces / parts - first);
+      });
     });
   }
-
-private:
-  RegisterBlock block;
-  BackwardPlan plan;
 };
 
 } // namespace
 
-MaybeSchedule scheduleBackward(Attribute work, const Target &target) {
-  if (AttentionWork(work).writes)
-    return llvm::createStringError("it has 'writes', which only a GPU takes");
-  return std::make_unique<Backward>(AttentionWork(work), target);
+std::unique_ptr<Schedule> scheduleBackward(const AttentionPlan &plan) {
+  return std::make_unique<Backward>(plan);
 }
 
 } // namespace meshattn::kernels::cpu

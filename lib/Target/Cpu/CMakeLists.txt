@@ -1,7 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Backward.cpp BackwardScratch.cpp CacheReader.cpp CacheTile.cpp
-  ConvertToLlvm.cpp Cpu.cpp Decode.cpp ExpandConversions.cpp Forward.cpp
-  Grid.cpp Link.cpp Matmul.cpp Panels.cpp Stripes.cpp Vectors.cpp)
+  Backward.cpp ConvertToLlvm.cpp Cpu.cpp Decode.cpp ExpandConversions.cpp
+  Forward.cpp Grid.cpp Link.cpp Matmul.cpp Panels.cpp Vectors.cpp)
 target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
 
 # See Link.cpp.

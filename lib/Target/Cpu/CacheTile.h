@@ -13,6 +13,7 @@
 #define MESHATTN_LIB_TARGET_CPU_CACHETILE_H
 
 #include "Dialect/Tile/Builder/Tiles.h"
+#include "Dialect/Tile/Transforms/Elementary.h"
 #include "Target/Cpu/Panels.h"
 
 namespace meshattn::kernels::cpu {
@@ -25,75 +26,187 @@ constexpr int64_t kNoOffset = -1;
 
 /// How the products load a tensor's rows.
 struct RowFormat {
-  RowFormat(const RegisterBlock &block, mlir::Type element, int64_t size,
-            bool isStrided);
-
-  /// Puts the elements of an f32 row in the order in which they are loaded.
-  void arrange(Pointer row) const;
-
   RegisterBlock block;
-  /// A row's elements, and those rounded up to whole vectors.
-  int64_t size, width;
+  mlir::Type element;
+  int64_t size;
   bool isStrided;
+  int64_t lanes = block.lanes, width = llvm::alignToPowerOf2(size, lanes);
   /// Only whole vectors of consecutive elements can be read in place.
-  bool isStaged;
+  bool isStaged = isStrided || width != size;
   /// Two vectors of bf16 widen in half the steps if one takes the even elements
   /// and the other the odd.
-  bool isPaired;
+  bool isPaired = !isStaged && element.isBF16() && size % (2 * lanes) == 0;
+
+  /// Puts the elements of an f32 row in the order in which they are loaded.
+  void arrange(Pointer row) const {
+    if (isPaired)
+      row.address.emitter().loop(0, size, 2 * lanes, [&](Expr at) {
+        Expr low = row.load(at, lanes), high = row.load(at + lanes, lanes);
+        for (int64_t odd : {0, 1})
+          row.store(at + odd * lanes,
+                    shuffle(low, high, [&](int64_t i) { return 2 * i + odd; }));
+      });
+  }
+
+  Fragment inNaturalOrder(const Fragment &sums) const {
+    auto merge = [&](unsigned row, unsigned at) {
+      auto source = [&](int64_t i) {
+        return i % 2 * lanes + (at % 2 * lanes + i) / 2;
+      };
+      return shuffle(sums.at(row, at & ~1U), sums.at(row, at | 1), source);
+    };
+    return isPaired ? Fragment(sums.rows(), sums.columns(), merge) : sums;
+  }
+
+  /// The f32 vector of a row from element `first` on.
+  Expr load(Pointer row, int64_t first) const {
+    Emitter &emit = row.address.emitter();
+    if (!isPaired)
+      return row.load(first, lanes).to(emit.getF32Type());
+    int64_t odd = first % (2 * lanes);
+    Expr pairs = (row + (first - odd)).as(emit.getI32Type()).load(0, lanes, 2);
+    return elementary::floatOf(odd ? pairs & -0x10000 : pairs << 16);
+  }
 };
 
-/// Some rows of one of the cache's tensors.
+/// Some rows of one of the cache's tensors. `offsets` has an i64 for each,
+/// which counts elements from `first`.
 struct TileRows {
-  Pointer first;
-  /// An i64 for each, which counts elements from `first`.
-  Pointer offsets;
-};
-
-/// Of a tile's `count` keys, those from `begin` up to `end` are needed. All are
-/// i64, and whole runs.
-struct KeyRange {
-  Expr begin, end, count;
+  Pointer first, offsets;
 };
 
 /// One KV head's part of a tile.
-class CacheTile {
-public:
-  /// Work on `rows` prefetches as much of `ahead`, in its order. `zeros` is an
-  /// f32 row of them.
-  CacheTile(const RowFormat &format, const TileRows &rows,
-            const TileRows &ahead, const KeyRange &keys, Pointer zeros);
+struct CacheTile : RowFormat {
+  /// Work on `rows` prefetches as much of `ahead`, in its order.
+  TileRows rows, ahead;
+  /// Of the tile's `length` keys, those from `begin` up to `end` are needed.
+  /// All are i64, and whole runs.
+  Expr begin, end, length;
+  /// An f32 row of them.
+  Pointer zeros;
+  std::optional<Pointer> staged = {};
+  Emitter &emit = begin.emitter();
+  Panels panels{block, zeros, 0};
+
+  Pointer row(Expr key) const {
+    if (staged)
+      return *staged + key * width;
+    Expr offset = rows.offsets.load(key);
+    return {select(offset < 0, zeros.address, (rows.first + offset).address),
+            element};
+  }
+
+  void prefetch(Expr index) const {
+    if (!staged)
+      panels.prefetchRow(ahead.first + ahead.offsets.load(index), size);
+  }
 
   /// Copies the rows to `staging` as f32, if the format calls for that.
-  void stage(Pointer staging, Expr dimStride);
+  void stage(Pointer staging, Expr step) {
+    if (!isStaged)
+      return;
+    // A processor may have no way to move a narrow float but as an integer.
+    mlir::Type bits = emit.getIntegerType(element.getIntOrFloatBitWidth());
+    emit.loop(begin, end, 1, [&](Expr key) {
+      Expr offset = rows.offsets.load(key);
+      Pointer from = rows.first + offset, to = staging + key * width;
+      if (!isStrided) {
+        prefetch(key);
+        return panels.copyRowIf(offset >= 0, to, from, size);
+      }
+      panels.clearRow(to, size);
+      emit.loop(0, select(offset < 0, emit.i64(0), size), 1, [&](Expr i) {
+        Expr value = from.as(bits).load(i * step).bitcast(element);
+        to.store(i, value.to(to.element));
+      });
+    });
+    staged = staging;
+  }
+
+  /// Copies a tile of scales, whose rows have one element.
+  void copyScales(Pointer to) const {
+    emit.loop(begin, end, 1, [&](Expr key) {
+      prefetch(key);
+      to.store(key, row(key).load());
+    });
+  }
+
+  Fragment addProducts(const Fragment &sums, Pointer band,
+                       llvm::ArrayRef<Pointer> from, Expr first,
+                       int64_t count) const {
+    Exprs all = sums.values();
+    for (int64_t step = 0; step < count; step += lanes) {
+      Fragment queries(kBandRows, 1, [&](unsigned row, unsigned) {
+        return panels.load(band + first + (row * width + step), 1).at(0);
+      });
+      // A key at a time, so that only one is live.
+      for (auto [key, start] : llvm::enumerate(from)) {
+        Expr part = load(start + first, step);
+        for (unsigned row = 0; row < kBandRows; ++row) {
+          Expr &sum = all[row * from.size() + key];
+          sum = fma(queries.at(row), part, sum);
+        }
+      }
+    }
+    return sums.with(all);
+  }
 
   /// Sets `products[row][key]` for a band of arranged f32 rows. A row of
   /// `products` has room for the longest tile.
-  void multiply(Pointer band, Pointer products) const;
+  void multiply(Pointer band, Pointer products) const {
+    // Enough keys to hide an FMA's latency and to fill whole vectors of totals.
+    int64_t count = std::max<int64_t>(lanes / kBandRows, 2), turn = 16 * lanes;
+    int64_t looped = width > turn ? width - width % turn : 0;
+    emit.loop(begin, end, count, [&](Expr first) {
+      llvm::SmallVector<Pointer> own;
+      for (int64_t key = 0; key < count; ++key) {
+        own.push_back(row(first + key));
+        prefetch(first + key);
+      }
+      Fragment sums = panels.filled(kBandRows, count, 0);
+      if (looped)
+        sums = fold(0, looped, turn, sums, [&](Expr at, const Fragment &known) {
+          return addProducts(known, band, own, at, turn);
+        });
+      sums = addProducts(sums, band, own, emit.i64(looped), width - looped);
+      llvm::ArrayRef all = sums.values();
+      for (int64_t done = 0; done < kBandRows * count; done += lanes) {
+        Expr totals = sumLanes(Exprs(all.slice(done, lanes)));
+        for (int64_t lane = 0; lane < lanes; lane += count)
+          products.store(first + (done + lane) / count * kMostTileKeys,
+                         someLanes(totals, lane, count));
+      }
+    });
+  }
+
   /// Passes `add(first, sums)` the band's sums of `weights[row][key]` times the
   /// tile's rows, a few vectors of columns from `first` on at a time.
-  void mix(Pointer weights,
-           llvm::function_ref<void(Expr, const Fragment &)> add) const;
-  /// Copies a tile of scales, whose rows have one element.
-  void copyScales(Pointer to) const;
-
-private:
-  Pointer row(Expr key) const;
-  /// The f32 vector of a row from element `first` on.
-  Expr load(Pointer row, int64_t first) const;
-  void prefetch(Expr index) const;
-  Fragment addProducts(const Fragment &sums, Pointer band,
-                       llvm::ArrayRef<Pointer> from, Expr first,
-                       int64_t count) const;
-  Fragment inNaturalOrder(const Fragment &sums) const;
-
-  Emitter &emit;
-  RowFormat format;
-  int64_t lanes;
-  Panels panels;
-  TileRows rows, ahead;
-  KeyRange keys;
-  Pointer zeros;
-  std::optional<Pointer> staged;
+  void mix(Pointer weights, auto add) const {
+    // The registers hold only some columns, so there are several passes over
+    // the keys. A turn takes as many keys, and so has loaded a row's worth.
+    int64_t columns = block.rows();
+    int64_t shift = llvm::Log2_64(std::clamp(width / columns, 1L, kRunLength));
+    int64_t step = int64_t{1} << shift;
+    panels.inPieces(0, width, columns, [&](Expr first, int64_t count) {
+      Expr earlier = (first / columns & (step - 1)) * length;
+      auto turn = [&](Expr key, Fragment sums) {
+        prefetch((earlier + key) >> shift);
+        for (int64_t i = 0; i < step; ++i) {
+          Pointer from = row(key + i) + first;
+          Fragment parts(1, sums.columns(), [&](unsigned, unsigned vector) {
+            return load(from, vector * lanes);
+          });
+          Fragment factors(kBandRows, 1, [&](unsigned row, unsigned) {
+            return (weights + key).load(i + row * kMostTileKeys);
+          });
+          sums = multiplyAdd(factors, parts, sums);
+        }
+        return sums;
+      };
+      Fragment none = panels.filled(kBandRows, count / lanes, 0);
+      add(first, inNaturalOrder(fold(begin, end, step, none, turn)));
+    });
+  }
 };
 
 } // namespace meshattn::kernels::cpu

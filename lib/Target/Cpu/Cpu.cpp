@@ -1,9 +1,6 @@
 #include "Target/Cpu/Cpu.h"
 
-#include "Target/Attention.h"
-#include "Target/Cpu/Link.h"
-#include "Target/Cpu/Vectors.h"
-#include "Target/MachineCode.h"
+#include "Target/Cpu/AttentionTask.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -11,11 +8,11 @@
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/IR/IRBuilder.h"
-#include "llvm/IR/Module.h"
 #include "llvm/IR/PatternMatch.h"
+#include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
-#include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
 #include "llvm/Transforms/Utils/CodeExtractor.h"
 
 #include <map>
@@ -30,7 +27,8 @@ static constexpr llvm::StringLiteral kLlvmPasses =
     "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"
     "loop-mssa(loop-rotate,licm),early-cse,simplifycfg)";
 
-const llvm::Target *findCodeGenerator(const llvm::Triple &triple) {
+/// Null if kernels cannot run there.
+static const llvm::Target *findCodeGenerator(const llvm::Triple &triple) {
   if (triple.getArch() != llvm::Triple::x86_64 &&
       triple.getArch() != llvm::Triple::aarch64)
     return nullptr;
@@ -41,6 +39,49 @@ const llvm::Target *findCodeGenerator(const llvm::Triple &triple) {
   });
   std::string error;
   return llvm::TargetRegistry::lookupTarget(triple, error);
+}
+
+/// The extensions that the runtime knows how to check for, sorted.
+static constexpr StringLiteral kX86Features[] = {
+    "avx",     "avx2",     "avx512bf16", "avx512bw", "avx512dq",
+    "avx512f", "avx512vl", "avx512vnni", "bmi",      "bmi2",
+    "f16c",    "fma",      "sse4.2"};
+
+llvm::Expected<Target> describe(StringRef processor) {
+  llvm::Triple triple(llvm::sys::getProcessTriple());
+  const llvm::Target *backend = findCodeGenerator(triple);
+  if (!backend)
+    return llvm::createStringError(
+        "the cpu target needs an x86-64 or AArch64 host, "
+        "but this one is " +
+        triple.getArchName());
+  if (processor == kEmulatedBf16 && triple.isX86())
+    return Target{Target::Kind::Cpu, triple.str(), processor.str(), {}};
+  auto infoOf = [&](StringRef name) {
+    return std::unique_ptr<llvm::MCSubtargetInfo>(
+        backend->createMCSubtargetInfo(triple, name, ""));
+  };
+  if (!processor.empty() && !infoOf("")->isCPUStringValid(processor))
+    return llvm::createStringError("unknown processor '" + processor +
+                                   "'; 'llc -mcpu=help' lists those of " +
+                                   triple.getArchName());
+
+  Target target;
+  target.triple = triple.str();
+  target.processor =
+      processor.empty() ? llvm::sys::getHostCPUName() : processor;
+  if (triple.isAArch64()) {
+    target.features = {"neon"};
+    return target;
+  }
+  // A virtual machine may hide what its processor's name promises.
+  llvm::StringMap<bool> host = llvm::sys::getHostCPUFeatures();
+  std::unique_ptr<llvm::MCSubtargetInfo> named = infoOf(target.processor);
+  for (StringRef feature : kX86Features)
+    if (processor.empty() ? host.lookup(feature)
+                          : named->checkFeatures(("+" + feature).str()))
+      target.features.push_back(feature.str());
+  return target;
 }
 
 LLVM::TargetAttr statedTarget(ModuleOp code) {
@@ -105,8 +146,7 @@ static void outlineLongBlocks(llvm::Module &module) {
   constexpr size_t kLongestBlock = 8192, kPieceLength = 512;
   for (llvm::Function *function :
        llvm::to_vector(llvm::make_pointer_range(module))) {
-    SmallVector<llvm::Instruction *> cuts;
-    SmallVector<llvm::Instruction *> starts;
+    SmallVector<llvm::Instruction *> cuts, starts;
     for (llvm::BasicBlock &block : *function) {
       if (block.size() <= kLongestBlock)
         continue;
@@ -157,15 +197,23 @@ specialize(llvm::Module &module, LLVM::TargetAttr target) {
 
 namespace {
 
+MaybeSchedule scheduleAttention(const AttentionWork &work,
+                                const Target &target) {
+  if (work.has(Trait::Decodes))
+    return scheduleDecode({work, RegisterBlock(target)});
+  AttentionPlan plan(work, {target, work.type, work.type});
+  if (!work.has(Trait::Differentiates))
+    return scheduleForward(plan);
+  if (work.writes)
+    return llvm::createStringError("it has 'writes', which only a GPU takes");
+  return scheduleBackward(plan);
+}
+
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
         .Case([&](AttentionWorkAttr own) {
-          AttentionWork attention(own);
-          if (attention.has(Trait::Differentiates))
-            return scheduleBackward(own, target);
-          return attention.has(Trait::Decodes) ? scheduleDecode(own, target)
-                                               : scheduleForward(own, target);
+          return scheduleAttention(AttentionWork(own), target);
         })
         .Case([&](MatmulWorkAttr own) { return scheduleMatmul(own, target); })
         .Case(scheduleGrid)
@@ -178,7 +226,14 @@ struct CpuBackend final : Backend {
   void buildEntry(ModuleOp code, const ScheduledKernel &kernel,
                   const Target &target, Emitter &emit,
                   function_ref<void(const Entry &)> body) const override {
-    stateTarget(code, target);
+    SmallVector<StringAttr> features;
+    for (const std::string &feature : target.features)
+      features.push_back(emit.getStringAttr("+" + feature));
+    code->setAttr(LLVM::LLVMDialect::getTargetAttrName(),
+                  emit.getAttr<LLVM::TargetAttr>(
+                      emit.getStringAttr(target.triple),
+                      emit.getStringAttr(target.processor),
+                      emit.getAttr<LLVM::TargetFeaturesAttr>(features)));
     Type address = LLVM::LLVMPointerType::get(code.getContext());
     auto function = func::FuncOp::create(
         emit, kernel.name,
@@ -192,18 +247,6 @@ struct CpuBackend final : Backend {
                               index, 1, sizeof(int64_t)));
     body(entry);
     func::ReturnOp::create(emit);
-  }
-
-  static void stateTarget(ModuleOp code, const Target &target) {
-    Builder builder(code);
-    SmallVector<StringAttr> features;
-    for (const std::string &feature : target.features)
-      features.push_back(builder.getStringAttr("+" + feature));
-    code->setAttr(LLVM::LLVMDialect::getTargetAttrName(),
-                  builder.getAttr<LLVM::TargetAttr>(
-                      builder.getStringAttr(target.triple),
-                      builder.getStringAttr(target.processor),
-                      builder.getAttr<LLVM::TargetFeaturesAttr>(features)));
   }
 
   void buildLowering(OpPassManager &passes) const override {

@@ -11,26 +11,19 @@
 #include "Target/Target.h"
 #include "mlir/Dialect/LLVMIR/LLVMAttrs.h"
 
-namespace llvm {
-class Target;
-class Triple;
-} // namespace llvm
-
 namespace meshattn::kernels::cpu {
 
 const Backend &backend();
 std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
-
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
-MaybeSchedule scheduleForward(mlir::Attribute work, const Target &target);
-MaybeSchedule scheduleDecode(mlir::Attribute work, const Target &target);
-MaybeSchedule scheduleBackward(mlir::Attribute work, const Target &target);
 
-/// LLVM's code generator for `triple`, or null if kernels cannot run there.
-const llvm::Target *findCodeGenerator(const llvm::Triple &triple);
-
+/// `Target::get` for a processor's name, or with none for the host.
+llvm::Expected<Target> describe(llvm::StringRef processor);
 /// The machine that `code` states, or null after a diagnostic.
 mlir::LLVM::TargetAttr statedTarget(mlir::ModuleOp code);
+/// Fails if `object` calls anything that the C library may lack. It may be
+/// called from several threads at once.
+llvm::Expected<std::string> linkSharedObject(llvm::StringRef object);
 
 } // namespace meshattn::kernels::cpu
 

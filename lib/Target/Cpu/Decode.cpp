@@ -13,9 +13,8 @@
 // several of them leaves it in long runs. A tile's sums are f32 and the running
 // sums f64, so that a long split does not drift.
 
-#include "Target/Cpu/CacheReader.h"
-#include "Target/Cpu/Cpu.h"
-#include "Target/Cpu/RunRange.h"
+#include "Target/Cpu/AttentionTask.h"
+#include "Target/Cpu/CacheTile.h"
 #include "Target/Redo.h"
 
 using namespace mlir;
@@ -27,6 +26,15 @@ namespace {
 constexpr int64_t kTaskRows = 64;
 /// A task has fewer KV heads if the launch would have fewer tasks than this.
 constexpr int64_t kLeastTasks = 32;
+constexpr int64_t kStreams = 8;
+static_assert(kRunLength % kStreams == 0);
+/// Of K and V, over all the heads that are read together.
+constexpr int64_t kTileBytes = 128 << 10;
+/// Enough to pay for rescaling the sums.
+constexpr int64_t kLeastTileKeys = 32;
+
+/// The tensors that have offsets of their own.
+enum Tensor : uint8_t { kK, kV, kScales, kTensors };
 
 /// How a launch is cut into tasks.
 struct Grid {
@@ -46,17 +54,132 @@ struct Grid {
   Expr rowTiles, headTiles, tasks;
 };
 
-struct Scratch : ReaderScratch {
-  Scratch(const AttentionWork &config, const RegisterBlock &block)
-      : ReaderScratch(config, block), q(take(kTaskRows, kFormat.width)),
-        acc(take(kTaskRows, 2 * vFormat.width)), sum(take(kTaskRows, 2)),
-        max(take(kTaskRows, 1)), correction(take(kBandRows, 1)),
-        scores(take(kBandRows, kMostTileKeys)) {}
-
-  /// A row of these is one of the task's. `acc` and `sum` are f64.
-  Region q, acc, sum, max;
+struct Scratch : AttentionPlan {
+  RowFormat kFormat{block, config.stored, config.headSize, config.strided},
+      vFormat{block, config.stored, config.valueSize, config.strided};
+  /// The i64 offsets of two tiles, and those to prefetch.
+  Region tables = take(2 * kTensors, 2 * kMostTileKeys),
+         ahead = take(2, 2 * kMostTileKeys);
+  Region zeros = take(1, std::max(kFormat.width, vFormat.width));
+  /// A tile's scales of K and of V, and its rows if they are staged.
+  Region scales = take(2, kMostTileKeys),
+         kRows = take(kFormat.isStaged ? kMostTileKeys : 0, kFormat.width),
+         vRows = take(vFormat.isStaged ? kMostTileKeys : 0, vFormat.width);
+  /// A row of these is one of the task's. `acc` and `sums` are f64.
+  Region q = take(kTaskRows, kFormat.width),
+         acc = take(kTaskRows, 2 * vFormat.width), sums = take(kTaskRows, 2),
+         maxima = take(kTaskRows, 1);
   /// A row of these is one of a band's.
-  Region correction, scores;
+  Region corrections = take(kBandRows, 1),
+         scores = take(kBandRows, kMostTileKeys);
+  Region staging{};
+};
+
+/// A core reads memory fastest from several places at once, each in the order
+/// of its addresses, as that is what its own prefetcher follows. So what is
+/// prefetched is cut by key into eight streams, which take turns a row at a
+/// time. It is the next KV head's part of the tile. But where a token's heads
+/// are neighbours, it is the next tile of all the task's heads, and tiles are
+/// short enough that two stay in the second-level cache.
+struct CacheReader : AttentionTask<Scratch> {
+  /// `steps` are those of the task's first KV head.
+  CacheReader(const AttentionTask &task, const ForwardSteps &steps,
+              Expr endHead, Expr usualHeads)
+      : AttentionTask(task), steps(steps), endHead(endHead),
+        readsAcross((k.stride < steps.k.stride) & (usualHeads > 1)) {
+    int64_t keyBytes = (config.headSize + config.valueSize) *
+                       config.stored.getIntOrFloatBitWidth() / 8;
+    Expr runs = kTileBytes / (keyBytes * kRunLength) / usualHeads;
+    Expr fitting = max(min(runs * kRunLength, kMostTileKeys), kLeastTileKeys);
+    tileKeys = select(readsAcross, fitting, kMostTileKeys);
+    panels.clearRow(at(zeros), zeros.stride);
+  }
+
+  /// An address less the terms of the keys, with a row for each KV head.
+  Rows byHead(const Terms &terms, Type element) const {
+    Scope own(steps);
+    // The head is the grid's last index.
+    Value head = program.held->getBlock()->getArguments().back();
+    Expr stride = own.scalar(
+        terms.strides[llvm::find(terms.indices, head) - terms.indices.begin()]);
+    return {own.start(terms, element) + -firstHead * stride, stride};
+  }
+
+  Pointer offsets(Expr table, int tensor) const {
+    return integers(tables, table * int{kTensors} + tensor);
+  }
+
+  /// Finds the slots of the tile from `firstKey` on, in `table`: 0 or 1.
+  void list(Expr firstKey, Expr table) const {
+    emit.loop(0, tileKeys, 1, [&](Expr key) {
+      ForwardSteps own = steps.atKeys({Fragment::of(firstKey + key)});
+      Expr isReal = steps.keys.isReal(firstKey + key);
+      auto note = [&](Pointer to, const Terms &terms) {
+        to.store(key, select(isReal, own.offsets(terms).at(0), kNoOffset));
+      };
+      note(offsets(table, kK), program.k);
+      note(offsets(table, kV), program.v);
+      if (config.quantized)
+        note(offsets(table, kScales), program.scales[0]);
+    });
+  }
+
+  /// Lists the rows to prefetch under the work on `kvHead`.
+  void listAhead(Expr kvHead, Expr nextHead, Expr table) const {
+    Expr length = tileKeys / kStreams, count = endHead - firstHead;
+    Expr done = (kvHead - firstHead) * length;
+    Exprs start = {select(readsAcross, done / count, 0),
+                   select(readsAcross, firstHead + done % count, nextHead)};
+    emit.loop(0, length, 1, start, [&](Expr turn, const Exprs &at) -> Exprs {
+      Expr key = at[0], head = at[1];
+      for (auto [tensor, stride] : llvm::enumerate(Exprs{k.stride, v.stride})) {
+        Pointer from = offsets(table, tensor) + key;
+        for (int64_t stream = 0; stream < kStreams; ++stream)
+          (integers(ahead, tensor) + turn * kStreams)
+              .store(stream, from.load(length * stream) + head * stride);
+      }
+      Expr wraps = head + 1 == endHead;
+      return {select(readsAcross & !wraps, key, key + 1),
+              select(readsAcross, select(wraps, firstHead, head + 1), head)};
+    });
+  }
+
+  /// K and V of one head in the tile that `table` lists. Any scales go to
+  /// scratch. `nextTable` lists the tile that will be read after it.
+  std::array<CacheTile, 2> open(Expr kvHead, Expr table, Expr nextTable,
+                                const RunRange &keys) const {
+    Expr isLast = kvHead + 1 == endHead;
+    Expr nextHead = select(isLast, firstHead, kvHead + 1);
+    listAhead(kvHead, nextHead, select(readsAcross | isLast, nextTable, table));
+    auto tile = [&](RowFormat format, Rows stored, int tensor, TileRows next) {
+      TileRows own{stored[kvHead], offsets(table, tensor)};
+      return CacheTile{format,   own,      next,     keys.begin,
+                       keys.end, tileKeys, at(zeros)};
+    };
+    for (auto [which, read] : llvm::enumerate(program.scales)) {
+      Rows stored = byHead(read, base.element);
+      Pointer next = offsets(select(isLast, nextTable, table), kScales);
+      tile({block, base.element, 1, false}, stored, kScales,
+           {stored[nextHead], next})
+          .copyScales(at(scales, which));
+    }
+    std::array both{tile(kFormat, k, kK, {k.first, integers(ahead, +kK)}),
+                    tile(vFormat, v, kV, {v.first, integers(ahead, +kV)})};
+    both[0].stage(at(kRows), steps.stepOf(program.k));
+    both[1].stage(at(vRows), steps.stepOf(program.v));
+    return both;
+  }
+
+  const ForwardSteps &steps;
+  const ForwardProgram &program = steps.program;
+  /// The task's KV heads, as i64.
+  Expr firstHead = steps.point.back(), endHead;
+  Rows k = byHead(program.k, config.stored),
+       v = byHead(program.v, config.stored);
+  /// An i1: whether to prefetch all of the heads together.
+  Expr readsAcross;
+  /// An i64, of whole runs. It is the same in all the tasks of a launch.
+  Expr tileKeys;
 };
 
 /// One of the task's rows, and its place among them.
@@ -65,268 +188,197 @@ struct Row {
   Expr index, place;
 };
 
-/// Which rows a task has. Each of its KV heads has `rows` from `firstRow` on,
-/// or as many of those as exist.
-struct Work {
-  Expr batch, split;
-  HeadRange kvHeads;
+struct DecodeTask : CacheReader {
+  /// Each KV head has `rows` from `firstRow` on, or as many of those as exist.
   Expr firstRow, rows;
-};
-
-class DecodeTask {
-public:
-  DecodeTask(const Entry &entry, const ForwardProgram &config,
-             const RegisterBlock &block, const Work &work)
-      : emit(entry.emit), config(config), work(work),
-        arguments(entry.arguments), block(block), scratch(config, block),
-        base(entry.scratch), panels(block, base, 0),
-        first(stepsOf(work.kvHeads.first)),
-        reader(first, scratch, base, work.kvHeads) {}
 
   void run() const {
     Bounds queries = start();
     // Each turn lists one tile, so that it can be prefetched, and attends to
     // the one before.
-    Expr step = arguments["splits"] * reader.tileKeys;
-    Expr zero = emit.i64(0);
+    Expr step = steps.arguments["splits"] * tileKeys, zero = emit.i64(0);
     auto turn = [&](Expr firstKey, const Exprs &before) -> Exprs {
       RunRange seen{before[0], before[1], before[2]};
       Expr table = before[3];
-      RunRange next = find(queries, firstKey);
-      emit.when(next.isVisible(), [&] { reader.list(firstKey, 1 - table); });
+      // The tile may lie past the end.
+      Expr length = max(min(steps.keys.count() - firstKey, tileKeys), 0);
+      RunRange next = RunRange::find(length, [&](Expr key) {
+        return classify(queries, steps.keys.bounds(firstKey + key, kRunLength));
+      });
+      emit.when(next.isVisible(), [&] { list(firstKey, 1 - table); });
       emit.when(seen.isVisible(), [&] {
         attendTile(firstKey - step, seen, table,
                    select(next.isVisible(), 1 - table, table));
       });
       return {next.begin, next.end, next.fullRuns, 1 - table};
     };
-    emit.loop(work.split * reader.tileKeys, first.keys.count() + step, step,
+    emit.loop(steps.point[1] * tileKeys, steps.keys.count() + step, step,
               {zero, zero, zero, zero}, turn);
-    forEachRow({}, [&](const Row &row, const Exprs &) {
-      finish(row);
-      return Exprs();
+    emit.loop(firstHead, endHead, 1, [&](Expr kvHead) {
+      ForwardSteps head = stepsOf(kvHead);
+      emit.loop(firstRow, endRow(head), 1,
+                [&](Expr row) { finish(rowAt(head, row)); });
     });
   }
 
-private:
-  Pointer at(Region region, Operand row = 0) const {
-    return region.at(base, row);
-  }
   Pointer doubles(Region region, Expr row) const {
     return at(region, row).as(emit.getF64Type());
   }
-  Expr placeOf(Expr kvHead, Expr row) const {
-    return (kvHead - work.kvHeads.first) * work.rows + (row - work.firstRow);
-  }
   ForwardSteps stepsOf(Expr kvHead) const {
-    return {config, arguments, layout, {work.batch, work.split, kvHead}};
+    Exprs point = {steps.point[0], steps.point[1], kvHead};
+    return {program, steps.arguments, steps.layout, point};
   }
   Expr endRow(const ForwardSteps &head) const {
-    return min(work.firstRow + work.rows, head.rowCount);
+    return min(firstRow + rows, head.rowCount);
   }
-
-  using RowFolder = function_ref<Exprs(const Row &, const Exprs &)>;
-
-  Exprs forEachRow(const ForwardSteps &head, Expr begin, Expr end,
-                   ArrayRef<Expr> initial, RowFolder body) const {
-    return emit.loop(begin, end, 1, initial, [&](Expr row, const Exprs &known) {
-      return body(
-          {head.at({Fragment::of(row)}), row, placeOf(head.point.back(), row)},
-          known);
-    });
+  Expr placeOf(const ForwardSteps &head, Expr row) const {
+    return (head.point.back() - firstHead) * rows + (row - firstRow);
   }
-
-  Exprs forEachRow(ArrayRef<Expr> initial, RowFolder body) const {
-    return emit.loop(work.kvHeads.first, work.kvHeads.end, 1, initial,
-                     [&](Expr kvHead, const Exprs &known) {
-                       ForwardSteps head = stepsOf(kvHead);
-                       return forEachRow(head, work.firstRow, endRow(head),
-                                         known, body);
-                     });
+  Row rowAt(const ForwardSteps &head, Expr row) const {
+    return {head.at({Fragment::of(row)}), row, placeOf(head, row)};
   }
 
   /// Brings the queries into scratch, and returns their bounds. Those stored
   /// for runs would count what lies past a lone query as padding.
   Bounds start() const {
-    panels.clearRow(at(scratch.correction), kBandRows);
-    Expr places = (work.kvHeads.end - work.kvHeads.first) * work.rows;
-    emit.loop(0, places, 1, [&](Expr place) {
-      panels.clearRow(at(scratch.q, place), scratch.q.stride);
-      panels.clearRow(at(scratch.acc, place), scratch.acc.stride);
-      doubles(scratch.sum, place).store(0, emit.constant(emit.getF64Type(), 0));
+    panels.clearRow(at(corrections), kBandRows);
+    emit.loop(0, (endHead - firstHead) * rows, 1, [&](Expr place) {
+      panels.clearRow(at(q, place), q.stride);
+      panels.clearRow(at(acc, place), acc.stride);
+      doubles(sums, place).store(0, emit.constant(emit.getF64Type(), 0));
     });
-    using Limits = std::numeric_limits<int32_t>;
-    Expr low = emit.i32(Limits::min()), high = emit.i32(Limits::max());
-    auto startRow = [&](const Row &row, const Exprs &known) {
-      panels.convertRow(at(scratch.q, row.place),
-                        row.steps.rowOf(config.q, config.type),
-                        config.headSize);
-      scratch.kFormat.arrange(at(scratch.q, row.place));
-      at(scratch.max, row.place).store(0, row.steps.initial().max.at(0));
-      Expr query = row.steps.queryIndices().indices.at(0);
-      return Bounds::of(known).join(first.queries.boundsOf(query)).values();
-    };
-    return Bounds::of(forEachRow({high, low, high, low}, startRow));
+    Expr low = emit.i32(INT32_MIN), high = emit.i32(INT32_MAX);
+    Bounds none{high, low, high, low};
+    return fold(firstHead, endHead, 1, none, [&](Expr kvHead, Bounds some) {
+      ForwardSteps head = stepsOf(kvHead);
+      return fold(firstRow, endRow(head), 1, some, [&](Expr row, Bounds known) {
+        auto [own, index, place] = rowAt(head, row);
+        panels.convertRow(at(q, place), own.rowOf(program.q, config.type),
+                          config.headSize);
+        kFormat.arrange(at(q, place));
+        at(maxima, place).store(0, own.initial().max.at(0));
+        Expr query = own.queryIndices().indices.at(0);
+        return known.join(steps.queries.boundsOf(query));
+      });
+    });
   }
 
   void finish(const Row &row) const {
-    Expr sum = doubles(scratch.sum, row.place).load().to(base.element);
+    Expr sum = doubles(sums, row.place).load().to(base.element);
     row.steps.finish(
-        {Fragment::of(at(scratch.max, row.place).load()), Fragment::of(sum)});
-    Pointer result = row.steps.rowOf(config.stores[0], base.element);
-    panels.convertRow(result, doubles(scratch.acc, row.place),
-                      config.valueSize);
+        {Fragment::of(at(maxima, row.place).load()), Fragment::of(sum)});
+    Pointer result = row.steps.rowOf(program.stores[0], base.element);
+    Pointer mixed = doubles(acc, row.place);
+    panels.convertRow(result, mixed, config.valueSize);
     // Past the row's end, the sums are zeros.
-    Expr probe = emit.loop(
-        0, config.valueSize, block.lanes, emit.f32(0).broadcast(block.lanes),
-        [&](Expr column, const Exprs &known) -> Exprs {
-          Pointer sums = doubles(scratch.acc, row.place);
-          return {known[0] + sums.load(column, block.lanes).to(base.element)};
-        })[0];
+    auto add = [&](Expr column, Expr known) {
+      return known + mixed.load(column, block.lanes).to(base.element);
+    };
+    Expr probe = fold(0, config.valueSize, block.lanes,
+                      emit.f32(0).broadcast(block.lanes), add);
     emit.when(!isFinite(reduceLanes(probe, std::plus<Expr>())), [&] {
-      Redo(row.steps, row.index, reader.tileKeys)
-          .mend(result, 1, sum, emit.i32(-1));
+      Redo(row.steps, row.index, tileKeys).mend(result, 1, sum, emit.i32(-1));
     });
   }
 
   /// For all of the task's heads, which only a mask function tells apart.
   TileClass classify(const Bounds &queries, const Bounds &tile) const {
     if (!config.has(Trait::LongMask))
-      return first.classify(queries, tile);
-    Exprs all =
-        emit.loop(work.kvHeads.first, work.kvHeads.end, 1,
-                  {emit.boolean(false), emit.boolean(true)},
-                  [&](Expr kvHead, const Exprs &known) -> Exprs {
-                    TileClass own = stepsOf(kvHead).classify(queries, tile);
-                    return {known[0] | own.visible, known[1] & own.full};
-                  });
+      return steps.classify(queries, tile);
+    auto join = [&](Expr kvHead, const Exprs &known) -> Exprs {
+      TileClass own = stepsOf(kvHead).classify(queries, tile);
+      return {known[0] | own.visible, known[1] & own.full};
+    };
+    Exprs all = emit.loop(firstHead, endHead, 1,
+                          {emit.boolean(false), emit.boolean(true)}, join);
     return {all[0], all[1]};
-  }
-
-  /// The tile may lie past the end.
-  RunRange find(const Bounds &queries, Expr firstKey) const {
-    Expr length = max(min(first.keys.count() - firstKey, reader.tileKeys), 0);
-    return RunRange::find(length, [&](Expr key) {
-      return classify(queries, first.keys.bounds(firstKey + key, kRunLength));
-    });
   }
 
   void attendTile(Expr firstKey, const RunRange &seen, Expr table,
                   Expr nextTable) const {
-    emit.loop(work.kvHeads.first, work.kvHeads.end, 1, [&](Expr kvHead) {
-      std::pair tiles =
-          reader.open(kvHead, table, nextTable, seen.begin, seen.end);
-      const CacheTile &k = tiles.first, &v = tiles.second;
+    emit.loop(firstHead, endHead, 1, [&](Expr kvHead) {
+      std::array tiles = open(kvHead, table, nextTable, seen);
       ForwardSteps head = stepsOf(kvHead);
       Expr end = endRow(head);
-      emit.loop(work.firstRow, end, kBandRows, [&](Expr begin) {
-        Expr band = placeOf(kvHead, begin);
-        k.multiply(at(scratch.q, band), at(scratch.scores));
-        forEachRow(head, begin, min(begin + kBandRows, end), {},
-                   [&](const Row &row, const Exprs &) {
-                     weigh(row, row.place - band, firstKey, seen);
-                     return Exprs();
-                   });
-        v.mix(at(scratch.scores), [&](Expr column, const Fragment &sums) {
-          accumulate(band, column, sums);
+      emit.loop(firstRow, end, kBandRows, [&](Expr begin) {
+        Expr band = placeOf(head, begin);
+        tiles[kK].multiply(at(q, band), at(scores));
+        emit.loop(begin, min(begin + kBandRows, end), 1, [&](Expr row) {
+          weigh(rowAt(head, row), band, firstKey, seen);
+        });
+        tiles[kV].mix(at(scores), [&](Expr column, const Fragment &terms) {
+          for (unsigned row = 0; row < terms.rows(); ++row)
+            for (unsigned vector = 0; vector < terms.columns(); ++vector)
+              addTo(doubles(acc, band + row) + column + vector * block.lanes,
+                    at(corrections, row).load(), terms.at(row, vector));
         });
       });
     });
   }
 
   /// Turns a row's products into what multiplies the rows of V.
-  void weigh(const Row &row, Expr inBand, Expr firstKey,
+  void weigh(const Row &row, Expr band, Expr firstKey,
              const RunRange &seen) const {
     const ForwardSteps &head = row.steps;
-    Pointer scores = at(scratch.scores, inBand);
+    Expr inBand = row.place - band;
+    Pointer own = at(scores, inBand);
     auto atKeys = [&](Expr key) {
       return head.atKeys({Fragment::of(firstKey + key), block.lanes})
-          .withScale(0, panels.load(at(scratch.kScales) + key, 1))
-          .withScale(1, panels.load(at(scratch.vScales) + key, 1));
+          .withScale(0, panels.load(at(scales, 0) + key, 1))
+          .withScale(1, panels.load(at(scales, 1) + key, 1));
     };
-    auto overKeys = [&](double initial,
-                        function_ref<Fragment(Expr, Fragment)> body) {
-      return emit.loop(seen.begin, seen.end, block.lanes,
-                       panels.filled(1, 1, initial).values(),
-                       [&](Expr key, const Exprs &known) {
-                         return body(key, Fragment::of(known[0])).values();
-                       })[0];
+    auto overKeys = [&](double initial, auto body) {
+      Fragment first = panels.filled(1, 1, initial);
+      return fold(seen.begin, seen.end, block.lanes, first, body).at(0);
     };
 
     Expr peaks = overKeys(-kInfinity, [&](Expr key, const Fragment &peak) {
-      Fragment own =
-          atKeys(key).score(panels.load(scores + key, 1), seen.isFull(key));
-      panels.store(scores + key, own);
-      return head.peak(own, peak);
+      Fragment some =
+          atKeys(key).score(panels.load(own + key, 1), seen.isFull(key));
+      panels.store(own + key, some);
+      return head.peak(some, peak);
     });
-    Expr peak = reduceLanes(
-        peaks, [&](Expr a, Expr b) { return layout.maximum(a, b); });
-    Pointer max = at(scratch.max, row.place);
+    Expr peak = reduceLanes(peaks, head.maximum());
+    Pointer max = at(maxima, row.place);
     SoftmaxState state{Fragment::of(max.load()), Fragment::of(emit.f32(0))};
     Expr correction = head.raise(state, Fragment::of(peak)).at(0);
     max.store(0, state.max.at(0));
-    at(scratch.correction, inBand).store(0, correction);
+    at(corrections, inBand).store(0, correction);
 
-    Expr sums = overKeys(0, [&](Expr key, const Fragment &sum) {
+    Expr added = overKeys(0, [&](Expr key, const Fragment &sum) {
       SoftmaxState part{state.max, sum};
-      Fragment weights = head.weigh(part, panels.load(scores + key, 1));
-      panels.store(scores + key, atKeys(key).apply(weights));
+      Fragment weights = head.weigh(part, panels.load(own + key, 1));
+      panels.store(own + key, atKeys(key).apply(weights));
       return part.sum;
     });
-    addTo(doubles(scratch.sum, row.place), correction,
-          reduceLanes(sums, [](Expr a, Expr b) { return a + b; }));
+    addTo(doubles(sums, row.place), correction,
+          reduceLanes(added, std::plus<Expr>()));
   }
 
   static void addTo(Pointer total, Expr correction, Expr terms) {
     total.store(0, fma(total.load(0, terms.lanes()),
                        correction.to(total.element), terms.to(total.element)));
   }
-
-  void accumulate(Expr band, Expr column, const Fragment &sums) const {
-    for (unsigned row = 0; row < sums.rows(); ++row)
-      for (unsigned vector = 0; vector < sums.columns(); ++vector)
-        addTo(doubles(scratch.acc, band + row) + column + vector * block.lanes,
-              at(scratch.correction, row).load(), sums.at(row, vector));
-  }
-
-  Emitter &emit;
-  const ForwardProgram &config;
-  Work work;
-  const Arguments &arguments;
-  VectorLayout layout;
-  RegisterBlock block;
-  Scratch scratch;
-  Pointer base;
-  Panels panels;
-  /// The steps of the first KV head.
-  ForwardSteps first;
-  CacheReader reader;
 };
 
-class Decode final : public Schedule {
-public:
-  Decode(const AttentionWork &work, const Target &target)
-      : work(work), block(target), scratch(work, block) {}
-
-  Resources resources() const override { return scratch.resources(); }
+struct Decode final : AttentionSchedule<Scratch> {
+  using AttentionSchedule::AttentionSchedule;
 
   Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
-    return Grid(sizes, work.usualRows(sizes)).tasks;
+    return Grid(sizes, scratch.config.usualRows(sizes)).tasks;
   }
 
   /// K and V are widened as they are read, where they lie.
   LogicalResult assignLayouts(tile::KernelOp op) const override {
-    Attribute lanes = scratch.sumsAlong(op.getContext(), tile::Side::Columns);
-    Attribute rows = scratch.operandsIn(op.getContext(), tile::Form::Rows);
+    Attribute lanes = scratch.alongColumns, rows = scratch.inRows;
     return ForwardProgram(op).assignLayouts(
         {kTaskRows, kMostTileKeys, lanes, rows, lanes, lanes, rows});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
-    Emitter &emit = entry.emit;
-    const Arguments &arguments = entry.arguments;
+    const Arguments &sizes = entry.arguments;
     ForwardProgram program(op);
-    Grid grid(arguments, work.usualRows(arguments));
+    Grid grid(sizes, program.usualRows(sizes));
     Expr rest = entry.block;
     auto digit = [&](Expr size) {
       return std::exchange(rest, rest / size) % size;
@@ -334,34 +386,27 @@ public:
     // The tasks that read the same keys are consecutive.
     Expr rowTile = digit(grid.rowTiles);
     Expr first = digit(grid.headTiles) * grid.kvHeads;
-    Expr split = digit(arguments["splits"]);
-    Expr end = min(first + grid.kvHeads, arguments["kv_heads"]);
-    Expr mostRows = emit.loop(
-        first, end, 1, emit.i64(0), [&](Expr kvHead, const Exprs &most) {
-          VectorLayout layout;
-          ForwardSteps head(program, arguments, layout, {rest, split, kvHead});
-          return Exprs{max(most[0], head.rowCount)};
-        })[0];
-    emit.loop(
-        rowTile * grid.rows, mostRows, grid.rowTiles * grid.rows,
-        [&](Expr firstRow) {
-          DecodeTask(
-              entry, program, block,
-              {rest, split, {first, end, grid.kvHeads}, firstRow, grid.rows})
-              .run();
-        });
+    Expr split = digit(sizes["splits"]);
+    Expr end = min(first + grid.kvHeads, sizes["kv_heads"]);
+    auto stepsOf = [&](Expr kvHead) {
+      return ForwardSteps(program, sizes, layout, {rest, split, kvHead});
+    };
+    Expr rows = fold(first, end, 1, entry.emit.i64(0), [&](Expr h, Expr most) {
+      return max(most, stepsOf(h).rowCount);
+    });
+    auto run = [&](Expr firstRow) {
+      ForwardSteps steps = stepsOf(first);
+      CacheReader reader({scratch, entry.scratch}, steps, end, grid.kvHeads);
+      DecodeTask{reader, firstRow, grid.rows}.run();
+    };
+    entry.emit.loop(rowTile * grid.rows, rows, grid.rowTiles * grid.rows, run);
   }
-
-private:
-  AttentionWork work;
-  RegisterBlock block;
-  Scratch scratch;
 };
 
 } // namespace
 
-MaybeSchedule scheduleDecode(Attribute work, const Target &target) {
-  return std::make_unique<Decode>(AttentionWork(work), target);
+std::unique_ptr<Schedule> scheduleDecode(const AttentionPlan &plan) {
+  return std::make_unique<Decode>(plan);
 }
 
 } // namespace meshattn::kernels::cpu

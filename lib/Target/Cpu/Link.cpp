@@ -1,5 +1,6 @@
-#include "Target/Cpu/Link.h"
+// From an object file to a shared object, in process.
 
+#include "Target/Cpu/Cpu.h"
 #include "lld/Common/Driver.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/Object/ObjectFile.h"
@@ -82,26 +83,6 @@ static Error checkImports(StringRef bytes) {
   return Error::success();
 }
 
-static Expected<std::string> runLinker(const char *input) {
-  // The linker keeps its state in globals.
-  static std::mutex mutex;
-  static bool usable = true;
-  std::scoped_lock lock(mutex);
-  if (!usable)
-    return createStringError("the linker crashed earlier in this process");
-  std::string log;
-  raw_string_ostream stream(log);
-  SaveAndRestore linking(isLinking, true);
-  lld::Result result =
-      lld::lldMain({"ld.lld", "-shared", "--threads=1", "--strip-all", input,
-                    "-o", "/dev/null"},
-                   stream, stream, {{lld::Gnu, &lld::elf::link}});
-  usable = result.canRunAgain;
-  if (result.retCode)
-    return createStringError(StringRef(log).trim());
-  return std::move(linked);
-}
-
 Expected<std::string> linkSharedObject(StringRef object) {
   if (Error error = checkImports(object))
     return error;
@@ -113,7 +94,25 @@ Expected<std::string> linkSharedObject(StringRef object) {
       write(file, object.data(), object.size()) != std::ssize(object))
     return createStringError("it cannot be put in a memory file: " +
                              errnoAsErrorCode().message());
-  return runLinker(("/proc/self/fd/" + std::to_string(file)).c_str());
+  std::string input = "/proc/self/fd/" + std::to_string(file);
+
+  // The linker keeps its state in globals.
+  static std::mutex mutex;
+  static bool usable = true;
+  std::scoped_lock lock(mutex);
+  if (!usable)
+    return createStringError("the linker crashed earlier in this process");
+  std::string log;
+  raw_string_ostream stream(log);
+  SaveAndRestore linking(isLinking, true);
+  lld::Result result =
+      lld::lldMain({"ld.lld", "-shared", "--threads=1", "--strip-all",
+                    input.c_str(), "-o", "/dev/null"},
+                   stream, stream, {{lld::Gnu, &lld::elf::link}});
+  usable = result.canRunAgain;
+  if (result.retCode)
+    return createStringError(StringRef(log).trim());
+  return std::move(linked);
 }
 
 } // namespace meshattn::kernels::cpu

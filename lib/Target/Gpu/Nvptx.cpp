@@ -1,7 +1,6 @@
 #include "Target/Gpu/Nvptx.h"
 
 #include "Target/Gpu/Entry.h"
-#include "Target/MachineCode.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"

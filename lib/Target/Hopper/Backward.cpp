@@ -25,7 +25,7 @@ public:
     return grid.blockCount(sizes);
   }
 
-  Expr phaseCount(Emitter &, const Arguments &sizes) const override {
+  Expr phaseCount(const Arguments &sizes) const override {
     return grid.phaseCount(sizes);
   }
 

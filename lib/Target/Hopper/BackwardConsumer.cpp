@@ -19,7 +19,6 @@
 #include "Target/Hopper/BackwardBlock.h"
 #include "Target/Hopper/Share.h"
 #include "Target/Hopper/Tma.h"
-#include "Target/NonFinite.h"
 
 using namespace mlir;
 

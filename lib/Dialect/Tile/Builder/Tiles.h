@@ -106,6 +106,7 @@ struct Bounds {
   static Bounds of(llvm::ArrayRef<Expr> values) {
     return {values[0], values[1], values[2], values[3]};
   }
+  Bounds with(llvm::ArrayRef<Expr> values) const { return of(values); }
 };
 
 /// A pair of tiles is skipped unless `visible`, needs no mask if `full`, and is
