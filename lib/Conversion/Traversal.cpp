@@ -1,6 +1,6 @@
 #include "Conversion/Traversal.h"
 
-#include "Kernels/Loops/LoopConfig.h"
+#include "Kernels/Loops/Loops.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -332,12 +332,12 @@ private:
     Loops all = kept;
     all.append(reduced);
     for (auto [number, loop] : llvm::enumerate(all))
-      launch.scalar(kernels::LoopConfig::size(number), loop.size);
-    auto place = [&](std::string name, size_t stream, ArrayRef<Loop> loops) {
-      kernels::LoopConfig::Stream named{std::move(name)};
-      launch.scalar(named.offset(), offsetOf(stream));
+      launch.scalar(kernels::sizeName(number), loop.size);
+    auto place = [&](const std::string &name, size_t stream,
+                     ArrayRef<Loop> loops) {
+      launch.scalar(name + "_offset", offsetOf(stream));
       for (auto [number, loop] : llvm::enumerate(loops))
-        launch.scalar(named.stride(number), loop.strides[stream]);
+        launch.scalar(kernels::strideName(name, number), loop.strides[stream]);
     };
     for (auto [number, source] : llvm::enumerate(sources)) {
       std::string name = "in" + std::to_string(number);

@@ -23,11 +23,14 @@ void Point::forRows(function_ref<void(Expr)> body, int64_t width) const {
         width, body);
 }
 
-void Point::copy(Pointer source, Pointer target, Expr present, Expr bit) const {
-  Emitter &emit = present.emitter();
-  tile::CopyOp::create(emit, source.address, target.address, coordinates.back(),
-                       limit, present, bit.value() ? bit : emit.boolean(false),
-                       target.element.getIntOrFloatBitWidth() / 8);
+void Point::copyRow(const Arguments &arguments, int64_t bytes, Expr from,
+                    Expr to, Expr present, Expr bit) const {
+  Emitter &emit = arguments.emitter();
+  Type unit = emit.getIntegerType(8 * bytes);
+  Expr source = rowOf(arguments, "source", unit, from).address;
+  Expr target = rowOf(arguments, "target", unit, to).address;
+  tile::CopyOp::create(emit, source, target, coordinates.back(), limit, present,
+                       bit.value() ? bit : emit.boolean(false), bytes);
 }
 
 Extents sizes(Names names) {
@@ -39,6 +42,8 @@ Extents sizes(Names names) {
 
 std::unique_ptr<Kernel> gridKernel(Grid grid, Program program) {
   struct GridKernel final : Kernel {
+    GridKernel(Grid grid, Program body)
+        : grid(std::move(grid)), body(std::move(body)) {}
     std::string name() const override { return grid.name; }
     std::vector<Parameter> parameters() const override {
       return grid.parameters;
@@ -57,16 +62,12 @@ std::unique_ptr<Kernel> gridKernel(Grid grid, Program program) {
     Grid grid;
     Program body;
   };
-  auto kernel = std::make_unique<GridKernel>();
-  kernel->grid = std::move(grid);
-  kernel->body = std::move(program);
-  return kernel;
+  return std::make_unique<GridKernel>(std::move(grid), std::move(program));
 }
 
-Pointer unitsOf(const Arguments &arguments, StringRef name, int64_t unit,
-                Expr row) {
-  return arguments.buffer(name, row.emitter().getIntegerType(8 * unit)) +
-         row * arguments["inner"];
+Pointer rowOf(const Arguments &arguments, StringRef name, Type element,
+              Expr row) {
+  return arguments.buffer(name, element) + row * arguments["inner"];
 }
 
 Expr integerAt(const Arguments &arguments, StringRef name, Expr index) {
@@ -75,14 +76,30 @@ Expr integerAt(const Arguments &arguments, StringRef name, Expr index) {
       .to(index.type());
 }
 
-Expr accumulate(Expr count, Expr shares, function_ref<Expr(Expr, Expr)> step,
-                int64_t width) {
-  Expr all = forTiles(tile::Side::Columns, count, shares,
-                      [&](Expr indices, const Exprs &earlier) {
-                        return Exprs{step(indices, earlier[0])};
-                      })[0];
+Expr foldOver(Operand begin, Expr end, Expr initial, Fold step) {
+  auto body = [&](Expr at, Exprs total) { return Exprs{step(at, total[0])}; };
+  return end.emitter().loop(begin, end, 1, initial, body)[0];
+}
+
+void forColumns(Expr count, function_ref<void(Expr)> body) {
+  forTiles(tile::Side::Columns, count, {}, [&](Expr indices, const Exprs &) {
+    body(indices);
+    return Exprs();
+  });
+}
+
+Expr accumulate(Expr count, Expr shares, Fold step, int64_t width) {
+  auto body = [&](Expr at, Exprs total) { return Exprs{step(at, total[0])}; };
+  Expr all = forTiles(tile::Side::Columns, count, shares, body)[0];
   all.value().getDefiningOp<tile::ForOp>().setWidth(width);
   return all;
+}
+
+Expr reduceRow(tile::Combiner combiner, Pointer row, Expr count, Expr identity,
+               Fold step, int64_t width) {
+  auto take = [&](Expr at, Expr own) { return map(step, row.load(at), own); };
+  return reduce(combiner, accumulate(count, splatRow(identity), take, width),
+                {});
 }
 
 Expr dotRows(Pointer left, Pointer right, Expr count, int64_t width) {
@@ -93,9 +110,12 @@ Expr dotRows(Pointer left, Pointer right, Expr count, int64_t width) {
     Expr factors = left.load(at);
     return map(add, factors, right.load(at), sums);
   };
-  return reduce(
-      tile::Combiner::Sum,
-      accumulate(count, splatRow(count.emitter().f32(0)), step, width), {});
+  Expr zeros = splatRow(count.emitter().f32(0));
+  return reduce(tile::Combiner::Sum, accumulate(count, zeros, step, width), {});
+}
+
+Expr addWidened(Expr terms, Expr sums) {
+  return map(std::plus<Expr>(), sums, terms.to(sums.elementType()));
 }
 
 Expr visit(Expr begin, Expr end, function_ref<Expr(Expr)> test,

@@ -51,7 +51,8 @@ std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
   std::vector<Parameter> all;
   auto add = [&](Parameter::Kind kind, Names names) {
     for (StringRef name : names)
-      all.push_back({name.str(), kind});
+      if (!name.empty())
+        all.push_back({name.str(), kind});
   };
   add(Input, inputs);
   add(Output, outputs);

@@ -4,7 +4,7 @@
 
 #include "Planner/Forecast.h"
 
-#include "Kernels/Loops/LoopConfig.h"
+#include "Kernels/Loops/Loops.h"
 #include "Planner/Describe.h"
 #include "meshattn/Dialect/Kernel/IR/KernelOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -112,9 +112,9 @@ private:
             kernel))
       return std::numeric_limits<double>::infinity();
     double turns = 1;
-    for (unsigned loop = 0;
-         op.getConstants().contains(kernels::LoopConfig::size(loop)); ++loop)
-      turns *= size(kernels::LoopConfig::size(loop));
+    for (unsigned loop = 0; op.getConstants().contains(kernels::sizeName(loop));
+         ++loop)
+      turns *= size(kernels::sizeName(loop));
     return turns;
   }
 

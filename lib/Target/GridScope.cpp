@@ -221,7 +221,8 @@ bool GridScope::runOwn(Operation *op) {
         return true;
       })
       .Case([&](tile::SplatOp splat) {
-        return give(scalar(splat.getValue()).broadcast(lanesOf(splat)));
+        return splat.getLike().empty() &&
+               give(scalar(splat.getValue()).broadcast(lanesOf(splat)));
       })
       .Case([&](tile::ReduceOp total) {
         auto step = std::bind_front(combine, total.getCombiner());

@@ -49,7 +49,7 @@ protected:
 
   /// Covers `items` of a `tile.along` or `tile.for`, through `runPack`.
   virtual Exprs forPacks(mlir::Operation *loop, const Items &items,
-                         int64_t width, const Exprs &initial, Step step) = 0;
+                         int64_t width, Exprs initial, Step step) = 0;
   Exprs runPack(mlir::Operation *loop, const Pack &own, const Exprs &carried,
                 Step step);
   /// How many of a row's elements a thread holds.

@@ -39,7 +39,8 @@ struct Parameter {
 
 using Names = llvm::ArrayRef<llvm::StringRef>;
 
-/// Parameters in calling order. The integers may come in several lists.
+/// Parameters in calling order. The integers may come in several lists, and an
+/// empty name is left out.
 std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
                                  Names moreIntegers = {});
 

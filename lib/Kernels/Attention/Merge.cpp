@@ -18,8 +18,8 @@ static void merge(MergeOp op, const Arguments &arguments, Point point) {
   bool isPacked = op && op.getPacked();
   Expr batch = point[0], query = point[1], head = point[2];
   Expr queries = arguments["queries"], heads = arguments["heads"];
-  Expr width = arguments["value_size"],
-       rows = arguments["batch"] * heads * queries;
+  Expr width = arguments["value_size"], parts = arguments["parts"];
+  Expr rows = arguments["batch"] * heads * queries;
   Expr statistic = (batch * heads + head) * queries + query;
   Expr row = (batch * queries + query) * heads + head;
   auto packedRow = [&](Expr number) {
@@ -34,21 +34,17 @@ static void merge(MergeOp op, const Arguments &arguments, Point point) {
     return isPacked ? accOf(part).load(width + (name == "sum" ? 1 : 0))
                     : arguments.buffer(name, f32).load(part * rows + statistic);
   };
-  auto fold = [&](Expr initial,
-                  function_ref<Expr(Expr part, Expr known)> step) {
-    return emit.loop(
-        0, arguments["parts"], 1, initial,
-        [&](Expr part, Exprs known) { return Exprs{step(part, known[0])}; })[0];
-  };
 
-  Expr peak = fold(emit.f32(-kInfinity), [&](Expr part, Expr known) {
-    return emit.make<tile::MaxOp>(read("max", part), known);
-  });
+  Expr peak =
+      foldOver(0, parts, emit.f32(-kInfinity), [&](Expr part, Expr top) {
+        return emit.make<tile::MaxOp>(read("max", part), top);
+      });
   // The sum of an empty part is 0, or NaN if all of its scores were.
-  Softmax total{peak, fold(emit.f32(0), [&](Expr part, Expr known) {
-                  Expr weight = weightOf(read("max", part), peak);
-                  return known + weight * read("sum", part);
-                })};
+  auto addSum = [&](Expr part, Expr sum) {
+    Expr weight = weightOf(read("max", part), peak);
+    return sum + weight * read("sum", part);
+  };
+  Softmax total{peak, foldOver(0, parts, emit.f32(0), addSum)};
   Expr lse;
   if (op)
     lse = total.finish(op.getSinks() ? perHead(arguments, "sinks", head)
@@ -60,49 +56,44 @@ static void merge(MergeOp op, const Arguments &arguments, Point point) {
     packedRow(row).store(width + 1, total.sum);
   });
   point.forRows([&](Expr items) {
-    Expr acc = fold(splat(emit.f32(0), items), [&](Expr part, Expr known) {
+    auto addPart = [&](Expr part, Expr sums) {
       Expr own = read("max", part), weight = weightOf(own, peak);
       auto add = [&](Expr sum, Expr term) {
         return sum + select(own == -kInfinity, 0, weight * term);
       };
-      return map(add, known, accOf(part).load(items));
-    });
+      return map(add, sums, accOf(part).load(items));
+    };
+    Expr acc = foldOver(0, parts, splat(emit.f32(0), items), addPart);
     if (!op)
       return packedRow(row).store(items, acc);
-    Expr out = map([&](Expr one) { return one.to(op.getType()); },
-                   total.normalize(acc, op.getType()));
-    (arguments.buffer("out", op.getType()) + row * width).store(items, out);
+    Pointer out = arguments.buffer("out", op.getType()) + row * width;
+    out.store(items, total.normalize(acc, out.element).to(out.element));
   });
 }
 
 static std::unique_ptr<Kernel> mergeKernel(MergeOp op, std::string name,
-                                           Names inputs, Names outputs,
-                                           Names more = {}) {
+                                           Names outputs) {
+  bool packed = op && op.getPacked(), sinks = op && op.getSinks();
   return gridKernel(
       {std::move(name),
-       signature(inputs, outputs,
-                 {"parts", "batch", "queries", "heads", "value_size"}, more),
+       signature({packed ? "packed" : "acc", onlyIf(!packed, "max"),
+                  onlyIf(!packed, "sum"), onlyIf(sinks, "sinks")},
+                 outputs,
+                 {"parts", "batch", "queries", "heads", "value_size",
+                  onlyIf(sinks, "head_offset"), onlyIf(sinks, "total_heads")}),
        sizes({"batch", "queries", "heads", "value_size"}), 2 * sizeof(float)},
       std::bind_front(merge, op));
 }
 
 std::unique_ptr<Kernel> MergeOp::getKernel() {
-  SmallVector<StringRef> inputs = {"acc", "max", "sum"}, more;
-  if (getPacked())
-    inputs = {"packed"};
-  if (getSinks()) {
-    inputs.push_back("sinks");
-    more = {"head_offset", "total_heads"};
-  }
-  return mergeKernel(*this,
-                     llvm::formatv("merge_{0}{1}{2}", getType(),
-                                   getSinks() ? "_sinks" : "",
-                                   getPacked() ? "_packed" : ""),
-                     inputs, {"out", "lse"}, more);
+  std::string name =
+      llvm::formatv("merge_{0}{1}{2}", getType(), onlyIf(getSinks(), "_sinks"),
+                    onlyIf(getPacked(), "_packed"));
+  return mergeKernel(*this, name, {"out", "lse"});
 }
 
 std::unique_ptr<Kernel> PartialPackOp::getKernel() {
-  return mergeKernel({}, "partial_pack", {"acc", "max", "sum"}, {"packed"});
+  return mergeKernel({}, "partial_pack", {"packed"});
 }
 
 } // namespace meshattn::kernels

@@ -54,28 +54,24 @@ static void writeTags(TagsOp op, const Arguments &arguments, Point point) {
 }
 
 std::unique_ptr<Kernel> TagsOp::getKernel() {
-  std::string name = "tags";
-  SmallVector<StringRef> inputs, last(kOrder, std::end(kOrder));
-  if (getPositions())
-    inputs.push_back("positions");
-  if (getSegments())
-    inputs.push_back("segments");
-  for (StringRef input : inputs)
-    name += "_" + input.str();
-  if (getLengths()) {
-    name += getLengths() == Side::Queries ? "_shifted" : "_cut";
-    inputs.push_back("lengths");
-    last.push_back("keys");
-  }
+  bool positions = getPositions(), segments = getSegments(),
+       lengths = getLengths().has_value();
+  std::vector<Parameter> parameters = signature(
+      {onlyIf(positions, "positions"), onlyIf(segments, "segments"),
+       onlyIf(lengths, "lengths")},
+      {"tags"}, {"rows", "piece", "position_offset", "block", "padded_block"},
+      kOrder);
+  if (lengths)
+    parameters.push_back({"keys", Parameter::Kind::Integer});
   auto extents = [](const Arguments &arguments) -> Exprs {
     return {arguments["rows"], Chunk::count(arguments), arguments["chunk"]};
   };
   return gridKernel(
-      {name,
-       signature(inputs, {"tags"},
-                 {"rows", "piece", "position_offset", "block", "padded_block"},
-                 last),
-       extents, 3 * sizeof(int32_t)},
+      {llvm::formatv(
+           "tags{0}{1}{2}", onlyIf(positions, "_positions"),
+           onlyIf(segments, "_segments"),
+           onlyIf(lengths, getLengths() == Side::Keys ? "_cut" : "_shifted")),
+       parameters, extents, 3 * sizeof(int32_t)},
       std::bind_front(writeTags, *this));
 }
 

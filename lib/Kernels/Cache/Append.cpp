@@ -18,14 +18,12 @@ static Expr fits(AdvanceOp op, const Arguments &arguments, Expr row, Expr begin,
       (end <= (op.getPaged() ? slots * arguments["page_count"] : slots));
   if (!op.getPaged())
     return hasRoom;
-  auto check = [&](Expr entry, Exprs soFar) {
-    Expr page =
-        integerAt(arguments, "pages", row * arguments["page_count"] + entry);
-    return Exprs{soFar[0] & (page >= 0) & (page < arguments["pool_pages"])};
-  };
-  Expr first = begin / slots;
+  Expr first = begin / slots, table = row * arguments["page_count"];
   Expr last = select(hasRoom & (count > 0), ceilDiv(end, slots), first);
-  return row.emitter().loop(first, last, 1, hasRoom, check)[0];
+  return foldOver(first, last, hasRoom, [&](Expr entry, Expr soFar) {
+    Expr page = integerAt(arguments, "pages", table + entry);
+    return soFar & (page >= 0) & (page < arguments["pool_pages"]);
+  });
 }
 
 static void advance(AdvanceOp op, const Arguments &arguments, Point) {
@@ -36,41 +34,33 @@ static void advance(AdvanceOp op, const Arguments &arguments, Point) {
     return op.getCounts() ? arguments.buffer("counts", i32).load(rows)
                           : arguments["tokens"];
   };
-  Expr ok =
-      visit(emit.i64(0), arguments["batch"], [&](Expr row) {
-        Expr begin = select(restarts, 0, integerAt(arguments, "lengths", row));
-        return !fits(op, arguments, row, begin, countOf(row).to(row.type()));
-      }) == 0;
+  auto isMisfit = [&](Expr row) {
+    Expr begin = select(restarts, 0, integerAt(arguments, "lengths", row));
+    return !fits(op, arguments, row, begin, countOf(row).to(row.type()));
+  };
+  Expr ok = visit(emit.i64(0), arguments["batch"], isMisfit) == 0;
   auto grow = [&](Expr length, Expr count) {
     return select(ok, select(restarts, 0, length) + count.to(i32), length);
   };
-  forTiles(tile::Side::Columns, arguments["batch"], {},
-           [&](Expr rows, const Exprs &) {
-             Expr lengths = arguments.buffer("lengths", i32).load(rows);
-             arguments.buffer("new_lengths", i32)
-                 .store(rows, map(grow, lengths, countOf(rows)));
-             return Exprs();
-           });
+  forColumns(arguments["batch"], [&](Expr rows) {
+    Expr lengths = arguments.buffer("lengths", i32).load(rows);
+    lengths = map(grow, lengths, countOf(rows));
+    arguments.buffer("new_lengths", i32).store(rows, lengths);
+  });
   arguments.buffer("ok", i8).store(0, ok.to(i8));
 }
 
 std::unique_ptr<Kernel> AdvanceOp::getKernel() {
-  SmallVector<StringRef> inputs = {"lengths"}, pool;
-  if (getCounts())
-    inputs.push_back("counts");
-  if (getPaged()) {
-    inputs.push_back("pages");
-    pool = {"page_count", "pool_pages"};
-  }
+  bool counts = getCounts(), paged = getPaged();
+  auto one = [](const Arguments &all) { return Exprs{all.emitter().i64(1)}; };
   return gridKernel(
-      {llvm::formatv("advance{0}{1}", getCounts() ? "_counts" : "",
-                     getPaged() ? "_paged" : ""),
-       signature(inputs, {"new_lengths", "ok"},
-                 {"batch", "tokens", "slots", "restart"}, pool),
-       [](const Arguments &arguments) {
-         return Exprs{arguments.emitter().i64(1)};
-       },
-       GridAttr::kTaskBytes, Item::Long},
+      {llvm::formatv("advance{0}{1}", onlyIf(counts, "_counts"),
+                     onlyIf(paged, "_paged")),
+       signature({"lengths", onlyIf(counts, "counts"), onlyIf(paged, "pages")},
+                 {"new_lengths", "ok"},
+                 {"batch", "tokens", "slots", "restart",
+                  onlyIf(paged, "page_count"), onlyIf(paged, "pool_pages")}),
+       one, GridAttr::kTaskBytes, Item::Long},
       std::bind_front(advance, *this));
 }
 
@@ -80,15 +70,11 @@ constexpr double kLargestStep = 127;
 static Expr scaleOf(Pointer head, Expr size) {
   Emitter &emit = size.emitter();
   Type f32 = emit.getF32Type();
-  auto raise = [&](Expr known, Expr value) {
-    return max(known, value.to(f32).bitcast(known.type()) &
-                          std::numeric_limits<int32_t>::max());
+  auto raise = [&](Expr value, Expr known) {
+    return max(known, abs(value.to(f32)).bitcast(known.type()));
   };
-  Expr shares =
-      accumulate(size, splatRow(emit.i32(0)), [&](Expr at, Expr known) {
-        return map(raise, known, head.load(at));
-      });
-  return reduce(tile::Combiner::Max, shares, {}).bitcast(f32) / kLargestStep;
+  Expr bits = reduceRow(tile::Combiner::Max, head, size, emit.i32(0), raise);
+  return bits.bitcast(f32) / kLargestStep;
 }
 
 static Expr quantize(Expr value, Expr scale) {
@@ -137,11 +123,11 @@ static void append(AppendOp op, const Arguments &arguments, Point point) {
       Expr scale;
       if (op.getQuantized())
         slots.scales(name, head).write(scale = scaleOf(from, width));
-      forTiles(tile::Side::Columns, width, {}, [&](Expr at, const Exprs &) {
+      forColumns(width, [&](Expr at) {
         Expr values = from.load(at);
-        to.at(at, slots.step(name))
-            .write(op.getQuantized() ? map(quantize, values, scale) : values);
-        return Exprs();
+        if (op.getQuantized())
+          values = map(quantize, values, scale);
+        to.at(at, slots.step(name)).write(values);
       });
     };
     point.forEach([&](Expr head) {
@@ -154,18 +140,16 @@ static void append(AppendOp op, const Arguments &arguments, Point point) {
 std::unique_ptr<Kernel> AppendOp::getKernel() {
   constexpr int64_t kTypicalHeadBytes = 1024;
   CacheFormat format = CacheFormat::of(*this);
-  SmallVector<StringRef> inputs = {"new_k", "new_v", "lengths", "ok"};
-  if (getCounts())
-    inputs.push_back("counts");
   std::vector<Parameter> own = signature(
-      inputs, {"k", "v"},
+      {"new_k", "new_v", "lengths", "ok", onlyIf(getCounts(), "counts")},
+      {"k", "v"},
       {"batch", "keys", "kv_heads", "head_size", "value_size", "slots", "piece",
        "dealt", "k_batch_stride", "k_token_stride", "k_head_stride",
        "v_batch_stride", "v_token_stride", "v_head_stride"},
       kOrder);
   return gridKernel(
       {llvm::formatv("append_{0}{1}{2}", getType(), format.formatSuffix(),
-                     getCounts() ? "_counts" : ""),
+                     onlyIf(getCounts(), "_counts")),
        format.withFormat(own, Parameter::Kind::Output),
        sizes({"batch", "local", "kv_heads"}), kTypicalHeadBytes, Item::Long},
       std::bind_front(append, *this));

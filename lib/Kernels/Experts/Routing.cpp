@@ -22,19 +22,6 @@ static Expr isWithin(Expr value, Expr end) {
   return isLate & (value < end);
 }
 
-/// Adds up a `term`, an i32, of each of the `count` integers from `first` on.
-static Expr sumOf(const Arguments &arguments, StringRef name, Expr first,
-                  Expr count, function_ref<Expr(Expr)> term) {
-  Emitter &emit = arguments.emitter();
-  Pointer values = arguments.buffer(name, emit.getI32Type()) + first;
-  auto add = [&](Expr sum, Expr value) { return sum + term(value); };
-  Expr shares =
-      accumulate(count, splatRow(emit.i32(0)), [&](Expr at, Expr sums) {
-        return map(add, sums, values.load(at));
-      });
-  return reduce(tile::Combiner::Sum, shares, {}).to(count.type());
-}
-
 /// Each pass finds the greatest key below the last one's. Keys all differ, and
 /// order by logit and then by the lower expert.
 static void chooseExperts(const Arguments &arguments, Point point) {
@@ -45,18 +32,17 @@ static void chooseExperts(const Arguments &arguments, Point point) {
   point.forEach([&](Expr token) {
     Pointer logits =
         arguments.buffer("logits", emit.getF32Type()) + token * experts;
-    emit.loop(0, topK, 1, emit.i64(Limits::max()), [&](Expr k, Exprs last) {
-      auto compare = [&](Expr expert, Exprs known) {
-        Expr logit = logits.load(expert),
-             bits = logit.bitcast(emit.getI32Type());
-        Expr magnitude = bits & kLow;
+    foldOver(0, topK, emit.i64(Limits::max()), [&](Expr k, Expr last) {
+      auto compare = [&](Expr expert, Expr known) {
+        Expr logit = logits.load(expert);
+        Expr bits = logit.bitcast(emit.getI32Type()), magnitude = bits & kLow;
         Expr order = select(bits < 0, 0 - magnitude, magnitude);
         order = select(logit != logit, kLow - 1, order);
         Expr key = (order.to(expert.type()) << 32) | (kLow - expert);
-        return Exprs{select(key < last[0], max(key, known[0]), known[0])};
+        return select(key < last, max(key, known), known);
       };
-      Exprs best = emit.loop(0, experts, 1, emit.i64(Limits::min()), compare);
-      setInteger(arguments, "ids", token * topK + k, kLow - (best[0] & kLow));
+      Expr best = foldOver(0, experts, emit.i64(Limits::min()), compare);
+      setInteger(arguments, "ids", token * topK + k, kLow - (best & kLow));
       return best;
     });
   });
@@ -70,24 +56,32 @@ std::unique_ptr<Kernel> TopKOp::getKernel() {
       chooseExperts);
 }
 
+/// Writes -1 for the choices in a range that are of none of `count` experts.
+static void dropStrays(const Arguments &arguments, StringRef output, Expr begin,
+                       Expr end, Operand firstExpert, Expr count) {
+  auto isStray = [&](Expr at) {
+    return !isWithin(integerAt(arguments, "ids", at) - firstExpert, count);
+  };
+  visit(begin, end, isStray,
+        [&](Expr at, Expr) { setInteger(arguments, output, at, -1); });
+}
+
 /// An item is an expert, in one run of a batch row.
 static void admit(const Arguments &arguments, Point point) {
   Expr tokens = arguments["tokens"], run = arguments["run"];
   Expr row = point[0] * tokens, first = point[1] * run;
   Expr begin = (row + first) * arguments["top_k"];
   Expr end = (row + min(first + run, tokens)) * arguments["top_k"];
-  auto idOf = [&](Expr at) { return integerAt(arguments, "ids", at); };
   point.forEach([&](Expr expert) {
-    visit(
-        begin, end, [&](Expr at) { return idOf(at) == expert; },
-        [&](Expr at, Expr rank) {
-          setInteger(arguments, "kept", at,
-                     select(rank < arguments["capacity"], expert, -1));
-        });
-    visit(
-        begin, select(expert == 0, end, begin),
-        [&](Expr at) { return !isWithin(idOf(at), arguments["experts"]); },
-        [&](Expr at, Expr) { setInteger(arguments, "kept", at, -1); });
+    auto isOwn = [&](Expr at) {
+      return integerAt(arguments, "ids", at) == expert;
+    };
+    visit(begin, end, isOwn, [&](Expr at, Expr rank) {
+      Expr fits = rank < arguments["capacity"];
+      setInteger(arguments, "kept", at, select(fits, expert, -1));
+    });
+    dropStrays(arguments, "kept", begin, select(expert == 0, end, begin), 0,
+               arguments["experts"]);
   });
 }
 
@@ -121,16 +115,25 @@ static std::pair<Expr, Expr> partOf(const Arguments &arguments, Expr chunk,
   return {first, min(first + length, end)};
 }
 
+/// `step` adds to an i32 for each of the `count` integers from `first` on.
+static Expr sumOf(const Arguments &arguments, StringRef name, Expr first,
+                  Expr count, Fold step) {
+  Expr zero = arguments.emitter().i32(0);
+  Pointer row = arguments.buffer(name, zero.type()) + first;
+  return reduceRow(tile::Combiner::Sum, row, count, zero, step)
+      .to(count.type());
+}
+
 static void countChoices(const Arguments &arguments, Point point) {
   Expr limit = point[0] * arguments["bucket_experts"];
-  auto isEarlier = [&](Expr id) {
-    return isWithin(id.to(limit.type()) - arguments["first"], limit)
-        .to(id.type());
+  auto count = [&](Expr id, Expr sum) {
+    Expr expert = id.to(limit.type()) - arguments["first"];
+    return addWidened(isWithin(expert, limit), sum);
   };
   point.forEach([&](Expr chunk) {
     auto [begin, end] = partOf(arguments, chunk, 0, arguments["choices"]);
     setInteger(arguments, "counts", point[0] * arguments["chunks"] + chunk,
-               sumOf(arguments, "ids", begin, end - begin, isEarlier));
+               sumOf(arguments, "ids", begin, end - begin, count));
   });
 }
 
@@ -151,7 +154,7 @@ static void placeChoices(const Arguments &arguments, Point point) {
   Expr isPadded = share > 0, isLast = bucket == buckets - 1;
   // How many of the first `count` chunks' choices are in the buckets before.
   auto before = [&](Expr which, Expr count) {
-    return sumOf(arguments, "counts", which * chunks, count, std::identity());
+    return sumOf(arguments, "counts", which * chunks, count, addWidened);
   };
   Expr packed = before(bucket, chunks);
   Expr start = select(isPadded, bucket * share, packed);
@@ -175,23 +178,19 @@ static void placeChoices(const Arguments &arguments, Point point) {
         setInteger(arguments, "row_experts", row, expertOf(choice));
       });
     };
+    auto isOwn = [&](Expr choice) {
+      return isWithin(expertOf(choice) - bucket * width, width);
+    };
     auto [from, to] = partOf(arguments, chunk, 0, arguments["choices"]);
-    visit(
-        from, to,
-        [&](Expr at) { return isWithin(expertOf(at) - bucket * width, width); },
-        place);
-    visit(
-        from, select(bucket == 0, to, from),
-        [&](Expr at) { return !isWithin(expertOf(at), buckets * width); },
-        [&](Expr at, Expr) { setInteger(arguments, "places", at, -1); });
+    visit(from, to, isOwn, place);
+    dropStrays(arguments, "places", from, select(bucket == 0, to, from),
+               arguments["first"], buckets * width);
     auto [empty, full] = partOf(arguments, chunk, end, limit);
-    forTiles(
-        tile::Side::Columns, full - empty, {}, [&](Expr at, const Exprs &) {
-          for (StringRef name : {"row_tokens", "row_choices", "row_experts"})
-            (arguments.buffer(name, emit.getI32Type()) + empty)
-                .store(at, emit.i32(-1));
-          return Exprs();
-        });
+    forColumns(full - empty, [&](Expr at) {
+      Expr none = emit.i32(-1);
+      for (StringRef name : {"row_tokens", "row_choices", "row_experts"})
+        (arguments.buffer(name, none.type()) + empty).store(at, none);
+    });
     emit.when(chunk == 0, [&] {
       setInteger(arguments, "offsets", bucket, min(start, rows));
       emit.when(isLast, [&] {
@@ -215,22 +214,19 @@ std::unique_ptr<Kernel> PlaceChoicesOp::getKernel() {
 /// An item is an element of a token.
 static void sumRows(Type type, const Arguments &arguments, Point point) {
   Emitter &emit = arguments.emitter();
-  Expr inner = arguments["inner"], topK = arguments["top_k"];
-  Expr first = point[0] * topK;
-  Pointer target = arguments.buffer("target", type) + point[0] * inner;
-  auto add = [](Expr sum, Expr term) { return sum + term.to(sum.type()); };
+  Expr topK = arguments["top_k"], first = point[0] * topK;
   point.forRows([&](Expr columns) {
-    auto addRow = [&](Expr choice, Exprs sums) {
+    auto addRow = [&](Expr choice, Expr sums) {
       Expr row = integerAt(arguments, "places", choice);
-      Pointer source = arguments.buffer("source", type) + row * inner;
+      Pointer source = rowOf(arguments, "source", type, row);
       return emit.choose(
           isWithin(row, arguments["rows"]),
-          [&] { return Exprs{map(add, sums[0], source.load(columns))}; },
-          [&] { return sums; });
+          [&] { return Exprs{addWidened(source.load(columns), sums)}; },
+          [&] { return Exprs{sums}; })[0];
     };
-    Expr sums = emit.loop(first, first + topK, 1, splat(emit.f32(0), columns),
-                          addRow)[0];
-    target.store(columns, map([&](Expr sum) { return sum.to(type); }, sums));
+    Expr sums =
+        foldOver(first, first + topK, splat(emit.f32(0), columns), addRow);
+    rowOf(arguments, "target", type, point[0]).store(columns, sums.to(type));
   });
 }
 

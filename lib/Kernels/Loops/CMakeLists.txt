@@ -1,2 +1,2 @@
 target_sources(MeshAttnCompiler PRIVATE
-  LoopConfig.cpp Loops.cpp)
+  Loops.cpp)

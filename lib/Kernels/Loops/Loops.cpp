@@ -9,225 +9,309 @@
 //
 // The order of a reduction depends only on the sizes, so runs are bit-equal.
 
+#include "Kernels/Loops/Loops.h"
+
 #include "Kernels/Grid.h"
-#include "Kernels/Loops/LoopConfig.h"
+#include "Kernels/UserFunction.h"
+#include "llvm/Support/xxhash.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
 namespace {
 
-using Shape = LoopConfig::Shape;
+/// An argument of the function, or the target.
+struct Stream {
+  /// A boolean takes a byte. Narrow floats move as bits, since a processor that
+  /// lacks them would convert each in a call.
+  Type stored() const {
+    unsigned bits = std::max(8U, element.getIntOrFloatBitWidth());
+    return element.isF32() ? element
+                           : IntegerType::get(element.getContext(), bits);
+  }
+  Expr decode(Expr bits) const {
+    return element.isInteger(1) ? bits != 0 : bits.bitcast(element);
+  }
+  Expr encode(Expr value) const {
+    if (!element.isFloat())
+      return value.to(element).to(stored());
+    if (value.type() != element)
+      value = value.to(value.emitter().getF32Type()).to(element);
+    return value.bitcast(stored());
+  }
 
-/// A boolean takes a byte. Narrow floats move as bits, since a processor that
-/// lacks them would convert each in a call.
-Type storedType(Type element) {
-  if (element.isF32())
-    return element;
-  return IntegerType::get(element.getContext(),
-                          std::max(8U, element.getIntOrFloatBitWidth()));
-}
+  std::string name;
+  Access access;
+  Type element;
+  /// It has a stride in so many loops.
+  unsigned loops;
+};
 
-/// Writes the program. Its `places` say where each stream is, in some turn of
-/// the loops so far.
-class Nest {
+/// A turn of the loops so far.
+struct Turn {
+  Expr operator[](StringRef name) const { return (*arguments)[name]; }
+
+  const Arguments *arguments;
+  /// Where each stream is.
+  Exprs places = {};
+  /// The turn of the first loop, which numbers the parts of a split reduction.
+  Expr part = {};
+};
+
+template <typename Op>
+class Loops final : public Kernel {
+  static constexpr bool kMaps = std::is_same_v<Op, MapOp>;
+  static constexpr bool kAlongRows = std::is_same_v<Op, RowReduceOp>;
+
 public:
-  Nest(const LoopConfig &config, const Arguments &arguments)
-      : config(config), arguments(arguments), emit(arguments.emitter()),
-        combiner(
-            *tile::symbolizeCombiner(stringifyReduction(config.reduction))) {}
+  explicit Loops(Op op) : op(op) {
+    Stream target{"target",
+                  op.getScatters() ? Access::Strided : Access::Contiguous,
+                  op.getType(), kept};
+    for (auto [number, letter, element] :
+         llvm::enumerate(op.getAccess(), op.getFunction().getArgumentTypes())) {
+      Stream own{"in" + std::to_string(number), static_cast<Access>(letter),
+                 element, letter == 'p' ? 0 : loops};
+      streams.push_back(own.access == Access::Target ? target : own);
+    }
+    streams.push_back(target);
+  }
 
-  void build(Point point) {
-    Exprs places;
-    for (const LoopConfig::Stream &stream : config.streams)
-      places.push_back(
-          arguments[stream.access == Access::Parameter ? stream.name
-                                                       : stream.offset()]);
-    for (unsigned loop = 0; loop + 1 < config.kept; ++loop)
-      places = advance(places, loop, point[loop]);
-    part = point.coordinates[0];
-    if (config.shape == Shape::Rows)
-      return point.forEach([&](Expr item) {
-        part = config.kept == 1 ? item : part;
-        reduceRow(advance(places, config.kept - 1, item));
-      });
-    Exprs fixed = config.shape == Shape::Map ? enter(places) : Exprs();
+  std::string name() const override {
+    std::string identity = llvm::formatv(
+        "{0} {1} {2} {3} {4} {5} {6} {7} {8}",
+        UserFunction(op.getFunction()).hash(), op.getAccess(),
+        kMaps ? "" : stringifyReduction(op.getReduction()), op.getType(), kept,
+        loops, op.getWide(), op.getSplit(), op.getScatters());
+    return llvm::formatv("{0}_{1:x-16}", op->getName().stripDialect(),
+                         llvm::xxh3_64bits(identity));
+  }
+
+  std::vector<Parameter> parameters() const override {
+    using enum Parameter::Kind;
+    std::vector<Parameter> buffers, integers;
+    for (unsigned loop = 0; loop < loops; ++loop)
+      integers.push_back({sizeName(loop), Integer});
+    for (const Stream &stream : streams) {
+      bool isTarget = stream.name == streams.back().name;
+      if (isTarget && &stream != &streams.back())
+        continue;
+      if (StringRef("cbs").contains(static_cast<char>(stream.access)))
+        buffers.push_back({stream.name, isTarget ? Output : Input});
+      integers.push_back({startOf(stream), Integer});
+      for (unsigned loop = 0; loop < stream.loops; ++loop)
+        integers.push_back({strideName(stream.name, loop), Integer});
+    }
+    integers.push_back({"grain", Integer});
+    if (op.getSplit())
+      integers.push_back({"shortfall", Integer});
+    llvm::append_range(buffers, integers);
+    return buffers;
+  }
+
+  Attribute work(MLIRContext *context) const override {
+    constexpr int64_t kTypicalItemBytes = kMaps ? 16 : 1024;
+    return GridAttr::get(context, kTypicalItemBytes,
+                         kAlongRows ? Item::Long : Item::Single,
+                         /*grain=*/true, /*blocks=*/false);
+  }
+
+  Exprs extents(const Arguments &arguments) const override {
+    Exprs sizes;
+    for (unsigned loop = 0; loop < kept; ++loop)
+      sizes.push_back(arguments[sizeName(loop)]);
+    sizes.back() = sizes.back() >> llvm::Log2_64(kAlongRows ? 1 : width);
+    return sizes;
+  }
+
+  void build(const Arguments &arguments, ArrayRef<Expr> point) const override {
+    Turn turn{&arguments};
+    for (const Stream &stream : streams)
+      turn.places.push_back(arguments[startOf(stream)]);
+    for (auto [loop, turns] : llvm::enumerate(point.drop_back()))
+      turn = advance(turn, loop, turns);
+    if (kAlongRows)
+      return Point{point}.forEach(
+          [&](Expr item) { reduceAlongRow(advance(turn, kept - 1, item)); });
+    Exprs fixed = kMaps ? enter(turn) : Exprs();
     auto write = [&](Expr turns) {
-      auto add = [&](const Exprs &inner, Expr totals) {
+      auto add = [&](const Turn &inner, Expr totals) {
         return evaluate(inner, enter(inner), turns, totals);
       };
-      Expr results = config.shape == Shape::Map
-                         ? evaluate(places, fixed, turns)
-                         : fold(places, config.kept, config.loops,
-                                splat(identity(), turns), add);
-      address(places, places.size() - 1, turns).write(encode(results));
+      store(turn, turns,
+            kMaps ? evaluate(turn, fixed, turns, {})
+                  : fold(turn, kept, splat(identity(turn), turns), add));
     };
-    point.forRows(write, config.width());
+    Point{point}.forRows(write, width);
+  }
+
+  static LogicalResult verify(Op op) {
+    // A GPU passes 4 KiB to a kernel.
+    constexpr size_t kMostParameters = 512;
+    Region &function = op.getFunction();
+    if (function.empty())
+      return op.emitOpError() << "needs a function";
+    if (failed(UserFunction::verify(function, "function")))
+      return failure();
+    Type target = op.getType(),
+         result = UserFunction(function).result().getType();
+    if (result != target && !(result.isFloat() && target.isFloat()))
+      return op.emitOpError()
+             << "has a function whose result is not of its 'type'";
+    if (op.getAccess().size() != function.getNumArguments())
+      return op.emitOpError() << "needs a letter of 'access' for each argument";
+    for (auto [letter, type] :
+         llvm::zip(op.getAccess(), function.getArgumentTypes())) {
+      if (letter == 't' && (!kMaps || type != target))
+        return op.emitOpError()
+               << "can read its target only in a map, and as its 'type'";
+      if (StringRef("iop").contains(letter) && !type.isInteger(64))
+        return op.emitOpError()
+               << "has a counter or a parameter that is no i64";
+    }
+    Loops own(op);
+    if (op.getSplit() && own.vectorLoop == 0)
+      return op.emitOpError() << "cannot 'split' over its vector loop";
+    if (own.parameters().size() > kMostParameters)
+      return op.emitOpError()
+             << "reads " << function.getNumArguments() << " values in "
+             << own.loops << " loops, which takes more than the limit of "
+             << kMostParameters << " parameters";
+    return success();
   }
 
 private:
-  void reduceRow(const Exprs &places) {
-    auto addRow = [&](const Exprs &inner, Expr earlier) {
-      Exprs fixed = enter(inner);
-      auto add = [&](Expr turns, Expr totals) {
-        return evaluate(inner, fixed, turns, totals);
-      };
-      return accumulate(sizeOf(config.loops - 1), earlier, add, config.width());
-    };
-    Expr shares = fold(places, config.kept, config.loops - 1,
-                       splatRow(identity()), addRow);
-    buffer(places, places.size() - 1)
-        .store(0, encode(reduce(combiner, shares, {})));
+  static std::string startOf(const Stream &stream) {
+    return stream.name + (stream.access == Access::Parameter ? "" : "_offset");
   }
 
-  Exprs advance(Exprs places, unsigned loop, Expr turns) const {
-    for (auto [place, stream] : llvm::zip_equal(places, config.streams))
-      if (stream.access != Access::Parameter &&
-          (loop < config.kept || &stream != &config.streams.back()))
-        place = place + arguments[stream.stride(loop)] * turns;
-    return places;
+  Turn advance(Turn turn, unsigned loop, Expr turns) const {
+    for (auto [place, stream] : llvm::zip_equal(turn.places, streams))
+      if (loop < stream.loops)
+        place = place + turn[strideName(stream.name, loop)] * turns;
+    turn.part = loop == 0 ? turns : turn.part;
+    return turn;
   }
 
   /// Of a reduced loop.
-  Expr sizeOf(unsigned loop) const {
-    Expr size = arguments[LoopConfig::size(loop)];
-    if (!config.isSplit || loop != config.kept)
+  Expr sizeOf(const Turn &turn, unsigned loop) const {
+    Expr size = turn[sizeName(loop)];
+    if (!op.getSplit() || loop != kept)
       return size;
-    Expr isLast = part == arguments[LoopConfig::size(0)] - 1;
-    return select(isLast, size - arguments["shortfall"], size);
+    Expr isLast = turn.part == turn[sizeName(0)] - 1;
+    return select(isLast, size - turn["shortfall"], size);
   }
 
-  /// Carries a row through the loops from `loop` up to `end`.
-  Expr fold(const Exprs &places, unsigned loop, unsigned end, Expr initial,
-            function_ref<Expr(const Exprs &, Expr)> body) {
-    if (loop == end)
-      return body(places, initial);
-    return emit.loop(0, sizeOf(loop), 1, initial, [&](Expr turn, Exprs sofar) {
-      return Exprs{
-          fold(advance(places, loop, turn), loop + 1, end, sofar[0], body)};
-    })[0];
+  /// Carries a row through the reduced loops from `loop` on, but for the vector
+  /// loop.
+  Expr fold(const Turn &turn, unsigned loop, Expr initial,
+            function_ref<Expr(const Turn &, Expr)> body) const {
+    if (loop == loops || loop == vectorLoop)
+      return body(turn, initial);
+    return foldOver(
+        0, sizeOf(turn, loop), initial, [&](Expr turns, Expr sofar) {
+          return fold(advance(turn, loop, turns), loop + 1, sofar, body);
+        });
   }
 
-  Pointer buffer(const Exprs &places, size_t number) const {
-    const LoopConfig::Stream &stream = config.streams[number];
-    return arguments.buffer(stream.name, storedType(stream.element)) +
-           places[number];
+  void reduceAlongRow(const Turn &turn) const {
+    auto addRow = [&](const Turn &inner, Expr earlier) {
+      auto add = std::bind_front(&Loops::evaluate, this, inner, enter(inner));
+      return kernels::accumulate(sizeOf(inner, vectorLoop), earlier, add,
+                                 width);
+    };
+    Expr shares = fold(turn, kept, splatRow(identity(turn)), addRow);
+    store(turn, {}, reduce(combiner, shares, {}));
   }
 
-  Address address(const Exprs &places, size_t number, Expr turns) const {
-    const LoopConfig::Stream &stream = config.streams[number];
-    return Address(buffer(places, number))
-        .at(turns, stream.access == Access::Strided
-                       ? arguments[stream.stride(config.vectorLoop())]
-                       : Expr());
+  /// Of a stream, in some `turns` of the vector loop or else at its start.
+  Address address(const Turn &turn, size_t number, Expr turns = {}) const {
+    const Stream &stream = streams[number];
+    Address first = turn.arguments->buffer(stream.name, stream.stored()) +
+                    turn.places[number];
+    if (!turns.value())
+      return first;
+    return first.at(turns, stream.access == Access::Strided
+                               ? turn[strideName(stream.name, vectorLoop)]
+                               : Expr());
+  }
+
+  void store(const Turn &turn, Expr turns, Expr results) const {
+    address(turn, streams.size() - 1, turns)
+        .write(map(std::bind_front(&Stream::encode, streams.back()), results));
   }
 
   /// What is known of the function's arguments at the start of the vector loop.
-  Exprs enter(const Exprs &places) const {
-    Exprs fixed(llvm::drop_end(places));
+  Exprs enter(const Turn &turn) const {
+    Exprs fixed(llvm::drop_end(turn.places));
     for (auto [number, value] : llvm::enumerate(fixed))
-      if (config.streams[number].access == Access::Broadcast)
-        value = buffer(places, number).load();
+      if (streams[number].access == Access::Broadcast)
+        value = address(turn, number).read();
     return fixed;
   }
 
   /// The function's values in these `turns`, combined with any `totals`.
-  Expr evaluate(const Exprs &places, Exprs inputs, Expr turns,
-                Expr totals = {}) const {
+  Expr evaluate(const Turn &turn, Exprs inputs, Expr turns, Expr totals) const {
     for (auto [number, value] : llvm::enumerate(inputs))
-      if (Access access = config.streams[number].access;
-          access == Access::Contiguous || access == Access::Strided)
-        value = address(places, number, turns).read();
-    inputs.append({turns, totals.value() ? totals : identity()});
+      if (StringRef("cs").contains(static_cast<char>(streams[number].access)))
+        value = address(turn, number, turns).read();
+    inputs.append({turns, kMaps ? identity(turn) : totals});
     return mapAll(inputs, [&](Exprs values) {
-      Expr total = values.pop_back_val(), turn = values.pop_back_val();
-      for (auto [value, stream] : llvm::zip(values, config.streams))
-        if (stream.access == Access::Counter)
-          value = value + turn.to(value.type());
-        else
-          value = stream.element.isInteger(1) ? value != 0
-                                              : value.bitcast(stream.element);
-      Expr term = applyCopy(emit, config.function.body(), values)[0];
-      return Exprs{totals.value()
-                       ? combine(combiner, total, term.to(total.type()))
-                       : term};
+      Expr total = values.pop_back_val(), index = values.pop_back_val();
+      for (auto [value, stream] : llvm::zip(values, streams))
+        value = stream.access == Access::Counter
+                    ? value + index.to(value.type())
+                    : stream.decode(value);
+      Expr term =
+          applyCopy(total.emitter(), op.getFunction().front(), values)[0];
+      return Exprs{kMaps ? term
+                         : combine(combiner, total, term.to(total.type()))};
     })[0];
   }
 
-  Expr encode(Expr results) const {
-    Type element = config.streams.back().element, stored = storedType(element);
-    auto one = [&](Expr value) {
-      if (!element.isFloat())
-        return value.to(element).to(stored);
-      if (value.type() != element)
-        value = value.to(emit.getF32Type()).to(element);
-      return value.bitcast(stored);
-    };
-    return map(one, results);
-  }
-
   /// Floats are reduced in f32, and narrow integers in i32.
-  Expr identity() const {
-    Type element = config.streams.back().element;
-    unsigned bits = element.isInteger(64) ? 64 : 32;
-    Type type =
-        element.isFloat() ? Type(emit.getF32Type()) : emit.getIntegerType(bits);
-    if (config.reduction != Reduction::Max)
-      return emit.constant(type, config.reduction == Reduction::Sum ? 0 : 1);
-    return type.isFloat() ? emit.f32(-kInfinity)
-                          : emit.constant(type, llvm::minIntN(bits));
+  Expr identity(const Turn &turn) const {
+    Emitter &emit = turn.arguments->emitter();
+    bool isMax = combiner == tile::Combiner::Max;
+    int64_t usual = combiner == tile::Combiner::Product ? 1 : 0;
+    if (op.getType().isFloat())
+      return emit.f32(isMax ? -kInfinity : usual);
+    unsigned bits = op.getType().isInteger(64) ? 64 : 32;
+    return emit.constant(emit.getIntegerType(bits),
+                         isMax ? llvm::minIntN(bits) : usual);
   }
 
-  const LoopConfig &config;
-  const Arguments &arguments;
-  Emitter &emit;
-  tile::Combiner combiner;
-  /// The turn of the first loop, which numbers the parts of a split reduction.
-  Expr part;
-};
-
-struct Loops final : Kernel {
-  explicit Loops(Declaration op) : config(LoopConfig::of(op)) {}
-  std::string name() const override { return config.name(); }
-  std::vector<Parameter> parameters() const override {
-    return config.parameters();
-  }
-
-  Attribute work(MLIRContext *context) const override {
-    constexpr int64_t kTypicalTermBytes = 16, kTypicalTotalBytes = 1024;
-    return GridAttr::get(
-        context,
-        config.shape == Shape::Map ? kTypicalTermBytes : kTypicalTotalBytes,
-        config.shape == Shape::Rows ? Item::Long : Item::Single,
-        /*grain=*/true, /*blocks=*/false);
-  }
-  Exprs extents(const Arguments &arguments) const override {
-    Exprs sizes;
-    for (unsigned loop = 0; loop < config.kept; ++loop)
-      sizes.push_back(arguments[LoopConfig::size(loop)]);
-    if (config.shape != Shape::Rows)
-      sizes.back() = sizes.back() >> llvm::Log2_64(config.width());
-    return sizes;
-  }
-  void build(const Arguments &arguments, ArrayRef<Expr> point) const override {
-    Nest(config, arguments).build({point});
-  }
-
-  LoopConfig config;
+  mutable Op op;
+  /// The first `kept` loops are the target's, and the rest are reduced.
+  unsigned kept = op.getKept(), loops = kept + op.getReduced();
+  unsigned vectorLoop = (kAlongRows ? loops : kept) - 1;
+  int64_t width = op.getWide() ? kWideTurns : 1;
+  tile::Combiner combiner =
+      *tile::symbolizeCombiner(stringifyReduction(op.getReduction()));
+  /// The function's arguments, and then the target. One that is the target has
+  /// its name and access.
+  SmallVector<Stream> streams;
 };
 
 } // namespace
 
+LogicalResult MapOp::verifyRegions() { return Loops<MapOp>::verify(*this); }
 std::unique_ptr<Kernel> MapOp::getKernel() {
-  return std::make_unique<Loops>(*this);
+  return std::make_unique<Loops<MapOp>>(*this);
 }
 
+LogicalResult ColumnReduceOp::verifyRegions() {
+  return Loops<ColumnReduceOp>::verify(*this);
+}
 std::unique_ptr<Kernel> ColumnReduceOp::getKernel() {
-  return std::make_unique<Loops>(*this);
+  return std::make_unique<Loops<ColumnReduceOp>>(*this);
 }
 
+LogicalResult RowReduceOp::verifyRegions() {
+  return Loops<RowReduceOp>::verify(*this);
+}
 std::unique_ptr<Kernel> RowReduceOp::getKernel() {
-  return std::make_unique<Loops>(*this);
+  return std::make_unique<Loops<RowReduceOp>>(*this);
 }
 
 } // namespace meshattn::kernels

@@ -21,20 +21,19 @@ static std::unique_ptr<Kernel> reorder(bool packs, int64_t unit) {
     Expr natural = outer * arguments["size"] + chunk.global;
     Expr packed =
         (piece * arguments["outer"] + outer) * arguments["local"] + chunk.local;
-    Pointer source =
-        unitsOf(arguments, "source", unit, packs ? natural : packed);
-    Pointer target =
-        unitsOf(arguments, "target", unit, packs ? packed : natural);
     Expr real = chunk.real * arguments["inner"];
-    point.below(packs ? chunk.length * arguments["inner"] : real)
-        .copy(source, target, real);
+    if (packs)
+      point.below(chunk.length * arguments["inner"])
+          .copyRow(arguments, unit, natural, packed, real);
+    else
+      point.below(real).copyRow(arguments, unit, packed, natural, real);
   };
-  SmallVector<StringRef> own = {"outer", "inner"};
-  if (packs)
-    own.append({"first_piece", "pieces"});
   return gridKernel({llvm::formatv("{0}_{1}", packs ? "pack" : "unpack", unit),
-                     signature({"source"}, {"target"}, own, kOrder), extents,
-                     unit},
+                     signature({"source"}, {"target"},
+                               {"outer", "inner", onlyIf(packs, "first_piece"),
+                                onlyIf(packs, "pieces")},
+                               kOrder),
+                     extents, unit},
                     program);
 }
 
@@ -68,9 +67,8 @@ std::unique_ptr<Kernel> SpreadOp::getKernel() {
     Expr head = max(min(firstHeadOf(arguments, piece) + place, heads - 1), 0);
     Expr row =
         (outer * arguments["pieces"] + piece) * arguments["width"] + place;
-    Pointer source = unitsOf(arguments, "source", unit, outer * heads + head);
-    point.copy(source, unitsOf(arguments, "target", unit, row),
-               arguments["inner"]);
+    point.copyRow(arguments, unit, outer * heads + head, row,
+                  arguments["inner"]);
   };
   return gridKernel({llvm::formatv("spread_{0}", unit), spreadSignature(),
                      sizes({"outer", "pieces", "width", "inner"}), unit},
@@ -82,23 +80,21 @@ static void foldHeads(const Arguments &arguments, Point point) {
   Expr outer = point[0], head = point[1];
   Expr heads = arguments["kv_heads"], pieces = arguments["pieces"];
   Expr width = arguments["width"];
-  auto rowOf = [&](StringRef name, Expr row) {
-    return arguments.buffer(name, emit.getF32Type()) + row * arguments["inner"];
-  };
+  Type f32 = emit.getF32Type();
   point.forRows([&](Expr items) {
-    auto addPiece = [&](Expr piece, const Exprs &earlier) {
+    auto addPiece = [&](Expr piece, Expr earlier) {
       // The first and last heads also fill the places that were clamped.
       Expr own = head - firstHeadOf(arguments, piece);
       Expr begin = select(head == 0, 0, max(own, 0));
       Expr end = select(head == heads - 1, width, min(own + 1, width));
-      return emit.loop(begin, end, 1, earlier, [&](Expr place, Exprs sums) {
-        Pointer copy =
-            rowOf("source", (outer * pieces + piece) * width + place);
-        return Exprs{map(std::plus<Expr>(), sums[0], copy.load(items))};
+      return foldOver(begin, end, earlier, [&](Expr place, Expr sums) {
+        Expr row = (outer * pieces + piece) * width + place;
+        return addWidened(rowOf(arguments, "source", f32, row).load(items),
+                          sums);
       });
     };
-    Expr sums = emit.loop(0, pieces, 1, splat(emit.f32(0), items), addPiece)[0];
-    rowOf("target", outer * heads + head).store(items, sums);
+    Expr sums = foldOver(0, pieces, splat(emit.f32(0), items), addPiece);
+    rowOf(arguments, "target", f32, outer * heads + head).store(items, sums);
   });
 }
 

@@ -31,10 +31,10 @@ std::unique_ptr<Kernel> ConstantOp::getKernel() {
   };
   auto program = [=](const Arguments &arguments, Point point) {
     Emitter &emit = arguments.emitter();
-    Pointer target = arguments.buffer("target", emit.getIntegerType(8 * unit));
-    Expr table =
-        emit.make<tile::TableOp>(target.address.type(), bytesOf(value));
-    point.copy({table, target.element}, target, emit.i64(units));
+    Expr target = arguments["target"];
+    Expr table = emit.make<tile::TableOp>(target.type(), bytesOf(value));
+    tile::CopyOp::create(emit, table, target, point.coordinates[0], Value(),
+                         emit.i64(units), emit.boolean(false), unit);
   };
   return gridKernel(
       {llvm::formatv("constant_{0:x-16}", llvm::xxh3_64bits(bytes)),
@@ -69,11 +69,9 @@ std::unique_ptr<Kernel> LookupOp::getKernel() {
   int64_t unit = getUnit();
   auto program = [=, ids = getIds()](const Arguments &arguments, Point point) {
     NamedRow id(arguments, ids, point[0]);
-    Pointer source = unitsOf(arguments, "source", unit, id.row);
-    Pointer target = unitsOf(arguments, "target", unit, point[0]);
     // All ones are a NaN in every float type.
-    point.copy(source, target, select(id.isHere, arguments["inner"], 0),
-               id.isPastTable);
+    point.copyRow(arguments, unit, id.row, point[0],
+                  select(id.isHere, arguments["inner"], 0), id.isPastTable);
   };
   return gridKernel({llvm::formatv("lookup_{0}_{1}", getIds(), unit),
                      lookupSignature(), sizes({"outer", "inner"}), unit},
@@ -95,15 +93,13 @@ std::unique_ptr<Kernel> AddRowsOp::getKernel() {
       NamedRow id(arguments, ids, index);
       return id.isHere & ((id.row & (kGroups - 1)) == point[0]);
     };
-    auto add = [](Expr sum, Expr term) { return sum + term.to(sum.type()); };
     auto addRow = [&](Expr index, Expr) {
-      Pointer terms =
-          arguments.buffer("source", type) + index * arguments["inner"];
-      Pointer sums = arguments.buffer("target", emit.getF32Type()) +
-                     NamedRow(arguments, ids, index).row * arguments["inner"];
+      Pointer terms = rowOf(arguments, "source", type, index);
+      Pointer sums = rowOf(arguments, "target", emit.getF32Type(),
+                           NamedRow(arguments, ids, index).row);
       point.forRows([&](Expr columns) {
         Expr earlier = sums.load(columns);
-        sums.store(columns, map(add, earlier, terms.load(columns)));
+        sums.store(columns, addWidened(terms.load(columns), earlier));
       });
     };
     visit(emit.i64(0), arguments["outer"], isInGroup, addRow, /*ordered=*/true);

@@ -34,41 +34,35 @@ class Thread final : public GridScope {
 public:
   using GridScope::GridScope;
 
-  /// A run is cut into parts, each for a warp. A short one takes fewer lanes,
-  /// unless they visit together.
-  void runAlone(Expr thread, Expr threads, int64_t partItems) {
+  /// A run is cut into parts. One is an item for a team, or some for a warp, or
+  /// for fewer lanes if the run is short and they do not visit together.
+  void runThread(Expr thread, Expr threads, GridAttr work) {
+    team = itemTeam = teamOf(work);
+    if (itemTeam == 1 && !grid.getOps<tile::VisitOp>().empty())
+      team = kWarpSize;
+    int64_t partItems = itemTeam > 1 ? 1 : kWarpSize * threadItems(work);
     Exprs sizes = flatten(all(grid.getExtents()));
-    Expr length = sizes.pop_back_val();
-    team = grid.getOps<tile::VisitOp>().empty() ? 1 : kWarpSize;
-    Expr lanes = team == 1 ? min(length, kWarpSize) : emit.i64(team);
-    sizes.append({ceilDiv(length, partItems), lanes});
-    emit.loop(thread, productOf(sizes), threads, [&](Expr at) {
-      Exprs digits = digitsOf(at, sizes);
-      member = digits.pop_back_val();
-      Expr first = digits.pop_back_val() * partItems;
-      runStretch(digits,
-                 {first + member, min(first + partItems, length), lanes});
-    });
-  }
-
-  void runInTeams(Expr thread, Expr threads, int64_t size) {
-    int64_t bits = llvm::Log2_64(team = itemTeam = size);
-    Exprs sizes = flatten(all(grid.getExtents()));
-    Expr total = productOf(sizes);
-    member = thread & (team - 1);
+    Expr length = std::exchange(sizes.back(), ceilDiv(sizes.back(), partItems));
+    Expr lanes = team > 1 ? emit.i64(team) : min(length, kWarpSize);
+    Expr parts = productOf(sizes), end = parts * lanes;
     // Whole warps shuffle, so teams past the end repeat the last item.
-    Expr place = (thread & (kWarpSize - 1)) >> bits;
-    emit.loop((thread >> bits) - place, total, threads >> bits,
-              [&](Expr first) {
-                Exprs digits = digitsOf(min(first + place, total - 1), sizes);
-                Expr item = digits.pop_back_val();
-                runStretch(digits, {item, item + 1, emit.i64(1)});
-              });
+    if (team > 1)
+      end = (end + (kWarpSize - 1)) & -kWarpSize;
+    emit.loop(thread, end, threads, [&](Expr at) {
+      Expr part = emit.make<arith::DivUIOp>(at.value(), lanes.value());
+      member = at - part * lanes;
+      Exprs digits = digitsOf(team > 1 ? min(part, parts - 1) : part, sizes);
+      Expr first = digits.pop_back_val() * partItems;
+      runStretch(digits, itemTeam > 1
+                             ? Items{first, first + 1, emit.i64(1)}
+                             : Items{first + member,
+                                     min(first + partItems, length), lanes});
+    });
   }
 
 private:
   Exprs forPacks(Operation *loop, const Items &items, int64_t width,
-                 const Exprs &initial, Step step) override {
+                 Exprs initial, Step step) override {
     return emit.loop(
         items.begin, items.end, items.step, initial,
         [&](Expr at, const Exprs &held) {
@@ -193,12 +187,7 @@ public:
     Expr first = entry.block.to(i64) * kBlockThreads;
     Expr thread = first + entry.thread.to(i64);
     Expr threads = entry.blocks.to(i64) * kBlockThreads;
-    ThreadLayout layout;
-    Thread own(program, entry, layout);
-    if (teamOf(work) > 1)
-      own.runInTeams(thread, threads, teamOf(work));
-    else
-      own.runAlone(thread, threads, kWarpSize * threadItems(work));
+    Thread(program, entry, ThreadLayout()).runThread(thread, threads, work);
   }
 
 private:

@@ -1,5 +1,5 @@
 // A task takes one long piece of the grid, and steps from run to run without
-// dividing. A row is one vector.
+// dividing. A row is a vector, and the last of a loop is masked.
 
 #include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Vectors.h"
@@ -13,31 +13,10 @@ namespace meshattn::kernels::cpu {
 namespace {
 
 constexpr int64_t kLanes = 16;
-/// How many totals a task keeps at once, in its first cache.
-constexpr int64_t kStripColumns = 1024;
-/// A loop of more ops is not worth a second copy for its last vector.
-constexpr int64_t kMostCopied = 40;
-
-bool isFold(Operation *op) {
-  return isa_and_present<scf::ForOp>(op) && op->getNumResults() == 1 &&
-         tile::isTile(op->getResult(0));
-}
-
-/// In a `tile.along` on rows, a fold that ends before any write.
-scf::ForOp leadingFold(Operation *along) {
-  if (!isa<tile::AlongOp>(along) ||
-      !tile::isTile(along->getRegion(0).getArgument(0)))
-    return {};
-  scf::ForOp found;
-  along->walk([&](Operation *op) {
-    if (isFold(op) && op->getParentOp() == along)
-      found = cast<scf::ForOp>(op);
-    return found || isa<tile::WriteOp, tile::AddOp, tile::StoreOp>(op)
-               ? WalkResult::interrupt()
-               : WalkResult::advance();
-  });
-  return found;
-}
+/// Where each item folds some terms, this many take whole lines from each.
+constexpr int64_t kFoldLanes = 64;
+/// A loop that maps more ops is not worth a second copy for its last vector.
+constexpr int64_t kMostCopied = 32;
 
 class Task final : public GridScope {
 public:
@@ -45,9 +24,6 @@ public:
 
   /// Of `tasks`, if they are not as many as the grid needs.
   void runTask(Expr task, Expr items, Expr tasks) {
-    totals = emit.make<LLVM::AllocaOp>(
-        emit.getType<LLVM::LLVMPointerType>(), emit.getI64Type(),
-        emit.i64(kStripColumns).value(), /*alignment=*/64);
     Exprs sizes = flatten(all(grid.getExtents()));
     // The state is the digits of the next item, and then how many are left.
     auto runNext = [&](Exprs state) {
@@ -73,33 +49,34 @@ public:
   }
 
 private:
-  Exprs forPacks(Operation *loop, const Items &items, int64_t,
-                 const Exprs &initial, Step step) override {
-    auto cover = [&](Expr begin, Expr end, const Exprs &from, Expr isFull) {
-      return emit.loop(
-          begin, end, kLanes, from, [&](Expr at, const Exprs &held) {
-            return runPack(
-                loop,
-                {at, kLanes, isFull.value() ? isFull : at + kLanes <= end, end},
-                held, step);
-          });
+  Exprs forPacks(Operation *loop, const Items &items, int64_t, Exprs held,
+                 Step step) override {
+    Expr begin = items.begin;
+    auto cover = [&](Expr end, int64_t lanes, std::optional<bool> isFull) {
+      auto body = [&](Expr at, const Exprs &own) {
+        Expr full = isFull ? emit.boolean(*isFull) : at + lanes <= end;
+        return runPack(loop, {at, lanes, full, end}, own, step);
+      };
+      return held =
+                 emit.loop(std::exchange(begin, end), end, lanes, held, body);
     };
     int64_t ops = 0;
-    loop->walk([&](Operation *) { ++ops; });
+    loop->walk([&](tile::MapOp map) {
+      ops += std::ssize(map.getBody()->getOperations());
+    });
     if (ops > kMostCopied)
-      return cover(items.begin, items.end, initial, {});
-    Expr rest = items.begin + (max(items.end - items.begin, 0) & -kLanes);
-    Exprs most = cover(items.begin, rest, initial, emit.boolean(true));
-    return cover(rest, items.end, most, emit.boolean(false));
+      return cover(items.end, kLanes, std::nullopt);
+    bool folds =
+        held.empty() && !loop->getRegion(0).getOps<scf::ForOp>().empty();
+    for (int64_t lanes : {kFoldLanes, kLanes})
+      if (folds || lanes == kLanes)
+        cover(begin + (max(items.end - begin, 0) & -lanes), lanes, true);
+    return cover(items.end, kLanes, false);
   }
 
   bool runOwn(Operation *op) override {
     if (auto copy = dyn_cast<tile::CopyOp>(op)) {
       runCopy(copy);
-      return true;
-    }
-    if (scf::ForOp nest = leadingFold(op)) {
-      runInStrips(cast<tile::AlongOp>(op), nest);
       return true;
     }
     return GridScope::runOwn(op);
@@ -123,51 +100,6 @@ private:
                              /*isVolatile=*/false);
     });
   }
-
-  /// Where each item folds some terms, this takes one term for a strip of items
-  /// and then the next: the order in which a processor fetches them. It also
-  /// finds a term's scalars only once.
-  void runInStrips(tile::AlongOp along, scf::ForOp nest) {
-    Items whole = itemsBelow(along.getCount(), along.getWidth());
-    Pointer strip{totals, getElementTypeOrSelf(nest.getResult(0))};
-    emit.loop(whole.begin, whole.end, kStripColumns, [&](Expr first) {
-      Items items{first, min(first + kStripColumns, whole.end)};
-      // Each emits the rows that it needs, with `total` from the strip.
-      auto sweep = [&](Value total, function_ref<void(Pointer)> body) {
-        forPacks(along, items, 1, {}, [&](const Exprs &) {
-          Pointer place = strip + (pack.first - first);
-          if (total)
-            bindAll(total, Fragment::of(place.load(0, kLanes)));
-          body(place);
-          return Exprs();
-        });
-      };
-      auto update = [&](Value total, Value next) {
-        sweep(total, [&](Pointer place) { place.store(0, scalar(next)); });
-      };
-      std::function<void(scf::ForOp)> fold = [&](scf::ForOp loop) {
-        Exprs range = flatten(all(loop.getOperands().take_front(3)));
-        emit.loop(range[0], range[1], range[2], [&](Expr turn) {
-          bindAll(loop.getInductionVar(), Fragment::of(turn));
-          runScalars(*loop.getBody());
-          Value total = loop.getRegionIterArg(0),
-                next = loop.getYieldedValues()[0];
-          if (Operation *inner = next.getDefiningOp();
-              isFold(inner) && llvm::equal(total.getUsers(), ArrayRef(inner)))
-            fold(cast<scf::ForOp>(inner));
-          else
-            update(total, next);
-        });
-      };
-      update({}, nest.getInitArgs()[0]);
-      fold(nest);
-      sweep(nest.getResult(0), [&](Pointer) {
-        run(nest->getNextNode(), along.getBody()->getTerminator());
-      });
-    });
-  }
-
-  Expr totals;
 };
 
 class GridSchedule final : public Schedule {

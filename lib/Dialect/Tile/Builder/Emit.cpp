@@ -35,6 +35,8 @@ Expr Expr::to(Type element) const {
   Type result = withLanes(element, lanes());
   if (from == element)
     return *this;
+  if (tile::isTile(ssa))
+    return map([&](Expr one) { return one.to(element); }, *this);
   if (from.isIndex() || element.isIndex())
     return owner->make<arith::IndexCastOp>(result, ssa);
   if (from.isInteger() && element.isFloat())

@@ -80,7 +80,7 @@ def Kernel_MergeOp : Kernel_Op<"merge", "Adds up partials and finalizes them",
     (ins Float:$type, UnitAttr:$sinks, UnitAttr:$packed)>;
 def Kernel_PartialPackOp : Kernel_Op<"partial_pack", "Adds up partials into one buffer">;
 def Kernel_DeltaOp : Kernel_Op<"delta", "Sums each row of an output times its cotangent",
-    (ins Float:$type, UnitAttr:$dlse, UnitAttr:$strided)>;
+    (ins Float:$type, UnitAttr:$dlse, UnitAttr:$strided, OptionalAttr<Float>:$q_type)>;
 def Kernel_HeadSumsOp : Kernel_Op<"head_sums",
     "Finishes a gradient that has an element for each head", (ins UnitAttr:$sinks)>;
 def Kernel_BackwardOp : Kernel_GradientOp<"backward",
@@ -127,7 +127,13 @@ class Kernel_LoopOp<string mnemonic, string what, dag attributes = (ins
         [], ["function"]> {
   let hasRegionVerifier = 1;
 }
-def Kernel_MapOp : Kernel_LoopOp<"map", "Applies a function in a nest of loops", (ins)>;
+def Kernel_MapOp : Kernel_LoopOp<"map", "Applies a function in a nest of loops", (ins)> {
+  let extraClassDeclaration = [{
+    static unsigned getReduced() { return 0; }
+    static Reduction getReduction() { return Reduction::Sum; }
+    static bool getSplit() { return false; }
+  }];
+}
 def Kernel_ColumnReduceOp : Kernel_LoopOp<"column_reduce",
     "Reduces a function's values, with a total in each lane">;
 def Kernel_RowReduceOp : Kernel_LoopOp<"row_reduce",
