@@ -254,15 +254,24 @@ LogicalResult convert(KernelTable &table, Finalize op) {
 LogicalResult convert(KernelTable &table, DeltaOp op) {
   RankedTensorType out = op.getOut().getType();
   Launch launch(table, op, "delta");
-  Strided rows = Strided::sourceOfRows(op.getOut());
-  Strided grads = Strided::sourceOfRows(op.getDout());
-  addSizes(launch, out)
-      .specialize("type", TypeAttr::get(out.getElementType()))
-      .input("out", rows.buffer)
-      .input("dout", grads.buffer);
-  if (rows.buffer != op.getOut() || grads.buffer != op.getDout()) {
-    rows.describeRows(launch.enable("strided"), "out");
-    grads.describeRows(launch, "dout");
+  addSizes(launch, out).specialize("type", TypeAttr::get(out.getElementType()));
+  SmallVector<std::pair<StringRef, Value>> read = {{"out", op.getOut()},
+                                                   {"dout", op.getDout()}};
+  if (auto q = op.getQ()) {
+    read.emplace_back("q", q);
+    launch.specialize("q_type", TypeAttr::get(q.getType().getElementType()))
+        .scalar("head_size", q.getType().getShape().back());
+  }
+  bool isStrided = llvm::any_of(llvm::make_second_range(read), [](Value rows) {
+    return Strided::sourceOfRows(rows).buffer != rows;
+  });
+  if (isStrided)
+    launch.enable("strided");
+  for (auto [name, value] : read) {
+    Strided rows = Strided::sourceOfRows(value);
+    launch.input(name, rows.buffer);
+    if (isStrided)
+      rows.describeRows(launch, name);
   }
   if (op.getDlse())
     launch.enable("dlse").input("dlse", op.getDlse());

@@ -12,7 +12,7 @@ import pytest
 
 from harness.decoding import Decode, Decodes
 from harness.floats import random_normal
-from harness.functions import MASK_FUNCTION, SCORE_FUNCTION
+from harness.functions import MASK_FUNCTION, SCORE_FUNCTION, Function
 from harness.gradients import gradients
 from harness.program import ORDERS, STRATEGIES, Attention, Program, sharded
 from harness.reference import attention
@@ -35,6 +35,12 @@ A_DOCUMENT = [(name, np.s_[50:100], np.nan) for name in "qkv"]
 ALL_VALUES = [("v", np.s_[:], np.nan)]
 A_COLUMN = [("v", np.s_[:, :, 4], np.inf), ("v", np.s_[120, 0, 3], np.nan)]
 CASES = (ONE_NAN, SCATTERED, A_DOCUMENT, ALL_VALUES, A_COLUMN)
+SATURATING = Function(
+    """^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):
+        %0 = math.tanh %score : f32
+        attn.yield %0 : f32""",
+    lambda score, *_: np.tanh(score),
+)
 
 
 def finite_inputs(op, random):
@@ -115,7 +121,8 @@ def failures(program, inputs, results):
     return {name: str(verdict) for name, verdict in verdicts.items() if not verdict.holds}
 
 
-def check(machine, program, cases=CASES):
+def check(machine, program, cases=CASES, saturates=False):
+    """If scores `saturate`, the outputs that an infinity reaches stay finite."""
     program = replace(program, grad=True)
     artifact, random = machine.compile(program), np.random.default_rng(0)
     finite = [finite_inputs(op, random) for op in program.ops]
@@ -131,6 +138,9 @@ def check(machine, program, cases=CASES):
         run = machine.run(artifact, in_order(spoilt), program.result_count)
         results = program.named(run.results)
         for i, op in enumerate(program.ops):
+            for name, reach in reached(op, spoilt[i]).items() if saturates else ():
+                assert np.isfinite(results[f"{name}{i}"][reach]).all()
+                results[f"{name}{i}"] = np.where(reach, np.nan, results[f"{name}{i}"])
             excuse(results, i, op, finite[i], spoilt[i])
         assert not failures(program, in_order(finite), results.values()), case
 
@@ -162,6 +172,16 @@ def test_an_infinite_key_whose_scores_hide_it(machine):
     cotangents = program.random_cotangents(random, masked)
     run = machine.run(machine.compile(program), infinite + cotangents, program.result_count)
     assert not failures(program, masked + cotangents, run.results)
+
+
+def test_an_infinite_query_whose_scores_are_finite(machine):
+    capped, tokens = replace(DOCUMENTS, softcap=3.0), sharded(tokens="cp")
+    ops = [
+        replace(capped, strategy="ring", shardings=tokens),
+        replace(capped, strategy="ulysses", shardings=tokens, kv_heads=2, alibi_slopes=True),
+        replace(DOCUMENTS, dtype="f32", head_size=7, value_size=12, score_mod=SATURATING),
+    ]
+    check(machine, Program(ops, {"cp": 2}), [[("q", np.s_[55, 1, 6], np.inf)]], saturates=True)
 
 
 def test_every_strategy_and_order(machine, request):

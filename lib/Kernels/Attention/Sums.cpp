@@ -9,55 +9,74 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
-/// An item is a row, whose size is not known until the launch. Beside the
-/// products' work this kernel's time counts, so f16 and bf16 are read in
-/// chunks.
-static void writeDelta(DeltaOp op, const Arguments &arguments, Point point) {
+/// Beside the products' work this kernel's time counts, so `sum` reads f16 and
+/// bf16 in chunks if a row is whole ones.
+static Expr inChunks(Type type, Expr size, function_ref<Expr(int64_t)> sum) {
   constexpr int64_t kChunk = 8;
-  Emitter &emit = arguments.emitter();
-  Type f32 = emit.getF32Type();
-  Expr batch = point[0], query = point[1], width = arguments["value_size"];
+  if (type.isF32())
+    return sum(1);
+  return size.emitter().choose((size & (kChunk - 1)) == 0,
+                               [&] { return Exprs{sum(kChunk)}; },
+                               [&] { return Exprs{sum(1)}; })[0];
+}
+
+/// An item is a row, whose size is not known until the launch.
+static void writeDelta(DeltaOp op, const Arguments &arguments, Point point) {
+  Expr batch = point[0], query = point[1], zero = arguments.emitter().f32(0);
   Expr queries = arguments["queries"], heads = arguments["heads"];
   point.forEach([&](Expr head) {
-    auto row = [&](const std::string &name) {
-      Pointer start = arguments.buffer(name, op.getType());
+    auto row = [&](const std::string &name, Type type, Expr size) {
+      Pointer start = arguments.buffer(name, type);
       if (!op.getStrided())
-        return start + ((batch * queries + query) * heads + head) * width;
+        return start + ((batch * queries + query) * heads + head) * size;
       return start + (batch * arguments[name + "_batch_stride"] +
                       query * arguments[name + "_token_stride"] +
                       head * arguments[name + "_head_stride"]);
     };
-    Pointer out = row("out"), dout = row("dout");
-    auto byElements = [&] { return Exprs{dotRows(out, dout, width)}; };
-    auto byChunks = [&] { return Exprs{dotRows(out, dout, width, kChunk)}; };
+    Expr size = arguments["value_size"];
+    Pointer out = row("out", op.getType(), size),
+            dout = row("dout", op.getType(), size);
     Expr delta =
-        (op.getType().isF32() ? byElements()
-                              : emit.choose((width & (kChunk - 1)) == 0,
-                                            byChunks, byElements))[0];
+        inChunks(op.getType(), size, std::bind_front(dotRows, out, dout, size));
+    if (std::optional<Type> type = op.getQType()) {
+      // Zero times a number that is not finite is NaN.
+      auto spoil = [](Expr q, Expr sum) {
+        return fma(q.to(sum.type()), 0, sum);
+      };
+      size = arguments["head_size"];
+      delta = delta + inChunks(*type, size,
+                               std::bind_front(reduceRow, tile::Combiner::Sum,
+                                               row("q", *type, size), size,
+                                               zero, spoil));
+    }
     Expr at = (batch * heads + head) * queries + query;
     if (op.getDlse())
-      delta = delta - arguments.buffer("dlse", f32).load(at);
-    arguments.buffer("delta", f32).store(at, delta);
+      delta = delta - arguments.buffer("dlse", zero.type()).load(at);
+    arguments.buffer("delta", zero.type()).store(at, delta);
   });
 }
 
 std::unique_ptr<Kernel> DeltaOp::getKernel() {
   constexpr int64_t kTypicalRowBytes = 512;
-  SmallVector<StringRef> inputs = {"out", "dout"}, strides;
-  if (getDlse())
-    inputs.push_back("dlse");
-  if (getStrided())
-    strides = {"out_batch_stride",  "out_token_stride",  "out_head_stride",
-               "dout_batch_stride", "dout_token_stride", "dout_head_stride"};
+  bool hasQ = getQType().has_value();
+  std::vector<Parameter> parameters = signature(
+      {"out", "dout", onlyIf(getDlse(), "dlse"), onlyIf(hasQ, "q")}, {"delta"},
+      {"batch", "queries", "heads", "value_size", onlyIf(hasQ, "head_size")});
+  for (std::string name : {"out", "dout", "q"})
+    for (const char *stride :
+         {"_batch_stride", "_token_stride", "_head_stride"})
+      if (getStrided() && (hasQ || name != "q"))
+        parameters.push_back({name + stride, Parameter::Kind::Integer});
+  std::string name =
+      llvm::formatv("delta_{0}{1}{2}", getType(), onlyIf(getDlse(), "_dlse"),
+                    onlyIf(getStrided(), "_strided"));
+  if (hasQ)
+    name += llvm::formatv("_q_{0}", *getQType());
   // As long items, rows of f32 are summed in shorter chains.
-  return gridKernel(
-      {llvm::formatv("delta_{0}{1}{2}", getType(), getDlse() ? "_dlse" : "",
-                     getStrided() ? "_strided" : ""),
-       signature(inputs, {"delta"}, {"batch", "queries", "heads", "value_size"},
-                 strides),
-       sizes({"batch", "queries", "heads"}), kTypicalRowBytes,
-       getType().isF32() ? Item::Long : Item::Short},
-      std::bind_front(writeDelta, *this));
+  return gridKernel({name, parameters, sizes({"batch", "queries", "heads"}),
+                     kTypicalRowBytes,
+                     getType().isF32() ? Item::Long : Item::Short},
+                    std::bind_front(writeDelta, *this));
 }
 
 /// A sink is a key whose value is 0, so only `delta` is left of the gradient of
@@ -74,45 +93,42 @@ static void sumHeads(bool hasSinks, const Arguments &arguments, Point point) {
   Expr heads = arguments["heads"], tokens = arguments["tokens"];
   point.forEach([&](Expr global) {
     Expr head = global - arguments["head_offset"];
-    auto addRow = [&](Expr row, Exprs earlier) {
-      auto own = [&](StringRef name) {
-        return arguments.buffer(name, f32) + (row * heads + head) * tokens;
-      };
-      return Exprs{accumulate(tokens, earlier[0], [&](Expr at, Expr sums) {
-        Expr terms = own("values").load(at);
-        if (hasSinks) {
-          Expr plane = min(row, arguments["tag_rows"] - 1) * 3 + 2;
-          Pointer segments =
-              arguments.buffer("tags", emit.getI32Type()) + plane * tokens;
-          Expr sink = arguments.buffer("sinks", f32).load(global),
-               lse = own("lse").load(at);
-          terms = map(throughSink, terms, sink, lse, segments.load(at));
-        }
-        return map(
-            [](Expr sum, Expr term) { return sum + term.to(sum.type()); }, sums,
-            terms);
-      })};
+    auto addRow = [&](Expr row, Expr earlier) {
+      return accumulate(tokens, earlier, [&](Expr token, Expr sums) {
+        auto read = [&](StringRef name, Type type, Expr plane) {
+          return (arguments.buffer(name, type) + plane * tokens).load(token);
+        };
+        Expr terms = read("values", f32, row * heads + head);
+        if (!hasSinks)
+          return addWidened(terms, sums);
+        Expr sink = arguments.buffer("sinks", f32).load(global);
+        Expr lse = read("lse", f32, row * heads + head);
+        Expr segments = read("tags", emit.getI32Type(),
+                             min(row, arguments["tag_rows"] - 1) * 3 + 2);
+        return addWidened(map(throughSink, terms, sink, lse, segments), sums);
+      });
     };
     Expr isHeld = (head >= 0) & (head < min(heads, arguments["real_heads"]));
     Expr rows =
         select(isHeld, min(arguments["batch"], arguments["real_batch"]), 0);
     Expr zeros = splatRow(emit.constant(emit.getF64Type(), 0));
-    Expr total = reduce(tile::Combiner::Sum,
-                        emit.loop(0, rows, 1, zeros, addRow)[0], {});
+    Expr total =
+        reduce(tile::Combiner::Sum, foldOver(0, rows, zeros, addRow), {});
     arguments.buffer("sums", f32).store(global, total.to(f32));
   });
 }
 
 std::unique_ptr<Kernel> HeadSumsOp::getKernel() {
-  static constexpr StringRef kSizes[] = {
-      "batch",       "heads",      "tokens",    "head_offset",
-      "total_heads", "real_batch", "real_heads"};
-  return gridKernel({getSinks() ? "head_sums_sinks" : "head_sums",
-                     getSinks() ? signature({"values", "sinks", "lse", "tags"},
-                                            {"sums"}, kSizes, {"tag_rows"})
-                                : signature({"values"}, {"sums"}, kSizes),
-                     sizes({"total_heads"}), GridAttr::kTaskBytes, Item::Long},
-                    std::bind_front(sumHeads, getSinks()));
+  bool sinks = getSinks();
+  return gridKernel(
+      {sinks ? "head_sums_sinks" : "head_sums",
+       signature({"values", onlyIf(sinks, "sinks"), onlyIf(sinks, "lse"),
+                  onlyIf(sinks, "tags")},
+                 {"sums"},
+                 {"batch", "heads", "tokens", "head_offset", "total_heads",
+                  "real_batch", "real_heads", onlyIf(sinks, "tag_rows")}),
+       sizes({"total_heads"}), GridAttr::kTaskBytes, Item::Long},
+      std::bind_front(sumHeads, sinks));
 }
 
 } // namespace meshattn::kernels

@@ -146,6 +146,8 @@ LogicalResult FinalizePackedOp::verify() {
 
 LogicalResult DeltaOp::verify() {
   SmallVector<int64_t> rows = rowsOf(shapeOf(getOut()));
+  if (getQ() && rowsOf(shapeOf(getQ())) != rows)
+    return emitOpError("needs a q with the rows of its output");
   return failure(
       failed(expectShape(*this, "dlse", getDlse(), rows, "[B, H, Sq]")) ||
       failed(expectShape(*this, "a result", getDelta(), rows, "[B, H, Sq]")));

@@ -131,19 +131,24 @@ private:
   /// Delta is far smaller than the output, so it is what moves, unless the
   /// forward op has left the output where the kernel is.
   Value buildDelta() {
+    // An infinity in Q must stay away from the keys that its query cannot see.
+    // A delta of NaN keeps it so, and a finite output would not give one.
+    bool saturates = op.getSoftcapAttr() || !op.getScoreMod().empty();
+    Value moved = saturates ? q : Value();
     if (needsUnroundedOutput()) {
       Value wide = widen(dout);
       return create<DeltaOp>(lse.getType(), attendAgain(wide.getType()), wide,
-                             dlse);
+                             dlse, moved);
     }
     Value out = shardOf(grad.getOutMutable());
     if (roles.keep.empty() && out.getDefiningOp<spmd::AllToAllOp>())
       return create<DeltaOp>(lse.getType(),
                              moveQueries(grad.getOutMutable(), kRowDims), dout,
-                             dlse);
-    Value local = create<DeltaOp>(shardOf(grad.getLseMutable()).getType(), out,
-                                  shardOf(grad.getDoutMutable()),
-                                  shardOf(grad.getDlseMutable()));
+                             dlse, moved);
+    Value local = create<DeltaOp>(
+        shardOf(grad.getLseMutable()).getType(), out,
+        shardOf(grad.getDoutMutable()), shardOf(grad.getDlseMutable()),
+        saturates ? shardOf(op.getQMutable()) : Value());
     return moveQueries(grad.getLseMutable(), kStatisticDims, local);
   }
 

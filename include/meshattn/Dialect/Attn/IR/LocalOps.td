@@ -182,20 +182,23 @@ def Attn_FinalizePackedOp : Attn_Op<"finalize_packed", [AttrSizedOperandSegments
   }];
 }
 
-def Attn_DeltaOp : Attn_Op<"delta", [AllTypesMatch<["out", "dout"]>]> {
+def Attn_DeltaOp : Attn_Op<"delta", [AllTypesMatch<["out", "dout"]>,
+                                     AttrSizedOperandSegments]> {
   let summary = "The part of a score's gradient that its whole row shares";
   let description = [{
-    For each query and head, the sum of `out * dout`, less `dlse`.
+    For each query and head, the sum of `out * dout`, less `dlse`. It is NaN where
+    a row of `q` is not finite, which its scores do not show if they saturate.
 
     ```mlir
     %delta = attn.delta %out, %q : !q -> tensor<1x8x64xf32>
     ```
   }];
-  let arguments = (ins Attn_Tokens:$out, Attn_Tokens:$dout, Optional<Attn_Rows>:$dlse);
+  let arguments = (ins Attn_Tokens:$out, Attn_Tokens:$dout, Optional<Attn_Rows>:$dlse,
+                       Optional<Attn_Tokens>:$q);
   let results = (outs Attn_Rows:$delta);
   let assemblyFormat = [{
-    $out `,` $dout (`dlse` `(` $dlse^ `:` type($dlse) `)`)? attr-dict
-    `:` type($out) `->` type($delta)
+    $out `,` $dout (`dlse` `(` $dlse^ `:` type($dlse) `)`)?
+    (`q` `(` $q^ `:` type($q) `)`)? attr-dict `:` type($out) `->` type($delta)
   }];
 }
 
