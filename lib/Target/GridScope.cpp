@@ -31,6 +31,11 @@ LogicalResult assignGridLayouts(tile::KernelOp program, int64_t lanes,
   auto grids = program.getOps<tile::GridOp>();
   if (!llvm::hasSingleElement(grids) || (*grids.begin()).getExtents().empty())
     return program.emitOpError("needs one tile.grid, with some extents");
+  // Loops of different widths cannot start from one splat.
+  program.walk([](tile::SplatOp splat) {
+    while (splat.getResult().hasNUsesOrMore(2))
+      splat->use_begin()->set(OpBuilder(splat).clone(*splat)->getResult(0));
+  });
   tile::assignLayouts(
       program,
       {[&](Operation *op) { return lanes * (widens ? widthOf(op) : 1); },

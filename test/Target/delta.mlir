@@ -8,7 +8,8 @@
 
 // Four lanes read neighbouring chunks of one row, and then add their shares.
 // GPU:         gpu.func @delta_bf16
-// GPU:         %[[LANE:.*]] = arith.andi %{{.*}}, %c3_i64
+// GPU:         arith.divui %{{.*}}, %c4_i64
+// GPU:         %[[LANE:.*]] = arith.subi
 // GPU:         llvm.load {{.*}}alignment = 16{{.*}} -> vector<8xi16>
 // GPU-COUNT-2: gpu.shuffle xor
 // A row that is not whole chunks is read by elements.
