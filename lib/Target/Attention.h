@@ -20,7 +20,7 @@ struct AttentionWork {
       : stated(llvm::cast<AttentionWorkAttr>(work)) {}
 
   /// Whether it has any of these.
-  bool has(Trait some) const { return bitEnumContainsAny(traits, some); }
+  bool has(Trait some) const { return (stated.getTraits() & some) != Trait(); }
   /// Whether even a tile with no mask reads its tokens' tags.
   bool alwaysNeedsTags() const { return has(Trait::AlwaysTags); }
   bool needsQueryIndices() const { return has(Trait::RowIndices); }
@@ -38,7 +38,6 @@ struct AttentionWork {
   mlir::Type type = stated.getType(), stored = stated.getStored(),
              writes = stated.getWrites();
   int64_t headSize = stated.getHeadSize(), valueSize = stated.getValueSize();
-  Trait traits = stated.getTraits();
   bool accumulates = has(Trait::Accumulates), finalizes = has(Trait::Finalizes),
        deterministic = has(Trait::Deterministic), quantized = stored != type,
        strided = has(Trait::Strided);

@@ -22,11 +22,10 @@ static Expr reducePairwise(ArrayRef<Expr> values, Combiner combine) {
 }
 
 Fragment reduceRows(const Fragment &tile, Combiner combine) {
-  size_t width = tile.columns();
-  return {tile.rows(), 1, [&](unsigned row, unsigned) {
-            return reducePairwise(
-                ArrayRef(tile.values()).slice(row * width, width), combine);
-          }};
+  auto reduce = [&](unsigned row, unsigned) {
+    return reducePairwise(tile.row(row).values(), combine);
+  };
+  return {tile.rows(), 1, reduce};
 }
 
 Expr shuffle(Expr low, Expr high, function_ref<int64_t(int64_t)> source) {

@@ -15,10 +15,15 @@ namespace {
 
 constexpr StringLiteral kTuning = "tuning";
 
-/// Runs `Derived::run` on each program, with its schedule.
-template <typename Derived, template <typename> class Generated>
-struct TargetPass : Generated<Derived> {
-  using Generated<Derived>::Generated;
+/// Runs `step` on each program, with its schedule.
+template <template <typename> class Generated, auto step>
+struct TargetPass : Generated<TargetPass<Generated, step>> {
+  using Generated<TargetPass>::Generated;
+  /// For exactly the features that `exact` has.
+  explicit TargetPass(const Target &exact) : machine(exact) {
+    this->target = exact.name().str();
+    this->processor = exact.processor;
+  }
 
   LogicalResult initialize(MLIRContext *context) override {
     loadKernelDialects(context);
@@ -44,7 +49,7 @@ struct TargetPass : Generated<Derived> {
           program.getSymName().str(), parameters, program.getWork(), *machine,
           tuningOf(program->getAttrOfType<DictionaryAttr>(kTuning)),
           [&] { return program.emitError(); });
-      if (kernel && succeeded(Derived::run(program, *kernel, *machine)))
+      if (kernel && succeeded(step(program, *kernel, *machine)))
         return WalkResult::skip();
       this->signalPassFailure();
       return WalkResult::interrupt();
@@ -55,49 +60,33 @@ struct TargetPass : Generated<Derived> {
   std::optional<Target> machine;
 };
 
-struct TileSchedulePass
-    : TargetPass<TileSchedulePass, impl::TileSchedulePassBase> {
-  using TargetPass::TargetPass;
-
-  static LogicalResult run(tile::KernelOp program,
-                           const ScheduledKernel &kernel, const Target &) {
-    return kernel.schedule->assignLayouts(program);
-  }
-};
-
-struct TileLowerPass : TargetPass<TileLowerPass, impl::TileLowerPassBase> {
-  using TargetPass::TargetPass;
-
-  static LogicalResult run(tile::KernelOp program,
-                           const ScheduledKernel &kernel,
-                           const Target &target) {
-    // Launches are sized by the schedule alone, so the program must agree.
-    OwningOpRef<tile::KernelOp> stated = program.clone();
-    if (failed(kernel.schedule->assignLayouts(*stated)))
-      return failure();
-    if (!OperationEquivalence::isEquivalentTo(
-            program, *stated, OperationEquivalence::IgnoreLocations))
-      return program.emitOpError()
-             << "does not have the layouts that " << target.name()
-             << " states; run --tile-schedule for that target first";
-    Emitter emit(program.getContext());
-    emit.setInsertionPoint(program);
-    Backend::of(target).buildEntry(
-        cast<ModuleOp>(program->getParentOp()), kernel, target, emit,
-        [&](const Entry &entry) { kernel.schedule->lower(program, entry); });
-    program.erase();
-    return failure(emit.hasFailed);
-  }
-};
-
-/// For exactly the features that `target` has.
-template <typename Pass, typename Options>
-std::unique_ptr<Pass> createFor(const Target &target) {
-  auto pass =
-      std::make_unique<Pass>(Options{target.name().str(), target.processor});
-  pass->machine = target;
-  return pass;
+LogicalResult schedule(tile::KernelOp program, const ScheduledKernel &kernel,
+                       const Target &) {
+  return kernel.schedule->assignLayouts(program);
 }
+
+LogicalResult lower(tile::KernelOp program, const ScheduledKernel &kernel,
+                    const Target &target) {
+  // Launches are sized by the schedule alone, so the program must agree.
+  OwningOpRef<tile::KernelOp> stated = program.clone();
+  if (failed(kernel.schedule->assignLayouts(*stated)))
+    return failure();
+  if (!OperationEquivalence::isEquivalentTo(
+          program, *stated, OperationEquivalence::IgnoreLocations))
+    return program.emitOpError()
+           << "does not have the layouts that " << target.name()
+           << " states; run --tile-schedule for that target first";
+  Emitter emit(program.getContext());
+  emit.setInsertionPoint(program);
+  Backend::of(target).buildEntry(
+      cast<ModuleOp>(program->getParentOp()), kernel, target, emit,
+      [&](const Entry &entry) { kernel.schedule->lower(program, entry); });
+  program.erase();
+  return failure(emit.hasFailed);
+}
+
+using SchedulePass = TargetPass<impl::TileSchedulePassBase, schedule>;
+using LowerPass = TargetPass<impl::TileLowerPassBase, lower>;
 
 } // namespace
 
@@ -111,9 +100,9 @@ OwningOpRef<ModuleOp> generateTiles(Declaration op) {
 }
 
 void buildTileLowering(OpPassManager &passes, const Target &target) {
-  passes.addPass(createFor<TileSchedulePass, TileSchedulePassOptions>(target));
+  passes.addPass(std::make_unique<SchedulePass>(target));
   passes.addNestedPass<tile::KernelOp>(tile::createTileExpandMathPass());
-  passes.addPass(createFor<TileLowerPass, TileLowerPassOptions>(target));
+  passes.addPass(std::make_unique<LowerPass>(target));
 }
 
 } // namespace meshattn::kernels

@@ -23,6 +23,15 @@ namespace meshattn::kernels {
 
 /// One query of one head, which a single thread attends for again.
 class Redo {
+  /// Gives what loads f32 from a column of the row of Q, K or V.
+  static auto rowOf(const ForwardSteps &pair, tile::LoadOp load) {
+    Pointer first = pair.rowOf(load, load.getType().getElementType());
+    return [first, step = pair.stepOf(load)](Expr column, int64_t lanes = 1) {
+      Expr offset = step.value() ? column.to(step.type()) * step : column;
+      return first.load(offset, lanes).to(column.emitter().getF32Type());
+    };
+  }
+
 public:
   /// The most columns that `mend` takes at once.
   static constexpr int64_t kPieceColumns = 16;
@@ -93,20 +102,18 @@ public:
   Expr mend(Pointer row, int64_t stride, Expr sum, Expr hint) const {
     int64_t width = std::min(config.valueSize, kPieceColumns);
     auto offsets = llvm::to_vector(llvm::seq(width));
-    return fold(
-        emit.i32(0), config.valueSize, width, hint, [&](Expr at, Expr known) {
-          // The last piece may overlap the one before.
-          Expr first = min(at, config.valueSize - width);
-          Pointer own = row + first * stride;
-          Exprs values = llvm::map_to_vector(offsets, [&](int64_t offset) {
-            return own.load(offset * stride);
-          });
-          values =
-              mend({first, offsets, /*isInside=*/true}, values, sum, known);
-          for (auto [offset, value] : llvm::zip_equal(offsets, values))
-            own.store(offset * stride, value);
-          return known;
-        });
+    auto mendPiece = [&](Expr next, Expr known) {
+      // The last piece may overlap the one before.
+      Expr first = min(next, config.valueSize - width);
+      Pointer own = row + first * stride;
+      auto load = [&](int64_t offset) { return own.load(offset * stride); };
+      Exprs values = llvm::map_to_vector(offsets, load);
+      values = mend({first, offsets, /*isInside=*/true}, values, sum, known);
+      for (auto [offset, value] : llvm::zip_equal(offsets, values))
+        own.store(offset * stride, value);
+      return known;
+    };
+    return fold(emit.i32(0), config.valueSize, width, hint, mendPiece);
   }
 
   /// The piece's accumulator, and then the row's maximum and sum. The products
@@ -130,16 +137,16 @@ public:
     auto add = [&](Expr key, Expr own, llvm::ArrayRef<Expr> before) {
       SoftmaxState state{Fragment::of(before[0]), Fragment::of(emit.f32(0))};
       ForwardSteps pair = steps.atKeys({Fragment::of(key)});
-      Expr by = pair.raise(state, Fragment::of(own)).at(0).to(f64);
-      Expr weight =
-          pair.apply(pair.weigh(state, Fragment::of(own))).at(0).to(f64);
-      Stored values = rowOf(pair, config.v);
+      Fragment one = Fragment::of(own);
+      Expr by = pair.raise(state, one).at(0).to(f64);
+      Expr weight = pair.apply(pair.weigh(state, one)).at(0).to(f64);
+      auto values = rowOf(pair, config.v);
       Exprs after = {state.max.at(0),
                      fma(before[1], by, state.sum.at(0).to(f64))};
       for (auto [offset, earlier] :
            llvm::zip_equal(piece.offsets, before.drop_front(2)))
         after.push_back(
-            fma(values.load(columnAt(offset)).to(f64), weight, earlier * by));
+            fma(values(columnAt(offset)).to(f64), weight, earlier * by));
       return after;
     };
     auto turn = [&](const Exprs &state) {
@@ -168,21 +175,6 @@ public:
   const ForwardSteps steps;
 
 private:
-  /// A row of Q, K or V.
-  struct Stored {
-    Expr load(Expr column, int64_t lanes = 1) const {
-      Expr offset = step.value() ? column.to(step.type()) * step : column;
-      return first.load(offset, lanes).to(column.emitter().getF32Type());
-    }
-
-    Pointer first;
-    Expr step;
-  };
-  static Stored rowOf(const ForwardSteps &steps, tile::LoadOp load) {
-    mlir::Type element = load.getType().getElementType();
-    return {steps.rowOf(load, element), steps.stepOf(load)};
-  }
-
   Expr asI32(Expr value) const { return value.to(emit.getI32Type()); }
   /// Keys are walked downwards, and a run that cannot be seen is one step.
   static Expr stepFrom(Expr key, Expr maySee) {
@@ -204,12 +196,12 @@ private:
   /// -inf if the key is hidden.
   Expr score(Expr key) const {
     ForwardSteps pair = steps.atKeys({Fragment::of(key)});
-    Stored q = rowOf(pair, config.q), k = rowOf(pair, config.k);
+    auto q = rowOf(pair, config.q), k = rowOf(pair, config.k);
     int64_t lanes = config.strided ? 1 : 4;
     while (config.headSize % lanes != 0)
       lanes /= 2;
     auto add = [&](Expr column, Expr sums) {
-      return fma(q.load(column, lanes), k.load(column, lanes), sums);
+      return fma(q(column, lanes), k(column, lanes), sums);
     };
     Expr sums =
         fold(team.addUp ? team.lane * lanes : emit.i32(0), config.headSize,
@@ -233,7 +225,7 @@ private:
       Expr column = piece.first + offset, near = maySee(key);
       auto isCause = [&] {
         ForwardSteps pair = steps.atKeys({Fragment::of(key)});
-        Expr value = rowOf(pair, config.v).load(column);
+        Expr value = rowOf(pair, config.v)(column);
         if (config.quantized)
           value = value * pair.scalar(config.scales[1]);
         Expr spoils = !isFinite(value);

@@ -18,30 +18,27 @@ ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
   own.name = std::move(plain);
   own.parameters = std::move(parameters);
   own.context = work.getContext();
+  auto refuse = [&](const Twine &message) {
+    emitError() << message;
+    return std::nullopt;
+  };
   if (changes) {
     std::vector<Tuning> known = backend.tunings(work);
-    if (known.empty()) {
-      emitError() << "kernel " << own.name << " has no tuned form on "
-                  << target.name();
-      return std::nullopt;
-    }
+    if (known.empty())
+      return refuse("kernel " + own.name + " has no tuned form on " +
+                    target.name());
     own.tuning = known.front();
     for (const auto &[key, value] : *changes)
-      if (own.tuning->insert_or_assign(key, value).second) {
-        emitError() << "kernel " << own.name << " has no '" << key
-                    << "' to tune, only "
-                    << llvm::join(llvm::make_first_range(known.front()), ", ");
-        return std::nullopt;
-      }
+      if (own.tuning->insert_or_assign(key, value).second)
+        return refuse("kernel " + own.name + " has no '" + key +
+                      "' to tune, only " +
+                      llvm::join(llvm::make_first_range(known.front()), ", "));
   }
   MaybeSchedule schedule = changes ? backend.tuned(work, *own.tuning)
                                    : backend.schedule(work, target);
-  if (!schedule) {
-    emitError() << own.name
-                << (changes ? " cannot take this tuning: " : " cannot run: ")
-                << llvm::toString(schedule.takeError());
-    return std::nullopt;
-  }
+  StringRef why = changes ? " cannot take this tuning: " : " cannot run: ";
+  if (!schedule)
+    return refuse(own.name + why + toString(schedule.takeError()));
   own.schedule = std::move(*schedule);
   if (changes)
     own.name +=

@@ -10,7 +10,7 @@
 #ifndef MESHATTN_LIB_TARGET_SCOPE_H
 #define MESHATTN_LIB_TARGET_SCOPE_H
 
-#include "Target/Tokens.h"
+#include "Target/Fragment.h"
 
 namespace meshattn::kernels {
 

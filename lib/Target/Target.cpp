@@ -78,9 +78,8 @@ std::string emitMachineCode(Module &module, TargetMachine &machine,
   SmallString<0> bytes;
   raw_svector_ostream stream(bytes);
   legacy::PassManager generator;
-  [[maybe_unused]] bool refused =
-      machine.addPassesToEmitFile(generator, stream, nullptr, fileType);
-  assert(!refused && "the back end cannot emit this kind of file");
+  if (machine.addPassesToEmitFile(generator, stream, nullptr, fileType))
+    llvm_unreachable("the back end cannot emit this kind of file");
   generator.run(module);
   return std::string(bytes);
 }

@@ -21,6 +21,7 @@ struct AttentionPlan : ScratchPlan {
 
   AttentionWork config;
   RegisterBlock block;
+  int64_t headSize = config.headSize, valueSize = config.valueSize;
   mlir::MLIRContext *context = config.type.getContext();
   mlir::Attribute alongRows = sumsAlong(context, tile::Side::Rows),
                   alongColumns = sumsAlong(context, tile::Side::Columns),
@@ -33,11 +34,10 @@ std::unique_ptr<Schedule> scheduleDecode(const AttentionPlan &plan);
 std::unique_ptr<Schedule> scheduleBackward(const AttentionPlan &plan);
 
 template <typename Scratch>
-struct AttentionSchedule : Schedule {
-  explicit AttentionSchedule(const AttentionPlan &plan) : scratch{plan} {}
-  Resources resources() const final { return scratch.resources(); }
+struct AttentionSchedule : Schedule, Scratch {
+  explicit AttentionSchedule(const AttentionPlan &plan) : Scratch{plan} {}
+  Resources resources() const final { return Scratch::resources(); }
 
-  Scratch scratch;
   VectorLayout layout;
 };
 
@@ -71,8 +71,8 @@ struct AttentionTask : Scratch {
   }
   /// A token's rows of K and V, or of two tensors of their widths.
   void prefetchRows(const Rows &ofK, const Rows &ofV, Expr token) const {
-    panels.prefetchRow(ofK[token], this->config.headSize);
-    panels.prefetchRow(ofV[token], this->config.valueSize);
+    panels.prefetchRow(ofK[token], this->headSize);
+    panels.prefetchRow(ofV[token], this->valueSize);
   }
 
   Emitter &emit;
@@ -83,25 +83,26 @@ struct AttentionTask : Scratch {
 /// Leaves out the invisible runs at either end of a tile. Tokens are i64, and
 /// count from the tile's first.
 struct RunRange {
+  static constexpr int64_t kRunBits = llvm::ConstantLog2<kRunLength>();
+
   /// `classify` takes the first token of each run below `length`.
-  static RunRange find(Expr length,
-                       llvm::function_ref<TileClass(Expr)> classify) {
+  static RunRange find(Expr length, auto classify) {
     Emitter &emit = length.emitter();
     auto extend = [&](Expr token, const Exprs &known) -> Exprs {
       TileClass pair = classify(token);
       return {select(pair.visible, min(known[0], token), known[0]),
               select(pair.visible, token + kRunLength, known[1]),
-              known[2] | (pair.full.to(token.type()) << runOf(token))};
+              known[2] | (pair.full.to(token.type()) << (token >> kRunBits))};
     };
-    Exprs found = emit.loop(0, length, kRunLength,
-                            {length, emit.i64(0), emit.i64(0)}, extend);
+    Exprs none = {length, emit.i64(0), emit.i64(0)};
+    Exprs found = emit.loop(0, length, kRunLength, none, extend);
     return {found[0], found[1], found[2]};
   }
 
   Expr isVisible() const { return end > 0; }
   /// Whether the run of `token` needs no mask.
   Expr isFull(Expr token) const {
-    return ((fullRuns >> runOf(token)) & 1) != 0;
+    return ((fullRuns >> (token >> kRunBits)) & 1) != 0;
   }
   /// The range, widened to whole register blocks.
   Expr blockBegin() const { return begin - begin % kColumns; }
@@ -111,11 +112,6 @@ struct RunRange {
   Expr begin, end;
   /// A bit for each run.
   Expr fullRuns;
-
-private:
-  static Expr runOf(Expr token) {
-    return token >> llvm::ConstantLog2<kRunLength>();
-  }
 };
 
 } // namespace meshattn::kernels::cpu

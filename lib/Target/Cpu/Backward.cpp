@@ -15,10 +15,20 @@
 //
 // A band or a tile is copied only once something sees it. As in the forward
 // pass, sums have three levels: a product, the scratch, and the output.
+//
+// A KV head's keys are cut into n stripes, and so are its queries. In phase p,
+// the task of key stripe s takes query stripe (s + p) mod n. Nothing else then
+// adds to its rows of dQ, dK or dV, and each row's sum has a fixed order.
+//
+// A stripe is two chunks, mirrored about the middle. With three stripes:
+//
+//   tokens   0 ............................ count
+//   stripe   | 0  | 1  | 2  | 2  | 1  | 0  |
+//
+// A causal mask thus leaves every task half of its pairs, in every phase.
 
 #include "Target/BackwardSteps.h"
 #include "Target/Cpu/AttentionTask.h"
-#include "Target/Cpu/Stripes.h"
 
 using namespace mlir;
 
@@ -35,11 +45,64 @@ static_assert(kTileQueries % kRunLength == 0 && kTileQueries % kColumns == 0);
 /// How many tiles of queries dK and dV take in before they leave scratch.
 constexpr int64_t kRecentTiles = 32;
 
+/// n, for a launch and in its kernel. It depends on the sizes alone, so results
+/// do not depend on the number of threads.
+Expr stripeCount(const Arguments &sizes) {
+  // A run of bounds for each chunk.
+  constexpr int64_t kLeastQueries = 32;
+  Expr kvHeads = max(sizes["kv_heads"], 1);
+  Expr slices = max(sizes["batch"], 1) * kvHeads;
+  // A key is used by the queries of its whole group.
+  Expr tokens = min(sizes["keys"], sizes["queries"] * sizes["heads"] / kvHeads);
+  // Every phase copies its tokens again, so stripes are no shorter than
+  // `length` and no more than a phase needs to have `tasks` tasks.
+  auto toMeet = [&](int64_t length, int64_t tasks) {
+    return min(tokens / length, (slices + (tasks - 1)) / slices);
+  };
+  // Enough for a large machine where that is cheap, and for a small one anyway.
+  Expr wanted = max(toMeet(1024, 256), toMeet(128, 16));
+  return max(min(wanted, sizes["queries"] / kLeastQueries), 1);
+}
+
+/// One stripe, in pieces of consecutive tokens. Everything is an i64.
+struct Stripe {
+  /// Chunks are whole units, so the last may reach past the last token.
+  /// `pieceLength` is whole units too.
+  Stripe(Expr index, Expr stripes, Expr tokens, int64_t unit,
+         int64_t pieceLength)
+      : pieceLength(pieceLength) {
+    Expr units = ceilDiv(tokens, unit), chunks = stripes * 2;
+    auto chunk = [&](Expr which) -> Piece {
+      Expr first = which * units / chunks;
+      return {first * unit, ((which + 1) * units / chunks - first) * unit};
+    };
+    early = chunk(index);
+    late = chunk(chunks - 1 - index);
+    earlyPieces = ceilDiv(early.length, pieceLength);
+    pieces = earlyPieces + ceilDiv(late.length, pieceLength);
+  }
+
+  struct Piece {
+    Expr first, length;
+  };
+  /// Its length is `pieceLength`, or less at the end of a chunk.
+  Piece operator[](Expr piece) const {
+    Expr isEarly = piece < earlyPieces;
+    Expr offset = select(isEarly, piece, piece - earlyPieces) * pieceLength;
+    return {
+        select(isEarly, early.first, late.first) + offset,
+        min(select(isEarly, early.length, late.length) - offset, pieceLength)};
+  }
+
+  Piece early, late;
+  int64_t pieceLength;
+  Expr earlyPieces, pieces;
+};
+
 /// A strip is one register block of keys, which lie across the vector lanes. A
 /// slab is one register block of a row's elements, likewise; the last may be
 /// narrower. K is held both ways, since dQ's product sums over keys.
 struct Scratch : AttentionPlan {
-  int64_t headSize = config.headSize, valueSize = config.valueSize;
   /// A row of these is a strip's panel: `[element][key]`.
   Region k = takePanels(kHeldKeys, block.words(headSize)),
          v = takePanels(kHeldKeys, block.words(valueSize)),
@@ -79,6 +142,8 @@ struct QueryTile : Stripe::Piece {
 struct Band {
   /// Its place among those in scratch, and its first key.
   Expr index, first;
+  /// Prefetches a little of what is needed after this band.
+  function_ref<void()> prefetch;
 };
 
 /// Moves bands and tiles into scratch, where their sums start at zero, and adds
@@ -193,8 +258,6 @@ struct Mover : AttentionTask<Scratch> {
 struct BackwardTask : Mover {
   Stripe keys, queries;
   bool sumsKeyTerms;
-  /// Prefetches a little of what is needed after the band at hand.
-  using Prefetch = function_ref<void()>;
 
   /// Holds `bands` bands of the stripe, from number `first` on.
   void run(Expr first, Expr bands) const {
@@ -234,8 +297,7 @@ struct BackwardTask : Mover {
                  Expr flushes) const {
     auto isHeld = [&](Expr index) { return ((held >> index) & 1) != 0; };
     Expr seen = fold(0, bands, 1, emit.i64(0), [&](Expr index, Expr before) {
-      Band band{index, firstKeyOf(index)};
-      Expr nextKey = firstKeyOf(index + 1);
+      Expr firstKey = firstKeyOf(index), nextKey = firstKeyOf(index + 1);
       auto prefetch = [&] {
         advance(queryCursor, kTileQueries, [&](Expr query) {
           panels.prefetchRow(tile.head.dq()[tile.first + query], headSize);
@@ -245,11 +307,12 @@ struct BackwardTask : Mover {
           emit.when(!isHeld(index + 1),
                     [&] { prefetchRows(group.k, group.v, nextKey + key); });
           emit.when(flushes, [&] {
-            prefetchRows(group.dk(), group.dv(), band.first + key);
+            prefetchRows(group.dk(), group.dv(), firstKey + key);
           });
         });
       };
-      RunRange range = tile.thatSee(band.first, kBandKeys);
+      Band band{index, firstKey, prefetch};
+      RunRange range = tile.thatSee(firstKey, kBandKeys);
       emit.when(range.isVisible(), [&] {
         emit.when(before == 0, [&] {
           load(tile);
@@ -257,7 +320,7 @@ struct BackwardTask : Mover {
         });
         emit.when(!isHeld(index), [&] { load(band); });
         rewind(keyCursor);
-        visitBand(tile, band, range, prefetch);
+        visitBand(tile, band, range);
       });
       emit.when(flushes & (range.isVisible() | isHeld(index)),
                 [&] { flush(band); });
@@ -267,8 +330,8 @@ struct BackwardTask : Mover {
     return held | seen;
   }
 
-  void visitBand(const QueryTile &tile, const Band &band, const RunRange &range,
-                 Prefetch prefetch) const {
+  void visitBand(const QueryTile &tile, const Band &band,
+                 const RunRange &range) const {
     Expr begin = range.blockBegin(), end = range.blockEnd();
     emit.loop(0, kBandKeys, block.rows(), [&](Expr key) {
       RunRange own = tile.thatSee(band.first + key, block.rows());
@@ -278,8 +341,7 @@ struct BackwardTask : Mover {
       };
       emit.loop(begin, own.begin, 1, clear);
       emit.loop(max(own.begin, own.end), end, 1, clear);
-      emit.when(own.isVisible(),
-                [&] { visitStrip(tile, band, key, own, prefetch); });
+      emit.when(own.isVisible(), [&] { visitStrip(tile, band, key, own); });
     });
     forEachSlab([&](Expr first, int64_t, const Panels &slab) {
       Pointer left = slabOfK(band, first), sums = at(dq) + first * kTileQueries;
@@ -293,10 +355,10 @@ struct BackwardTask : Mover {
 
   /// The strip starts at `place` in its band.
   void visitStrip(const QueryTile &tile, const Band &band, Expr place,
-                  const RunRange &range, Prefetch prefetch) const {
+                  const RunRange &range) const {
     Expr held = band.index * kBandKeys + place;
     auto multiply = [&](Region to, Region strips, Region rows, int64_t size,
-                        Prefetch meanwhile) {
+                        function_ref<void()> meanwhile) {
       Pointer left = panel(strips, held);
       emit.loop(range.blockBegin(), range.end, kColumns, [&](Expr query) {
         meanwhile();
@@ -313,7 +375,7 @@ struct BackwardTask : Mover {
                    panels.dot(at(from), right, count, range.begin, range.end));
       });
     };
-    multiply(weights, k, q.along, headSize, prefetch);
+    multiply(weights, k, q.along, headSize, band.prefetch);
     multiply(grads, v, dout.along, valueSize, [] {});
     differentiate(tile, place, band.first + place, range);
     accumulate(dv, weights, dout.across, valueSize);
@@ -324,10 +386,8 @@ struct BackwardTask : Mover {
   void differentiate(const QueryTile &tile, Expr place, Expr firstKey,
                      const RunRange &range) const {
     const BackwardSteps &head = tile.head;
-    auto firstOfVector = [&](unsigned, unsigned vector) {
-      return firstKey + vector * block.lanes;
-    };
-    Coordinates columns{Fragment(1, block.vectors, firstOfVector), block.lanes};
+    auto firstOf = [&](auto, auto at) { return firstKey + at * block.lanes; };
+    Coordinates columns{Fragment(1, block.vectors, firstOf), block.lanes};
     SmallVector<Fragment, 3> keyTags;
     for (int plane = 0; plane < Tokens::kPlanes; ++plane)
       keyTags.push_back(head.keys.tag(tile::Plane(plane), columns));
@@ -338,13 +398,15 @@ struct BackwardTask : Mover {
         return ofQueries ? head.queries.tag(plane, rows)
                          : keyTags[static_cast<int>(plane)];
       };
-      auto row = [&](Region r) {
-        return panels.load(at(r, query)).transposed();
+      auto vectors = [&](Region region) {
+        return panels.load(at(region, query)).transposed();
       };
-      auto one = [&](Region r) { return Fragment::of(at(r, query).load()); };
-      BackwardSteps pair =
-          head.weigh(rows, tags, row(weights), one(shift), range.isFull(query));
-      auto own = pair.differentiate(rows, row(grads), one(delta));
+      auto scalar = [&](Region of) {
+        return Fragment::of(at(of, query).load());
+      };
+      BackwardSteps pair = head.weigh(rows, tags, vectors(weights),
+                                      scalar(shift), range.isFull(query));
+      auto own = pair.differentiate(rows, vectors(grads), scalar(delta));
       panels.store(at(weights, query), own.weights.transposed());
       panels.store(at(grads, query), own.products.transposed());
       Pointer inBand = panels.operand(at(bandGrads, query)) + place;
@@ -373,9 +435,8 @@ struct Backward final : AttentionSchedule<Scratch> {
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     return BackwardProgram(op).assignLayouts(
-        {kTileQueries, kBandKeys, scratch.alongColumns, scratch.alongRows,
-         scratch.alongRows, scratch.alongColumns, scratch.inRows,
-         scratch.inRows, scratch.inPanels, scratch.inPanels,
+        {kTileQueries, kBandKeys, alongColumns, alongRows, alongRows,
+         alongColumns, inRows, inRows, inPanels, inPanels,
          /*holdsKeys=*/false});
   }
 
@@ -389,7 +450,7 @@ struct Backward final : AttentionSchedule<Scratch> {
       Stripe keys(stripe, stripes, group.keys.count(), kBandKeys, kBandKeys);
       Stripe queries((stripe + sizes[kPhase]) % stripes, stripes,
                      group.queries.count(), kRunLength, kTileQueries);
-      Mover mover{{scratch, entry.scratch}, group};
+      Mover mover{{*this, entry.scratch}, group};
       BackwardTask task{mover, keys, queries, program.sumsKeyTerms};
       // In equal parts, since a part of few bands would not pay for its tiles.
       Expr parts = ceilDiv(keys.pieces, kHeldBands);

@@ -12,9 +12,8 @@
 #ifndef MESHATTN_LIB_TARGET_CPU_CACHETILE_H
 #define MESHATTN_LIB_TARGET_CPU_CACHETILE_H
 
-#include "Dialect/Tile/Builder/Tiles.h"
 #include "Dialect/Tile/Transforms/Elementary.h"
-#include "Target/Cpu/Panels.h"
+#include "Target/Cpu/AttentionTask.h"
 
 namespace meshattn::kernels::cpu {
 
@@ -79,13 +78,13 @@ struct TileRows {
 struct CacheTile : RowFormat {
   /// Work on `rows` prefetches as much of `ahead`, in its order.
   TileRows rows, ahead;
-  /// Of the tile's `length` keys, those from `begin` up to `end` are needed.
-  /// All are i64, and whole runs.
-  Expr begin, end, length;
+  /// Those that are needed, of an i64 `length` that is whole runs.
+  RunRange keys;
+  Expr length;
   /// An f32 row of them.
   Pointer zeros;
   std::optional<Pointer> staged = {};
-  Emitter &emit = begin.emitter();
+  Emitter &emit = length.emitter();
   Panels panels{block, zeros, 0};
 
   Pointer row(Expr key) const {
@@ -107,7 +106,7 @@ struct CacheTile : RowFormat {
       return;
     // A processor may have no way to move a narrow float but as an integer.
     mlir::Type bits = emit.getIntegerType(element.getIntOrFloatBitWidth());
-    emit.loop(begin, end, 1, [&](Expr key) {
+    emit.loop(keys.begin, keys.end, 1, [&](Expr key) {
       Expr offset = rows.offsets.load(key);
       Pointer from = rows.first + offset, to = staging + key * width;
       if (!isStrided) {
@@ -121,14 +120,6 @@ struct CacheTile : RowFormat {
       });
     });
     staged = staging;
-  }
-
-  /// Copies a tile of scales, whose rows have one element.
-  void copyScales(Pointer to) const {
-    emit.loop(begin, end, 1, [&](Expr key) {
-      prefetch(key);
-      to.store(key, row(key).load());
-    });
   }
 
   Fragment addProducts(const Fragment &sums, Pointer band,
@@ -157,7 +148,7 @@ struct CacheTile : RowFormat {
     // Enough keys to hide an FMA's latency and to fill whole vectors of totals.
     int64_t count = std::max<int64_t>(lanes / kBandRows, 2), turn = 16 * lanes;
     int64_t looped = width > turn ? width - width % turn : 0;
-    emit.loop(begin, end, count, [&](Expr first) {
+    emit.loop(keys.begin, keys.end, count, [&](Expr first) {
       llvm::SmallVector<Pointer> own;
       for (int64_t key = 0; key < count; ++key) {
         own.push_back(row(first + key));
@@ -204,7 +195,7 @@ struct CacheTile : RowFormat {
         return sums;
       };
       Fragment none = panels.filled(kBandRows, count / lanes, 0);
-      add(first, inNaturalOrder(fold(begin, end, step, none, turn)));
+      add(first, inNaturalOrder(fold(keys.begin, keys.end, step, none, turn)));
     });
   }
 };

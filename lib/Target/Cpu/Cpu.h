@@ -21,9 +21,10 @@ MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
 llvm::Expected<Target> describe(llvm::StringRef processor);
 /// The machine that `code` states, or null after a diagnostic.
 mlir::LLVM::TargetAttr statedTarget(mlir::ModuleOp code);
-/// Fails if `object` calls anything that the C library may lack. It may be
+/// Fails if the code calls anything that the C library may lack. It may be
 /// called from several threads at once.
-llvm::Expected<std::string> linkSharedObject(llvm::StringRef object);
+llvm::Expected<std::string> buildSharedObject(llvm::Module &module,
+                                              mlir::LLVM::TargetAttr target);
 
 } // namespace meshattn::kernels::cpu
 

@@ -13,7 +13,6 @@
 // several of them leaves it in long runs. A tile's sums are f32 and the running
 // sums f64, so that a long split does not drift.
 
-#include "Target/Cpu/AttentionTask.h"
 #include "Target/Cpu/CacheTile.h"
 #include "Target/Redo.h"
 
@@ -55,8 +54,8 @@ struct Grid {
 };
 
 struct Scratch : AttentionPlan {
-  RowFormat kFormat{block, config.stored, config.headSize, config.strided},
-      vFormat{block, config.stored, config.valueSize, config.strided};
+  RowFormat kFormat{block, config.stored, headSize, config.strided},
+      vFormat{block, config.stored, valueSize, config.strided};
   /// The i64 offsets of two tiles, and those to prefetch.
   Region tables = take(2 * kTensors, 2 * kMostTileKeys),
          ahead = take(2, 2 * kMostTileKeys);
@@ -87,8 +86,8 @@ struct CacheReader : AttentionTask<Scratch> {
               Expr endHead, Expr usualHeads)
       : AttentionTask(task), steps(steps), endHead(endHead),
         readsAcross((k.stride < steps.k.stride) & (usualHeads > 1)) {
-    int64_t keyBytes = (config.headSize + config.valueSize) *
-                       config.stored.getIntOrFloatBitWidth() / 8;
+    int64_t keyBytes =
+        (headSize + valueSize) * config.stored.getIntOrFloatBitWidth() / 8;
     Expr runs = kTileBytes / (keyBytes * kRunLength) / usualHeads;
     Expr fitting = max(min(runs * kRunLength, kMostTileKeys), kLeastTileKeys);
     tileKeys = select(readsAcross, fitting, kMostTileKeys);
@@ -153,15 +152,19 @@ struct CacheReader : AttentionTask<Scratch> {
     listAhead(kvHead, nextHead, select(readsAcross | isLast, nextTable, table));
     auto tile = [&](RowFormat format, Rows stored, int tensor, TileRows next) {
       TileRows own{stored[kvHead], offsets(table, tensor)};
-      return CacheTile{format,   own,      next,     keys.begin,
-                       keys.end, tileKeys, at(zeros)};
+      return CacheTile{format, own, next, keys, tileKeys, at(zeros)};
     };
     for (auto [which, read] : llvm::enumerate(program.scales)) {
       Rows stored = byHead(read, base.element);
       Pointer next = offsets(select(isLast, nextTable, table), kScales);
-      tile({block, base.element, 1, false}, stored, kScales,
-           {stored[nextHead], next})
-          .copyScales(at(scales, which));
+      // A row of scales has one element.
+      RowFormat format{block, base.element, 1, /*isStrided=*/false};
+      CacheTile own = tile(format, stored, kScales, {stored[nextHead], next});
+      Pointer to = at(scales, which);
+      emit.loop(keys.begin, keys.end, 1, [&](Expr key) {
+        own.prefetch(key);
+        to.store(key, own.row(key).load());
+      });
     }
     std::array both{tile(kFormat, k, kK, {k.first, integers(ahead, +kK)}),
                     tile(vFormat, v, kV, {v.first, integers(ahead, +kV)})};
@@ -182,15 +185,10 @@ struct CacheReader : AttentionTask<Scratch> {
   Expr tileKeys;
 };
 
-/// One of the task's rows, and its place among them.
-struct Row {
-  ForwardSteps steps;
-  Expr index, place;
-};
-
 struct DecodeTask : CacheReader {
   /// Each KV head has `rows` from `firstRow` on, or as many of those as exist.
   Expr firstRow, rows;
+  function_ref<ForwardSteps(Expr kvHead)> stepsOf;
 
   void run() const {
     Bounds queries = start();
@@ -217,25 +215,18 @@ struct DecodeTask : CacheReader {
     emit.loop(firstHead, endHead, 1, [&](Expr kvHead) {
       ForwardSteps head = stepsOf(kvHead);
       emit.loop(firstRow, endRow(head), 1,
-                [&](Expr row) { finish(rowAt(head, row)); });
+                [&](Expr row) { finish(head, row); });
     });
   }
 
   Pointer doubles(Region region, Expr row) const {
     return at(region, row).as(emit.getF64Type());
   }
-  ForwardSteps stepsOf(Expr kvHead) const {
-    Exprs point = {steps.point[0], steps.point[1], kvHead};
-    return {program, steps.arguments, steps.layout, point};
-  }
   Expr endRow(const ForwardSteps &head) const {
     return min(firstRow + rows, head.rowCount);
   }
   Expr placeOf(const ForwardSteps &head, Expr row) const {
     return (head.point.back() - firstHead) * rows + (row - firstRow);
-  }
-  Row rowAt(const ForwardSteps &head, Expr row) const {
-    return {head.at({Fragment::of(row)}), row, placeOf(head, row)};
   }
 
   /// Brings the queries into scratch, and returns their bounds. Those stored
@@ -252,9 +243,10 @@ struct DecodeTask : CacheReader {
     return fold(firstHead, endHead, 1, none, [&](Expr kvHead, Bounds some) {
       ForwardSteps head = stepsOf(kvHead);
       return fold(firstRow, endRow(head), 1, some, [&](Expr row, Bounds known) {
-        auto [own, index, place] = rowAt(head, row);
+        ForwardSteps own = head.at({Fragment::of(row)});
+        Expr place = placeOf(head, row);
         panels.convertRow(at(q, place), own.rowOf(program.q, config.type),
-                          config.headSize);
+                          headSize);
         kFormat.arrange(at(q, place));
         at(maxima, place).store(0, own.initial().max.at(0));
         Expr query = own.queryIndices().indices.at(0);
@@ -263,21 +255,22 @@ struct DecodeTask : CacheReader {
     });
   }
 
-  void finish(const Row &row) const {
-    Expr sum = doubles(sums, row.place).load().to(base.element);
-    row.steps.finish(
-        {Fragment::of(at(maxima, row.place).load()), Fragment::of(sum)});
-    Pointer result = row.steps.rowOf(program.stores[0], base.element);
-    Pointer mixed = doubles(acc, row.place);
-    panels.convertRow(result, mixed, config.valueSize);
+  void finish(const ForwardSteps &head, Expr row) const {
+    ForwardSteps own = head.at({Fragment::of(row)});
+    Expr place = placeOf(head, row);
+    Expr sum = doubles(sums, place).load().to(base.element);
+    own.finish({Fragment::of(at(maxima, place).load()), Fragment::of(sum)});
+    Pointer result = own.rowOf(program.stores[0], base.element);
+    Pointer mixed = doubles(acc, place);
+    panels.convertRow(result, mixed, valueSize);
     // Past the row's end, the sums are zeros.
     auto add = [&](Expr column, Expr known) {
       return known + mixed.load(column, block.lanes).to(base.element);
     };
-    Expr probe = fold(0, config.valueSize, block.lanes,
+    Expr probe = fold(0, valueSize, block.lanes,
                       emit.f32(0).broadcast(block.lanes), add);
     emit.when(!isFinite(reduceLanes(probe, std::plus<Expr>())), [&] {
-      Redo(row.steps, row.index, tileKeys).mend(result, 1, sum, emit.i32(-1));
+      Redo(own, row, tileKeys).mend(result, 1, sum, emit.i32(-1));
     });
   }
 
@@ -304,7 +297,8 @@ struct DecodeTask : CacheReader {
         Expr band = placeOf(head, begin);
         tiles[kK].multiply(at(q, band), at(scores));
         emit.loop(begin, min(begin + kBandRows, end), 1, [&](Expr row) {
-          weigh(rowAt(head, row), band, firstKey, seen);
+          ForwardSteps own = head.at({Fragment::of(row)});
+          weigh(own, placeOf(head, row), band, firstKey, seen);
         });
         tiles[kV].mix(at(scores), [&](Expr column, const Fragment &terms) {
           for (unsigned row = 0; row < terms.rows(); ++row)
@@ -317,10 +311,9 @@ struct DecodeTask : CacheReader {
   }
 
   /// Turns a row's products into what multiplies the rows of V.
-  void weigh(const Row &row, Expr band, Expr firstKey,
+  void weigh(const ForwardSteps &head, Expr place, Expr band, Expr firstKey,
              const RunRange &seen) const {
-    const ForwardSteps &head = row.steps;
-    Expr inBand = row.place - band;
+    Expr inBand = place - band;
     Pointer own = at(scores, inBand);
     auto atKeys = [&](Expr key) {
       return head.atKeys({Fragment::of(firstKey + key), block.lanes})
@@ -339,7 +332,7 @@ struct DecodeTask : CacheReader {
       return head.peak(some, peak);
     });
     Expr peak = reduceLanes(peaks, head.maximum());
-    Pointer max = at(maxima, row.place);
+    Pointer max = at(maxima, place);
     SoftmaxState state{Fragment::of(max.load()), Fragment::of(emit.f32(0))};
     Expr correction = head.raise(state, Fragment::of(peak)).at(0);
     max.store(0, state.max.at(0));
@@ -351,7 +344,7 @@ struct DecodeTask : CacheReader {
       panels.store(own + key, atKeys(key).apply(weights));
       return part.sum;
     });
-    addTo(doubles(sums, row.place), correction,
+    addTo(doubles(sums, place), correction,
           reduceLanes(added, std::plus<Expr>()));
   }
 
@@ -365,12 +358,12 @@ struct Decode final : AttentionSchedule<Scratch> {
   using AttentionSchedule::AttentionSchedule;
 
   Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
-    return Grid(sizes, scratch.config.usualRows(sizes)).tasks;
+    return Grid(sizes, config.usualRows(sizes)).tasks;
   }
 
   /// K and V are widened as they are read, where they lie.
   LogicalResult assignLayouts(tile::KernelOp op) const override {
-    Attribute lanes = scratch.alongColumns, rows = scratch.inRows;
+    Attribute lanes = alongColumns, rows = inRows;
     return ForwardProgram(op).assignLayouts(
         {kTaskRows, kMostTileKeys, lanes, rows, lanes, lanes, rows});
   }
@@ -396,8 +389,8 @@ struct Decode final : AttentionSchedule<Scratch> {
     });
     auto run = [&](Expr firstRow) {
       ForwardSteps steps = stepsOf(first);
-      CacheReader reader({scratch, entry.scratch}, steps, end, grid.kvHeads);
-      DecodeTask{reader, firstRow, grid.rows}.run();
+      CacheReader reader({*this, entry.scratch}, steps, end, grid.kvHeads);
+      DecodeTask{reader, firstRow, grid.rows, stepsOf}.run();
     };
     entry.emit.loop(rowTile * grid.rows, rows, grid.rowTiles * grid.rows, run);
   }

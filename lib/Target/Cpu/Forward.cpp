@@ -37,16 +37,16 @@ struct Scratch : AttentionPlan {
   };
   Partial takePartial() {
     int64_t strips = kTaskRows / block.rows();
-    return {takePanels(kTaskRows, config.valueSize), take(strips, block.rows()),
+    return {takePanels(kTaskRows, valueSize), take(strips, block.rows()),
             take(strips, block.rows())};
   }
 
   /// A row of these is a strip's panel: `[element][query]`.
-  Region q = takePanels(kTaskRows, block.words(config.headSize));
+  Region q = takePanels(kTaskRows, block.words(headSize));
   Partial recent = takePartial(), settled = takePartial();
   /// A row of these is a key.
-  Region k = takeRows(kTileKeys, block.words(config.headSize));
-  OperandRows v = takeOperandRows(kTileKeys, config.valueSize);
+  Region k = takeRows(kTileKeys, block.words(headSize));
+  OperandRows v = takeOperandRows(kTileKeys, valueSize);
   Region scores = take(kTileKeys, block.rows());
   Region staging = take(block.lanes, std::max(k.stride, v.across.stride));
   /// Over the keys of the next tile.
@@ -116,13 +116,13 @@ struct ForwardTask : AttentionTask<Scratch> {
       panels.prefetchRow(from[token + block.lanes], size);
       panels.copyRowIf(head.queries.isReal(token), to, from[token], size);
     };
-    panels.read(panel(q, row), block.words(config.headSize),
+    panels.read(panel(q, row), block.words(headSize),
                 [&](Expr lane, Pointer to) {
-                  stage(head.q, config.headSize, lane, panels.operand(to));
+                  stage(head.q, headSize, lane, panels.operand(to));
                 });
     if (config.accumulates)
-      panels.read(panel(settled.acc, row), config.valueSize,
-                  std::bind_front(stage, head.acc, config.valueSize));
+      panels.read(panel(settled.acc, row), valueSize,
+                  std::bind_front(stage, head.acc, valueSize));
     clear(recent.acc, row);
     SoftmaxState state = rowsFrom(row, 1).initial();
     storeState(settled, row, state);
@@ -132,7 +132,7 @@ struct ForwardTask : AttentionTask<Scratch> {
   /// Takes what hidden keys have spoilt out of a strip, from `row` on.
   void mend(Pointer acc, Pointer sums, Expr row) const {
     int64_t rows = block.rows();
-    Expr probe = fold(0, config.valueSize * rows, rows, emit.f32(0),
+    Expr probe = fold(0, valueSize * rows, rows, emit.f32(0),
                       [&](Expr at, Expr sum) { return sum + acc.load(at); });
     auto mendRow = [&](Expr place, Expr hint) {
       return Redo(head, firstRow + row + place)
@@ -150,13 +150,13 @@ struct ForwardTask : AttentionTask<Scratch> {
     emit.when(row % block.rows() == 0, [&] { mend(acc, sums, row); });
     ForwardSteps ended = rowsFrom(row, 1).finish(
         {panels.load(finished(recent.max), 1), panels.load(sums, 1)});
-    int64_t size = config.valueSize;
     auto output = [&](const Fragment &part) { return ended.output(part); };
-    panels.write(acc, size, output, [&](Expr lane, Pointer staged) {
+    panels.write(acc, valueSize, output, [&](Expr lane, Pointer from) {
       Expr token = firstRow + row + lane;
-      panels.prefetchRow(head.result[token + block.lanes], size);
-      emit.when(row + lane < rowCount,
-                [&] { panels.convertRow(head.result[token], staged, size); });
+      panels.prefetchRow(head.result[token + block.lanes], valueSize);
+      emit.when(row + lane < rowCount, [&] {
+        panels.convertRow(head.result[token], from, valueSize);
+      });
     });
   }
 
@@ -176,7 +176,7 @@ struct ForwardTask : AttentionTask<Scratch> {
       storeState(settled, row, {all.max, all.sum + own.sum});
       storeState(recent, row, {own.max, zeros});
       Pointer from = panel(recent.acc, row), to = panel(settled.acc, row);
-      emit.loop(0, config.valueSize * rows, rows, [&](Expr column) {
+      emit.loop(0, valueSize * rows, rows, [&](Expr column) {
         accumulate(to + column, correction, panels.load(from + column));
         panels.store(from + column, zeros);
       });
@@ -201,11 +201,11 @@ struct ForwardTask : AttentionTask<Scratch> {
       emit.loop(begin, end, 1, [&](Expr key) {
         Expr token = firstKey + key, isReal = head.keys.isReal(token);
         panels.copyRowIf(isReal, panels.operand(at(k, key)), head.k[token],
-                         config.headSize);
+                         headSize);
         panels.copyRowIf(isReal, panels.operand(at(v.along, key)),
-                         head.v[token], config.valueSize);
+                         head.v[token], valueSize);
       });
-      panels.pairRows(base, v, begin, end, config.valueSize);
+      panels.pairRows(base, v, begin, end, valueSize);
       rewind(cursor);
       emit.loop(0, rowCount, block.rows(), [&](Expr row) {
         whenVisible(head.queries.bounds(firstRow + row, block.rows()), firstKey,
@@ -221,7 +221,7 @@ struct ForwardTask : AttentionTask<Scratch> {
       advance(cursor, kTileKeys, [&](Expr next) {
         prefetchRows(head.k, head.v, firstKey + kTileKeys + next);
       });
-      Fragment products = panels.dot(queries, right, kColumns, config.headSize);
+      Fragment products = panels.dot(queries, right, kColumns, headSize);
       Fragment columns(1, kColumns, [&](unsigned, unsigned column) {
         return firstKey + key + column;
       });
@@ -255,7 +255,7 @@ struct ForwardTask : AttentionTask<Scratch> {
     storeState(recent, row, {state.max, state.sum + added});
 
     Pointer weights = at(scores), acc = panel(recent.acc, row);
-    panels.forEachBlock(config.valueSize, [&](Expr first, int64_t columns) {
+    panels.forEachBlock(valueSize, [&](Expr first, int64_t columns) {
       Factor right{at(v.across) + first, v.across.stride, 1};
       accumulate(acc + first * block.rows(), correction,
                  panels.dot(weights, right, columns, keys.begin, keys.end));
@@ -272,8 +272,7 @@ struct Forward final : AttentionSchedule<Scratch> {
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
     return ForwardProgram(op).assignLayouts(
-        {kTaskRows, kTileKeys, scratch.alongRows, scratch.inPanels,
-         scratch.inRows, scratch.inRows, scratch.inPanels});
+        {kTaskRows, kTileKeys, alongRows, inPanels, inRows, inRows, inPanels});
   }
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
@@ -285,7 +284,7 @@ struct Forward final : AttentionSchedule<Scratch> {
     ForwardSteps head(program, entry.arguments, layout,
                       {slice / heads, slice % heads});
     Expr firstRow = (blocks - 1 - entry.block % blocks) * kTaskRows;
-    ForwardTask{{scratch, entry.scratch}, head, firstRow}.run();
+    ForwardTask{{*this, entry.scratch}, head, firstRow}.run();
   }
 };
 

@@ -10,8 +10,8 @@
 #ifndef MESHATTN_LIB_TARGET_GPU_WORKLIST_H
 #define MESHATTN_LIB_TARGET_GPU_WORKLIST_H
 
+#include "Target/Fragment.h"
 #include "Target/Gpu/SharedTile.h"
-#include "Target/Tokens.h"
 
 namespace meshattn::kernels::gpu {
 

@@ -8,10 +8,10 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 #define MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 
+#include "Target/Fragment.h"
 #include "Target/Gpu/Entry.h"
 #include "Target/Gpu/SharedTile.h"
 #include "Target/Hopper/Barriers.h"
-#include "Target/Tokens.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
