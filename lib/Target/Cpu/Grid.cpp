@@ -13,8 +13,9 @@ namespace meshattn::kernels::cpu {
 namespace {
 
 constexpr int64_t kLanes = 16;
-/// Where each item folds some terms, this many take whole lines from each.
-constexpr int64_t kFoldLanes = 64;
+/// Where each item folds some terms, a wider row fetches several lines of each,
+/// unless it maps so many ops that those take longer anyway.
+constexpr int64_t kFoldLanes = 64, kMostFolded = 256;
 /// A loop that maps more ops is not worth a second copy for its last vector.
 constexpr int64_t kMostCopied = 32;
 
@@ -64,13 +65,16 @@ private:
     loop->walk([&](tile::MapOp map) {
       ops += std::ssize(map.getBody()->getOperations());
     });
-    if (ops > kMostCopied)
-      return cover(items.end, kLanes, std::nullopt);
+    auto coverWhole = [&](int64_t lanes) {
+      cover(begin + (max(items.end - begin, 0) & -lanes), lanes, true);
+    };
     bool folds =
         held.empty() && !loop->getRegion(0).getOps<scf::ForOp>().empty();
-    for (int64_t lanes : {kFoldLanes, kLanes})
-      if (folds || lanes == kLanes)
-        cover(begin + (max(items.end - begin, 0) & -lanes), lanes, true);
+    if (folds && ops <= kMostFolded)
+      coverWhole(kFoldLanes);
+    if (ops > kMostCopied)
+      return cover(items.end, kLanes, std::nullopt);
+    coverWhole(kLanes);
     return cover(items.end, kLanes, false);
   }
 
