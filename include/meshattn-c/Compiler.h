@@ -63,6 +63,8 @@ typedef enum MeshAttnStage {
   MeshAttnStageSteps = 6,
   /// The kernels in the LLVM and NVVM dialects, as text.
   MeshAttnStageLlvm = 7,
+  /// The kernels' tile programs, as text.
+  MeshAttnStageTiles = 8,
 } MeshAttnStage;
 
 typedef enum MeshAttnSeverity {

@@ -68,8 +68,9 @@ MeshAttnCompiled *meshattnCompile(MeshAttnCompiler *compiler,
   };
 
   constexpr std::array kStages = {
-      Stage::Artifact, Stage::Plan,    Stage::Partitioned, Stage::Kernels,
-      Stage::Ptx,      Stage::Tunings, Stage::Steps,       Stage::Llvm};
+      Stage::Artifact, Stage::Plan, Stage::Partitioned,
+      Stage::Kernels,  Stage::Ptx,  Stage::Tunings,
+      Stage::Steps,    Stage::Llvm, Stage::Tiles};
   if (!compiler || !source)
     return refuse("meshattnCompile needs a compiler and a source");
   if (given && given->size == 0)

@@ -72,21 +72,10 @@ struct AttentionProgram : AttentionWork {
   mutable tile::LoadOp q, k, v;
 
 protected:
-  /// Says so, unless the program `isRight` for `pass`.
-  mlir::LogicalResult require(bool isRight, llvm::StringRef pass) const {
-    auto isOf = [](tile::LoadOp load, int64_t width, mlir::Type element) {
-      return load && load.getIndices().size() >= 3 &&
-             tile::shapeOf(load)[1] == width &&
-             load.getType().getElementType() == element;
-    };
-    auto isInLoop = [&](auto dot) { return dot->getParentOp() == passing; };
-    if (isRight && held && passing && held->isAncestor(passing) &&
-        llvm::all_of(dots, isInLoop) && isOf(q, headSize, type) &&
-        isOf(k, headSize, stored) && isOf(v, valueSize, stored))
-      return mlir::success();
-    return op->emitOpError("does not have the loops, loads and products of ")
-           << "the " << pass << " pass that its work states";
-  }
+  /// Says so, unless the program has the `outline` of `pass`, which is a
+  /// regular expression, and then `isRight`.
+  mlir::LogicalResult require(llvm::StringRef pass, const std::string &outline,
+                              llvm::function_ref<bool()> isRight) const;
 
   /// `placed` has the layouts of some loads and products.
   void assign(int64_t queries, int64_t keys, mlir::Attribute usual,

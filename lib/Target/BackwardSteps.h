@@ -46,12 +46,22 @@ struct BackwardProgram : AttentionProgram {
   };
   /// Fails after a diagnostic if the program is of another form.
   mlir::LogicalResult assignLayouts(const Layouts &layouts) const {
-    bool isRight =
-        dots.size() == 5 && loads.size() == 4 && stores.size() == 3 && terms &&
-        terms->getNumResults() == 4 && passing &&
-        llvm::isa<mlir::scf::ForOp>(passing->getParentOp()) &&
-        passing->getBlock()->getOps<tile::AddOp>().empty() != sumsKeyTerms;
-    if (failed(require(isRight, "backward")))
+    std::string store = writes ? "store" : "store.adds";
+    std::string outline =
+        "grid batch kv_heads{for keys{load.finite k %0;load.finite v %0;for 0 "
+        "0{for_visible %0 %1 %2( 0)?{"
+        "load q %0;load dout %0;dot.right_transposed load "
+        "load;dot.right_transposed load load;(add;)?"
+        "dot.left_transposed load %3;dot.left_transposed load %2;dot "
+        "load;store.adds dq %0;"
+        "(reduce.sum %4;)? dot dot( reduce)?}(add;)?}" +
+        store + " dk %0;" + store + " dv %0;}}";
+    auto isRight = [&] {
+      return terms && terms->getNumResults() == 4 &&
+             loads[3].getMask() == q.getMask() &&
+             passing->getBlock()->getOps<tile::AddOp>().empty() != sumsKeyTerms;
+    };
+    if (failed(require("backward", outline, isRight)))
       return mlir::failure();
     assign(layouts.queries, layouts.keys, layouts.scores,
            {{q, layouts.q},

@@ -1,6 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Fragment.cpp GridScope.cpp Passes.cpp Product.cpp ScheduledKernel.cpp
-  Scope.cpp Target.cpp)
+  Attention.cpp Fragment.cpp GridScope.cpp Passes.cpp Product.cpp
+  ScheduledKernel.cpp Scope.cpp Target.cpp)
 
 add_subdirectory(Ampere)
 add_subdirectory(Cpu)

@@ -43,11 +43,26 @@ struct ForwardProgram : AttentionProgram {
   };
   /// Fails after a diagnostic if the program is of another form.
   mlir::LogicalResult assignLayouts(const Layouts &layouts) const {
-    bool isRight = dots.size() == 2 && reductions.size() == 2 &&
-                   stores.size() == 1 && loads.size() == 3U + accumulates &&
-                   scales.size() == (quantized ? 2 : 0) && passing &&
-                   passing->getNumResults() == 3 && dots[1].getDecay();
-    if (failed(require(isRight, "forward")))
+    bool decodes = has(Trait::Decodes);
+    std::string index = decodes ? "" : " %0";
+    std::string outline =
+        (decodes ? "grid batch splits kv_heads{for{load q;"
+                 : "grid batch heads{for queries{load q %0;") +
+        (accumulates ? "load acc %0;for_visible %0 load"
+                     : "for_visible" + index + " 0") +
+        "( 0)?{load k" + index +
+        ";dot.right_transposed load load;reduce.max;reduce.sum %4;load v" +
+        index + ";dot load %2; dot reduce}" +
+        (finalizes ? "write;store out" : "write;write;store acc") + index +
+        ";}}";
+    auto isRight = [&] {
+      return scales.size() == (quantized ? 2 : 0) && dots[1].getDecay() &&
+             dots[1].getDecay() == reductions[1].getDecay() &&
+             bool(passing.getParts()) == decodes &&
+             stores[0].getElement() ==
+                 (finalizes ? type : dots[1].getType().getElementType());
+    };
+    if (failed(require("forward", outline, isRight)))
       return mlir::failure();
     assign(layouts.rows, layouts.keys, layouts.sums,
            {{q, layouts.q}, {k, layouts.k}, {v, layouts.v}});

@@ -80,7 +80,21 @@ LogicalResult lower(tile::KernelOp program, const ScheduledKernel &kernel,
   emit.setInsertionPoint(program);
   Backend::of(target).buildEntry(
       cast<ModuleOp>(program->getParentOp()), kernel, target, emit,
-      [&](const Entry &entry) { kernel.schedule->lower(program, entry); });
+      [&](Entry entry) {
+        Arguments given = entry.arguments;
+        auto lookUp = [&](StringRef name) {
+          if (llvm::is_contained(llvm::map_range(kernel.parameters,
+                                                 std::mem_fn(&Parameter::name)),
+                                 name))
+            return given[name];
+          if (!std::exchange(emit.hasFailed, true))
+            program.emitOpError("lacks the parameter '")
+                << name << "', which its schedule reads";
+          return emit.i64(1);
+        };
+        entry.arguments = {emit, lookUp};
+        kernel.schedule->lower(program, entry);
+      });
   program.erase();
   return failure(emit.hasFailed);
 }

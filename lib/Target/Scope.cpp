@@ -387,8 +387,8 @@ void Scope::run(Operation *op) {
           return give(Fragment::of(emit.wrap(emit.clone(*op)->getResult(0))));
         if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
             (tile::isTile(op->getResult(0)) && !isa<arith::SelectOp>(op))) {
-          op->emitOpError("has no place in this target's schedule");
-          emit.hasFailed = true;
+          if (!std::exchange(emit.hasFailed, true))
+            op->emitOpError("has no place in this target's schedule");
           for (Value result : op->getResults())
             bind(result,
                  Fragment::of(emit.constant(getElementTypeOrSelf(result), 0)));

@@ -77,7 +77,9 @@ TEST(Compile, ReadsTheTuningTable) {
   unsetenv("MESHATTN_TUNING");
 }
 
-TEST(Compile, PrintsKernelsInTheLlvmDialect) {
+TEST(Compile, PrintsKernelsAsTilesAndInTheLlvmDialect) {
+  EXPECT_THAT(Compiler().compile(attention(4), {.stage = MeshAttnStageTiles}),
+              HasSubstr("tile.for_visible"));
   EXPECT_THAT(Compiler().compile(attention(4), {.stage = MeshAttnStageLlvm}),
               HasSubstr("llvm.func @forward_"));
 }

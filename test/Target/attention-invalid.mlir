@@ -8,10 +8,23 @@
 // RUN: sed 's/head_size = 16,/head_size = 32,/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
 // RUN: sed 's/stored = f16/stored = i8/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
 // RUN: sed 's/traits = /&Accumulates | /' %t/forward | not meshattn-opt --tile-schedule=target=sm_80 %{says}=FORWARD
+// RUN: sed 's/reduce max/reduce sum/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
+// RUN: sed 's/tile.store/tile.store add/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
+// RUN: sed 's/tile.load %%v/tile.load %%k/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
+// RUN: sed 's/tile.for %%queries/tile.for %%keys/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
+// RUN: sed 's/constant 0.0*e+00/constant 2.0/' %t/forward | not meshattn-opt --tile-schedule %{says}=FORWARD
 // FORWARD: error: 'tile.kernel' op does not have the loops, loads and products of the forward pass that its work states
+// FORWARD: note: it has grid batch heads{for
+// FORWARD: note: its schedule takes grid batch heads{for queries{load q
 // RUN: sed '/tile.store.*dq/d' %t/backward | not meshattn-opt --tile-schedule %{says}=BACKWARD
 // RUN: sed 's/traits = /&Differentiates | /' %t/forward | not meshattn-opt --tile-schedule=target=sm_80 %{says}=BACKWARD
+// RUN: sed 's/ finite//' %t/backward | not meshattn-opt --tile-schedule %{says}=BACKWARD
+// RUN: sed 's/tile.store add/tile.store/' %t/backward | not meshattn-opt --tile-schedule %{says}=BACKWARD
 // BACKWARD: error: 'tile.kernel' op does not have the loops, loads and products of the backward pass
+
+// RUN: sed 's/%%group/%%readers/g' %t/forward \
+// RUN:   | not meshattn-opt --tile-schedule=target=sm_80 --tile-lower=target=sm_80 %{says}=PARAMETER
+// PARAMETER: error: 'tile.kernel' op lacks the parameter 'group', which its schedule reads
 
 // Only the layouts that the target states are lowered.
 // RUN: meshattn-opt %t/forward --tile-schedule=target=sm_80 -o %t/scheduled
