@@ -35,7 +35,7 @@ LogicalResult UserFunction::verify(Region &region, StringRef name,
                                               function.result().getType()))
     return refuse() << "is not of type " << type;
   for (Type argument : region.getArgumentTypes())
-    if (!importType(builder, argument))
+    if (!isReplayable(argument))
       return refuse() << "cannot use the type " << argument;
   auto check = [&](Block &body) -> LogicalResult {
     for (Operation &op : llvm::drop_end(body))

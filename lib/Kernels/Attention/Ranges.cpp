@@ -78,7 +78,7 @@ std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
 /// For a division, a remainder or a right shift, by one positive number.
 Range divisionRange(Emitter &emit, Operation *op, const Range &x,
                     const Range &by) {
-  Type type = importType(emit, op->getResult(0).getType());
+  Type type = op->getResult(0).getType();
   auto at = [&](Expr dividend) {
     return replay(emit, op, {dividend.to(type), by.least.to(type)})
         .to(dividend.type());

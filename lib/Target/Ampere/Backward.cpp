@@ -105,8 +105,8 @@ private:
             tiling.queries, config.headSize};
   }
   SharedTile scoresAt(int64_t offset) const {
-    return SharedTile::narrow(scratch + offset, config.type, tiling.keys,
-                              tiling.queries);
+    return {scratch + offset, config.type, tiling.keys, tiling.queries,
+            tile::Form::Narrow};
   }
 
   Emitter &emit;
@@ -224,12 +224,12 @@ Running Block::step(const BackwardSteps &head, Running state, Expr index,
   auto [weights, grads] = differentiate(head, visit, q, state.keyTerms);
   scorePatch.stage(grads, stagedGrads);
   if (holdsKeys) {
-    state.dv = accumulate(valuePatch, state.dv, weights, dout);
+    state.dv = multiply(valuePatch, weights, dout, state.dv);
   } else {
     SharedTile stagedWeights = scoresAt(plan.weights);
     scorePatch.stage(weights, stagedWeights);
     barrier(emit);
-    state.dv = accumulate(valuePatch, state.dv, stagedWeights, dout);
+    state.dv = multiply(valuePatch, stagedWeights, dout, state.dv);
   }
 
   barrier(emit);
@@ -237,9 +237,10 @@ Running Block::step(const BackwardSteps &head, Running state, Expr index,
     // The additions to dQ drain under the last product.
     Fragment dq =
         head.queryGrads(multiply(queryPatch, gpu::transposed(k), stagedGrads));
-    queryPatch.addTransposed(dq, head.dq(), visit.first(), size("queries"));
-    state.dk = holdsKeys ? accumulate(keyPatch, state.dk, grads, q)
-                         : accumulate(keyPatch, state.dk, stagedGrads, q);
+    queryPatch.store(dq, head.dq(), visit.first(), size("queries"), Put::Add,
+                     /*transposed=*/true);
+    state.dk = multiply(keyPatch, holdsKeys ? LeftFactor(grads) : stagedGrads,
+                        q, state.dk);
   });
   return state;
 }
@@ -310,7 +311,7 @@ void Block::addKeyGrads(const Patch &patch, const Fragment &grads,
     alone();
   else
     emit.when(work().heads.step == 1, alone,
-              [&] { patch.addAtomically(grads, target, firstKey, end); });
+              [&] { patch.store(grads, target, firstKey, end, Put::Add); });
 }
 
 void Block::fetchQueries(const BackwardSteps &head, Expr index, Expr count) {

@@ -68,9 +68,9 @@ public:
 private:
   Bounds queryBounds() const;
   Expr listVisits(Expr firstTile, Expr tiles, const Bounds &queries) const;
-  Progress attendToList(const KeptFactor &q, const Progress &state,
+  Progress attendToList(const LeftFactor &q, const Progress &state,
                         Expr count) const;
-  Progress attend(const KeptFactor &q, Progress state, Expr turn, Expr index,
+  Progress attend(const LeftFactor &q, Progress state, Expr turn, Expr index,
                   Visit visit) const;
   void normalize(Fragment &weights, Fragment &correction, Fragment &unit) const;
   Running mergeWarps(const Running &own) const;
@@ -134,13 +134,14 @@ void Block::run() {
   SharedTile staged(
       scratch + (tiling.q + team.thread / kWarpSize * tiling.warpQueryBytes),
       config.type, kStep, config.headSize);
-  staged.gather(warpTeam, [&](Expr place) -> SharedTile::Source {
-    return {atRow(firstRow + place).rowOf(config.q, config.type),
-            emit.boolean(true)};
-  });
+  staged.gather(staged.chunksOf(warpTeam),
+                [&](Expr place) -> SharedTile::Source {
+                  return {atRow(firstRow + place).rowOf(config.q, config.type),
+                          emit.boolean(true)};
+                });
   Bounds queries = queryBounds();
   awaitCopies(emit);
-  KeptFactor q(scorePatch, staged, config.stored);
+  LeftFactor q = keep(scorePatch, staged, config.stored);
 
   Progress state{{outputPatch.zeros(), rows->initial()}, {}};
   bool hasUnit = config.quantized && config.type.isF16();
@@ -168,8 +169,10 @@ void Block::run() {
       ForwardSteps steps = own.at({Fragment::of(row)});
       steps.finish({one(total.softmax.max), one(total.softmax.sum)},
                    warp.leadsRow(emit));
-      outputPatch.storeRow(one(total.accumulator),
-                           steps.rowOf(config.stores[0], emit.getF32Type()));
+      // With no stride, it is the place of whichever row this is.
+      Rows place{steps.rowOf(config.stores[0], emit.getF32Type()), emit.i64(0)};
+      outputPatch.store(one(total.accumulator), place, emit.i32(0),
+                        emit.i32(kStep));
     });
   }
 }
@@ -201,7 +204,7 @@ Expr Block::listVisits(Expr firstTile, Expr tiles,
 }
 
 /// The loop starts early, with turns that only fill the ring.
-Progress Block::attendToList(const KeptFactor &q, const Progress &state,
+Progress Block::attendToList(const LeftFactor &q, const Progress &state,
                              Expr count) const {
   int64_t lead = tiling.stages - 1;
   auto takeTurn = [&](Expr turn, const Exprs &before) {
@@ -232,7 +235,7 @@ Progress Block::attendToList(const KeptFactor &q, const Progress &state,
   return state.with(last);
 }
 
-Progress Block::attend(const KeptFactor &q, Progress state, Expr turn,
+Progress Block::attend(const LeftFactor &q, Progress state, Expr turn,
                        Expr index, Visit visit) const {
   KeyRing::Slice slice = ring.slice(turn, index);
   ForwardSteps pair = rows->withTags([&](bool ofQueries, tile::Plane plane) {
@@ -253,9 +256,8 @@ Progress Block::attend(const KeptFactor &q, Progress state, Expr turn,
   weights = scaled(1).apply(weights);
   if (state.unit.rows() > 0)
     normalize(weights, correction, state.unit);
-  state.accumulator =
-      accumulate(outputPatch, warp.rescale(state.accumulator, correction),
-                 weights, {slice.v, config.type});
+  state.accumulator = multiply(outputPatch, weights, {slice.v, config.type},
+                               warp.rescale(state.accumulator, correction));
   return state;
 }
 

@@ -207,7 +207,7 @@ Running Block::attend(Running state, Expr index, Expr count) {
   Fragment correction = pair.raise(state.softmax, pair.peak(scores));
   Fragment earlier = warp.rescale(state.accumulator, correction);
   Fragment weights = pair.apply(weigh(state.softmax, scores));
-  state.accumulator = accumulate(outputPatch, earlier, weights, v);
+  state.accumulator = multiply(outputPatch, weights, v, earlier);
   return state;
 }
 

@@ -12,16 +12,17 @@ namespace {
 constexpr int64_t kScaleFields = 2;
 
 /// Rows of 32 or 64 bytes share lines, so that no copy moves only zeros.
-int64_t pitchOf(Type element, int64_t width) {
+tile::Form formOf(Type element, int64_t width) {
   int64_t bytes = width * bytesOf(element);
-  return bytes == 32 || bytes == 64 ? bytes
-                                    : SharedTile::pitchOf(element, width);
+  return bytes == 32 || bytes == 64 ? tile::Form::Narrow : tile::Form::Rows;
 }
 
 SharedTile tileAt(Pointer start, Type element, int64_t width) {
-  return pitchOf(element, width) < kLineBytes
-             ? SharedTile::narrow(start, element, kStep, width)
-             : SharedTile(start, element, kStep, width);
+  return {start, element, kStep, width, formOf(element, width)};
+}
+
+int64_t pitchOf(Type element, int64_t width) {
+  return SharedTile::pitchOf(element, width, formOf(element, width));
 }
 
 /// Offsets in a slice. K is at 0.
@@ -92,9 +93,8 @@ void KeyRing::fetch(Expr turn, Located own) const {
     auto source = [&](Expr row) -> SharedTile::Source {
       return {head + valueOfLane(offset, row), (areReal >> row & 1) != 0};
     };
-    tile.gather(warpTeam, source,
-                config.strided ? std::optional(steps.scalar(load.getStep()))
-                               : std::nullopt);
+    tile.gather(tile.chunksOf(warpTeam), source,
+                config.strided ? steps.scalar(load.getStep()) : Expr());
   };
   Slice target = slice(turn, warp);
   copy(target.k, program.k);

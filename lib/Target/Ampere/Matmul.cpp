@@ -42,54 +42,6 @@ int64_t ringBytes(Type stored, Type multiplied, int64_t stages) {
          (stored == multiplied ? 0 : 2 * bytesOf(multiplied));
 }
 
-/// The 16-byte chunks of a tile that one thread moves. Neighbouring threads
-/// have neighbouring chunks, up to a line of them.
-class Chunks {
-public:
-  Chunks(Team team, const SharedTile &tile)
-      : width(kChunkBytes / bytesOf(tile.element())), tile(tile),
-        inLine(std::min(tile.width() / width, kLineBytes / kChunkBytes)),
-        rowStep(team.size / inLine), columnStep(inLine * width),
-        row(team.thread / inLine), column(team.thread % inLine * width) {}
-
-  /// Unrolled. `body` takes the distance from the thread's first chunk.
-  void forEach(function_ref<void(int64_t rows, int64_t columns)> body) const {
-    for (int64_t rows = 0; rows < tile.rows(); rows += rowStep)
-      for (int64_t columns = 0; columns < tile.width(); columns += columnStep)
-        body(rows, columns);
-  }
-
-  /// Rolled, for the rare paths. `body` takes a chunk in the tile, where it
-  /// starts in `matrix`, and how many of its elements are within `rows` by
-  /// `columns`. With none, it starts at the matrix's first.
-  void forEachWithin(const Matrix &matrix, Expr rows, Expr columns,
-                     function_ref<void(Pointer, Pointer, Expr)> body) const {
-    Emitter &emit = row.emitter();
-    Type i64 = emit.getI64Type();
-    int64_t across = tile.width() / columnStep;
-    emit.loop(emit.i32(0),
-              llvm::divideCeilSigned(tile.rows(), rowStep) * across, 1,
-              [&](Expr index) {
-                Expr ownRow = row + index / across * rowStep;
-                Expr ownColumn = column + index % across * columnStep;
-                Expr count = select(ownRow < rows,
-                                    min(max(columns - ownColumn, 0), width), 0);
-                body(tile.at(tile.place(ownRow, ownColumn)),
-                     matrix.at(select(count > 0, ownRow, 0).to(i64),
-                               select(count > 0, ownColumn, 0).to(i64)),
-                     count);
-              });
-    keepLastLoopRolled(emit);
-  }
-
-  /// In elements.
-  int64_t width;
-  const SharedTile &tile;
-  int64_t inLine, rowStep, columnStep;
-  /// The thread's first chunk.
-  Expr row, column;
-};
-
 /// Whether each row of `matrix` is contiguous and starts a chunk.
 Expr isAligned(const Matrix &matrix) {
   Emitter &emit = matrix.rowStride.emitter();
@@ -132,15 +84,15 @@ public:
   Stages(Team team, Value slab, bool isAcross, Type type, Pointer start,
          const Matrix &source, Expr count, Expr depth)
       : stages(cast<tile::SharedAttr>(tile::layoutOf(slab)).getStages()),
-        emit(count.emitter()), team(team), shape(tile::shapeOf(slab)),
-        isAcross(isAcross), type(type), start(start), source(source),
-        count(count.to(emit.getI32Type())), depth(depth),
-        aligned(isAligned(asStored(source))) {}
+        emit(count.emitter()), team(team), isAcross(isAcross),
+        ring(start, slab), widened(ring[stages].start, type, ring.rows,
+                                   ring.width, tile::Form::Narrow),
+        source(source), count(count.to(emit.getI32Type())), depth(depth),
+        aligned(isAligned(isAcross ? source.transposed() : source)) {}
 
   /// The first byte after the ring.
   Pointer end() const {
-    return start +
-           shape[0] * shape[1] * ringBytes(source.first.element, type, stages);
+    return widened[ring.element == widened.element ? 0 : 2].start;
   }
   /// Starts to copy a slab in, with zeros past the edges.
   void fetch(Expr slab) const;
@@ -151,81 +103,59 @@ public:
   int64_t stages;
 
 private:
-  Matrix asStored(const Matrix &matrix) const {
-    return isAcross ? matrix.transposed() : matrix;
-  }
-  int64_t slabBytes(Type element) const {
-    return shape[0] * shape[1] * bytesOf(element);
-  }
-  SharedTile tileAt(Pointer first, Type element, Expr index) const {
-    return SharedTile::narrow(first + index * slabBytes(element), element,
-                              shape[0], shape[1]);
-  }
-  SharedTile stageOf(Expr slab) const {
-    return tileAt(start, source.first.element, slab % stages);
-  }
-
   Emitter &emit;
   Team team;
-  tile::Shape shape;
   bool isAcross;
-  Type type;
-  Pointer start;
+  SharedTile ring, widened;
   Matrix source;
   Expr count, depth, aligned;
 };
 
 void Stages::fetch(Expr slab) const {
-  Type i64 = emit.getI64Type();
-  int64_t capacity = shape[isAcross], slabDepth = shape[!isAcross];
-  Expr first = slab.to(i64) * slabDepth;
+  SharedTile stage = ring[slab % stages];
+  int64_t slabDepth = isAcross ? stage.rows : stage.width;
+  Expr first = slab.to(depth.type()) * slabDepth;
   Expr steps = min(depth - first, slabDepth).to(count.type());
   Expr rows = isAcross ? steps : count, columns = isAcross ? count : steps;
-  Matrix from = asStored(source.from(0, first));
-  SharedTile stage = stageOf(slab);
-  Chunks chunks(team, stage);
-
-  auto whole = [&] {
-    SharedTile::Place own = stage.place(chunks.row, chunks.column);
-    Pointer corner = from.at(chunks.row.to(i64), 0) + chunks.column;
-    chunks.forEach([&](int64_t down, int64_t across) {
-      startCopy(stage.at(own, down, across),
-                corner + from.rowStride * down + across, std::nullopt);
-    });
+  Matrix from = source.from(0, first);
+  from = isAcross ? from.transposed() : from;
+  SharedTile::Chunks own = stage.chunksOf(team);
+  Rows lines{from.first, from.rowStride};
+  auto gather = [&](Expr step) {
+    auto rowAt = [&](Expr row) -> SharedTile::Source {
+      return {lines[min(row, rows - 1)], row < rows, columns};
+    };
+    stage.gather(own, rowAt, step, /*isRare=*/true);
   };
-  auto gather = [&](Pointer chunk, Pointer first, Expr present) {
-    Exprs elements;
-    for (int64_t i = 0; i < chunks.width; ++i)
-      elements.push_back(
-          select(i < present,
-                 first.load(select(i < present, from.columnStride * i, 0)), 0));
-    chunk.store(0, join(elements), kChunkBytes);
-  };
-  emit.when(aligned & (count == capacity) & (steps == slabDepth), whole, [&] {
-    emit.when(
-        aligned, [&] { chunks.forEachWithin(from, rows, columns, startCopy); },
-        [&] { chunks.forEachWithin(from, rows, columns, gather); });
-  });
+  emit.when(
+      aligned & (rows == stage.rows) & (columns == stage.width),
+      [&] { stage.fetch(own, lines, emit.i32(0)); },
+      [&] {
+        emit.when(
+            aligned, [&] { gather({}); }, [&] { gather(from.columnStride); });
+      });
 }
 
 // A thread widens the chunks that it copied itself, so that takes no barrier.
 // Other warps may still be reading the last slab, so two tiles take turns.
 SharedTile Stages::ready(Expr slab) const {
-  SharedTile stage = stageOf(slab);
-  if (stage.element() == type)
+  SharedTile stage = ring[slab % stages];
+  if (stage.element == widened.element)
     return stage;
-  SharedTile wide =
-      tileAt(start + stages * slabBytes(stage.element()), type, slab & 1);
-  Chunks chunks(team, stage);
-  int64_t width = kChunkBytes / bytesOf(type);
-  chunks.forEach([&](int64_t down, int64_t across) {
-    Exprs elements = loadWidened(
-        stage.at(stage.place(chunks.row, chunks.column), down, across));
-    for (int64_t first = 0; first < chunks.width; first += width)
-      wide.at(wide.place(chunks.row, chunks.column), down, across + first)
-          .store(0, join(ArrayRef(elements).slice(first, width)).to(type),
-                 kChunkBytes);
-  });
+  SharedTile wide = widened[slab & 1];
+  SharedTile::Chunks own = stage.chunksOf(team);
+  int64_t width = kChunkBytes / bytesOf(wide.element);
+  for (int64_t down = 0; down < stage.rows; down += own.rowStep)
+    for (int64_t across = 0; across < stage.width; across += own.columnStep) {
+      Exprs elements =
+          loadWidened(stage.at(stage.place(own.row, own.column), down, across));
+      for (int64_t first = 0; first < own.width; first += width)
+        wide.at(wide.place(own.row, own.column), down, across + first)
+            .store(
+                0,
+                join(ArrayRef(elements).slice(first, width)).to(wide.element),
+                kChunkBytes);
+    }
   return wide;
 }
 
@@ -258,9 +188,8 @@ Fragment multiplySlabs(MatmulProgram program, const MatmulTile &tile,
     SharedTile left = a.ready(slab), right = b.ready(slab);
     barrier(emit);
     fetch(slab + ahead);
-    return accumulate(patch, zeros.with(sums),
-                      turnsA ? transposed(left) : Factor(left),
-                      turnsB ? transposed(right) : Factor(right))
+    return multiply(patch, transposed(left, turnsA), transposed(right, turnsB),
+                    zeros.with(sums))
         .values();
   };
   return zeros.with(emit.loop(0, slabs, 1, zeros.values(), turn));
@@ -269,22 +198,15 @@ Fragment multiplySlabs(MatmulProgram program, const MatmulTile &tile,
 void writeOut(Team team, const SharedTile &staged, const MatmulTile &tile) {
   Emitter &emit = team.thread.emitter();
   Type i32 = emit.getI32Type();
-  Chunks chunks(team, staged);
-  Expr aligned = isAligned(tile.out);
-  auto write = [&](Pointer chunk, Pointer to, Expr present) {
-    emit.when(
-        aligned & (present == chunks.width),
-        [&] {
-          to.store(0, chunk.load(0, chunks.width, kChunkBytes), kChunkBytes);
-        },
-        [&] {
-          emit.loop(0, present.to(emit.getI64Type()), 1, [&](Expr i) {
-            to.store(i * tile.out.columnStride, chunk.load(i));
-          });
-        });
+  Expr columns = tile.columns.to(i32);
+  auto write = [&](Expr step) {
+    staged.write(team, {tile.out.first, tile.out.rowStride}, emit.i32(0),
+                 tile.rows.to(i32), columns, step);
+    keepLastLoopRolled(emit);
   };
-  chunks.forEachWithin(tile.out, tile.rows.to(i32), tile.columns.to(i32),
-                       write);
+  emit.when(
+      isAligned(tile.out) & (columns % staged.chunksOf(team).width == 0),
+      [&] { write({}); }, [&] { write(tile.out.columnStride); });
 }
 
 class Matmul final : public MatmulSchedule {
@@ -309,7 +231,7 @@ public:
       --stages;
     MLIRContext *context = work.getContext();
     aLayout = bLayout =
-        tile::SharedAttr::get(context, tile::Form::Rows, stages);
+        tile::SharedAttr::get(context, tile::Form::Narrow, stages);
     sumLayout =
         tile::MmaAttr::get(context, warps / columnWarps, columnWarps, false);
   }
@@ -327,8 +249,8 @@ public:
     withTile(program, entry, [&](const MatmulTile &tile) {
       Fragment sums = multiplySlabs(program, tile, entry.scratch, team, patch);
       auto [height, width] = tile::shapeOf(program.dot);
-      SharedTile staged = SharedTile::narrow(
-          entry.scratch, program.store.getElement(), height, width);
+      SharedTile staged(entry.scratch, program.store.getElement(), height,
+                        width, tile::Form::Narrow);
       awaitCopies(entry.emit);
       patch.stage(sums, staged);
       barrier(entry.emit);

@@ -1,6 +1,5 @@
 #include "Target/Ampere/Products.h"
 
-#include "Target/Gpu/Entry.h"
 #include "Target/Gpu/InlinePtx.h"
 #include "Target/Gpu/Warp.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -13,126 +12,49 @@ using namespace mlir;
 namespace meshattn::kernels::gpu {
 namespace {
 
-/// The length of the sums in a product.
-int64_t depthOf(Factor left) {
-  return left.isTransposed ? left.tile.rows() : left.tile.width();
+/// Neighbours that are aligned as one.
+Expr loadAligned(Pointer first, int64_t lanes) {
+  return first.load(0, lanes, lanes * bytesOf(first.element));
 }
 
 //===----------------------------------------------------------------------===//
 // On tensor cores
 //===----------------------------------------------------------------------===//
 
-/// A tile of sums as the 16 x 8 fragments that mma.sync updates.
-class Fragments {
-public:
-  explicit Fragments(const Fragment &tile)
-      : emit(tile.at(0).emitter()), rows(tile.rows()), columns(tile.columns()) {
-    auto type = VectorType::get({2, 2}, emit.getF32Type());
-    for (unsigned row = 0; row < rows; row += 2)
-      for (unsigned column = 0; column < columns; column += 2)
-        sums.push_back(vector::FromElementsOp::create(
-            emit, type,
-            ValueRange{tile.at(row, column), tile.at(row, column + 1),
-                       tile.at(row + 1, column),
-                       tile.at(row + 1, column + 1)}));
-  }
+/// Gives the squares of a factor from a warp's `index`th row or column and from
+/// a depth on, each as an i32. A left factor's four go along the strip and then
+/// deeper. A right one's go the other way round, and a narrow strip has two.
+using Squares = std::function<Exprs(int64_t index, int64_t depth)>;
 
-  /// Adds `left * right` to the columns from `first` on. `left` has one 16 x 16
-  /// operand for each 16 rows, and `right` is one or two of 16 x 8.
-  void add(ArrayRef<Value> left, Value right, int64_t first) {
-    int64_t halves = cast<VectorType>(right.getType()).getDimSize(0) / 2;
-    for (int64_t half = 0; half < halves; ++half) {
-      Value operand = emit.createOrFold<vector::ExtractStridedSliceOp>(
-          right, ArrayRef<int64_t>{2 * half}, ArrayRef<int64_t>{2},
-          ArrayRef<int64_t>{1});
-      for (auto [index, rowOperand] : llvm::enumerate(left)) {
-        Value &sum = sums[index * (columns / 2) + first / kSquare + half];
-        sum =
-            nvgpu::MmaSyncOp::create(emit, rowOperand, operand, sum,
-                                     ArrayRef<int64_t>{kStep, kSquare, kStep});
-      }
-    }
-  }
-
-  Fragment tile() const {
-    return {rows, columns, [&](unsigned row, unsigned column) {
-              return emit.make<vector::ExtractOp>(
-                  sums[row / 2 * (columns / 2) + column / 2],
-                  ArrayRef<int64_t>{row % 2, column % 2});
-            }};
-  }
-
-private:
-  Emitter &emit;
-  unsigned rows, columns;
-  SmallVector<Value> sums;
-};
-
-/// The operand whose squares are these pairs.
-Value operandOf(ArrayRef<Expr> pairs) {
-  Emitter &emit = pairs[0].emitter();
-  Value operand = ub::PoisonOp::create(
-      emit, VectorType::get({std::ssize(pairs), 2}, pairs[0].elementType()));
-  for (auto [square, pair] : llvm::enumerate(pairs))
-    operand = vector::InsertOp::create(emit, pair.value(), operand,
-                                       static_cast<int64_t>(square));
-  return operand;
-}
-
-/// Loads a factor's operands, of four squares each, or two for a narrow strip.
-/// Eight lanes point to the rows of each square. A left operand's squares go
-/// along the strip and then deeper, and a right one's the other way round.
-class Operands {
-public:
-  static Operands left(const Patch &patch, Factor factor) {
-    return {factor, patch.rowStrip, patch.lane, factor.isTransposed};
-  }
-  static Operands right(const Patch &patch, Factor factor) {
-    Expr lane = patch.lane;
-    if (patch.columnStrip.count == kSquare)
-      lane = lane & 15;
-    return {factor, patch.columnStrip, lane, !factor.isTransposed};
-  }
-
-  /// The operand that starts at the strip's `index`th row or column.
-  Value load(int64_t index, int64_t depth) const {
-    Emitter &emit = own.offset.emitter();
-    int64_t offset = strip.offset(index);
-    Pointer row = rowsAreDepth ? tile.at(own, depth, offset)
-                               : tile.at(own, offset, depth);
-    int64_t squares = strip.count == kSquare ? 2 : 4;
+/// Eight lanes point to the rows of each square.
+Squares loadSquares(const Patch &patch, const Factor &factor, bool isLeft) {
+  const Strip &strip = isLeft ? patch.rowStrip : patch.columnStrip;
+  bool rowsAreDepth = isLeft == factor.isTransposed;
+  int64_t count = strip.count == kSquare ? 2 : 4;
+  Expr lane = count == 2 ? patch.lane & 15 : patch.lane;
+  // In memory, only a transposed factor's squares go across and then down.
+  Expr later = (lane >> 4) * kSquare;
+  Expr row = factor.isTransposed ? later + (lane & 7) : lane & 15;
+  Expr column = factor.isTransposed ? lane & kSquare : later;
+  auto own = rowsAreDepth ? factor.tile.place(row, strip.first + column)
+                          : factor.tile.place(strip.first + row, column);
+  return [=, tile = factor.tile](int64_t index, int64_t depth) -> Exprs {
+    Emitter &emit = lane.emitter();
+    Pointer first = rowsAreDepth ? tile.at(own, depth, strip.offset(index))
+                                 : tile.at(own, strip.offset(index), depth);
     Value words = NVVM::LdMatrixOp::create(
         emit,
         LLVM::LLVMStructType::getLiteral(
-            emit.getContext(), SmallVector<Type>(squares, emit.getI32Type())),
-        row.address, squares,
+            emit.getContext(), SmallVector<Type>(count, emit.getI32Type())),
+        first.address, count,
         rowsAreDepth ? NVVM::MMALayout::col : NVVM::MMALayout::row,
         emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
         NVVM::LdStMatrixEltType::B16);
-    Exprs pairs;
-    for (int64_t square : llvm::seq(squares))
-      pairs.push_back(emit.wrap(LLVM::BitcastOp::create(
-          emit, withLanes(row.element, 2),
-          LLVM::ExtractValueOp::create(emit, words, square))));
-    return operandOf(pairs);
-  }
-
-private:
-  Operands(Factor factor, const Strip &strip, Expr lane, bool rowsAreDepth)
-      : tile(factor.tile), strip(strip), rowsAreDepth(rowsAreDepth) {
-    // In memory, then, only a transposed factor's go across and then down.
-    Expr later = (lane >> 4) * kSquare;
-    Expr row = factor.isTransposed ? later + (lane & 7) : lane & 15;
-    Expr column = factor.isTransposed ? lane & kSquare : later;
-    own = rowsAreDepth ? tile.place(row, strip.first + column)
-                       : tile.place(strip.first + row, column);
-  }
-
-  const SharedTile &tile;
-  Strip strip;
-  bool rowsAreDepth;
-  SharedTile::Place own;
-};
+    return llvm::map_to_vector(llvm::seq(count), [&](int64_t square) {
+      return emit.wrap(LLVM::ExtractValueOp::create(emit, words, square));
+    });
+  };
+}
 
 /// The even or the odd bytes of a word, as two numbers of `type`. Under the
 /// exponent whose last place is 1, a byte's low bits and its sign each make a
@@ -149,44 +71,32 @@ Expr widenBytes(Expr word, bool odd, Type type) {
                {bytes, emit.i32(bits * kBothHalves), emit.i32(exponent)})[0]
         .bitcast(withLanes(type, 2));
   };
-  return number(0x7f) - number(0x80);
+  return (number(0x7f) - number(0x80)).bitcast(word.type());
 }
 
-/// The right operands of a tile of i8, of which one ldmatrix brings two.
-class WidenedOperands {
-public:
-  WidenedOperands(const Patch &patch, Factor factor)
-      : emit(patch.lane.emitter()), factor(factor),
-        pairs(factor.tile.as(factor.type)),
-        operands(Operands::right(patch, factor.isTransposed ? transposed(pairs)
-                                                            : Factor(pairs))) {}
-
-  Value load(int64_t index, int64_t depth) {
+/// For a right factor of i8, of which one ldmatrix brings twice as many.
+Squares widenSquares(const Patch &patch, const Factor &factor) {
+  Squares load = loadSquares(
+      patch, transposed(factor.tile.as(factor.type), factor.isTransposed),
+      /*isLeft=*/false);
+  std::map<std::pair<int64_t, int64_t>, Exprs> loaded;
+  return [=](int64_t index, int64_t depth) mutable -> Exprs {
     int64_t &along = factor.isTransposed ? depth : index;
     int64_t half = along / kStep % 2;
     along = along / (2 * kStep) * kStep;
-    Value &both = loaded[{index, depth}];
-    if (!both)
-      both = operands.load(index, depth);
+    Exprs &both = loaded[{index, depth}];
+    if (both.empty())
+      both = load(index, depth);
     auto widen = [&](int64_t square, bool odd) {
-      Expr word =
-          emit.make<vector::ExtractOp>(both, square).bitcast(emit.getI32Type());
-      return widenBytes(word, odd, factor.type);
+      return widenBytes(both[square], odd, factor.type);
     };
     if (factor.isTransposed)
-      return operandOf({widen(half, false), widen(half, true),
-                        widen(half + 2, false), widen(half + 2, true)});
-    return operandOf({widen(2 * half, false), widen(2 * half + 1, false),
-                      widen(2 * half, true), widen(2 * half + 1, true)});
-  }
-
-private:
-  Emitter &emit;
-  Factor factor;
-  SharedTile pairs;
-  Operands operands;
-  llvm::DenseMap<std::pair<int64_t, int64_t>, Value> loaded;
-};
+      return {widen(half, false), widen(half, true), widen(half + 2, false),
+              widen(half + 2, true)};
+    return {widen(2 * half, false), widen(2 * half + 1, false),
+            widen(2 * half, true), widen(2 * half + 1, true)};
+  };
+}
 
 /// Takes columns 0 1 2 3 to 0 2 1 3, the even and then the odd ones, and back.
 Fragment swapMiddleColumns(const Fragment &tile) {
@@ -196,37 +106,52 @@ Fragment swapMiddleColumns(const Fragment &tile) {
           }};
 }
 
-/// `left` gives the operand for a row of the patch and a depth.
-Fragment addOnTensorCores(const Patch &patch, const Fragment &sum,
-                          function_ref<Value(int64_t, int64_t)> left,
-                          Factor right, int64_t fullDepth) {
-  auto add = [&](const Fragment &earlier, auto &&columns) {
-    Fragments sums(earlier);
-    for (int64_t depth = 0; depth < fullDepth; depth += kStep) {
-      SmallVector<Value> rows;
-      for (int64_t row = 0; row < patch.rowStrip.count; row += kStep)
-        rows.push_back(left(row, depth));
-      for (int64_t first = 0; first < patch.columnStrip.count; first += kStep)
-        sums.add(rows, columns.load(first, depth), first);
-    }
-    return sums.tile();
-  };
-  if (right.type == right.tile.element())
-    return add(sum, Operands::right(patch, right));
-  WidenedOperands columns(patch, right);
-  return right.isTransposed
-             ? add(sum, columns)
-             : swapMiddleColumns(add(swapMiddleColumns(sum), columns));
+Value operandOf(ArrayRef<Expr> squares, Type type) {
+  Emitter &emit = squares[0].emitter();
+  Value operand = ub::PoisonOp::create(
+      emit, VectorType::get({std::ssize(squares), 2}, type));
+  for (int64_t index : llvm::seq(std::ssize(squares)))
+    operand = vector::InsertOp::create(
+        emit, squares[index].bitcast(withLanes(type, 2)).value(), operand,
+        index);
+  return operand;
 }
 
-/// Rounds the 16 x 16 values of `tile` from (`row`, `depth`) on to `type`.
-Value operandOf(const Fragment &tile, Type type, int64_t row, int64_t depth) {
-  Exprs pairs;
-  for (unsigned square = 0; square < 4; ++square)
-    pairs.push_back(pairAt(tile, row / kSquare + square % 2,
-                           heldColumns(depth) + square / 2 * 2)
-                        .to(type));
-  return operandOf(pairs);
+/// One mma.sync adds to 16 x 8 of the sums, of which a thread holds 2 x 2.
+Fragment addOnTensorCores(const Fragment &sum, const Squares &left,
+                          const Squares &right, Type type, int64_t fullDepth) {
+  Emitter &emit = sum.at(0).emitter();
+  int64_t down = sum.rows() / 2, across = sum.columns() / 2;
+  SmallVector<Value> blocks;
+  for (unsigned row = 0; row < sum.rows(); row += 2)
+    for (unsigned column = 0; column < sum.columns(); column += 2)
+      blocks.push_back(vector::FromElementsOp::create(
+          emit, VectorType::get({2, 2}, emit.getF32Type()),
+          ValueRange{sum.at(row, column), sum.at(row, column + 1),
+                     sum.at(row + 1, column), sum.at(row + 1, column + 1)}));
+  for (int64_t depth = 0; depth < fullDepth; depth += kStep) {
+    auto rows = llvm::map_to_vector(llvm::seq(down), [&](int64_t row) {
+      return operandOf(left(row * kStep, depth), type);
+    });
+    Exprs squares;
+    for (int64_t column = 0; column < across; ++column) {
+      if (column % 2 == 0)
+        squares = right(column * kSquare, depth);
+      Value operand =
+          operandOf(ArrayRef(squares).slice(column % 2 * 2, 2), type);
+      for (int64_t row = 0; row < down; ++row) {
+        Value &block = blocks[row * across + column];
+        block =
+            nvgpu::MmaSyncOp::create(emit, rows[row], operand, block,
+                                     ArrayRef<int64_t>{kStep, kSquare, kStep});
+      }
+    }
+  }
+  return {sum.rows(), sum.columns(), [&](unsigned row, unsigned column) {
+            return emit.make<vector::ExtractOp>(
+                blocks[row / 2 * across + column / 2],
+                ArrayRef<int64_t>{row % 2, column % 2});
+          }};
 }
 
 //===----------------------------------------------------------------------===//
@@ -236,17 +161,12 @@ Value operandOf(const Fragment &tile, Type type, int64_t row, int64_t depth) {
 /// A step of the sums takes one 16-byte chunk of a row.
 constexpr unsigned kChunk = 4;
 
-/// Neighbours that are aligned as one.
-Expr loadAligned(Pointer first, int64_t lanes) {
-  return first.load(0, lanes, lanes * bytesOf(first.element));
-}
-
 Expr loadChunk(Pointer chunk) {
   return loadAligned(chunk, kChunk).to(chunk.address.emitter().getF32Type());
 }
 
 /// A factor's values in this thread's rows, for a chunk of depth.
-Fragment loadLeft(const Patch &patch, Factor factor, Expr depth) {
+Fragment loadLeft(const Patch &patch, const Factor &factor, Expr depth) {
   const SharedTile &tile = factor.tile;
   Expr chunk;
   return {patch.zeros().rows(), kChunk, [&](unsigned row, unsigned step) {
@@ -280,7 +200,8 @@ Fragment loadRow(const Patch &patch, Part part, const SharedTile &tile,
 }
 
 /// A factor's values in this thread's columns, for a chunk of depth.
-Fragment loadRight(const Patch &patch, Part part, Factor factor, Expr depth) {
+Fragment loadRight(const Patch &patch, Part part, const Factor &factor,
+                   Expr depth) {
   const SharedTile &tile = factor.tile;
   Fragment loaded;
   if (!factor.isTransposed)
@@ -301,8 +222,8 @@ Fragment loadRight(const Patch &patch, Part part, Factor factor, Expr depth) {
           }};
 }
 
-Fragment multiplyWithFmas(const Patch &patch, Part part, Factor left,
-                          Factor right) {
+Fragment multiplyWithFmas(const Patch &patch, Part part, const Factor &left,
+                          const Factor &right) {
   Emitter &emit = patch.lane.emitter();
   Fragment zero =
       Fragment::filled(patch.zeros().rows(), part.count, emit.f32(0));
@@ -319,12 +240,13 @@ Fragment multiplyWithFmas(const Patch &patch, Part part, Factor left,
     return Fragment(sums.rows(), sums.columns(), add).values();
   };
   return zero.with(
-      emit.loop(emit.i32(0), depthOf(left), kChunk, zero.values(), addChunk));
+      emit.loop(emit.i32(0), right.rows(), kChunk, zero.values(), addChunk));
 }
 
 /// The four threads of a row take turns to hand their values to the others.
 Fragment multiplyWithFmas(const Patch &patch, Part part, const Fragment &left,
-                          const SharedTile &right) {
+                          const Factor &factor) {
+  const SharedTile &right = factor.tile;
   Emitter &emit = patch.lane.emitter();
   Fragment zero = Fragment::filled(left.rows(), part.count, emit.f32(0));
   auto addTurn = [&](Expr turn, const Exprs &carried) {
@@ -361,77 +283,65 @@ Fragment addInParts(const Fragment &sum, function_ref<Fragment(Part)> product) {
 
 } // namespace
 
-Factor transposed(Factor factor) {
-  factor.isTransposed = true;
-  return factor;
+Fragment multiply(const Patch &patch, const LeftFactor &left,
+                  const Factor &right, const std::optional<Fragment> &sum) {
+  Fragment earlier = sum ? *sum : patch.zeros();
+  if (right.type.isF32()) {
+    auto product = [&](Part part) {
+      return std::visit(
+          [&](const auto &own) {
+            return multiplyWithFmas(patch, part, own, right);
+          },
+          left);
+    };
+    return sum ? addInParts(earlier, product) : product({0, earlier.columns()});
+  }
+  Squares rows = [&](int64_t row, int64_t depth) {
+    return squaresOf(std::get<Fragment>(left), right.type, row, depth);
+  };
+  if (const auto *shared = std::get_if<Factor>(&left))
+    rows = loadSquares(patch, *shared, /*isLeft=*/true);
+  bool widens = right.type != right.tile.element;
+  auto reorder = [&](const Fragment &tile) {
+    return widens && !right.isTransposed ? swapMiddleColumns(tile) : tile;
+  };
+  return reorder(
+      addOnTensorCores(reorder(earlier), rows,
+                       widens ? widenSquares(patch, right)
+                              : loadSquares(patch, right, /*isLeft=*/false),
+                       right.type, right.rows()));
 }
 
-KeptFactor::KeptFactor(const Patch &patch, const SharedTile &tile,
-                       Type rightElement)
-    : tile(tile) {
-  if (tile.element().isF32())
-    return;
-  Operands plain = Operands::left(patch, tile);
-  SharedTile::Place own = tile.place(patch.row(), (patch.lane & 3) * 4);
-  auto inFours = [&](int64_t first, int64_t depth) {
-    Expr four;
-    Fragment values(2, 4, [&](unsigned row, unsigned column) {
-      if (column == 0)
-        four = loadAligned(
-            tile.at(own, patch.rowOffset(first / kSquare + row), depth), 4);
-      return four.lane(column);
-    });
-    return operandOf(swapMiddleColumns(values), tile.element(), 0, 0);
-  };
-  for (int64_t row = 0; row < patch.rowStrip.count; row += kStep) {
-    SmallVector<Value> &strip = operands.emplace_back();
-    for (int64_t depth = 0; depth < tile.width(); depth += kStep)
-      strip.push_back(rightElement == tile.element() ? plain.load(row, depth)
-                                                     : inFours(row, depth));
-  }
+LeftFactor keep(const Patch &patch, const SharedTile &tile, Type rightElement) {
+  if (tile.element.isF32())
+    return tile;
+  Squares load = loadSquares(patch, tile, /*isLeft=*/true);
+  auto own = tile.place(patch.row(), (patch.lane & 3) * 4);
+  if (rightElement != tile.element)
+    load = [&](int64_t first, int64_t depth) {
+      Expr four;
+      Fragment values(2, 4, [&](unsigned row, unsigned column) {
+        if (column == 0)
+          four = loadAligned(
+              tile.at(own, patch.rowOffset(first / kSquare + row), depth), 4);
+        return four.lane(column);
+      });
+      return squaresOf(swapMiddleColumns(values), tile.element, 0, 0);
+    };
+  SmallVector<Exprs> blocks;
+  for (int64_t row = 0; row < patch.rowStrip.count; row += kStep)
+    for (int64_t depth = 0; depth < tile.width; depth += kStep)
+      blocks.push_back(load(row, depth));
+  unsigned across = llvm::divideCeilSigned(tile.width, kStep);
+  return Fragment(
+      patch.rowStrip.count / kSquare, 2 * across,
+      [&](unsigned row, unsigned pair) {
+        return blocks[row / 2 * across + pair / 2][pair % 2 * 2 + row % 2];
+      });
 }
 
 Patch patchFor(const Patch &patch, Type element, Type type) {
   return element == type || type.isF32() ? patch : patch.inFours();
-}
-
-Fragment multiply(const Patch &patch, const KeptFactor &left, Factor right) {
-  if (left.operands.empty())
-    return multiply(patch, left.tile, right);
-  auto kept = [&](int64_t row, int64_t depth) {
-    return left.operands[row / kStep][depth / kStep];
-  };
-  return addOnTensorCores(patch, patch.zeros(), kept, right, left.tile.width());
-}
-
-Fragment multiply(const Patch &patch, Factor left, Factor right) {
-  Fragment zero = patch.zeros();
-  return left.tile.element().isF32()
-             ? multiplyWithFmas(patch, {0, zero.columns()}, left, right)
-             : accumulate(patch, zero, left, right);
-}
-
-Fragment accumulate(const Patch &patch, const Fragment &sum, Factor left,
-                    Factor right) {
-  if (left.tile.element().isF32())
-    return addInParts(sum, [&](Part part) {
-      return multiplyWithFmas(patch, part, left, right);
-    });
-  Operands rows = Operands::left(patch, left);
-  auto load = [&](int64_t row, int64_t depth) { return rows.load(row, depth); };
-  return addOnTensorCores(patch, sum, load, right, depthOf(left));
-}
-
-Fragment accumulate(const Patch &patch, const Fragment &sum,
-                    const Fragment &left, Factor right) {
-  if (right.type.isF32())
-    return addInParts(sum, [&](Part part) {
-      return multiplyWithFmas(patch, part, left, right.tile);
-    });
-  auto round = [&](int64_t row, int64_t depth) {
-    return operandOf(left, right.type, row, depth);
-  };
-  return addOnTensorCores(patch, sum, round, right, right.tile.rows());
 }
 
 } // namespace meshattn::kernels::gpu

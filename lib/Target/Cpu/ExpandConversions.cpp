@@ -1,10 +1,12 @@
+#include "Dialect/Tile/Transforms/Elementary.h"
 #include "Target/Cpu/Cpu.h"
-#include "Target/Cpu/Vectors.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
+
+#include <bit>
 
 using namespace mlir;
 
@@ -14,6 +16,49 @@ namespace meshattn::kernels {
 #include "meshattn/Target/Passes.h.inc"
 
 namespace {
+
+using namespace elementary;
+
+constexpr int64_t kInfinityBits = 0x7f800000;
+/// How much shorter an f16's mantissa is, and its bias less, as f32 bits.
+constexpr int64_t kF16Shift = 13;
+constexpr int64_t kF16Rebias = (kExponentBias - 15) << kMantissaBits;
+
+Expr widenByBits(Expr value) {
+  Emitter &emit = value.emitter();
+  Expr bits = value.bitcast(emit.getI16Type()).zeroExtend(emit.getI32Type());
+  if (value.elementType().isBF16())
+    return floatOf(bits << 16);
+  Expr size = bits & 0x7fff;
+  Expr normal = select(size >= 0x7c00, (size << kF16Shift) | kInfinityBits,
+                       (size << kF16Shift) + kF16Rebias);
+  Expr subnormal = bitsOf(size.to(emit.getF32Type()) * 0x1p-24);
+  return floatOf(select(size < 0x400, subnormal, normal) |
+                 ((bits & 0x8000) << 16));
+}
+
+Expr shiftToNearestEven(Expr bits, int64_t by) {
+  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
+}
+
+/// It rounds to the nearest, and ties to even.
+Expr narrowByBits(Expr value, Type element) {
+  Expr size = bitsOf(value) & 0x7fffffff;
+  Expr narrow;
+  if (element.isBF16()) {
+    narrow = shiftToNearestEven(size, 16);
+  } else {
+    // The floats just above 1/2 are as far apart as the subnormal f16s.
+    Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
+    narrow =
+        select(floatOf(size) < 0x1p-14, subnormal,
+               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
+  }
+  // All ones is a NaN in both types.
+  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
+           ((bitsOf(value) >> 16) & 0x8000);
+  return narrow.to(value.emitter().getI16Type()).bitcast(element);
+}
 
 /// Expands an `arith.extf` or `arith.truncf` between f32 and `narrow`.
 template <typename Op>
@@ -32,9 +77,9 @@ struct ExpandConversion : OpRewritePattern<Op> {
         vector && (!isa<VectorType>(vector) || vector.getRank() != 1))
       return failure();
     if (from.elementType() == narrow && to.elementType().isF32())
-      rewriter.replaceOp(op, cpu::widenByBits(from).value());
+      rewriter.replaceOp(op, widenByBits(from).value());
     else if (from.elementType().isF32() && to.elementType() == narrow)
-      rewriter.replaceOp(op, cpu::narrowByBits(from, narrow).value());
+      rewriter.replaceOp(op, narrowByBits(from, narrow).value());
     else
       return failure();
     return success();

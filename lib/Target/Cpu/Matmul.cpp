@@ -488,18 +488,16 @@ public:
       : MatmulSchedule(work, std::make_unique<VectorLayout>(), /*band=*/1),
         block(block), scratch(work, block) {
     MLIRContext *context = work.getContext();
-    auto inScratch = [&](bool asPanels) {
-      return tile::ScratchAttr::get(
-          context, asPanels ? tile::Form::Panels : tile::Form::Rows,
-          block.word(context));
-    };
     bool few = work.getFewRows();
     rows = few ? kFewRows : kRowCut.most;
     columns = few && !work.getBTransposed() ? kColumnCut.most : kTaskColumns;
     depth = few ? kFewRowsDepth : kSlabWords * block.wordSteps;
-    sumLayout = tile::LanesAttr::get(context, tile::Side::Columns, block.lanes);
-    aLayout = inScratch(!few && work.getATransposed());
-    bLayout = few ? sumLayout : inScratch(true);
+    sumLayout = scratch.sumsAlong(context, tile::Side::Columns);
+    Attribute panels = scratch.operandsIn(context, tile::Form::Panels);
+    aLayout = !few && work.getATransposed()
+                  ? panels
+                  : scratch.operandsIn(context, tile::Form::Rows);
+    bLayout = few ? sumLayout : panels;
   }
 
   Resources resources() const override { return scratch.resources(); }

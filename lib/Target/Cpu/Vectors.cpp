@@ -5,22 +5,13 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 
-#include <bit>
-
 using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 
 using namespace elementary;
 
-namespace {
-constexpr int64_t kInfinityBits = 0x7f800000;
-/// How much shorter an f16's mantissa is, and its bias less, as f32 bits.
-constexpr int64_t kF16Shift = 13;
-constexpr int64_t kF16Rebias = (kExponentBias - 15) << kMantissaBits;
-} // namespace
-
-bool hasFeature(const Target &target, StringRef feature) {
+static bool hasFeature(const Target &target, StringRef feature) {
   return llvm::is_contained(target.features, feature);
 }
 
@@ -39,11 +30,6 @@ RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
   auto fits = [](Type type) { return type.isBF16() || type.isInteger(8); };
   if ((gains || target.processor == kEmulatedBf16) && fits(left) && fits(right))
     wordSteps = 2;
-}
-
-Type RegisterBlock::word(MLIRContext *context) const {
-  Builder types(context);
-  return isPaired() ? withLanes(types.getBF16Type(), 2) : types.getF32Type();
 }
 
 Expr RegisterBlock::toOperand(Expr values) const {
@@ -158,41 +144,6 @@ Expr sumLanes(Exprs vectors) {
     }
   }
   return vectors.front();
-}
-
-Expr widenByBits(Expr value) {
-  Emitter &emit = value.emitter();
-  Expr bits = value.bitcast(emit.getI16Type()).zeroExtend(emit.getI32Type());
-  if (value.elementType().isBF16())
-    return floatOf(bits << 16);
-  Expr size = bits & 0x7fff;
-  Expr normal = select(size >= 0x7c00, (size << kF16Shift) | kInfinityBits,
-                       (size << kF16Shift) + kF16Rebias);
-  Expr subnormal = bitsOf(size.to(emit.getF32Type()) * 0x1p-24);
-  return floatOf(select(size < 0x400, subnormal, normal) |
-                 ((bits & 0x8000) << 16));
-}
-
-static Expr shiftToNearestEven(Expr bits, int64_t by) {
-  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
-}
-
-Expr narrowByBits(Expr value, Type element) {
-  Expr size = bitsOf(value) & 0x7fffffff;
-  Expr narrow;
-  if (element.isBF16()) {
-    narrow = shiftToNearestEven(size, 16);
-  } else {
-    // The floats just above 1/2 are as far apart as the subnormal f16s.
-    Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
-    narrow =
-        select(floatOf(size) < 0x1p-14, subnormal,
-               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
-  }
-  // All ones is a NaN in both types.
-  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
-           ((bitsOf(value) >> 16) & 0x8000);
-  return narrow.to(value.emitter().getI16Type()).bitcast(element);
 }
 
 } // namespace meshattn::kernels::cpu

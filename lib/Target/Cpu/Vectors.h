@@ -17,8 +17,6 @@ namespace meshattn::kernels::cpu {
 /// instructions, so that any such machine can test that layout.
 constexpr llvm::StringLiteral kEmulatedBf16 = "emulated-bf16";
 
-bool hasFeature(const Target &target, llvm::StringRef feature);
-
 /// The registers that a matrix product accumulates in: `vectors` vectors of
 /// `lanes` rows, by `kColumns` columns. They leave room for one column of the
 /// left operand and a broadcast element of the right.
@@ -31,8 +29,6 @@ struct RegisterBlock {
 
   int64_t rows() const { return vectors * lanes; }
   bool isPaired() const { return wordSteps == 2; }
-  /// As `#tile.scratch` states it: f32, or a pair of bf16.
-  mlir::Type word(mlir::MLIRContext *context) const;
   /// How many words hold `steps` steps.
   int64_t words(int64_t steps) const {
     return llvm::divideCeilSigned(steps, wordSteps);
@@ -82,11 +78,6 @@ public:
 Exprs transpose(Exprs vectors);
 /// For n such vectors, one whose lane i is the sum of the lanes of vector i.
 Expr sumLanes(Exprs vectors);
-
-/// From f16 or bf16 to f32, with integer operations.
-Expr widenByBits(Expr value);
-/// From f32 to f16 or bf16, rounding to the nearest and ties to even.
-Expr narrowByBits(Expr value, mlir::Type element);
 
 } // namespace meshattn::kernels::cpu
 

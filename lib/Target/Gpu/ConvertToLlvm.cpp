@@ -28,9 +28,6 @@ LogicalResult convertToNvvm(mlir::gpu::GPUModuleOp module) {
   MLIRContext *context = module.getContext();
   LLVMTypeConverter converter(context);
   configureGpuToNVVMTypeConverter(converter);
-  converter.addConversion([](nvgpu::DeviceAsyncTokenType type) {
-    return IntegerType::get(type.getContext(), 32);
-  });
 
   RewritePatternSet patterns(context);
   // The lowest benefit lets LLVM's instructions win over calls to libdevice.

@@ -46,11 +46,4 @@ Exprs inlinePtx(Emitter &emit, const Twine &text, ArrayRef<Type> results,
   return values;
 }
 
-std::string registerList(size_t first, size_t count) {
-  SmallVector<std::string> names;
-  for (size_t index : llvm::seq(first, first + count))
-    names.push_back("$" + std::to_string(index));
-  return "{" + llvm::join(names, ", ") + "}";
-}
-
 } // namespace meshattn::kernels::gpu

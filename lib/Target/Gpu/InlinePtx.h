@@ -20,9 +20,6 @@ Exprs inlinePtx(Emitter &emit, const llvm::Twine &text,
                 llvm::ArrayRef<Expr> operands = {},
                 llvm::ArrayRef<Expr> initial = {});
 
-/// A vector operand for such a text, such as "{$1, $2}".
-std::string registerList(size_t first, size_t count);
-
 } // namespace meshattn::kernels::gpu
 
 #endif // MESHATTN_LIB_TARGET_GPU_INLINEPTX_H

@@ -1,19 +1,48 @@
 #include "Target/Gpu/Patch.h"
 
 #include "Target/Gpu/Entry.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
-Expr pairAt(const Fragment &tile, unsigned row, unsigned index) {
-  Expr first = tile.at(row, index);
-  return first.emitter().make<vector::FromElementsOp>(
-      withLanes(first.type(), 2), ValueRange{first, tile.at(row, index + 1)});
+/// The columns `index` and `index + 1`, which are neighbours, as one vector.
+static Expr pairAt(const Fragment &tile, unsigned row, unsigned index) {
+  return join({tile.at(row, index), tile.at(row, index + 1)});
 }
 
-Strip Strip::deal(int64_t total, Expr index, int64_t ways) {
+static Expr wordAt(const Fragment &tile, Type type, unsigned row,
+                   unsigned pair) {
+  if (tile.at(0).type().isInteger())
+    return tile.at(row, pair);
+  return pairAt(tile, row, 2 * pair)
+      .to(type)
+      .bitcast(IntegerType::get(type.getContext(), 32));
+}
+
+Fragment pack(const Fragment &tile, Type element) {
+  return {tile.rows(), tile.columns() / 2, [&](unsigned row, unsigned pair) {
+            return wordAt(tile, element, row, pair);
+          }};
+}
+
+Exprs squaresOf(const Fragment &factor, Type type, int64_t row, int64_t depth) {
+  return llvm::map_to_vector(llvm::seq(4), [&](int square) {
+    return wordAt(factor, type, row / kSquare + square % 2,
+                  depth / kSquare + square / 2);
+  });
+}
+
+Factor Factor::slice(tile::Side side, Operand first, int64_t count) const {
+  bool ofRows = (side == tile::Side::Rows) != isTransposed;
+  return {
+      tile.slice(ofRows ? tile::Side::Rows : tile::Side::Columns, first, count),
+      type, isTransposed};
+}
+
+/// Part `index` of `total` dealt `ways` ways, a power of two. All parts are as
+/// large as the first, so some may reach past `total`.
+static Strip deal(int64_t total, Expr index, int64_t ways) {
   if (ways == 1)
     index = index.emitter().i32(0);
   return {index * kStep, llvm::divideCeilSigned(total, kStep * ways) * kStep,
@@ -24,8 +53,8 @@ Patch::Patch(Team team, int64_t rows, int64_t columns, int64_t columnWarps)
     : lane(team.thread % kWarpSize) {
   int64_t rowWarps = team.size / kWarpSize / columnWarps;
   Expr warp = team.thread / kWarpSize;
-  rowStrip = Strip::deal(rows, warp % rowWarps, rowWarps);
-  columnStrip = Strip::deal(columns, warp / rowWarps, columnWarps);
+  rowStrip = deal(rows, warp % rowWarps, rowWarps);
+  columnStrip = deal(columns, warp / rowWarps, columnWarps);
   // A product may be one square wide, which leaves no warp idle.
   if (columnWarps > 1 && columns == kSquare * columnWarps)
     columnStrip = {warp / rowWarps * kSquare, kSquare, columns, columnWarps,
@@ -62,28 +91,23 @@ Fragment Patch::zeros() const {
                           lane.emitter().f32(0));
 }
 
+static void storeAligned(Pointer target, Expr value) {
+  target.store(0, value.to(target.element),
+               value.lanes() * bytesOf(target.element));
+}
+
 void Patch::stage(const Fragment &tile, const SharedTile &target) const {
   auto own = target.place(row(), column());
-  unsigned pairBytes = target.element().getIntOrFloatBitWidth() / 4;
   for (unsigned row = 0; row < tile.rows(); ++row)
     for (unsigned index = 0; index < tile.columns(); index += 2)
-      target.at(own, rowOffset(row), columnOffset(index))
-          .store(0, pairAt(tile, row, index).to(target.element()), pairBytes);
+      storeAligned(target.at(own, rowOffset(row), columnOffset(index)),
+                   pairAt(tile, row, index));
 }
 
 /// Whether every thread's value at `offset` from its first lies in the tile.
 static bool isInside(const Strip &strip, int64_t offset) {
   return (offset / strip.span + 1) * strip.span + strip.lastFirst <=
          strip.total;
-}
-
-/// Runs `body` if this thread's does. Its first is at `own`.
-static void whenInside(const Strip &strip, Expr own, int64_t offset,
-                       function_ref<void()> body) {
-  if (isInside(strip, offset))
-    body();
-  else if (offset < strip.total)
-    own.emitter().when(own < strip.total - offset, body);
 }
 
 // The four threads of a row cover a 32-byte sector, so f32 needs no staging.
@@ -111,75 +135,38 @@ Fragment Patch::load(const Rows &source, Expr first, Expr end) const {
   return {tokens.rows(), heldColumns(columnStrip.count), element};
 }
 
-void Patch::scatterRow(const Fragment &tile, unsigned row, Pointer target,
-                       int64_t lanes,
-                       function_ref<void(Pointer, Expr)> put) const {
-  Pointer to = target + column();
-  for (unsigned index = 0; index < tile.columns(); index += lanes)
-    whenInside(columnStrip, column(), columnOffset(index), [&] {
-      put(to + columnOffset(index),
-          lanes == 1 ? tile.at(row, index) : pairAt(tile, row, index));
-    });
-}
-
-void Patch::scatter(const Fragment &tile, const Rows &target, Expr first,
-                    Expr end, int64_t lanes,
-                    function_ref<void(Pointer, Expr)> put) const {
-  Fragment tokens = rows(first).indices;
-  for (unsigned row = 0; row < tile.rows(); ++row) {
-    lane.emitter().when(tokens.at(row) < end, [&] {
-      scatterRow(tile, row, target[tokens.at(row)], lanes, put);
-    });
-  }
-}
-
-static void storeAligned(Pointer target, Expr value) {
-  target.store(0, value.to(target.element),
-               value.lanes() * target.element.getIntOrFloatBitWidth() / 8);
-}
-
 void Patch::store(const Fragment &tile, const Rows &target, Expr first,
-                  Expr end) const {
-  scatter(tile, target, first, end, accessLanes(columnStrip.total),
-          storeAligned);
-}
-
-void Patch::storeRow(const Fragment &tile, Pointer target) const {
-  scatterRow(tile, 0, target, accessLanes(columnStrip.total), storeAligned);
-}
-
-void Patch::addAtomically(const Fragment &tile, const Rows &target, Expr first,
-                          Expr end, int64_t lanes) const {
-  scatter(tile, target, first, end, lanes, reduceInto);
-}
-
-// ptxas branches round a predicated red, and then overlaps it with nothing. So
-// the zeros of tokens that do not exist go to the last one that does.
-void Patch::addTransposed(const Fragment &tile, const Rows &target, Expr first,
-                          Expr end) const {
-  Fragment tokens = columns(first).indices;
-  Rows own{target.first + row(), target.stride};
-  for (unsigned index = 0; index < tile.columns(); ++index) {
-    Pointer to = own[min(tokens.at(0, index), end - 1)];
-    for (unsigned held = 0; held < tile.rows(); ++held)
-      whenInside(rowStrip, row(), rowOffset(held), [&] {
-        reduceInto(to + rowOffset(held), tile.at(held, index));
-      });
-  }
-}
-
-void Patch::storeTransposed(const Fragment &tile, const Rows &target,
-                            Expr first, Expr end) const {
-  Fragment tokens = columns(first).indices;
-  Rows own{target.first + row(), target.stride};
-  for (unsigned index = 0; index < tile.columns(); ++index)
-    lane.emitter().when(tokens.at(0, index) < end, [&] {
-      Pointer to = own[tokens.at(0, index)];
-      for (unsigned held = 0; held < tile.rows(); ++held)
-        whenInside(rowStrip, row(), rowOffset(held), [&] {
-          storeAligned(to + rowOffset(held), tile.at(held, index));
-        });
-    });
+                  Expr end, Put put, bool transposed) const {
+  Emitter &emit = lane.emitter();
+  Fragment values = transposed ? tile.transposed() : tile;
+  Exprs tokens = (transposed ? columns(first) : rows(first)).indices.values();
+  const Strip &strip = transposed ? rowStrip : columnStrip;
+  Expr own = transposed ? row() : column();
+  int64_t lanes = transposed || put == Put::Add ? 1 : accessLanes(strip.total);
+  Rows fromOwn{target.first + own, target.stride};
+  auto putToken = [&](unsigned line, Expr token) {
+    // Columns are many, so their loop shares the first of the two sums.
+    Pointer to = transposed ? fromOwn[token] : target[token] + own;
+    for (unsigned index = 0; index < values.columns(); index += lanes) {
+      int64_t offset = transposed ? rowOffset(index) : columnOffset(index);
+      auto move = [&] {
+        (put == Put::Store ? storeAligned : reduceInto)(
+            to + offset,
+            lanes == 1 ? values.at(line, index) : pairAt(values, line, index));
+      };
+      if (isInside(strip, offset))
+        move();
+      else if (offset < strip.total)
+        emit.when(own < strip.total - offset, move);
+    }
+  };
+  // ptxas branches round a predicated red, and then overlaps it with nothing.
+  // So the zeros of tokens that do not exist go to the last one that does.
+  for (unsigned line = 0; line < values.rows(); ++line)
+    if (transposed && put != Put::Store)
+      putToken(line, min(tokens[line], end - 1));
+    else
+      emit.when(tokens[line] < end, [&] { putToken(line, tokens[line]); });
 }
 
 } // namespace meshattn::kernels::gpu

@@ -10,6 +10,9 @@
 //   ...
 //   row 7    l28   l29   l30   l31
 //
+// Both instructions can take a left factor in that layout too, so one product's
+// result can go into the next without leaving its registers.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_TARGET_GPU_PATCH_H
@@ -26,16 +29,6 @@ constexpr int64_t kStep = 16;
 
 /// The rows, or the columns, that fall to one warp.
 struct Strip {
-  /// Part `index` of `total` dealt `ways` ways, a power of two. All parts are
-  /// as large as the first, so some may reach past `total`.
-  static Strip deal(int64_t total, Expr index, int64_t ways);
-
-  /// This part of a larger whole, of which the first `total` exist. It starts
-  /// `offset` later there, and no other warp's offset is above `most`.
-  Strip within(int64_t total, Expr offset, int64_t most) const {
-    return {first + offset, count, total, ways, lastFirst + most};
-  }
-
   /// How far the `index`th is from the first.
   int64_t offset(int64_t index) const {
     return index / kStep * kStep * ways + index % kStep;
@@ -50,6 +43,9 @@ struct Strip {
   /// How many consecutive ones the lanes share out among themselves.
   int64_t span = kSquare;
 };
+
+/// Additions are atomic. Those of pairs take sm_90 and an even width.
+enum class Put : uint8_t { Store, Add, AddPairs };
 
 class Patch {
 public:
@@ -73,21 +69,11 @@ public:
   // These move a tile between registers and dense f32 rows. The tile's rows are
   // the tokens from `first` on; those from `end` on do not exist.
   Fragment load(const Rows &source, Expr first, Expr end) const;
-  /// This one also rounds, if the rows are of another type.
-  void store(const Fragment &tile, const Rows &target, Expr first,
-             Expr end) const;
-  /// Stores a tile of one of this thread's rows, wherever that row starts.
-  void storeRow(const Fragment &tile, Pointer target) const;
-  /// Two `lanes` at a time take sm_90 and an even width.
-  void addAtomically(const Fragment &tile, const Rows &target, Expr first,
-                     Expr end, int64_t lanes = 1) const;
-  /// Here the tokens are the tile's columns, so that one instruction covers
-  /// whole 32-byte sectors. Those from `end` on must be zero.
-  void addTransposed(const Fragment &tile, const Rows &target, Expr first,
-                     Expr end) const;
-  /// Likewise, but the tokens from `end` on may hold anything.
-  void storeTransposed(const Fragment &tile, const Rows &target, Expr first,
-                       Expr end) const;
+  /// This one also rounds, if the rows are of another type. If `transposed`,
+  /// the tokens are the tile's columns; one instruction then adds to whole
+  /// 32-byte sectors, and what it adds to those from `end` on must be zero.
+  void store(const Fragment &tile, const Rows &target, Expr first, Expr end,
+             Put put = Put::Store, bool transposed = false) const;
 
   /// Where this thread's first value is, and how far its others are from that.
   Expr row() const { return rowStrip.first + (lane >> 2); }
@@ -105,20 +91,44 @@ public:
 
 private:
   int64_t neighbours() const { return columnStrip.span / 4; }
-  /// Calls `put` with each address in `target` of `lanes` of a tile's values.
-  void scatter(const Fragment &tile, const Rows &target, Expr first, Expr end,
-               int64_t lanes,
-               llvm::function_ref<void(Pointer, Expr)> put) const;
-  void scatterRow(const Fragment &tile, unsigned row, Pointer target,
-                  int64_t lanes,
-                  llvm::function_ref<void(Pointer, Expr)> put) const;
 };
 
 /// How many of a warp's `count` columns a thread holds.
 constexpr unsigned heldColumns(int64_t count) { return count / 4; }
 
-/// The columns `index` and `index + 1`, which are neighbours, as one vector.
-Expr pairAt(const Fragment &tile, unsigned row, unsigned index);
+/// Rounds a `Patch`'s tile to f16 or bf16, with two columns in each i32.
+Fragment pack(const Fragment &tile, mlir::Type element);
+
+/// A matrix in shared memory, or its transpose.
+struct Factor {
+  /// Only a right factor of mma.sync may have another `type` than its tile's,
+  /// which is then i8.
+  Factor(const SharedTile &tile, mlir::Type type = {},
+         bool isTransposed = false)
+      : tile(tile), type(type ? type : tile.element),
+        isTransposed(isTransposed) {}
+
+  int64_t rows() const { return isTransposed ? tile.width : tile.rows; }
+  /// As `SharedTile::slice`, of the matrix's own rows or columns.
+  Factor slice(tile::Side side, Operand first, int64_t count) const;
+
+  SharedTile tile;
+  mlir::Type type;
+  bool isTransposed;
+};
+
+inline Factor transposed(const Factor &factor, bool turns = true) {
+  return {factor.tile, factor.type, factor.isTransposed != turns};
+}
+
+/// A left factor may be in registers instead, where a warp holds the whole of
+/// its rows. They are f32, or have been through `pack`.
+using LeftFactor = std::variant<Factor, Fragment>;
+
+/// The 2 x 2 squares of such a factor from `row` and `depth` on, down and then
+/// across. Each is a pair of `type` in an i32.
+Exprs squaresOf(const Fragment &factor, mlir::Type type, int64_t row,
+                int64_t depth);
 
 } // namespace meshattn::kernels::gpu
 

@@ -2,218 +2,215 @@
 
 #include "Target/Gpu/Entry.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 
-constexpr int64_t kLineChunks = kLineBytes / kChunkBytes;
-
-SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width)
-    : start(start), elementType(element), rowCount(rows), rowWidth(width),
-      elementBytes(bytesOf(element)), pitch(pitchOf(element, width)),
-      isWide(width * elementBytes % kChunkBytes == 0) {}
-
-SharedTile SharedTile::narrow(Pointer start, Type element, int64_t rows,
-                              int64_t width) {
-  SharedTile tile(start, element, rows, width);
-  tile.pitch = width * tile.elementBytes;
-  return tile;
+/// With a `count`, an i32, it reads only so many elements, and the rest become
+/// zero.
+static void startCopy(Pointer target, Pointer source, Expr count,
+                      int64_t bytes = kChunkBytes) {
+  // Only a whole chunk can bypass the L1 cache.
+  NVVM::CpAsyncOp::create(
+      target.address.emitter(), target.address, source.address, bytes,
+      bytes == kChunkBytes ? NVVM::LoadCacheModifierKind::CG
+                           : NVVM::LoadCacheModifierKind::CA,
+      count.value() ? count * bytesOf(target.element) : count);
 }
 
-SharedTile SharedTile::as(Type element) const {
-  SharedTile tile(
-      start, element, rowCount,
-      llvm::divideCeilSigned(rowWidth * elementBytes, bytesOf(element)));
-  tile.pitch = pitch;
-  return tile;
+SharedTile::SharedTile(Pointer start, Type element, int64_t rows, int64_t width,
+                       tile::Form form)
+    : start(start), element(element), rows(rows), width(width),
+      pitch(pitchOf(element, width, form)), lineStride(kLineBytes),
+      bytes(rows * pitch) {
+  if (form == tile::Form::Panels) {
+    pitch = kLineBytes;
+    lineStride = rows * kLineBytes;
+  }
 }
 
-int64_t SharedTile::pitchOf(Type element, int64_t width) {
-  return llvm::divideCeilSigned(width * bytesOf(element), kLineBytes) *
-         kLineBytes;
+SharedTile::SharedTile(Pointer start, Value tile)
+    : SharedTile(start, getElementTypeOrSelf(tile), tile::shapeOf(tile)[0],
+                 tile::shapeOf(tile)[1],
+                 cast<tile::SharedAttr>(tile::layoutOf(tile)).getForm()) {}
+
+SharedTile SharedTile::operator[](Operand index) const {
+  SharedTile other = *this;
+  other.start = start + index * start.address.emitter().i32(bytes);
+  return other;
+}
+
+SharedTile SharedTile::slice(tile::Side side, Operand first,
+                             int64_t count) const {
+  Emitter &emit = start.address.emitter();
+  SharedTile part = *this;
+  bool ofRows = side == tile::Side::Rows;
+  part.start =
+      start + (ofRows ? first * emit.i32(pitch)
+                      : first / emit.i32(panelWidth(element)) * lineStride);
+  (ofRows ? part.rows : part.width) = count;
+  return part;
+}
+
+SharedTile SharedTile::as(Type wider) const {
+  SharedTile other = *this;
+  other.element = wider;
+  other.width =
+      llvm::divideCeilSigned(width * bytesOf(element), bytesOf(wider));
+  return other;
 }
 
 SharedTile::Place SharedTile::place(Expr row, Expr column) const {
-  int64_t chunks = std::min(pitch / kChunkBytes, kLineChunks);
-  Expr line = row >> llvm::Log2_64(kLineChunks / chunks);
-  Expr swizzle = (line & (chunks - 1)) * kChunkBytes;
-  return {row * pitch + ((column * elementBytes) ^ swizzle)};
+  int64_t span = std::min(pitch, kLineBytes), line = panelWidth(element);
+  Expr swizzle =
+      ((row >> llvm::Log2_64(kLineBytes / span)) & (span / kChunkBytes - 1)) *
+      kChunkBytes;
+  if (lineStride == kLineBytes)
+    return {row * pitch + ((column * bytesOf(element)) ^ swizzle)};
+  return {(column >> llvm::Log2_64(line)) * lineStride + row * pitch +
+          (((column & (line - 1)) * bytesOf(element)) ^ swizzle)};
 }
 
-Pointer SharedTile::at(Place place, int64_t rows, int64_t columns) const {
-  int64_t bytes = columns * elementBytes;
-  int64_t withinLine = bytes % kLineBytes;
-  return (start + (place.offset ^ withinLine) +
-          (rows * pitch + bytes - withinLine))
-      .as(elementType);
+Pointer SharedTile::at(Place place, int64_t down, int64_t across) const {
+  int64_t line = panelWidth(element);
+  return (start + (place.offset ^ (across % line * bytesOf(element))) +
+          (down * pitch + across / line * lineStride))
+      .as(element);
 }
 
-/// Eight threads move a line, so a thread has the same chunk of each line, in
-/// every `rowStep`th row. Fewer move a narrow row.
-struct SharedTile::Share {
-  Expr row, column;
-  int64_t rowStep, columnStep, chunkWidth;
-};
-
-SharedTile::Share SharedTile::shareOf(Team team) const {
-  int64_t chunkWidth = kChunkBytes / elementBytes;
-  int64_t chunks = std::min(pitch / kChunkBytes, kLineChunks);
-  return {team.thread / chunks, team.thread % chunks * chunkWidth,
-          team.size / chunks, chunks * chunkWidth, chunkWidth};
+SharedTile::Chunks SharedTile::chunksOf(Team team) const {
+  int64_t each = kChunkBytes / bytesOf(element);
+  int64_t inLine = std::min(pitch, kLineBytes) / kChunkBytes;
+  return {team.thread / inLine, team.thread % inLine * each, team.size / inLine,
+          inLine * each, each};
 }
 
-/// Fills a chunk from `row[column]` on, or with zeros unless `present`.
-void SharedTile::fetchChunk(Pointer target, Pointer row, Expr column,
-                            Expr present, std::optional<Expr> stride) const {
-  Emitter &emit = column.emitter();
-  int64_t count = kChunkBytes / elementBytes;
-  if (isWide && !stride) {
-    std::optional<Expr> read;
-    if (!matchPattern(present.value(), m_One()))
-      read = select(present, count, emit.constant(emit.getIndexType(), 0));
-    startCopy(target, row + column, read);
-    return;
+void SharedTile::fetch(const Chunks &own, const Rows &source,
+                       Expr first) const {
+  Emitter &emit = first.emitter();
+  Place corner = place(own.row, own.column);
+  Pointer from = source[first + own.row] + own.column;
+  for (int64_t down = 0; down < rows; down += own.rowStep) {
+    for (int64_t across = 0; across < width; across += own.columnStep)
+      startCopy(
+          at(corner, down, across), from + across,
+          across + own.columnStep <= width
+              ? Expr()
+              : select(own.column < width - across, own.width, emit.i32(0)));
+    from = from + source.stride * own.rowStep;
   }
-  SmallVector<Value> elements;
-  for (int64_t i = 0; i < count; ++i) {
-    Expr index = min(column + i, rowWidth - 1);
-    Expr element =
-        row.load(stride ? index.to(stride->type()) * *stride : index);
-    elements.push_back(select(present & (column + i < rowWidth), element, 0));
-  }
-  target.store(0,
-               emit.make<vector::FromElementsOp>(withLanes(elementType, count),
-                                                 elements),
-               kChunkBytes);
-}
-
-void SharedTile::fetchRow(const Share &share, Expr row, const Source &source,
-                          std::optional<Expr> stride) const {
-  Emitter &emit = row.emitter();
-  emit.loop(emit.i32(0), rowWidth, share.columnStep, [&](Expr line) {
-    Expr column = share.column + line;
-    Expr inside = column < rowWidth;
-    fetchChunk(at(place(row, column)), source.first,
-               isWide ? select(inside, column, 0) : column,
-               source.isReal & inside, stride);
-  });
-}
-
-void SharedTile::gather(Team team, function_ref<Source(Expr)> source,
-                        std::optional<Expr> stride) const {
-  Emitter &emit = team.thread.emitter();
-  Share share = shareOf(team);
-  auto copy = [&](Expr step) {
-    fetchRow(share, share.row + step, source(share.row + step), stride);
-  };
-  if (!isWide || stride) {
-    emit.loop(emit.i32(0), rowCount, share.rowStep, copy);
-    return;
-  }
-  for (int64_t step = 0; step < rowCount; step += share.rowStep)
-    copy(emit.i32(step));
 }
 
 void SharedTile::fetch(Team team, const Rows &source, const Tokens &tokens,
                        Expr first, Expr padded) const {
   Emitter &emit = first.emitter();
-  Share share = shareOf(team);
+  Chunks own = chunksOf(team);
   auto checked = [&] {
     Expr last = tokens.count().to(first.type()) - 1;
-    emit.loop(emit.i32(0), rowCount, share.rowStep, [&](Expr step) {
-      Expr row = share.row + step;
+    auto rowAt = [&](Expr row) -> Source {
       Expr isReal = tokens.isReal(first + row);
-      fetchRow(share, row, {source[min(first + row, last)], isReal},
-               std::nullopt);
+      return {source[min(first + row, last)], isReal};
+    };
+    gather(own, rowAt, /*step=*/{}, /*isRare=*/true);
+  };
+  auto whole = [&] { fetch(own, source, first); };
+  auto copy = [&] { isWide() ? emit.when(padded, checked, whole) : checked(); };
+  own.rowStep > rows ? emit.when(own.row < rows, copy) : copy();
+}
+
+void SharedTile::gather(const Chunks &own, function_ref<Source(Expr)> source,
+                        Expr step, bool isRare) const {
+  Emitter &emit = own.row.emitter();
+  bool byChunks = isWide() && !step.value();
+  auto copyRow = [&](Expr down) {
+    Expr row = own.row + down;
+    Source from = source(row);
+    Expr end = from.width.value() ? from.width : emit.i32(width);
+    emit.loop(emit.i32(0), width, own.columnStep, [&](Expr across) {
+      Expr column = own.column + across, inside = column < end;
+      Pointer chunk = at(place(row, column));
+      Expr count =
+          select(from.isReal & inside,
+                 byChunks && !from.width.value() ? emit.i32(own.width)
+                                                 : min(end - column, own.width),
+                 0);
+      Expr skipped = select(inside, column, 0);
+      if (byChunks)
+        return startCopy(chunk, from.first + skipped, count);
+      Expr apart = step.value() ? step : emit.i32(1);
+      Pointer first = from.first + skipped.to(apart.type()) * apart;
+      Exprs elements;
+      for (int64_t i = 0; i < own.width; ++i)
+        elements.push_back(
+            select(i < count, first.load(select(i < count, apart * i, 0)), 0));
+      chunk.store(0, join(elements), kChunkBytes);
     });
-    // This is the rare path. Unrolled, it would take the main loop's registers.
+    if (from.width.value())
+      keepLastLoopRolled(emit);
+  };
+  if (byChunks && !isRare) {
+    for (int64_t down = 0; down < rows; down += own.rowStep)
+      copyRow(emit.i32(down));
+    return;
+  }
+  emit.loop(emit.i32(0), rows, own.rowStep, copyRow);
+  if (isRare)
     keepLastLoopRolled(emit);
-  };
-  auto unrolled = [&] {
-    Place own = place(share.row, share.column);
-    Pointer from = source[first + share.row] + share.column;
-    for (int64_t step = 0; step < rowCount; step += share.rowStep) {
-      for (int64_t line = 0; line < rowWidth; line += share.columnStep)
-        fetchChunk(at(own, step, line), from, emit.i32(line),
-                   line + share.columnStep <= rowWidth
-                       ? emit.boolean(true)
-                       : share.column < rowWidth - line);
-      from = from + source.stride * share.rowStep;
-    }
-  };
-  auto copy = [&] {
-    if (isWide)
-      emit.when(padded, checked, unrolled);
-    else
-      checked();
-  };
-  if (share.rowStep > rowCount)
-    emit.when(share.row < rowCount, copy);
-  else
-    copy();
+}
+
+void SharedTile::zeroRow(Expr row) const {
+  Emitter &emit = row.emitter();
+  Expr zeros =
+      emit.constant(withLanes(emit.getI32Type(), kChunkBytes / kWordBytes), 0);
+  for (int64_t column = 0; column < paddedWidth(element, width);
+       column += kChunkBytes / bytesOf(element))
+    at(place(row, emit.i32(0)), 0, column).store(0, zeros, kChunkBytes);
 }
 
 void SharedTile::clear(Team team, function_ref<Expr(Expr)> holds) const {
   Emitter &emit = team.thread.emitter();
-  Share share = shareOf(team);
-  Expr zeros = emit.constant(withLanes(elementType, share.chunkWidth), 0);
-  emit.loop(share.row, rowCount, share.rowStep, [&](Expr row) {
+  Chunks own = chunksOf(team);
+  Expr zeros = emit.constant(withLanes(element, own.width), 0);
+  emit.loop(own.row, rows, own.rowStep, [&](Expr row) {
     emit.when(holds(row), [&] {
-      for (int64_t line = 0; line < rowWidth; line += share.columnStep)
-        at(place(row, share.column), 0, line).store(0, zeros, kChunkBytes);
+      for (int64_t across = 0; across < width; across += own.columnStep)
+        at(place(row, own.column), 0, across).store(0, zeros, kChunkBytes);
     });
   });
   keepLastLoopRolled(emit);
 }
 
-void SharedTile::write(Team team, const Rows &target, Expr first,
-                       Expr end) const {
+void SharedTile::write(Team team, const Rows &target, Expr first, Expr end,
+                       Expr columns, Expr step) const {
   Emitter &emit = first.emitter();
-  Share share = shareOf(team);
-  emit.loop(share.row, min(end - first, rowCount), share.rowStep,
-            [&](Expr row) {
-              Pointer to = target[first + row];
-              if (!isWide) {
-                emit.loop(team.thread % kLineChunks, rowWidth, kLineChunks,
-                          [&](Expr column) {
-                            to.store(column, at(place(row, column)).load());
-                          });
-                return;
-              }
-              Place own = place(row, share.column);
-              for (int64_t line = 0; line < rowWidth; line += share.columnStep)
-                emit.when(share.column < rowWidth - line, [&] {
-                  Expr chunk =
-                      at(own, 0, line).load(0, share.chunkWidth, kChunkBytes);
-                  (to + share.column).store(line, chunk, kChunkBytes);
+  Chunks own = chunksOf(team);
+  columns = columns.value() ? columns : emit.i32(width);
+  emit.loop(own.row, min(end - first, rows), own.rowStep, [&](Expr row) {
+    Pointer to = target[first + row];
+    if (!isWide() || step.value()) {
+      emit.loop(own.column / own.width, columns, own.columnStep / own.width,
+                [&](Expr column) {
+                  to.store(step.value() ? column.to(step.type()) * step
+                                        : column,
+                           at(place(row, column)).load());
                 });
-            });
-}
-
-static void startCopy(Pointer target, Pointer source, int64_t bytes,
-                      std::optional<Expr> count) {
-  Emitter &emit = target.address.emitter();
-  Value present;
-  if (count)
-    present = count->to(emit.getI32Type()) * bytesOf(target.element);
-  // Only a whole chunk can bypass the L1 cache.
-  NVVM::CpAsyncOp::create(emit, target.address, source.address, bytes,
-                          bytes == kChunkBytes
-                              ? NVVM::LoadCacheModifierKind::CG
-                              : NVVM::LoadCacheModifierKind::CA,
-                          present);
-}
-
-void startCopy(Pointer target, Pointer source, std::optional<Expr> count) {
-  startCopy(target, source, kChunkBytes, count);
+      if (step.value())
+        keepLastLoopRolled(emit);
+      return;
+    }
+    Place left = place(row, own.column);
+    for (int64_t across = 0; across < width; across += own.columnStep)
+      emit.when(own.column < columns - across, [&] {
+        Expr chunk = at(left, 0, across).load(0, own.width, kChunkBytes);
+        (to + own.column).store(across, chunk, kChunkBytes);
+      });
+  });
 }
 
 void startWordCopy(Pointer target, Pointer source, Expr present) {
-  startCopy(target, source, kWordBytes,
-            present.to(present.emitter().getI32Type()));
+  startCopy(target, source, present.to(present.emitter().getI32Type()),
+            kWordBytes);
 }
 
 // nvgpu's ops want tokens, which the instructions have no use for. Its group of

@@ -1,14 +1,20 @@
-//===- SharedTile.h - Rows of a tensor in swizzled shared memory ----------===//
+//===- SharedTile.h - A matrix in swizzled shared memory ------------------===//
 //
-// A row takes a whole number of 128-byte lines, each of eight 16-byte chunks,
-// and chunk c of row r is stored at place c ^ (r % 8):
+// A row is cut into 128-byte lines, each of eight 16-byte chunks, and chunk c
+// of row r is stored at place c ^ (r % 8):
 //
 //   row 0   0 1 2 3 4 5 6 7      A copy moves a line at a time, and ldmatrix
 //   row 1   1 0 3 2 5 4 7 6      one chunk of eight rows. Either way each of
 //   row 2   2 3 0 1 6 7 4 5      the 32 banks is used once.
 //
-// Whatever a line holds past the end of a row is zero. In a narrow tile, two or
-// four rows share a line, and r counts lines.
+// Whatever a line holds past the end of a row is zero. There are three forms:
+//
+//   rows     A row's lines follow one another.
+//   narrow   Rows are a power of two of bytes. Short ones share a line, and r
+//            then counts lines.
+//   panels   Every row's first line, then every row's second, as TMA and wgmma
+//            have them. They take r from the address, so a tile starts at a
+//            multiple of kTileAlignment.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,9 +26,17 @@
 namespace meshattn::kernels::gpu {
 
 constexpr int64_t kLineBytes = 128, kChunkBytes = 16;
+constexpr int64_t kTileAlignment = 8 * kLineBytes;
 
 inline int64_t bytesOf(mlir::Type element) {
   return element.getIntOrFloatBitWidth() / 8;
+}
+inline int64_t panelWidth(mlir::Type element) {
+  return kLineBytes / bytesOf(element);
+}
+/// `width`, rounded up to whole lines.
+inline int64_t paddedWidth(mlir::Type element, int64_t width) {
+  return llvm::alignToPowerOf2(width, panelWidth(element));
 }
 
 /// The threads of a block, which move a tile together.
@@ -34,23 +48,28 @@ struct Team {
 
 class SharedTile {
 public:
-  /// `start` is aligned to a line, and a row has `width` elements.
-  SharedTile(Pointer start, mlir::Type element, int64_t rows, int64_t width);
+  /// `start` points to bytes, and is aligned to a line.
+  SharedTile(Pointer start, mlir::Type element, int64_t rows, int64_t width,
+             tile::Form form = tile::Form::Rows);
+  static SharedTile inPanels(Pointer start, mlir::Type element, int64_t rows,
+                             int64_t width) {
+    return {start, element, rows, width, tile::Form::Panels};
+  }
+  /// For a tile of the program, whose layout is `#tile.shared`.
+  SharedTile(Pointer start, mlir::Value tile);
+  /// The bytes that a row takes.
+  static int64_t pitchOf(mlir::Type element, int64_t width,
+                         tile::Form form = tile::Form::Rows) {
+    return bytesOf(element) *
+           (form == tile::Form::Narrow ? width : paddedWidth(element, width));
+  }
 
-  /// A tile whose rows are a power of two of bytes, at least 32, and take no
-  /// more room than that.
-  static SharedTile narrow(Pointer start, mlir::Type element, int64_t rows,
-                           int64_t width);
-
-  /// The bytes from one row to the next.
-  static int64_t pitchOf(mlir::Type element, int64_t width);
-
+  /// Tile `index` of an array that starts with this one. It is an i32.
+  SharedTile operator[](Operand index) const;
+  /// Rows from a multiple of 8 on, or columns from the start of a line.
+  SharedTile slice(tile::Side side, Operand first, int64_t count) const;
   /// The same bytes, as rows of a wider type.
-  SharedTile as(mlir::Type element) const;
-
-  mlir::Type element() const { return elementType; }
-  int64_t rows() const { return rowCount; }
-  int64_t width() const { return rowWidth; }
+  SharedTile as(mlir::Type wider) const;
 
   /// A thread's own place in a tile. Its accesses are at fixed distances from
   /// there, which cost an immediate offset and at most one exclusive or.
@@ -58,49 +77,61 @@ public:
     Expr offset;
   };
   Place place(Expr row, Expr column) const;
-  /// `rows` is a multiple of 8, and `columns` shares no bit with the place's
-  /// column.
-  Pointer at(Place place, int64_t rows = 0, int64_t columns = 0) const;
+  /// `down` is a multiple of 8, and within a line `across` shares no bit with
+  /// the place's column.
+  Pointer at(Place place, int64_t down = 0, int64_t across = 0) const;
 
-  /// Starts to copy in the rows from token `first` on. If the i1 `padded`
-  /// holds, rows that are not real become zero; otherwise all must be real.
-  /// They have arrived after `awaitCopies`.
+  /// The chunks that a thread moves: the one at `row` and `column`, and those
+  /// whole steps from there. Neighbouring threads have a line between them.
+  struct Chunks {
+    Expr row, column;
+    int64_t rowStep, columnStep, width;
+  };
+  Chunks chunksOf(Team team) const;
+
+  // These start copies in, which have arrived after `awaitCopies`.
+
+  /// The rows from `first` on, which all exist and are aligned to chunks.
+  void fetch(const Chunks &own, const Rows &source, Expr first) const;
+  /// Likewise for tokens, aligned or not. If the i1 `padded` holds, those that
+  /// are not real become zero; otherwise all must be real.
   void fetch(Team team, const Rows &source, const Tokens &tokens, Expr first,
              Expr padded) const;
-  /// A row in global memory. It becomes zero unless the i1 `isReal` holds.
+  /// A row in global memory. It becomes zero unless the i1 `isReal` holds, and
+  /// so does what lies past any `width`, a positive i32.
   struct Source {
     Pointer first;
-    Expr isReal;
+    Expr isReal, width = {};
   };
-  /// Likewise for rows that lie anywhere. With a `stride` between their
-  /// elements, an i64, they need no alignment.
-  void gather(Team team, llvm::function_ref<Source(Expr row)> source,
-              std::optional<Expr> stride = std::nullopt) const;
-  /// Zeroes the rows for which `holds` gives a true i1.
-  void clear(Team team, llvm::function_ref<Expr(Expr row)> holds) const;
-  /// Copies out the rows of the tokens from `first` up to `end`.
-  void write(Team team, const Rows &target, Expr first, Expr end) const;
+  /// For rows that lie anywhere. With a `step` between their elements, an i64,
+  /// they need no alignment. A rare path is not unrolled, as it would take the
+  /// main loop's registers.
+  void gather(const Chunks &own, llvm::function_ref<Source(Expr row)> source,
+              Expr step = {}, bool isRare = false) const;
 
-private:
-  struct Share;
-  Share shareOf(Team team) const;
-  void fetchRow(const Share &share, Expr row, const Source &source,
-                std::optional<Expr> stride) const;
-  void fetchChunk(Pointer target, Pointer row, Expr column, Expr present,
-                  std::optional<Expr> stride = std::nullopt) const;
+  /// This thread alone zeros a row.
+  void zeroRow(Expr row) const;
+  /// Zeros the rows for which `holds` gives a true i1.
+  void clear(Team team, llvm::function_ref<Expr(Expr row)> holds) const;
+  /// Copies out the rows of the tokens from `first` up to `end`, and of each
+  /// only any `columns`. Those are whole chunks, unless there is a `step`.
+  void write(Team team, const Rows &target, Expr first, Expr end,
+             Expr columns = {}, Expr step = {}) const;
 
   Pointer start;
-  mlir::Type elementType;
-  int64_t rowCount, rowWidth;
-  int64_t elementBytes, pitch;
+  mlir::Type element;
+  int64_t rows, width;
+  /// The bytes from a row to the next, and from one of its lines to the next.
+  int64_t pitch, lineStride;
+
+private:
   /// Whether rows in global memory are aligned for 16-byte accesses.
-  bool isWide;
+  bool isWide() const { return width * bytesOf(element) % kChunkBytes == 0; }
+
+  int64_t bytes;
 };
 
-/// Starts to copy a chunk into shared memory. With a `count`, it reads only so
-/// many elements, and the rest become zero.
-void startCopy(Pointer target, Pointer source, std::optional<Expr> count);
-/// Likewise for one word, which becomes zero unless the i1 `present` holds.
+/// Starts to copy a word into shared memory, or zero unless `present` holds.
 void startWordCopy(Pointer target, Pointer source, Expr present);
 /// Makes one group of the copies that this thread has started since the last.
 void commitCopies(Emitter &emit);

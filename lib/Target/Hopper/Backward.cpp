@@ -91,7 +91,7 @@ std::vector<TensorMap> Backward::tensorMaps(IntegerLookup integer) const {
                      {integer(tokens), tokenStride, rows},
                      {integer(heads), width, 1},
                      {integer("batch"), integer(tokens) * tokenStride, 1}},
-                    kPanelPitch});
+                    kLineBytes});
   };
   if (plan.stagesQueryGrads)
     addDense("dq", "queries", "heads",

@@ -10,10 +10,10 @@
 #define MESHATTN_LIB_TARGET_HOPPER_BACKWARDBLOCK_H
 
 #include "Target/Gpu/BackwardGrid.h"
+#include "Target/Gpu/SharedTile.h"
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/WorkList.h"
 #include "Target/Hopper/BackwardTiling.h"
-#include "Target/Hopper/SwizzledTile.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
@@ -94,7 +94,7 @@ struct BackwardBlock {
   BackwardPlan plan;
   BackwardGrid grid;
   /// The last two are the first of an array of stages.
-  SwizzledTile k, v, q, dout;
+  SharedTile k, v, q, dout;
   Feed keyFeed, queryFeed, cotangentFeed;
 };
 

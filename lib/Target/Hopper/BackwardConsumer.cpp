@@ -17,8 +17,8 @@
 
 #include "Target/Gpu/Warp.h"
 #include "Target/Hopper/BackwardBlock.h"
-#include "Target/Hopper/Share.h"
 #include "Target/Hopper/Tma.h"
+#include "Target/Hopper/Wgmma.h"
 
 using namespace mlir;
 
@@ -59,7 +59,7 @@ struct Running {
 
 /// P and dS as the products left them, rounded.
 struct Scores {
-  PackedTile weights, grads;
+  Fragment weights, grads;
 };
 
 class Multiplier {
@@ -69,13 +69,13 @@ public:
         tiling(block.tiling), plan(block.plan), consumer(consumer),
         keysAreRows(tiling.keysAreRows()),
         layout(consumer.own.thread, config.type), work(block.work()),
-        scoreShare(withKeys(tiling.queries)),
-        keyShare(withKeys(plan.headWidth)),
-        valueShare(withKeys(plan.valueWidth)),
-        queryShares(
-            plan.stagesQueryGrads
-                ? Share(consumer, plan.headWidth, tiling.queries).bands()
-                : Share(consumer, tiling.queries, plan.headWidth).panels()),
+        scorePart(withKeys(tiling.queries)), keyPart(withKeys(plan.headWidth)),
+        valuePart(withKeys(plan.valueWidth)),
+        queryParts(plan.stagesQueryGrads
+                       ? GroupPart(consumer, plan.headWidth, tiling.queries)
+                             .cut(tile::Side::Rows)
+                       : GroupPart(consumer, tiling.queries, plan.headWidth)
+                             .cut(tile::Side::Columns)),
         everyone{emit.i32(kConsumerBarrier), consumer.all.size},
         group{consumer.group + (kConsumerBarrier + 1), kGroupThreads},
         leadsGroup(uniform(consumer.own.thread / kWarpSize) == 0) {}
@@ -95,26 +95,25 @@ private:
   void addKeyTerms(const BackwardSteps &head, const Coordinates &keys,
                    const Fragment &terms) const;
   void sendKeyGrads(const Running &total, Expr firstKey) const;
-  void stageKeyGrads(const Share &share, const Fragment &grads,
-                     const SwizzledTile &target) const;
-  void scatterKeyGrads(const Share &share, const Fragment &grads,
+
+  void scatterKeyGrads(const GroupPart &part, const Fragment &grads,
                        const Rows &target, Expr firstKey, int64_t size) const;
 
   /// This consumer's part of a matrix of the keys and `others` of something.
-  Share withKeys(int64_t others) const {
-    return keysAreRows ? Share(consumer, tiling.keys, others)
-                       : Share(consumer, others, tiling.keys);
+  GroupPart withKeys(int64_t others) const {
+    return keysAreRows ? GroupPart(consumer, tiling.keys, others)
+                       : GroupPart(consumer, others, tiling.keys);
   }
   /// P or dS in shared memory. It is the transpose of what the products left,
   /// whose rows fill whole panels.
-  SwizzledTile staged(int64_t offset, Expr stage) const {
-    return SwizzledTile(block.entry.scratch + offset, config.type,
-                        scoreShare.allColumns, scoreShare.allRows)[stage];
+  SharedTile staged(int64_t offset, Expr stage) const {
+    return SharedTile::inPanels(block.entry.scratch + offset, config.type,
+                                scorePart.allColumns, scorePart.allRows)[stage];
   }
-  SwizzledTile queriesAt(Cursors cursors) const {
+  SharedTile queriesAt(Cursors cursors) const {
     return block.q[block.queryFeed.copies.stage(cursors.q)];
   }
-  SwizzledTile cotangentsAt(Cursors cursors) const {
+  SharedTile cotangentsAt(Cursors cursors) const {
     return block.dout[block.cotangentFeed.copies.stage(cursors.dout)];
   }
   BackwardSteps headAt(Expr index) const {
@@ -131,9 +130,9 @@ private:
   Warp layout;
   BackwardWork work;
   /// Of S, dK and dV, or of their transposes.
-  Share scoreShare, keyShare, valueShare;
+  GroupPart scorePart, keyPart, valuePart;
   /// The pieces of dQ', or of dQ if it is not staged. Registers hold only one.
-  std::vector<Share> queryShares;
+  std::vector<GroupPart> queryParts;
   NamedBarrier everyone, group;
   /// Holds in the warp that sends this consumer's dQ on its way.
   Expr leadsGroup;
@@ -156,8 +155,8 @@ Cursors Multiplier::takeKeys(Expr firstKey, Expr keyCursor,
                consumer.all.thread, consumer.all.size);
   fenceAsyncProxy(emit);
   everyone.arriveAndWait();
-  Running start{cursors, awaitNote(cursors.q), keyShare.patch().zeros(),
-                valueShare.patch().zeros()};
+  Running start{cursors, awaitNote(cursors.q), keyPart.patch().zeros(),
+                valuePart.patch().zeros()};
   Running total = start.with(emit.loopWhile(
       start.values(),
       [&](const Exprs &held) { return start.with(held).stop.exists(); },
@@ -193,21 +192,20 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   BackwardSteps head = headAt(state.stop.head);
   Scores scores = differentiate(head, state, firstKey);
 
-  auto accumulate = [&](const Share &share, const Fragment &sum,
-                        const PackedTile &held, int64_t offset,
-                        const SwizzledTile &ofQueries) {
+  auto accumulate = [&](const GroupPart &part, const Fragment &sum,
+                        const Fragment &held, int64_t offset,
+                        const SharedTile &ofQueries) {
     return keysAreRows
                ? Product(held, ofQueries, sum)
-               : share.multiply(transposed(ofQueries),
-                                transposed(staged(offset, at.scores)), sum);
+               : part.multiply(transposed(ofQueries),
+                               transposed(staged(offset, at.scores)), sum);
   };
   auto startQueryGrads = [&](size_t piece) {
-    SwizzledTile grads = staged(plan.scoreGrads, at.scores);
-    const Share &share = queryShares[piece];
+    SharedTile grads = staged(plan.scoreGrads, at.scores);
+    const GroupPart &part = queryParts[piece];
     if (!plan.stagesQueryGrads)
-      return share.multiply(transposed(grads), block.k);
-    return share.multiply(transposed(block.k),
-                          keysAreRows ? transposed(grads) : grads);
+      return part.multiply(transposed(grads), block.k);
+    return part.multiply(transposed(block.k), transposed(grads, keysAreRows));
   };
   auto meet = [&] {
     fenceAsyncProxy(emit);
@@ -219,7 +217,7 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   shareScores(scores, at.scores);
   if (!keysAreRows)
     meet();
-  Product dv = accumulate(valueShare, state.dv, scores.weights, plan.weights,
+  Product dv = accumulate(valuePart, state.dv, scores.weights, plan.weights,
                           cotangentsAt(at));
   if (keysAreRows)
     meet();
@@ -228,13 +226,13 @@ Running Multiplier::step(const Running &state, Expr firstKey) const {
   next.dv = std::move(dv).await(/*younger=*/1);
   cotangents.release(at.dout);
 
-  size_t last = queryShares.size() - 1;
+  size_t last = queryParts.size() - 1;
 
   for (size_t piece = 0; piece < last; ++piece) {
     addQueryGrads(head, state.stop, piece, std::move(*dq).await());
     dq.emplace(startQueryGrads(piece + 1));
   }
-  Product dk = accumulate(keyShare, state.dk, scores.grads, plan.scoreGrads,
+  Product dk = accumulate(keyPart, state.dk, scores.grads, plan.scoreGrads,
                           queriesAt(at));
   addQueryGrads(head, state.stop, last, std::move(*dq).await(/*younger=*/1));
 
@@ -253,13 +251,13 @@ Scores Multiplier::differentiate(const BackwardSteps &head,
   Visit visit = state.stop.visit;
   Note note = block.note(block.queryFeed.copies.stage(at.q), consumer.own);
 
-  auto dot = [&](const SwizzledTile &ofQueries, const SwizzledTile &ofKeys,
+  auto dot = [&](const SharedTile &ofQueries, const SharedTile &ofKeys,
                  int64_t size) {
-    SwizzledTile left =
-        (keysAreRows ? ofKeys : ofQueries).sliceColumns(0, size);
-    SwizzledTile right =
-        (keysAreRows ? ofQueries : ofKeys).sliceColumns(0, size);
-    return scoreShare.multiply(left, transposed(right));
+    SharedTile left =
+        (keysAreRows ? ofKeys : ofQueries).slice(tile::Side::Columns, 0, size);
+    SharedTile right =
+        (keysAreRows ? ofQueries : ofKeys).slice(tile::Side::Columns, 0, size);
+    return scorePart.multiply(left, transposed(right));
   };
   block.queryFeed.copies.wait(at.q);
   Product products = dot(queriesAt(at), block.k, config.headSize);
@@ -270,7 +268,7 @@ Scores Multiplier::differentiate(const BackwardSteps &head,
   auto turn = [&](const Fragment &tile) {
     return keysAreRows ? tile.transposed() : tile;
   };
-  Patch patch = scoreShare.patch();
+  Patch patch = scorePart.patch();
   auto queriesFrom = [&](Expr first) {
     return keysAreRows ? patch.columns(first) : patch.rows(first);
   };
@@ -308,21 +306,17 @@ Scores Multiplier::differentiate(const BackwardSteps &head,
       pair.differentiate(rows, cotangents, term(kDelta));
   if (config.sumsKeyTerms)
     addKeyTerms(head, keys, grads.keyTerms);
-  return {PackedTile::of(turn(grads.weights), config.type),
-          PackedTile::of(turn(grads.products), config.type)};
+  return {pack(turn(grads.weights), config.type),
+          pack(turn(grads.products), config.type)};
 }
 
 /// With two stages, the barrier of the tile before has shown this one free.
 void Multiplier::shareScores(const Scores &scores, Expr stage) const {
   if (tiling.scoreStages == 1)
     everyone.arriveAndWait();
-  auto store = [&](const PackedTile &tile, int64_t offset) {
-    scoreShare.of(transposed(staged(offset, stage)))
-        .tile.storeTransposed(consumer.own, tile);
-  };
   if (!keysAreRows)
-    store(scores.weights, plan.weights);
-  store(scores.grads, plan.scoreGrads);
+    scorePart.store(scores.weights, transposed(staged(plan.weights, stage)));
+  scorePart.store(scores.grads, transposed(staged(plan.scoreGrads, stage)));
 }
 
 /// Where dQ' is staged, a store covers 8 elements of each of 4
@@ -330,31 +324,31 @@ void Multiplier::shareScores(const Scores &scores, Expr stage) const {
 void Multiplier::addQueryGrads(const BackwardSteps &head, Stop stop,
                                size_t piece, const Fragment &grads) const {
   Expr firstQuery = stop.visit.first();
-  const Share &share = queryShares[piece];
+  const GroupPart &part = queryParts[piece];
   Fragment scaled = head.queryGrads(grads);
   if (!plan.stagesQueryGrads) {
-    share.patch(tiling.queries, config.headSize)
-        .addAtomically(scaled, head.dq(), firstQuery, block.size("queries"),
-                       /*lanes=*/2);
+    part.patch(tiling.queries, config.headSize)
+        .store(scaled, head.dq(), firstQuery, block.size("queries"),
+               Put::AddPairs);
     return;
   }
-  SwizzledTile buffer = SwizzledTile(
-      block.entry.scratch + plan.queryGrads, emit.getF32Type(), share.columns,
-      share.rows)[consumer.group * queryShares.size() + piece];
-  Patch own(consumer.own, share.rows, share.columns);
+  SharedTile buffer = SharedTile::inPanels(
+      block.entry.scratch + plan.queryGrads, emit.getF32Type(), part.columns,
+      part.rows)[consumer.group * queryParts.size() + piece];
+  Patch own(consumer.own, part.rows, part.columns);
   for (unsigned parity = 0; parity < 2; ++parity)
     for (unsigned row = 0; row < scaled.rows(); ++row)
       for (unsigned index = 0; index < scaled.columns(); index += 2)
         buffer
-            .at(own.column() + parity, own.row(), own.columnOffset(index),
-                own.rowOffset(row))
+            .at(buffer.place(own.column() + parity, own.row()),
+                own.columnOffset(index), own.rowOffset(row))
             .store(0, scaled.at(row, index + parity));
   fenceAsyncProxy(emit);
   group.arriveAndWait();
   emit.when(leadsGroup, [&] {
-    Origin origin{work.batch, stop.head, firstQuery + share.firstColumn,
-                  share.firstRow};
-    Tma{block.entry.arguments["dq_map"]}.add(buffer, origin);
+    Origin origin{work.batch, stop.head, firstQuery + part.firstColumn,
+                  part.firstRow};
+    Tma{block.entry.arguments["dq_map"]}.store(buffer, origin, /*adds=*/true);
   });
 }
 
@@ -396,14 +390,14 @@ void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
   BackwardSteps head = block.group(layout, own);
   Fragment dk = head.keyGrads(total.dk);
   if (config.writes != config.type) {
-    scatterKeyGrads(keyShare, dk, head.dk(), firstKey, config.headSize);
-    scatterKeyGrads(valueShare, total.dv, head.dv(), firstKey,
-                    config.valueSize);
+    scatterKeyGrads(keyPart, dk, head.dk(), firstKey, config.headSize);
+    scatterKeyGrads(valuePart, total.dv, head.dv(), firstKey, config.valueSize);
     return;
   }
   everyone.arriveAndWait();
-  stageKeyGrads(keyShare, dk, block.k);
-  stageKeyGrads(valueShare, total.dv, block.v);
+  keyPart.store(pack(dk, config.type), transposed(block.k, !keysAreRows));
+  valuePart.store(pack(total.dv, config.type),
+                  transposed(block.v, !keysAreRows));
   fenceAsyncProxy(emit);
   everyone.arriveAndWait();
   emit.when(leadsGroup & (consumer.group == 0), [&] {
@@ -413,31 +407,17 @@ void Multiplier::sendKeyGrads(const Running &total, Expr firstKey) const {
   });
 }
 
-void Multiplier::stageKeyGrads(const Share &share, const Fragment &grads,
-                               const SwizzledTile &target) const {
-  PackedTile rounded = PackedTile::of(grads, config.type);
-  if (keysAreRows)
-    share.of(target).tile.store(consumer.own, rounded);
-  else
-    share.of(transposed(target)).tile.storeTransposed(consumer.own, rounded);
-}
-
 /// A block does not wait for its additions, as it would for a load. Blocks
 /// share keys only where the kernel is not deterministic.
-void Multiplier::scatterKeyGrads(const Share &share, const Fragment &grads,
+void Multiplier::scatterKeyGrads(const GroupPart &part, const Fragment &grads,
                                  const Rows &target, Expr firstKey,
                                  int64_t size) const {
   Expr end = block.size("keys");
-  Patch patch = keysAreRows ? share.patch(tiling.keys, size)
-                            : share.patch(size, tiling.keys);
-  if (keysAreRows && config.writes)
-    patch.store(grads, target, firstKey, end);
-  else if (keysAreRows)
-    patch.addAtomically(grads, target, firstKey, end, /*lanes=*/2);
-  else if (config.writes)
-    patch.storeTransposed(grads, target, firstKey, end);
-  else
-    patch.addTransposed(grads, target, firstKey, end);
+  Patch patch = keysAreRows ? part.patch(tiling.keys, size)
+                            : part.patch(size, tiling.keys);
+  patch.store(grads, target, firstKey, end,
+              config.writes ? Put::Store : Put::AddPairs,
+              /*transposed=*/!keysAreRows);
 }
 
 } // namespace

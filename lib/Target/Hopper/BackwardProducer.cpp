@@ -27,7 +27,7 @@ struct Cursors {
 
 /// A tile in shared memory, and the tensor map that fills it.
 struct Load {
-  SwizzledTile tile;
+  SharedTile tile;
   StringRef map;
 };
 
@@ -227,7 +227,7 @@ void Loader::start(const Feed &feed, Expr cursor, ArrayRef<Load> loads,
 /// copies have zeroed the rows past the end.
 void Loader::finish(const Feed &feed, Expr cursor, ArrayRef<Load> loads,
                     Expr isPadding) const {
-  Expr zeroes = isPadding & (team.thread < loads.front().tile.rows());
+  Expr zeroes = isPadding & (team.thread < loads.front().tile.rows);
   emit.when(inAnyLane(zeroes), [&] {
     feed.copies.wait(cursor);
     emit.when(zeroes, [&] {

@@ -175,7 +175,7 @@ BackwardPlan::BackwardPlan(const AttentionWork &config,
       noteTags + TagTable::bytesOf(tiling.queries, config.needsQueryIndices());
 
   auto tile = [&](int64_t rows, int64_t width) {
-    return SwizzledTile::bytesOf(config.type, rows, width);
+    return rows * SharedTile::pitchOf(config.type, width);
   };
   int64_t scoreBytes =
       tiling.scoreStages * (tiling.keysAreRows()

@@ -13,9 +13,11 @@ constexpr int64_t kStepStages = 8;
 
 ForwardPlan::ForwardPlan(const AttentionWork &config,
                          const ForwardTiling &tiling)
-    : queryStage(SwizzledTile::bytesOf(
-          config.type, tiling.queries,
-          std::max(config.headSize, config.finalizes ? config.valueSize : 0))),
+    : queryStage(
+          tiling.queries *
+          SharedTile::pitchOf(
+              config.type, std::max(config.headSize,
+                                    config.finalizes ? config.valueSize : 0))),
       bytes(tiling.queryStages * queryStage) {
   auto take = [&](int64_t size) {
     return std::exchange(
@@ -23,8 +25,8 @@ ForwardPlan::ForwardPlan(const AttentionWork &config,
                            Mbarrier::kBytes);
   };
   int64_t ring = tiling.stages * tiling.keys;
-  k = take(SwizzledTile::bytesOf(config.type, ring, config.headSize));
-  v = take(SwizzledTile::bytesOf(config.type, ring, config.valueSize));
+  k = take(ring * SharedTile::pitchOf(config.type, config.headSize));
+  v = take(ring * SharedTile::pitchOf(config.type, config.valueSize));
   queryTags = take(TagTable::bytesOf(tiling.queryStages * tiling.queries,
                                      config.needsQueryIndices()));
   keyTags = take(TagTable::bytesOf(ring, config.needsKeyIndices()));
@@ -131,24 +133,24 @@ TagTable ForwardBuffers::queryTags(Expr cursor, Team team) const {
           team, tiling.queries, hasIndices};
 }
 
-SwizzledTile ForwardBuffers::q(Expr cursor) const {
+SharedTile ForwardBuffers::q(Expr cursor) const {
   return {scratch + queries.stage(cursor) * plan.queryStage, config.type,
-          tiling.queries, config.headSize};
+          tiling.queries, config.headSize, tile::Form::Panels};
 }
 
-SwizzledTile ForwardBuffers::k(Expr cursor) const {
-  return SwizzledTile(scratch + plan.k, config.type, tiling.keys,
-                      config.headSize)[keys.stage(cursor)];
+SharedTile ForwardBuffers::k(Expr cursor) const {
+  return SharedTile::inPanels(scratch + plan.k, config.type, tiling.keys,
+                              config.headSize)[keys.stage(cursor)];
 }
 
-SwizzledTile ForwardBuffers::v(Expr cursor) const {
-  return SwizzledTile(scratch + plan.v, config.type, tiling.keys,
-                      config.valueSize)[values.stage(cursor)];
+SharedTile ForwardBuffers::v(Expr cursor) const {
+  return SharedTile::inPanels(scratch + plan.v, config.type, tiling.keys,
+                              config.valueSize)[values.stage(cursor)];
 }
 
-SwizzledTile ForwardBuffers::out(Expr cursor) const {
+SharedTile ForwardBuffers::out(Expr cursor) const {
   return {scratch + queries.stage(cursor) * plan.queryStage, config.type,
-          tiling.queries, config.valueSize};
+          tiling.queries, config.valueSize, tile::Form::Panels};
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -19,10 +19,10 @@
 #define MESHATTN_LIB_TARGET_HOPPER_FORWARDBUFFERS_H
 
 #include "Target/Gpu/ForwardWork.h"
+#include "Target/Gpu/SharedTile.h"
 #include "Target/Gpu/TokenTable.h"
 #include "Target/Gpu/WorkList.h"
 #include "Target/Hopper/ForwardTiling.h"
-#include "Target/Hopper/SwizzledTile.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
@@ -77,10 +77,10 @@ public:
   Pointer keyStep(Expr cursor) const;
   TagTable keyTags(Expr cursor, Team team) const;
   TagTable queryTags(Expr cursor, Team team) const;
-  SwizzledTile q(Expr cursor) const;
-  SwizzledTile k(Expr cursor) const;
-  SwizzledTile v(Expr cursor) const;
-  SwizzledTile out(Expr cursor) const;
+  SharedTile q(Expr cursor) const;
+  SharedTile k(Expr cursor) const;
+  SharedTile v(Expr cursor) const;
+  SharedTile out(Expr cursor) const;
 
   const ForwardProgram &config;
   const ForwardTiling tiling;

@@ -28,7 +28,7 @@ constexpr int64_t kFirstOwnBarrier = 1, kFirstTurnBarrier = 4;
 struct Walk {
   Exprs values() const {
     Exprs all = {cursor, step.word};
-    all.append(weights.pairs.values());
+    all.append(weights.values());
     all.append(state.values());
     return all;
   }
@@ -36,13 +36,13 @@ struct Walk {
     ArrayRef<Expr> tiles = values.drop_front(2);
     return {values[0],
             {values[1]},
-            {weights.pairs.with(tiles)},
-            state.with(tiles.drop_front(weights.pairs.values().size()))};
+            weights.with(tiles),
+            state.with(tiles.drop_front(weights.values().size()))};
   }
 
   Expr cursor;
   Step step;
-  PackedTile weights;
+  Fragment weights;
   Running state;
 };
 
@@ -153,7 +153,7 @@ Exprs Group::attend(const Task &task, Expr cursor, Running state) const {
       task, cursor, step, multiplyKeys(task, cursor).await(), state.softmax);
   if (config.accumulates)
     state.accumulator = state.accumulator * correction;
-  Walk walk{cursor, step, PackedTile::of(weights, config.type), state};
+  Walk walk{cursor, step, pack(weights, config.type), state};
 
   walk = walk.with(emit.loopWhile(
       walk.values(),
@@ -186,7 +186,7 @@ Walk Group::advance(const Task &task, const Walk &walk) const {
       weigh(task, cursor, step, std::move(products).await(), softmax);
   return {cursor,
           step,
-          PackedTile::of(weights, config.type),
+          pack(weights, config.type),
           {warp.rescale(output, correction), softmax}};
 }
 
@@ -208,7 +208,7 @@ Walk Group::advanceOverlapped(const Task &task, const Walk &walk) const {
   buffers.values.release(walk.cursor);
   return {cursor,
           step,
-          PackedTile::of(weights, config.type),
+          pack(weights, config.type),
           {warp.rescale(output, correction), softmax}};
 }
 
@@ -223,7 +223,8 @@ Product Group::multiplyKeys(const Task &task, Expr cursor) const {
   constexpr int64_t kWidestKept = 192;
   Expr group =
       config.headSize > kWidestKept ? uniform(consumer.group) : consumer.group;
-  return {buffers.q(task.item).sliceRows(group * kGroupRows, kGroupRows),
+  return {buffers.q(task.item).slice(tile::Side::Rows, group * kGroupRows,
+                                     kGroupRows),
           transposed(buffers.k(cursor))};
 }
 
@@ -268,11 +269,11 @@ void Group::finish(Expr item, const Running &state) const {
     outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
     return;
   }
-  PackedTile rounded = PackedTile::of(output, config.type);
+  Fragment rounded = pack(output, config.type);
   // All of the consumer's warps must be done with Q.
   NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
       .arriveAndWait();
-  buffers.out(item).store(consumer.all, rounded);
+  storeSquares(consumer.all, rounded, buffers.out(item));
   fenceAsyncProxy(emit);
   buffers.queries.release(item);
 }

@@ -298,7 +298,7 @@ void Warps::loadValues() const {
   Tma map = prefetched("v_map");
   // `parity` is that of the phase that `landing` is in.
   auto load = [&](const Item &item, Visit visit, Expr cursor, Expr parity) {
-    SwizzledTile tile = buffers.v(cursor);
+    SharedTile tile = buffers.v(cursor);
     Origin origin{item.work.batch, item.kvHead, visit.first()};
     buffers.values.acquire(cursor);
     emit.when(
@@ -307,8 +307,14 @@ void Warps::loadValues() const {
           map.load(tile, origin, buffers.landing);
           buffers.landing.arrive();
           buffers.landing.wait(parity);
-          tile.zeroPadding({lane, kWarpSize}, stepsOf(item.work).keys,
-                           visit.first());
+          Tokens keys = stepsOf(item.work).keys;
+          // TMA has zeroed the rows past the end.
+          Expr end =
+              min(keys.count().to(lane.type()) - visit.first(), tile.rows);
+          emit.loop(lane, end, kWarpSize, [&](Expr row) {
+            emit.when(!keys.isReal(visit.first() + row),
+                      [&] { tile.zeroRow(row); });
+          });
           fenceAsyncProxy(emit);
         },
         [&] { map.load(tile, origin, buffers.values.full(cursor)); });

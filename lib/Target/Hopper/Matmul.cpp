@@ -7,10 +7,8 @@
 // Where rows are grouped, a group's last tile multiplies the rows that follow
 // it too. Those are another tile's to write, so threads copy its own out.
 
-#include "Target/Gpu/Patch.h"
 #include "Target/Gpu/Warp.h"
 #include "Target/Hopper/Hopper.h"
-#include "Target/Hopper/Roles.h"
 #include "Target/Hopper/Tma.h"
 #include "Target/Hopper/Wgmma.h"
 #include "Target/Product.h"
@@ -29,10 +27,10 @@ constexpr int64_t kPiecePanels = 2;
 
 /// Offsets in shared memory. The slabs of A are at 0.
 struct Plan {
-  int64_t b() const { return stages * kTileRows * kPanelPitch; }
-  int64_t out() const { return b() + stages * columns * kPanelPitch; }
+  int64_t b() const { return stages * kTileRows * kLineBytes; }
+  int64_t out() const { return b() + stages * columns * kLineBytes; }
   int64_t barriers() const {
-    return out() + kTileRows * kPiecePanels * kPanelPitch;
+    return out() + kTileRows * kPiecePanels * kLineBytes;
   }
   int64_t bytes() const { return barriers() + Pipeline::bytesOf(stages); }
 
@@ -117,7 +115,7 @@ private:
     forEachTile([&](Job job, Expr first) {
       Origin ofA = originOf(job, program.a), ofB = originOf(job, program.b);
       auto turn = [&](Expr step, const Exprs &cursor) -> Exprs {
-        auto load = [&](StringRef map, const SwizzledTile &slabs, Origin origin,
+        auto load = [&](StringRef map, const SharedTile &slabs, Origin origin,
                         Expr item, bool isAcross) {
           origin.token = origin.token + (isAcross ? step : item);
           origin.column = origin.column + (isAcross ? item : step);
@@ -140,13 +138,12 @@ private:
     Expr row = own.group * kGroupRows;
     auto turn = [&](Expr, Exprs held) {
       Expr cursor = held.pop_back_val();
-      SwizzledTile left = a[ring.stage(cursor)], right = b[ring.stage(cursor)];
+      Factor left =
+          transposed(a[ring.stage(cursor)], program.dot.getLeftTransposed());
+      Factor right =
+          transposed(b[ring.stage(cursor)], program.dot.getRightTransposed());
       ring.wait(cursor);
-      held = Product(program.dot.getLeftTransposed()
-                         ? transposed(left.sliceColumns(row, kGroupRows))
-                         : Factor(left.sliceRows(row, kGroupRows)),
-                     program.dot.getRightTransposed() ? transposed(right)
-                                                      : Factor(right),
+      held = Product(left.slice(tile::Side::Rows, row, kGroupRows), right,
                      zeros.with(held))
                  .await()
                  .values();
@@ -174,8 +171,8 @@ private:
     origin.column = origin.column + job.column;
     Type element = program.store.getElement();
     int64_t width = kPiecePanels * panelWidth(element);
-    SwizzledTile piece = SwizzledTile(entry.scratch + plan.out(), element,
-                                      kGroupRows, width)[own.group];
+    SharedTile piece = SharedTile::inPanels(entry.scratch + plan.out(), element,
+                                            kGroupRows, width)[own.group];
     NamedBarrier group{own.group + 1, kGroupThreads};
     Expr leads = uniform(own.own.thread) == 0;
     for (int64_t first = 0; first < plan.columns; first += width) {
@@ -185,16 +182,10 @@ private:
                     });
       awaitStores(emit);
       group.arriveAndWait();
-      if (element.isF32()) {
-        for (unsigned row = 0; row < part.rows(); ++row)
-          for (unsigned index = 0; index < part.columns(); index += 2)
-            piece
-                .at(patch.row(), patch.column(), patch.rowOffset(row),
-                    patch.columnOffset(index))
-                .store(0, pairAt(part, row, index), 2 * sizeof(float));
-      } else {
-        piece.store(own.own, PackedTile::of(part, element));
-      }
+      if (element.isF32())
+        patch.stage(part, piece);
+      else
+        storeSquares(own.own, pack(part, element), piece);
       fenceAsyncProxy(emit);
       group.arriveAndWait();
       auto storeWhole = [&] {
@@ -209,20 +200,13 @@ private:
     }
   }
 
-  void copyRows(Team team, const SwizzledTile &piece, const Origin &origin,
+  void copyRows(Team team, const SharedTile &piece, const Origin &origin,
                 Job &job) {
-    Type i64 = emit.getI64Type();
-    Rows out{{job.scope.scalar(program.store.getBase()), piece.element()},
-             job.scope.scalar(program.store.getStrides().front())};
-    Expr columns = job.scope.scalar(program.columns.getCount());
-    int64_t width = piece.width();
-    emit.loop(team.thread, max(job.rows, 0) * width, team.size, [&](Expr at) {
-      Expr row = at / width, column = at % width;
-      Expr across = (column + origin.column).to(i64);
-      emit.when(across < columns, [&] {
-        out[origin.token + row].store(across, piece.at(row, column).load());
-      });
-    });
+    Pointer out{job.scope.scalar(program.store.getBase()), piece.element};
+    Expr stride = job.scope.scalar(program.store.getStrides().front());
+    Expr columns = job.scope.scalar(program.columns.getCount()).to(i32);
+    piece.write(team, {out + origin.column, stride}, origin.token,
+                origin.token + job.rows, columns - origin.column);
     keepLastLoopRolled(emit);
   }
 
@@ -233,7 +217,7 @@ private:
   const Entry &entry;
   bool isGrouped;
   Plan plan;
-  SwizzledTile a, b;
+  SharedTile a, b;
   Pipeline ring;
 };
 
@@ -280,13 +264,17 @@ private:
     auto stride = [&](StringRef size) {
       return integer((buffer + "_" + size + "_stride").str());
     };
+    // Threads that copy a group's last rows move whole chunks.
     bool fits = stride(across) == 1 &&
-                (buffer == "out" || integer((buffer + "_offset").str()) == 0);
+                (buffer == "out"
+                     ? work.getGrouped() == Grouped::No ||
+                           integer(across) * bytesOf(element) % kChunkBytes == 0
+                     : integer((buffer + "_offset").str()) == 0);
     TensorMap map{buffer.str(),
                   element,
                   {{fits ? integer(across) : 0, 1, panelWidth(element)},
                    {integer(down), stride(down), boxRows}},
-                  kPanelPitch};
+                  kLineBytes};
     for (unsigned dim : llvm::seq(work.getBatchDims())) {
       std::string batch = "batch" + std::to_string(dim);
       map.dimensions.push_back({integer(batch), stride(batch), 1});

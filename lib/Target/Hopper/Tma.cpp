@@ -18,27 +18,17 @@ TensorMap mapRows(IntegerLookup integer, StringRef buffer, StringRef strides,
            {integer(tokens), stride("token"), rows},
            {integer(heads), stride("head"), 1},
            {integer("batch"), stride("batch"), 1}},
-          kPanelPitch};
+          kLineBytes};
 }
 
-using PanelCopy = function_ref<void(Value panel, ValueRange coordinates)>;
-
-static void copyPanels(const SwizzledTile &tile, Origin origin,
-                       PanelCopy copy) {
+static void copyPanels(const SharedTile &tile, Origin origin,
+                       function_ref<void(Value panel, ValueRange at)> copy) {
   Emitter &emit = origin.token.emitter();
-  for (int64_t index = 0; index < tile.panels(); ++index) {
-    Expr panel = tile.panel(index).address;
-    Expr column = origin.column + emit.i32(index * panelWidth(tile.element()));
-    copy(panel, unwrap({column, origin.token, origin.head, origin.batch}));
-  }
-}
-
-static void copyOut(const SwizzledTile &tile, Origin origin, PanelCopy copy) {
-  Emitter &emit = origin.token.emitter();
-  emit.when(electLane(emit), [&] {
-    copyPanels(tile, origin, copy);
-    NVVM::CpAsyncBulkCommitGroupOp::create(emit);
-  });
+  int64_t width = panelWidth(tile.element);
+  for (int64_t first = 0; first < tile.width; first += width)
+    copy((tile.start + first / width * tile.lineStride).address,
+         unwrap({origin.column + emit.i32(first), origin.token, origin.head,
+                 origin.batch}));
 }
 
 /// Before PTX 8.6, a load's target is an address in the cluster. One in the
@@ -63,13 +53,12 @@ void Tma::prefetch() const {
   });
 }
 
-void Tma::load(const SwizzledTile &tile, Origin origin,
-               Mbarrier barrier) const {
+void Tma::load(const SharedTile &tile, Origin origin, Mbarrier barrier) const {
   Emitter &emit = address.emitter();
   emit.when(electLane(emit), [&] {
     NVVM::MBarrierExpectTxOp::create(
         emit, barrier.word.address,
-        emit.i32(tile.panels() * tile.rows() * kPanelPitch));
+        emit.i32(tile.rows * SharedTile::pitchOf(tile.element, tile.width)));
     copyPanels(tile, origin, [&](Value panel, ValueRange coordinates) {
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
           emit, inCluster(emit, panel), address, coordinates,
@@ -81,19 +70,20 @@ void Tma::load(const SwizzledTile &tile, Origin origin,
   });
 }
 
-void Tma::store(const SwizzledTile &tile, Origin origin) const {
-  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
-    NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
-        address.emitter(), address, panel, coordinates, /*l2CacheHint=*/Value(),
-        NVVM::TMAStoreMode::TILE, /*predicate=*/Value());
-  });
-}
-
-void Tma::add(const SwizzledTile &tile, Origin origin) const {
-  copyOut(tile, origin, [&](Value panel, ValueRange coordinates) {
-    NVVM::CpAsyncBulkTensorReduceOp::create(
-        address.emitter(), address, panel, NVVM::TMAReduxKind::ADD,
-        NVVM::TMAStoreMode::TILE, coordinates, /*l2CacheHint=*/Value());
+void Tma::store(const SharedTile &tile, Origin origin, bool adds) const {
+  Emitter &emit = address.emitter();
+  emit.when(electLane(emit), [&] {
+    copyPanels(tile, origin, [&](Value panel, ValueRange coordinates) {
+      if (adds)
+        NVVM::CpAsyncBulkTensorReduceOp::create(
+            emit, address, panel, NVVM::TMAReduxKind::ADD,
+            NVVM::TMAStoreMode::TILE, coordinates, /*l2CacheHint=*/Value());
+      else
+        NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+            emit, address, panel, coordinates, /*l2CacheHint=*/Value(),
+            NVVM::TMAStoreMode::TILE, /*predicate=*/Value());
+    });
+    NVVM::CpAsyncBulkCommitGroupOp::create(emit);
   });
 }
 

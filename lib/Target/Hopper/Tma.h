@@ -9,8 +9,8 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_TMA_H
 #define MESHATTN_LIB_TARGET_HOPPER_TMA_H
 
+#include "Target/Gpu/SharedTile.h"
 #include "Target/Hopper/Barriers.h"
-#include "Target/Hopper/SwizzledTile.h"
 #include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels::gpu::hopper {
@@ -28,16 +28,16 @@ struct Origin {
   Operand column = 0;
 };
 
-/// Tiles have the rows of the map's box. Whole warps call the members.
+/// Tiles are panels with the rows of the map's box. Whole warps call the
+/// members.
 struct Tma {
   void prefetch() const;
   /// Starts a copy that `barrier`'s phase will wait for. The warp has yet to
   /// arrive there.
-  void load(const SwizzledTile &tile, Origin origin, Mbarrier barrier) const;
+  void load(const SharedTile &tile, Origin origin, Mbarrier barrier) const;
   /// Starts a copy, which reads the tile until `awaitStores`.
-  void store(const SwizzledTile &tile, Origin origin) const;
-  /// Likewise, adding to what is there atomically.
-  void add(const SwizzledTile &tile, Origin origin) const;
+  /// With `adds`, it adds to what is there atomically.
+  void store(const SharedTile &tile, Origin origin, bool adds = false) const;
 
   /// The kernel's parameter.
   Expr address;

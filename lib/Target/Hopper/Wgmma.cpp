@@ -1,63 +1,50 @@
 #include "Target/Hopper/Wgmma.h"
 
 #include "Target/Gpu/InlinePtx.h"
-#include "Target/Gpu/Patch.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
-namespace {
 
-/// A factor as wgmma sees it: a depth to sum over, and its other side.
-class SharedOperand {
-public:
-  SharedOperand(const SwizzledTile &tile, bool sumsOverRows)
-      : tile(tile), sumsOverRows(sumsOverRows) {}
+using tile::Side;
 
-  int64_t depth() const { return sumsOverRows ? tile.rows() : tile.width(); }
-  int64_t side() const {
-    return sumsOverRows ? paddedWidth(tile.element(), tile.width())
-                        : tile.rows();
-  }
-  /// The instruction's flag for an operand whose depth is not contiguous.
-  StringRef transposition() const { return sumsOverRows ? ", 1" : ", 0"; }
-
-  /// The descriptor of 16 of the depth, for the side from `first` on.
-  Expr describe(int64_t depth, int64_t first = 0) const;
-
-private:
-  const SwizzledTile &tile;
-  bool sumsOverRows;
-};
-
-} // namespace
-
-// A descriptor counts bytes in sixteens.
-//
-//   bits  0-13   the address
-//        16-29   from panel to panel, which matters only along the side
-//        32-45   from eight rows to the next eight
-//        62-63   1 for the 128-byte swizzle
-Expr SharedOperand::describe(int64_t depth, int64_t first) const {
-  Expr start = tile.panel(0).address;
-  Emitter &emit = start.emitter();
+/// The descriptor of 16 of a factor's depth, for its other side from `first`
+/// on. It counts bytes in sixteens.
+///
+///   bits  0-13   the address
+///        16-29   from panel to panel, which matters only along the side
+///        32-45   from eight rows to the next eight
+///        62-63   1 for the 128-byte swizzle
+static Expr describe(const SharedTile &tile, bool sumsOverRows, int64_t depth,
+                     int64_t first) {
+  Emitter &emit = tile.start.address.emitter();
   int64_t row = sumsOverRows ? depth : first;
-  int64_t column = sumsOverRows ? first : depth;
-  int64_t width = panelWidth(tile.element());
-  int64_t offset = column / width * tile.panelStride() + row * kPanelPitch +
-                   column % width * (kPanelPitch / width);
-  int64_t leading = sumsOverRows ? tile.panelStride() >> 4 : 1;
-  Expr address = emit.make<LLVM::PtrToIntOp>(emit.getI32Type(), start.value());
+  int64_t column = sumsOverRows ? first : depth,
+          width = panelWidth(tile.element);
+  int64_t offset = column / width * tile.lineStride + row * kLineBytes +
+                   column % width * bytesOf(tile.element);
+  int64_t leading = sumsOverRows ? tile.lineStride >> 4 : 1;
+  Expr address = emit.make<LLVM::PtrToIntOp>(emit.getI32Type(),
+                                             tile.start.address.value());
   Expr low = ((address >> 4) & 0x3fff) + ((offset >> 4) + (leading << 16));
   return low.zeroExtend(emit.getI64Type()) |
          ((kTileAlignment >> 4 << 32) | (int64_t{1} << 62));
 }
 
-Factor transposed(const SwizzledTile &tile) {
-  Factor factor(tile);
-  factor.isTransposed = true;
-  return factor;
+/// The length of a factor's side that is not its depth.
+static int64_t sideOf(const SharedTile &tile, bool sumsOverRows) {
+  return sumsOverRows ? paddedWidth(tile.element, tile.width) : tile.rows;
+}
+
+/// The operands `$first` and on, as one vector.
+static std::string registerList(size_t first, size_t count) {
+  auto names =
+      llvm::map_to_vector(llvm::seq(first, first + count), [](size_t index) {
+        return "$" + std::to_string(index);
+      });
+  return "{" + llvm::join(names, ", ") + "}";
 }
 
 /// The order in which wgmma lists the sums of `row` and the row after it.
@@ -65,17 +52,22 @@ static unsigned sumIndex(unsigned row, unsigned column, unsigned columns) {
   return row / 2 * 2 * columns + column / 2 * 4 + row % 2 * 2 + column % 2;
 }
 
-/// Emits the fence, every wgmma and the commit as one statement, so that no
-/// move of LLVM's can come between them. `left` gives the operands of the left
-/// factor's block of 64 rows at a depth.
-static Fragment start(int64_t rows, function_ref<Exprs(int64_t, int64_t)> left,
-                      StringRef leftTransposition, const Factor &factor,
-                      const std::optional<Fragment> &sum) {
-  Emitter &emit = factor.tile.panel(0).address.emitter();
-  SharedOperand right(factor.tile, !factor.isTransposed);
-  unsigned columns = heldColumns(right.side());
-  unsigned blocks = rows / kGroupRows, count = blocks * 2 * columns;
-  StringRef type = factor.tile.element().isBF16() ? ".bf16" : ".f16";
+// The fence, every wgmma and the commit are one statement, so that no move of
+// LLVM's can come between them.
+Product::Product(const LeftFactor &left, const Factor &right,
+                 const std::optional<Fragment> &sum) {
+  Emitter &emit = right.tile.start.address.emitter();
+  const auto *held = std::get_if<Fragment>(&left);
+  const auto *shared = std::get_if<Factor>(&left);
+  int64_t side = sideOf(right.tile, !right.isTransposed);
+  unsigned blocks =
+      held ? held->rows() / 2
+           : sideOf(shared->tile, shared->isTransposed) / kGroupRows;
+  unsigned columns = heldColumns(side), count = blocks * 2 * columns;
+  StringRef type = right.type.isBF16() ? ".bf16" : ".f16";
+  if (held)
+    borrowed = held->values();
+  auto flag = [](bool holds) { return holds ? ", 1" : ", 0"; };
 
   Exprs operands;
   auto name = [&](const Exprs &values) {
@@ -86,15 +78,22 @@ static Fragment start(int64_t rows, function_ref<Exprs(int64_t, int64_t)> left,
   };
   std::string text = "wgmma.fence.sync.aligned;";
   llvm::raw_string_ostream stream(text);
-  for (int64_t depth = 0; depth < right.depth(); depth += kStep) {
-    std::string descriptor = name({right.describe(depth)});
-    for (unsigned block = 0; block < blocks; ++block)
-      stream << "\n\twgmma.mma_async.sync.aligned.m64n" << right.side()
-             << "k16.f32" << type << type << " "
+  for (int64_t depth = 0; depth < right.rows(); depth += kStep) {
+    std::string ofRight =
+        name({describe(right.tile, !right.isTransposed, depth, 0)});
+    for (unsigned block = 0; block < blocks; ++block) {
+      std::string ofLeft =
+          held ? name(squaresOf(*held, right.type, block * kStep, depth))
+               : name({describe(shared->tile, shared->isTransposed, depth,
+                                block * kGroupRows)});
+      // The last flags are for factors whose depth is not contiguous.
+      stream << "\n\twgmma.mma_async.sync.aligned.m64n" << side << "k16.f32"
+             << type << type << " "
              << registerList(sumIndex(2 * block, 0, columns), count / blocks)
-             << ", " << name(left(block, depth)) << ", " << descriptor
-             << (sum || depth > 0 ? ", 1" : ", 0") << ", 1, 1"
-             << leftTransposition << right.transposition() << ";";
+             << ", " << ofLeft << ", " << ofRight << flag(sum || depth > 0)
+             << ", 1, 1" << (held ? "" : flag(shared->isTransposed))
+             << flag(!right.isTransposed) << ";";
+    }
   }
   stream << "\n\twgmma.commit_group.sync.aligned;";
 
@@ -102,34 +101,12 @@ static Fragment start(int64_t rows, function_ref<Exprs(int64_t, int64_t)> left,
   for (unsigned index = 0; index < initial.size(); ++index)
     initial[sumIndex(index / columns, index % columns, columns)] =
         sum->values()[index];
-  Exprs sums =
+  Exprs results =
       inlinePtx(emit, text, SmallVector<Type>(count, emit.getF32Type()),
                 operands, initial);
-  return {2 * blocks, columns, [&](unsigned row, unsigned column) {
-            return sums[sumIndex(row, column, columns)];
+  sums = {2 * blocks, columns, [&](unsigned row, unsigned column) {
+            return results[sumIndex(row, column, columns)];
           }};
-}
-
-Product::Product(const Factor &left, const Factor &right,
-                 const std::optional<Fragment> &sum) {
-  SharedOperand operand(left.tile, left.isTransposed);
-  auto describe = [&](int64_t block, int64_t depth) {
-    return Exprs{operand.describe(depth, block * kGroupRows)};
-  };
-  sums = start(operand.side(), describe, operand.transposition(), right, sum);
-}
-
-Product::Product(const PackedTile &left, const Factor &right,
-                 const std::optional<Fragment> &sum)
-    : borrowed(left.pairs.values()) {
-  auto squares = [&](int64_t block, int64_t depth) {
-    Exprs registers;
-    for (unsigned square = 0; square < 4; ++square)
-      registers.push_back(
-          left.pairs.at(2 * block + square % 2, depth / kSquare + square / 2));
-    return registers;
-  };
-  sums = start(left.pairs.rows() / 2 * kGroupRows, squares, "", right, sum);
 }
 
 // The wait takes the registers and gives them back, so LLVM can neither use the
@@ -140,6 +117,83 @@ Fragment Product::await(int64_t younger) && {
       inlinePtx(emit, "wgmma.wait_group.sync.aligned " + Twine(younger) + ";",
                 SmallVector<Type>(sums.values().size(), emit.getF32Type()),
                 borrowed, sums.values()));
+}
+
+GroupPart::GroupPart(const Consumer &consumer, int64_t rows, int64_t columns)
+    : team(consumer.own), firstRow(consumer.group.emitter().i32(0)),
+      firstColumn(firstRow), rows(rows), columns(columns), allRows(rows),
+      allColumns(columns) {
+  int64_t groups = consumer.all.size / kGroupThreads;
+  bool byRows = rows % (groups * kGroupRows) == 0;
+  int64_t &count = byRows ? this->rows : this->columns;
+  count /= groups;
+  (byRows ? firstRow : firstColumn) = consumer.group * count;
+}
+
+std::vector<GroupPart> GroupPart::cut(Side side) const {
+  bool byRows = side == Side::Rows;
+  std::vector<GroupPart> pieces((byRows ? rows : columns) / kGroupRows, *this);
+  for (auto [index, piece] : llvm::enumerate(pieces)) {
+    Expr &first = byRows ? piece.firstRow : piece.firstColumn;
+    first = first + index * kGroupRows;
+    (byRows ? piece.rows : piece.columns) = kGroupRows;
+  }
+  return pieces;
+}
+
+Product GroupPart::multiply(const Factor &left, const Factor &right,
+                            const std::optional<Fragment> &sum) const {
+  return {left.slice(Side::Rows, firstRow, rows),
+          right.slice(Side::Columns, firstColumn, columns), sum};
+}
+
+void GroupPart::store(const Fragment &pairs, const Factor &whole) const {
+  storeSquares(team, pairs,
+               whole.slice(Side::Rows, firstRow, rows)
+                   .slice(Side::Columns, firstColumn, columns));
+}
+
+Patch GroupPart::patch(int64_t realRows, int64_t realColumns) const {
+  Patch patch(team, rows, columns);
+  auto move = [](Strip &strip, Expr first, int64_t mostFirst, int64_t real) {
+    strip.first = strip.first + first;
+    strip.lastFirst += mostFirst;
+    strip.total = real;
+  };
+  move(patch.rowStrip, firstRow, allRows - rows, realRows);
+  move(patch.columnStrip, firstColumn, allColumns - columns, realColumns);
+  // A warpgroup may have an odd number of squares.
+  patch.columnStrip.count = columns;
+  return patch;
+}
+
+// One stmatrix stores 2 x 2 squares, down and then across. Each lane points to
+// one of their rows in shared memory, in order.
+void storeSquares(Team team, const Fragment &pairs, const Factor &target) {
+  Emitter &emit = team.thread.emitter();
+  const SharedTile &tile = target.tile;
+  bool turns = target.isTransposed;
+  Expr lane = team.thread % kWarpSize;
+  Expr down = team.thread / kWarpSize * kStep + (lane & kSquare);
+  Expr across = (lane >> 4) * kSquare, line = lane & 7;
+  auto own =
+      turns ? tile.place(across + line, down) : tile.place(down + line, across);
+  for (unsigned row = 0; row < pairs.rows(); row += 2)
+    for (unsigned pair = 0; pair < pairs.columns(); pair += 2) {
+      int64_t rows = row * kSquare * (team.size / kWarpSize);
+      int64_t columns = pair * kSquare;
+      Pointer to =
+          turns ? tile.at(own, columns, rows) : tile.at(own, rows, columns);
+      SmallVector<Value> squares;
+      for (unsigned index :
+           llvm::seq(pair, std::min(pair + 2, pairs.columns())))
+        squares.append({pairs.at(row, index), pairs.at(row + 1, index)});
+      NVVM::StMatrixOp::create(
+          emit, to.address, squares,
+          turns ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+          emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
+          NVVM::LdStMatrixEltType::B16);
+    }
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -13,31 +13,19 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_WGMMA_H
 #define MESHATTN_LIB_TARGET_HOPPER_WGMMA_H
 
-#include "Target/Hopper/SwizzledTile.h"
+#include "Target/Gpu/Patch.h"
+#include "Target/Hopper/Roles.h"
 
 namespace meshattn::kernels::gpu::hopper {
 
 /// How many rows one wgmma has.
 constexpr int64_t kGroupRows = 64;
 
-/// A matrix in shared memory, or its transpose.
-struct Factor {
-  Factor(const SwizzledTile &tile) : tile(tile) {}
-
-  SwizzledTile tile;
-  bool isTransposed = false;
-};
-
-Factor transposed(const SwizzledTile &tile);
-
 /// A product under way. It is awaited in the region that started it.
 class [[nodiscard]] Product {
 public:
   /// Starts `sum + left * right`, or without a sum `left * right`.
-  Product(const Factor &left, const Factor &right,
-          const std::optional<Fragment> &sum = {});
-  /// Likewise with `left` in registers.
-  Product(const PackedTile &left, const Factor &right,
+  Product(const LeftFactor &left, const Factor &right,
           const std::optional<Fragment> &sum = {});
   Product(Product &&) = default;
 
@@ -50,6 +38,34 @@ private:
   /// A left factor's registers, which are in use until the end.
   Exprs borrowed;
 };
+
+/// A consumer's part of a block's product. Consumers split a result by its rows
+/// if each then has a multiple of 64, and otherwise by its columns.
+struct GroupPart {
+  /// Of a result of `rows` by `columns`.
+  GroupPart(const Consumer &consumer, int64_t rows, int64_t columns);
+
+  /// Cuts it into pieces of 64 rows, or of 64 columns.
+  std::vector<GroupPart> cut(tile::Side side) const;
+  /// Starts this part of `sum + left * right`, given the whole of both factors.
+  Product multiply(const Factor &left, const Factor &right,
+                   const std::optional<Fragment> &sum = {}) const;
+  /// Stores this part of a result that has been through `pack`.
+  void store(const Fragment &pairs, const Factor &whole) const;
+  /// Where this thread's values lie in the result. It leaves rows and columns
+  /// from these counts on out of global memory.
+  Patch patch(int64_t realRows, int64_t realColumns) const;
+  Patch patch() const { return patch(allRows, allColumns); }
+
+  Team team;
+  /// Where it starts, as i32.
+  Expr firstRow, firstColumn;
+  int64_t rows, columns, allRows, allColumns;
+};
+
+/// Stores what `team` holds as a packed `Patch` of one column of warps. It
+/// needs `fenceAsyncProxy` before wgmma or TMA reads it.
+void storeSquares(Team team, const Fragment &pairs, const Factor &target);
 
 } // namespace meshattn::kernels::gpu::hopper
 

@@ -11,7 +11,7 @@
 
 // CHECK-LABEL: tile.kernel @matmul_bf16t_bf16_bf16 work
 // CHECK:       tile.dot
-// CHECK-SAME:    (tensor<32x128xbf16, #tile.shared<form = rows, stages = 4>>, tensor<32x128xbf16,
+// CHECK-SAME:    (tensor<32x128xbf16, #tile.shared<form = narrow, stages = 4>>, tensor<32x128xbf16,
 // CHECK-SAME:    -> tensor<128x128xf32, #tile.mma<row_warps = 2, column_warps = 2>>
 // LOWERED-LABEL: gpu.func @matmul_bf16t_bf16_bf16(
 // LOWERED:       nvvm.cp.async.wait.group 2
@@ -22,7 +22,7 @@ kernel.matmul @cores {a_type = bf16, b_type = bf16, type = bf16, a_transposed}
 // A fourth stage of f32 would not fit.
 // CHECK-LABEL: tile.kernel @matmul_f32_f32_f32 work
 // CHECK:       tile.dot
-// CHECK-SAME:    (tensor<128x32xf32, #tile.shared<form = rows, stages = 3>>
+// CHECK-SAME:    (tensor<128x32xf32, #tile.shared<form = narrow, stages = 3>>
 // CHECK-SAME:    -> tensor<128x128xf32, #tile.mma<row_warps = 2, column_warps = 4>>
 // LOWERED-LABEL: gpu.func @matmul_f32_f32_f32(
 // LOWERED:       nvvm.cp.async.wait.group 1

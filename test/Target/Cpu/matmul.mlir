@@ -6,8 +6,8 @@
 // Both factors are packed, here as pairs of bf16, which makes a slab twice as deep.
 // CHECK-LABEL: tile.kernel @matmul_bf16_bf16_bf16 work
 // CHECK:       tile.dot
-// CHECK-SAME:    tensor<1056x512xbf16, #tile.scratch<form = rows, word = vector<2xbf16>>>
-// CHECK-SAME:    tensor<512x256xbf16, #tile.scratch<form = panels, word = vector<2xbf16>>>
+// CHECK-SAME:    tensor<1056x512xbf16, #tile.scratch<form = rows, word = bf16>>
+// CHECK-SAME:    tensor<512x256xbf16, #tile.scratch<form = panels, word = bf16>>
 // CHECK-SAME:    -> tensor<1056x256xf32, #tile.lanes<along = columns, count = 16>>
 // LOWERED-LABEL: func.func @matmul_bf16_bf16_bf16(
 // LOWERED:       x86vector.avx512.dot

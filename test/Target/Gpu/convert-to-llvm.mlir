@@ -7,16 +7,12 @@
 // CHECK-SAME:      !llvm.ptr {llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant})
 // CHECK-SAME:      nvvm.kernel
 // CHECK:       nvvm.read.ptx.sreg.tid.x
-// CHECK:       nvvm.cp.async.commit.group
-// CHECK:       nvvm.cp.async.wait.group 0
 // CHECK:       nvvm.barrier
 // CHECK:       llvm.store %{{.+}}, %[[OUT]]
 gpu.module @kernels [#nvvm.target<chip = "sm_90a">] {
   gpu.func @entry(%out: !llvm.ptr, %map: !llvm.ptr {llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>}) kernel {
     %thread = gpu.thread_id x
     %number = arith.index_cast %thread : index to i32
-    %copies = nvgpu.device_async_create_group
-    nvgpu.device_async_wait %copies {numGroups = 0 : i32}
     gpu.barrier
     llvm.store %number, %out : i32, !llvm.ptr
     gpu.return

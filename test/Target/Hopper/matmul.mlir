@@ -17,7 +17,7 @@ kernel.matmul @tuned {a_type = f16, b_type = f16, type = f32, b_transposed,
 
 // Without one it runs as on Ampere.
 // CHECK-LABEL: tile.kernel @matmul_f16_f16_f16 work
-// CHECK:       #tile.shared<form = rows, stages = 4>
+// CHECK:       #tile.shared<form = narrow, stages = 4>
 // LOWERED-LABEL: gpu.func @matmul_f16_f16_f16(
 // LOWERED:       nvgpu.mma.sync
 kernel.matmul @plain {a_type = f16, b_type = f16, type = f16}

@@ -14,13 +14,14 @@
 
 namespace meshattn::kernels {
 
-/// The same type in the kernel's context, or null if kernels do not have it.
-mlir::Type importType(mlir::Builder &kernel, mlir::Type type);
+/// Whether a function may have values of this type.
+bool isReplayable(mlir::Type type);
 
 /// Says why, if `replay` cannot take the op.
 llvm::Error checkReplayable(mlir::Operation *op);
 
-/// Does what `op` does to `operands`, in arithmetic that every target has.
+/// Does what `op` does to scalar `operands`, in arithmetic that every target
+/// has.
 Expr replay(Emitter &emit, mlir::Operation *op, llvm::ArrayRef<Expr> operands);
 
 } // namespace meshattn::kernels

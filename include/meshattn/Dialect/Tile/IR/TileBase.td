@@ -52,7 +52,7 @@ class Tile_Enum<string name, list<string> cases>
   let cppNamespace = "::meshattn::tile";
 }
 def Tile_Side : Tile_Enum<"Side", ["rows", "columns"]>;
-def Tile_Form : Tile_Enum<"Form", ["rows", "panels"]>;
+def Tile_Form : Tile_Enum<"Form", ["rows", "narrow", "panels"]>;
 def Tile_Plane : Tile_Enum<"Plane", ["index", "position", "segment"]>;
 def Tile_Combiner : Tile_Enum<"Combiner", ["sum", "product", "max"]>;
 
@@ -89,7 +89,8 @@ def Tile_ScratchAttr : Tile_Layout<"Scratch"> {
 def Tile_SharedAttr : Tile_Layout<"Shared"> {
   let summary = "In shared memory, swizzled, in a ring of `stages` buffers";
   let description = [{
-    `panels` are 128 bytes wide and follow one another, as TMA writes them.
+    `rows` take whole lines of 128 bytes, and `narrow` ones may share a line.
+    `panels` are a line wide and follow one another, as TMA writes them.
   }];
   let parameters = (ins EnumParameter<Tile_Form>:$form,
                         DefaultValuedParameter<"int64_t", "1">:$stages);
