@@ -199,13 +199,12 @@ inline void capNonFinite(Pointer floats, int64_t bytes, int64_t vectorBytes,
 
   Pointer words = floats.as(emit.getI32Type());
   int64_t lanes = vectorBytes / 4, end = bytes / 4, step = threads * lanes;
-  Expr found =
-      fold(thread * lanes, end, step, emit.i32(0).broadcast(lanes),
-           [&](Expr at, Expr known) {
-             return known | carries(words.load(at, lanes, vectorBytes));
-           });
-  found = reduceLanes(found, std::bit_or<Expr>());
-  emit.when((found & inEach(sign)) != 0, [&] {
+  auto look = [&](Expr at, Expr known) {
+    return known | carries(words.load(at, lanes, vectorBytes));
+  };
+  Expr any =
+      fold(thread * lanes, end, step, emit.i32(0).broadcast(lanes), look);
+  emit.when((reduceLanes(any, std::bit_or()) & inEach(sign)) != 0, [&] {
     emit.loop(thread * lanes, end, step, [&](Expr at) {
       Expr own = words.load(at, lanes, vectorBytes);
       Expr marks = carries(own) & inEach(sign);

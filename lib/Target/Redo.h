@@ -73,10 +73,9 @@ public:
       suspects = suspects | select(isSound, 0, emit.i32(1 << bit));
     }
     // A query that does not exist has seen no key either, and reads nothing.
-    Exprs causes =
-        emit.choose((suspects != 0) & (sum > 0) & !isDue,
-                    [&] { return findCauses(piece, suspects, hint); },
-                    [&] { return Exprs{!isDue, hint}; });
+    auto search = [&] { return findCauses(piece, suspects, hint); };
+    Exprs causes = emit.choose((suspects != 0) & (sum > 0) & !isDue, search,
+                               [&] { return Exprs{!isDue, hint}; });
     hint = causes[1];
     auto keep = [&] {
       Exprs all = llvm::map_to_vector(
@@ -161,9 +160,7 @@ public:
       return after;
     };
     // A sum that is NaN stays so.
-    auto goesOn = [](const Exprs &state) {
-      return (state[0] >= 0) & (state[2] >= 0);
-    };
+    auto goesOn = [](auto state) { return (state[0] >= 0) & (state[2] >= 0); };
     Exprs last = emit.loopWhile(initial, goesOn, turn);
     Exprs results(llvm::drop_begin(last, 3));
     results.append({last[1], last[2]});
@@ -245,10 +242,9 @@ private:
     // Where every key is a cause, the query's own place has one that it sees.
     Expr own = query + max(keyCount - asI32(steps.queries.count()), 0);
     Expr first = select(hint < 0, min(own, keyCount - 1), hint);
-    Exprs last = emit.loopWhile(
-        {suspects, keyCount, first, emit.i32(-1)},
-        [](const Exprs &state) { return (state[0] != 0) & (state[1] > 0); },
-        turn);
+    auto goesOn = [](auto state) { return (state[0] != 0) & (state[1] > 0); };
+    Exprs initial = {suspects, keyCount, first, emit.i32(-1)};
+    Exprs last = emit.loopWhile(initial, goesOn, turn);
     return {last[0] == 0, select(last[3] < 0, hint, last[3])};
   }
 

@@ -89,9 +89,9 @@ struct Stripe {
   Piece operator[](Expr piece) const {
     Expr isEarly = piece < earlyPieces;
     Expr offset = select(isEarly, piece, piece - earlyPieces) * pieceLength;
-    return {
-        select(isEarly, early.first, late.first) + offset,
-        min(select(isEarly, early.length, late.length) - offset, pieceLength)};
+    Expr first = select(isEarly, early.first, late.first) + offset;
+    Expr left = select(isEarly, early.length, late.length) - offset;
+    return {first, min(left, pieceLength)};
   }
 
   Piece early, late;

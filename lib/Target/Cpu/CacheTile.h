@@ -122,26 +122,6 @@ struct CacheTile : RowFormat {
     staged = staging;
   }
 
-  Fragment addProducts(const Fragment &sums, Pointer band,
-                       llvm::ArrayRef<Pointer> from, Expr first,
-                       int64_t count) const {
-    Exprs all = sums.values();
-    for (int64_t step = 0; step < count; step += lanes) {
-      Fragment queries(kBandRows, 1, [&](unsigned row, unsigned) {
-        return panels.load(band + first + (row * width + step), 1).at(0);
-      });
-      // A key at a time, so that only one is live.
-      for (auto [key, start] : llvm::enumerate(from)) {
-        Expr part = load(start + first, step);
-        for (unsigned row = 0; row < kBandRows; ++row) {
-          Expr &sum = all[row * from.size() + key];
-          sum = fma(queries.at(row), part, sum);
-        }
-      }
-    }
-    return sums.with(all);
-  }
-
   /// Sets `products[row][key]` for a band of arranged f32 rows. A row of
   /// `products` has room for the longest tile.
   void multiply(Pointer band, Pointer products) const {
@@ -154,15 +134,28 @@ struct CacheTile : RowFormat {
         own.push_back(row(first + key));
         prefetch(first + key);
       }
-      Fragment sums = panels.filled(kBandRows, count, 0);
+      auto add = [&](int64_t columns, Expr at, Exprs sums) {
+        for (int64_t step = 0; step < columns; step += lanes) {
+          Fragment queries(kBandRows, 1, [&](unsigned row, unsigned) {
+            return panels.load(band + at + (row * width + step), 1).at(0);
+          });
+          // A key at a time, so that only one is live.
+          for (auto [key, start] : llvm::enumerate(own)) {
+            Expr part = load(start + at, step);
+            for (unsigned row = 0; row < kBandRows; ++row) {
+              Expr &sum = sums[row * count + key];
+              sum = fma(queries.at(row), part, sum);
+            }
+          }
+        }
+        return sums;
+      };
+      Exprs sums = panels.filled(kBandRows, count, 0).values();
       if (looped)
-        sums = fold(0, looped, turn, sums, [&](Expr at, const Fragment &known) {
-          return addProducts(known, band, own, at, turn);
-        });
-      sums = addProducts(sums, band, own, emit.i64(looped), width - looped);
-      llvm::ArrayRef all = sums.values();
+        sums = emit.loop(0, looped, turn, sums, std::bind_front(add, turn));
+      sums = add(width - looped, emit.i64(looped), sums);
       for (int64_t done = 0; done < kBandRows * count; done += lanes) {
-        Expr totals = sumLanes(Exprs(all.slice(done, lanes)));
+        Expr totals = sumLanes(Exprs(llvm::ArrayRef(sums).slice(done, lanes)));
         for (int64_t lane = 0; lane < lanes; lane += count)
           products.store(first + (done + lane) / count * kMostTileKeys,
                          someLanes(totals, lane, count));

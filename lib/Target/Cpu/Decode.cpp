@@ -35,22 +35,18 @@ constexpr int64_t kLeastTileKeys = 32;
 /// The tensors that have offsets of their own.
 enum Tensor : uint8_t { kK, kV, kScales, kTensors };
 
-/// How a launch is cut into tasks.
+/// How a launch is cut into tasks. Each has `rows` rows, in whole bands, of
+/// each of `kvHeads` heads.
 struct Grid {
-  Grid(const Arguments &sizes, Expr usualRows) {
-    rows = max(min(usualRows + (kBandRows - 1), kTaskRows) / kBandRows, 1) *
-           kBandRows;
-    rowTiles = ceilDiv(usualRows, rows);
-    Expr others = sizes["batch"] * sizes["splits"] * rowTiles;
-    Expr most = min(kTaskRows / rows, sizes["kv_heads"]);
-    kvHeads = max(min(others * sizes["kv_heads"] / kLeastTasks, most), 1);
-    headTiles = ceilDiv(sizes["kv_heads"], kvHeads);
-    tasks = others * headTiles;
-  }
-
-  /// A task has `rows` rows, in whole bands, of each of `kvHeads` heads.
-  Expr rows, kvHeads;
-  Expr rowTiles, headTiles, tasks;
+  const Arguments &sizes;
+  Expr usualRows;
+  Expr bands = min(usualRows + (kBandRows - 1), kTaskRows) / kBandRows;
+  Expr rows = max(bands, 1) * kBandRows, rowTiles = ceilDiv(usualRows, rows);
+  Expr others = sizes["batch"] * sizes["splits"] * rowTiles;
+  Expr most = min(kTaskRows / rows, sizes["kv_heads"]);
+  Expr kvHeads = max(min(others * sizes["kv_heads"] / kLeastTasks, most), 1);
+  Expr headTiles = ceilDiv(sizes["kv_heads"], kvHeads);
+  Expr tasks = others * headTiles;
 };
 
 struct Scratch : AttentionPlan {
@@ -358,7 +354,7 @@ struct Decode final : AttentionSchedule<Scratch> {
   using AttentionSchedule::AttentionSchedule;
 
   Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
-    return Grid(sizes, config.usualRows(sizes)).tasks;
+    return Grid{sizes, config.usualRows(sizes)}.tasks;
   }
 
   /// K and V are widened as they are read, where they lie.
@@ -371,7 +367,7 @@ struct Decode final : AttentionSchedule<Scratch> {
   void lower(tile::KernelOp op, const Entry &entry) const override {
     const Arguments &sizes = entry.arguments;
     ForwardProgram program(op);
-    Grid grid(sizes, program.usualRows(sizes));
+    Grid grid{sizes, program.usualRows(sizes)};
     Expr rest = entry.block;
     auto digit = [&](Expr size) {
       return std::exchange(rest, rest / size) % size;

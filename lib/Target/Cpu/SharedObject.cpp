@@ -35,11 +35,8 @@ static constexpr StringLiteral kLlvmPasses =
 static const llvm::Target *findCodeGenerator(const Triple &triple) {
   if (!is_contained({Triple::x86_64, Triple::aarch64}, triple.getArch()))
     return nullptr;
-  static std::once_flag once;
-  std::call_once(once, [] {
-    InitializeNativeTarget();
-    InitializeNativeTargetAsmPrinter();
-  });
+  [[maybe_unused]] static const bool failed =
+      InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
   std::string error;
   return TargetRegistry::lookupTarget(triple, error);
 }
@@ -71,10 +68,8 @@ Expected<Target> describe(StringRef processor) {
 
   if (processor.empty())
     target.processor = sys::getHostCPUName();
-  if (triple.isAArch64()) {
-    target.features = {"neon"};
-    return target;
-  }
+  if (triple.isAArch64())
+    return Target{target.kind, target.triple, target.processor, {"neon"}};
   // A virtual machine may hide what its processor's name promises.
   StringMap<bool> host = sys::getHostCPUFeatures();
   std::unique_ptr<MCSubtargetInfo> named = infoOf(target.processor);
