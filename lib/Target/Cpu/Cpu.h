@@ -19,8 +19,6 @@ MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
 
 /// `Target::get` for a processor's name, or with none for the host.
 llvm::Expected<Target> describe(llvm::StringRef processor);
-/// The machine that `code` states, or null after a diagnostic.
-mlir::LLVM::TargetAttr statedTarget(mlir::ModuleOp code);
 /// Fails if the code calls anything that the C library may lack. It may be
 /// called from several threads at once.
 llvm::Expected<std::string> buildSharedObject(llvm::Module &module,
