@@ -3,7 +3,7 @@
 #include "Conversion/Scoring.h"
 #include "Conversion/Strides.h"
 #include "meshattn/Conversion/Passes.h"
-#include "meshattn/Kernels/Splits.h"
+#include "meshattn/Kernels/Kernel.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"

@@ -6,7 +6,7 @@
 
 #include "Conversion/Contraction.h"
 
-#include "meshattn/Kernels/Splits.h"
+#include "meshattn/Kernels/Kernel.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 

@@ -1,7 +1,7 @@
 #include "Conversion/Experts.h"
 
 #include "meshattn/Dialect/Attn/IR/Experts.h"
-#include "meshattn/Kernels/Splits.h"
+#include "meshattn/Kernels/Kernel.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 

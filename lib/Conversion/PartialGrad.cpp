@@ -1,7 +1,7 @@
 #include "Conversion/PartialGrad.h"
 
 #include "Conversion/Scoring.h"
-#include "meshattn/Kernels/Splits.h"
+#include "meshattn/Kernels/Kernel.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
 

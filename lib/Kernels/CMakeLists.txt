@@ -1,6 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Declaration.cpp Grid.cpp Kernel.cpp TensorMap.cpp Tuning.cpp TuningTable.cpp
-  UserFunction.cpp)
+  Declaration.cpp Kernel.cpp TuningTable.cpp UserFunction.cpp)
 
 add_subdirectory(Attention)
 add_subdirectory(Cache)

@@ -19,8 +19,8 @@ LogicalResult verifyDeclaration(Operation *op) {
 
 std::optional<std::pair<std::string, std::vector<Parameter>>>
 Declaration::getEntry() {
-  if (!getTargetAttr())
-    return {{getKernel()->name(), getKernel()->parameters()}};
+  if (Kernel plain = getKernel(); !getTargetAttr())
+    return {{plain.name(), plain.parameters}};
   llvm::Expected<Target> target = Target::get(getTargetAttr());
   if (!target) {
     emitError(llvm::toString(target.takeError()));

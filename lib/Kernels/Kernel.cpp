@@ -2,7 +2,6 @@
 
 #include "Dialect/Tile/Builder/Tiles.h"
 #include "meshattn/Dialect/Kernel/IR/Declaration.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -24,56 +23,64 @@
 using namespace mlir;
 
 namespace meshattn::kernels {
-namespace {
 
-template <typename... Dialects>
-struct DialectList {
-  static void insert(DialectRegistry &registry) {
-    registry.insert<Dialects...>();
-  }
-  static void load(MLIRContext *context) {
-    context->loadDialect<Dialects...>();
-  }
-};
-
-using KernelDialects =
-    DialectList<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
-                func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
-                math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
-                scf::SCFDialect, tile::TileDialect, ub::UBDialect,
-                vector::VectorDialect, x86vector::X86VectorDialect>;
-
-} // namespace
-
-std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
-                                 Names moreIntegers) {
-  using enum Parameter::Kind;
-  std::vector<Parameter> all;
-  auto add = [&](Parameter::Kind kind, Names names) {
-    for (StringRef name : names)
-      if (!name.empty())
-        all.push_back({name.str(), kind});
-  };
-  add(Input, inputs);
-  add(Output, outputs);
-  add(Integer, integers);
-  add(Integer, moreIntegers);
-  return all;
+Type Parameter::type(Type address) const {
+  Builder types(address.getContext());
+  if (kind == Kind::Integer)
+    return types.getI64Type();
+  return kind == Kind::Real ? types.getF64Type() : address;
 }
 
-OwningOpRef<ModuleOp> Kernel::program(MLIRContext *context) const {
+Signature::Signature(Names inputs, Names outputs, Names integers, Names more) {
+  using enum Parameter::Kind;
+  add(Input, inputs)
+      .add(Output, outputs)
+      .add(Integer, integers)
+      .add(Integer, more);
+}
+
+Signature &Signature::add(Parameter::Kind kind, Names names) {
+  auto isEarlier = [&](const Parameter &other) { return other.kind <= kind; };
+  for (StringRef name : names)
+    if (!name.empty())
+      insert(llvm::partition_point(*this, isEarlier), {name.str(), kind});
+  return *this;
+}
+
+Signature &Signature::addStrides(StringRef tensor, Names dimensions) {
+  for (StringRef one : dimensions)
+    add(Parameter::Kind::Integer, {(tensor + "_" + one + "_stride").str()});
+  return *this;
+}
+
+bool TensorMap::isAddressable() const {
+  constexpr int64_t kStrideUnit = 16, kStrideLimit = int64_t{1} << 40;
+  int64_t bytes = element.getIntOrFloatBitWidth() / 8;
+  // A copy's coordinates are 32-bit and signed.
+  auto hasItems = [](const Dimension &dimension) {
+    return dimension.size >= 1 && llvm::isInt<32>(dimension.size);
+  };
+  auto isAligned = [&](const Dimension &dimension) {
+    return dimension.stride >= 1 && dimension.stride < kStrideLimit / bytes &&
+           dimension.stride * bytes % kStrideUnit == 0;
+  };
+  return llvm::all_of(dimensions, hasItems) &&
+         llvm::all_of(llvm::drop_begin(dimensions), isAligned);
+}
+
+OwningOpRef<ModuleOp> Kernel::program() const {
+  MLIRContext *context = work.getContext();
   Emitter emit(context);
   OwningOpRef<ModuleOp> code = ModuleOp::create(emit.getLoc());
   emit.setInsertionPointToStart(code->getBody());
-  std::vector<Parameter> all = parameters();
   SmallVector<StringRef> names;
   SmallVector<Type> types;
-  for (const Parameter &parameter : all) {
+  for (const Parameter &parameter : parameters) {
     names.push_back(parameter.name);
     types.push_back(parameter.type(tile::PointerType::get(context)));
   }
-  auto op = tile::KernelOp::create(emit, name(), emit.getStrArrayAttr(names),
-                                   work(context));
+  ArrayAttr spelt = emit.getStrArrayAttr(names);
+  auto op = tile::KernelOp::create(emit, name(), spelt, work);
   buildRegion(emit, op.getRegion(), types, [&](const Exprs &given) {
     Arguments arguments;
     for (auto [name, value] : llvm::zip_equal(names, given))
@@ -95,21 +102,23 @@ OwningOpRef<ModuleOp> Kernel::program(MLIRContext *context) const {
   return code;
 }
 
-Type Parameter::type(Type address) const {
-  Builder types(address.getContext());
-  if (kind == Kind::Integer)
-    return types.getI64Type();
-  return kind == Kind::Real ? types.getF64Type() : address;
-}
-
 void registerKernelDialects(DialectRegistry &registry) {
-  KernelDialects::insert(registry);
+  registry.insert<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
+                  func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
+                  math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
+                  scf::SCFDialect, tile::TileDialect, ub::UBDialect,
+                  vector::VectorDialect, x86vector::X86VectorDialect>();
   registerBuiltinDialectTranslation(registry);
   registerGPUDialectTranslation(registry);
   registerLLVMDialectTranslation(registry);
   registerNVVMDialectTranslation(registry);
 }
 
-void loadKernelDialects(MLIRContext *context) { KernelDialects::load(context); }
+void loadKernelDialects(MLIRContext *context) {
+  DialectRegistry own;
+  registerKernelDialects(own);
+  for (StringRef name : own.getDialectNames())
+    own.getDialectAllocator(name)(context);
+}
 
 } // namespace meshattn::kernels

@@ -45,21 +45,6 @@ Error checkKeys(const json::Object &object, ArrayRef<StringRef> known) {
   return Error::success();
 }
 
-Error readSizes(const json::Value &value, TuningTable::Entry &entry) {
-  const json::Object *sizes = value.getAsObject();
-  if (!sizes)
-    return createStringError("'sizes' must be an object");
-  for (const auto &[name, range] : *sizes) {
-    std::vector<int64_t> ends;
-    json::Path::Root root;
-    if (!fromJSON(range, ends, root) || ends.size() != 2 || ends[0] > ends[1])
-      return createStringError("size '" + name.str() +
-                               "' must be two integers, [least, greatest]");
-    entry.sizes[name.str()] = {ends[0], ends[1]};
-  }
-  return Error::success();
-}
-
 Error readEntry(const json::Value &value, TuningTable::Entry &entry) {
   const json::Object *object = value.getAsObject();
   if (!object)
@@ -81,7 +66,18 @@ Error readEntry(const json::Value &value, TuningTable::Entry &entry) {
   if (!tuning || !fromJSON(*tuning, entry.tuning, root))
     return createStringError("'tuning' must be null or an object of integers");
   const json::Value *sizes = object->get("sizes");
-  return sizes ? readSizes(*sizes, entry) : Error::success();
+  if (!sizes)
+    return Error::success();
+  if (!sizes->getAsObject())
+    return createStringError("'sizes' must be an object");
+  for (const auto &[size, range] : *sizes->getAsObject()) {
+    std::vector<int64_t> ends;
+    if (!fromJSON(range, ends, root) || ends.size() != 2 || ends[0] > ends[1])
+      return createStringError("size '" + size.str() +
+                               "' must be two integers, [least, greatest]");
+    entry.sizes[size.str()] = {ends[0], ends[1]};
+  }
+  return Error::success();
 }
 
 Error readFile(TuningTable &table) {
@@ -137,16 +133,14 @@ std::string TuningTable::toJson() const {
   std::string text = "{\"entries\": [";
   ListSeparator comma(",");
   for (const Entry &entry : entries) {
+    json::Object values, sizes;
+    for (const auto &[name, value] : entry.tuning.value_or(Tuning()))
+      values[name] = value;
     json::Object object{{"target", Target{entry.target}.name()},
                         {"kernel", entry.kernel},
                         {"tuning", nullptr}};
-    if (entry.tuning) {
-      json::Object values;
-      for (const auto &[name, value] : *entry.tuning)
-        values[name] = value;
+    if (entry.tuning)
       object["tuning"] = std::move(values);
-    }
-    json::Object sizes;
     for (const auto &[name, range] : entry.sizes)
       sizes[name] = {range.first, range.second};
     if (!sizes.empty())

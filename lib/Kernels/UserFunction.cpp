@@ -3,7 +3,7 @@
 #include "Dialect/Tile/Transforms/ScalarOps.h"
 #include "meshattn/Autodiff/Scalar.h"
 #include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "llvm/Support/xxhash.h"
 
 using namespace mlir;
@@ -22,53 +22,28 @@ std::string canonicalText(Operation *op) {
   return text;
 }
 
-LogicalResult UserFunction::verify(Region &region, StringRef name,
-                                   FunctionType type, bool needsDerivative) {
-  auto refuse = [&] {
-    return region.getParentOp()->emitOpError() << "has a " << name << " that ";
-  };
-  if (region.front().empty() || !isa<YieldOp>(region.front().back()))
-    return refuse() << "does not end in 'kernel.yield'";
-  UserFunction function(region);
-  Builder builder(region.getContext());
-  if (type && type != builder.getFunctionType(region.getArgumentTypes(),
-                                              function.result().getType()))
-    return refuse() << "is not of type " << type;
-  for (Type argument : region.getArgumentTypes())
-    if (!isReplayable(argument))
-      return refuse() << "cannot use the type " << argument;
-  auto check = [&](Block &body) -> LogicalResult {
-    for (Operation &op : llvm::drop_end(body))
-      if (llvm::Error error = checkReplayable(&op))
-        return refuse() << llvm::toString(std::move(error));
-    return success();
-  };
-  if (LogicalResult own = check(region.front());
-      failed(own) || !needsDerivative)
-    return own;
-  OwningOpRef<func::FuncOp> both = function.withDerivative();
-  return both ? check(both->front()) : failure();
-}
-
-OwningOpRef<func::FuncOp> UserFunction::copy() const {
-  OpBuilder builder(result().getContext());
-  auto function = func::FuncOp::create(
-      result().getLoc(), "f",
-      builder.getFunctionType(block->getArgumentTypes(), result().getType()));
+static OwningOpRef<func::FuncOp> copyOf(Region &region) {
+  Value result = region.front().back().getOperand(0);
+  OpBuilder builder(region.getContext());
+  auto type =
+      builder.getFunctionType(region.getArgumentTypes(), result.getType());
+  auto function = func::FuncOp::create(result.getLoc(), "f", type);
   IRMapping mapping;
-  block->getParent()->cloneInto(&function.getBody(), mapping);
+  region.cloneInto(&function.getBody(), mapping);
   function.front().back().erase();
   builder.setInsertionPointToEnd(&function.front());
-  func::ReturnOp::create(builder, result().getLoc(), mapping.lookup(result()));
+  func::ReturnOp::create(builder, result.getLoc(), mapping.lookup(result));
   return function;
 }
 
-uint64_t UserFunction::hash() const {
-  return llvm::xxh3_64bits(canonicalText(*copy()));
+uint64_t hashFunction(Region &function) {
+  return llvm::xxh3_64bits(canonicalText(*copyOf(function)));
 }
 
-OwningOpRef<func::FuncOp> UserFunction::withDerivative() const {
-  OwningOpRef<func::FuncOp> function = copy();
+/// A copy that returns the result, and its derivative by the first argument.
+/// Null after a diagnostic.
+static OwningOpRef<func::FuncOp> withDerivative(Region &region) {
+  OwningOpRef<func::FuncOp> function = copyOf(region);
   Operation *exit = &function->front().back();
   OpBuilder builder(exit);
   Value value = exit->getOperand(0);
@@ -84,9 +59,49 @@ OwningOpRef<func::FuncOp> UserFunction::withDerivative() const {
   return function;
 }
 
-Exprs UserFunction::apply(ArrayRef<Expr> arguments, bool withSlope) const {
-  return applyCopy(arguments.front().emitter(),
-                   withSlope ? withDerivative()->front() : body(), arguments);
+LogicalResult verifyFunction(Region &region, StringRef name, FunctionType type,
+                             bool needsDerivative) {
+  auto refuse = [&] {
+    return region.getParentOp()->emitOpError() << "has a " << name << " that ";
+  };
+  if (region.front().empty() || !isa<YieldOp>(region.front().back()))
+    return refuse() << "does not end in 'kernel.yield'";
+  Builder builder(region.getContext());
+  auto results = region.front().back().getOperandTypes();
+  if (type &&
+      type != builder.getFunctionType(region.getArgumentTypes(), results))
+    return refuse() << "is not of type " << type;
+  for (Type argument : region.getArgumentTypes())
+    if (!isReplayable(argument))
+      return refuse() << "cannot use the type " << argument;
+  auto check = [&](Block &body) -> LogicalResult {
+    for (Operation &op : llvm::drop_end(body))
+      if (llvm::Error error = checkReplayable(&op))
+        return refuse() << llvm::toString(std::move(error));
+    return success();
+  };
+  if (LogicalResult own = check(region.front());
+      failed(own) || !needsDerivative)
+    return own;
+  OwningOpRef<func::FuncOp> both = withDerivative(region);
+  return both ? check(both->front()) : failure();
+}
+
+Exprs inlineFunction(Emitter &emit, Region &function, ArrayRef<Expr> arguments,
+                     bool withSlope) {
+  auto both = withSlope ? withDerivative(function) : nullptr;
+  Block &body = both ? both->front() : function.front();
+  auto op = tile::ApplyOp::create(emit, body.back().getOperandTypes(),
+                                  unwrap(arguments));
+  buildRegion(emit, op.getRegion(), op.getOperandTypes(), [&](Exprs given) {
+    IRMapping values;
+    values.map(body.getArguments(), unwrap(given));
+    for (Operation &step : body.without_terminator())
+      emit.clone(step, values);
+    auto copied = [&](Value one) { return emit.wrap(values.lookup(one)); };
+    return llvm::map_to_vector<4>(body.back().getOperands(), copied);
+  });
+  return emit.wrapAll(op.getResults());
 }
 
 } // namespace meshattn::kernels

@@ -1,53 +1,41 @@
-//===- UserFunction.h - A declaration's function, inlined -----------------===//
+//===- UserFunction.h - A score, a mask or a loop's term ------------------===//
 //
-// A view of a score, a mask or a loop's term: one block of scalar ops. Inlining
-// replays them on a kernel's values. A result is a vector only if an operand
-// is, so what depends on the key alone stays scalar.
+// Each is a region of a declaration, with one block of scalar ops.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_KERNELS_USERFUNCTION_H
 #define MESHATTN_LIB_KERNELS_USERFUNCTION_H
 
-#include "Kernels/Attention/Ranges.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "Dialect/Tile/Builder/Emit.h"
 
 namespace meshattn::kernels {
 
 /// As printed without locations, whatever the command line's flags are.
 std::string canonicalText(mlir::Operation *op);
 
-class UserFunction {
-public:
-  UserFunction() = default;
-  explicit UserFunction(mlir::Region &region) : block(&region.front()) {}
+/// Checks the region of this `name`. Without a `type`, it may have any.
+mlir::LogicalResult verifyFunction(mlir::Region &function, llvm::StringRef name,
+                                   mlir::FunctionType type = {},
+                                   bool needsDerivative = false);
 
-  /// Checks the declaration's region of this `name`. Without a `type`, it may
-  /// have any.
-  static mlir::LogicalResult verify(mlir::Region &region, llvm::StringRef name,
-                                    mlir::FunctionType type = {},
-                                    bool needsDerivative = false);
+/// Of its text as a `func.func`, which this prints.
+uint64_t hashFunction(mlir::Region &function);
 
-  mlir::Block &body() const { return *block; }
-  mlir::Value result() const { return block->back().getOperand(0); }
-  /// Of its text as a `func.func`, which this prints.
-  uint64_t hash() const;
-  /// A copy that returns the result, and its derivative by the first argument.
-  /// Null after a diagnostic.
-  mlir::OwningOpRef<mlir::func::FuncOp> withDerivative() const;
+/// A `tile.apply` of it. A score function may also give its derivative by the
+/// first argument, which may be anything where the value is infinite or NaN.
+Exprs inlineFunction(Emitter &emit, mlir::Region &function,
+                     llvm::ArrayRef<Expr> arguments, bool withSlope = false);
 
-  /// A `tile.apply` of it. A score function may also give its derivative by the
-  /// first argument, which may be anything where the value is infinite or NaN.
-  Exprs apply(llvm::ArrayRef<Expr> arguments, bool withSlope = false) const;
-  Expr operator()(llvm::ArrayRef<Expr> arguments) const {
-    return apply(arguments).front();
-  }
-
-private:
-  mlir::OwningOpRef<mlir::func::FuncOp> copy() const;
-
-  mlir::Block *block = nullptr;
+/// Holds every value that an integer takes over a pair of tiles. For an i1,
+/// `least` is whether it must hold and `greatest` whether it may.
+struct Range {
+  Expr least, greatest;
 };
+
+/// The range of a function's result, from those of its arguments. It errs wide,
+/// and knows nothing of floats or of integers' bits.
+Range rangeOf(mlir::Region &function, llvm::ArrayRef<Range> arguments);
 
 } // namespace meshattn::kernels
 

@@ -105,7 +105,7 @@ using LowerPass = TargetPass<impl::TileLowerPassBase, lower>;
 } // namespace
 
 OwningOpRef<ModuleOp> generateTiles(Declaration op) {
-  OwningOpRef<ModuleOp> code = op.getKernel()->program(op.getContext());
+  OwningOpRef<ModuleOp> code = op.getKernel().program();
   Operation &program = code->getBody()->front();
   program.setLoc(op.getLoc());
   if (op.getTuningAttr())

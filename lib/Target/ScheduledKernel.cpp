@@ -8,6 +8,15 @@ using namespace mlir;
 
 namespace meshattn::kernels {
 
+std::optional<Tuning> tuningOf(DictionaryAttr values) {
+  if (!values)
+    return std::nullopt;
+  Tuning tuning;
+  for (NamedAttribute one : values)
+    tuning[one.getName().str()] = cast<IntegerAttr>(one.getValue()).getInt();
+  return tuning;
+}
+
 std::optional<ScheduledKernel>
 ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
                      Attribute work, const Target &target,
@@ -41,8 +50,9 @@ ScheduledKernel::get(std::string plain, std::vector<Parameter> parameters,
     return refuse(own.name + why + toString(schedule.takeError()));
   own.schedule = std::move(*schedule);
   if (changes)
-    own.name +=
-        "_sm" + target.name().drop_front(3).str() + suffixOf(*own.tuning);
+    own.name += "_sm" + target.name().drop_front(3).str();
+  for (const auto &[key, value] : own.tuning.value_or(Tuning()))
+    own.name += "_" + key + std::to_string(value);
   using enum Parameter::Kind;
   auto isBuffer = [](const Parameter &one) { return one.kind <= Output; };
   if (own.schedule->takesCounters())
@@ -58,19 +68,18 @@ ScheduledKernel::get(Declaration op, const Target &target,
                      const std::optional<Tuning> &changes,
                      ErrorEmitter emitError) {
   auto atDeclaration = [&] { return op.emitError(); };
-  std::shared_ptr<const Kernel> kernel = op.getKernel();
+  Kernel kernel = op.getKernel();
   if (StringAttr wanted = op.getTargetAttr();
       wanted && wanted != target.name()) {
     atDeclaration() << "kernel " << op.getSymName() << " is for "
                     << wanted.getValue() << ", not " << target.name();
     return std::nullopt;
   }
-  std::optional own =
-      get(kernel->name(), kernel->parameters(), kernel->work(op.getContext()),
-          target, changes ? changes : tuningOf(op.getTuningAttr()),
-          emitError ? emitError : atDeclaration);
+  std::optional own = get(kernel.name(), kernel.parameters, kernel.work, target,
+                          changes ? changes : tuningOf(op.getTuningAttr()),
+                          emitError ? emitError : atDeclaration);
   if (own)
-    own->kernel = kernel;
+    own->extents = kernel.extents;
   return own;
 }
 
@@ -78,7 +87,7 @@ std::vector<Tuning> ScheduledKernel::tunings(Declaration op,
                                              const Target &target) {
   if (op.getTargetAttr())
     return {};
-  return Backend::of(target).tunings(op.getKernel()->work(op.getContext()));
+  return Backend::of(target).tunings(op.getKernel().work);
 }
 
 /// Runs a kernel's own arithmetic on a launch's integers, where it all folds.
@@ -96,7 +105,7 @@ Resources ScheduledKernel::resources() const { return schedule->resources(); }
 
 int64_t ScheduledKernel::blockCount(IntegerLookup integer) const {
   return evaluate(context, integer, [&](const Arguments &sizes) {
-    return schedule->blockCount(sizes, kernel->extents(sizes));
+    return schedule->blockCount(sizes, extents(sizes));
   });
 }
 

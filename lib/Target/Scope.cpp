@@ -55,14 +55,6 @@ Scope::Scope(tile::KernelOp program, const Arguments &arguments,
       bind(argument, Fragment::of(index.to(argument.getType())));
 }
 
-void Scope::bind(Value value, const Fragment &fragment) {
-  known[value] = {fragment};
-}
-
-void Scope::bind(Value value, const Coordinates &indices) {
-  known[value] = {indices.indices, indices.lanes};
-}
-
 void Scope::bindAll(ValueRange values, ArrayRef<Fragment> fragments) {
   for (auto [value, fragment] : llvm::zip_equal(values, fragments))
     known[value] = {fragment, 1, emit.getBlock()};
@@ -108,10 +100,6 @@ Tokens Scope::tokens(Value value) {
   return {parts[0], {parts[1], i32}, {parts[2], i32}};
 }
 
-//===----------------------------------------------------------------------===//
-// Memory
-//===----------------------------------------------------------------------===//
-
 Pointer Scope::start(const Terms &terms, Type element) {
   Expr offset = emit.i64(0);
   for (auto [index, stride] : llvm::zip(terms.indices, terms.strides))
@@ -127,10 +115,6 @@ Fragment Scope::offsets(const Terms &terms) {
       sums = map([&](Expr sum, Expr at) { return sum + at.to(by.type()) * by; },
                  sums, (*this)[index]);
   return sums;
-}
-
-Rows Scope::rows(const Terms &terms, Type element) {
-  return {start(terms, element), scalar(terms.strides.back())};
 }
 
 std::array<int64_t, 3> Scope::forEachPlace(const Terms &terms, Type element,
@@ -190,10 +174,6 @@ Fragment Scope::read(tile::ReadOp op) {
         .bitcast(element);
   });
 }
-
-//===----------------------------------------------------------------------===//
-// Ops
-//===----------------------------------------------------------------------===//
 
 /// An elementwise op on scalars, or on vectors if any operand is one.
 Expr Scope::compute(Operation *op, Exprs x) const {
@@ -272,7 +252,8 @@ void Scope::runControl(Operation *op) {
     else
       results = emit.choose(
           condition, [&] { return side(0); }, [&] { return side(1); });
-  } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
+  } else {
+    auto loop = cast<scf::ForOp>(op);
     like = all(loop.getInitArgs());
     Exprs range = flatten(all(op->getOperands().take_front(3)));
     results = emit.loop(range[0], range[1], range[2], flatten(like),
@@ -281,31 +262,6 @@ void Scope::runControl(Operation *op) {
                           given.insert(given.begin(), Fragment::of(index));
                           return flatten(run(loop.getRegion(), given));
                         });
-  } else {
-    Fragments carried = all(op->getOperands());
-    SmallVector<Value> initial = unwrap(flatten(carried));
-    auto draft = scf::WhileOp::create(emit, TypeRange(), initial);
-    buildBlock(emit, draft.getBefore(), ValueRange(initial).getTypes(),
-               [&](const Exprs &held) {
-                 like = run(op->getRegion(0), unflatten(carried, held));
-                 Exprs all = flatten(like);
-                 scf::ConditionOp::create(emit, all[0],
-                                          unwrap(ArrayRef(all).drop_front()));
-                 return all;
-               });
-    like.erase(like.begin());
-    auto again = scf::WhileOp::create(
-        emit, ValueRange(unwrap(flatten(like))).getTypes(), initial);
-    again.getBefore().takeBody(draft.getBefore());
-    draft.erase();
-    buildBlock(
-        emit, again.getAfter(), again.getResultTypes(), [&](const Exprs &held) {
-          scf::YieldOp::create(
-              emit,
-              unwrap(flatten(run(op->getRegion(1), unflatten(like, held)))));
-          return Exprs();
-        });
-    results = emit.wrapAll(again.getResults());
   }
   bindAll(op->getResults(), unflatten(like, results));
 }
@@ -331,7 +287,7 @@ void Scope::run(Operation *op) {
                  });
   };
   llvm::TypeSwitch<Operation *>(op)
-      .Case<scf::IfOp, scf::ForOp, scf::WhileOp>([&](auto) { runControl(op); })
+      .Case<scf::IfOp, scf::ForOp>([&](auto) { runControl(op); })
       .Case([&](tile::MapOp map) { runMap(map); })
       .Case([&](tile::ReadOp load) { give(read(load)); })
       .Case([&](tile::ConvertOp convert) { give((*this)[convert.getInput()]); })
@@ -402,11 +358,6 @@ void Scope::run(Operation *op) {
                          }));
         }));
       });
-}
-
-void Scope::run(Operation *first, Operation *end) {
-  for (; first != end; first = first->getNextNode())
-    run(first);
 }
 
 Fragments Scope::run(Region &region, ArrayRef<Fragment> arguments) {

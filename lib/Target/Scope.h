@@ -44,8 +44,10 @@ public:
         const Layout &layout, llvm::ArrayRef<Expr> point = {});
   virtual ~Scope() = default;
 
-  void bind(mlir::Value value, const Fragment &fragment);
-  void bind(mlir::Value value, const Coordinates &indices);
+  void bind(mlir::Value value, const Fragment &own) { known[value] = {own}; }
+  void bind(mlir::Value value, const Coordinates &indices) {
+    known[value] = {indices.indices, indices.lanes};
+  }
 
   /// Emits what defines `value` here, unless that is at hand.
   Fragment operator[](mlir::Value value);
@@ -59,11 +61,16 @@ public:
   /// The sum of the others, as i64.
   Fragment offsets(const Terms &terms);
   /// For an address whose last term alone is a tile.
-  Rows rows(const Terms &terms, mlir::Type element);
+  Rows rows(const Terms &terms, mlir::Type element) {
+    return {start(terms, element), scalar(terms.strides.back())};
+  }
 
   /// Emits an op, or those of a block from `first` up to `end`.
   void run(mlir::Operation *op);
-  void run(mlir::Operation *first, mlir::Operation *end);
+  void run(mlir::Operation *first, mlir::Operation *end) {
+    for (; first != end; first = first->getNextNode())
+      run(first);
+  }
   /// Emits a region on these arguments, and returns what it yields.
   llvm::SmallVector<Fragment> run(mlir::Region &region,
                                   llvm::ArrayRef<Fragment> arguments);

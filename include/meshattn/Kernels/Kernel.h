@@ -12,16 +12,8 @@
 #define MESHATTN_KERNELS_KERNEL_H
 
 #include "meshattn/Kernels/Target.h"
-#include "meshattn/Kernels/TensorMap.h"
-#include "meshattn/Kernels/Tuning.h"
-#include "mlir/IR/BuiltinAttributes.h"
 #include "mlir/IR/BuiltinOps.h"
-#include "mlir/IR/OwningOpRef.h"
-
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
+#include "llvm/Support/FormatVariadic.h"
 
 namespace meshattn::kernels {
 
@@ -39,10 +31,49 @@ struct Parameter {
 
 using Names = llvm::ArrayRef<llvm::StringRef>;
 
-/// Parameters in calling order. The integers may come in several lists, and an
-/// empty name is left out.
-std::vector<Parameter> signature(Names inputs, Names outputs, Names integers,
-                                 Names moreIntegers = {});
+/// A parameter's name or a word of a kernel's, or else nothing.
+inline llvm::StringRef onlyIf(bool holds, llvm::StringRef name) {
+  return holds ? name : "";
+}
+
+/// Prints words, numbers and types, with underscores between those not empty.
+std::string joinWords(const auto &...words) {
+  std::string text;
+  for (const std::string &word : {llvm::formatv("{0}", words).str()...})
+    text += text.empty() || word.empty() ? word : "_" + word;
+  return text;
+}
+
+/// Parameters in calling order: by kind, and then as they were added. An empty
+/// name is left out.
+struct Signature : std::vector<Parameter> {
+  Signature(Names inputs, Names outputs, Names integers, Names more = {});
+  Signature &add(Parameter::Kind kind, Names names);
+  /// Such as "q_batch_stride".
+  Signature &addStrides(llvm::StringRef tensor,
+                        Names dimensions = {"batch", "token", "head"});
+};
+
+/// A buffer as the tensor memory accelerator sees it. The artifact keeps the
+/// numbers, and the runtime has the driver encode them with the address. A load
+/// gives zeros, and a store does nothing, outside the sizes.
+struct TensorMap {
+  /// A stride is in elements, and the first is 1. A copy moves `box` items.
+  struct Dimension {
+    int64_t size, stride, box;
+  };
+
+  /// Whether the hardware can take its sizes and strides.
+  bool isAddressable() const;
+
+  /// The name of the kernel's parameter that it views.
+  std::string buffer;
+  mlir::Type element;
+  /// Innermost first, as a copy's coordinates are.
+  llvm::SmallVector<Dimension, 5> dimensions;
+  /// The span that shared memory is swizzled over: 0, 32, 64 or 128 bytes.
+  unsigned swizzleBytes = 0;
+};
 
 /// What one block (on the CPU, one task) needs.
 struct Resources {
@@ -69,28 +100,37 @@ using ErrorEmitter = llvm::function_ref<mlir::InFlightDiagnostic()>;
 
 class Arguments;
 class Expr;
+/// Those of a program's `tile.grid`, as i64. They depend only on sizes.
+using Extents = std::function<llvm::SmallVector<Expr, 4>(const Arguments &)>;
+/// Emits what a program does at one point of its grid.
+using Program = std::function<void(const Arguments &, llvm::ArrayRef<Expr>)>;
 
 /// What a declaration stands for. It must not outlive that.
-class Kernel {
-public:
-  virtual ~Kernel() = default;
-
-  /// An identifier that differs between declarations.
-  virtual std::string name() const = 0;
-  /// In calling order: buffers, and then scalars.
-  virtual std::vector<Parameter> parameters() const = 0;
-
-  /// What a target chooses its schedule by.
-  virtual mlir::Attribute work(mlir::MLIRContext *context) const = 0;
-  /// Those of the program's `tile.grid`, as i64. They depend only on sizes.
-  virtual llvm::SmallVector<Expr, 4> extents(const Arguments &sizes) const = 0;
-  /// Emits what the program does at one `point` of the grid.
-  virtual void build(const Arguments &arguments,
-                     llvm::ArrayRef<Expr> point) const = 0;
-
+struct Kernel {
   /// A module that holds the tile program.
-  mlir::OwningOpRef<mlir::ModuleOp> program(mlir::MLIRContext *context) const;
+  mlir::OwningOpRef<mlir::ModuleOp> program() const;
+
+  /// An identifier that differs between declarations. It may take a hash of
+  /// their functions, which is too slow for every check of a launch.
+  std::function<std::string()> name;
+  Signature parameters;
+  /// What a target chooses its schedule by.
+  mlir::Attribute work;
+  Extents extents = {};
+  Program build = {};
 };
+
+/// `few_rows` is the faster form of a `matmul` up to this `m`.
+constexpr int64_t kFewRows = 8;
+
+/// The `splits` to launch a `decode` kernel with, from its local sizes. It is
+/// at least 1, and the same on every target. Any other count is also right.
+int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
+                     int64_t kvHeads, int64_t keys);
+
+/// Whether a `backward` kernel keeps a GPU busy with just one block for each
+/// tile of keys, however many query heads read them.
+bool keysFillGpu(int64_t batch, int64_t keys, int64_t kvHeads);
 
 /// Adds the dialects, extensions and translations that kernels need.
 void registerKernelDialects(mlir::DialectRegistry &registry);

@@ -3,12 +3,9 @@
 #ifndef MESHATTN_KERNELS_TARGET_H
 #define MESHATTN_KERNELS_TARGET_H
 
-#include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
-#include <cstdint>
-#include <string>
-#include <vector>
+#include <map>
 
 namespace meshattn::kernels {
 
@@ -30,6 +27,10 @@ struct Target {
   std::string processor;
   std::vector<std::string> features;
 };
+
+/// Choices that change only a kernel's speed, by name: tile sizes, stages and
+/// the like. A switch is 0 or 1.
+using Tuning = std::map<std::string, int64_t>;
 
 } // namespace meshattn::kernels
 

@@ -10,9 +10,6 @@
 #define MESHATTN_KERNELS_TUNINGTABLE_H
 
 #include "meshattn/Kernels/Target.h"
-#include "meshattn/Kernels/Tuning.h"
-
-#include <optional>
 
 namespace meshattn::kernels {
 

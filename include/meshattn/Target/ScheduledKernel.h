@@ -9,6 +9,9 @@ namespace meshattn::kernels {
 
 class Schedule;
 
+/// From a dictionary of integers. Null gives nothing.
+std::optional<Tuning> tuningOf(mlir::DictionaryAttr values);
+
 /// All that a launch needs to know. None of it takes generating any code.
 class ScheduledKernel {
 public:
@@ -43,7 +46,7 @@ public:
   std::shared_ptr<const Schedule> schedule;
 
 private:
-  std::shared_ptr<const Kernel> kernel;
+  Extents extents;
   mlir::MLIRContext *context = nullptr;
 };
 

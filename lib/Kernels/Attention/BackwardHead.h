@@ -2,7 +2,7 @@
 //
 // The weights are recomputed from the log-sum-exp, so pairs may come in any
 // order, as tiles or one at a time. A row with a large log-sum-exp is left out
-// like padding: see LargeRows.cpp.
+// like padding: see PairGrads.cpp.
 //
 // Zero times NaN is NaN, so rows that must add nothing are loaded as zeros, and
 // K and V as finite numbers. A query that saw an element which was not finite
@@ -16,52 +16,42 @@
 
 #include "Kernels/Attention/Head.h"
 
+#include <numbers>
+
 namespace meshattn::kernels {
 
-struct BackwardConfig : AttentionConfig {
-  static BackwardConfig of(auto op) {
-    return {AttentionConfig::of(op),
-            op.getDeterministic(),
-            op.getDlse(),
-            op.getBiasGrad(),
-            op.getAlibiGrad(),
-            op.getWrites().value_or(nullptr)};
-  }
+inline void addGradients(Signature &parameters, AttentionDeclaration op) {
+  parameters.add(Parameter::Kind::Output,
+                 {"dq", "dk", "dv", onlyIf(op.getBiasGrad(), "dbias"),
+                  onlyIf(op.getAlibiGrad(), "dslopes")});
+}
 
-  /// What follows the kind in a kernel's name, with its underscore.
-  std::string suffix() const;
-  /// The inputs and scalars of every kernel of the backward pass, and its
-  /// `own` parameters, in calling order.
-  std::vector<Parameter> parametersWith(llvm::ArrayRef<Parameter> own) const;
-
-  bool deterministic = false;
-  /// Whether the log-sum-exp has a cotangent.
-  bool dlse = false;
-  bool biasGrad = false;
-  bool alibiGrad = false;
-  /// If not null, dK and dV have this type, and are written and not added to.
-  mlir::Type writes;
-};
-
-/// The local query heads, `[first, second)`, that read `kvHead` and are not
+/// The local query heads, `[first, second)`, that read a KV head and are not
 /// padding. There may be none, with `second` the lesser. All are i64.
-std::pair<Expr, Expr> realGroup(const Arguments &arguments, Expr batch,
-                                Expr kvHead);
-
-/// The rows of some keys in the gradient "dk" or "dv".
-Address keyGrads(const BackwardConfig &config, const Arguments &arguments,
-                 llvm::StringRef name, Expr batch, Expr kvHead, Expr keys);
+inline std::pair<Expr, Expr> realGroup(const Slice &kv) {
+  const Arguments &arguments = kv.arguments;
+  Expr first = (arguments["kv_head_offset"] + kv.head) * arguments["group"] -
+               arguments["head_offset"];
+  Expr end = min(first + arguments["group"],
+                 min(arguments["heads"], arguments["real_heads"]));
+  return {max(first, 0), select(kv.batch < arguments["real_batch"], end, 0)};
+}
 
 class BackwardHead : public Head {
 public:
   /// If it `fuses`, weights take one FMA and `exp2`, and shifts are in base 2.
-  BackwardHead(const BackwardConfig &config, const Slice &slice,
-               bool fuses = false)
-      : Head(config, slice), config(config), fuses(fuses) {}
+  BackwardHead(const Slice &slice, bool fuses)
+      : Head(slice), fuses(fuses && !altersScores()) {}
 
-  /// Whether a query's log-sum-exp is finite, but too large to give its weights
-  /// the precision of the type.
-  Expr isLarge(const TokenTile &query) const;
+  Expr ofQueries(llvm::StringRef name, Expr queries) const {
+    Expr count = arguments["queries"];
+    return statistic(name, queries, count).read(count, 0);
+  }
+
+  /// The cotangents of the log-sum-exp, or 0 if there are none.
+  Expr lseGrads(Expr queries) const {
+    return op.getDlse() ? ofQueries("dlse", queries) : emit.f32(0);
+  }
 
   /// What the steps need of each query's log-sum-exp and delta, as f32. They
   /// make all of its results 0 unless it `contributes`: it exists, is not
@@ -70,10 +60,21 @@ public:
   struct Terms {
     Expr shift, delta, lendsRows, contributes;
   };
-  Terms terms(const TokenTile &queries) const;
-  Expr ofQueries(llvm::StringRef name, Expr queries) const;
-  /// The cotangents of the log-sum-exp, or 0 if there are none.
-  Expr lseGrads(Expr queries) const;
+  Terms terms(const TokenTile &queries) const {
+    Exprs given = {ofQueries("lse", queries.indices), queries.segment(),
+                   ofQueries("delta", queries.indices)};
+    Exprs all = mapAll(given, [&](const Exprs &x) -> Exprs {
+      Expr lse = x[0], delta = x[2];
+      // With a sink, even padding has a finite log-sum-exp. An infinite shift
+      // takes any weight to 0.
+      Expr shift = select((x[1] >= 0) & !isPastLimit(lse),
+                          fuses ? lse * kLog2e : lse, kInfinity);
+      shift = select(isFinite(delta) | (shift == kInfinity), shift, NAN);
+      return {shift, select(isFinite(shift), delta, 0), isFinite(shift),
+              shift != kInfinity};
+    });
+    return {named("terms", all[0]), all[1], all[2], all[3]};
+  }
 
   struct Weights {
     /// Before dropout, and what the forward pass multiplied V by.
@@ -81,10 +82,22 @@ public:
     Scores scores;
   };
   /// From products of queries and keys. The i1 `full` says they need no mask.
-  Weights weigh(const Pairs &pairs, Expr products, Expr shift, Expr full) const;
-  /// Likewise, where `weight` turns each score, or -inf, into its weight.
-  Weights weigh(const Pairs &pairs, Expr products,
-                llvm::function_ref<Expr(Expr)> weight) const;
+  Weights weigh(const Pairs &pairs, Expr products, Expr shift,
+                Expr full) const {
+    Scores scores =
+        fuses ? Scores{products} : score(pairs, products, /*withSlopes=*/true);
+    auto lower = [&](Expr score, Expr by) {
+      if (fuses)
+        return fma(score, scale * kLog2e, -by);
+      // A score of -inf hides its key, even from a shift that is NaN.
+      return op.getBias() || !op.getScoreMod().empty()
+                 ? select(score == -kInfinity, score, score - by)
+                 : score - by;
+    };
+    Expr softmax = map([&](Expr x) { return fastExp2(x, fuses ? 1 : kLog2e); },
+                       hide(pairs, map(lower, scores.values, shift), full));
+    return {named("weights", softmax), drop(pairs, softmax), scores};
+  }
 
   struct Gradients {
     /// Of the products times `scale`, which they have yet to be multiplied by.
@@ -94,20 +107,71 @@ public:
   };
   /// `weightGrads` are the products of dO and V.
   Gradients differentiate(const Pairs &pairs, const Weights &weights,
-                          Expr weightGrads, Expr delta, Expr full) const;
-  /// What each pair adds to the gradient of ALiBi's slope.
-  Expr slopeGrads(const Pairs &pairs, const Gradients &grads) const;
-  void addBiasGrads(const Pairs &pairs, Expr grads) const;
+                          Expr weightGrads, Expr delta, Expr full) const {
+    auto throughSoftmax = [&](Expr weight, Expr applied, Expr grad, Expr mean) {
+      return op.getDropout() ? fma(applied, grad, weight * -mean)
+                             : weight * (grad - mean);
+    };
+    Expr terms = map(throughSoftmax, weights.softmax, weights.applied,
+                     weightGrads, delta);
 
-  Address q(Expr queries) const;
-  Address dout(Expr queries) const;
-  Address dq(Expr queries) const;
+    // A key that has all of its row's weight has that row's `dlse`, or 0, as
+    // its gradient. Otherwise that would be the difference of two equal sums,
+    // which were rounded differently, and delta's through the output's type.
+    // This allows for the exponent's rounding, and stays below the type's.
+    double whole = 1 - (op.getType().isF32() ? 0x1p-21 : 0x1p-14);
+    auto settle = [&](Expr grad, Expr weight, Expr lone) {
+      return select(weight >= whole, lone, grad);
+    };
+    auto settleLoneKeys = [&] {
+      return map(settle, terms, weights.softmax,
+                 lseGrads(pairs.queries.indices));
+    };
+    // A full tile shows each query several keys, unless their scores are -inf.
+    terms = scoresNeedTags(op)
+                ? settleLoneKeys()
+                : branch(full, [&] { return terms; }, settleLoneKeys);
+
+    // A function's slope may be anything where it or the mask hides a pair.
+    auto throughFunction = [](Expr grad, Expr slope) {
+      return select(grad == 0, 0, grad * slope);
+    };
+    if (!op.getScoreMod().empty())
+      terms = map(throughFunction, terms, weights.scores.functionSlopes);
+    if (!op.getSoftcap())
+      return {terms, terms};
+    return {map(std::multiplies(), terms, weights.scores.capSlopes), terms};
+  }
+
+  /// What each pair adds to the gradient of ALiBi's slope.
+  Expr slopeGrads(const Pairs &pairs, const Gradients &grads) const {
+    return map([](Expr grad, Expr distance) { return grad * -distance; },
+               grads.terms, distances(pairs));
+  }
+
+  void addBiasGrads(const Pairs &pairs, Expr grads) const {
+    auto repeats = [&](llvm::StringRef stride, llvm::StringRef size) {
+      return (arguments[stride] == 0) & (arguments[size] > 1);
+    };
+    // What is no token has a gradient of 0, and so adds nothing.
+    elements(pairs, "bias", arguments.buffer("dbias", f32))
+        .add(grads, repeats("bias_batch_stride", "batch") |
+                        repeats("bias_head_stride", "heads") |
+                        repeats("bias_query_stride", "queries") |
+                        repeats("bias_key_stride", "keys"));
+  }
+
+  static constexpr double kLog2e = std::numbers::log2e;
+
+protected:
+  /// Up to the limit, the rounding of a log-sum-exp is within the floor of the
+  /// type's tolerance.
+  Expr isPastLimit(Expr lse) const {
+    mlir::Type type = op.getType();
+    return abs(lse) > (type.isF32() ? 0x1p6 : type.isF16() ? 0x1p10 : 0x1p12);
+  }
 
 private:
-  /// The greatest magnitude of a log-sum-exp that is not large.
-  double lseLimit() const;
-
-  const BackwardConfig &config;
   bool fuses;
 };
 

@@ -1,4 +1,3 @@
 target_sources(MeshAttnCompiler PRIVATE
-  AttentionConfig.cpp Backward.cpp BackwardHead.cpp BiasGrad.cpp Dropout.cpp
-  Forward.cpp Head.cpp LargeRows.cpp Merge.cpp PairGrads.cpp Ranges.cpp
-  Softmax.cpp Sums.cpp Tags.cpp Visibility.cpp)
+  Backward.cpp Declarations.cpp Forward.cpp Merge.cpp PairGrads.cpp Ranges.cpp
+  Sums.cpp Tags.cpp)

@@ -1,269 +1,181 @@
-//===- Forward.cpp - Attention's forward pass -----------------------------===//
+// Attention's forward pass.
 //
 // Decoding is the same program with other rows and other keys. Its rows are the
 // (query, head) pairs that read one KV head, so that they share one read of it.
 // Its keys are the slots of a cache, split among the points of the grid, each
 // of which leaves a partial.
-//
-//===----------------------------------------------------------------------===//
 
 #include "Kernels/Attention/Head.h"
 #include "Kernels/Attention/Softmax.h"
 #include "Kernels/Cache/Cache.h"
-#include "meshattn/Dialect/Kernel/IR/KernelOps.h"
-#include "meshattn/Kernels/Splits.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels {
-namespace {
 
-/// The local query heads that read one KV head, as i32. There may be none.
-struct Group {
-  /// This inverts `kvHeadOf`, which clamps.
-  Group(const Arguments &arguments, Expr kvHead) {
-    auto size = [&](StringRef name) {
-      return arguments[name].to(kvHead.type());
-    };
-    auto firstReader = [&](Expr which) {
-      Expr global = (size("kv_head_offset") + which) * size("group");
-      return max(min(global - size("head_offset"), size("heads")), 0);
-    };
-    first = select(kvHead == 0, 0, firstReader(kvHead));
-    Expr next = kvHead + 1;
-    count = select(next == size("kv_heads"), size("heads"), firstReader(next)) -
-            first;
-  }
-
-  Expr first, count;
-};
-
-class Forward final : public Kernel {
-public:
-  explicit Forward(ForwardOp op)
-      : config(AttentionConfig::of(op)), sinks(op.getSinks()),
-        accumulates(op.getAccumulates()), finalizes(op.getFinalizes()) {}
-  explicit Forward(DecodeOp op)
-      : config(AttentionConfig::of(op)), cache(CacheFormat::of(op)) {}
-
-  std::string name() const override {
-    return (cache ? "decode" : "forward") + config.sharedSuffix() +
-           (sinks ? "_sinks" : "") + (accumulates ? "_resumed" : "") +
-           (finalizes ? "" : "_partial") + (cache ? cache->formatSuffix() : "");
-  }
-
-  std::vector<Parameter> parameters() const override {
-    using enum Parameter::Kind;
-    std::vector<Parameter> own;
-    if (sinks)
-      own.push_back({"sinks", Input});
-    if (sinks && !config.alibi)
-      own.push_back({"total_heads", Integer});
-    if (accumulates || !finalizes)
-      for (const char *name : {"acc", "max", "sum"})
-        own.push_back({name, finalizes ? Input : Output});
-    if (finalizes)
-      own.insert(own.end(), {{"out", Output}, {"lse", Output}});
-    if (cache)
-      own.push_back({"splits", Integer});
-    return config.withShared(cache ? cache->withFormat(own, Input) : own);
-  }
-
-  Attribute work(MLIRContext *) const override {
-    Trait own = bitEnumSet(Trait(), Trait::Accumulates, accumulates);
-    own = bitEnumSet(own, Trait::Finalizes, finalizes);
-    own = bitEnumSet(own, Trait::Decodes, bool(cache));
-    own = bitEnumSet(own, Trait::Strided, cache && cache->strided);
-    return config.work(own,
-                       cache ? cache->storedType(config.type) : config.type,
-                       /*writes=*/{});
-  }
-
-  Exprs extents(const Arguments &sizes) const override {
-    if (cache)
-      return {sizes["batch"], sizes["splits"], sizes["kv_heads"]};
-    return {sizes["batch"], sizes["heads"]};
-  }
-
-  void build(const Arguments &arguments, ArrayRef<Expr> point) const override;
-
-private:
-  /// What the rows of one point of the grid share.
-  struct Point {
-    Expr batch, split, kvHead, queries, keys;
-    function_ref<TileClass(Bounds, Bounds)> classify;
-  };
-  void attend(const Point &point, const Head &head, Expr rows) const;
-
-  AttentionConfig config;
-  std::optional<CacheFormat> cache;
-  bool sinks = false, accumulates = false, finalizes = false;
-};
-
-void Forward::build(const Arguments &arguments, ArrayRef<Expr> point) const {
-  Emitter &emit = point[0].emitter();
-  Expr batch = named("b", point[0]), which = named("h", point.back());
-  Expr queries = tokensOf(arguments, "q", batch);
-  Expr keys = tokensOf(arguments, "kv", batch);
-  auto classify = [&](Expr head, const Bounds &rows, const Bounds &columns) {
-    return config.visibility.classify({arguments, batch, head}, rows, columns);
-  };
-  if (!cache) {
-    Head head(config, {arguments, batch, which});
-    Expr kvHead = kvHeadOf(arguments, which);
-    forTiles(tile::Side::Rows, arguments["queries"], {},
-             [&](Expr rows, const Exprs &) {
-               attend({batch,
-                       {},
-                       kvHead,
-                       queries,
-                       keys,
-                       std::bind_front(classify, which)},
-                      head, named("rows", rows));
-               return Exprs();
-             });
-    return;
-  }
-
-  Type i64 = emit.getI64Type();
-  Group group(arguments, which.to(emit.getI32Type()));
-  // Only a mask function tells the heads apart.
-  auto classifyAll = [&](const Bounds &rows,
-                         const Bounds &columns) -> TileClass {
-    if (!config.visibility.function)
-      return classify(which, rows, columns);
-    Exprs all =
-        emit.loop(0, group.count, 1, {emit.boolean(false), emit.boolean(true)},
-                  [&](Expr member, const Exprs &known) -> Exprs {
-                    TileClass own =
-                        classify((group.first + member).to(i64), rows, columns);
-                    return {known[0] | own.visible, known[1] & own.full};
-                  });
-    return {all[0], all[1]};
-  };
-  Expr count =
-      (group.count * arguments["queries"].to(group.count.type())).to(i64);
-  forTiles(tile::Side::Rows, count, {}, [&](Expr rows, const Exprs &) {
-    Exprs pair = mapAll(rows, [&](const Exprs &row) -> Exprs {
-      return {row[0] / group.count,
-              (group.first + row[0] % group.count).to(i64)};
-    });
-    attend({batch, named("split", point[1]), which, queries, keys, classifyAll},
-           {config, {arguments, batch, pair[1]}}, pair[0]);
-    return Exprs();
-  });
-}
-
-void Forward::attend(const Point &point, const Head &head, Expr rows) const {
+/// Takes some `queries` through the keys of `kv`, or in decoding through one
+/// `split` of them.
+static void attend(const Head &head, const TokenTile &queries, const Slice &kv,
+                   Expr keyTokens, Classify classify, Expr split = {}) {
   const Arguments &arguments = head.arguments;
-  Emitter &emit = rows.emitter();
-  Type type = config.type;
-  TokenTile queries{point.queries, rows};
-  Expr count = arguments["queries"];
-  auto own = [&](StringRef name, StringRef strides, Expr which, Expr tokens) {
-    return stridedRows(arguments, name, strides.str(), type, head.batch, which,
-                       tokens);
-  };
+  Emitter &emit = head.emit;
+  AttentionDeclaration op = head.op;
+  bool decodes = bool(split.value());
+  Expr rows = queries.indices, count = arguments["queries"];
   // The splits' partials are stacked as if they were further batch rows.
-  Head stacked = head;
-  if (cache)
-    stacked.batch = point.split * arguments["batch"] + head.batch;
+  Slice partial = head;
+  if (decodes)
+    partial.batch = split * arguments["batch"] + head.batch;
   auto statistic = [&](StringRef name) {
-    return stacked.statistic(name, rows, count);
-  };
-  auto partial = [&] {
-    return denseRows(arguments.buffer("acc", emit.getF32Type()),
-                     {stacked.batch, head.head, rows}, count,
-                     arguments["heads"], config.valueSize);
+    return partial.statistic(name, rows, count);
   };
 
   // The softmax can apply the scale only if it keeps the order of scores, and
   // keeps -inf. Any other is applied along with the mask.
-  bool defers = !config.altersScores();
+  bool defers = !head.altersScores();
   Expr canDefer = head.scale >= std::numeric_limits<float>::min();
   Expr deferred = defers ? select(canDefer, head.scale, 1) : Expr();
-  auto classify = [&](const Bounds &rowBounds, const Bounds &columnBounds) {
-    TileClass pair = point.classify(rowBounds, columnBounds);
+  auto classifyScaled = [&](Bounds rowBounds, Bounds columnBounds) {
+    TileClass pair = classify(rowBounds, columnBounds);
     return TileClass{pair.visible, defers ? pair.full & canDefer : pair.full};
   };
 
-  Expr q =
-      named("q_tile", own("q", "q", head.head, rows).load(config.headSize));
-  Exprs start = accumulates ? Exprs{partial().load(config.valueSize),
-                                    statistic("max").read(count, -kInfinity),
-                                    statistic("sum").read(count, 0)}
-                            : Exprs{splat(emit.f32(0), rows, config.valueSize),
-                                    splat(emit.f32(-kInfinity), rows),
-                                    splat(emit.f32(0), rows)};
+  Expr q = named("q_tile", head.rows("q", rows).load(op.getHeadSize()));
+  Exprs start;
+  if (op.getAccumulates())
+    start = {partial.denseRows("acc", rows).load(op.getValueSize()),
+             statistic("max").read(count, -kInfinity),
+             statistic("sum").read(count, 0)};
+  else
+    start = {splat(emit.f32(0), rows, op.getValueSize()),
+             splat(emit.f32(-kInfinity), rows), splat(emit.f32(0), rows)};
 
   auto step = [&](TokenTile keys, Expr full, const Exprs &carried) -> Exprs {
-    named("columns", keys.indices);
-    Pairs pairs{head, queries, keys};
+    Expr columns = named("columns", keys.indices);
+    Pairs pairs{queries, keys};
     std::optional<Slots> slots;
-    if (cache)
-      slots.emplace(*cache, arguments, head.batch, keys.indices);
+    if (decodes)
+      slots.emplace(CacheFormat::of(op), arguments, head.batch, columns);
     auto load = [&](const std::string &name, int64_t size) {
-      return named(
-          name + "_tile",
-          slots ? slots->rows(name, type, point.kvHead)
-                      .load(size, slots->step(name))
-                : own(name, name, point.kvHead, keys.indices).load(size));
+      Address from = slots ? slots->rows(name, op.getType(), kv.head)
+                           : kv.rows(name, columns);
+      return named(name + "_tile",
+                   from.load(size, slots ? slots->step(name) : Expr()));
     };
-    auto dequantize = [&](const std::string &name, Expr values) {
-      if (!cache || !cache->quantized)
-        return values;
-      return map(std::multiplies(), values,
-                 slots->scales(name, point.kvHead).read());
+    auto dequantize = [&](const std::string &name, Expr x) {
+      if (!op.getQuantized())
+        return x;
+      return map(std::multiplies(), x, slots->scales(name, kv.head).read());
     };
 
-    Expr products = dequantize(
-        "k", named("products", dot({.left = q,
-                                    .right = load("k", config.headSize),
-                                    .rightTransposed = true})));
-    auto scaleNow = [&] {
-      return emit.choose(
-          canDefer, [&] { return Exprs{products}; },
-          [&] { return Exprs{head.score(pairs, products).values}; })[0];
+    Expr k = load("k", op.getHeadSize());
+    Expr products = dot({.left = q, .right = k, .rightTransposed = true});
+    products = dequantize("k", named("products", products));
+    auto scale = [&] { return head.score(pairs, products).values; };
+    auto scaleUnlessDeferred = [&] {
+      return branch(canDefer, [&] { return products; }, scale);
     };
-    Expr scores = named(
-        "scores",
-        defers ? head.hide(pairs, products, full, scaleNow)
-               : head.hide(pairs, head.score(pairs, products).values, full));
+    Expr scores = defers ? head.hide(pairs, products, full, scaleUnlessDeferred)
+                         : head.hide(pairs, scale(), full);
     Softmax softmax{named("row_max", carried[1]), named("row_sum", carried[2])};
-    auto [weights, decay] = softmax.update(scores, deferred);
+    auto [weights, decay] = softmax.update(named("scores", scores), deferred);
     weights = dequantize("v", head.drop(pairs, weights));
-    return {dot({weights, load("v", config.valueSize),
-                 named("mixed", carried[0]), decay, scores}),
-            softmax.max, softmax.sum};
+    Expr v = load("v", op.getValueSize()), mixed = named("mixed", carried[0]);
+    return {dot({weights, v, mixed, decay, scores}), softmax.max, softmax.sum};
   };
-  Exprs last =
-      forVisible(point.keys, queries, point.split,
-                 cache ? arguments["splits"] : Expr(), classify, start, step);
+  Expr splits = decodes ? arguments["splits"] : Expr();
+  Exprs last = forVisible(keyTokens, queries, split, splits, classifyScaled,
+                          start, step);
 
   // This NaN reaches the output and the log-sum-exp through any later merge.
   auto spoil = [](Expr sum, Expr index) {
     return select(index == kInvalidIndex, NAN, sum);
   };
-  Softmax total{last[1], map(spoil, last[2], queries.tag(tile::Plane::Index))};
-  if (!finalizes) {
+  Softmax total{last[1], map(spoil, last[2], queries.index())};
+  if (!op.getFinalizes()) {
     statistic("max").write(total.max, count);
     statistic("sum").write(total.sum, count);
-    return partial().store(last[0]);
+    return partial.denseRows("acc", rows).store(last[0]);
   }
-  Expr lse =
-      total.finish(sinks ? perHead(arguments, "sinks", head.head) : Expr());
+  Expr sink = op.getSinks() ? perHead(arguments, "sinks", head.head) : Expr();
+  Expr lse = total.finish(sink);
   statistic("lse").write(lse, count);
-  own("out", "out", head.head, rows).store(total.normalize(last[0], type));
+  head.rows("out", rows).store(total.normalize(last[0], op.getType()));
 }
 
-} // namespace
-
-std::unique_ptr<Kernel> ForwardOp::getKernel() {
-  return std::make_unique<Forward>(*this);
+Kernel ForwardOp::getKernel() {
+  using enum Parameter::Kind;
+  Kernel kernel = attentionKernel(*this, "forward");
+  kernel.parameters.add(Input, {onlyIf(getSinks(), "sinks")})
+      .add(Integer, {onlyIf(getSinks() && !getAlibi(), "total_heads")});
+  if (getAccumulates() || !getFinalizes())
+    kernel.parameters.add(getFinalizes() ? Input : Output,
+                          {"acc", "max", "sum"});
+  if (getFinalizes())
+    kernel.parameters.add(Output, {"out", "lse"});
+  kernel.extents = sizes({"batch", "heads"});
+  kernel.build = [op = *this](const Arguments &arguments, ArrayRef<Expr> at) {
+    Slice slice{op, arguments, named("b", at[0]), named("h", at[1])};
+    Expr queries = slice.tokens("q"), keys = slice.tokens("kv");
+    Head head(slice);
+    Slice kv = slice.kvSlice();
+    forTiles(tile::Side::Rows, arguments["queries"], [&](Expr rows) {
+      attend(head, {queries, named("rows", rows)}, kv, keys,
+             std::bind_front(&Slice::classify, slice));
+    });
+  };
+  return kernel;
 }
 
-std::unique_ptr<Kernel> DecodeOp::getKernel() {
-  return std::make_unique<Forward>(*this);
+static void decode(DecodeOp op, const Arguments &arguments, ArrayRef<Expr> at) {
+  Slice kv{op, arguments, named("b", at[0]), named("h", at[2])};
+  Emitter &emit = kv.emit;
+  Type i64 = emit.getI64Type();
+  Expr queries = kv.tokens("q"), keys = kv.tokens("kv");
+
+  // The local query heads that read it, of which there may be none. This
+  // inverts `kvSlice`, which clamps.
+  auto size = [&](StringRef name) { return arguments[name].to(kv.i32); };
+  auto firstReader = [&](Expr which) {
+    Expr global = (size("kv_head_offset") + which) * size("group");
+    return max(min(global - size("head_offset"), size("heads")), 0);
+  };
+  Expr own = kv.head.to(kv.i32);
+  Expr first = select(own == 0, 0, firstReader(own)), next = own + 1;
+  Expr group =
+      select(next == size("kv_heads"), size("heads"), firstReader(next)) -
+      first;
+
+  // Only a mask function tells the heads apart.
+  auto classify = [&](Bounds rows, Bounds columns) -> TileClass {
+    if (op.getMaskMod().empty())
+      return kv.classify(rows, columns);
+    auto addHead = [&](Expr member, const Exprs &known) -> Exprs {
+      Slice reader = kv.withHead((first + member).to(i64));
+      TileClass pair = reader.classify(rows, columns);
+      return {known[0] | pair.visible, known[1] & pair.full};
+    };
+    Exprs none = {emit.boolean(false), emit.boolean(true)};
+    Exprs all = emit.loop(0, group, 1, none, addHead);
+    return {all[0], all[1]};
+  };
+  forTiles(tile::Side::Rows, (group * size("queries")).to(i64), [&](Expr rows) {
+    Exprs pair = mapAll(rows, [&](const Exprs &row) -> Exprs {
+      return {row[0] / group, (first + row[0] % group).to(i64)};
+    });
+    attend(Head(kv.withHead(pair[1])), {queries, pair[0]}, kv, keys, classify,
+           named("split", at[1]));
+  });
+}
+
+Kernel DecodeOp::getKernel() {
+  using enum Parameter::Kind;
+  Kernel kernel = attentionKernel(*this, "decode");
+  kernel.parameters.add(Output, {"acc", "max", "sum"}).add(Integer, {"splits"});
+  CacheFormat::of(*this).addParameters(kernel.parameters, Input);
+  kernel.extents = sizes({"batch", "splits", "kv_heads"});
+  kernel.build = std::bind_front(decode, *this);
+  return kernel;
 }
 
 int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
@@ -272,12 +184,10 @@ int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
   // keys would no longer pay for writing its partial and merging it.
   constexpr int64_t kBlocks = 512, kBlockRows = 64;
   constexpr int64_t kLeastKeys = 256, kMostSplits = 128;
-  int64_t blocks =
-      batch *
-      std::max(kvHeads, llvm::divideCeilSigned(queries * heads, kBlockRows));
-  int64_t wanted = kBlocks / std::max<int64_t>(blocks, 1);
-  return std::clamp<int64_t>(std::min(wanted, keys / kLeastKeys), 1,
-                             kMostSplits);
+  int64_t tiles = llvm::divideCeilSigned(queries * heads, kBlockRows);
+  int64_t blocks = std::max<int64_t>(batch * std::max(kvHeads, tiles), 1);
+  int64_t wanted = std::min(kBlocks / blocks, keys / kLeastKeys);
+  return std::clamp<int64_t>(wanted, 1, kMostSplits);
 }
 
 } // namespace meshattn::kernels

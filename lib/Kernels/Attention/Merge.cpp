@@ -2,9 +2,8 @@
 // to the greatest of them is the step that the online softmax takes for each
 // block of keys.
 
-#include "Kernels/Attention/Head.h"
+#include "Kernels/Attention/Slice.h"
 #include "Kernels/Attention/Softmax.h"
-#include "Kernels/Grid.h"
 
 using namespace mlir;
 
@@ -71,29 +70,29 @@ static void merge(MergeOp op, const Arguments &arguments, Point point) {
   });
 }
 
-static std::unique_ptr<Kernel> mergeKernel(MergeOp op, std::string name,
-                                           Names outputs) {
+/// Of a `merge` or a `partial_pack`.
+static Kernel mergeKernel(Operation *any, std::string name, Names outputs) {
+  auto op = dyn_cast<MergeOp>(any);
   bool packed = op && op.getPacked(), sinks = op && op.getSinks();
-  return gridKernel(
-      {std::move(name),
-       signature({packed ? "packed" : "acc", onlyIf(!packed, "max"),
-                  onlyIf(!packed, "sum"), onlyIf(sinks, "sinks")},
-                 outputs,
-                 {"parts", "batch", "queries", "heads", "value_size",
-                  onlyIf(sinks, "head_offset"), onlyIf(sinks, "total_heads")}),
-       sizes({"batch", "queries", "heads", "value_size"}), 2 * sizeof(float)},
-      std::bind_front(merge, op));
+  Signature parameters({packed ? "packed" : "acc", onlyIf(!packed, "max"),
+                        onlyIf(!packed, "sum"), onlyIf(sinks, "sinks")},
+                       outputs,
+                       {"parts", "batch", "queries", "heads", "value_size",
+                        onlyIf(sinks, "head_offset"),
+                        onlyIf(sinks, "total_heads")});
+  return gridKernel(any, std::move(name), parameters,
+                    sizes({"batch", "queries", "heads", "value_size"}),
+                    std::bind_front(merge, op), 2 * sizeof(float));
 }
 
-std::unique_ptr<Kernel> MergeOp::getKernel() {
-  std::string name =
-      llvm::formatv("merge_{0}{1}{2}", getType(), onlyIf(getSinks(), "_sinks"),
-                    onlyIf(getPacked(), "_packed"));
+Kernel MergeOp::getKernel() {
+  std::string name = joinWords("merge", getType(), onlyIf(getSinks(), "sinks"),
+                               onlyIf(getPacked(), "packed"));
   return mergeKernel(*this, name, {"out", "lse"});
 }
 
-std::unique_ptr<Kernel> PartialPackOp::getKernel() {
-  return mergeKernel({}, "partial_pack", {"packed"});
+Kernel PartialPackOp::getKernel() {
+  return mergeKernel(*this, "partial_pack", {"packed"});
 }
 
 } // namespace meshattn::kernels

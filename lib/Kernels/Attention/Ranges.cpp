@@ -1,10 +1,9 @@
-#include "Kernels/Attention/Ranges.h"
+// Interval arithmetic. From the bounds of two tiles' positions, it finds
+// whether a mask function must or may hold for their pairs.
 
 #include "Dialect/Tile/Transforms/ScalarOps.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "Kernels/UserFunction.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-
-#include <limits>
 
 using namespace mlir;
 
@@ -14,8 +13,7 @@ namespace {
 // Those of i32 and i64 are kept in i64, where nothing here overflows. One that
 // leaves i32 may have wrapped, and becomes the unknown range, which reaches
 // past i32 on both sides.
-constexpr int64_t kLeast = std::numeric_limits<int32_t>::min();
-constexpr int64_t kGreatest = std::numeric_limits<int32_t>::max();
+constexpr int64_t kLeast = INT32_MIN, kGreatest = INT32_MAX;
 
 Expr isKnown(const Range &x) {
   return (x.least >= kLeast) & (x.greatest <= kGreatest);
@@ -37,33 +35,22 @@ Range atMost(const Range &x, const Range &y) {
   return {x.greatest <= y.least, x.least <= y.greatest};
 }
 
-std::optional<Range> comparison(arith::CmpIOp op, const Range &x,
-                                const Range &y) {
-  if (op.getLhs().getType().isInteger(1))
-    return std::nullopt;
-  using enum arith::CmpIPredicate;
-  switch (op.getPredicate()) {
-  case sle:
-    return atMost(x, y);
-  case sge:
-    return atMost(y, x);
-  case sgt:
-    return negation(atMost(x, y));
-  case slt:
-    return negation(atMost(y, x));
-  case eq:
-    return both(atMost(x, y), atMost(y, x));
-  case ne:
-    return negation(both(atMost(x, y), atMost(y, x)));
-  default:
-    return std::nullopt;
-  }
-}
-
 /// For an op that gives an i1.
-std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
-  if (auto test = dyn_cast<arith::CmpIOp>(op))
-    return comparison(test, x[0], x[1]);
+Range truthRange(Emitter &emit, Operation *op, ArrayRef<Range> x) {
+  if (auto test = dyn_cast<arith::CmpIOp>(op);
+      test && !test.getLhs().getType().isInteger(1)) {
+    using enum arith::CmpIPredicate;
+    arith::CmpIPredicate is = test.getPredicate();
+    auto orNot = [&](Range holds) {
+      return is == sgt || is == slt || is == ne ? negation(holds) : holds;
+    };
+    if (is == sle || is == sgt)
+      return orNot(atMost(x[0], x[1]));
+    if (is == sge || is == slt)
+      return orNot(atMost(x[1], x[0]));
+    if (is == eq || is == ne)
+      return orNot(both(atMost(x[0], x[1]), atMost(x[1], x[0])));
+  }
   if (isa<arith::AndIOp>(op))
     return both(x[0], x[1]);
   if (isa<arith::OrIOp>(op))
@@ -72,7 +59,7 @@ std::optional<Range> truthRange(Operation *op, ArrayRef<Range> x) {
     return both(either(x[0], x[1]), negation(both(x[0], x[1])));
   if (isa<arith::SelectOp>(op))
     return either(both(x[0], x[1]), both(negation(x[0]), x[2]));
-  return std::nullopt;
+  return {emit.boolean(false), emit.boolean(true)};
 }
 
 /// For a division, a remainder or a right shift, by one positive number.
@@ -138,25 +125,23 @@ std::optional<Range> integerRange(Emitter &emit, Operation *op,
 /// Of an op that gives an integer. Those of i32 are given as i64.
 Range rangeOf(Emitter &emit, Operation *op, ArrayRef<Range> operands) {
   bool isTruth = op->getResult(0).getType().isInteger(1);
-  std::optional<Range> range;
   if (isa<arith::ConstantOp>(op)) {
     Expr value = replay(emit, op, {});
-    if (!isTruth)
-      value = value.to(emit.getI64Type());
-    range = {value, value};
-  } else {
-    range =
-        isTruth ? truthRange(op, operands) : integerRange(emit, op, operands);
+    if (isTruth)
+      return {value, value};
+    value = value.to(emit.getI64Type());
+    return unknownUnless(isKnown({value, value}), {value, value});
   }
   if (isTruth)
-    return range ? *range : Range{emit.boolean(false), emit.boolean(true)};
+    return truthRange(emit, op, operands);
+  std::optional<Range> range = integerRange(emit, op, operands);
   return range ? unknownUnless(isKnown(*range), *range)
                : Range{emit.i64(kLeast - 1), emit.i64(kGreatest + 1)};
 }
 
 } // namespace
 
-Range rangeOf(Block &function, ArrayRef<Range> arguments) {
+Range rangeOf(Region &function, ArrayRef<Range> arguments) {
   Emitter &emit = arguments.front().least.emitter();
   Type i64 = emit.getI64Type();
   // A float has no entry.
@@ -164,7 +149,7 @@ Range rangeOf(Block &function, ArrayRef<Range> arguments) {
   for (auto [argument, range] :
        llvm::zip_equal(function.getArguments(), arguments))
     ranges[argument] = {range.least.to(i64), range.greatest.to(i64)};
-  for (Operation &op : function.without_terminator()) {
+  for (Operation &op : function.front().without_terminator()) {
     if (op.getResult(0).getType().isFloat())
       continue;
     SmallVector<Range> operands;
@@ -172,7 +157,7 @@ Range rangeOf(Block &function, ArrayRef<Range> arguments) {
       operands.push_back(ranges.lookup(operand));
     ranges[op.getResult(0)] = rangeOf(emit, &op, operands);
   }
-  return ranges.at(function.back().getOperand(0));
+  return ranges.at(function.front().back().getOperand(0));
 }
 
 } // namespace meshattn::kernels

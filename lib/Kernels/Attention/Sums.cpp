@@ -15,9 +15,8 @@ static Expr inChunks(Type type, Expr size, function_ref<Expr(int64_t)> sum) {
   constexpr int64_t kChunk = 8;
   if (type.isF32())
     return sum(1);
-  return size.emitter().choose((size & (kChunk - 1)) == 0,
-                               [&] { return Exprs{sum(kChunk)}; },
-                               [&] { return Exprs{sum(1)}; })[0];
+  return branch((size & (kChunk - 1)) == 0, [&] { return sum(kChunk); },
+                [&] { return sum(1); });
 }
 
 /// An item is a row, whose size is not known until the launch.
@@ -56,27 +55,23 @@ static void writeDelta(DeltaOp op, const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> DeltaOp::getKernel() {
+Kernel DeltaOp::getKernel() {
   constexpr int64_t kTypicalRowBytes = 512;
   bool hasQ = getQType().has_value();
-  std::vector<Parameter> parameters = signature(
+  Signature parameters(
       {"out", "dout", onlyIf(getDlse(), "dlse"), onlyIf(hasQ, "q")}, {"delta"},
       {"batch", "queries", "heads", "value_size", onlyIf(hasQ, "head_size")});
-  for (std::string name : {"out", "dout", "q"})
-    for (const char *stride :
-         {"_batch_stride", "_token_stride", "_head_stride"})
-      if (getStrided() && (hasQ || name != "q"))
-        parameters.push_back({name + stride, Parameter::Kind::Integer});
-  std::string name =
-      llvm::formatv("delta_{0}{1}{2}", getType(), onlyIf(getDlse(), "_dlse"),
-                    onlyIf(getStrided(), "_strided"));
-  if (hasQ)
-    name += llvm::formatv("_q_{0}", *getQType());
+  for (StringRef name : {"out", "dout", "q"})
+    if (getStrided() && (hasQ || name != "q"))
+      parameters.addStrides(name);
+  std::string name = joinWords("delta", getType(), onlyIf(getDlse(), "dlse"),
+                               onlyIf(getStrided(), "strided"),
+                               hasQ ? joinWords("q", *getQType()) : "");
   // As long items, rows of f32 are summed in shorter chains.
-  return gridKernel({name, parameters, sizes({"batch", "queries", "heads"}),
-                     kTypicalRowBytes,
-                     getType().isF32() ? Item::Long : Item::Short},
-                    std::bind_front(writeDelta, *this));
+  return gridKernel(*this, name, parameters,
+                    sizes({"batch", "queries", "heads"}),
+                    std::bind_front(writeDelta, *this), kTypicalRowBytes,
+                    getType().isF32() ? Item::Long : Item::Short);
 }
 
 /// A sink is a key whose value is 0, so only `delta` is left of the gradient of
@@ -112,23 +107,21 @@ static void sumHeads(bool hasSinks, const Arguments &arguments, Point point) {
     Expr rows =
         select(isHeld, min(arguments["batch"], arguments["real_batch"]), 0);
     Expr zeros = splatRow(emit.constant(emit.getF64Type(), 0));
-    Expr total =
-        reduce(tile::Combiner::Sum, foldOver(0, rows, zeros, addRow), {});
+    Expr total = reduce(tile::Combiner::Sum, foldOver(0, rows, zeros, addRow));
     arguments.buffer("sums", f32).store(global, total.to(f32));
   });
 }
 
-std::unique_ptr<Kernel> HeadSumsOp::getKernel() {
+Kernel HeadSumsOp::getKernel() {
   bool sinks = getSinks();
-  return gridKernel(
-      {sinks ? "head_sums_sinks" : "head_sums",
-       signature({"values", onlyIf(sinks, "sinks"), onlyIf(sinks, "lse"),
-                  onlyIf(sinks, "tags")},
-                 {"sums"},
-                 {"batch", "heads", "tokens", "head_offset", "total_heads",
-                  "real_batch", "real_heads", onlyIf(sinks, "tag_rows")}),
-       sizes({"total_heads"}), GridAttr::kTaskBytes, Item::Long},
-      std::bind_front(sumHeads, sinks));
+  return gridKernel(*this, sinks ? "head_sums_sinks" : "head_sums",
+                    {{"values", onlyIf(sinks, "sinks"), onlyIf(sinks, "lse"),
+                      onlyIf(sinks, "tags")},
+                     {"sums"},
+                     {"batch", "heads", "tokens", "head_offset", "total_heads",
+                      "real_batch", "real_heads", onlyIf(sinks, "tag_rows")}},
+                    sizes({"total_heads"}), std::bind_front(sumHeads, sinks),
+                    GridAttr::kTaskBytes, Item::Long);
 }
 
 } // namespace meshattn::kernels

@@ -1,8 +1,7 @@
 // `tags` says what each token of a piece is, and `bounds` sums that up for each
-// run of tokens. Visibility reads both.
+// run of tokens. `Slice` reads both.
 
-#include "Kernels/Attention/Visibility.h"
-#include "Kernels/Grid.h"
+#include "Kernels/Attention/Slice.h"
 #include "Kernels/Movement/TokenOrder.h"
 
 using namespace mlir;
@@ -53,26 +52,21 @@ static void writeTags(TagsOp op, const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> TagsOp::getKernel() {
-  bool positions = getPositions(), segments = getSegments(),
-       lengths = getLengths().has_value();
-  std::vector<Parameter> parameters = signature(
-      {onlyIf(positions, "positions"), onlyIf(segments, "segments"),
-       onlyIf(lengths, "lengths")},
-      {"tags"}, {"rows", "piece", "position_offset", "block", "padded_block"},
-      kOrder);
-  if (lengths)
-    parameters.push_back({"keys", Parameter::Kind::Integer});
+Kernel TagsOp::getKernel() {
+  StringRef positions = onlyIf(getPositions(), "positions");
+  StringRef segments = onlyIf(getSegments(), "segments");
+  bool lengths = getLengths().has_value(), cuts = getLengths() == Side::Keys;
+  Signature parameters(
+      {positions, segments, onlyIf(lengths, "lengths")}, {"tags"},
+      {"rows", "piece", "position_offset", "block", "padded_block"}, kOrder);
+  parameters.add(Parameter::Kind::Integer, {onlyIf(lengths, "keys")});
   auto extents = [](const Arguments &arguments) -> Exprs {
     return {arguments["rows"], Chunk::count(arguments), arguments["chunk"]};
   };
-  return gridKernel(
-      {llvm::formatv(
-           "tags{0}{1}{2}", onlyIf(positions, "_positions"),
-           onlyIf(segments, "_segments"),
-           onlyIf(lengths, getLengths() == Side::Keys ? "_cut" : "_shifted")),
-       parameters, extents, 3 * sizeof(int32_t)},
-      std::bind_front(writeTags, *this));
+  std::string name = joinWords("tags", positions, segments,
+                               onlyIf(lengths, cuts ? "cut" : "shifted"));
+  return gridKernel(*this, name, parameters, extents,
+                    std::bind_front(writeTags, *this), 3 * sizeof(int32_t));
 }
 
 static void writeBounds(const Arguments &arguments, Point point) {
@@ -82,8 +76,7 @@ static void writeBounds(const Arguments &arguments, Point point) {
   Pointer positions = arguments.buffer("tags", i32) + (row * 3 + 1) * tokens;
   Pointer bounds =
       arguments.buffer("bounds", i32) + row * ceilDiv(tokens, kRunLength) * 4;
-  Expr top = emit.i32(std::numeric_limits<int32_t>::max());
-  Expr bottom = emit.i32(std::numeric_limits<int32_t>::min());
+  Expr top = emit.i32(INT32_MAX), bottom = emit.i32(INT32_MIN);
   auto join = [&](Expr token, const Exprs &seen) {
     Expr position = positions.load(token);
     Expr segment = max(positions.load(tokens + token), -1),
@@ -103,14 +96,12 @@ static void writeBounds(const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> BoundsOp::getKernel() {
+Kernel BoundsOp::getKernel() {
   auto extents = [](const Arguments &arguments) {
     return Exprs{arguments["rows"], ceilDiv(arguments["tokens"], kRunLength)};
   };
-  return gridKernel({"bounds",
-                     signature({"tags"}, {"bounds"}, {"rows", "tokens"}),
-                     extents, 2 * kRunLength * sizeof(int32_t)},
-                    writeBounds);
+  return gridKernel(*this, "bounds", {{"tags"}, {"bounds"}, {"rows", "tokens"}},
+                    extents, writeBounds, 2 * kRunLength * sizeof(int32_t));
 }
 
 } // namespace meshattn::kernels

@@ -2,7 +2,6 @@
 // and gives the new lengths. `append` then writes those that fall here.
 
 #include "Kernels/Cache/Cache.h"
-#include "Kernels/Grid.h"
 #include "Kernels/Movement/TokenOrder.h"
 
 using namespace mlir;
@@ -42,7 +41,7 @@ static void advance(AdvanceOp op, const Arguments &arguments, Point) {
   auto grow = [&](Expr length, Expr count) {
     return select(ok, select(restarts, 0, length) + count.to(i32), length);
   };
-  forColumns(arguments["batch"], [&](Expr rows) {
+  forTiles(tile::Side::Columns, arguments["batch"], [&](Expr rows) {
     Expr lengths = arguments.buffer("lengths", i32).load(rows);
     lengths = map(grow, lengths, countOf(rows));
     arguments.buffer("new_lengths", i32).store(rows, lengths);
@@ -50,18 +49,17 @@ static void advance(AdvanceOp op, const Arguments &arguments, Point) {
   arguments.buffer("ok", i8).store(0, ok.to(i8));
 }
 
-std::unique_ptr<Kernel> AdvanceOp::getKernel() {
+Kernel AdvanceOp::getKernel() {
   bool counts = getCounts(), paged = getPaged();
   auto one = [](const Arguments &all) { return Exprs{all.emitter().i64(1)}; };
   return gridKernel(
-      {llvm::formatv("advance{0}{1}", onlyIf(counts, "_counts"),
-                     onlyIf(paged, "_paged")),
-       signature({"lengths", onlyIf(counts, "counts"), onlyIf(paged, "pages")},
-                 {"new_lengths", "ok"},
-                 {"batch", "tokens", "slots", "restart",
-                  onlyIf(paged, "page_count"), onlyIf(paged, "pool_pages")}),
-       one, GridAttr::kTaskBytes, Item::Long},
-      std::bind_front(advance, *this));
+      *this,
+      joinWords("advance", onlyIf(counts, "counts"), onlyIf(paged, "paged")),
+      {{"lengths", onlyIf(counts, "counts"), onlyIf(paged, "pages")},
+       {"new_lengths", "ok"},
+       {"batch", "tokens", "slots", "restart", onlyIf(paged, "page_count"),
+        onlyIf(paged, "pool_pages")}},
+      one, std::bind_front(advance, *this), GridAttr::kTaskBytes, Item::Long);
 }
 
 constexpr double kLargestStep = 127;
@@ -123,7 +121,7 @@ static void append(AppendOp op, const Arguments &arguments, Point point) {
       Expr scale;
       if (op.getQuantized())
         slots.scales(name, head).write(scale = scaleOf(from, width));
-      forColumns(width, [&](Expr at) {
+      forTiles(tile::Side::Columns, width, [&](Expr at) {
         Expr values = from.load(at);
         if (op.getQuantized())
           values = map(quantize, values, scale);
@@ -137,22 +135,19 @@ static void append(AppendOp op, const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> AppendOp::getKernel() {
+Kernel AppendOp::getKernel() {
   constexpr int64_t kTypicalHeadBytes = 1024;
   CacheFormat format = CacheFormat::of(*this);
-  std::vector<Parameter> own = signature(
-      {"new_k", "new_v", "lengths", "ok", onlyIf(getCounts(), "counts")},
-      {"k", "v"},
-      {"batch", "keys", "kv_heads", "head_size", "value_size", "slots", "piece",
-       "dealt", "k_batch_stride", "k_token_stride", "k_head_stride",
-       "v_batch_stride", "v_token_stride", "v_head_stride"},
-      kOrder);
+  StringRef counts = onlyIf(getCounts(), "counts");
+  Signature all({"new_k", "new_v", "lengths", "ok", counts}, {"k", "v"},
+                {"batch", "keys", "kv_heads", "head_size", "value_size",
+                 "slots", "piece", "dealt"});
+  all.addStrides("k").addStrides("v").add(Parameter::Kind::Integer, kOrder);
+  format.addParameters(all, Parameter::Kind::Output);
   return gridKernel(
-      {llvm::formatv("append_{0}{1}{2}", getType(), format.formatSuffix(),
-                     onlyIf(getCounts(), "_counts")),
-       format.withFormat(own, Parameter::Kind::Output),
-       sizes({"batch", "local", "kv_heads"}), kTypicalHeadBytes, Item::Long},
-      std::bind_front(append, *this));
+      *this, joinWords("append", getType(), format.words(), counts), all,
+      sizes({"batch", "local", "kv_heads"}), std::bind_front(append, *this),
+      kTypicalHeadBytes, Item::Long);
 }
 
 } // namespace meshattn::kernels

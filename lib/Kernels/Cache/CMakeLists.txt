@@ -1,2 +1,2 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Append.cpp Cache.cpp)
+  Append.cpp)

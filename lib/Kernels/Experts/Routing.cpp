@@ -18,21 +18,19 @@ static void setInteger(const Arguments &arguments, StringRef name, Expr index,
 }
 
 static Expr isWithin(Expr value, Expr end) {
-  Expr isLate = value >= 0;
-  return isLate & (value < end);
+  return (value >= 0) & (value < end);
 }
 
 /// Each pass finds the greatest key below the last one's. Keys all differ, and
 /// order by logit and then by the lower expert.
 static void chooseExperts(const Arguments &arguments, Point point) {
-  using Limits = std::numeric_limits<int64_t>;
-  constexpr int64_t kLow = std::numeric_limits<int32_t>::max();
+  constexpr int64_t kLow = INT32_MAX;
   Emitter &emit = arguments.emitter();
   Expr experts = arguments["experts"], topK = arguments["top_k"];
   point.forEach([&](Expr token) {
     Pointer logits =
         arguments.buffer("logits", emit.getF32Type()) + token * experts;
-    foldOver(0, topK, emit.i64(Limits::max()), [&](Expr k, Expr last) {
+    foldOver(0, topK, emit.i64(INT64_MAX), [&](Expr k, Expr last) {
       auto compare = [&](Expr expert, Expr known) {
         Expr logit = logits.load(expert);
         Expr bits = logit.bitcast(emit.getI32Type()), magnitude = bits & kLow;
@@ -41,19 +39,18 @@ static void chooseExperts(const Arguments &arguments, Point point) {
         Expr key = (order.to(expert.type()) << 32) | (kLow - expert);
         return select(key < last, max(key, known), known);
       };
-      Expr best = foldOver(0, experts, emit.i64(Limits::min()), compare);
+      Expr best = foldOver(0, experts, emit.i64(INT64_MIN), compare);
       setInteger(arguments, "ids", token * topK + k, kLow - (best & kLow));
       return best;
     });
   });
 }
 
-std::unique_ptr<Kernel> TopKOp::getKernel() {
+Kernel TopKOp::getKernel() {
   constexpr int64_t kTypicalTokenBytes = 256;
-  return gridKernel(
-      {"top_k", signature({"logits"}, {"ids"}, {"tokens", "experts", "top_k"}),
-       sizes({"tokens"}), kTypicalTokenBytes},
-      chooseExperts);
+  return gridKernel(*this, "top_k",
+                    {{"logits"}, {"ids"}, {"tokens", "experts", "top_k"}},
+                    sizes({"tokens"}), chooseExperts, kTypicalTokenBytes);
 }
 
 /// Writes -1 for the choices in a range that are of none of `count` experts.
@@ -85,17 +82,17 @@ static void admit(const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> AdmitOp::getKernel() {
+Kernel AdmitOp::getKernel() {
   auto extents = [](const Arguments &arguments) -> Exprs {
     return {arguments["batch"], ceilDiv(arguments["tokens"], arguments["run"]),
             arguments["experts"]};
   };
   return gridKernel(
-      {"admit",
-       signature({"ids"}, {"kept"},
-                 {"batch", "tokens", "top_k", "experts", "run", "capacity"}),
-       extents, GridAttr::kTaskBytes / 8, Item::Long},
-      admit);
+      *this, "admit",
+      {{"ids"},
+       {"kept"},
+       {"batch", "tokens", "top_k", "experts", "run", "capacity"}},
+      extents, admit, GridAttr::kTaskBytes / 8, Item::Long);
 }
 
 // An item of the next two is a chunk of the choices, for one bucket.
@@ -137,13 +134,12 @@ static void countChoices(const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> CountChoicesOp::getKernel() {
+Kernel CountChoicesOp::getKernel() {
   auto extents = [](const Arguments &arguments) {
     return Exprs{arguments["buckets"] + 1, arguments["chunks"]};
   };
-  return gridKernel({"count_choices", signature({"ids"}, {"counts"}, kSorting),
-                     extents, kTypicalChunkBytes, Item::Long},
-                    countChoices);
+  return gridKernel(*this, "count_choices", {{"ids"}, {"counts"}, kSorting},
+                    extents, countChoices, kTypicalChunkBytes, Item::Long);
 }
 
 static void placeChoices(const Arguments &arguments, Point point) {
@@ -186,7 +182,7 @@ static void placeChoices(const Arguments &arguments, Point point) {
     dropStrays(arguments, "places", from, select(bucket == 0, to, from),
                arguments["first"], buckets * width);
     auto [empty, full] = partOf(arguments, chunk, end, limit);
-    forColumns(full - empty, [&](Expr at) {
+    forTiles(tile::Side::Columns, full - empty, [&](Expr at) {
       Expr none = emit.i32(-1);
       for (StringRef name : {"row_tokens", "row_choices", "row_experts"})
         (arguments.buffer(name, none.type()) + empty).store(at, none);
@@ -200,15 +196,15 @@ static void placeChoices(const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> PlaceChoicesOp::getKernel() {
-  return gridKernel({"place_choices",
-                     signature({"ids", "counts"},
-                               {"offsets", "places", "row_tokens",
-                                "row_choices", "row_experts"},
-                               kSorting, {"top_k", "rows", "bucket_rows"}),
-                     sizes({"buckets", "chunks"}), kTypicalChunkBytes,
-                     Item::Long},
-                    placeChoices);
+Kernel PlaceChoicesOp::getKernel() {
+  return gridKernel(
+      *this, "place_choices",
+      {{"ids", "counts"},
+       {"offsets", "places", "row_tokens", "row_choices", "row_experts"},
+       kSorting,
+       {"top_k", "rows", "bucket_rows"}},
+      sizes({"buckets", "chunks"}), placeChoices, kTypicalChunkBytes,
+      Item::Long);
 }
 
 /// An item is an element of a token.
@@ -219,10 +215,9 @@ static void sumRows(Type type, const Arguments &arguments, Point point) {
     auto addRow = [&](Expr choice, Expr sums) {
       Expr row = integerAt(arguments, "places", choice);
       Pointer source = rowOf(arguments, "source", type, row);
-      return emit.choose(
-          isWithin(row, arguments["rows"]),
-          [&] { return Exprs{addWidened(source.load(columns), sums)}; },
-          [&] { return Exprs{sums}; })[0];
+      auto add = [&] { return addWidened(source.load(columns), sums); };
+      return branch(isWithin(row, arguments["rows"]), add,
+                    [&] { return sums; });
     };
     Expr sums =
         foldOver(first, first + topK, splat(emit.f32(0), columns), addRow);
@@ -230,13 +225,13 @@ static void sumRows(Type type, const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> SumRowsOp::getKernel() {
+Kernel SumRowsOp::getKernel() {
   constexpr int64_t kTypicalItemBytes = 8;
-  return gridKernel({llvm::formatv("sum_rows_{0}", getType()),
-                     signature({"source", "places"}, {"target"},
-                               {"tokens", "top_k", "rows", "inner"}),
-                     sizes({"tokens", "inner"}), kTypicalItemBytes},
-                    std::bind_front(sumRows, getType()));
+  return gridKernel(
+      *this, joinWords("sum_rows", getType()),
+      {{"source", "places"}, {"target"}, {"tokens", "top_k", "rows", "inner"}},
+      sizes({"tokens", "inner"}), std::bind_front(sumRows, getType()),
+      kTypicalItemBytes);
 }
 
 } // namespace meshattn::kernels

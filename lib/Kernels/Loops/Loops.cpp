@@ -59,7 +59,7 @@ struct Turn {
 };
 
 template <typename Op>
-class Loops final : public Kernel {
+class Loops {
   static constexpr bool kMaps = std::is_same_v<Op, MapOp>;
   static constexpr bool kAlongRows = std::is_same_v<Op, RowReduceOp>;
 
@@ -77,46 +77,46 @@ public:
     streams.push_back(target);
   }
 
-  std::string name() const override {
+  std::string name() const {
     std::string identity = llvm::formatv(
-        "{0} {1} {2} {3} {4} {5} {6} {7} {8}",
-        UserFunction(op.getFunction()).hash(), op.getAccess(),
-        kMaps ? "" : stringifyReduction(op.getReduction()), op.getType(), kept,
-        loops, op.getWide(), op.getSplit(), op.getScatters());
+        "{0} {1} {2} {3} {4} {5} {6} {7} {8}", hashFunction(op.getFunction()),
+        op.getAccess(), kMaps ? "" : stringifyReduction(op.getReduction()),
+        op.getType(), kept, loops, op.getWide(), op.getSplit(),
+        op.getScatters());
     return llvm::formatv("{0}_{1:x-16}", op->getName().stripDialect(),
                          llvm::xxh3_64bits(identity));
   }
 
-  std::vector<Parameter> parameters() const override {
+  Signature parameters() const {
     using enum Parameter::Kind;
-    std::vector<Parameter> buffers, integers;
+    Signature all({}, {}, {});
     for (unsigned loop = 0; loop < loops; ++loop)
-      integers.push_back({sizeName(loop), Integer});
+      all.add(Integer, {sizeName(loop)});
     for (const Stream &stream : streams) {
       bool isTarget = stream.name == streams.back().name;
       if (isTarget && &stream != &streams.back())
         continue;
       if (StringRef("cbs").contains(static_cast<char>(stream.access)))
-        buffers.push_back({stream.name, isTarget ? Output : Input});
-      integers.push_back({startOf(stream), Integer});
+        all.add(isTarget ? Output : Input, {stream.name});
+      all.add(Integer, {startOf(stream)});
       for (unsigned loop = 0; loop < stream.loops; ++loop)
-        integers.push_back({strideName(stream.name, loop), Integer});
+        all.add(Integer, {strideName(stream.name, loop)});
     }
-    integers.push_back({"grain", Integer});
-    if (op.getSplit())
-      integers.push_back({"shortfall", Integer});
-    llvm::append_range(buffers, integers);
-    return buffers;
+    return all.add(Integer, {"grain", onlyIf(op.getSplit(), "shortfall")});
   }
 
-  Attribute work(MLIRContext *context) const override {
+  Kernel kernel() const {
     constexpr int64_t kTypicalItemBytes = kMaps ? 16 : 1024;
-    return GridAttr::get(context, kTypicalItemBytes,
-                         kAlongRows ? Item::Long : Item::Single,
-                         /*grain=*/true, /*blocks=*/false);
+    auto work = GridAttr::get(op.getContext(), kTypicalItemBytes,
+                              kAlongRows ? Item::Long : Item::Single,
+                              /*grain=*/true, /*blocks=*/false);
+    auto own = std::make_shared<Loops>(*this);
+    return {std::bind_front(&Loops::name, own), parameters(), work,
+            std::bind_front(&Loops::extents, own),
+            std::bind_front(&Loops::build, own)};
   }
 
-  Exprs extents(const Arguments &arguments) const override {
+  Exprs extents(const Arguments &arguments) const {
     Exprs sizes;
     for (unsigned loop = 0; loop < kept; ++loop)
       sizes.push_back(arguments[sizeName(loop)]);
@@ -124,7 +124,7 @@ public:
     return sizes;
   }
 
-  void build(const Arguments &arguments, ArrayRef<Expr> point) const override {
+  void build(const Arguments &arguments, ArrayRef<Expr> point) const {
     Turn turn{&arguments};
     for (const Stream &stream : streams)
       turn.places.push_back(arguments[startOf(stream)]);
@@ -142,7 +142,7 @@ public:
             kMaps ? evaluate(turn, fixed, turns, {})
                   : fold(turn, kept, splat(identity(turn), turns), add));
     };
-    Point{point}.forRows(write, width);
+    Point{point}.forEach(write, width);
   }
 
   static LogicalResult verify(Op op) {
@@ -151,10 +151,10 @@ public:
     Region &function = op.getFunction();
     if (function.empty())
       return op.emitOpError() << "needs a function";
-    if (failed(UserFunction::verify(function, "function")))
+    if (failed(verifyFunction(function, "function")))
       return failure();
-    Type target = op.getType(),
-         result = UserFunction(function).result().getType();
+    Type target = op.getType();
+    Type result = function.front().back().getOperand(0).getType();
     if (result != target && !(result.isFloat() && target.isFloat()))
       return op.emitOpError()
              << "has a function whose result is not of its 'type'";
@@ -221,7 +221,7 @@ private:
                                  width);
     };
     Expr shares = fold(turn, kept, splatRow(identity(turn)), addRow);
-    store(turn, {}, reduce(combiner, shares, {}));
+    store(turn, {}, reduce(combiner, shares));
   }
 
   /// Of a stream, in some `turns` of the vector loop or else at its start.
@@ -262,8 +262,7 @@ private:
         value = stream.access == Access::Counter
                     ? value + index.to(value.type())
                     : stream.decode(value);
-      Expr term =
-          applyCopy(total.emitter(), op.getFunction().front(), values)[0];
+      Expr term = inlineFunction(total.emitter(), op.getFunction(), values)[0];
       return Exprs{kMaps ? term
                          : combine(combiner, total, term.to(total.type()))};
     })[0];
@@ -296,22 +295,16 @@ private:
 } // namespace
 
 LogicalResult MapOp::verifyRegions() { return Loops<MapOp>::verify(*this); }
-std::unique_ptr<Kernel> MapOp::getKernel() {
-  return std::make_unique<Loops<MapOp>>(*this);
-}
+Kernel MapOp::getKernel() { return Loops(*this).kernel(); }
 
 LogicalResult ColumnReduceOp::verifyRegions() {
   return Loops<ColumnReduceOp>::verify(*this);
 }
-std::unique_ptr<Kernel> ColumnReduceOp::getKernel() {
-  return std::make_unique<Loops<ColumnReduceOp>>(*this);
-}
+Kernel ColumnReduceOp::getKernel() { return Loops(*this).kernel(); }
 
 LogicalResult RowReduceOp::verifyRegions() {
   return Loops<RowReduceOp>::verify(*this);
 }
-std::unique_ptr<Kernel> RowReduceOp::getKernel() {
-  return std::make_unique<Loops<RowReduceOp>>(*this);
-}
+Kernel RowReduceOp::getKernel() { return Loops(*this).kernel(); }
 
 } // namespace meshattn::kernels

@@ -1,2 +1,2 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Combine.cpp Copies.cpp Tables.cpp)
+  Collectives.cpp Tables.cpp)

@@ -22,7 +22,7 @@ static std::string bytesOf(DenseElementsAttr value) {
   return bytes;
 }
 
-std::unique_ptr<Kernel> ConstantOp::getKernel() {
+Kernel ConstantOp::getKernel() {
   auto value = cast<DenseElementsAttr>(getValue());
   std::string bytes = bytesOf(value);
   int64_t unit = std::gcd(bytes.size(), 16), units = bytes.size() / unit;
@@ -37,9 +37,8 @@ std::unique_ptr<Kernel> ConstantOp::getKernel() {
                          emit.i64(units), emit.boolean(false), unit);
   };
   return gridKernel(
-      {llvm::formatv("constant_{0:x-16}", llvm::xxh3_64bits(bytes)),
-       signature({}, {"target"}, {}), extents, unit},
-      program);
+      *this, llvm::formatv("constant_{0:x-16}", llvm::xxh3_64bits(bytes)),
+      {{}, {"target"}, {}}, extents, program, unit);
 }
 
 namespace {
@@ -60,12 +59,12 @@ struct NamedRow {
 
 } // namespace
 
-static std::vector<Parameter> lookupSignature() {
-  return signature({"source", "ids"}, {"target"},
+static Signature lookupSignature() {
+  return Signature({"source", "ids"}, {"target"},
                    {"outer", "inner", "first", "rows", "total_rows"});
 }
 
-std::unique_ptr<Kernel> LookupOp::getKernel() {
+Kernel LookupOp::getKernel() {
   int64_t unit = getUnit();
   auto program = [=, ids = getIds()](const Arguments &arguments, Point point) {
     NamedRow id(arguments, ids, point[0]);
@@ -73,15 +72,15 @@ std::unique_ptr<Kernel> LookupOp::getKernel() {
     point.copyRow(arguments, unit, id.row, point[0],
                   select(id.isHere, arguments["inner"], 0), id.isPastTable);
   };
-  return gridKernel({llvm::formatv("lookup_{0}_{1}", getIds(), unit),
-                     lookupSignature(), sizes({"outer", "inner"}), unit},
-                    program);
+  return gridKernel(*this, joinWords("lookup", getIds(), unit),
+                    lookupSignature(), sizes({"outer", "inner"}), program,
+                    unit);
 }
 
 /// The table's rows are dealt out to a few groups. An item is a column of one
 /// group, and adds its rows as it meets them among the ids. So nothing is
 /// sorted or atomic, and each sum is taken in the order of the ids.
-std::unique_ptr<Kernel> AddRowsOp::getKernel() {
+Kernel AddRowsOp::getKernel() {
   static constexpr int64_t kGroups = 64, kTypicalColumnBytes = 128;
   auto extents = [](const Arguments &arguments) {
     return Exprs{arguments.emitter().i64(kGroups), arguments["inner"]};
@@ -104,9 +103,8 @@ std::unique_ptr<Kernel> AddRowsOp::getKernel() {
     };
     visit(emit.i64(0), arguments["outer"], isInGroup, addRow, /*ordered=*/true);
   };
-  return gridKernel({llvm::formatv("add_rows_{0}_{1}", getIds(), getType()),
-                     lookupSignature(), extents, kTypicalColumnBytes},
-                    program);
+  return gridKernel(*this, joinWords("add_rows", getIds(), getType()),
+                    lookupSignature(), extents, program, kTypicalColumnBytes);
 }
 
 } // namespace meshattn::kernels

@@ -9,7 +9,6 @@
 #define MESHATTN_LIB_KERNELS_MOVEMENT_TOKENORDER_H
 
 #include "Dialect/Tile/Builder/Emit.h"
-#include "meshattn/Kernels/Kernel.h"
 
 namespace meshattn::kernels {
 

@@ -13,7 +13,6 @@
 #include "Target/Cpu/Cpu.h"
 #include "Target/Cpu/Panels.h"
 #include "Target/Product.h"
-#include "meshattn/Kernels/Splits.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;

@@ -134,7 +134,7 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
     return failure();
   std::vector<kernels::Parameter> parameters =
       declaration.getTargetAttr() ? declaration.getEntry()->second
-                                  : declaration.getKernel()->parameters();
+                                  : declaration.getKernel().parameters;
   llvm::erase_if(parameters, [](const kernels::Parameter &parameter) {
     return parameter.name == kernels::kPhase ||
            parameter.kind == kernels::Parameter::Kind::TensorMap;

@@ -79,7 +79,7 @@ private:
       return op.emitOpError() << "must be on planned buffers to be tuned";
     Forms &forms = known[declaration];
     if (forms.name.empty())
-      forms.name = declaration.getKernel()->name();
+      forms.name = declaration.getKernel().name();
     FailureOr<const TuningTable::Entry *> found = findEntry(op, forms.name);
     if (failed(found))
       return failure();
@@ -180,7 +180,7 @@ TuningTable listTunings(ModuleOp module, const kernels::Target &target) {
   for (auto op : module.getOps<Declaration>())
     for (const kernels::Tuning &tuning : ScheduledKernel::tunings(op, target))
       table.entries.push_back({.target = target.kind,
-                               .kernel = op.getKernel()->name(),
+                               .kernel = op.getKernel().name(),
                                .tuning = tuning});
   return table;
 }

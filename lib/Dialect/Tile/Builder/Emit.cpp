@@ -8,27 +8,9 @@
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
+using namespace mlir::arith;
 
 namespace meshattn::kernels {
-
-Type withLanes(Type element, int64_t lanes) {
-  return lanes == 1 ? element : VectorType::get({lanes}, element);
-}
-
-SmallVector<Value> unwrap(ArrayRef<Expr> exprs) {
-  return {exprs.begin(), exprs.end()};
-}
-
-//===----------------------------------------------------------------------===//
-// Expressions
-//===----------------------------------------------------------------------===//
-
-Type Expr::elementType() const { return getElementTypeOrSelf(ssa); }
-
-int64_t Expr::lanes() const {
-  auto vector = dyn_cast<VectorType>(type());
-  return vector ? vector.getNumElements() : 1;
-}
 
 Expr Expr::to(Type element) const {
   Type from = elementType();
@@ -38,29 +20,29 @@ Expr Expr::to(Type element) const {
   if (tile::isTile(ssa))
     return map([&](Expr one) { return one.to(element); }, *this);
   if (from.isIndex() || element.isIndex())
-    return owner->make<arith::IndexCastOp>(result, ssa);
+    return owner->make<IndexCastOp>(result, ssa);
   if (from.isInteger() && element.isFloat())
-    return owner->make<arith::SIToFPOp>(result, ssa);
+    return owner->make<SIToFPOp>(result, ssa);
   if (from.isFloat() && element.isInteger())
-    return owner->make<arith::FPToSIOp>(result, ssa);
+    return owner->make<FPToSIOp>(result, ssa);
   bool widens = from.getIntOrFloatBitWidth() < element.getIntOrFloatBitWidth();
   if (from.isFloat())
-    return widens ? owner->make<arith::ExtFOp>(result, ssa)
-                  : owner->make<arith::TruncFOp>(result, ssa);
+    return widens ? owner->make<ExtFOp>(result, ssa)
+                  : owner->make<TruncFOp>(result, ssa);
   if (from.isInteger(1))
     return zeroExtend(element);
-  return widens ? owner->make<arith::ExtSIOp>(result, ssa)
-                : owner->make<arith::TruncIOp>(result, ssa);
+  return widens ? owner->make<ExtSIOp>(result, ssa)
+                : owner->make<TruncIOp>(result, ssa);
 }
 
 Expr Expr::zeroExtend(Type element) const {
-  return owner->make<arith::ExtUIOp>(withLanes(element, lanes()), ssa);
+  return owner->make<ExtUIOp>(withLanes(element, lanes()), ssa);
 }
 
 Expr Expr::bitcast(Type target) const {
   if (target.isIntOrFloat() &&
       target.getIntOrFloatBitWidth() == elementType().getIntOrFloatBitWidth())
-    return owner->make<arith::BitcastOp>(withLanes(target, lanes()), ssa);
+    return owner->make<BitcastOp>(withLanes(target, lanes()), ssa);
   return owner->make<LLVM::BitcastOp>(target, ssa);
 }
 
@@ -92,7 +74,7 @@ Expr Operand::as(Emitter &emitter, Type type) const {
   }
   if (vector)
     attribute = DenseElementsAttr::get(vector, Attribute(attribute));
-  return emitter.wrap(arith::ConstantOp::create(emitter, attribute));
+  return emitter.wrap(ConstantOp::create(emitter, attribute));
 }
 
 /// Gives the operands one type, of at least `lanes` lanes.
@@ -114,97 +96,60 @@ static Exprs unify(ArrayRef<Operand> operands, int64_t lanes = 1) {
 }
 
 template <typename IntegerOp, typename FloatOp = IntegerOp>
-static Expr binary(Operand left, Operand right) {
-  Exprs both = unify({left, right});
+static Expr binary(Operand a, Operand b) {
+  Exprs both = unify({a, b});
   Emitter &emit = both[0].emitter();
   if (both[0].elementType().isFloat())
     return emit.make<FloatOp>(both[0].value(), both[1].value());
   return emit.make<IntegerOp>(both[0].value(), both[1].value());
 }
 
-using IntegerTest = arith::CmpIPredicate;
-using FloatTest = arith::CmpFPredicate;
+using enum CmpIPredicate;
+using enum CmpFPredicate;
 
-static Expr compare(Operand left, Operand right, IntegerTest integerTest,
-                    FloatTest floatTest) {
-  Exprs both = unify({left, right});
+static Expr compare(Operand a, Operand b, CmpIPredicate integerTest,
+                    CmpFPredicate floatTest) {
+  Exprs both = unify({a, b});
   Emitter &emit = both[0].emitter();
   if (both[0].elementType().isFloat())
-    return emit.make<arith::CmpFOp>(floatTest, both[0], both[1]);
-  return emit.make<arith::CmpIOp>(integerTest, both[0], both[1]);
+    return emit.make<CmpFOp>(floatTest, both[0], both[1]);
+  return emit.make<CmpIOp>(integerTest, both[0], both[1]);
 }
 
-Expr operator+(Operand left, Operand right) {
-  return binary<arith::AddIOp, arith::AddFOp>(left, right);
-}
-Expr operator-(Operand left, Operand right) {
-  return binary<arith::SubIOp, arith::SubFOp>(left, right);
-}
-Expr operator*(Operand left, Operand right) {
-  return binary<arith::MulIOp, arith::MulFOp>(left, right);
-}
-Expr operator/(Operand left, Operand right) {
-  return binary<arith::DivSIOp, arith::DivFOp>(left, right);
-}
-Expr operator%(Operand left, Operand right) {
-  return binary<arith::RemSIOp>(left, right);
-}
-Expr operator&(Operand left, Operand right) {
-  return binary<arith::AndIOp>(left, right);
-}
-Expr operator|(Operand left, Operand right) {
-  return binary<arith::OrIOp>(left, right);
-}
-Expr operator^(Operand left, Operand right) {
-  return binary<arith::XOrIOp>(left, right);
-}
-Expr operator<<(Operand left, Operand right) {
-  return binary<arith::ShLIOp>(left, right);
-}
-Expr operator>>(Operand left, Operand right) {
-  return binary<arith::ShRUIOp>(left, right);
-}
-Expr operator==(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::eq, FloatTest::OEQ);
-}
-Expr operator!=(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::ne, FloatTest::UNE);
-}
-Expr operator<(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::slt, FloatTest::OLT);
-}
-Expr operator<=(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::sle, FloatTest::OLE);
-}
-Expr operator>(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::sgt, FloatTest::OGT);
-}
-Expr operator>=(Operand left, Operand right) {
-  return compare(left, right, IntegerTest::sge, FloatTest::OGE);
-}
+Expr operator+(Operand a, Operand b) { return binary<AddIOp, AddFOp>(a, b); }
+Expr operator-(Operand a, Operand b) { return binary<SubIOp, SubFOp>(a, b); }
+Expr operator*(Operand a, Operand b) { return binary<MulIOp, MulFOp>(a, b); }
+Expr operator/(Operand a, Operand b) { return binary<DivSIOp, DivFOp>(a, b); }
+Expr operator%(Operand a, Operand b) { return binary<RemSIOp>(a, b); }
+Expr operator&(Operand a, Operand b) { return binary<AndIOp>(a, b); }
+Expr operator|(Operand a, Operand b) { return binary<OrIOp>(a, b); }
+Expr operator^(Operand a, Operand b) { return binary<XOrIOp>(a, b); }
+Expr operator<<(Operand a, Operand b) { return binary<ShLIOp>(a, b); }
+Expr operator>>(Operand a, Operand b) { return binary<ShRUIOp>(a, b); }
+Expr operator==(Operand a, Operand b) { return compare(a, b, eq, OEQ); }
+Expr operator!=(Operand a, Operand b) { return compare(a, b, ne, UNE); }
+Expr operator<(Operand a, Operand b) { return compare(a, b, slt, OLT); }
+Expr operator<=(Operand a, Operand b) { return compare(a, b, sle, OLE); }
+Expr operator>(Operand a, Operand b) { return compare(a, b, sgt, OGT); }
+Expr operator>=(Operand a, Operand b) { return compare(a, b, sge, OGE); }
 
 Expr operator-(Expr value) {
   if (value.elementType().isFloat())
-    return value.emitter().make<arith::NegFOp>(value.value());
+    return value.emitter().make<NegFOp>(value.value());
   return 0 - value;
 }
-Expr operator!(Expr condition) { return condition ^ 1; }
 
-Expr min(Operand left, Operand right) {
-  return binary<arith::MinSIOp, arith::MinNumFOp>(left, right);
-}
-Expr max(Operand left, Operand right) {
-  return binary<arith::MaxSIOp, arith::MaxNumFOp>(left, right);
-}
+Expr min(Operand a, Operand b) { return binary<MinSIOp, MinNumFOp>(a, b); }
+Expr max(Operand a, Operand b) { return binary<MaxSIOp, MaxNumFOp>(a, b); }
 
 Expr ceilDiv(Expr dividend, Operand divisor) {
   Expr by = divisor.as(dividend.emitter(), dividend.type());
-  return binary<arith::DivUIOp>(dividend + (by - 1), by);
+  return binary<DivUIOp>(dividend + (by - 1), by);
 }
 
 Expr select(Expr condition, Operand ifTrue, Operand ifFalse) {
   Exprs both = unify({ifTrue, ifFalse}, condition.lanes());
-  return condition.emitter().make<arith::SelectOp>(condition, both[0], both[1]);
+  return condition.emitter().make<SelectOp>(condition, both[0], both[1]);
 }
 
 Expr fma(Operand a, Operand b, Operand c) {
@@ -220,10 +165,6 @@ Expr abs(Expr x) {
                                    : max(x, -x);
 }
 
-//===----------------------------------------------------------------------===//
-// Memory
-//===----------------------------------------------------------------------===//
-
 Pointer Pointer::operator+(Operand offset) const {
   Emitter &emit = address.emitter();
   Value index = offset.as(emit, emit.getI64Type());
@@ -235,17 +176,13 @@ Pointer Pointer::operator+(Operand offset) const {
           element};
 }
 
-static unsigned alignmentOr(unsigned alignment, Type element) {
-  return alignment ? alignment : element.getIntOrFloatBitWidth() / 8;
-}
-
 Expr Pointer::load(Operand offset, int64_t lanes, unsigned alignment) const {
   Emitter &emit = address.emitter();
   if (isa<tile::PointerType>(address.type()))
     return Address(*this).at(offset.as(emit, emit.getI64Type())).read();
   return emit.make<LLVM::LoadOp>(withLanes(element, lanes),
                                  (*this + offset).address,
-                                 alignmentOr(alignment, element));
+                                 alignment ? alignment : bytes());
 }
 
 void Pointer::store(Operand offset, Expr value, unsigned alignment) const {
@@ -253,15 +190,14 @@ void Pointer::store(Operand offset, Expr value, unsigned alignment) const {
   if (isa<tile::PointerType>(address.type()))
     return Address(*this).at(offset.as(emit, emit.getI64Type())).write(value);
   LLVM::StoreOp::create(emit, value, (*this + offset).address,
-                        alignmentOr(alignment, element));
+                        alignment ? alignment : bytes());
 }
 
-//===----------------------------------------------------------------------===//
-// Control flow
-//===----------------------------------------------------------------------===//
-
-Exprs Emitter::wrapAll(ValueRange values) {
-  return llvm::map_to_vector(values, [&](Value value) { return wrap(value); });
+Exprs buildBlock(Emitter &emit, Region &region, TypeRange types, Body body) {
+  OpBuilder::InsertionGuard guard(emit);
+  SmallVector<Location> places(types.size(), emit.getLoc());
+  Block *block = emit.createBlock(&region, {}, types, places);
+  return body(emit.wrapAll(block->getArguments()));
 }
 
 void Emitter::loop(Operand begin, Operand end, Operand step,
@@ -292,8 +228,7 @@ Exprs Emitter::loop(Operand begin, Operand end, Operand step,
 Exprs Emitter::loopWhile(ArrayRef<Expr> initial,
                          function_ref<Expr(Exprs)> condition,
                          function_ref<Exprs(Exprs)> body) {
-  SmallVector<Value> values = unwrap(initial);
-  auto op = scf::WhileOp::create(*this, ValueRange(values).getTypes(), values,
+  auto op = scf::WhileOp::create(*this, typesOf(initial), unwrap(initial),
                                  nullptr, nullptr);
   InsertionGuard guard(*this);
   setInsertionPointToStart(op.getBeforeBody());

@@ -13,6 +13,7 @@
 #define MESHATTN_LIB_DIALECT_TILE_BUILDER_EMIT_H
 
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringMap.h"
 
 #include <concepts>
@@ -32,9 +33,12 @@ public:
   mlir::Value value() const { return ssa; }
   Emitter &emitter() const { return *owner; }
   mlir::Type type() const { return ssa.getType(); }
-  mlir::Type elementType() const;
+  mlir::Type elementType() const { return mlir::getElementTypeOrSelf(ssa); }
   /// 1 for a scalar.
-  int64_t lanes() const;
+  int64_t lanes() const {
+    auto vector = mlir::dyn_cast<mlir::VectorType>(type());
+    return vector ? vector.getNumElements() : 1;
+  }
 
   /// Converts each element. Integers are sign-extended, except for i1.
   Expr to(mlir::Type element) const;
@@ -71,29 +75,29 @@ private:
 
 // At least one operand of each is an expression. Division truncates, `>>` is
 // logical, and of the float comparisons only `!=` holds for NaN.
-Expr operator+(Operand left, Operand right);
-Expr operator-(Operand left, Operand right);
-Expr operator*(Operand left, Operand right);
-Expr operator/(Operand left, Operand right);
-Expr operator%(Operand left, Operand right);
-Expr operator&(Operand left, Operand right);
-Expr operator|(Operand left, Operand right);
-Expr operator^(Operand left, Operand right);
-Expr operator<<(Operand left, Operand right);
-Expr operator>>(Operand left, Operand right);
-Expr operator==(Operand left, Operand right);
-Expr operator!=(Operand left, Operand right);
-Expr operator<(Operand left, Operand right);
-Expr operator<=(Operand left, Operand right);
-Expr operator>(Operand left, Operand right);
-Expr operator>=(Operand left, Operand right);
+Expr operator+(Operand a, Operand b);
+Expr operator-(Operand a, Operand b);
+Expr operator*(Operand a, Operand b);
+Expr operator/(Operand a, Operand b);
+Expr operator%(Operand a, Operand b);
+Expr operator&(Operand a, Operand b);
+Expr operator|(Operand a, Operand b);
+Expr operator^(Operand a, Operand b);
+Expr operator<<(Operand a, Operand b);
+Expr operator>>(Operand a, Operand b);
+Expr operator==(Operand a, Operand b);
+Expr operator!=(Operand a, Operand b);
+Expr operator<(Operand a, Operand b);
+Expr operator<=(Operand a, Operand b);
+Expr operator>(Operand a, Operand b);
+Expr operator>=(Operand a, Operand b);
 Expr operator-(Expr value);
 /// Negates an i1.
-Expr operator!(Expr condition);
+inline Expr operator!(Expr condition) { return condition ^ 1; }
 
 /// For floats these return the other operand where one is NaN.
-Expr min(Operand left, Operand right);
-Expr max(Operand left, Operand right);
+Expr min(Operand a, Operand b);
+Expr max(Operand a, Operand b);
 /// For a dividend that is not negative and a positive divisor.
 Expr ceilDiv(Expr dividend, Operand divisor);
 Expr select(Expr condition, Operand ifTrue, Operand ifFalse);
@@ -109,6 +113,7 @@ struct Pointer {
 
   Pointer operator+(Operand offset) const;
   Pointer as(mlir::Type other) const { return {address, other}; }
+  unsigned bytes() const { return element.getIntOrFloatBitWidth() / 8; }
   /// Loads a scalar, or a vector of `lanes`. `alignment` is in bytes, and 0
   /// means that of one element.
   Expr load(Operand offset = 0, int64_t lanes = 1,
@@ -152,7 +157,9 @@ public:
   Emitter &operator=(const Emitter &) = delete;
 
   Expr wrap(mlir::Value value) { return {*this, value}; }
-  Exprs wrapAll(mlir::ValueRange values);
+  Exprs wrapAll(mlir::ValueRange values) {
+    return llvm::map_to_vector(values, [&](auto one) { return wrap(one); });
+  }
 
   /// Builds an op that has one result, folding it where it can.
   template <typename Op, typename... Args>
@@ -192,9 +199,23 @@ public:
 };
 
 /// A vector of `element`, or for one lane `element` itself.
-mlir::Type withLanes(mlir::Type element, int64_t lanes);
+inline mlir::Type withLanes(mlir::Type element, int64_t lanes) {
+  return lanes == 1 ? element : mlir::VectorType::get({lanes}, element);
+}
 
-llvm::SmallVector<mlir::Value> unwrap(llvm::ArrayRef<Expr> exprs);
+inline llvm::SmallVector<mlir::Value> unwrap(llvm::ArrayRef<Expr> exprs) {
+  return {exprs.begin(), exprs.end()};
+}
+
+inline llvm::SmallVector<mlir::Type> typesOf(llvm::ArrayRef<Expr> exprs) {
+  return llvm::map_to_vector(exprs, std::mem_fn(&Expr::type));
+}
+
+using Body = llvm::function_ref<Exprs(Exprs)>;
+/// Fills `region` with what `body` emits for arguments of these types, and
+/// returns what that does.
+Exprs buildBlock(Emitter &emit, mlir::Region &region, mlir::TypeRange types,
+                 Body body);
 
 } // namespace meshattn::kernels
 

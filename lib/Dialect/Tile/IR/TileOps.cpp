@@ -1,7 +1,6 @@
 #include "meshattn/Dialect/Tile/IR/Tile.h"
 
 #include "mlir/IR/DialectImplementation.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/PatternMatch.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -108,10 +107,6 @@ std::optional<Shape> tile::commonShape(ValueRange values) {
   return common;
 }
 
-bool tile::isMatrix(Value value) {
-  return !llvm::is_contained(shapeOf(value), 1);
-}
-
 Attribute tile::layoutOf(Value value) {
   auto type = dyn_cast<RankedTensorType>(value.getType());
   return type ? type.getEncoding() : Attribute();
@@ -202,7 +197,7 @@ LogicalResult ApplyOp::verifyRegions() {
   return verifyRegion(getRegion(), getOperandTypes(), getResultTypes());
 }
 
-static SmallVector<Type> elementsOf(ValueRange tiles) {
+SmallVector<Type> tile::elementsOf(ValueRange tiles) {
   return llvm::map_to_vector(
       tiles, [](Value tile) { return getElementTypeOrSelf(tile); });
 }

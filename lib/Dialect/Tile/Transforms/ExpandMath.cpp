@@ -16,12 +16,6 @@ namespace {
 struct TileExpandMathPass : impl::TileExpandMathPassBase<TileExpandMathPass> {
   void runOnOperation() override {
     kernels::Emitter emit(&getContext());
-    auto expand = [&](Operation *op, IRMapping &values) {
-      kernels::Exprs operands;
-      for (Value operand : op->getOperands())
-        operands.push_back(emit.wrap(values.lookupOrDefault(operand)));
-      values.map(op->getResult(0), kernels::replay(emit, op, operands).value());
-    };
     getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
       auto apply = dyn_cast<ApplyOp>(op);
       if (!apply && (!isa<math::MathDialect>(op->getDialect()) ||
@@ -43,7 +37,10 @@ struct TileExpandMathPass : impl::TileExpandMathPassBase<TileExpandMathPass> {
           signalPassFailure();
           return WalkResult::interrupt();
         }
-        expand(step, values);
+        kernels::Exprs operands;
+        for (Value operand : step->getOperands())
+          operands.push_back(emit.wrap(values.lookupOrDefault(operand)));
+        values.map(step->getResult(0), replay(emit, step, operands).value());
       }
       op->replaceAllUsesWith(llvm::map_to_vector(
           results, [&](Value result) { return values.lookup(result); }));

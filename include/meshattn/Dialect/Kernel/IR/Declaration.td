@@ -1,8 +1,5 @@
 //===- Declaration.td - What every kernel's declaration has ---------------===//
 
-#ifndef MESHATTN_DIALECT_KERNEL_IR_DECLARATION_TD
-#define MESHATTN_DIALECT_KERNEL_IR_DECLARATION_TD
-
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpBase.td"
 
@@ -50,12 +47,10 @@ def Kernel_SideAttr : Kernel_EnumAttr<Kernel_Side>;
 def Kernel_ReductionAttr : Kernel_EnumAttr<Kernel_Reduction>;
 def Kernel_GroupedAttr : Kernel_EnumAttr<Kernel_Grouped>;
 
-include "meshattn/Dialect/Kernel/IR/AttentionWork.td"
+include "meshattn/Dialect/Kernel/IR/Work.td"
 
 class Kernel_Getter<string type, string name, string otherwise = "">
     : InterfaceMethod<"", type, name, (ins), "", otherwise>;
-
-include "meshattn/Dialect/Kernel/IR/GridWork.td"
 
 class Kernel_Interface<string name> : OpInterface<name> {
   let cppNamespace = Kernel_Dialect.cppNamespace;
@@ -70,7 +65,7 @@ def Kernel_Declaration : Kernel_Interface<"Declaration"> {
     Kernel_Getter<"::mlir::StringAttr", "getTargetAttr", "return {};">,
     Kernel_Getter<"::mlir::DictionaryAttr", "getTuningAttr", "return {};">,
     // Each op's is in lib/Kernels, beside the code that it declares.
-    Kernel_Getter<"std::unique_ptr<::meshattn::kernels::Kernel>", "getKernel">];
+    Kernel_Getter<"::meshattn::kernels::Kernel", "getKernel">];
   let extraClassDeclaration = [{
     /// The name of its entry point, and its parameters. Those of a tuned form
     /// are its target's to say. Gives nothing after a diagnostic.
@@ -85,17 +80,19 @@ def Kernel_Declaration : Kernel_Interface<"Declaration"> {
   }];
 }
 
+// A flag that an op lacks is not set.
 def Kernel_AttentionDeclaration : Kernel_Interface<"AttentionDeclaration"> {
   let methods = [
     Kernel_Getter<"::mlir::Type", "getType">,
     Kernel_Getter<"std::optional<::mlir::Type>", "getBias">,
+    Kernel_Getter<"std::optional<::mlir::Type>", "getWrites", "return {};">,
     Kernel_Getter<"bool", "isBackward", "return false;">]
     # !foreach(size, ["Head", "Value"],
                Kernel_Getter<"uint64_t", "get" # size # "Size">)
-    # !foreach(flag, ["Causal", "Window", "Mask", "Softcap", "Alibi", "Dropout"],
-               Kernel_Getter<"bool", "get" # flag>)
+    # !foreach(flag, ["Causal", "Window", "Mask", "Softcap", "Alibi", "Dropout",
+                      "Sinks", "Accumulates", "Finalizes", "Quantized", "Paged",
+                      "Strided", "Deterministic", "Dlse", "BiasGrad", "AlibiGrad"],
+               Kernel_Getter<"bool", "get" # flag, "return false;">)
     # !foreach(function, ["Score", "Mask"],
                Kernel_Getter<"::mlir::Region &", "get" # function # "Mod">);
 }
-
-#endif // MESHATTN_DIALECT_KERNEL_IR_DECLARATION_TD

@@ -1,9 +1,6 @@
 //===- KernelOps.td - One op for each kind of kernel ----------------------===//
 
-#ifndef MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
-#define MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD
-
-include "meshattn/Dialect/Kernel/IR/MatmulWork.td"
+include "meshattn/Dialect/Kernel/IR/Declaration.td"
 include "mlir/IR/SymbolInterfaces.td"
 
 defvar Floats = [F32, F16, BF16];
@@ -159,5 +156,3 @@ def Kernel_LookupOp : Kernel_Op<"lookup", "Copies the row that each id names",
     (ins OneOf<[I32, I64]>:$ids, Unit:$unit)>;
 def Kernel_AddRowsOp : Kernel_Op<"add_rows", "The transpose of `lookup`",
     (ins OneOf<[I32, I64]>:$ids, Float:$type)>;
-
-#endif // MESHATTN_DIALECT_KERNEL_IR_KERNELOPS_TD

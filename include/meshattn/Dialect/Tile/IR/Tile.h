@@ -27,8 +27,11 @@ inline bool isTile(mlir::Value value) {
 Shape shapeOf(mlir::Value value);
 /// What some tiles and scalars are broadcast to, if they can be.
 std::optional<Shape> commonShape(mlir::ValueRange values);
+llvm::SmallVector<mlir::Type> elementsOf(mlir::ValueRange tiles);
 /// Whether neither side is 1.
-bool isMatrix(mlir::Value value);
+inline bool isMatrix(mlir::Value value) {
+  return !llvm::is_contained(shapeOf(value), 1);
+}
 /// Null for a scalar, and for a tile that has none yet.
 mlir::Attribute layoutOf(mlir::Value value);
 /// The shape of a product, and its depth in each factor.

@@ -1,8 +1,5 @@
 //===- TileBase.td - The tile dialect, its types and its layouts ----------===//
 
-#ifndef MESHATTN_DIALECT_TILE_IR_TILEBASE_TD
-#define MESHATTN_DIALECT_TILE_IR_TILEBASE_TD
-
 include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpBase.td"
@@ -95,5 +92,3 @@ def Tile_SharedAttr : Tile_Layout<"Shared"> {
   let parameters = (ins EnumParameter<Tile_Form>:$form,
                         DefaultValuedParameter<"int64_t", "1">:$stages);
 }
-
-#endif // MESHATTN_DIALECT_TILE_IR_TILEBASE_TD

@@ -1,17 +1,12 @@
 //===- TileOps.td - The ops of a tile program -----------------------------===//
 
-#ifndef MESHATTN_DIALECT_TILE_IR_TILEOPS_TD
-#define MESHATTN_DIALECT_TILE_IR_TILEOPS_TD
-
 include "meshattn/Dialect/Tile/IR/TileBase.td"
 include "mlir/IR/OpAsmInterface.td"
 include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-//===----------------------------------------------------------------------===//
-// Structure
-//===----------------------------------------------------------------------===//
+// Structure.
 
 class Tile_RegionOp<string mnemonic, list<Trait> traits = []>
     : Tile_Op<mnemonic, traits # [RecursiveMemoryEffects,
@@ -94,9 +89,7 @@ def Tile_ForVisibleOp : Tile_RegionOp<"for_visible", [AttrSizedOperandSegments]>
   }];
 }
 
-//===----------------------------------------------------------------------===//
-// Arithmetic
-//===----------------------------------------------------------------------===//
+// Arithmetic.
 
 def Tile_SplatOp : Tile_Op<"splat", [Pure, TypesMatchWith<
     "the value is an element", "result", "value",
@@ -233,9 +226,7 @@ def Tile_ExpOp : Tile_FastOp<"exp", "`exp(x * scale - peak)`, for `x * scale` up
       "$x (`times` $scale^)? `less` $peak (`fused` $fused^)? attr-dict";
 }
 
-//===----------------------------------------------------------------------===//
-// Memory
-//===----------------------------------------------------------------------===//
+// Memory.
 
 class Tile_MemoryOp<string mnemonic, MemoryEffect effect, dag more,
                     string before, string after>
@@ -297,9 +288,7 @@ def Tile_StoreOp : Tile_MemoryOp<"store", MemWrite,
   let description = "The rows that `mask` leaves out are zeros, and may be skipped.";
 }
 
-//===----------------------------------------------------------------------===//
-// Tokens
-//===----------------------------------------------------------------------===//
+// Tokens.
 
 def Tile_TokensOp : Tile_Op<"tokens", [Pure]> {
   let summary = "The `count` tokens in one `row` of a buffer of tags and of its bounds";
@@ -326,5 +315,3 @@ def Tile_BoundsOp : Tile_Op<"bounds", [NoMemoryEffect]> {
 }
 
 include "meshattn/Dialect/Tile/IR/GridOps.td"
-
-#endif // MESHATTN_DIALECT_TILE_IR_TILEOPS_TD

@@ -1,6 +1,8 @@
-// These put tensors in the form that a collective sends, and back. `unpack` is
-// the inverse of `pack`, and `fold` the transpose of `spread`.
+// These put tensors in the form that a collective sends, and back, and reduce
+// what it brings. `unpack` is the inverse of `pack`, and `fold` the transpose
+// of `spread`.
 
+#include "Dialect/Tile/Transforms/Elementary.h"
 #include "Kernels/Grid.h"
 #include "Kernels/Movement/TokenOrder.h"
 
@@ -9,7 +11,8 @@ using namespace mlir;
 namespace meshattn::kernels {
 
 /// `pack` and `unpack`, which walk the same chunks and copy opposite ways.
-static std::unique_ptr<Kernel> reorder(bool packs, int64_t unit) {
+static Kernel reorder(Operation *op, int64_t unit) {
+  bool packs = isa<PackOp>(op);
   auto extents = [=](const Arguments &arguments) -> Exprs {
     return {arguments[packs ? "pieces" : "devices"], arguments["outer"],
             Chunk::count(arguments), arguments["chunk"] * arguments["inner"]};
@@ -28,25 +31,21 @@ static std::unique_ptr<Kernel> reorder(bool packs, int64_t unit) {
     else
       point.below(real).copyRow(arguments, unit, packed, natural, real);
   };
-  return gridKernel({llvm::formatv("{0}_{1}", packs ? "pack" : "unpack", unit),
-                     signature({"source"}, {"target"},
-                               {"outer", "inner", onlyIf(packs, "first_piece"),
-                                onlyIf(packs, "pieces")},
-                               kOrder),
-                     extents, unit},
-                    program);
+  return gridKernel(op, joinWords(packs ? "pack" : "unpack", unit),
+                    {{"source"},
+                     {"target"},
+                     {"outer", "inner", onlyIf(packs, "first_piece"),
+                      onlyIf(packs, "pieces")},
+                     kOrder},
+                    extents, program, unit);
 }
 
-std::unique_ptr<Kernel> PackOp::getKernel() {
-  return reorder(/*packs=*/true, getUnit());
-}
+Kernel PackOp::getKernel() { return reorder(*this, getUnit()); }
 
-std::unique_ptr<Kernel> UnpackOp::getKernel() {
-  return reorder(/*packs=*/false, getUnit());
-}
+Kernel UnpackOp::getKernel() { return reorder(*this, getUnit()); }
 
-static std::vector<Parameter> spreadSignature() {
-  return signature({"source"}, {"target"},
+static Signature spreadSignature() {
+  return Signature({"source"}, {"target"},
                    {"outer", "inner", "kv_heads", "pieces", "width",
                     "heads_per_piece", "group", "head_offset",
                     "kv_head_offset"});
@@ -59,7 +58,7 @@ static Expr firstHeadOf(const Arguments &arguments, Expr piece) {
   return firstQuery / arguments["group"] - arguments["kv_head_offset"];
 }
 
-std::unique_ptr<Kernel> SpreadOp::getKernel() {
+Kernel SpreadOp::getKernel() {
   int64_t unit = getUnit();
   auto program = [=](const Arguments &arguments, Point point) {
     Expr outer = point[0], piece = point[1], place = point[2];
@@ -70,9 +69,9 @@ std::unique_ptr<Kernel> SpreadOp::getKernel() {
     point.copyRow(arguments, unit, outer * heads + head, row,
                   arguments["inner"]);
   };
-  return gridKernel({llvm::formatv("spread_{0}", unit), spreadSignature(),
-                     sizes({"outer", "pieces", "width", "inner"}), unit},
-                    program);
+  return gridKernel(*this, joinWords("spread", unit), spreadSignature(),
+                    sizes({"outer", "pieces", "width", "inner"}), program,
+                    unit);
 }
 
 static void foldHeads(const Arguments &arguments, Point point) {
@@ -98,10 +97,34 @@ static void foldHeads(const Arguments &arguments, Point point) {
   });
 }
 
-std::unique_ptr<Kernel> FoldOp::getKernel() {
-  return gridKernel({"fold", spreadSignature(),
-                     sizes({"outer", "kv_heads", "inner"}), 2 * sizeof(float)},
-                    foldHeads);
+Kernel FoldOp::getKernel() {
+  return gridKernel(*this, "fold", spreadSignature(),
+                    sizes({"outer", "kv_heads", "inner"}), foldHeads,
+                    2 * sizeof(float));
+}
+
+Kernel CombineOp::getKernel() {
+  // A bool takes a byte, and either reduction of bools is "or".
+  bool isBool = getType().isInteger(1), sums = getReduction() == Reduction::Sum;
+  Type stored = isBool ? IntegerType::get(getContext(), 8) : getType();
+  auto step = [=](Expr left, Expr right) {
+    if (!stored.isFloat())
+      return sums && !isBool ? left + right : max(left, right);
+    left = left.to(left.emitter().getF32Type());
+    right = right.to(left.type());
+    return (sums ? left + right : elementary::greater(left, right)).to(stored);
+  };
+  auto program = [=](const Arguments &arguments, Point point) {
+    Pointer target = arguments.buffer("target", stored);
+    point.forRows([&](Expr items) {
+      Expr terms = arguments.buffer("source", stored).load(items);
+      target.store(items, map(step, target.load(items), terms));
+    });
+  };
+  return gridKernel(
+      *this, joinWords("combine", sums ? "sum" : "max", getType()),
+      {{"source"}, {"target"}, {"count", "blocks"}}, sizes({"count"}), program,
+      stored.getIntOrFloatBitWidth() / 8);
 }
 
 } // namespace meshattn::kernels

@@ -1,0 +1,106 @@
+// A feature that a declaration leaves out costs its kernel nothing: no
+// parameter, no register and no branch. The features' sizes and tensors are
+// parameters.
+
+#include "Kernels/Attention/Slice.h"
+#include "Kernels/Cache/Cache.h"
+
+using namespace mlir;
+
+namespace meshattn::kernels {
+
+LogicalResult verifyAttentionDeclaration(Operation *op) {
+  auto attention = cast<AttentionDeclaration>(op);
+  Builder types(op);
+  Type i32 = types.getI32Type(), f32 = types.getF32Type();
+  Region &score = attention.getScoreMod(), &mask = attention.getMaskMod();
+  auto ofScore = types.getFunctionType({f32, i32, i32, i32, i32}, f32);
+  auto ofMask = types.getFunctionType({i32, i32, i32, i32}, types.getI1Type());
+  if (!mask.empty() && failed(verifyFunction(mask, "mask_mod", ofMask)))
+    return failure();
+  return score.empty() ? success()
+                       : verifyFunction(score, "score_mod", ofScore,
+                                        attention.isBackward());
+}
+
+static std::string nameOf(AttentionDeclaration op, StringRef kind) {
+  auto hashed = [](StringRef word, Region &function) -> std::string {
+    if (function.empty())
+      return "";
+    return llvm::formatv("{0}_{1:x-16}", word, hashFunction(function));
+  };
+  std::optional<Type> bias = op.getBias(), writes = op.getWrites();
+  return joinWords(
+      kind, op.getType(), "d" + Twine(op.getHeadSize()),
+      "v" + Twine(op.getValueSize()), onlyIf(op.getCausal(), "causal"),
+      onlyIf(op.getWindow(), "window"), onlyIf(op.getMask(), "mask"),
+      hashed("mask_mod", op.getMaskMod()), onlyIf(op.getSoftcap(), "softcap"),
+      bias ? joinWords("bias", *bias) : "", onlyIf(op.getAlibi(), "alibi"),
+      hashed("score_mod", op.getScoreMod()), onlyIf(op.getDropout(), "dropout"),
+      onlyIf(op.getDeterministic(), "deterministic"),
+      onlyIf(op.getDlse(), "dlse"), onlyIf(op.getBiasGrad(), "dbias"),
+      onlyIf(op.getAlibiGrad(), "dslopes"),
+      writes ? (writes->isF32() ? "written" : "rounded") : "",
+      onlyIf(op.getSinks(), "sinks"), onlyIf(op.getAccumulates(), "resumed"),
+      onlyIf(!op.isBackward() && !op.getFinalizes(), "partial"),
+      CacheFormat::of(op).words());
+}
+
+static Signature sharedParameters(AttentionDeclaration op) {
+  using enum Parameter::Kind;
+  bool bias = op.getBias().has_value();
+  Signature all({"q", "k", "v", "q_tags", "kv_tags", "q_bounds", "kv_bounds",
+                 onlyIf(bias, "bias"), onlyIf(op.getMask(), "mask")},
+                {},
+                {"batch", "queries", "keys", "heads", "kv_heads", "group",
+                 "head_offset", "kv_head_offset", "batch_offset"});
+  for (StringRef tensor : {"q", "k", "v", "out"})
+    all.addStrides(tensor);
+  all.add(Integer, {"q_tag_rows", "kv_tag_rows"});
+  for (auto [has, tensor] : {std::pair(bias, "bias"), {op.getMask(), "mask"}})
+    if (has)
+      all.addStrides(tensor, {"batch", "head", "query", "key"});
+  if (op.getWindow())
+    all.add(Integer, {"window_left", "window_right"});
+  if (op.getAlibi())
+    all.add(Input, {"alibi_slopes"}).add(Integer, {"total_heads"});
+  all.add(Real, {"scale", onlyIf(op.getSoftcap(), "softcap")});
+  if (op.getDropout())
+    all.add(Input, {"seed"}).add(Real, {"dropout"});
+  if (op.isBackward())
+    all.add(Input, {"dout", "lse", "delta", onlyIf(op.getDlse(), "dlse")})
+        .add(Integer, {"real_batch", "real_heads"});
+  return all;
+}
+
+static Attribute workOf(AttentionDeclaration op) {
+  using enum Trait;
+  bool bias = op.getBias().has_value(), drops = op.getDropout();
+  Trait traits = {};
+  for (auto [trait, holds] : {std::pair(Decodes, isa<DecodeOp>(*op)),
+                              {Differentiates, op.isBackward()},
+                              {Accumulates, op.getAccumulates()},
+                              {Finalizes, op.getFinalizes()},
+                              {Strided, op.getStrided()},
+                              {Deterministic, op.getDeterministic()},
+                              {Triangular, op.getCausal()},
+                              {Banded, op.getWindow()},
+                              {MaskReads, op.getMask()},
+                              {ScoreReads, bias},
+                              {LongMask, !op.getMaskMod().empty()},
+                              {LongScore, op.getSoftcap()},
+                              {AlwaysTags, scoresNeedTags(op) || drops},
+                              {RowIndices, drops},
+                              {ColumnIndices, bias || op.getMask() || drops}})
+    traits = bitEnumSet(traits, trait, holds);
+  return AttentionWorkAttr::get(op.getContext(), op.getType(), op.getHeadSize(),
+                                op.getValueSize(),
+                                CacheFormat::of(op).storedType(op.getType()),
+                                op.getWrites().value_or(Type()), traits);
+}
+
+Kernel attentionKernel(AttentionDeclaration op, StringRef kind) {
+  return {std::bind_front(nameOf, op, kind), sharedParameters(op), workOf(op)};
+}
+
+} // namespace meshattn::kernels

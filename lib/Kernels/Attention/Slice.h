@@ -1,0 +1,209 @@
+//===- Slice.h - A head's tokens and rows, and which keys a query sees ----===//
+//
+// Visibility is a function of the tags that travel with the tokens, so it is
+// the same under every sharding and token order. Each rule is stated twice,
+// side by side: on single tokens, for the mask, and on the bounds of many, so
+// that most pairs of tiles need no mask at all.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MESHATTN_LIB_KERNELS_ATTENTION_SLICE_H
+#define MESHATTN_LIB_KERNELS_ATTENTION_SLICE_H
+
+#include "Kernels/Grid.h"
+#include "Kernels/UserFunction.h"
+
+namespace meshattn::kernels {
+
+/// The index tag of a query whose results are NaN, because its position or its
+/// request's length is out of range.
+constexpr int32_t kInvalidIndex = -2;
+
+/// The name, the work and the shared parameters of a kernel of this `kind`.
+Kernel attentionKernel(AttentionDeclaration op, llvm::StringRef kind);
+
+/// Whether even a tile with no mask needs its tokens' tags for its scores.
+inline bool scoresNeedTags(AttentionDeclaration op) {
+  return op.getBias() || op.getAlibi() || !op.getScoreMod().empty();
+}
+
+/// The element of `alibi_slopes` or `sinks` for local query heads.
+inline Expr perHead(const Arguments &arguments, llvm::StringRef name,
+                    Expr head) {
+  auto clamp = [&](Expr own) {
+    Expr global = max(arguments["head_offset"] + own, 0);
+    return min(global, arguments["total_heads"] - 1);
+  };
+  Address values = arguments.buffer(name, head.emitter().getF32Type());
+  return values.at(map(clamp, head)).read();
+}
+
+/// Some queries, each paired with each of some keys.
+struct Pairs {
+  TokenTile queries, keys;
+  /// Whether the keys stay while tiles of queries pass, or the reverse.
+  bool holdsKeys = false;
+};
+
+/// The first and last positions that a query can see, which saturate.
+struct Window {
+  Expr first(Expr at) const { return max(at, INT32_MIN + left) - left; }
+  Expr last(Expr at) const { return min(at, INT32_MAX - right) + right; }
+
+  /// As unsigned i32, whose greatest value spans all positions.
+  Expr left, right;
+};
+
+/// A batch row, and a query head, a KV head or a head for each row of a tile.
+struct Slice {
+  Slice withHead(Expr other) const { return {op, arguments, batch, other}; }
+  Expr globalBatch() const {
+    return (arguments["batch_offset"] + batch).to(i32);
+  }
+  Expr globalHead() const {
+    Expr first = arguments["head_offset"];
+    return map([&](Expr own) { return (first + own).to(i32); }, head);
+  }
+
+  /// That of the KV head which this query head reads.
+  Slice kvSlice() const {
+    // On a GPU, dividing an i64 is a call.
+    Expr global = globalHead() / arguments["group"].to(i32);
+    // A padded query head maps past the last KV head, and may read any.
+    Expr local = global.to(head.type()) - arguments["kv_head_offset"];
+    local = max(min(local, arguments["kv_heads"] - 1), 0);
+    return withHead(named("kv_head", local));
+  }
+
+  /// The batch row's tokens. `side` is "q" or "kv".
+  Expr tokens(const std::string &side) const {
+    Expr row = min(batch, arguments[side + "_tag_rows"] - 1);
+    Expr own = emit.make<tile::TokensOp>(
+        arguments[side + "_tags"], arguments[side + "_bounds"], row,
+        arguments[side == "q" ? "queries" : "keys"]);
+    return named(side + "_tokens", own);
+  }
+
+  /// Some tokens' rows of "q", "k", "v", "out" or "dout".
+  Address rows(const std::string &name, Expr tokens) const {
+    std::string strides = name == "dout" ? "out" : name;
+    return Address(arguments.buffer(name, op.getType()))
+        .at(batch, arguments[strides + "_batch_stride"])
+        .at(head, arguments[strides + "_head_stride"])
+        .at(tokens, arguments[strides + "_token_stride"]);
+  }
+
+  /// Likewise of "acc", "dq", "dk" or "dv", which are `[batch, tokens, heads,
+  /// size]` with no gaps.
+  Address denseRows(llvm::StringRef name, Expr tokens) const {
+    bool ofKeys = name == "dk" || name == "dv";
+    int64_t size =
+        name == "dq" || name == "dk" ? op.getHeadSize() : op.getValueSize();
+    mlir::Type type = ofKeys ? op.getWrites().value_or(f32) : f32;
+    Expr stride = arguments[ofKeys ? "kv_heads" : "heads"] * size;
+    return Address(arguments.buffer(name, type))
+        .at(batch, arguments[ofKeys ? "keys" : "queries"] * stride)
+        .at(head, emit.i64(size))
+        .at(tokens, stride);
+  }
+
+  /// Some tokens' elements of an `f32[batch, heads, count]`.
+  Address statistic(llvm::StringRef name, Expr tokens, Expr count) const {
+    auto row = [&](Expr own) { return batch * arguments["heads"] + own; };
+    Address first = arguments.buffer(name, f32);
+    return first.at(map(row, head), count).at(tokens);
+  }
+
+  /// Each pair's element of `tensor`, which has the strides of the parameter
+  /// `name`. What is no token gets some other pair's element.
+  Address elements(const Pairs &pairs, const std::string &name,
+                   Pointer tensor) const {
+    auto clampQuery = [&](Expr query) {
+      return min(query, arguments["queries"].to(query.type()) - 1);
+    };
+    Expr queries = map(clampQuery, pairs.queries.indices);
+    Expr keys = map([](Expr key) { return max(key, 0); }, pairs.keys.index());
+    return Address(tensor)
+        .at(batch, arguments[name + "_batch_stride"])
+        .at(head, arguments[name + "_head_stride"])
+        .at(queries, arguments[name + "_query_stride"])
+        .at(keys, arguments[name + "_key_stride"]);
+  }
+
+  Window window() const {
+    return {min(arguments["window_left"], UINT32_MAX).to(i32),
+            min(arguments["window_right"], UINT32_MAX).to(i32)};
+  }
+
+  TileClass classify(const Bounds &queries, const Bounds &keys) const {
+    Expr lowest = max(max(queries.minSegment, keys.minSegment), 0);
+    Expr visible = lowest <= min(queries.maxSegment, keys.maxSegment);
+    Expr full = visible & (min(queries.minSegment, keys.minSegment) ==
+                           max(queries.maxSegment, keys.maxSegment));
+    Range query{queries.minPosition, queries.maxPosition};
+    Range key{keys.minPosition, keys.maxPosition};
+    if (op.getCausal()) {
+      visible = visible & (key.least <= query.greatest);
+      full = full & (key.greatest <= query.least);
+    }
+    if (op.getWindow()) {
+      Window reach = window();
+      visible = visible & (key.greatest >= reach.first(query.least)) &
+                (key.least <= reach.last(query.greatest));
+      full = full & (key.least >= reach.first(query.greatest)) &
+             (key.greatest <= reach.last(query.least));
+    }
+    if (!op.getMaskMod().empty()) {
+      Expr b = globalBatch(), h = globalHead();
+      Range holds = rangeOf(op.getMaskMod(), {{b, b}, {h, h}, query, key});
+      visible = visible & holds.greatest;
+      full = full & holds.least;
+    }
+    return {visible, op.getMask() ? emit.boolean(false) : full};
+  }
+
+  /// `scores`, with -inf for the pairs that are hidden.
+  Expr mask(const Pairs &pairs, Expr scores) const {
+    // The side that stays gives its padding a segment that no tag has, which
+    // leaves one comparison for each pair.
+    Expr held = map([](Expr id) { return select(id < 0, INT32_MIN, id); },
+                    (pairs.holdsKeys ? pairs.keys : pairs.queries).segment());
+    Expr passing = (pairs.holdsKeys ? pairs.queries : pairs.keys).segment();
+    Expr bytes = emit.constant(emit.getI8Type(), 1);
+    if (op.getMask())
+      bytes = elements(pairs, "mask", arguments.buffer("mask", bytes.type()))
+                  .read();
+    mlir::Region &function = op.getMaskMod();
+    auto hide = [&](Expr score, Expr segment, Expr other, Expr query, Expr key,
+                    Expr byte, Expr h) {
+      Expr visible = segment == other;
+      if (op.getCausal())
+        visible = visible & (key <= query);
+      if (op.getWindow()) {
+        Window reach = window();
+        visible = visible & (key >= reach.first(query));
+        if (!op.getCausal())
+          visible = visible & (key <= reach.last(query));
+      }
+      visible = visible & (byte != 0);
+      if (!function.empty())
+        visible = visible & inlineFunction(emit, function,
+                                           {globalBatch(), h, query, key})[0];
+      return select(visible, score, -kInfinity);
+    };
+    return map(hide, scores, held, passing, pairs.queries.position(),
+               pairs.keys.position(), bytes,
+               function.empty() ? bytes : globalHead());
+  }
+
+  mutable AttentionDeclaration op;
+  const Arguments &arguments;
+  /// Local indices, as i64.
+  Expr batch, head;
+  Emitter &emit = arguments.emitter();
+  mlir::Type i32 = emit.getI32Type(), f32 = emit.getF32Type();
+};
+
+} // namespace meshattn::kernels
+
+#endif // MESHATTN_LIB_KERNELS_ATTENTION_SLICE_H
