@@ -179,8 +179,8 @@ def test_a_query_that_sees_no_key_may_have_any_cotangent(sm_90, head_size):
         ({"keys": 72}, "'keys' is 72, but must be a multiple of 16"),
         ({"stages": 1}, "'stages' is 1, but must be from 2 to 8"),
         ({"keys": 96}, "2 warpgroups cannot share 80 queries by 96 keys"),
-        ({"queries": 128}, "need 280 registers a thread, and 2 warpgroups have 2"),
-        ({"stages": 8}, "bytes of shared memory, and a block has 232448"),
+        ({"queries": 128}, "need 280 registers a thread, but there are 2"),
+        ({"stages": 8}, "bytes of shared memory, but there are 232448"),
     ],
 )
 def test_a_tuning_that_cannot_work_is_refused(sm_90, tuning, message):

@@ -110,13 +110,13 @@ def test_padding_has_no_effect(sm_90, sizes):
 @pytest.mark.parametrize(
     ("tuning", "message"),
     [
-        ({"queries": 256}, "'queries' is 256, but must be 64, 128 or 192"),
+        ({"queries": 256}, "'queries' is 256, but must be from 64 to 192"),
         ({"keys": 100}, "'keys' is 100, but must be a multiple of 16"),
         ({"stages": 0}, "'stages' is 0, but must be from 1 to 4"),
-        ({"overlap": 2}, "'overlap' and 'pingpong' must be 0 or 1"),
+        ({"overlap": 2}, "'overlap' is 2, but must be from 0 to 1"),
         ({"queries": 64}, "'pingpong' is 1, but must be 0 with 64 queries"),
-        ({"stages": 4}, r"needs \d+ bytes of shared memory, but there are 232448"),
-        ({"queries": 192, "query_stages": 1}, r"needs \d+ registers a thread, but there are 160"),
+        ({"stages": 4}, r"need \d+ bytes of shared memory, but there are 232448"),
+        ({"queries": 192, "query_stages": 1}, r"need \d+ registers a thread, but there are 160"),
         ({"head_size": 64, "queries": 192, "keys": 208, "overlap": 0}, "130 registers for one"),
     ],
 )

@@ -1,23 +1,23 @@
 #include "Target/Ampere/Ampere.h"
 
-#include "Target/Attention.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::ampere {
 
-static MaybeSchedule scheduleAttention(AttentionWorkAttr work) {
-  AttentionWork own(work);
-  bool isWide = own.widest() > kMaxHeadSize;
-  if (own.has(Trait::Differentiates) && isWide)
+static MaybeSchedule scheduleAttention(AttentionWorkAttr stated) {
+  AttentionWork work(stated);
+  bool isWide = work.widest() > kMaxHeadSize;
+  if (work.has(Trait::Differentiates) && isWide)
     return llvm::createStringError("a GPU's tiles take head sizes up to %d",
                                    kMaxHeadSize);
-  if (own.has(Trait::Differentiates))
+  if (work.has(Trait::Differentiates))
     return scheduleBackward(work);
   if (isWide)
     return scheduleByWarp(work);
-  return own.has(Trait::Decodes) ? scheduleDecode(work) : scheduleForward(work);
+  return work.has(Trait::Decodes) ? scheduleDecode(work)
+                                  : scheduleForward(work);
 }
 
 const Backend &backend() {

@@ -3,6 +3,7 @@
 #ifndef MESHATTN_LIB_TARGET_AMPERE_AMPERE_H
 #define MESHATTN_LIB_TARGET_AMPERE_AMPERE_H
 
+#include "Target/Attention.h"
 #include "Target/Gpu/Nvptx.h"
 
 namespace meshattn::kernels::gpu::ampere {
@@ -14,11 +15,11 @@ MaybeSchedule scheduleMatmul(MatmulWorkAttr work);
 /// Wider heads do not fit a warp's registers as tiles.
 constexpr int kMaxHeadSize = 256;
 
-std::unique_ptr<Schedule> scheduleForward(mlir::Attribute work);
-std::unique_ptr<Schedule> scheduleDecode(mlir::Attribute work);
-std::unique_ptr<Schedule> scheduleBackward(mlir::Attribute work);
+std::unique_ptr<Schedule> scheduleForward(const AttentionWork &work);
+std::unique_ptr<Schedule> scheduleDecode(const AttentionWork &work);
+std::unique_ptr<Schedule> scheduleBackward(const AttentionWork &work);
 /// A forward pass or decoding, at any size.
-std::unique_ptr<Schedule> scheduleByWarp(mlir::Attribute work);
+std::unique_ptr<Schedule> scheduleByWarp(const AttentionWork &work);
 
 } // namespace meshattn::kernels::gpu::ampere
 

@@ -16,370 +16,334 @@
 //===----------------------------------------------------------------------===//
 
 #include "Target/Ampere/Ampere.h"
-#include "Target/Ampere/BackwardTiling.h"
 #include "Target/Ampere/Products.h"
 #include "Target/Gpu/BackwardGrid.h"
 #include "Target/Gpu/TokenTable.h"
-#include "Target/Gpu/Warp.h"
-#include "Target/Gpu/WorkList.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 namespace {
 
-/// What a thread carries from one tile of queries to the next.
-struct Running {
-  Fragment dk, dv;
-  /// Its share of its keys' further sums, if the program has them.
-  Fragment keyTerms;
-
-  Exprs values() const { return flatten({dk, dv, keyTerms}); }
-  Running with(ArrayRef<Expr> values) const {
-    SmallVector<Fragment> all = unflatten({dk, dv, keyTerms}, values);
-    return {all[0], all[1], all[2]};
+struct Tiling {
+  int64_t threads() const { return warps * kWarpSize; }
+  int64_t listCapacity() const { return std::min(threads(), 4 * kWarpSize); }
+  /// How many ways the queries of a tile of dQ are dealt out. The warps that
+  /// share a query cover one line of K at a time, so none reads past the end of
+  /// its rows.
+  int64_t queryWays(Type type) const {
+    return std::max<int64_t>(warps / (panelWidth(type) / kStep), 1);
   }
+
+  /// The greatest sum of head and value size that the registers have room for.
+  int64_t maxSizes;
+  int64_t warps, keys, queries;
+  /// How many warps share a key.
+  int64_t ways;
+  /// Whether it leaves no registers for anything but causal and window masks.
+  bool isTight = false;
 };
 
-class Block {
-public:
-  Block(const Entry &entry, const BackwardProgram &config,
-        const BackwardTiling &tiling)
-      : emit(entry.emit), arguments(entry.arguments), config(config),
-        tiling(tiling), plan(config, tiling), scratch(entry.scratch),
-        team{entry.thread, tiling.threads()}, warp(entry.thread, config.type),
-        scorePatch(team, tiling.keys, tiling.queries, tiling.ways),
-        keyPatch(team, tiling.keys, config.headSize, tiling.ways),
-        valuePatch(team, tiling.keys, config.valueSize, tiling.ways),
-        queryPatch(team, config.headSize, tiling.queries,
-                   tiling.queryWays(config.type)),
-        k(scratch, config.type, tiling.keys, config.headSize),
-        v(scratch + plan.v, config.type, tiling.keys, config.valueSize),
-        dout(scratch + plan.dout, config.type, tiling.queries,
-             config.valueSize),
-        terms(scratch + plan.terms, team, tiling.queries, kQueryTermCount),
-        queryTags(scratch + plan.queryTags, team, tiling.queries,
-                  config.needsQueryIndices()),
-        keyTags(scratch + plan.keyTags, team, tiling.keys,
-                config.needsKeyIndices()),
-        list(scratch + plan.list, team, tiling.listCapacity()) {}
+// In order of preference. Twice the keys make half the traffic to dQ, and with
+// 32 keys a warp uses each operand that it loads twice.
+constexpr Tiling kTensorCoreTilings[] = {{128, 4, 128, 32, 1, /*isTight=*/true},
+                                         {128, 8, 128, 64, 1},
+                                         {256, 8, 128, 32, 1},
+                                         {512, 8, 64, 32, 2},
+                                         {512, 8, 64, 16, 2}};
+constexpr Tiling kFmaTilings[] = {{128, 4, 64, 32, 1},
+                                  {256, 4, 32, 32, 2},
+                                  {512, 4, 32, 16, 2},
+                                  {512, 2, 16, 16, 2}};
 
-  void run(const BackwardWork &assigned);
+/// How far a block has come.
+struct Cursor {
+  Expr firstKey;
+  /// Where the list of queries starts.
+  Expr head, firstQuery;
+  /// An i1: whether any query has seen the keys.
+  Expr hasKeys;
+};
+
+struct Buffers {
+  SharedTile scores(int64_t count) {
+    return memory.tile(config.type, tiling.keys, tiling.queries, count,
+                       tile::Form::Narrow);
+  }
+
+  const AttentionWork &config;
+  const Tiling &tiling;
+  SharedMemory memory = {};
+  SharedTile k = memory.tile(config.type, tiling.keys, config.headSize);
+  SharedTile v = memory.tile(config.type, tiling.keys, config.valueSize);
+  int64_t keyBytes = memory.bytes;
+  SharedTile qs = memory.tile(config.type, tiling.queries, config.headSize, 2);
+  SharedTile dout = memory.tile(config.type, tiling.queries, config.valueSize);
+  SharedTile stagedGrads = scores(1), stagedWeights = scores(tiling.ways > 1);
+  TokenTable terms{memory, tiling.queries, kLendsRows + 1};
+  TagTable queryTags{memory, tiling.queries, config.needsQueryIndices()};
+  TagTable keyTags{memory, tiling.keys, config.needsKeyIndices()};
+  Noted<BackwardWork> work{memory};
+  Noted<Cursor> progress{memory};
+  WorkList list{memory, tiling.listCapacity()};
+};
+
+class Block : Thread, Buffers {
+public:
+  Block(const Entry &entry, const BackwardProgram &program,
+        const Tiling &tiling)
+      : Thread{entry}, Buffers{program, tiling, {scratch}}, program(program) {}
+
+  void run(const BackwardWork &assigned) {
+    emit.when(thread == 0, [&] { work.write(assigned); });
+    startAt(assigned, assigned.keys.first);
+    if (!config.deterministic)
+      return takeKeys();
+    auto next = [&] {
+      takeKeys();
+      BackwardWork own = work.read();
+      startAt(own, cursor().firstKey + own.keys.step);
+    };
+    carry().loopWhile([&] { return cursor().firstKey < size("keys"); }, next);
+  }
 
 private:
-  void takeKeys();
-  Expr listQueries(const BackwardSteps &head, Cursor at);
-  Cursor advance(Cursor at, Expr count) const;
-  Running walk(const BackwardSteps &head, Running state, Expr count);
-  Running step(const BackwardSteps &head, Running state, Expr index,
-               Expr count);
-  std::pair<Fragment, Fragment> differentiate(const BackwardSteps &head,
-                                              Visit visit, const SharedTile &q,
-                                              Fragment &keyTerms);
-  void addKeyTerms(const Fragment &keyTerms);
-  void addKeyGrads(const Patch &patch, const Fragment &grads,
-                   const Rows &target, Expr firstKey);
+  Cursor cursor() const {
+    Cursor at = progress.read();
+    return {at.firstKey, at.head, at.firstQuery, at.hasKeys != 0};
+  }
 
-  void fetchQueries(const BackwardSteps &head, Expr index, Expr count);
-  void fetchCotangents(const BackwardSteps &head, Expr index, Expr count,
-                       function_ref<void()> meanwhile);
-  void clearEmptyRows(const SharedTile &q);
-
-  BackwardWork work() const { return BackwardWork::read(scratch + plan.work); }
-  Cursor cursor() const { return Cursor::read(scratch + plan.cursor); }
-  void moveTo(const Cursor &next) {
+  void moveTo(const Cursor &next) const {
     barrier(emit);
-    emit.when(team.thread == 0, [&] { next.write(scratch + plan.cursor); });
+    emit.when(thread == 0, [&] { progress.write(next); });
     barrier(emit);
   }
+
+  void startAt(const BackwardWork &own, Expr firstKey) const {
+    moveTo({firstKey, own.heads.first, own.queries.first, emit.boolean(false)});
+  }
+
+  /// Moves past a list of `count` tiles.
+  void advance(Expr count) const {
+    Cursor at = cursor();
+    BackwardWork own = work.read();
+    Expr next = at.firstQuery + own.queries.step * tiling.listCapacity();
+    Expr stays = next < size("queries");
+    moveTo({at.firstKey, select(stays, at.head, at.head + own.heads.step),
+            select(stays, next, own.queries.first), at.hasKeys | (count > 0)});
+  }
+
   BackwardSteps group() const {
-    BackwardWork own = work();
-    return {config, arguments, warp, own.batch, own.kvHead};
-  }
-  Expr size(StringRef name) const {
-    return arguments[name].to(emit.getI32Type());
-  }
-  /// The buffer for the queries of entry `index` of the list.
-  SharedTile queriesAt(Expr index) const {
-    return {scratch + plan.q + (index & 1) * plan.queryBytes, config.type,
-            tiling.queries, config.headSize};
-  }
-  SharedTile scoresAt(int64_t offset) const {
-    return {scratch + offset, config.type, tiling.keys, tiling.queries,
-            tile::Form::Narrow};
+    BackwardWork own = work.read();
+    return {program, arguments, warp, own.batch, own.kvHead};
   }
 
-  Emitter &emit;
-  const Arguments &arguments;
-  const BackwardProgram &config;
-  BackwardTiling tiling;
-  BackwardPlan plan;
-  Pointer scratch;
-  Team team;
-  Warp warp;
+  /// Keys that no query sees, as in half the steps of a causal ring, are not
+  /// read, and nothing is added to their gradients.
+  void takeKeys() {
+    dk = keyPatch.zeros();
+    dv = valuePatch.zeros();
+    auto hasHeads = [&] { return cursor().head < work.read().endHead; };
+    carry(dk, dv).loopWhile(hasHeads, [&] {
+      Cursor at = cursor();
+      BackwardSteps head = group().ofHead(at.head);
+      Expr count = listQueries(head, at);
+      walk(head, count);
+      advance(count);
+    });
+
+    emit.when(cursor().hasKeys | static_cast<bool>(config.writes), [&] {
+      BackwardSteps head = group();
+      Expr firstKey = cursor().firstKey;
+      addKeyGrads(keyPatch, head.keyGrads(dk), head.dk(), firstKey);
+      addKeyGrads(valuePatch, dv, head.dv(), firstKey);
+    });
+  }
+
+  /// Returns how many tiles are listed, and brings the keys for the first ever.
+  Expr listQueries(const BackwardSteps &head, Cursor at) const {
+    Expr own = at.firstQuery + thread * work.read().queries.step;
+    Bounds queries = head.queries.bounds(own, tiling.queries);
+    Bounds keys = head.keys.bounds(at.firstKey, tiling.keys);
+    Expr count = list.fill(team, own, queries, head.classify(queries, keys));
+    emit.when((count > 0) & !at.hasKeys, [&] {
+      k.fetch(team, head.k, head.keys, at.firstKey, keys.minSegment < 0);
+      v.fetch(team, head.v, head.keys, at.firstKey, keys.minSegment < 0);
+      keyTags.copy(thread, head.keys, at.firstKey);
+    });
+    return count;
+  }
+
+  void walk(const BackwardSteps &head, Expr count) {
+    fetchQueries(head, emit.i32(0), count);
+    fetchCotangents(head, emit.i32(0), count, [] {});
+    // K and V have just been sent for.
+    emit.when((count > 0) & !cursor().hasKeys, [&] {
+      awaitCopies(emit);
+      capNonFinite(scratch.as(config.type), keyBytes, kChunkBytes, thread,
+                   team.size);
+    });
+    if (program.sumsKeyTerms)
+      keyTerms = Fragment::filled(dk.rows(), 1, emit.f32(0));
+    carry(dk, dv, keyTerms).loop(0, count, 1, [&](Expr index) {
+      step(head, index, count);
+    });
+    if (program.sumsKeyTerms)
+      emit.when(count > 0, [&] { addKeyTerms(); });
+  }
+
+  void step(const BackwardSteps &head, Expr index, Expr count) {
+    Visit visit = list[index];
+    SharedTile q = qs[index & 1];
+    awaitCopies(emit);
+    clearEmptyRows(q);
+    fetchQueries(head, index + 1, count);
+    auto [weights, grads] = differentiate(head, visit, q);
+    scorePatch.stage(grads, stagedGrads);
+    bool isShared = tiling.ways > 1;
+    if (isShared) {
+      scorePatch.stage(weights, stagedWeights);
+      barrier(emit);
+    }
+    dv = multiply(valuePatch, isShared ? stagedWeights : LeftFactor(weights),
+                  dout, dv);
+
+    barrier(emit);
+    fetchCotangents(head, index + 1, count, [&] {
+      // The additions to dQ drain under the last product.
+      Fragment dq = multiply(queryPatch, transposed(k), stagedGrads);
+      queryPatch.store(head.queryGrads(dq), head.dq(), visit.first(),
+                       size("queries"), Put::Add, /*transposed=*/true);
+      dk =
+          multiply(keyPatch, isShared ? stagedGrads : LeftFactor(grads), q, dk);
+    });
+  }
+
+  /// Returns P' and dS', and adds to the gradients of the scores' other terms.
+  std::pair<Fragment, Fragment>
+  differentiate(const BackwardSteps &head, Visit visit, const SharedTile &q) {
+    Coordinates places = scorePatch.columns(emit.i32(0));
+    Coordinates rows{scorePatch.columns(visit.first()).indices.transposed()};
+    auto tags = [&](bool ofQueries, tile::Plane plane) {
+      return (ofQueries ? queryTags.read(places, plane)
+                        : keyTags.read(scorePatch.rows(emit.i32(0)), plane))
+          .transposed();
+    };
+    auto term = [&](QueryTerm which) {
+      return terms.readFloats(places, which).transposed();
+    };
+    Fragment products = multiply(scorePatch, k, transposed(q)).transposed();
+    BackwardSteps pair =
+        head.weigh(rows, tags, products, term(kShift), !visit.isPartial());
+    products = multiply(scorePatch, v, transposed(dout)).transposed();
+    auto grads = pair.differentiate(rows, products, term(kDelta));
+    if (program.sumsKeyTerms)
+      keyTerms =
+          keyTerms + reduceRows(grads.keyTerms.transposed(), std::plus());
+    return {grads.weights.transposed(), grads.products.transposed()};
+  }
+
+  /// Warps that share a key take turns, so that its sum has one order.
+  void addKeyTerms() const {
+    Cursor at = cursor();
+    Pointer target = group().ofHead(at.head).keySums();
+    Fragment keys = scorePatch.rows(at.firstKey).indices;
+    Expr ownTurn = thread / (team.size / tiling.ways);
+    Fragment sums = map(
+        [&](Expr own) { return warp.reduceAcrossThreads(own, std::plus()); },
+        keyTerms);
+    emit.loop(emit.i32(0), tiling.ways, 1, [&](Expr turn) {
+      for (auto [key, sum] : zip_equal(keys.values(), sums.values()))
+        emit.when(warp.leadsRow(emit) & (turn == ownTurn) &
+                      (key < size("keys")),
+                  [&] { reduceInto(target + key, sum); });
+      barrier(emit);
+    });
+  }
+
+  void addKeyGrads(const Patch &patch, const Fragment &grads,
+                   const Rows &target, Expr first) const {
+    Expr end = size("keys");
+    auto alone = [&] {
+      patch.store(patch.load(target, first, end) + grads, target, first, end);
+    };
+    if (config.writes)
+      patch.store(grads, target, first, end);
+    else if (config.deterministic)
+      alone();
+    else
+      emit.when(work.read().heads.step == 1, alone,
+                [&] { patch.store(grads, target, first, end, Put::Add); });
+  }
+
+  void fetchQueries(const BackwardSteps &head, Expr index, Expr count) const {
+    emit.when(index < count, [&] {
+      Visit visit = list[index];
+      qs[index & 1].fetch(team, head.q, head.queries, visit.first(),
+                          visit.isPadded());
+    });
+  }
+
+  /// Brings dO, the terms and any tags for entry `index`, under `meanwhile`.
+  void fetchCotangents(const BackwardSteps &head, Expr index, Expr count,
+                       function_ref<void()> meanwhile) const {
+    Expr exists = index < count;
+    Visit visit{emit.i32(0)};
+    carry(visit.word).when(exists, [&] { visit = list[index]; });
+    emit.when(exists, [&] {
+      dout.fetch(team, head.dout, head.queries, visit.first(),
+                 visit.isPadded());
+    });
+    PendingRow writeTags = queryTags.fetch(
+        thread, exists & (visit.isPartial() | config.alwaysNeedsTags()),
+        head.queries, visit.first());
+    PendingRow writeTerms = terms.fetchAlways(thread, exists, [&](Expr place) {
+      auto own = head.terms({Fragment::of(visit.first() + place)});
+      return Exprs{own.shift.at(0), own.delta.at(0),
+                   own.lendsRows.at(0).to(place.type())};
+    });
+    meanwhile();
+    writeTerms();
+    writeTags();
+  }
+
+  /// The bounds do not tell which queries lend no rows, which may be NaN.
+  void clearEmptyRows(const SharedTile &q) const {
+    auto isEmpty = [&](Expr place) {
+      return terms.readWords({Fragment::of(place)}, kLendsRows).at(0) == 0;
+    };
+    // Each warp looks at every query, so all reach the barrier or none.
+    Expr lane = thread % std::min(tiling.queries, kWarpSize);
+    Expr found = isEmpty(lane);
+    for (int64_t first = kWarpSize; first < tiling.queries; first += kWarpSize)
+      found = found | isEmpty(lane + first);
+    emit.when(inAnyLane(found), [&] {
+      q.clear(team, isEmpty);
+      dout.clear(team, isEmpty);
+      barrier(emit);
+    });
+  }
+
+  const BackwardProgram &program;
+  Team team{thread, tiling.threads()};
+  Warp warp{thread, config.type};
   /// Of S', dK, dV and dQ'.
-  Patch scorePatch, keyPatch, valuePatch, queryPatch;
-  SharedTile k, v, dout;
-  TokenTable terms;
-  TagTable queryTags, keyTags;
-  WorkList list;
+  Patch scorePatch{team, tiling.keys, tiling.queries, tiling.ways};
+  Patch keyPatch{team, tiling.keys, config.headSize, tiling.ways};
+  Patch valuePatch{team, tiling.keys, config.valueSize, tiling.ways};
+  Patch queryPatch{team, config.headSize, tiling.queries,
+                   tiling.queryWays(config.type)};
+  /// The last is this thread's share of its keys' further sums, if any.
+  Fragment dk, dv, keyTerms;
 };
 
-void Block::run(const BackwardWork &assigned) {
-  emit.when(team.thread == 0, [&] { assigned.write(scratch + plan.work); });
-  moveTo(Cursor::startOf(assigned, assigned.keys.first));
-  if (!config.deterministic) {
-    takeKeys();
-    return;
-  }
-  emit.loopWhile(
-      {}, [&](const Exprs &) { return cursor().firstKey < size("keys"); },
-      [&](const Exprs &) {
-        takeKeys();
-        BackwardWork own = work();
-        moveTo(Cursor::startOf(own, cursor().firstKey + own.keys.step));
-        return Exprs();
-      });
-}
-
-/// Keys that no query sees, as in half the steps of a causal ring, are not
-/// read, and nothing is added to their gradients.
-void Block::takeKeys() {
-  Running zeros{keyPatch.zeros(), valuePatch.zeros(), Fragment()};
-  Exprs last = emit.loopWhile(
-      zeros.values(),
-      [&](const Exprs &) { return cursor().head < work().endHead; },
-      [&](const Exprs &held) {
-        Cursor at = cursor();
-        BackwardSteps head = group().ofHead(at.head);
-        Expr count = listQueries(head, at);
-        Running state = walk(head, zeros.with(held), count);
-        moveTo(advance(cursor(), count));
-        return state.values();
-      });
-
-  emit.when(cursor().hasKeys | static_cast<bool>(config.writes), [&] {
-    BackwardSteps head = group();
-    Running total = zeros.with(last);
-    Expr firstKey = cursor().firstKey;
-    addKeyGrads(keyPatch, head.keyGrads(total.dk), head.dk(), firstKey);
-    addKeyGrads(valuePatch, total.dv, head.dv(), firstKey);
-  });
-}
-
-/// Returns how many tiles are listed, and brings the keys for the first ever.
-Expr Block::listQueries(const BackwardSteps &head, Cursor at) {
-  Expr firstKey = at.firstKey;
-  Expr own = at.firstQuery + team.thread * work().queries.step;
-  Bounds queryBounds = head.queries.bounds(own, tiling.queries);
-  Bounds keyBounds = head.keys.bounds(firstKey, tiling.keys);
-  Expr count =
-      list.fill(own, queryBounds, head.classify(queryBounds, keyBounds));
-  emit.when((count > 0) & !at.hasKeys, [&] {
-    k.fetch(team, head.k, head.keys, firstKey, keyBounds.minSegment < 0);
-    v.fetch(team, head.v, head.keys, firstKey, keyBounds.minSegment < 0);
-    keyTags.write(keyTags.fetch(emit.boolean(true), head.keys, firstKey));
-  });
-  return count;
-}
-
-Cursor Block::advance(Cursor at, Expr count) const {
-  BackwardWork own = work();
-  Expr next = at.firstQuery + own.queries.step * tiling.listCapacity();
-  Expr stays = next < size("queries");
-  return {at.firstKey, select(stays, at.head, at.head + own.heads.step),
-          select(stays, next, own.queries.first), at.hasKeys | (count > 0)};
-}
-
-Running Block::walk(const BackwardSteps &head, Running state, Expr count) {
-  fetchQueries(head, emit.i32(0), count);
-  fetchCotangents(head, emit.i32(0), count, [] {});
-  // K and V have just been sent for, and are neighbours.
-  emit.when((count > 0) & !cursor().hasKeys, [&] {
-    awaitCopies(emit);
-    capNonFinite(scratch.as(config.type), plan.q, kChunkBytes, team.thread,
-                 team.size);
-  });
-  if (config.sumsKeyTerms)
-    state.keyTerms = Fragment::filled(state.dk.rows(), 1, emit.f32(0));
-  state = state.with(emit.loop(
-      0, count, 1, state.values(), [&](Expr index, const Exprs &held) {
-        return step(head, state.with(held), index, count).values();
-      }));
-  if (config.sumsKeyTerms)
-    emit.when(count > 0, [&] { addKeyTerms(state.keyTerms); });
-  return {state.dk, state.dv, Fragment()};
-}
-
-Running Block::step(const BackwardSteps &head, Running state, Expr index,
-                    Expr count) {
-  Visit visit = list[index];
-  SharedTile q = queriesAt(index);
-  SharedTile stagedGrads = scoresAt(plan.grads);
-  bool holdsKeys = tiling.ways == 1;
-
-  awaitCopies(emit);
-  clearEmptyRows(q);
-  fetchQueries(head, index + 1, count);
-  auto [weights, grads] = differentiate(head, visit, q, state.keyTerms);
-  scorePatch.stage(grads, stagedGrads);
-  if (holdsKeys) {
-    state.dv = multiply(valuePatch, weights, dout, state.dv);
-  } else {
-    SharedTile stagedWeights = scoresAt(plan.weights);
-    scorePatch.stage(weights, stagedWeights);
-    barrier(emit);
-    state.dv = multiply(valuePatch, stagedWeights, dout, state.dv);
-  }
-
-  barrier(emit);
-  fetchCotangents(head, index + 1, count, [&] {
-    // The additions to dQ drain under the last product.
-    Fragment dq =
-        head.queryGrads(multiply(queryPatch, gpu::transposed(k), stagedGrads));
-    queryPatch.store(dq, head.dq(), visit.first(), size("queries"), Put::Add,
-                     /*transposed=*/true);
-    state.dk = multiply(keyPatch, holdsKeys ? LeftFactor(grads) : stagedGrads,
-                        q, state.dk);
-  });
-  return state;
-}
-
-/// Returns P' and dS', and adds to the gradients of the scores' other terms.
-std::pair<Fragment, Fragment> Block::differentiate(const BackwardSteps &head,
-                                                   Visit visit,
-                                                   const SharedTile &q,
-                                                   Fragment &keyTerms) {
-  Coordinates places = scorePatch.columns(emit.i32(0));
-  Coordinates rows{scorePatch.columns(visit.first()).indices.transposed()};
-  auto tags = [&](bool ofQueries, tile::Plane plane) {
-    return (ofQueries ? queryTags.read(places, plane)
-                      : keyTags.read(scorePatch.rows(emit.i32(0)), plane))
-        .transposed();
-  };
-  auto term = [&](QueryTerm which) {
-    return map([&](Expr word) { return word.bitcast(emit.getF32Type()); },
-               terms.read(places, which).transposed());
-  };
-  auto dot = [&](const SharedTile &ofKeys, const SharedTile &ofQueries) {
-    return multiply(scorePatch, ofKeys, gpu::transposed(ofQueries))
-        .transposed();
-  };
-
-  Fragment products = dot(k, q);
-  BackwardSteps pair =
-      head.weigh(rows, tags, products, term(kShift), !visit.isPartial());
-  Fragment weightGrads = dot(v, dout);
-  BackwardSteps::Gradients grads =
-      pair.differentiate(rows, weightGrads, term(kDelta));
-  if (config.sumsKeyTerms)
-    keyTerms =
-        keyTerms + reduceRows(grads.keyTerms.transposed(), std::plus<Expr>());
-  return {grads.weights.transposed(), grads.products.transposed()};
-}
-
-/// Warps that share a key take turns, so that its sum has one order.
-void Block::addKeyTerms(const Fragment &keyTerms) {
-  Cursor at = cursor();
-  Pointer target = group().ofHead(at.head).keySums();
-  Fragment keys = scorePatch.rows(at.firstKey).indices;
-  Expr ownTurn = team.thread / (team.size / tiling.ways);
-  Fragment sums = map(
-      [&](Expr share) {
-        return warp.reduceAcrossThreads(share, std::plus<Expr>());
-      },
-      keyTerms);
-  emit.loop(emit.i32(0), tiling.ways, 1, [&](Expr turn) {
-    for (unsigned row = 0; row < keys.rows(); ++row)
-      emit.when(warp.leadsRow(emit) & (turn == ownTurn) &
-                    (keys.at(row) < size("keys")),
-                [&] { reduceInto(target + keys.at(row), sums.at(row)); });
-    barrier(emit);
-  });
-}
-
-void Block::addKeyGrads(const Patch &patch, const Fragment &grads,
-                        const Rows &target, Expr firstKey) {
-  Expr end = size("keys");
-  auto alone = [&] {
-    patch.store(patch.load(target, firstKey, end) + grads, target, firstKey,
-                end);
-  };
-  if (config.writes)
-    patch.store(grads, target, firstKey, end);
-  else if (config.deterministic)
-    alone();
-  else
-    emit.when(work().heads.step == 1, alone,
-              [&] { patch.store(grads, target, firstKey, end, Put::Add); });
-}
-
-void Block::fetchQueries(const BackwardSteps &head, Expr index, Expr count) {
-  emit.when(index < count, [&] {
-    Visit visit = list[index];
-    queriesAt(index).fetch(team, head.q, head.queries, visit.first(),
-                           visit.isPadded());
-  });
-}
-
-/// Brings dO, the terms and any tags for entry `index`, under `meanwhile`.
-void Block::fetchCotangents(const BackwardSteps &head, Expr index, Expr count,
-                            function_ref<void()> meanwhile) {
-  Expr exists = index < count;
-  Visit visit{emit.choose(
-      exists, [&] { return Exprs{list[index].word}; },
-      [&] { return Exprs{emit.i32(0)}; })[0]};
-  emit.when(exists, [&] {
-    dout.fetch(team, head.dout, head.queries, visit.first(), visit.isPadded());
-  });
-  TokenTable::Row ownTags =
-      queryTags.fetch(exists & (visit.isPartial() | config.alwaysNeedsTags()),
-                      head.queries, visit.first());
-  TokenTable::Row ownTerms =
-      terms.fetchAlways(exists, [&](Expr place) -> Exprs {
-        Expr query = visit.first() + place;
-        BackwardSteps::QueryTerms own = head.terms({Fragment::of(query)});
-        return {own.shift.at(0), own.delta.at(0),
-                own.lendsRows.at(0).to(emit.getI32Type())};
-      });
-  meanwhile();
-  terms.write(ownTerms);
-  queryTags.write(ownTags);
-}
-
-/// The bounds do not tell which queries lend no rows, which may be NaN.
-void Block::clearEmptyRows(const SharedTile &q) {
-  auto isEmpty = [&](Expr place) {
-    return terms.read({Fragment::of(place)}, kLendsRows).at(0) == 0;
-  };
-  // Each warp looks at every query, so all reach the barrier or none.
-  Expr lane = team.thread % std::min(tiling.queries, kWarpSize);
-  Expr found = isEmpty(lane);
-  for (int64_t first = kWarpSize; first < tiling.queries; first += kWarpSize)
-    found = found | isEmpty(lane + first);
-  emit.when(inAnyLane(found), [&] {
-    q.clear(team, isEmpty);
-    dout.clear(team, isEmpty);
-    barrier(emit);
-  });
-}
-
-class Backward final : public Schedule {
+class Backward final : public BackwardGrid {
 public:
-  explicit Backward(Attribute own)
-      : work(own), tiling(BackwardTiling::of(work)),
-        grid{work, tiling.keys, tiling.queries} {}
+  Backward(const AttentionWork &work, const Tiling &tiling)
+      : BackwardGrid(work, tiling.keys, tiling.queries), tiling(tiling) {}
 
   Resources resources() const override {
-    return {tiling.threads(), BackwardPlan(work, tiling).bytes};
-  }
-
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
-    return grid.blockCount(sizes);
-  }
-
-  Expr phaseCount(const Arguments &sizes) const override {
-    return grid.phaseCount(sizes);
+    return {tiling.threads(), Buffers{config, tiling}.memory.bytes};
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
@@ -390,7 +354,7 @@ public:
               sums = across(tiling.ways, false);
     return BackwardProgram(op).assignLayouts(
         {tiling.queries, tiling.keys, across(tiling.ways, true), sums, sums,
-         across(tiling.queryWays(work.type), true),
+         across(tiling.queryWays(config.type), true),
          inShared(op, tile::Form::Rows, 2), shared, shared, shared,
          /*holdsKeys=*/tiling.ways == 1});
   }
@@ -398,19 +362,26 @@ public:
   void lower(tile::KernelOp op, const Entry &entry) const override {
     allowAllRegisters(entry.emit);
     BackwardProgram program(op);
-    Block(entry, program, tiling).run(grid.assign(program, entry));
+    Block(entry, program, tiling).run(assign(program, {entry}));
   }
 
 private:
-  AttentionWork work;
-  BackwardTiling tiling;
-  BackwardGrid grid;
+  Tiling tiling;
 };
 
 } // namespace
 
-std::unique_ptr<Schedule> ampere::scheduleBackward(Attribute work) {
-  return std::make_unique<Backward>(work);
+std::unique_ptr<Schedule> ampere::scheduleBackward(const AttentionWork &work) {
+  using enum Trait;
+  bool isPlain = !work.has(LongScore | AlwaysTags | MaskReads | LongMask);
+  int64_t sizes = llvm::alignToPowerOf2(work.headSize, kStep) +
+                  llvm::alignToPowerOf2(work.valueSize, kStep);
+  for (const Tiling &tiling :
+       work.type.isF32() ? ArrayRef(kFmaTilings) : ArrayRef(kTensorCoreTilings))
+    if (sizes <= tiling.maxSizes && (isPlain || !tiling.isTight) &&
+        Buffers{work, tiling}.memory.bytes <= kMaxSharedBytes)
+      return std::make_unique<Backward>(work, tiling);
+  llvm_unreachable("the last tiling takes any size up to kMaxHeadSize");
 }
 
 } // namespace meshattn::kernels::gpu

@@ -6,8 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Target/Ampere/Ampere.h"
-#include "Target/Gpu/ForwardWork.h"
-#include "Target/Gpu/Warp.h"
+#include "Target/Ampere/SplitSchedule.h"
 #include "Target/Redo.h"
 
 using namespace mlir;
@@ -73,8 +72,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Schedule> ampere::scheduleByWarp(Attribute work) {
-  return std::make_unique<ByWarp>(AttentionWork(work));
+std::unique_ptr<Schedule> ampere::scheduleByWarp(const AttentionWork &work) {
+  return std::make_unique<ByWarp>(work);
 }
 
 } // namespace meshattn::kernels::gpu

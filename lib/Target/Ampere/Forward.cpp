@@ -13,19 +13,13 @@
 
 #include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/Products.h"
-#include "Target/Gpu/Entry.h"
 #include "Target/Gpu/ForwardWork.h"
 #include "Target/Gpu/TokenTable.h"
-#include "Target/Gpu/Warp.h"
-#include "Target/Gpu/WorkList.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu {
 namespace {
-
-/// The size of `Notes`, rounded up to keep what follows aligned.
-constexpr int64_t kNoteWords = 8;
 
 struct Tiling {
   /// The greatest head or value size that the registers have room for.
@@ -44,221 +38,145 @@ constexpr Tiling kTensorCoreTilings[] = {
 constexpr Tiling kFmaTilings[] = {
     {64, 4, 32, 32}, {256, 8, 16, 32}, {256, 4, 16, 32}, {256, 4, 16, 16}};
 
-/// Offsets in shared memory. Q is at 0, and at the end the output is.
-struct SharedPlan {
-  SharedPlan(const AttentionWork &config, const Tiling &tiling) {
-    int64_t keyPitch = SharedTile::pitchOf(config.type, config.headSize);
-    int64_t valuePitch = SharedTile::pitchOf(config.type, config.valueSize);
-    k = tiling.queries() * keyPitch;
-    v = k + tiling.keys * keyPitch;
-    queryTags = v + tiling.keys * valuePitch;
-    keyTags = queryTags +
-              TagTable::bytesOf(tiling.queries(), config.needsQueryIndices());
-    notes = keyTags + TagTable::bytesOf(tiling.keys, config.needsKeyIndices());
-    list = notes + kNoteWords * kWordBytes;
-    bytes = std::max(list + WorkList::bytesOf(tiling.threads()),
-                     config.finalizes ? tiling.queries() * valuePitch : 0);
-  }
-
-  int64_t k, v, queryTags, keyTags, notes, list, bytes;
-};
-
-Tiling tilingFor(const AttentionWork &config) {
-  return *llvm::find_if(config.type.isF32() ? kFmaTilings : kTensorCoreTilings,
-                        [&](const Tiling &tiling) {
-                          return config.widest() <= tiling.maxSize &&
-                                 SharedPlan(config, tiling).bytes <=
-                                     kMaxSharedBytes;
-                        });
-}
-
 /// What a block needs only before and after its main loop. The loop has no
 /// register to spare, so this waits in shared memory.
 struct Notes {
-  static Notes read(Pointer words) {
-    return {{words.load(0), words.load(1), words.load(2)},
-            {words.load(3), words.load(4), words.load(5), words.load(6)}};
-  }
-  void write(Pointer words) const {
-    int64_t index = 0;
-    for (Expr word :
-         {work.batch, work.head, work.firstQuery, queries.minPosition,
-          queries.maxPosition, queries.minSegment, queries.maxSegment})
-      words.store(index++, word);
-  }
-
   Assignment work;
   Bounds queries;
 };
 
-class Block {
-public:
-  Block(const Entry &entry, const ForwardProgram &config, const Tiling &tiling)
-      : emit(entry.emit), arguments(entry.arguments), config(config),
-        tiling(tiling), plan(config, tiling), scratch(entry.scratch),
-        team{entry.thread, tiling.threads()},
-        work(assign(config, arguments, tiling.queries(), entry.block)),
-        warp(entry.thread, config.type), head(headOf(work)),
-        scorePatch(team, tiling.queries(), tiling.keys),
-        outputPatch(team, tiling.queries(), config.valueSize),
-        q(scratch, config.type, tiling.queries(), config.headSize),
-        k(scratch + plan.k, config.type, tiling.keys, config.headSize),
-        v(scratch + plan.v, config.type, tiling.keys, config.valueSize),
-        queryTags(scratch + plan.queryTags, team, tiling.queries(),
-                  config.needsQueryIndices()),
-        keyTags(scratch + plan.keyTags, team, tiling.keys,
-                config.needsKeyIndices()),
-        list(scratch + plan.list, team, team.size) {}
-
-  void run();
-
-private:
-  Expr listVisits(Expr firstKey);
-  Running attend(Running state, Expr index, Expr count);
-  Fragment weigh(SoftmaxState &state, const Fragment &scores) const;
-  void finish(const Running &state);
-
-  ForwardSteps headOf(const Assignment &which) const {
-    return {config, arguments, warp, {which.batch, which.head}};
+struct Buffers {
+  /// At the end, a final output takes the place of them all.
+  int64_t bytes() const {
+    return std::max(memory.bytes, config.finalizes ? q.rows * v.pitch : 0);
   }
-  Pointer words(int64_t offset) const {
-    return (scratch + offset).as(emit.getI32Type());
-  }
-  Expr countOf(const Tokens &tokens) const {
-    return tokens.count().to(emit.getI32Type());
-  }
-  void fetchKeys(Expr index, Expr count);
 
-  Emitter &emit;
-  const Arguments &arguments;
-  const ForwardProgram &config;
-  Tiling tiling;
-  SharedPlan plan;
-  Pointer scratch;
-  Team team;
-  Assignment work;
-  Warp warp;
-  ForwardSteps head;
-  Patch scorePatch, outputPatch;
-  SharedTile q, k, v;
-  TagTable queryTags, keyTags;
-  WorkList list;
+  const AttentionWork &config;
+  const Tiling &tiling;
+  SharedMemory memory = {};
+  SharedTile q = memory.tile(config.type, tiling.queries(), config.headSize);
+  SharedTile k = memory.tile(config.type, tiling.keys, config.headSize);
+  SharedTile v = memory.tile(config.type, tiling.keys, config.valueSize);
+  TagTable queryTags{memory, tiling.queries(), config.needsQueryIndices()};
+  TagTable keyTags{memory, tiling.keys, config.needsKeyIndices()};
+  Noted<Notes> notes{memory};
+  WorkList list{memory, tiling.threads()};
 };
 
-void Block::run() {
-  Bounds queryBounds = head.queries.bounds(work.firstQuery, tiling.queries());
-  q.fetch(team, head.q, head.queries, work.firstQuery,
-          queryBounds.minSegment < 0);
-  queryTags.write(
-      queryTags.fetch(emit.boolean(true), head.queries, work.firstQuery));
-  emit.when(team.thread == 0,
-            [&] { Notes{work, queryBounds}.write(words(plan.notes)); });
-  barrier(emit);
+class Block : Thread, Buffers {
+public:
+  Block(const Entry &entry, const ForwardProgram &program, const Tiling &tiling)
+      : Thread{entry}, Buffers{program, tiling, {scratch}}, program(program) {}
 
-  Running state{config.accumulates ? outputPatch.load(head.acc, work.firstQuery,
-                                                      countOf(head.queries))
-                                   : outputPatch.zeros(),
-                head.at(scorePatch.rows(work.firstQuery)).initial()};
-  auto attendToList = [&](Expr firstKey, const Exprs &before) {
-    Expr count = listVisits(firstKey);
-    fetchKeys(emit.i32(0), count);
-    return emit.loop(0, count, 1, before, [&](Expr index, const Exprs &held) {
-      return attend(state.with(held), index, count).values();
+  void run() {
+    Bounds bounds = head.queries.bounds(work.firstQuery, tiling.queries());
+    q.fetch(team, head.q, head.queries, work.firstQuery, bounds.minSegment < 0);
+    queryTags.copy(thread, head.queries, work.firstQuery);
+    emit.when(thread == 0, [&] { notes.write({work, bounds}); });
+    barrier(emit);
+
+    state = Running::start(outputPatch, head, work.firstQuery);
+    carry(state).loop(0, size("keys"), team.size * tiling.keys, [&](Expr key) {
+      Expr count = listVisits(key);
+      fetchKeys(emit.i32(0), count);
+      carry(state).loop(0, count, 1, [&](Expr index) { attend(index, count); });
     });
-  };
-  finish(state.with(emit.loop(0, countOf(head.keys), team.size * tiling.keys,
-                              state.values(), attendToList)));
-}
+    finish(notes.read().work);
+  }
 
-/// Each thread classes one of the tiles from `firstKey` on, and the visible
-/// ones are listed in order. Returns how many there are.
-Expr Block::listVisits(Expr firstKey) {
-  Notes notes = Notes::read(words(plan.notes));
-  Expr ownKey = firstKey + team.thread * tiling.keys;
-  Bounds keyBounds = headOf(notes.work).keys.bounds(ownKey, tiling.keys);
-  return list.fill(ownKey, keyBounds, head.classify(notes.queries, keyBounds));
-}
+private:
+  ForwardSteps headOf(const Assignment &which) const {
+    return {program, arguments, warp, {which.batch, which.head}};
+  }
 
-void Block::fetchKeys(Expr index, Expr count) {
-  emit.when(index < count, [&] {
+  /// Each thread classes one of the tiles from `firstKey` on.
+  Expr listVisits(Expr firstKey) const {
+    Notes noted = notes.read();
+    Expr key = firstKey + thread * tiling.keys;
+    Bounds bounds = headOf(noted.work).keys.bounds(key, tiling.keys);
+    return list.fill(team, key, bounds, head.classify(noted.queries, bounds));
+  }
+
+  void fetchKeys(Expr index, Expr count) const {
+    emit.when(index < count, [&] {
+      Visit visit = list[index];
+      k.fetch(team, head.k, head.keys, visit.first(), visit.isPadded());
+    });
+  }
+
+  void attend(Expr index, Expr count) {
     Visit visit = list[index];
-    k.fetch(team, head.k, head.keys, visit.first(), visit.isPadded());
-  });
-}
+    awaitCopies(emit);
+    v.fetch(team, head.v, head.keys, visit.first(), visit.isPadded());
+    // Tags also arrive under the first product, if this tile needs them.
+    PendingRow writeTags =
+        keyTags.fetch(thread, visit.isPartial() | config.alwaysNeedsTags(),
+                      head.keys, visit.first());
+    Fragment products = multiply(scorePatch, q, transposed(k));
+    writeTags();
 
-Running Block::attend(Running state, Expr index, Expr count) {
-  Visit visit = list[index];
-  awaitCopies(emit);
-  v.fetch(team, head.v, head.keys, visit.first(), visit.isPadded());
-  // Tags also arrive under the first product, if this tile needs them.
-  TokenTable::Row tags = keyTags.fetch(
-      visit.isPartial() | config.alwaysNeedsTags(), head.keys, visit.first());
-  Fragment products = multiply(scorePatch, q, transposed(k));
-  keyTags.write(tags);
+    awaitCopies(emit);
+    fetchKeys(index + 1, count);
+    auto tags = [&](bool ofQueries, tile::Plane plane) {
+      return ofQueries ? queryTags.read(scorePatch.rows(emit.i32(0)), plane)
+                       : keyTags.read(scorePatch.columns(emit.i32(0)), plane);
+    };
+    ForwardSteps pair = head.at(scorePatch.rows(work.firstQuery), tags);
+    Fragment scores = pair.score(products, !visit.isPartial());
+    Fragment correction = pair.raise(state.softmax, pair.peak(scores));
+    Fragment earlier = warp.rescale(state.accumulator, correction);
+    state.accumulator =
+        multiply(outputPatch, pair.apply(weigh(scores)), v, earlier);
+  }
 
-  awaitCopies(emit);
-  fetchKeys(index + 1, count);
-  ForwardSteps pair = head.at(
-      scorePatch.rows(work.firstQuery), [&](bool ofQueries, tile::Plane plane) {
-        return ofQueries ? queryTags.read(scorePatch.rows(emit.i32(0)), plane)
-                         : keyTags.read(scorePatch.columns(emit.i32(0)), plane);
+  /// `ForwardSteps::weigh`, for 16 keys at a time. Left alone, ptxas puts off
+  /// the row sums until the end, and spills to keep their terms. So one score
+  /// of each slice has zero times the sum so far added to it.
+  Fragment weigh(const Fragment &scores) {
+    constexpr unsigned kSlice = 4;
+    SmallVector<Fragment> slices;
+    for (unsigned first = 0; first < scores.columns(); first += kSlice) {
+      Fragment slice(scores.rows(), kSlice, [&](unsigned row, unsigned column) {
+        Expr score = scores.at(row, first + column);
+        Expr sum = state.softmax.sum.at(row);
+        return first > 0 && column == 0 ? fma(sum, 0, score) : score;
       });
-  Fragment scores = pair.score(products, !visit.isPartial());
-  Fragment correction = pair.raise(state.softmax, pair.peak(scores));
-  Fragment earlier = warp.rescale(state.accumulator, correction);
-  Fragment weights = pair.apply(weigh(state.softmax, scores));
-  state.accumulator = multiply(outputPatch, weights, v, earlier);
-  return state;
-}
-
-/// `ForwardSteps::weigh`, for 16 keys at a time. Left alone, ptxas puts off the
-/// row sums until the end, and spills to keep their terms. So one score of each
-/// slice has zero times the sum so far added to it.
-Fragment Block::weigh(SoftmaxState &state, const Fragment &scores) const {
-  constexpr unsigned kSlice = 4;
-  SmallVector<Fragment> slices;
-  for (unsigned first = 0; first < scores.columns(); first += kSlice) {
-    Fragment slice(scores.rows(), kSlice, [&](unsigned row, unsigned column) {
-      Expr score = scores.at(row, first + column);
-      return first > 0 && column == 0 ? fma(state.sum.at(row), 0, score)
-                                      : score;
-    });
-    slices.push_back(head.weigh(state, slice));
+      slices.push_back(head.weigh(state.softmax, slice));
+    }
+    return {scores.rows(), scores.columns(), [&](unsigned row, unsigned key) {
+              return slices[key / kSlice].at(row, key % kSlice);
+            }};
   }
-  return {scores.rows(), scores.columns(), [&](unsigned row, unsigned column) {
-            return slices[column / kSlice].at(row, column % kSlice);
-          }};
-}
 
-void Block::finish(const Running &state) {
-  Assignment noted = Notes::read(words(plan.notes)).work;
-  ForwardSteps steps = headOf(noted);
-  // Q is still on its way if no key was visible.
-  awaitCopies(emit);
-  Running mended =
-      mend(outputPatch, steps, noted.firstQuery, state, /*width=*/8);
-  Fragment output = steps.at(scorePatch.rows(noted.firstQuery))
-                        .finish(mended.softmax)
-                        .output(mended.accumulator);
-  Expr end = countOf(head.queries);
-  if (!config.finalizes) {
-    outputPatch.store(output, steps.result, noted.firstQuery, end);
-    return;
+  void finish(const Assignment &noted) {
+    ForwardSteps steps = headOf(noted);
+    // Q is still on its way if no key was visible.
+    awaitCopies(emit);
+    auto send = [&](const Fragment &output) {
+      SharedTile staged(scratch, config.type, q.rows, config.valueSize);
+      outputPatch.stage(output, staged);
+      barrier(emit);
+      staged.write(team, steps.result, noted.firstQuery, size("queries"));
+    };
+    state.finish(outputPatch, steps, noted.firstQuery, /*width=*/8, send);
   }
-  SharedTile staged(scratch, config.type, tiling.queries(), config.valueSize);
-  outputPatch.stage(output, staged);
-  barrier(emit);
-  staged.write(team, steps.result, noted.firstQuery, end);
-}
+
+  const ForwardProgram &program;
+  Team team{thread, tiling.threads()};
+  Assignment work = assign(config, *this, tiling.queries(), block);
+  Warp warp{thread, config.type};
+  ForwardSteps head = headOf(work);
+  Patch scorePatch{team, tiling.queries(), tiling.keys};
+  Patch outputPatch{team, tiling.queries(), config.valueSize};
+  Running state;
+};
 
 class Forward final : public Schedule {
 public:
-  explicit Forward(const AttentionWork &work)
-      : tiling(tilingFor(work)), plan(work, tiling) {}
+  explicit Forward(const Buffers &plan)
+      : tiling(plan.tiling), bytes(plan.bytes()) {}
 
-  Resources resources() const override {
-    return {tiling.threads(), plan.bytes};
-  }
+  Resources resources() const override { return {tiling.threads(), bytes}; }
 
   Expr blockCount(const Arguments &sizes,
                   ArrayRef<Expr> extents) const override {
@@ -279,13 +197,18 @@ public:
 
 private:
   Tiling tiling;
-  SharedPlan plan;
+  int64_t bytes;
 };
 
 } // namespace
 
-std::unique_ptr<Schedule> ampere::scheduleForward(Attribute work) {
-  return std::make_unique<Forward>(AttentionWork(work));
+std::unique_ptr<Schedule> ampere::scheduleForward(const AttentionWork &work) {
+  for (const Tiling &tiling :
+       work.type.isF32() ? kFmaTilings : kTensorCoreTilings)
+    if (Buffers plan{work, tiling};
+        work.widest() <= tiling.maxSize && plan.bytes() <= kMaxSharedBytes)
+      return std::make_unique<Forward>(plan);
+  llvm_unreachable("the last tiling takes any size up to kMaxHeadSize");
 }
 
 } // namespace meshattn::kernels::gpu

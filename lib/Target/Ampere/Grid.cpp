@@ -3,8 +3,7 @@
 // it, to the same end: a warp, or four threads for a short one.
 
 #include "Target/Ampere/Ampere.h"
-#include "Target/Gpu/Entry.h"
-#include "Target/Gpu/Warp.h"
+#include "Target/Gpu/Threads.h"
 #include "Target/GridScope.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/ADT/TypeSwitch.h"

@@ -14,8 +14,7 @@
 
 #include "Target/Ampere/Ampere.h"
 #include "Target/Ampere/Products.h"
-#include "Target/Gpu/Entry.h"
-#include "Target/Gpu/Warp.h"
+#include "Target/Gpu/Threads.h"
 #include "Target/Product.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 

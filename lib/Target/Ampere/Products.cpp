@@ -1,7 +1,7 @@
 #include "Target/Ampere/Products.h"
 
 #include "Target/Gpu/InlinePtx.h"
-#include "Target/Gpu/Warp.h"
+#include "Target/Gpu/Threads.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"

@@ -1,12 +1,11 @@
 //===- ForwardWork.h - What every GPU's forward schedule has --------------===//
-//===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_TARGET_GPU_FORWARDWORK_H
 #define MESHATTN_LIB_TARGET_GPU_FORWARDWORK_H
 
 #include "Target/ForwardSteps.h"
-#include "Target/Gpu/Entry.h"
 #include "Target/Gpu/Patch.h"
+#include "Target/Gpu/WorkList.h"
 
 namespace meshattn::kernels::gpu {
 
@@ -17,50 +16,58 @@ struct Assignment {
 
 /// The `index`th to be started of the tiles of `rows` queries. The last queries
 /// go first, since a causal mask leaves them most work.
-Assignment assign(const AttentionWork &config, const Arguments &arguments,
-                  int64_t rows, Expr index);
+inline Assignment assign(const AttentionWork &config, const Thread &own,
+                         int64_t rows, Expr index) {
+  int64_t keyBytes =
+      (config.headSize + config.valueSize) * bytesOf(config.type);
+  Expr cached = max(kCacheBytes / keyBytes / max(own.size("keys"), 1), 1);
+  Expr allHeads = own.size("batch") * own.size("heads");
+  Expr group = own.arguments["group"];
+  Expr section = min(cached.to(group.type()) * group, allHeads.to(group.type()))
+                     .to(index.type());
+  Expr tiles = ceilDiv(own.size("queries"), rows);
+  auto [slice, turn] = slotOf(index, allHeads, tiles, section);
+  return {slice / own.size("heads"), slice % own.size("heads"),
+          (tiles - 1 - turn) * rows};
+}
 
-/// A block takes a tile of rows at one point of the grid. Blocks that start
-/// together read neighbouring heads of the same keys.
-class SplitSchedule : public Schedule {
-public:
-  SplitSchedule(const AttentionWork &work, int64_t tileRows)
-      : work(work), tileRows(tileRows) {}
-
-  Expr blockCount(const Arguments &sizes,
-                  llvm::ArrayRef<Expr> extents) const final;
-
-protected:
-  /// `body` takes the steps at the block's point, and a tile's first row.
-  void
-  forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
-              llvm::function_ref<void(const ForwardSteps &, Expr)> body) const;
-
-  AttentionWork work;
-  int64_t tileRows;
-};
-
-/// What a thread carries from one tile of keys to the next.
+/// What a thread carries from one tile of keys to the next. Its members are for
+/// whole warps, and for `head`'s rows from `first` on, of which `patch` gives
+/// each warp whole ones.
 struct Running {
-  Exprs values() const {
-    return flatten({accumulator, softmax.max, softmax.sum});
+  /// Any incoming partial.
+  static Running start(const Patch &patch, const ForwardSteps &head,
+                       Expr first) {
+    Expr end = head.queries.count().to(first.type());
+    return {head.program.accumulates ? patch.load(head.acc, first, end)
+                                     : patch.zeros(),
+            head.at(patch.rows(first)).initial()};
   }
-  Running with(llvm::ArrayRef<Expr> values) const {
-    return {accumulator.with(values),
-            softmax.with(values.drop_front(accumulator.values().size()))};
+
+  /// After the last key, redoes what hidden keys or scores past `scoreLimit`
+  /// have spoilt. A thread takes up to `width` of its columns at once, a
+  /// multiple of 4 that the spare registers limit. `tileKeys` is as for `Redo`.
+  void mend(const Patch &patch, const ForwardSteps &head, Expr first,
+            int64_t width, Expr tileKeys = {});
+
+  /// Mends the rows and writes their statistics. It stores a partial, and
+  /// leaves a final output to `send`.
+  void finish(const Patch &patch, const ForwardSteps &head, Expr first,
+              int64_t width, llvm::function_ref<void(const Fragment &)> send) {
+    mend(patch, head, first, width);
+    Fragment output =
+        head.at(patch.rows(first)).finish(softmax).output(accumulator);
+    if (head.program.finalizes)
+      return send(output);
+    patch.store(output, head.result, first,
+                head.queries.count().to(first.type()));
   }
+
+  auto fields() { return std::tie(accumulator, softmax.max, softmax.sum); }
 
   Fragment accumulator;
   SoftmaxState softmax;
 };
-
-/// A finished `state` of `head`'s rows from `firstRow` on, less what hidden
-/// keys or scores past its `scoreLimit` have spoilt. Whole warps call it, and
-/// `patch` gives each whole rows. A thread redoes up to `width` of its columns
-/// at once, a multiple of 4 that the spare registers limit. `tileKeys` is as
-/// for `Redo`.
-Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow,
-             const Running &state, int64_t width, Expr tileKeys = {});
 
 } // namespace meshattn::kernels::gpu
 

@@ -1,6 +1,6 @@
 #include "Target/Gpu/Nvptx.h"
 
-#include "Target/Gpu/Entry.h"
+#include "Target/Gpu/Threads.h"
 #include "meshattn/Target/Passes.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -85,11 +85,6 @@ createMachine(NVVM::NVVMTargetAttr stated) {
       std::nullopt));
 }
 
-/// A kernel's module holds one, and nothing else.
-GPUModuleOp gpuModuleOf(ModuleOp code) {
-  return cast<GPUModuleOp>(code.getBody()->front());
-}
-
 void passTensorMapByValue(GPUFuncOp function, unsigned argument) {
   constexpr int64_t kBytes = 128, kAlignment = 64;
   Builder builder(function);
@@ -165,7 +160,8 @@ void NvptxBackend::buildLowering(OpPassManager &passes) const {
 }
 
 FailureOr<std::string> NvptxBackend::emitImage(ModuleOp code) const {
-  GPUModuleOp device = gpuModuleOf(code);
+  // A kernel's module holds nothing else.
+  auto device = cast<GPUModuleOp>(code.getBody()->front());
   StrengthReductionGate gate;
   llvm::LLVMContext context;
   context.setOptPassGate(gate);

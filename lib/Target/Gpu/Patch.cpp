@@ -1,6 +1,6 @@
 #include "Target/Gpu/Patch.h"
 
-#include "Target/Gpu/Entry.h"
+#include "Target/Gpu/Threads.h"
 
 using namespace mlir;
 

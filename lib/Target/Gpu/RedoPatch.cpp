@@ -1,8 +1,5 @@
-
 #include "Dialect/Tile/Transforms/Elementary.h"
-#include "Target/Gpu/Entry.h"
 #include "Target/Gpu/ForwardWork.h"
-#include "Target/Gpu/Warp.h"
 #include "Target/Redo.h"
 
 using namespace mlir;
@@ -36,24 +33,21 @@ static Arguments disguise(const ForwardSteps &head, Expr zero) {
 
 // Registers have no index, so each turn takes the first piece of a thread's
 // values and puts it last. That keeps the code to one piece's.
-static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
-                        Expr firstRow, const Running &state, int64_t width,
-                        Expr tileKeys) {
+static void mendPieces(const Patch &patch, const ForwardSteps &head, Expr first,
+                       Running &state, int64_t width, Expr tileKeys) {
   Emitter &emit = patch.lane.emitter();
-  const Fragment &accumulator = state.accumulator;
+  Expr anySum = state.softmax.sum.at(0), hint = emit.i32(-1);
   SoftmaxState total = head.total(state.softmax);
   const Fragment &sums = total.sum;
   Fragment isOut = isOutOfRange(head, total);
-  int64_t held = accumulator.columns();
+  int64_t held = state.accumulator.columns();
   while (held % width != 0)
     width -= heldColumns(kStep);
   int64_t pieces = held / width;
   auto offsets = llvm::map_to_vector(llvm::seq(width), [&](int64_t index) {
     return patch.columnOffset(index);
   });
-  auto turn = [&](Expr index, Exprs values) {
-    Expr hint = values.pop_back_val();
-    Running known = state.with(values);
+  auto turn = [&](Expr index) {
     Expr offset = emit.i32(0), sum = sums.at(0);
     Redo::Recount recount{isOut.at(0), {}, {}};
     for (unsigned row = 1; row < sums.rows(); ++row) {
@@ -65,47 +59,42 @@ static Exprs mendPieces(const Patch &patch, const ForwardSteps &head,
     Redo::Piece piece{
         patch.column() + index % pieces * patch.columnOffset(width), offsets,
         patch.columnStrip.count == patch.columnStrip.total};
-    Exprs next(llvm::drop_begin(known.accumulator.values(), width));
+    ArrayRef<Expr> values = state.accumulator.values();
+    Exprs next(values.drop_front(width));
     ThreadLayout layout;
-    Arguments arguments = disguise(head, state.softmax.sum.at(0) < 0);
+    Arguments arguments = disguise(head, anySum < 0);
     Redo redo({head.program, arguments, layout, head.point},
-              firstRow + (patch.row() + offset), tileKeys);
-    next.append(redo.mend(piece, ArrayRef(values).take_front(width), sum, hint,
-                          &recount));
-    auto renew = [&](const Fragment &earlier, Expr fresh) {
-      for (unsigned row = 0; row < earlier.rows(); ++row)
-        next.push_back(select(recount.isDue & (index / pieces == row), fresh,
-                              earlier.at(row)));
+              first + (patch.row() + offset), tileKeys);
+    next.append(
+        redo.mend(piece, values.take_front(width), sum, hint, &recount));
+    state.accumulator = state.accumulator.with(next);
+    auto renew = [&](Fragment &rows, Expr fresh) {
+      rows = Fragment(rows.rows(), 1, [&](unsigned row, unsigned) {
+        return select(recount.isDue & (index / pieces == row), fresh,
+                      rows.at(row));
+      });
     };
-    renew(known.softmax.max, recount.max);
-    renew(known.softmax.sum,
+    renew(state.softmax.max, recount.max);
+    renew(state.softmax.sum,
           select(head.layout.leadsRow(emit), recount.sum, 0));
-    next.push_back(hint);
-    return next;
   };
-  Exprs values = state.values();
-  values.push_back(emit.i32(-1));
-  values = emit.loop(emit.i32(0), pieces * sums.rows(), 1, values, turn);
+  Variables(emit, state, hint).loop(emit.i32(0), pieces * sums.rows(), 1, turn);
   keepLastLoopRolled(emit);
-  values.pop_back();
-  return values;
 }
 
-Running mend(const Patch &patch, const ForwardSteps &head, Expr firstRow,
-             const Running &state, int64_t width, Expr tileKeys) {
-  const Fragment &accumulator = state.accumulator;
+void Running::mend(const Patch &patch, const ForwardSteps &head, Expr first,
+                   int64_t width, Expr tileKeys) {
   Expr probe = accumulator.at(0, 0);
   for (unsigned index = 1; index < accumulator.columns(); ++index)
     if (patch.columnOffset(index) < patch.columnStrip.total)
       probe = probe + accumulator.at(0, index);
   Expr isSpoilt = !isFinite(probe);
-  Fragment isOut = isOutOfRange(head, state.softmax);
+  Fragment isOut = isOutOfRange(head, softmax);
   for (Expr each : isOut.values())
     isSpoilt = isSpoilt | each;
-  return state.with(probe.emitter().choose(
-      inAnyLane(isSpoilt),
-      [&] { return mendPieces(patch, head, firstRow, state, width, tileKeys); },
-      [&] { return state.values(); }));
+  Variables(probe.emitter(), *this).when(inAnyLane(isSpoilt), [&] {
+    mendPieces(patch, head, first, *this, width, tileKeys);
+  });
 }
 
 } // namespace meshattn::kernels::gpu

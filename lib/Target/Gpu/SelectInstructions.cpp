@@ -36,118 +36,95 @@ Value callIntrinsic(OpBuilder &builder, StringRef name, Value operand) {
 }
 
 /// Upstream cannot lower a bf16 product, whose operands NVVM takes as i32.
-struct LowerProduct : OpRewritePattern<nvgpu::MmaSyncOp> {
-  using Base::Base;
-
-  LogicalResult matchAndRewrite(nvgpu::MmaSyncOp op,
-                                PatternRewriter &rewriter) const override {
-    if (op.getMmaShapeAsArray() != std::array<int64_t, 3>{16, 8, 16} ||
-        op.getMatrixA().getType().getElementTypeBitWidth() != 16 ||
-        !op.getType().getElementType().isF32())
-      return failure();
-    Location loc = op.getLoc();
-    bool isBf16 = op.getMatrixA().getType().getElementType().isBF16();
-    auto registersOf = [&](Value matrix) {
-      SmallVector<Value> registers = rowsOf(rewriter, matrix);
-      if (isBf16)
-        for (Value &pair : registers)
-          pair = LLVM::BitcastOp::create(rewriter, loc, rewriter.getI32Type(),
-                                         pair);
-      return registers;
-    };
-    SmallVector<Value> sums;
-    for (int64_t i = 0; i < 4; ++i)
-      sums.push_back(rewriter.createOrFold<vector::ExtractOp>(
-          loc, op.getMatrixC(), ArrayRef<int64_t>{i / 2, i % 2}));
-    NVVM::MMATypes type = isBf16 ? NVVM::MMATypes::bf16 : NVVM::MMATypes::f16;
-    SmallVector<Value> left = registersOf(op.getMatrixA());
-    SmallVector<Value> right = registersOf(op.getMatrixB());
-    Value product = NVVM::MmaOp::create(
-        rewriter, loc,
-        LLVM::LLVMStructType::getLiteral(
-            op.getContext(), SmallVector<Type>(4, rewriter.getF32Type())),
-        left, right, sums, op.getMmaShapeAsArray(), std::nullopt, std::nullopt,
-        std::array{type, type},
-        std::array{NVVM::MMALayout::row, NVVM::MMALayout::col});
-    for (int64_t i = 0; i < 4; ++i)
-      sums[i] = LLVM::ExtractValueOp::create(rewriter, loc, product, i);
-    rewriter.replaceOpWithNewOp<vector::FromElementsOp>(op, op.getType(), sums);
-    return success();
-  }
-};
+LogicalResult lowerProduct(nvgpu::MmaSyncOp op, PatternRewriter &rewriter) {
+  if (op.getMmaShapeAsArray() != std::array<int64_t, 3>{16, 8, 16} ||
+      op.getMatrixA().getType().getElementTypeBitWidth() != 16 ||
+      !op.getType().getElementType().isF32())
+    return failure();
+  Location loc = op.getLoc();
+  bool isBf16 = op.getMatrixA().getType().getElementType().isBF16();
+  auto registersOf = [&](Value matrix) {
+    SmallVector<Value> registers = rowsOf(rewriter, matrix);
+    if (isBf16)
+      for (Value &pair : registers)
+        pair =
+            LLVM::BitcastOp::create(rewriter, loc, rewriter.getI32Type(), pair);
+    return registers;
+  };
+  SmallVector<Value> sums;
+  for (int64_t i = 0; i < 4; ++i)
+    sums.push_back(rewriter.createOrFold<vector::ExtractOp>(
+        loc, op.getMatrixC(), ArrayRef<int64_t>{i / 2, i % 2}));
+  NVVM::MMATypes type = isBf16 ? NVVM::MMATypes::bf16 : NVVM::MMATypes::f16;
+  SmallVector<Value> left = registersOf(op.getMatrixA());
+  SmallVector<Value> right = registersOf(op.getMatrixB());
+  Value product = NVVM::MmaOp::create(
+      rewriter, loc,
+      LLVM::LLVMStructType::getLiteral(
+          op.getContext(), SmallVector<Type>(4, rewriter.getF32Type())),
+      left, right, sums, op.getMmaShapeAsArray(), std::nullopt, std::nullopt,
+      std::array{type, type},
+      std::array{NVVM::MMALayout::row, NVVM::MMALayout::col});
+  for (int64_t i = 0; i < 4; ++i)
+    sums[i] = LLVM::ExtractValueOp::create(rewriter, loc, product, i);
+  rewriter.replaceOpWithNewOp<vector::FromElementsOp>(op, op.getType(), sums);
+  return success();
+}
 
 /// LLVM would select once for each term of a conjunction, though a GPU's
 /// comparisons combine for free.
-struct SelectOnce : OpRewritePattern<arith::SelectOp> {
-  using Base::Base;
+LogicalResult selectOnce(arith::SelectOp op, PatternRewriter &rewriter) {
+  if (!op.getType().isF32() ||
+      !op.getCondition().getDefiningOp<arith::AndIOp>())
+    return failure();
+  rewriter.replaceOpWithNewOp<LLVM::InlineAsmOp>(
+      op, op.getType(),
+      ValueRange{op.getTrueValue(), op.getFalseValue(), op.getCondition()},
+      "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", /*has_side_effects=*/false,
+      /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
+      LLVM::AsmDialectAttr(), ArrayAttr());
+  return success();
+}
 
-  LogicalResult matchAndRewrite(arith::SelectOp op,
-                                PatternRewriter &rewriter) const override {
-    if (!op.getType().isF32() ||
-        !op.getCondition().getDefiningOp<arith::AndIOp>())
-      return failure();
-    rewriter.replaceOpWithNewOp<LLVM::InlineAsmOp>(
-        op, op.getType(),
-        ValueRange{op.getTrueValue(), op.getFalseValue(), op.getCondition()},
-        "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", /*has_side_effects=*/false,
-        /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
-        LLVM::AsmDialectAttr(), ArrayAttr());
-    return success();
-  }
-};
+LogicalResult approximateExp2(math::Exp2Op op, PatternRewriter &rewriter) {
+  if (!op.getType().isF32())
+    return failure();
+  rewriter.replaceOp(op, callIntrinsic(rewriter, "llvm.nvvm.ex2.approx.ftz.f32",
+                                       op.getOperand()));
+  return success();
+}
 
-struct ApproximateExp2 : OpRewritePattern<math::Exp2Op> {
-  using Base::Base;
-
-  LogicalResult matchAndRewrite(math::Exp2Op op,
-                                PatternRewriter &rewriter) const override {
-    if (!op.getType().isF32())
-      return failure();
-    rewriter.replaceOp(op,
-                       callIntrinsic(rewriter, "llvm.nvvm.ex2.approx.ftz.f32",
-                                     op.getOperand()));
-    return success();
-  }
-};
-
-struct ApproximateLog : OpRewritePattern<math::LogOp> {
-  using Base::Base;
-
-  LogicalResult matchAndRewrite(math::LogOp op,
-                                PatternRewriter &rewriter) const override {
-    if (!op.getType().isF32())
-      return failure();
-    Value log2 =
-        callIntrinsic(rewriter, "llvm.nvvm.lg2.approx.f", op.getOperand());
-    Value ln2 = arith::ConstantOp::create(
-        rewriter, op.getLoc(),
-        rewriter.getF32FloatAttr(std::numbers::ln2_v<float>));
-    rewriter.replaceOpWithNewOp<arith::MulFOp>(op, log2, ln2);
-    return success();
-  }
-};
+LogicalResult approximateLog(math::LogOp op, PatternRewriter &rewriter) {
+  if (!op.getType().isF32())
+    return failure();
+  Value log2 =
+      callIntrinsic(rewriter, "llvm.nvvm.lg2.approx.f", op.getOperand());
+  Value ln2 = arith::ConstantOp::create(
+      rewriter, op.getLoc(),
+      rewriter.getF32FloatAttr(std::numbers::ln2_v<float>));
+  rewriter.replaceOpWithNewOp<arith::MulFOp>(op, log2, ln2);
+  return success();
+}
 
 /// Takes a product's sums straight from its registers.
-struct FoldExtract : OpRewritePattern<vector::ExtractOp> {
-  using Base::Base;
-
-  LogicalResult matchAndRewrite(vector::ExtractOp op,
-                                PatternRewriter &rewriter) const override {
-    SmallVector<Value> folded;
-    if (failed(rewriter.tryFold(op, folded)))
-      return failure();
-    if (!folded.empty())
-      rewriter.replaceOp(op, folded);
-    return success();
-  }
-};
+LogicalResult foldExtract(vector::ExtractOp op, PatternRewriter &rewriter) {
+  SmallVector<Value> folded;
+  if (failed(rewriter.tryFold(op, folded)))
+    return failure();
+  if (!folded.empty())
+    rewriter.replaceOp(op, folded);
+  return success();
+}
 
 struct NvptxSelectInstructionsPass
     : impl::NvptxSelectInstructionsPassBase<NvptxSelectInstructionsPass> {
   void runOnOperation() override {
     RewritePatternSet patterns(&getContext());
-    patterns.add<ApproximateExp2, ApproximateLog, FoldExtract, LowerProduct,
-                 SelectOnce>(&getContext());
+    patterns.add(approximateExp2)
+        .add(approximateLog)
+        .add(foldExtract)
+        .add(lowerProduct)
+        .add(selectOnce);
     walkAndApplyPatterns(getOperation(), std::move(patterns));
     // Two-dimensional vectors only ever carried fragments to and from products.
     getOperation()->walk<WalkOrder::PostOrder, ReverseIterator>(

@@ -1,6 +1,6 @@
 #include "Target/Gpu/SharedTile.h"
 
-#include "Target/Gpu/Entry.h"
+#include "Target/Gpu/Threads.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;

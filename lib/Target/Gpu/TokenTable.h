@@ -1,68 +1,125 @@
 //===- TokenTable.h - A few words for each token, in shared memory --------===//
 //
-// One thread brings a token's tags or statistics from global memory, and all
-// the threads that hold its row or column read them here. Each field is a plane
-// of its own, so a step loads only those that it uses.
+// Thread t brings token t's tags or statistics from global memory, and all the
+// threads that hold its row or column read them here. Each field is a plane of
+// its own, so a step loads only those that it uses.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MESHATTN_LIB_TARGET_GPU_TOKENTABLE_H
 #define MESHATTN_LIB_TARGET_GPU_TOKENTABLE_H
 
-#include "Target/Gpu/SharedTile.h"
+#include "Target/Gpu/SharedMemory.h"
 
 namespace meshattn::kernels::gpu {
 
-class TokenTable {
-public:
-  /// `start` is aligned to 8 bytes, and the team has a thread for each token.
-  TokenTable(Pointer start, Team team, int64_t tokens, int64_t fields)
-      : start(start), team(team), tokens(tokens), fields(fields) {}
-  static int64_t bytesOf(int64_t tokens, int64_t fields);
+/// Stores a row that is on its way from global memory. Whatever runs before it
+/// hides the time that takes.
+using PendingRow = std::function<void()>;
 
-  /// A row on its way from global memory. Whatever runs before `write` hides
-  /// the time that takes.
-  struct Row {
-    Expr exists;
-    Exprs words;
-  };
-  /// If `condition` holds, gives each token's thread the i32 or f32 fields that
-  /// `read` finds for its place in the tile.
-  Row fetch(Expr condition, llvm::function_ref<Exprs(Expr)> read) const;
-  /// Likewise, but every thread reads, whether or not it will write. With no
-  /// branch here, ptxas can put off what `read` does with its loads.
-  Row fetchAlways(Expr condition, llvm::function_ref<Exprs(Expr)> read) const;
-  void write(const Row &row) const;
+struct TokenTable {
+  TokenTable(SharedMemory &memory, int64_t tokens, int64_t fields,
+             int64_t count = 1)
+      : start(memory.take(count * tokens * fields * kWordBytes)),
+        tokens(tokens), fields(fields) {}
 
-  /// One field, as i32, for the rows or the columns of a `Patch`.
-  Fragment read(const Coordinates &places, int64_t field) const;
-
-private:
-  Pointer start;
-  Team team;
-  int64_t tokens, fields;
-};
-
-/// A table of positions, segments and perhaps indices.
-class TagTable {
-public:
-  TagTable(Pointer start, Team team, int64_t tokens, bool hasIndices)
-      : table(start, team, tokens, fieldsOf(hasIndices)),
-        hasIndices(hasIndices) {}
-  static int64_t bytesOf(int64_t tokens, bool hasIndices) {
-    return TokenTable::bytesOf(tokens, fieldsOf(hasIndices));
+  /// If `condition` holds, a thread that has a token calls `find` for its i32
+  /// or f32 fields.
+  PendingRow fetch(Expr thread, Expr condition,
+                   llvm::function_ref<Exprs()> find) const {
+    Emitter &emit = thread.emitter();
+    Expr exists = condition & (thread < tokens);
+    Exprs words = emit.choose(
+        exists, [&] { return asWords(find()); },
+        [&] { return Exprs(fields, emit.i32(0)); });
+    return pending(thread, exists, words);
   }
 
-  /// For the tile of `tokens` from `first` on.
-  TokenTable::Row fetch(Expr condition, const Tokens &tokens, Expr first) const;
-  void write(const TokenTable::Row &row) const { table.write(row); }
-  Fragment read(const Coordinates &places, tile::Plane plane) const;
+  /// Likewise, but every thread finds those of some place in the tile. With no
+  /// branch here, ptxas can put off what `find` does with its loads.
+  PendingRow fetchAlways(Expr thread, Expr condition,
+                         llvm::function_ref<Exprs(Expr)> find) const {
+    Expr exists = condition & (thread < tokens);
+    return pending(thread, exists, asWords(find(thread % tokens)));
+  }
+
+  /// One field, for the rows or the columns of a `Patch`.
+  Fragment readWords(const Coordinates &places, int64_t field) const {
+    const Fragment &indices = places.indices;
+    Pointer plane = start.as(indices.at(0).type()) + field * tokens;
+    if (indices.columns() == 1)
+      return map([&](Expr place) { return plane.load(place); }, indices);
+    // A thread's columns come in pairs of neighbours.
+    Expr pair;
+    return {1, indices.columns(), [&](unsigned, unsigned index) {
+              if (index % 2 == 0)
+                pair = plane.load(indices.at(0, index), 2, 2 * kWordBytes);
+              return pair.lane(index % 2);
+            }};
+  }
+
+  Fragment readFloats(const Coordinates &places, int64_t field) const {
+    mlir::Type f32 = start.address.emitter().getF32Type();
+    return map([&](Expr word) { return word.bitcast(f32); },
+               readWords(places, field));
+  }
+
+  Pointer start;
+  int64_t tokens, fields;
 
 private:
-  static int64_t fieldsOf(bool hasIndices) { return hasIndices ? 3 : 2; }
+  static Exprs asWords(const Exprs &row) {
+    return llvm::map_to_vector(row, [](Expr field) {
+      return field.bitcast(field.emitter().getI32Type());
+    });
+  }
 
-  TokenTable table;
-  bool hasIndices;
+  PendingRow pending(Expr thread, Expr exists, const Exprs &words) const {
+    return [=, *this] {
+      thread.emitter().when(exists, [&] {
+        Pointer own = start.as(thread.type()) + thread;
+        for (int64_t field = 0; field < fields; ++field)
+          own.store(field * tokens, words[field]);
+      });
+    };
+  }
+};
+
+/// The first of `count` tables of positions, segments and perhaps indices.
+class TagTable : TokenTable {
+public:
+  TagTable(SharedMemory &memory, int64_t tokens, bool hasIndices,
+           int64_t count = 1)
+      : TokenTable(memory, tokens, hasIndices ? 3 : 2, count) {}
+
+  TagTable operator[](Expr index) const {
+    TagTable other = *this;
+    other.start = start + index * (tokens * fields * kWordBytes);
+    return other;
+  }
+
+  /// For the tile of `source` from `first` on.
+  PendingRow fetch(Expr thread, Expr condition, const Tokens &source,
+                   Expr first) const {
+    return TokenTable::fetch(thread, condition, [&] {
+      Exprs row;
+      for (tile::Plane plane : llvm::ArrayRef(kPlanes).take_front(fields))
+        row.push_back(source.tag(plane, {Fragment::of(first + thread)}).at(0));
+      return row;
+    });
+  }
+
+  void copy(Expr thread, const Tokens &source, Expr first) const {
+    fetch(thread, thread.emitter().boolean(true), source, first)();
+  }
+
+  Fragment read(const Coordinates &places, tile::Plane plane) const {
+    return readWords(places, llvm::find(kPlanes, plane) - kPlanes);
+  }
+
+private:
+  static constexpr tile::Plane kPlanes[] = {
+      tile::Plane::Position, tile::Plane::Segment, tile::Plane::Index};
 };
 
 } // namespace meshattn::kernels::gpu

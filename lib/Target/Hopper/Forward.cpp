@@ -1,12 +1,105 @@
+#include "Target/Hopper/Forward.h"
 
-#include "Target/Hopper/ForwardBuffers.h"
 #include "Target/Hopper/Hopper.h"
+#include "Target/Hopper/Knobs.h"
 #include "Target/Hopper/Tma.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
 namespace {
+
+constexpr Knob<ForwardTiling> kKnobs[] = {
+    {"queries", &ForwardTiling::queries, 64, 192, kGroupRows},
+    {"keys", &ForwardTiling::keys, 16, 256, kStep},
+    {"stages", &ForwardTiling::stages, 1, 4},
+    {"overlap", &ForwardTiling::overlap, 0, 1},
+    {"pingpong", &ForwardTiling::pingpong, 0, 1},
+    {"query_stages", &ForwardTiling::queryStages, 1, 2}};
+
+struct Published {
+  int64_t headSize, valueSize;
+  int64_t queries, keys, causalKeys, windowKeys;
+};
+
+// FlashAttention-3's tiles, by the greatest sizes that they are for. It has
+// 192 keys at size 64, and 80 causal ones at 256, with which this kernel
+// spills.
+constexpr Published kPublished[] = {{64, 64, 192, 176, 128, 128},
+                                    {128, 128, 128, 176, 128, 128},
+                                    {192, 128, 128, 128, 128, 96},
+                                    {192, 192, 128, 112, 112, 96},
+                                    {256, 256, 128, 80, 64, 64}};
+
+/// ptxas refuses a product unless its result and so many more fit the registers
+/// that a thread starts with, whatever setmaxnreg adds.
+constexpr int64_t kProductRegisters = 26;
+
+/// Those of the output and the scores. The weights take the scores' place,
+/// unless the next scores are already on their way.
+int64_t tileRegisters(const AttentionWork &config,
+                      const ForwardTiling &tiling) {
+  return (paddedWidth(config.type, config.valueSize) + tiling.keys) / 2 +
+         (tiling.overlap ? tiling.keys / 4 : 0);
+}
+
+Flaw flawOf(const AttentionWork &config, const ForwardTiling &tiling) {
+  if (Flaw flaw = outOfRange(tiling, kKnobs))
+    return flaw;
+  if (tiling.pingpong && tiling.queries == kGroupRows)
+    return "'pingpong' is 1, but must be 0 with 64 queries";
+  Roles roles = tiling.roles();
+  int64_t widest =
+      std::max(tiling.keys, paddedWidth(config.type, config.valueSize));
+  return firstUnmet({{ForwardBuffers{config, tiling}.memory.bytes,
+                      "bytes of shared memory", kSharedCapacity},
+                     {tileRegisters(config, tiling) + kWorkingRegisters,
+                      "registers a thread", roles.consumerRegisters()},
+                     {widest / 2 + kProductRegisters,
+                      "registers for one product", roles.initialRegisters()}});
+}
+
+/// Registers that the mask and the score's terms want for themselves. ptxas
+/// reads the tags of most of a tile's keys at once.
+int64_t featureRegisters(const AttentionWork &config, int64_t keys) {
+  using enum Trait;
+  if (config.has(Banded | MaskReads))
+    return keys / 2;
+  return config.has(AlwaysTags | LongScore | LongMask) ? keys * 3 / 8 : 0;
+}
+
+ForwardTiling defaultTiling(const AttentionWork &config) {
+  const Published &row = *llvm::find_if(kPublished, [&](const Published &row) {
+    return config.headSize <= row.headSize && config.valueSize <= row.valueSize;
+  });
+  ForwardTiling tiling{row.queries,
+                       config.has(Trait::Banded)       ? row.windowKeys
+                       : config.has(Trait::Triangular) ? row.causalKeys
+                                                       : row.keys,
+                       /*stages=*/2,
+                       /*overlap=*/1,
+                       /*pingpong=*/row.headSize <= 128,
+                       /*queryStages=*/1};
+  if (featureRegisters(config, tiling.keys))
+    tiling.queries = 2 * kGroupRows;
+  auto fits = [&] {
+    return !flawOf(config, tiling) &&
+           tileRegisters(config, tiling) + kWorkingRegisters +
+                   featureRegisters(config, tiling.keys) <=
+               tiling.roles().consumerRegisters();
+  };
+  // For so large a tile, FlashAttention-3 passes the weights through shared
+  // memory. They stay in registers here, and three consumers overlap each
+  // other.
+  if (tiling.queries == 3 * kGroupRows && !fits())
+    tiling.overlap = tiling.pingpong = 0;
+  while (!fits())
+    tiling.keys -= kStep;
+  tiling.queryStages = 2;
+  if (!fits())
+    tiling.queryStages = 1;
+  return tiling;
+}
 
 class Forward final : public Schedule {
 public:
@@ -16,24 +109,16 @@ public:
   bool takesCounters() const override { return true; }
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override {
-    auto ofQueries = [&](StringRef name, int64_t width) {
-      return mapRows(integer, name, name, "queries", "heads", config.type,
-                     tiling.queries, width);
-    };
-    auto ofKeys = [&](StringRef name, int64_t width) {
-      return mapRows(integer, name, name, "keys", "kv_heads", config.type,
-                     tiling.keys, width);
-    };
-    std::vector<TensorMap> maps = {ofQueries("q", config.headSize),
-                                   ofKeys("k", config.headSize),
-                                   ofKeys("v", config.valueSize)};
+    auto maps = mapOperands(integer, config, tiling.queries, tiling.keys);
     if (config.finalizes)
-      maps.push_back(ofQueries("out", config.valueSize));
+      maps.push_back(mapRows(integer, "out", "out", "queries", "heads",
+                             config.type, tiling.queries, config.valueSize));
     return maps;
   }
 
   Resources resources() const override {
-    return {tiling.roles().threads(), ForwardPlan(config, tiling).bytes,
+    return {tiling.roles().threads(),
+            ForwardBuffers{config, tiling}.memory.bytes,
             /*blocksPerMultiprocessor=*/1};
   }
 
@@ -52,11 +137,19 @@ public:
 
   void lower(tile::KernelOp op, const Entry &entry) const override {
     ForwardProgram program(op);
-    ForwardBuffers buffers(program, tiling, entry.scratch);
+    ForwardBlock block{{entry}, {config, tiling, {entry.scratch}}, program};
+    auto initialize = [&] {
+      constexpr int64_t kLoaders = 3;
+      int64_t consumers = tiling.roles().consumerWarps();
+      block.items.initialize(1, kLoaders + consumers);
+      block.steps.initialize(1, 2);
+      for (const Pipeline &tiles : {block.queries, block.keys, block.values})
+        tiles.initialize(1, consumers);
+      block.landing.initialize(1);
+    };
     tiling.roles().run(
-        entry, [&] { buffers.initialize(); },
-        [&](const Producer &own) { produceForward(entry, buffers, own); },
-        [&](const Consumer &own) { consumeForward(entry, buffers, own); });
+        entry, initialize, [&](const Producer &own) { block.produce(own); },
+        [&](const Consumer &own) { block.consume(own); });
   }
 
 private:
@@ -66,11 +159,41 @@ private:
 
 } // namespace
 
+std::vector<Tuning> forwardTunings(const AttentionWork &config) {
+  const ForwardTiling base = defaultTiling(config);
+  std::vector<Tuning> tunings = {tuningOf(base, kKnobs)};
+  // Each variant changes one thing, and then gives up a stage of Q, and keys,
+  // until it fits. A lone consumer has none to take turns with.
+  auto offer = [&](int64_t ForwardTiling::*member, int64_t value) {
+    ForwardTiling tiling = base;
+    tiling.*member = value;
+    if (tiling.queries == kGroupRows)
+      tiling.pingpong = 0;
+    if (base.queryStages > 1 && flawOf(config, tiling))
+      tiling.queryStages = 1;
+    while (tiling.keys > kGroupRows && flawOf(config, tiling))
+      tiling.keys -= kStep;
+    Tuning tuning = tuningOf(tiling, kKnobs);
+    if (!flawOf(config, tiling) && !llvm::is_contained(tunings, tuning))
+      tunings.push_back(tuning);
+  };
+  offer(&ForwardTiling::pingpong, 1 - base.pingpong);
+  offer(&ForwardTiling::overlap, 1 - base.overlap);
+  offer(&ForwardTiling::queryStages, 3 - base.queryStages);
+  offer(&ForwardTiling::stages, 3);
+  offer(&ForwardTiling::keys, 128);
+  offer(&ForwardTiling::keys, base.keys + 2 * kStep);
+  offer(&ForwardTiling::keys, base.keys - 2 * kStep);
+  offer(&ForwardTiling::queries, base.queries == 128 ? 192 : 128);
+  offer(&ForwardTiling::queries, kGroupRows);
+  return tunings;
+}
+
 MaybeSchedule tuneForward(const AttentionWork &work, const Tuning &tuning) {
-  llvm::Expected<ForwardTiling> tiling = ForwardTiling::of(work, tuning);
-  if (!tiling)
-    return tiling.takeError();
-  return std::make_unique<Forward>(work, *tiling);
+  ForwardTiling tiling = tilingOf(tuning, kKnobs);
+  if (Flaw flaw = flawOf(work, tiling))
+    return llvm::createStringError(*flaw);
+  return std::make_unique<Forward>(work, tiling);
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -11,9 +11,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Target/Gpu/Warp.h"
-#include "Target/Hopper/ForwardBuffers.h"
-#include "Target/Hopper/Wgmma.h"
+#include "Target/Hopper/Forward.h"
 
 using namespace mlir;
 
@@ -23,266 +21,190 @@ namespace {
 // Named barriers.
 constexpr int64_t kFirstOwnBarrier = 1, kFirstTurnBarrier = 4;
 
-/// What a thread carries round the loop. The weights belong to the tile at
-/// `cursor`, and have yet to meet V.
-struct Walk {
-  Exprs values() const {
-    Exprs all = {cursor, step.word};
-    all.append(weights.values());
-    all.append(state.values());
-    return all;
-  }
-  Walk with(ArrayRef<Expr> values) const {
-    ArrayRef<Expr> tiles = values.drop_front(2);
-    return {values[0],
-            {values[1]},
-            weights.with(tiles),
-            state.with(tiles.drop_front(weights.values().size()))};
+/// With `pingpong`, one turn to start products goes round the consumers, which
+/// must all take as many. At each one's barrier, the one before hands it on.
+class Group : ForwardBlock {
+public:
+  Group(const ForwardBlock &common, const Consumer &consumer)
+      : ForwardBlock(common), consumer(consumer) {
+    outputPatch.columnStrip.count = paddedWidth(config.type, config.valueSize);
   }
 
-  Expr cursor;
+  void run() {
+    if (tiling.pingpong)
+      emit.when(isLast, [&] { passTurn(); });
+    readItems(carry(cursor), [&](Expr item) {
+      Task task = taskAt(item);
+      // An incoming partial arrives under the first product.
+      state = Running::start(outputPatch, task.head, task.firstQuery);
+      queries.wait(item);
+      carry(state, cursor)
+          .when(
+              itemAt(item).state == int{Item::kSeesKeys}, [&] { attend(task); },
+              [&] { releaseEarly(item); });
+      // The loop had no registers to keep the task in.
+      finish(taskAt(item));
+    });
+    if (tiling.pingpong)
+      emit.when(consumer.group == 0, [&] { takeTurn(); });
+  }
+
+private:
+  /// An item's steps, its first query, and its cursor.
+  struct Task {
+    ForwardSteps head;
+    Expr firstQuery, item;
+  };
+
+  Task taskAt(Expr item) const {
+    Assignment work = itemAt(item).work;
+    return {headOf(work, warp), work.firstQuery, item};
+  }
+
+  void attend(const Task &task) {
+    awaitKeys();
+    Fragment correction = weigh(task, multiplyKeys(task).await());
+    if (config.accumulates)
+      state.accumulator = state.accumulator * correction;
+    weights = pack(weights, config.type);
+
+    auto advance = [&] {
+      Expr before = std::exchange(cursor, keys.next(cursor));
+      correction =
+          tiling.overlap ? overlapped(task, before) : inOrder(task, before);
+      weights = pack(weights, config.type);
+      state.accumulator = warp.rescale(state.accumulator, correction);
+    };
+    carry(cursor, step.word, weights, state)
+        .loopWhile([&] { return !step.isLast(); }, advance);
+
+    releaseEarly(task.item);
+    awaitValues(multiplyValues(cursor), cursor);
+    cursor = keys.next(cursor);
+  }
+
+  // These two multiply the weights of the tile `before` by V, and `weigh`.
+
+  Fragment inOrder(const Task &task, Expr before) {
+    takeTurn();
+    awaitValues(multiplyValues(before), before);
+    awaitKeys();
+    Product products = multiplyKeys(task);
+    passTurn();
+    return weigh(task, std::move(products).await());
+  }
+
+  Fragment overlapped(const Task &task, Expr before) {
+    awaitKeys();
+    takeTurn();
+    Product products = multiplyKeys(task), sums = multiplyValues(before);
+    passTurn();
+    Fragment correction = weigh(task, std::move(products).await(/*younger=*/1));
+    // This phase has long ended. But ptxas would move the next wait above the
+    // exponentials, and it moves few of them across a loop.
+    values.wait(before);
+    awaitValues(std::move(sums), before);
+    return correction;
+  }
+
+  void awaitKeys() {
+    keys.wait(cursor);
+    step = keyNotes[keys.stage(cursor)].read();
+  }
+
+  Product multiplyKeys(const Task &task) const {
+    // The widest Q has more descriptors than the loop has registers for. A
+    // shuffle stays in the loop, so they are made anew each turn.
+    constexpr int64_t kWidestKept = 192;
+    Expr group = config.headSize > kWidestKept ? uniform(consumer.group)
+                                               : consumer.group;
+    SharedTile all = rowsAt(task.item, config.headSize);
+    return {all.slice(tile::Side::Rows, group * kGroupRows, kGroupRows),
+            transposed(k[keys.stage(cursor)])};
+  }
+
+  Product multiplyValues(Expr at) const {
+    values.wait(at);
+    return {weights, v[values.stage(at)], state.accumulator};
+  }
+
+  void awaitValues(Product sums, Expr at) {
+    state.accumulator = std::move(sums).await();
+    values.release(at);
+  }
+
+  /// Makes the weights, and returns what to multiply the accumulator by. It
+  /// releases K once its tags have been read.
+  Fragment weigh(const Task &task, const Fragment &products) {
+    auto tags = [&](bool ofQueries, tile::Plane plane) {
+      Expr zero = emit.i32(0);
+      if (ofQueries)
+        return queryTags[queries.stage(task.item)].read(scorePatch.rows(zero),
+                                                        plane);
+      return keyTags[keys.stage(cursor)].read(scorePatch.columns(zero), plane);
+    };
+    ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
+    Fragment scores = pair.score(products, !step.visit().isPartial());
+    // Only the last step reads the queries' indices, and then the keys' too.
+    bool readsLate = config.needsQueryIndices();
+    if (!readsLate)
+      keys.release(cursor);
+    Fragment correction = pair.raise(state.softmax, pair.peak(scores));
+    weights = pair.apply(pair.weigh(state.softmax, scores));
+    if (readsLate)
+      keys.release(cursor);
+    return correction;
+  }
+
+  void finish(const Task &task) {
+    auto send = [&](const Fragment &output) {
+      Fragment rounded = pack(output, config.type);
+      // All of the consumer's warps must be done with Q.
+      NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
+          .arriveAndWait();
+      storeSquares(consumer.all, rounded, rowsAt(task.item, config.valueSize));
+      fenceAsyncProxy(emit);
+      queries.release(task.item);
+    };
+    state.finish(outputPatch, task.head, task.firstQuery, /*width=*/4, send);
+  }
+
+  /// Q's stage is free after its last product, unless the output goes there.
+  void releaseEarly(Expr item) const {
+    if (!config.finalizes)
+      queries.release(item);
+  }
+
+  void takeTurn() const {
+    if (tiling.pingpong)
+      NamedBarrier{ownTurn, 2 * kGroupThreads}.arriveAndWait();
+  }
+
+  void passTurn() const {
+    if (tiling.pingpong)
+      NamedBarrier{nextTurn, 2 * kGroupThreads}.arrive();
+  }
+
+  Consumer consumer;
+  Warp warp{thread, config.type};
+  Patch scorePatch{consumer.all, tiling.queries, tiling.keys};
+  Patch outputPatch{consumer.all, tiling.queries, config.valueSize};
+  Expr ownTurn = consumer.group + kFirstTurnBarrier;
+  Expr isLast = consumer.group == tiling.roles().consumers - 1;
+  Expr nextTurn = select(isLast, 0, consumer.group + 1) + kFirstTurnBarrier;
+
+  /// The weights belong to the tile of keys at `cursor`, and have yet to meet
+  /// V.
+  Expr cursor = emit.i32(0);
   Step step;
   Fragment weights;
   Running state;
 };
 
-class Group {
-public:
-  Group(const Entry &entry, const ForwardBuffers &buffers,
-        const Consumer &consumer)
-      : emit(entry.thread.emitter()), arguments(entry.arguments),
-        buffers(buffers), config(buffers.config), tiling(buffers.tiling),
-        consumer(consumer), warp(entry.thread, config.type),
-        scorePatch(consumer.all, tiling.queries, tiling.keys),
-        outputPatch(consumer.all, tiling.queries, config.valueSize) {
-    outputPatch.columnStrip.count = paddedWidth(config.type, config.valueSize);
-    if (tiling.pingpong)
-      turns.emplace(consumer, kFirstTurnBarrier);
-  }
-
-  void run() const;
-
-private:
-  /// An item's queries and the steps for them.
-  struct Task {
-    ForwardSteps head;
-    /// The second is the cursor of `items`.
-    Expr firstQuery, item;
-  };
-  Task taskAt(Expr item) const;
-
-  Exprs attend(const Task &task, Expr cursor, Running state) const;
-  Walk advance(const Task &task, const Walk &walk) const;
-  Walk advanceOverlapped(const Task &task, const Walk &walk) const;
-  void finish(Expr item, const Running &state) const;
-
-  Step awaitKeys(Expr cursor) const;
-  Product multiplyKeys(const Task &task, Expr cursor) const;
-  Product multiplyValues(const Walk &walk) const;
-  /// Returns the weights, and what to multiply the accumulator by.
-  std::pair<Fragment, Fragment> weigh(const Task &task, Expr cursor, Step step,
-                                      const Fragment &products,
-                                      SoftmaxState &state) const;
-
-  /// Q's stage is free after its last product, unless the output goes there.
-  void releaseEarly(Expr item) const {
-    if (!config.finalizes)
-      buffers.queries.release(item);
-  }
-  void takeTurn() const {
-    if (turns)
-      turns->take();
-  }
-  void passTurn() const {
-    if (turns)
-      turns->pass();
-  }
-  Expr queryCount() const { return arguments["queries"].to(emit.getI32Type()); }
-
-  Emitter &emit;
-  const Arguments &arguments;
-  const ForwardBuffers &buffers;
-  const ForwardProgram &config;
-  const ForwardTiling &tiling;
-  Consumer consumer;
-  Warp warp;
-  Patch scorePatch, outputPatch;
-  std::optional<Turns> turns;
-};
-
-void Group::run() const {
-  if (turns)
-    turns->open();
-  buffers.readItems({emit.i32(0)}, [&](Expr item, const Exprs &cursor) {
-    Task task = taskAt(item);
-    // An incoming partial arrives under the first product.
-    Running state{
-        config.accumulates
-            ? outputPatch.load(task.head.acc, task.firstQuery, queryCount())
-            : outputPatch.zeros(),
-        task.head.at(scorePatch.rows(task.firstQuery)).initial()};
-    buffers.queries.wait(item);
-    Exprs after = emit.choose(
-        buffers.item(item).state == int{Item::kSeesKeys},
-        [&] { return attend(task, cursor[0], state); },
-        [&] {
-          releaseEarly(item);
-          Exprs same = state.values();
-          same.push_back(cursor[0]);
-          return same;
-        });
-    finish(item, state.with(after));
-    return Exprs{after.back()};
-  });
-  if (turns)
-    turns->close();
-}
-
-Group::Task Group::taskAt(Expr item) const {
-  Assignment work = buffers.item(item).work;
-  return {{config, arguments, warp, {work.batch, work.head}},
-          work.firstQuery,
-          item};
-}
-
-/// Walks over an item's keys from `cursor` on. Returns the values of the state,
-/// and then the next item's cursor.
-Exprs Group::attend(const Task &task, Expr cursor, Running state) const {
-  Step step = awaitKeys(cursor);
-  auto [weights, correction] = weigh(
-      task, cursor, step, multiplyKeys(task, cursor).await(), state.softmax);
-  if (config.accumulates)
-    state.accumulator = state.accumulator * correction;
-  Walk walk{cursor, step, pack(weights, config.type), state};
-
-  walk = walk.with(emit.loopWhile(
-      walk.values(),
-      [&](const Exprs &held) { return !walk.with(held).step.isLast(); },
-      [&](const Exprs &held) {
-        return (tiling.overlap ? advanceOverlapped(task, walk.with(held))
-                               : advance(task, walk.with(held)))
-            .values();
-      }));
-
-  releaseEarly(task.item);
-  walk.state.accumulator = multiplyValues(walk).await();
-  buffers.values.release(walk.cursor);
-  Exprs results = walk.state.values();
-  results.push_back(buffers.keys.next(walk.cursor));
-  return results;
-}
-
-Walk Group::advance(const Task &task, const Walk &walk) const {
-  Expr cursor = buffers.keys.next(walk.cursor);
-  takeTurn();
-  Fragment output = multiplyValues(walk).await();
-  buffers.values.release(walk.cursor);
-  Step step = awaitKeys(cursor);
-  Product products = multiplyKeys(task, cursor);
-  passTurn();
-
-  SoftmaxState softmax = walk.state.softmax;
-  auto [weights, correction] =
-      weigh(task, cursor, step, std::move(products).await(), softmax);
-  return {cursor,
-          step,
-          pack(weights, config.type),
-          {warp.rescale(output, correction), softmax}};
-}
-
-Walk Group::advanceOverlapped(const Task &task, const Walk &walk) const {
-  Expr cursor = buffers.keys.next(walk.cursor);
-  Step step = awaitKeys(cursor);
-  takeTurn();
-  Product products = multiplyKeys(task, cursor);
-  Product sums = multiplyValues(walk);
-  passTurn();
-
-  SoftmaxState softmax = walk.state.softmax;
-  auto [weights, correction] = weigh(
-      task, cursor, step, std::move(products).await(/*younger=*/1), softmax);
-  // This phase has long ended. But ptxas would move the next wait above the
-  // exponentials, and it moves few of them across a loop.
-  buffers.values.wait(walk.cursor);
-  Fragment output = std::move(sums).await();
-  buffers.values.release(walk.cursor);
-  return {cursor,
-          step,
-          pack(weights, config.type),
-          {warp.rescale(output, correction), softmax}};
-}
-
-Step Group::awaitKeys(Expr cursor) const {
-  buffers.keys.wait(cursor);
-  return {buffers.keyStep(cursor).load()};
-}
-
-Product Group::multiplyKeys(const Task &task, Expr cursor) const {
-  // The widest Q has more descriptors than the loop has registers for. A
-  // shuffle stays in the loop, so they are made anew each turn.
-  constexpr int64_t kWidestKept = 192;
-  Expr group =
-      config.headSize > kWidestKept ? uniform(consumer.group) : consumer.group;
-  return {buffers.q(task.item).slice(tile::Side::Rows, group * kGroupRows,
-                                     kGroupRows),
-          transposed(buffers.k(cursor))};
-}
-
-Product Group::multiplyValues(const Walk &walk) const {
-  buffers.values.wait(walk.cursor);
-  return {walk.weights, buffers.v(walk.cursor), walk.state.accumulator};
-}
-
-/// Also releases K, once its tags have been read.
-std::pair<Fragment, Fragment> Group::weigh(const Task &task, Expr cursor,
-                                           Step step, const Fragment &products,
-                                           SoftmaxState &state) const {
-  auto tags = [&](bool ofQueries, tile::Plane plane) {
-    Expr zero = emit.i32(0);
-    return ofQueries ? buffers.queryTags(task.item, consumer.all)
-                           .read(scorePatch.rows(zero), plane)
-                     : buffers.keyTags(cursor, consumer.all)
-                           .read(scorePatch.columns(zero), plane);
-  };
-  ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
-  Fragment scores = pair.score(products, !step.visit().isPartial());
-  // Only the last step reads the queries' indices, and it reads the keys' too.
-  bool readsLate = config.needsQueryIndices();
-  if (!readsLate)
-    buffers.keys.release(cursor);
-  Fragment correction = pair.raise(state, pair.peak(scores));
-  Fragment weights = pair.apply(pair.weigh(state, scores));
-  if (readsLate)
-    buffers.keys.release(cursor);
-  return {weights, correction};
-}
-
-void Group::finish(Expr item, const Running &state) const {
-  // The loop had no registers to keep these in.
-  Task task = taskAt(item);
-  Running mended =
-      mend(outputPatch, task.head, task.firstQuery, state, /*width=*/4);
-  Fragment output = task.head.at(scorePatch.rows(task.firstQuery))
-                        .finish(mended.softmax)
-                        .output(mended.accumulator);
-  if (!config.finalizes) {
-    outputPatch.store(output, task.head.result, task.firstQuery, queryCount());
-    return;
-  }
-  Fragment rounded = pack(output, config.type);
-  // All of the consumer's warps must be done with Q.
-  NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
-      .arriveAndWait();
-  storeSquares(consumer.all, rounded, buffers.out(item));
-  fenceAsyncProxy(emit);
-  buffers.queries.release(item);
-}
-
 } // namespace
 
-void consumeForward(const Entry &entry, const ForwardBuffers &buffers,
-                    const Consumer &consumer) {
-  Group(entry, buffers, consumer).run();
+void ForwardBlock::consume(const Consumer &consumer) const {
+  Group(*this, consumer).run();
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -1,11 +1,24 @@
 #include "Target/Hopper/Hopper.h"
 
 #include "Target/Ampere/Ampere.h"
+#include "Target/Hopper/Tma.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
+
+std::vector<TensorMap> mapOperands(IntegerLookup integer,
+                                   const AttentionWork &work, int64_t queries,
+                                   int64_t keys) {
+  auto ofKeys = [&](StringRef name, int64_t width) {
+    return mapRows(integer, name, name, "keys", "kv_heads", work.type, keys,
+                   width);
+  };
+  return {mapRows(integer, "q", "q", "queries", "heads", work.type, queries,
+                  work.headSize),
+          ofKeys("k", work.headSize), ofKeys("v", work.valueSize)};
+}
 
 static std::vector<Tuning> attentionTunings(AttentionWorkAttr work) {
   AttentionWork own(work);
@@ -31,14 +44,11 @@ const Backend &backend() {
     }
 
     MaybeSchedule tuned(Attribute work, const Tuning &tuning) const override {
-      return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
-          .Case([&](AttentionWorkAttr attention) {
-            AttentionWork own(attention);
-            return own.has(Trait::Differentiates) ? tuneBackward(own, tuning)
-                                                  : tuneForward(own, tuning);
-          })
-          .Case(
-              [&](MatmulWorkAttr own) { return scheduleMatmul(own, tuning); });
+      if (auto matmul = dyn_cast<MatmulWorkAttr>(work))
+        return scheduleMatmul(matmul, tuning);
+      AttentionWork own(work);
+      return own.has(Trait::Differentiates) ? tuneBackward(own, tuning)
+                                            : tuneForward(own, tuning);
     }
   };
   static const Hopper instance;

@@ -17,6 +17,10 @@ const Backend &backend();
 std::vector<Tuning> matmulTunings(MatmulWorkAttr work);
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Tuning &tuning);
 
+/// The maps of Q, K and V, for tiles of so many tokens.
+std::vector<TensorMap> mapOperands(IntegerLookup integer,
+                                   const AttentionWork &work, int64_t queries,
+                                   int64_t keys);
 std::vector<Tuning> forwardTunings(const AttentionWork &work);
 std::vector<Tuning> backwardTunings(const AttentionWork &work);
 MaybeSchedule tuneForward(const AttentionWork &work, const Tuning &tuning);

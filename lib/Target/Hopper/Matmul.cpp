@@ -7,7 +7,7 @@
 // Where rows are grouped, a group's last tile multiplies the rows that follow
 // it too. Those are another tile's to write, so threads copy its own out.
 
-#include "Target/Gpu/Warp.h"
+#include "Target/Gpu/Threads.h"
 #include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Tma.h"
 #include "Target/Hopper/Wgmma.h"

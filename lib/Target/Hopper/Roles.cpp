@@ -1,9 +1,6 @@
 #include "Target/Hopper/Roles.h"
 
-#include "Target/Gpu/Warp.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-
-#include <limits>
 
 using namespace mlir;
 
@@ -35,15 +32,13 @@ Bounds Producer::ownBounds(const Tokens &tokens, Expr first,
   int64_t runsAtOnce = registers / kRegisterUnit - 2;
   Emitter &emit = first.emitter();
   int64_t piece = std::min(count, runsAtOnce * kRunLength);
-  Expr least = emit.i32(std::numeric_limits<int32_t>::min());
-  Expr greatest = emit.i32(std::numeric_limits<int32_t>::max());
   auto joinPiece = [&](Expr offset, const Exprs &known) {
     Bounds next = tokens.bounds(first + min(offset, count - piece), piece);
     return Bounds::of(known).join(next).values();
   };
-  Exprs all =
-      emit.loop(emit.i32(0), count, piece,
-                Bounds{greatest, least, greatest, least}.values(), joinPiece);
+  Expr least = emit.i32(INT32_MIN), greatest = emit.i32(INT32_MAX);
+  Exprs all = emit.loop(emit.i32(0), count, piece,
+                        {greatest, least, greatest, least}, joinPiece);
   keepLastLoopRolled(emit);
   return Bounds::of(all);
 }
@@ -93,22 +88,6 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
                  {max(entry.thread - kGroupThreads, 0),
                   consumers * kGroupThreads}});
       });
-}
-
-// One turn goes round. At a consumer's barrier, the one before it hands it on.
-
-Turns::Turns(const Consumer &consumer, int64_t firstBarrier)
-    : group(consumer.group), groups(consumer.all.size / kGroupThreads),
-      own{group + firstBarrier, 2 * kGroupThreads},
-      following{select(group == groups - 1, 0, group + 1) + firstBarrier,
-                2 * kGroupThreads} {}
-
-void Turns::open() const {
-  group.emitter().when(group == groups - 1, [&] { pass(); });
-}
-
-void Turns::close() const {
-  group.emitter().when(group == 0, [&] { take(); });
 }
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -8,9 +8,7 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 #define MESHATTN_LIB_TARGET_HOPPER_ROLES_H
 
-#include "Target/Fragment.h"
-#include "Target/Gpu/Entry.h"
-#include "Target/Gpu/SharedTile.h"
+#include "Target/Gpu/SharedMemory.h"
 #include "Target/Hopper/Barriers.h"
 
 namespace meshattn::kernels::gpu::hopper {
@@ -19,6 +17,12 @@ constexpr int64_t kGroupWarps = 4;
 constexpr int64_t kGroupThreads = kGroupWarps * kWarpSize;
 /// What a block may have on sm_90.
 constexpr int64_t kSharedCapacity = 227 << 10;
+/// The least that a consumer needs besides its tiles.
+constexpr int64_t kWorkingRegisters = 24;
+
+inline Pipeline pipelineIn(SharedMemory &memory, int64_t stages) {
+  return {memory.take(Pipeline::bytesOf(stages)), stages};
+}
 
 /// The same i32, where all lanes agree on it. ptxas then knows that they do,
 /// and can keep it in a uniform register.
@@ -63,26 +67,6 @@ struct Roles {
   int64_t consumers;
   /// A multiple of 8, from 24 up. The consumers share the rest.
   int64_t producerRegisters;
-};
-
-/// Consumers take turns to start their products, so that one's softmax runs
-/// under the others' products. All must take as many turns.
-class Turns {
-public:
-  /// Uses a named barrier for each consumer, from `firstBarrier` on.
-  Turns(const Consumer &consumer, int64_t firstBarrier);
-
-  /// Every consumer calls these once, before all of its turns and after them.
-  void open() const;
-  void close() const;
-
-  void take() const { own.arriveAndWait(); }
-  void pass() const { following.arrive(); }
-
-private:
-  Expr group;
-  int64_t groups;
-  NamedBarrier own, following;
 };
 
 } // namespace meshattn::kernels::gpu::hopper

@@ -1,0 +1,58 @@
+//===- SplitSchedule.h - Blocks for rows whose keys may be split ----------===//
+
+#ifndef MESHATTN_LIB_TARGET_AMPERE_SPLITSCHEDULE_H
+#define MESHATTN_LIB_TARGET_AMPERE_SPLITSCHEDULE_H
+
+#include "Target/ForwardSteps.h"
+#include "Target/Gpu/Threads.h"
+
+namespace meshattn::kernels::gpu {
+
+/// A block takes a tile of rows at one point of the grid. Blocks that start
+/// together read neighbouring heads of the same keys.
+class SplitSchedule : public Schedule {
+public:
+  SplitSchedule(const AttentionWork &work, int64_t tileRows)
+      : work(work), tileRows(tileRows) {}
+
+  Expr blockCount(const Arguments &sizes,
+                  llvm::ArrayRef<Expr> extents) const final {
+    Expr count = ceilDiv(work.usualRows(sizes), tileRows);
+    for (Expr extent : extents)
+      count = count * extent;
+    return count;
+  }
+
+protected:
+  /// `body` takes the steps at the block's point, and a tile's first row.
+  void
+  forEachTile(tile::KernelOp op, const Entry &entry, const Layout &layout,
+              llvm::function_ref<void(const ForwardSteps &, Expr)> body) const {
+    allowAllRegisters(entry.emit);
+    ForwardProgram program(op);
+    Expr rest = entry.block;
+    auto digit = [&](Expr count) {
+      count = count.to(rest.type());
+      return std::exchange(rest, rest / count) % count;
+    };
+    Expr tiles =
+        ceilDiv(work.usualRows(entry.arguments).to(rest.type()), tileRows);
+    Expr tile = digit(tiles);
+    Scope sizes(op, entry.arguments, layout);
+    Exprs point;
+    for (mlir::Value extent :
+         llvm::reverse(program.held->getParentOp()->getOperands().drop_front()))
+      point.insert(point.begin(), digit(sizes.scalar(extent)));
+    point.insert(point.begin(), rest);
+    ForwardSteps head(program, entry.arguments, layout, point);
+    entry.emit.loop(tile * tileRows, head.rowCount.to(rest.type()),
+                    tiles * tileRows, [&](Expr first) { body(head, first); });
+  }
+
+  AttentionWork work;
+  int64_t tileRows;
+};
+
+} // namespace meshattn::kernels::gpu
+
+#endif // MESHATTN_LIB_TARGET_AMPERE_SPLITSCHEDULE_H
