@@ -45,7 +45,7 @@ void build(Job &job, const CompileOptions &options) {
   if (!declared)
     return;
   auto declaration = *declared->getOps<kernels::Declaration>().begin();
-  OwningOpRef<ModuleOp> code = kernels::generateTiles(declaration);
+  OwningOpRef<ModuleOp> code = declaration.generateTiles();
   if (failed(verify(*code)))
     return;
   step.stop();

@@ -1,6 +1,7 @@
 #include "meshattn/Compiler/Registration.h"
 
 #include "Compiler/Pipeline.h"
+#include "Target/Target.h"
 #include "meshattn/Autodiff/Passes.h"
 #include "meshattn/Compiler/Passes.h"
 #include "meshattn/Conversion/Passes.h"

@@ -2,21 +2,7 @@
 
 #include "Dialect/Tile/Builder/Tiles.h"
 #include "meshattn/Dialect/Kernel/IR/Declaration.h"
-#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "mlir/Dialect/GPU/IR/GPUDialect.h"
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/NVGPU/IR/NVGPUDialect.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
-#include "mlir/Dialect/UB/IR/UBOps.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/Dialect/X86Vector/X86VectorDialect.h"
 #include "mlir/IR/Dominance.h"
-#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
@@ -68,27 +54,31 @@ bool TensorMap::isAddressable() const {
          llvm::all_of(llvm::drop_begin(dimensions), isAligned);
 }
 
-OwningOpRef<ModuleOp> Kernel::program() const {
-  MLIRContext *context = work.getContext();
+OwningOpRef<ModuleOp> Declaration::generateTiles() {
+  Kernel kernel = getKernel();
+  MLIRContext *context = getContext();
   Emitter emit(context);
   OwningOpRef<ModuleOp> code = ModuleOp::create(emit.getLoc());
   emit.setInsertionPointToStart(code->getBody());
   SmallVector<StringRef> names;
   SmallVector<Type> types;
-  for (const Parameter &parameter : parameters) {
+  for (const Parameter &parameter : kernel.parameters) {
     names.push_back(parameter.name);
     types.push_back(parameter.type(tile::PointerType::get(context)));
   }
   ArrayAttr spelt = emit.getStrArrayAttr(names);
-  auto op = tile::KernelOp::create(emit, name(), spelt, work);
+  auto op = tile::KernelOp::create(emit, kernel.name(), spelt, kernel.work);
+  op->setLoc(getLoc());
+  if (getTuningAttr())
+    op->setAttr(kTuning, getTuningAttr());
   buildRegion(emit, op.getRegion(), types, [&](const Exprs &given) {
     Arguments arguments;
     for (auto [name, value] : llvm::zip_equal(names, given))
       arguments.add(name, value);
-    auto grid = tile::GridOp::create(emit, unwrap(extents(arguments)));
+    auto grid = tile::GridOp::create(emit, unwrap(kernel.extents(arguments)));
     return buildRegion(emit, grid.getRegion(), grid.getOperandTypes(),
                        [&](const Exprs &point) {
-                         build(arguments, point);
+                         kernel.build(arguments, point);
                          return Exprs();
                        });
   });
@@ -100,25 +90,6 @@ OwningOpRef<ModuleOp> Kernel::program() const {
   DominanceInfo dominance;
   eliminateCommonSubExpressions(rewriter, dominance, op);
   return code;
-}
-
-void registerKernelDialects(DialectRegistry &registry) {
-  registry.insert<KernelDialect, arith::ArithDialect, cf::ControlFlowDialect,
-                  func::FuncDialect, mlir::gpu::GPUDialect, LLVM::LLVMDialect,
-                  math::MathDialect, nvgpu::NVGPUDialect, NVVM::NVVMDialect,
-                  scf::SCFDialect, tile::TileDialect, ub::UBDialect,
-                  vector::VectorDialect, x86vector::X86VectorDialect>();
-  registerBuiltinDialectTranslation(registry);
-  registerGPUDialectTranslation(registry);
-  registerLLVMDialectTranslation(registry);
-  registerNVVMDialectTranslation(registry);
-}
-
-void loadKernelDialects(MLIRContext *context) {
-  DialectRegistry own;
-  registerKernelDialects(own);
-  for (StringRef name : own.getDialectNames())
-    own.getDialectAllocator(name)(context);
 }
 
 } // namespace meshattn::kernels

@@ -1,5 +1,5 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Attention.cpp Fragment.cpp GridScope.cpp Passes.cpp Product.cpp
+  Attention.cpp Dialects.cpp Fragment.cpp GridScope.cpp Passes.cpp Product.cpp
   ScheduledKernel.cpp Scope.cpp Target.cpp)
 
 add_subdirectory(Ampere)

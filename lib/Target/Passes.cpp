@@ -13,8 +13,6 @@ namespace meshattn::kernels {
 
 namespace {
 
-constexpr StringLiteral kTuning = "tuning";
-
 /// Runs `step` on each program, with its schedule.
 template <template <typename> class Generated, auto step>
 struct TargetPass : Generated<TargetPass<Generated, step>> {
@@ -104,18 +102,9 @@ using LowerPass = TargetPass<impl::TileLowerPassBase, lower>;
 
 } // namespace
 
-OwningOpRef<ModuleOp> generateTiles(Declaration op) {
-  OwningOpRef<ModuleOp> code = op.getKernel().program();
-  Operation &program = code->getBody()->front();
-  program.setLoc(op.getLoc());
-  if (op.getTuningAttr())
-    program.setAttr(kTuning, op.getTuningAttr());
-  return code;
-}
-
 void buildTileLowering(OpPassManager &passes, const Target &target) {
   passes.addPass(std::make_unique<SchedulePass>(target));
-  passes.addNestedPass<tile::KernelOp>(tile::createTileExpandMathPass());
+  passes.addPass(tile::createTileExpandMathPass());
   passes.addPass(std::make_unique<LowerPass>(target));
 }
 

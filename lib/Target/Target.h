@@ -51,9 +51,11 @@ public:
   virtual mlir::FailureOr<std::string> emitImage(mlir::ModuleOp code) const = 0;
 };
 
-/// A module with the tile program that `op` declares, and any tuning.
-mlir::OwningOpRef<mlir::ModuleOp> generateTiles(Declaration op);
-/// Adds the passes that take such a module to an entry point for `target`.
+/// Adds the dialects, extensions and translations that kernels need.
+void registerKernelDialects(mlir::DialectRegistry &registry);
+/// Loads them. A pass may not, so its owner calls this first.
+void loadKernelDialects(mlir::MLIRContext *context);
+/// Adds the passes that take a tile program to an entry point for `target`.
 void buildTileLowering(mlir::OpPassManager &passes, const Target &target);
 /// Takes to LLVM's own intrinsics what upstream would take to a library.
 void addScalarIntrinsics(const mlir::LLVMTypeConverter &converter,

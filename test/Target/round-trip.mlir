@@ -25,7 +25,7 @@
 // DEFINE: %{on-tiles} = \
 // DEFINE:   meshattn-opt %t.declared --exec-generate-tiles -o %t.0 && \
 // DEFINE:   meshattn-opt %t.0 --tile-schedule=target=%{target} -o %t.1 && \
-// DEFINE:   meshattn-opt %t.1 --pass-pipeline='builtin.module(any(builtin.module(tile.kernel(tile-expand-math))))' -o %t.2 && \
+// DEFINE:   meshattn-opt %t.1 --tile-expand-math -o %t.2 && \
 // DEFINE:   meshattn-opt %t.2 --tile-lower=target=%{target} -o %t.3 && \
 // DEFINE:   meshattn-opt %t.declared --exec-generate-kernels=target=%{target} | diff - %t.3 && \
 // DEFINE:   meshattn-opt %t.3 | not grep -e unrealized -e ' tile\.'

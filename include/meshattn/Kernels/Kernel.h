@@ -93,6 +93,9 @@ constexpr llvm::StringLiteral kPhase = "phase";
 /// are zero at the start of each launch, and so of each phase.
 constexpr llvm::StringLiteral kCounters = "counters";
 
+/// The attribute of a tile program that holds its declaration's tuning.
+constexpr llvm::StringLiteral kTuning = "tuning";
+
 /// Looks up an integer parameter of a launch by name.
 using IntegerLookup = llvm::function_ref<int64_t(llvm::StringRef)>;
 
@@ -107,8 +110,6 @@ using Program = std::function<void(const Arguments &, llvm::ArrayRef<Expr>)>;
 
 /// What a declaration stands for. It must not outlive that.
 struct Kernel {
-  /// A module that holds the tile program.
-  mlir::OwningOpRef<mlir::ModuleOp> program() const;
 
   /// An identifier that differs between declarations. It may take a hash of
   /// their functions, which is too slow for every check of a launch.
@@ -131,12 +132,6 @@ int64_t decodeSplits(int64_t batch, int64_t queries, int64_t heads,
 /// Whether a `backward` kernel keeps a GPU busy with just one block for each
 /// tile of keys, however many query heads read them.
 bool keysFillGpu(int64_t batch, int64_t keys, int64_t kvHeads);
-
-/// Adds the dialects, extensions and translations that kernels need.
-void registerKernelDialects(mlir::DialectRegistry &registry);
-
-/// Loads them. A pass may not, so its owner calls this first.
-void loadKernelDialects(mlir::MLIRContext *context);
 
 } // namespace meshattn::kernels
 

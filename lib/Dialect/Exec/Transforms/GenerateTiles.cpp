@@ -1,5 +1,5 @@
-#include "Target/Target.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
+#include "meshattn/Dialect/Kernel/IR/Declaration.h"
 
 using namespace mlir;
 
@@ -11,16 +11,11 @@ namespace meshattn::exec {
 namespace {
 
 struct GenerateTilesPass : impl::GenerateTilesPassBase<GenerateTilesPass> {
-  LogicalResult initialize(MLIRContext *context) override {
-    kernels::loadKernelDialects(context);
-    return success();
-  }
 
   void runOnOperation() override {
     for (auto op : getOperation().getOps<kernels::Declaration>())
       if (op.getCode().empty())
-        op.getCode().emplaceBlock().push_back(
-            kernels::generateTiles(op).release());
+        op.getCode().emplaceBlock().push_back(op.generateTiles().release());
   }
 };
 

@@ -15,8 +15,15 @@ namespace {
 
 struct TileExpandMathPass : impl::TileExpandMathPassBase<TileExpandMathPass> {
   void runOnOperation() override {
+    getOperation()->walk<WalkOrder::PreOrder>([&](KernelOp program) {
+      expand(program);
+      return WalkResult::skip();
+    });
+  }
+
+  void expand(KernelOp program) {
     kernels::Emitter emit(&getContext());
-    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
+    program.walk<WalkOrder::PreOrder>([&](Operation *op) {
       auto apply = dyn_cast<ApplyOp>(op);
       if (!apply && (!isa<math::MathDialect>(op->getDialect()) ||
                      isa<math::FmaOp, math::AbsFOp, math::CtPopOp>(op)))

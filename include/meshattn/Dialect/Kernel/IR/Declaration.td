@@ -24,6 +24,7 @@ def Kernel_Dialect : Dialect {
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
       "::mlir::func::FuncDialect", "::mlir::math::MathDialect",
+      "::mlir::scf::SCFDialect",
       "::meshattn::tile::TileDialect"];
   let useDefaultAttributePrinterParser = 1;
 }
@@ -70,6 +71,8 @@ def Kernel_Declaration : Kernel_Interface<"Declaration"> {
     /// The name of its entry point, and its parameters. Those of a tuned form
     /// are its target's to say. Gives nothing after a diagnostic.
     std::optional<std::pair<std::string, std::vector<Parameter>>> getEntry();
+    /// A module that holds its tile program.
+    ::mlir::OwningOpRef<::mlir::ModuleOp> generateTiles();
     /// The op without its name, locations or code: equal for equal kernels.
     std::string getText();
     /// Puts a copy in front of it, outside of the symbol table.

@@ -2,7 +2,7 @@
 
 include "mlir/Pass/PassBase.td"
 
-def TileExpandMathPass : Pass<"tile-expand-math", "::meshattn::tile::KernelOp"> {
+def TileExpandMathPass : Pass<"tile-expand-math"> {
   let summary = "Inlines users' functions, and writes out elementary functions";
   let description = [{
     A kernel may call neither libm nor libdevice. What is left is arithmetic
