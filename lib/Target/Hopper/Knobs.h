@@ -3,7 +3,7 @@
 #ifndef MESHATTN_LIB_TARGET_HOPPER_KNOBS_H
 #define MESHATTN_LIB_TARGET_HOPPER_KNOBS_H
 
-#include "meshattn/Kernels/Tuning.h"
+#include "meshattn/Kernels/Target.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace meshattn::kernels::gpu::hopper {
