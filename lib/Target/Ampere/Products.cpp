@@ -239,8 +239,16 @@ Fragment multiplyWithFmas(const Patch &patch, Part part, const Factor &left,
     };
     return Fragment(sums.rows(), sums.columns(), add).values();
   };
-  return zero.with(
-      emit.loop(emit.i32(0), right.rows(), kChunk, zero.values(), addChunk));
+  auto sumOver = [&](Expr begin, Operand end) {
+    return zero.with(emit.loop(begin, end, kChunk, zero.values(), addChunk));
+  };
+  int64_t size = right.rows(), chain = longestChain(right.type, size);
+  if (chain == size)
+    return sumOver(emit.i32(0), size);
+  return fold(
+      emit.i32(0), size, chain, zero, [&](Expr first, const Fragment &sums) {
+        return sums + sumOver(first, min(first + chain, emit.i32(size)));
+      });
 }
 
 /// The four threads of a row take turns to hand their values to the others.

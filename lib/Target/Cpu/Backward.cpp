@@ -363,7 +363,8 @@ struct BackwardTask : Mover {
       emit.loop(range.blockBegin(), range.end, kColumns, [&](Expr query) {
         meanwhile();
         Factor right{at(rows, query), 1, rows.stride};
-        panels.store(at(to, query), panels.dot(left, right, kColumns, size));
+        panels.store(at(to, query), panels.dotOverHead(left, right, kColumns,
+                                                       size, config.type));
       });
     };
     auto accumulate = [&](Region to, Region from, Region rows, int64_t size) {

@@ -221,7 +221,8 @@ struct ForwardTask : AttentionTask<Scratch> {
       advance(cursor, kTileKeys, [&](Expr next) {
         prefetchRows(head.k, head.v, firstKey + kTileKeys + next);
       });
-      Fragment products = panels.dot(queries, right, kColumns, headSize);
+      Fragment products =
+          panels.dotOverHead(queries, right, kColumns, headSize, config.type);
       Fragment columns(1, kColumns, [&](unsigned, unsigned column) {
         return firstKey + key + column;
       });

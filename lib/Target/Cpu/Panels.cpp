@@ -198,6 +198,20 @@ Fragment Panels::dot(Pointer panel, const Factor &right, unsigned columns,
                   block.wordOf(whole), rest);
 }
 
+Fragment Panels::dotOverHead(Pointer panel, const Factor &right,
+                             unsigned columns, int64_t size, Type type) const {
+  int64_t chain = longestChain(type, size), whole = size - size % chain;
+  if (chain == size)
+    return dot(panel, right, columns, size);
+  Factor rest = right;
+  rest.first = right.first + whole * right.stepStride;
+  return fold(emit.i64(0), emit.i64(whole), chain,
+              dot(panel + whole * block.rows(), rest, columns, size - whole),
+              [&](Expr first, const Fragment &sums) {
+                return sums + dot(panel, right, columns, first, first + chain);
+              });
+}
+
 void Panels::forEachBlock(int64_t size,
                           function_ref<void(Expr, int64_t)> body) const {
   // Fewer than four columns cannot hide an FMA's latency, so a short last block

@@ -99,6 +99,9 @@ public:
   /// operands' last word.
   Fragment dot(Pointer panel, const Factor &right, unsigned columns,
                int64_t steps) const;
+  /// Likewise over a head, whose elements were of `type`.
+  Fragment dotOverHead(Pointer panel, const Factor &right, unsigned columns,
+                       int64_t size, mlir::Type type) const;
   /// Likewise over a range of steps, which is whole turns of kUnroll words.
   /// `meanwhile` runs in each turn of the loop, and is given its first word.
   Fragment dot(Pointer panel, const Factor &right, unsigned columns, Expr begin,
