@@ -18,6 +18,8 @@ int64_t turnsOf(mlir::Operation *op);
 
 /// The turns of the loops around `op`.
 int64_t timesRun(mlir::Operation *op);
+/// What the collectives within `root` have the busiest device send.
+int64_t mostBytesSent(mlir::Operation *root);
 
 } // namespace meshattn
 

@@ -82,6 +82,29 @@ int64_t timesRun(Operation *op) {
   return count;
 }
 
+int64_t mostBytesSent(Operation *root) {
+  int64_t byAll = 0;
+  // The last members of a permute that does not wrap send nothing.
+  DenseMap<std::pair<spmd::GroupAttr, int64_t>, int64_t> bySome;
+  root->walk([&](exec::CollectiveOp op) {
+    (op.getOpen() ? bySome[{op.getGroup(), *op.getShift()}] : byAll) +=
+        timesRun(op) * op.getBytesSent();
+  });
+  spmd::Mesh mesh = spmd::Mesh::of(root);
+  std::vector<int64_t> sent(mesh.size(), byAll);
+  for (auto [permute, bytes] : bySome) {
+    spmd::Axes axes = mesh.resolve(permute.first);
+    for (auto [rank, own] : llvm::enumerate(sent)) {
+      int64_t member = 0;
+      for (auto [axis, stride, size] : axes.digits())
+        member = member * size + static_cast<int64_t>(rank) / stride % size;
+      member += permute.second;
+      own += member >= 0 && member < axes.size() ? bytes : 0;
+    }
+  }
+  return *llvm::max_element(sent);
+}
+
 void Plan::describeCommands(func::FuncOp planned, const Machine &machine) {
   spmd::Mesh grid = spmd::Mesh::of(planned);
   devices = grid.size();
@@ -95,6 +118,7 @@ void Plan::describeCommands(func::FuncOp planned, const Machine &machine) {
   workspaceBytes = exec::workspaceBytes(planned);
   for (Type type : planned.getArgumentTypes())
     argumentBytes += exec::bufferBytes(type);
+  bytesSent = mostBytesSent(planned);
   time = forecast(planned, machine, attention);
   planned.walk([&](exec::CollectiveOp op) {
     collectives.push_back({exec::stringifyCollectiveKind(op.getKind()).str(),
@@ -135,13 +159,6 @@ double Plan::imbalance() const {
   for (const AttentionPlan &op : attention)
     worst = std::max(worst, op.chosen.imbalance);
   return worst;
-}
-
-int64_t Plan::bytesSent() const {
-  int64_t total = 0;
-  for (const CollectivePlan &op : collectives)
-    total += op.bytesSent;
-  return total;
 }
 
 static void print(llvm::raw_ostream &out, const AttentionPlan &op) {
@@ -220,7 +237,7 @@ std::string Plan::toText() const {
     out << op.count << " x " << op.kind << " over "
         << llvm::join(op.axes, " x ") << " sends "
         << describeBytes(op.bytesSent) << "\n";
-  out << "each device sends " << describeBytes(bytesSent()) << " and needs "
+  out << "each device sends " << describeBytes(bytesSent) << " and needs "
       << describeBytes(workspaceBytes) << " of workspace, beside "
       << describeBytes(argumentBytes) << " of arguments\n"
       << llvm::formatv("predicted {0:f3} ms: matrix products {1:f3}, attention "
@@ -247,7 +264,7 @@ llvm::json::Value Plan::toJson() const {
       {"devices", devices},
       {"workspace_bytes", workspaceBytes},
       {"argument_bytes", argumentBytes},
-      {"bytes_sent", bytesSent()},
+      {"bytes_sent", bytesSent},
       {"predicted_seconds", Object{{"total", time.total()},
                                    {"products", time.products},
                                    {"attention", time.attention},

@@ -253,12 +253,13 @@ LogicalResult Trial::price() {
       })))
     return failure();
   spmd::Mesh mesh = spmd::Mesh::of(*scratch);
+  candidate.bytesSent = mostBytesSent(*fused);
   double rotating = 0;
   double exposed = 0;
   fused->walk([&](Operation *op) {
     auto times = static_cast<double>(timesRun(op));
     if (auto collective = dyn_cast<exec::CollectiveOp>(op)) {
-      candidate.bytesSent += timesRun(op) * collective.getBytesSent();
+
       (isHidden(collective) ? rotating : exposed) +=
           times * transferSeconds(collective, mesh, *machine);
       return;

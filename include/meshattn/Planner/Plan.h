@@ -78,7 +78,6 @@ struct Plan {
   double flops() const;
   /// That of the least balanced attention.
   double imbalance() const;
-  int64_t bytesSent() const;
   std::string toText() const;
   llvm::json::Value toJson() const;
 
@@ -86,6 +85,7 @@ struct Plan {
   int64_t devices = 1;
   int64_t workspaceBytes = 0;
   int64_t argumentBytes = 0;
+  int64_t bytesSent = 0;
   Forecast time;
   std::vector<AttentionPlan> attention;
   std::vector<CollectivePlan> collectives;
