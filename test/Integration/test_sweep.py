@@ -130,6 +130,15 @@ def test_features_under_every_strategy_and_order(machine, seed):
     check_with_plan(machine, sweep.random_program(seed), seed)
 
 
+@pytest.mark.parametrize("chosen", [81, 90, 105])
+def test_gradients_of_peaked_rows(cpu, chosen):
+    test_gradients_at_any_head_size_and_sharding(cpu, chosen)
+
+
+def test_the_bytes_of_rings_that_run_opposite_ways(cpu):
+    check_with_plan(cpu, sweep.random_program(61), 61)
+
+
 def test_gradients_of_features_under_every_strategy(machine, seed, pytestconfig):
     check_with_plan(machine, sweep.training_program(seed, pytestconfig.option.long), seed)
 

@@ -24,7 +24,9 @@ def test_sizes_and_types(machine):
 
 
 def test_a_long_head_adds_no_error_to_large_scores(both_passes):
-    ops = [Attention(queries=9, head_size=size, value_size=8, scale=1.0) for size in (215, 256, 2001)]
+    ops = [
+        Attention(queries=9, head_size=size, value_size=8, scale=1.0) for size in (215, 256, 2001)
+    ]
     both_passes.check(Program([replace(op, heads=heads) for op in ops for heads in (1, 2)]))
 
 
@@ -83,11 +85,14 @@ def test_long_sums_do_not_drift(cpu):
 
 
 @pytest.mark.parametrize(
-    ("target", "head_size", "remarks"), [("sm_80", 256, False), ("sm_80", 257, True), ("cpu", 257, False)]
+    ("target", "head_size", "remarks"),
+    [("sm_80", 256, False), ("sm_80", 257, True), ("cpu", 257, False)],
 )
 def test_remark(commands, tmp_path, target, head_size, remarks):
     source = tmp_path / "program.mlir"
     source.write_text(str(Program([replace(WIDE, head_size=head_size)])))
     command = [commands.folder / "meshattn-compile", source, "-o", tmp_path / "program.mattn"]
-    printed = subprocess.run([*command, f"--target={target}"], capture_output=True, text=True, check=True).stderr
+    printed = subprocess.run(
+        [*command, f"--target={target}"], capture_output=True, text=True, check=True
+    ).stderr
     assert ("remark" in printed and "unfused" in printed) == remarks

@@ -119,7 +119,7 @@ public:
     // its gradient. Otherwise that would be the difference of two equal sums,
     // which were rounded differently, and delta's through the output's type.
     // This allows for the exponent's rounding, and stays below the type's.
-    double whole = 1 - (op.getType().isF32() ? 0x1p-21 : 0x1p-14);
+    double whole = 1 - (op.getType().isF32() ? 0x1p-22 : 0x1p-14);
     auto settle = [&](Expr grad, Expr weight, Expr lone) {
       return select(weight >= whole, lone, grad);
     };
@@ -145,8 +145,12 @@ public:
 
   /// What each pair adds to the gradient of ALiBi's slope.
   Expr slopeGrads(const Pairs &pairs, const Gradients &grads) const {
-    return map([](Expr grad, Expr distance) { return grad * -distance; },
-               grads.terms, distances(pairs));
+    // Written so that the scores' distances need not stay in registers.
+    auto term = [&](Expr grad, Expr query, Expr key) {
+      return grad * -abs((key - query).to(f32));
+    };
+    return map(term, grads.terms, pairs.queries.position(),
+               pairs.keys.position());
   }
 
   void addBiasGrads(const Pairs &pairs, Expr grads) const {
@@ -168,7 +172,7 @@ protected:
   /// type's tolerance.
   Expr isPastLimit(Expr lse) const {
     mlir::Type type = op.getType();
-    return abs(lse) > (type.isF32() ? 0x1p6 : type.isF16() ? 0x1p10 : 0x1p12);
+    return abs(lse) > (type.isF32() ? 0x1p5 : type.isF16() ? 0x1p10 : 0x1p12);
   }
 
 private:

@@ -114,7 +114,9 @@ static void append(AppendOp op, const Arguments &arguments, Point point) {
                     : holder.local);
     Expr firstHead =
         (row * arguments["local"] + point[1]) * arguments["kv_heads"];
-    auto write = [&](const std::string &name, Expr width, Expr head) {
+    auto write = [&](const std::string &name, Expr wide, Expr head) {
+      // In two registers, it would make a GPU spill.
+      Expr width = wide.to(i32).to(wide.type());
       Pointer from = arguments.buffer("new_" + name, op.getType()) +
                      (firstHead + head) * width;
       Address to = slots.rows(name, op.getType(), head).pointer();
