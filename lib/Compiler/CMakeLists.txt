@@ -7,7 +7,8 @@ target_sources(MeshAttnCompiler PRIVATE
   Parse.cpp
   Pipeline.cpp
   Registration.cpp
-  Steps.cpp)
+  Steps.cpp
+  TuneKernels.cpp)
 
 # A cached kernel is good only for the generators that made it. Their digest
 # tells builds apart where a version number would not.

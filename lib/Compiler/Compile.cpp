@@ -5,8 +5,8 @@
 #include "Compiler/Steps.h"
 #include "meshattn/Artifact/Emit.h"
 #include "meshattn/Compiler/KernelCache.h"
+#include "meshattn/Compiler/TuneKernels.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
 #include "meshattn/Planner/Machine.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Support/DebugStringHelper.h"
@@ -125,7 +125,7 @@ FailureOr<Compiled> Compilation::compile(ModuleOp module) {
   if (failed(run(Phase::Bufferize, module)))
     return failure();
   if (stage == Stage::Tunings)
-    compiled.output = exec::listTunings(module, options.target).toJson();
+    compiled.output = listTunings(module, options.target).toJson();
   // A tuning is a target's, and tile programs are the same for all.
   if (stage != Stage::Tiles && failed(run(Phase::Tune, module)))
     return failure();

@@ -3,9 +3,9 @@
 #include "Target/Target.h"
 #include "meshattn/Compiler/Passes.h"
 #include "meshattn/Compiler/Registration.h"
+#include "meshattn/Compiler/TuneKernels.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
 #include "meshattn/Dialect/Exec/Transforms/Passes.h"
-#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
 #include "meshattn/Planner/Planner.h"
 #include "mlir/Pass/PassRegistry.h"
 
@@ -36,7 +36,7 @@ void buildPhase(OpPassManager &passes, Phase phase,
   case Phase::Bufferize:
     return buildBufferPipeline(passes);
   case Phase::Tune:
-    return passes.addPass(exec::createTuneKernelsPass(target, options.tuning));
+    return passes.addPass(createTuneKernelsPass(target, options.tuning));
   case Phase::Generate:
     return passes.addPass(exec::createGenerateTilesPass());
   case Phase::Schedule:

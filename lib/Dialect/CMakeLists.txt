@@ -22,7 +22,6 @@ target_sources(MeshAttnCompiler PRIVATE
   Exec/Transforms/GenerateTiles.cpp
   Exec/Transforms/Overlap.cpp
   Exec/Transforms/PlanBuffers.cpp
-  Exec/Transforms/TuneKernels.cpp
   Exec/Transforms/VerifyCollectives.cpp
   Kernel/IR/KernelOps.cpp
   Spmd/IR/Shardable.cpp

@@ -1,7 +1,6 @@
 #include "meshattn/Dialect/Kernel/IR/Declaration.h"
 
 #include "Kernels/UserFunction.h"
-#include "meshattn/Target/ScheduledKernel.h"
 
 using namespace mlir;
 
@@ -15,21 +14,6 @@ LogicalResult verifyDeclaration(Operation *op) {
   if (!declaration.getTargetAttr() != !declaration.getTuningAttr())
     return op->emitOpError() << "needs both a 'target' and a 'tuning', or none";
   return success(!declaration.getTargetAttr() || declaration.getEntry());
-}
-
-std::optional<std::pair<std::string, std::vector<Parameter>>>
-Declaration::getEntry() {
-  if (Kernel plain = getKernel(); !getTargetAttr())
-    return {{plain.name(), plain.parameters}};
-  llvm::Expected<Target> target = Target::get(getTargetAttr());
-  if (!target) {
-    emitError(llvm::toString(target.takeError()));
-    return std::nullopt;
-  }
-  std::optional tuned = ScheduledKernel::get(*this, *target);
-  if (!tuned)
-    return std::nullopt;
-  return {{tuned->name, tuned->parameters}};
 }
 
 std::string Declaration::getText() {

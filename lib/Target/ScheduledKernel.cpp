@@ -90,6 +90,21 @@ std::vector<Tuning> ScheduledKernel::tunings(Declaration op,
   return Backend::of(target).tunings(op.getKernel().work);
 }
 
+std::optional<std::pair<std::string, std::vector<Parameter>>>
+Declaration::getEntry() {
+  if (Kernel plain = getKernel(); !getTargetAttr())
+    return {{plain.name(), plain.parameters}};
+  llvm::Expected<Target> target = Target::get(getTargetAttr());
+  if (!target) {
+    emitError(llvm::toString(target.takeError()));
+    return std::nullopt;
+  }
+  std::optional tuned = ScheduledKernel::get(*this, *target);
+  if (!tuned)
+    return std::nullopt;
+  return {{tuned->name, tuned->parameters}};
+}
+
 /// Runs a kernel's own arithmetic on a launch's integers, where it all folds.
 static int64_t evaluate(MLIRContext *context, IntegerLookup integer,
                         function_ref<Expr(const Arguments &)> count) {

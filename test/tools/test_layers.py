@@ -10,6 +10,8 @@ from devtool import layers
         ("lib/Kernels/Attention/Forward.cpp", '"../../Target/Cpu/Panels.h"', False),
         ("lib/Dialect/Tile/IR/Ops.h", '"mlir/Dialect/NVGPU/IR/NVGPUDialect.h"', False),
         ("lib/Target/Cpu/Forward.cpp", '"Kernels/Attention/Head.h"', False),
+        ("lib/Kernels/Kernel.cpp", '"meshattn/Target/Passes.h"', False),
+        ("lib/Target/Schedule.h", '"meshattn/Kernels/Kernel.h"', True),
         ("lib/Kernels/Kernel.cpp", '"Dialect/Tile/Builder/Tiles.h"', True),
         ("lib/Target/Cpu/Forward.cpp", '"Target/Cpu/Panels.h"', True),
     ],

@@ -11,7 +11,7 @@ FORBIDDEN = {
     "include/meshattn/Kernels": TARGETS,
     "lib/Dialect": TARGETS,
     "lib/Kernels": TARGETS,
-    "lib/Target": "Kernels/",
+    "lib/Target": "(?<!meshattn/)Kernels/",
 }
 
 
@@ -21,7 +21,7 @@ def breaches(root: Path) -> Iterator[str]:
             if file.suffix not in (".cpp", ".h"):
                 continue
             for number, line in enumerate(file.read_text().splitlines(), 1):
-                if re.match(rf'\s*#\s*include ["<](\.\./)*({headers})', line):
+                if re.match(rf'\s*#\s*include ["<](\.\./)*(meshattn/)?({headers})', line):
                     yield f"{file.relative_to(root)}:{number}: {folder} may not have {line.strip()}"
 
 

@@ -27,4 +27,23 @@ def VerifyCompilablePass : Pass<"meshattn-verify-compilable", "::mlir::ModuleOp"
   }];
 }
 
+def TuneKernelsPass : Pass<"exec-tune-kernels", "::mlir::ModuleOp"> {
+  let summary = "Gives each launch the target's tuned kernel, where one suits it";
+  let description = [{
+    The tuning is the table's, or else the kernel's default. A launch keeps its
+    plain kernel if the hardware could not take one of the tuned kernel's tensor
+    maps. Buffers have been planned, and any counters go after them.
+
+    ```mlir
+    kernel.forward @forward_f16 {...}
+    // becomes
+    kernel.forward @forward_f16_sm90 {..., target = "sm_90", tuning = {keys = 128, ...}}
+    ```
+  }];
+  let options = [
+    Option<"target", "target", "std::string", "\"cpu\"", "cpu, sm_80 or sm_90">,
+    Option<"table", "table", "std::string", "", "The file of a tuning table">
+  ];
+}
+
 #endif // MESHATTN_COMPILER_PASSES_TD

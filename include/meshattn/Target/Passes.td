@@ -80,8 +80,8 @@ def NvptxSelectInstructionsPass
   let description = [{
     `nvgpu.mma.sync` of shape 16 x 8 x 16 becomes `nvvm.mma.sync` on the registers
     of its fragments, which for bf16 are i32s. `math.exp2` and `math.log` of an f32
-    become the hardware's approximations. An f32 selected by a conjunction becomes
-    one `selp`, where LLVM would select once for each term.
+    become the hardware's approximations. A conjunction that selects an f32 is
+    frozen, as LLVM would otherwise select once for each term.
 
     ```mlir
     %p = math.exp2 %s : f32

@@ -22,6 +22,8 @@ static MaybeSchedule scheduleAttention(AttentionWorkAttr stated) {
 
 const Backend &backend() {
   struct Ampere final : NvptxBackend {
+    Chip chipOf(const ScheduledKernel &) const override { return kChip; }
+
     MaybeSchedule schedule(Attribute work, const Target &) const override {
       return llvm::TypeSwitch<Attribute, MaybeSchedule>(work)
           .Case(scheduleAttention)

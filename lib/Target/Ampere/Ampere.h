@@ -8,6 +8,9 @@
 
 namespace meshattn::kernels::gpu::ampere {
 
+/// PTX 7.0 is the first version with sm_80, so every driver for it will do.
+constexpr Chip kChip = {"sm_80", "+ptx70"};
+
 const Backend &backend();
 std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
 

@@ -23,13 +23,6 @@ namespace {
 
 constexpr llvm::StringLiteral kTriple = "nvptx64-nvidia-cuda";
 
-struct Chip {
-  llvm::StringLiteral name, features;
-};
-/// PTX 7.0 is the first version with sm_80, so every driver for it will do.
-constexpr Chip kAmpere = {"sm_80", "+ptx70"};
-constexpr Chip kHopper = {"sm_90a", "+ptx81"};
-
 /// Generated code is already unrolled and in SSA form, and ptxas optimises it
 /// again, so LLVM only has to tidy up.
 constexpr llvm::StringLiteral kLlvmPasses =
@@ -102,8 +95,7 @@ void NvptxBackend::buildEntry(ModuleOp code, const ScheduledKernel &kernel,
                               function_ref<void(const Entry &)> body) const {
   code->setAttr(GPUDialect::getContainerModuleAttrName(), emit.getUnitAttr());
   auto device = GPUModuleOp::create(emit, kernel.name);
-  // A plain kernel uses nothing that the oldest GPU lacks.
-  Chip chip = kernel.tuning ? kHopper : kAmpere;
+  Chip chip = chipOf(kernel);
   device.setTargetsAttr(emit.getArrayAttr(emit.getAttr<NVVM::NVVMTargetAttr>(
       /*optLevel=*/2, kTriple, chip.name, chip.features)));
   emit.setInsertionPointToStart(device.getBody());

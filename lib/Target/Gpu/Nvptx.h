@@ -13,9 +13,16 @@
 
 namespace meshattn::kernels::gpu {
 
-/// What NVIDIA's chips share: all but their schedules.
+/// As LLVM names them.
+struct Chip {
+  llvm::StringLiteral name, features;
+};
+
+/// What NVIDIA's chips share: all but their names and schedules.
 class NvptxBackend : public Backend {
 public:
+  /// The oldest that has all that `kernel` uses.
+  virtual Chip chipOf(const ScheduledKernel &kernel) const = 0;
   void buildEntry(mlir::ModuleOp code, const ScheduledKernel &kernel,
                   const Target &target, Emitter &emit,
                   llvm::function_ref<void(const Entry &)> body) const final;

@@ -77,12 +77,9 @@ LogicalResult selectOnce(arith::SelectOp op, PatternRewriter &rewriter) {
   if (!op.getType().isF32() ||
       !op.getCondition().getDefiningOp<arith::AndIOp>())
     return failure();
-  rewriter.replaceOpWithNewOp<LLVM::InlineAsmOp>(
-      op, op.getType(),
-      ValueRange{op.getTrueValue(), op.getFalseValue(), op.getCondition()},
-      "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", /*has_side_effects=*/false,
-      /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
-      LLVM::AsmDialectAttr(), ArrayAttr());
+  Value whole =
+      LLVM::FreezeOp::create(rewriter, op.getLoc(), op.getCondition());
+  rewriter.modifyOpInPlace(op, [&] { op.getConditionMutable().set(whole); });
   return success();
 }
 

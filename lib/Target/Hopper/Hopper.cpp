@@ -31,6 +31,10 @@ static std::vector<Tuning> attentionTunings(AttentionWorkAttr work) {
 
 const Backend &backend() {
   struct Hopper final : NvptxBackend {
+    Chip chipOf(const ScheduledKernel &kernel) const override {
+      return kernel.tuning ? Chip{"sm_90a", "+ptx81"} : ampere::kChip;
+    }
+
     MaybeSchedule schedule(Attribute work,
                            const Target &target) const override {
       return ampere::backend().schedule(work, target);

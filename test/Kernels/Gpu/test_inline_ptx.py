@@ -25,9 +25,9 @@ def test_only_wgmma_is_inline(kind, program, options, tmp_path):
     source = tmp_path / "program.mlir"
     source.write_text(str(program))
     text = Commands(BUILD / "bin").call(
-        "meshattn-compile", source, "--target=sm_90", "--emit=kernels", *options
+        "meshattn-compile", source, "--target=sm_90", "--emit=llvm", *options
     )
-    [kernel] = [each for each in text.split("gpu.func @") if each.startswith(f"{kind}_")]
-    statements = re.findall(r'(?:llvm\.inline_asm|nvvm\.inline_ptx)[^"]*"([^"]*)"', kernel)
+    [kernel] = [each for each in text.split("llvm.func @") if each.startswith(f"{kind}_")]
+    statements = re.findall(r'llvm\.inline_asm[^"]*"([^"]*)"', kernel)
     assert statements
     assert [each for each in statements if not each.startswith("wgmma.")] == []

@@ -38,7 +38,8 @@ gpu.module @kernels {
   // CHECK-LABEL: func @masking
   // CHECK-SAME:  (%[[P:.+]]: i1, %{{.+}}: i1, %[[X:.+]]: f32, %[[Y:.+]]: f32)
   // CHECK-NEXT:  %[[BOTH:.+]] = arith.andi
-  // CHECK-NEXT:  %[[FIRST:.+]] = llvm.inline_asm {{.*}}"selp.f32 {{.*}} %[[X]], %[[Y]], %[[BOTH]]
+  // CHECK-NEXT:  %[[WHOLE:.+]] = llvm.freeze %[[BOTH]]
+  // CHECK-NEXT:  %[[FIRST:.+]] = arith.select %[[WHOLE]], %[[X]], %[[Y]]
   // CHECK-NEXT:  arith.select %[[P]], %[[FIRST]], %[[X]]
   gpu.func @masking(%p: i1, %q: i1, %x: f32, %y: f32) -> f32 {
     %both = arith.andi %p, %q : i1

@@ -1,19 +1,20 @@
-#include "meshattn/Dialect/Exec/Transforms/TuneKernels.h"
+#include "meshattn/Compiler/TuneKernels.h"
 
+#include "meshattn/Compiler/Passes.h"
 #include "meshattn/Dialect/Exec/IR/Exec.h"
-#include "meshattn/Dialect/Exec/Transforms/Passes.h"
 #include "meshattn/Target/ScheduledKernel.h"
 #include "mlir/IR/Builders.h"
 
 using namespace mlir;
 
-namespace meshattn::exec {
+namespace meshattn {
 
 #define GEN_PASS_DEF_TUNEKERNELSPASS
-#include "meshattn/Dialect/Exec/Transforms/Passes.h.inc"
+#include "meshattn/Compiler/Passes.h.inc"
 
 namespace {
 
+using namespace exec;
 using kernels::Declaration;
 using kernels::ScheduledKernel;
 using kernels::TuningTable;
@@ -185,4 +186,4 @@ TuningTable listTunings(ModuleOp module, const kernels::Target &target) {
   return table;
 }
 
-} // namespace meshattn::exec
+} // namespace meshattn

@@ -1,13 +1,13 @@
 //===- TuneKernels.h - Putting tuned kernels in plain ones' places --------===//
 
-#ifndef MESHATTN_DIALECT_EXEC_TRANSFORMS_TUNEKERNELS_H
-#define MESHATTN_DIALECT_EXEC_TRANSFORMS_TUNEKERNELS_H
+#ifndef MESHATTN_COMPILER_TUNEKERNELS_H
+#define MESHATTN_COMPILER_TUNEKERNELS_H
 
 #include "meshattn/Kernels/TuningTable.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 
-namespace meshattn::exec {
+namespace meshattn {
 
 /// `exec-tune-kernels`, with a table that has been read.
 std::unique_ptr<mlir::Pass> createTuneKernelsPass(kernels::Target target,
@@ -17,6 +17,6 @@ std::unique_ptr<mlir::Pass> createTuneKernelsPass(kernels::Target target,
 kernels::TuningTable listTunings(mlir::ModuleOp module,
                                  const kernels::Target &target);
 
-} // namespace meshattn::exec
+} // namespace meshattn
 
-#endif // MESHATTN_DIALECT_EXEC_TRANSFORMS_TUNEKERNELS_H
+#endif // MESHATTN_COMPILER_TUNEKERNELS_H
