@@ -109,7 +109,7 @@ State fold(Operand begin, Operand end, Operand step, const State &initial,
 /// How many of a product's `steps` one chain of sums may take. Its rounding
 /// error grows with its length, and in f32 passes the bound at large scores.
 inline int64_t longestChain(mlir::Type type, int64_t steps) {
-  return type.isF32() && steps > 64 ? 16 : steps;
+  return type.isF32() && steps > 128 ? 16 : steps;
 }
 
 /// `body`'s value if `condition` holds, and otherwise `fallback`.
