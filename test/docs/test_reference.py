@@ -14,6 +14,7 @@ PROGRAM = """
 !tokens = tensor<1x64x6xf32>
 !gate = tensor<4x6x12xf32>
 !down = tensor<4x12x6xf32>
+kernel.bounds @bounds
 {declarations}
 func.func @examples(%x: tensor<8x6xf32>, %q: !q, %k: !kv, %v: !kv, %ids: !ids,
                     %empty: tensor<1x4x4xi32>, %twice: tensor<2x3x64xi32>,
@@ -52,14 +53,15 @@ def in_order_of_use(examples):
 
 
 def test_every_op_has_an_example_that_verifies():
-    examples = []
+    examples, tested = [], reference.tested_examples().values()
     for text in reference.pages().values():
         for name, section in re.findall(
             r"^### `(\w+\.\w+)`$(.*?)(?=^##? |^### |\Z)", text, re.M | re.S
         ):
             example = re.search(r"```mlir\n(.*?)```", section, re.S)
             assert example and name in example[1], f"{name} has no example"
-            examples.append(example[1])
+            if example[1] not in tested:
+                examples.append(example[1])
     assert len(examples) >= 19
     program = PROGRAM.format(
         declarations="".join(example for example in examples if "@" in example.split()[1]),

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import textwrap
 from pathlib import Path
 
 from devtool.build import build
@@ -23,6 +24,23 @@ PASSES = [
 ]
 
 
+def tested_examples() -> dict[str, str]:
+    """Each op's first use in the tests that parse and verify the kernels' dialects."""
+    files = ("Kernel/ops", "Tile/ops", "Tile/grid-ops")
+    text = "".join((ROOT / f"test/Dialect/{name}.mlir").read_text() for name in files)
+    statement = r"^(?=(( *)(?:%\S+ = )?((?:kernel|tile)\.\w+).*\n(?:\2[ ^}].*\n)*))"
+    found = re.findall(statement, re.sub(r"(?m)^ *//.*\n", "", text), flags=re.M)
+    return {name: textwrap.dedent(example) for example, _, name in reversed(found)}
+
+
+def add_examples(page: str) -> str:
+    for name, example in tested_examples().items():
+        section = re.search(rf"^### `{name}`.*?(?=^#)", page, flags=re.M | re.S)
+        if section:
+            page = f"{page[: section.end()]}```mlir\n{example}```\n\n{page[section.end() :]}"
+    return page
+
+
 def tidy(page: str) -> str:
     """Drops what matters only to someone reading the C++ classes."""
     page = re.sub(r"^(<!--.*-->|\[TOC\]|(Traits|Interfaces|Effects): .*)$", "", page, flags=re.M)
@@ -39,7 +57,9 @@ def pages() -> dict[Path, str]:
     passes = "".join((generated / folder / "Passes.md").read_text() for folder in PASSES)
     texts["passes"] = "# Passes\n\n" + passes.replace("### `-", "## `--")
     folder = ROOT / "docs" / "reference"
-    tidied = {folder / f"{name}.md": NOTICE + tidy(text) for name, text in texts.items()}
+    tidied = {
+        folder / f"{name}.md": NOTICE + tidy(add_examples(text)) for name, text in texts.items()
+    }
     return tidied | {ROOT / "docs" / "support.md": support_page()}
 
 

@@ -42,8 +42,6 @@ KERNEL_KINDS = (
     "append",
     "decode",
     "spread",
-    "scores",
-    "mix",
     "backward",
     "delta",
     "map",
@@ -63,9 +61,6 @@ KERNEL_KINDS = (
     "row_totals",
     "large_row_grads",
     "bias_grad",
-    "score_grads",
-    "query_grads",
-    "key_grads",
 )
 # The kinds that sm_90 has kernels of its own for.
 HOPPER_KINDS = ("forward", "backward")

@@ -41,3 +41,35 @@ kernel.map @fill {type = f16, kept = 1} function {
   %zero = arith.constant 0.0 : f16
   kernel.yield %zero : f16
 }
+
+// The reference pages take their examples from here.
+kernel.add_rows @add_rows {ids = i64, type = f16}
+kernel.admit @admit
+kernel.advance @advance
+kernel.append @append {type = f16}
+kernel.bias_grad @bias_grad {type = bf16, head_size = 64, value_size = 32, sinks, alibi, bias = bf16, deterministic}
+kernel.column_reduce @column_reduce {type = bf16, kept = 2, reduced = 1, split, scatters, access = "sbip", reduction = #kernel.reduction<sum>} function {
+^bb0(%x: f32, %y: f32, %i: i64, %p: i64):
+  %z = arith.mulf %x, %y : f32
+  kernel.yield %z : f32
+}
+kernel.constant @constant {value = dense<[1, 2, 3]> : tensor<3xi32>}
+kernel.count_choices @count_choices
+kernel.delta @delta {type = f32}
+kernel.fold @fold
+kernel.head_sums @head_sums
+kernel.lookup @lookup {ids = i32, unit = 8}
+kernel.merge @merge {type = bf16}
+kernel.pack @pack {unit = 4}
+kernel.partial_pack @partial_pack
+kernel.place_choices @place_choices
+kernel.row_reduce @row_reduce {type = f32, kept = 1, reduced = 2, access = "cbop", reduction = #kernel.reduction<max>} function {
+^bb0(%x: f32, %y: f32, %i: i64, %p: i64):
+  %z = arith.mulf %x, %y : f32
+  kernel.yield %z : f32
+}
+kernel.row_totals @row_totals {type = bf16, head_size = 64, value_size = 32, sinks, dlse}
+kernel.spread @spread {unit = 2}
+kernel.sum_rows @sum_rows {type = bf16}
+kernel.top_k @top_k
+kernel.unpack @unpack {unit = 16}

@@ -53,10 +53,6 @@ def Tile_ForOp : Tile_RegionOp<"for"> {
     The region takes a row or a column of consecutive indices, and then the
     values that are carried. If there are none, tiles may run at once. `count` is
     a multiple of `width`, and so many consecutive elements are aligned as one.
-
-    ```mlir
-    tile.for %queries (%rows: tensor<?x1xi32>) { ... }
-    ```
   }];
   let arguments = (ins I64:$count, Variadic<Tile_Value>:$inits, Tile_Width:$width);
   let results = (outs Variadic<Tile_Value>:$results);
@@ -107,13 +103,6 @@ def Tile_MapOp : Tile_RegionOp<"map", [RecursivelySpeculatable]> {
   let description = [{
     The tiles are broadcast to one shape. Matrices must share one layout in
     registers. The region may use scalars from outside.
-
-    ```mlir
-    %scores = tile.map %products : tensor<?x?xf32> (%product: f32) {
-      %score = arith.mulf %product, %scale : f32
-      tile.yield %score : f32
-    } -> tensor<?x?xf32>
-    ```
   }];
   let arguments = (ins Variadic<Tile_Tile>:$inputs);
   let results = (outs Variadic<Tile_Tile>:$results);
@@ -146,11 +135,6 @@ def Tile_DotOp : Tile_Op<"dot", [Pure, AttrSizedOperandSegments]> {
     The factors are rounded to the narrowest float type among them, and `decay`
     has a value for each row. Where `scores` is -inf the term is left out, even
     if `right` holds NaN there.
-
-    ```mlir
-    %s = tile.dot %q, %k transposed
-        : (tensor<?x64xbf16>, tensor<?x64xbf16>) -> tensor<?x?xf32>
-    ```
   }];
   let arguments = (ins Tile_Tile:$left, Tile_Tile:$right,
                        Optional<Tile_Tile>:$sum, Optional<Tile_Tile>:$decay,
