@@ -93,14 +93,15 @@ Exprs inlineFunction(Emitter &emit, Region &function, ArrayRef<Expr> arguments,
   Block &body = both ? both->front() : function.front();
   auto op = tile::ApplyOp::create(emit, body.back().getOperandTypes(),
                                   unwrap(arguments));
-  buildRegion(emit, op.getRegion(), op.getOperandTypes(), [&](Exprs given) {
-    IRMapping values;
-    values.map(body.getArguments(), unwrap(given));
-    for (Operation &step : body.without_terminator())
-      emit.clone(step, values);
-    auto copied = [&](Value one) { return emit.wrap(values.lookup(one)); };
-    return llvm::map_to_vector<4>(body.back().getOperands(), copied);
-  });
+  buildRegion(
+      emit, op.getRegion(), op.getOperandTypes(), [&](const auto &given) {
+        IRMapping values;
+        values.map(body.getArguments(), unwrap(given));
+        for (Operation &step : body.without_terminator())
+          emit.clone(step, values);
+        auto copied = [&](Value one) { return emit.wrap(values.lookup(one)); };
+        return llvm::map_to_vector<4>(body.back().getOperands(), copied);
+      });
   return emit.wrapAll(op.getResults());
 }
 

@@ -97,10 +97,10 @@ State fold(Operand begin, Operand end, Operand step, const State &initial,
     auto turn = [&](Expr at, Exprs known) { return Exprs{body(at, known[0])}; };
     return initial.emitter().loop(begin, end, step, initial, turn)[0];
   } else {
-    Exprs first = initial.values();
+    const Exprs &first = initial.values();
     Emitter &emit = (end.expr() ? *end.expr() : first[0]).emitter();
     return initial.with(
-        emit.loop(begin, end, step, first, [&](Expr at, Exprs known) {
+        emit.loop(begin, end, step, first, [&](Expr at, const Exprs &known) {
           return body(at, initial.with(known)).values();
         }));
   }

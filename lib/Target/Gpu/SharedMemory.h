@@ -69,6 +69,7 @@ public:
   }
 
 private:
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a record may be one word.
   static constexpr int64_t kWords = sizeof(Record) / sizeof(Expr);
 
   Pointer start;

@@ -18,6 +18,7 @@ defvar Traits = [
   "AlwaysTags", "RowIndices", "ColumnIndices"];
 
 def Kernel_Trait : I32BitEnum<"Trait", "trait of an attention program",
+    [I32BitEnumCaseNone<"None">] #
     !foreach(i, !range(Traits), I32BitEnumCaseBit<Traits[i], i>)> {
   let cppNamespace = Kernel_Dialect.cppNamespace;
   let separator = " | ";
