@@ -10,7 +10,7 @@ import numpy as np
 
 from meshattn import _native
 from meshattn._attention import _operands
-from meshattn._attention._general import generalize, sizes_of
+from meshattn._attention._general import all_sizes_of, generalize
 from meshattn._attention._keywords import ArrayLike, MaskMod, describe
 from meshattn._attention._layout import Layout, balanced, levels_of, solved, token_axes
 from meshattn._ir import _arguments
@@ -73,7 +73,7 @@ def balance(
 def batch_of(call: Call, given: Mapping[str, Array]) -> _native.Batch:
     """`given` has the call's whole arrays of `INTEGERS`, by name."""
     operands = [x for x in call.ops[0].operands if x.name in _operands.INTEGERS]
-    rows, queries, keys = sizes_of(call).values()
+    rows, queries, keys, *_ = all_sizes_of(call).values()
     bound = _operands.bind(given, operands, keys)
     arrays = {x.name: np.ascontiguousarray(y) for x, y in zip(operands, bound, strict=True)}
     for kind in "positions", "segments":
@@ -86,10 +86,10 @@ def batch_of(call: Call, given: Mapping[str, Array]) -> _native.Batch:
 
 
 def solve(call: Call, batch: _native.Batch, levels: Sequence[int]) -> Layout:
-    op, sizes = call.ops[0], sizes_of(call)
+    op = call.ops[0]
     attributes: dict[str, Any] = dict(op.attributes)
     program = planned(generalize(call), "cpu") if "mask_mod" in dict(op.regions) else None
-    table = _arguments.allocate("the layout", (sizes["batch"], sizes["queries"]), np.dtype("int32"))
+    table = _arguments.allocate("the layout", op.operands[0].shape[:2], np.dtype("int32"))
     batch.balance(levels, attributes["causal"], attributes["window"], program, table)
     return solved(table, math.prod(levels))
 

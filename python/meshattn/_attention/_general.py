@@ -41,25 +41,22 @@ def generalize(call: Call, branches: bool = True) -> Call:
     return call._replace(ops=tuple(ops), returned=each(call.returned))
 
 
-def sizes_of(call: Call) -> dict[str, int]:
-    q, k = call.ops[0].operands[:2]
-    return dict(zip(SIZES, (*q.shape[:2], k.shape[1]), strict=True))
-
-
-def capture_sizes(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """A general call's other sizes, from the shapes of its operands."""
-    captured = ((name, shape) for name, shape in shapes.items() if is_capture(name))
-    return {f"{name}_{d}": n for name, shape in captured for d, n in enumerate(shape)}
+def named_sizes(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """All those of a general call, from the shapes of its operands."""
+    sizes = dict(zip(SIZES, (*shapes["q"][:2], shapes["k"][1]), strict=True))
+    for name in filter(is_capture, shapes):
+        sizes |= {f"{name}_{d}": n for d, n in enumerate(shapes[name])}
+    return sizes
 
 
 def all_sizes_of(call: Call) -> dict[str, int]:
-    return sizes_of(call) | capture_sizes({x.name: x.shape for x in call.ops[0].operands})
+    return named_sizes({x.name: x.shape for x in call.ops[0].operands})
 
 
 def with_any_size(capture: Tensor) -> Tensor:
     """Also takes its gradient."""
-    names = capture_sizes({capture.name.removeprefix("d"): capture.shape})
-    return capture._replace(shape=tuple(map(_named, names)))
+    name = capture.name.removeprefix("d")
+    return capture._replace(shape=tuple(_named(f"{name}_{d}") for d in range(len(capture.shape))))
 
 
 def _typical(call: Call, branches: bool) -> tuple[int, ...] | None:
@@ -69,7 +66,7 @@ def _typical(call: Call, branches: bool) -> tuple[int, ...] | None:
     op = call.ops[0]
     if not call.mesh or not any(x.splits and x.splits[1] for x in op.operands[:2]):
         return _USUAL
-    attributes, (batch, queries, keys) = dict(op.attributes), sizes_of(call).values()
+    attributes, (batch, queries, keys, *_) = dict(op.attributes), all_sizes_of(call).values()
     if attributes["window"]:
         # A ring takes the steps that the typical size needs, if no shard is shorter than that.
         tokens = 1 << max(keys.bit_length() - 1, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from meshattn._attention._shards import Options
+from meshattn._runtime._recent import Recent
 from meshattn.torch import _pages_pass
 from meshattn.torch._op import Packed, check_tensor, pack
 from meshattn.torch._shortcut import _is_watched
@@ -16,9 +17,8 @@ _PLAIN = "causal", "window", "scale", "softcap", "target", "emulate"
 _PER_HEAD = "alibi_slopes", "sinks"
 _KEYWORDS = {*_PLAIN, *_PER_HEAD, "score_mod", "mask_mod"}
 _POOL = "[pages, page_size, kv_heads, dim]"
-_MAX_KINDS = 256
 # The op's options, by the keywords of an earlier call.
-_options: dict[Hashable, str] = {}
+_options: Recent[str] = Recent(max_count=256)
 
 
 def paged_attention(
@@ -107,9 +107,7 @@ def _shortcut(given: Mapping[str, Tensor], keywords: Mapping[str, Any]) -> list[
             kind.append(name)
         elif x is not None:
             return None
-    if (options := _options.get(key := tuple(kind))) is None:
-        if len(_options) >= _MAX_KINDS:
-            _options.clear()
-        options = _options[key] = _packed(given, keywords).options
+    if (options := _options.find(key := tuple(kind))) is None:
+        _options.put(key, options := _packed(given, keywords).options)
     others = [keywords[name] for name in _PER_HEAD if name in key]
     return _pages_pass.run([*given.values(), *others], options)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshattn._attention._general import capture_sizes, with_any_size
+from meshattn._attention._general import with_any_size
 from meshattn._attention._operands import MAX_POSITION
 from meshattn._attention._shards import Options, Request, Shard, global_call
 from meshattn._ir import _arguments, _call
@@ -19,12 +19,11 @@ from meshattn._ir._arguments import FLOATS, FP8
 from meshattn._ir._captures import is_capture
 from meshattn._ir._sizes import Dim, Shape
 from meshattn._runtime import _rank
-from meshattn._runtime._compiler import build_artifact, tuning_stamp
+from meshattn._runtime._compiler import tuning_stamp
 from meshattn._runtime._recent import Recent
-from meshattn.torch._passes import _choose_session
+from meshattn.torch._passes import INT32, Compiled, find_where
 
 _QUANTIZED = "int8", FP8
-_INT32 = torch.iinfo(torch.int32)
 _REQUESTS, _QUERIES, _WIDTH = Dim("requests", 8), Dim("queries", 1), Dim("width", 256)
 _TOKENS = Dim("queries", 256)
 
@@ -89,7 +88,7 @@ def _aligned(x: Tensor) -> Tensor:
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype != dtype:
         # What is out of range stays so, and the program answers it with NaN.
-        x = (x.clamp(_INT32.min, _INT32.max) if x.dtype == torch.int64 else x).to(dtype)
+        x = (x.clamp(INT32.min, INT32.max) if x.dtype == torch.int64 else x).to(dtype)
     return _aligned(x.contiguous())
 
 
@@ -116,17 +115,18 @@ def _stored(batch: Batch) -> list[Tensor]:
     return [k, v, *scales]
 
 
-class _Pass:
+class _Pass(Compiled):
     def __init__(self, batch: Batch, others: Mapping[str, Tensor], options: str) -> None:
         decoded, q = Options.decode(options), batch.q
         _check(batch, others)
-        session, target = _choose_session(q.device, decoded.keywords, None)
+        where = find_where(q.device, decoded.keywords, None)
         heads, dtype = q.shape[-2], _arguments.dtype("q", q)
         shards = [Shard((1, 1, *x.shape[-2:]), dtype) for x in batch[:3]]
         shards += [Shard(tuple(x.shape), _arguments.dtype("", x)) for x in others.values()]
         plain = decoded._replace(names=[*"qkv", *others]).encode()
-        (op,) = global_call([Request(plain, (), None, target, tuple(shards))]).ops
+        (op,) = global_call([Request(plain, (), None, where.target, tuple(shards))]).ops
 
+        keywords = [with_any_size(x) if is_capture(x.name) else x for x in op.operands[3:]]
         rows = (_REQUESTS, _QUERIES) if batch.starts is None else (1, _TOKENS)
         stored, strides = [], {}
         for name, x in zip(("k", "v", "k_scales", "v_scales"), _stored(batch), strict=False):
@@ -149,18 +149,14 @@ class _Pass:
                 *stored[:2],
                 *(_call.Tensor(n, shape, "int32", group=n) for n, shape in integers.items()),
                 *stored[2:],
-                *(with_any_size(x) if is_capture(x.name) else x for x in op.operands[3:]),
+                *keywords,
             ),
             attributes=tuple(x for x in op.attributes if x[0] not in ("strategy", "deterministic")),
             results=results,
         )
-        source = _call.Call((attend,), results, None, "auto").source(strides)
-        if (program := _programs.find(key := (source, target, session, tuning_stamp()))) is None:
-            program = _rank.Program(session, build_artifact(source, None, target))
-            _programs.put(key, program)
-        self._program, self._is_gpu = program, q.is_cuda
-        self._size_names = program.size_names
-        self._dtypes = [getattr(torch, x.dtype) for x in op.operands[3:]]
+        names = ["requests", "queries", "width", *(repr(n) for x in keywords for n in x.shape)]
+        super().__init__(_call.Call((attend,), results, None, "auto"), strides, names, where)
+        self._dtypes = [getattr(torch, x.dtype) for x in keywords]
 
     def run(self, batch: Batch, others: Mapping[str, Tensor]) -> list[Tensor]:
         q, (requests, width) = batch.q, batch.table.shape
@@ -178,27 +174,16 @@ class _Pass:
             *[_dense(x, torch.int32) for x in integers if x is not None],
             *stored[2:],
             *map(_dense, [x.to(q.device) for x in others.values()], self._dtypes),
-            *(results := [out, lse]),
+            out,
+            lse,
         ]
-        sizes = {"requests": requests, "queries": queries, "width": width or 1}
-        sizes |= capture_sizes({name: x.shape for name, x in others.items()})
-        arguments = [sizes[n] for n in self._size_names], [x.data_ptr() for x in memory]
-        if not self._is_gpu:
-            self._program.run(*arguments)
-            return results
-
-        def allocate(nbytes: int) -> int:
-            memory.append(torch.empty(nbytes, dtype=torch.uint8, device=q.device))
-            return memory[-1].data_ptr()
-
-        self._program.run(*arguments, allocate, torch._C._cuda_getCurrentRawStream(q.device.index))
-        return results
+        sizes = requests, queries, width or 1, *[n for x in others.values() for n in x.shape]
+        self.launch(sizes, [x.data_ptr() for x in memory])
+        return [out, lse]
 
 
 _passes: Recent[_Pass] = Recent(max_count=256)
-_programs: Recent[_rank.Program] = Recent(max_count=256)
 os.register_at_fork(after_in_child=_passes.clear)
-os.register_at_fork(after_in_child=_programs.clear)
 
 
 def _kind(batch: Batch, others: Mapping[str, Tensor]) -> Hashable:

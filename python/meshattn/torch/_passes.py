@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from meshattn._attention import _operands, _ranks
-from meshattn._attention._general import ROLES, all_sizes_of, capture_sizes, generalize
+from meshattn._attention._general import ROLES, all_sizes_of, generalize, named_sizes
 from meshattn._attention._layout import Layout
 from meshattn._attention._shards import (
     DENSE,
@@ -36,19 +36,53 @@ from meshattn.torch._layouts import layout_of, shards_of, take
 # The tensors whose strides the kernels take: those of heads, and those of scores.
 _ROWS, _SCORES = ("q", "k", "v", "out", "dout"), ("bias", "mask")
 
-_INT32 = torch.iinfo(torch.int32)
+INT32 = torch.iinfo(torch.int32)
 _open_session = functools.cache(_rank.Session)
 _passes: Recent["Pass"] = Recent(max_count=256)
 _programs: Recent[_rank.Program] = Recent(max_count=256)
+for _forget in _passes.clear, _programs.clear, _open_session.cache_clear:
+    os.register_at_fork(after_in_child=_forget)
 
 
-def _forget_parents_state() -> None:
-    _passes.clear()
-    _programs.clear()
-    _open_session.cache_clear()
+class Where(NamedTuple):
+    device: torch.device
+    session: _rank.Session
+    target: str
 
 
-os.register_at_fork(after_in_child=_forget_parents_state)
+class Compiled:
+    """A call's program, on one rank. `names` are those of the sizes that `launch` gets."""
+
+    def __init__(
+        self, call: _call.Call, strides: Mapping[str, Any], names: Sequence[str], where: Where
+    ) -> None:
+        key = call, tuple(strides.items()), where, tuning_stamp()
+        if (program := _programs.find(key)) is None:
+            artifact = build_artifact(call.source(strides), None, where.target)
+            _programs.put(key, program := _rank.Program(where.session, artifact))
+        self._program, self._size_order = program, list(map(names.index, program.size_names))
+        self.device, self._is_gpu = where.device, where.device.type == "cuda"
+
+    def launch(
+        self,
+        sizes: Sequence[int],
+        addresses: Sequence[int],
+        workspace: torch.Tensor | None = None,
+        communicate: Callable[[_rank.Collective], None] | None = None,
+    ) -> None:
+        sizes = [sizes[n] for n in self._size_order]
+        if workspace is None and not self._is_gpu:
+            return self._program.run(sizes, addresses)
+
+        def allocate(nbytes: int) -> int:
+            nonlocal workspace
+            if workspace is None:
+                workspace = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+            return workspace.data_ptr()
+
+        # `torch.cuda.current_stream` takes many times as long.
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if self._is_gpu else 0
+        return self._program.run(sizes, addresses, allocate, stream, communicate)
 
 
 class _Slot(NamedTuple):
@@ -79,63 +113,50 @@ class _Slot(NamedTuple):
         return tensor if self.held == self.padded else tensor[tuple(map(slice, self.held))]
 
 
-class Pass:
-    """A compiled pass, as one rank runs it on tensors of one `_signature`."""
+class Pass(Compiled):
+    """A compiled pass, as one rank runs it on tensors of one `_Attempt.key`."""
 
     def __init__(
         self,
         requests: Sequence[Request],
         rank: int,
-        session: _rank.Session,
+        where: Where,
         given: Mapping[str, torch.Tensor],
     ) -> None:
         exact = global_call(requests)
-        call = generalize(exact)
+        call, wrt = generalize(exact), requests[rank].wrt
         self.options = Options.decode(requests[rank].options)
-        self.place, self.device = Place(call.mesh, rank), given["q"].device
+        self.place, self.device = Place(call.mesh, rank), where.device
+        self.fingerprint = _ranks.fingerprint(call.source(), requests) if call.mesh else 1
 
-        sizes = all_sizes_of(exact)
-        names, self.sizes = list(sizes), tuple(sizes.values())
-        self.arguments = [self._slot(x, call.order) for x in exact.arguments]
-        self.results = [self._slot(x, call.order) for x in exact.returned]
+        arguments = [self._slot(x, call.order) for x in exact.arguments]
         if call.order == "balanced":
             q, k = exact.arguments[:2]
             side = q if q.splits and q.splits[1] else k
             layout = _call.Tensor("layout", side.shape[:2], "int32", (side.splits or ())[:2], 1)
-            self.arguments.append(self._slot(layout, call.order))
-        self._is_gpu = self.device.type == "cuda"
-        # Each picks a tensor's shape from a call's sizes, followed by the shape in this one.
-        self._pickers: list[list[Any]] = [
-            [
-                names.index(repr(n)) if isinstance(n, Dim) else len(names) + d
-                for d, n in enumerate(x.shape)
-            ]
+            arguments.append(self._slot(layout, call.order))
+        self.arguments = [x._replace(unit=self._unit(x, given, wrt)) for x in arguments]
+        self.results = [self._slot(x, call.order) for x in exact.returned]
+        self.units = [slot.unit for slot in self.arguments]
+        # The latest call's sizes and slots. Only on one device do they change.
+        self._latest = all_sizes_of(exact), self.arguments + self.results
+        self._shapes: list[list[Any]] = [
+            [repr(n) if isinstance(n, Dim) else n for n in x.shape]
             for x in (*call.arguments, *call.returned)
         ]
-        self.fingerprint = _ranks.fingerprint(call.source(), requests) if call.mesh else 1
 
         # Strides change no collective, so each rank may have its own.
-        strides: dict[str, Any] = {}
-        for number, x in enumerate(call.arguments):
-            if unit := self._unit(self.arguments[number], given, requests[rank].wrt):
-                self.arguments[number] = self.arguments[number]._replace(unit=unit)
+        names, strides = list(self._latest[0]), dict[str, Any]()
+        for x, unit in zip(call.arguments, self.units, strict=False):
+            if unit:
                 own = [f"{x.name}_stride{d}" for d in range(3 if x.name in _ROWS else 4)]
                 usual = (evaluate(math.prod(x.shape[d + 1 :])) // unit for d in range(4))
-                strides[x.name] = (
-                    *(unit * Dim(*each) for each in zip(own, usual, strict=False)),
-                    1,
-                )[:4]
+                scaled = (unit * Dim(*each) for each in zip(own, usual, strict=False))
+                strides[x.name] = (*scaled, 1)[:4]
                 names += own
-        self.units = [slot.unit for slot in self.arguments]
-        if (order := tuple(self.options.out_order)) != DENSE and not requests[rank].wrt:
+        if (order := tuple(self.options.out_order)) != DENSE and not wrt:
             strides["out"] = DenseOrder(order)
-
-        target = requests[0].target
-        key = call, tuple(strides.items()), target, session, tuning_stamp()
-        if (program := _programs.find(key)) is None:
-            program = _rank.Program(session, build_artifact(call.source(strides), None, target))
-            _programs.put(key, program)
-        self._program, self._size_order = program, list(map(names.index, program.size_names))
+        super().__init__(call, strides, names, where)
 
     def _slot(self, tensor: _call.Tensor, order: str) -> _Slot:
         splits = tensor.sharding(order) or (Split(),) * len(tensor.shape)
@@ -160,11 +181,11 @@ class Pass:
         x = given[slot.name]
         return unit * (not x.is_contiguous() and slot._replace(unit=unit).takes(x, self.device))
 
-    def _resized(self, sizes: tuple[int, ...]) -> list[_Slot]:
+    def _resized(self, sizes: dict[str, int]) -> list[_Slot]:
         """The arguments and results on one device, for a call of other sizes."""
         slots = []
-        for slot, picker in zip(self.arguments + self.results, self._pickers, strict=True):
-            shape = tuple(map((sizes + slot.whole).__getitem__, picker))
+        for slot, names in zip(self.arguments + self.results, self._shapes, strict=True):
+            shape = tuple(map(sizes.get, names, names))
             slots.append(_Slot(*slot[:3], shape, shape, shape, slot.unit))
         return slots
 
@@ -213,37 +234,32 @@ class Pass:
             positions = positions + keys - slot.whole[1]
         return positions.expand(slot.held)
 
-    def _check_integers(
-        self, integers: Mapping[str, torch.Tensor], k: _Slot, table: Array | None
-    ) -> None:
-        """On the CPU, where reading them costs no wait."""
-        arrays = {name: x.numpy() for name, x in integers.items()}
-        _operands.narrow(arrays, k.whole[1], lambda _: self._held(k, 1, table))
-
     def _add_integers(
         self, slots: Mapping[str, _Slot], parts: dict[str, torch.Tensor], table: Array | None
     ) -> None:
         integers = {name: parts[name] for name in _operands.RANGED if name in parts}
         if self.device.type == "cpu":
-            self._check_integers(integers, slots["k"], table)
+            # There, reading them costs no wait.
+            k, arrays = slots["k"], {name: x.numpy() for name, x in integers.items()}
+            _operands.narrow(arrays, k.whole[1], lambda _: self._held(k, 1, table))
         elif (ids := parts.get("q_segments")) is not None and _is_wide(ids):
             # The keys' need no check: one that is saturated then matches no query's.
-            fit = ids.long() < _INT32.max
+            fit = ids.long() < INT32.max
             torch._assert_async(fit.all(), "q_segments must be below 2**31 - 1")
         for name, x in integers.items():
             if _is_wide(x):
                 # What is out of range stays so, and the program answers it with NaN.
-                parts[name] = x.long().clamp(_INT32.min, _INT32.max)
+                parts[name] = x.long().clamp(INT32.min, INT32.max)
         for name in slots.keys() - parts.keys():
             parts[name] = self._default_positions(name, slots, parts, table)
 
     def bind(
-        self, given: Mapping[str, torch.Tensor], layout: Layout | None
+        self, given: Mapping[str, torch.Tensor], own: dict[str, int] | None, layout: Layout | None
     ) -> tuple[list[int], list[torch.Tensor]]:
         """The sizes and strides, and the arguments, the results and on a mesh the workspace."""
-        device, count = self.device, len(self.arguments)
-        sizes = self.sizes if self.place.mesh else _own_sizes(given)
-        ports = self.arguments + self.results if self.place.mesh else self._resized(sizes)
+        device, count, (sizes, ports) = self.device, len(self.arguments), self._latest
+        if own and own != sizes:
+            sizes, ports = self._latest = own, self._resized(own)
         slots = {slot.name: slot for slot in ports[:count]}
         if "seed" in slots:
             given = {**given, "seed": _seed_words(given["seed"], device)}
@@ -255,7 +271,7 @@ class Pass:
         parts = {n: self._own_part(slots[n], given[n], table) for n in slots if n in given}
         if not slots.keys().isdisjoint(_operands.RANGED):
             self._add_integers(slots, parts, table)
-        values, memory = list(sizes), []
+        values, memory = list(sizes.values()), []
         for name, slot in slots.items():
             memory.append(x := _readable(slot, parts[name], device))
             if slot.unit:
@@ -270,27 +286,6 @@ class Pass:
             bound = self._program.artifact.bind(None, [values[n] for n in self._size_order])
             memory.append(torch.empty(bound.workspace_bytes, dtype=torch.uint8, device=device))
         return values, memory
-
-    def launch(
-        self,
-        sizes: Sequence[int],
-        addresses: Sequence[int],
-        workspace: torch.Tensor | None = None,
-        communicate: Callable[[_rank.Collective], None] | None = None,
-    ) -> None:
-        sizes = [sizes[n] for n in self._size_order]
-        if workspace is None and not self._is_gpu:
-            return self._program.run(sizes, addresses)
-
-        def allocate(nbytes: int) -> int:
-            nonlocal workspace
-            if workspace is None:
-                workspace = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-            return workspace.data_ptr()
-
-        # `torch.cuda.current_stream` takes many times as long.
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if self._is_gpu else 0
-        return self._program.run(sizes, addresses, allocate, stream, communicate)
 
     def run(
         self, sizes: list[int], memory: list[torch.Tensor], ranks: Ranks | None
@@ -318,29 +313,18 @@ def _is_wide(integers: torch.Tensor) -> bool:
     return integers.dtype in (torch.int64, torch.uint32, torch.uint64)
 
 
-def _own_sizes(given: Mapping[str, torch.Tensor]) -> tuple[int, ...]:
-    q = given["q"].shape
-    captured = capture_sizes({name: x.shape for name, x in given.items()})
-    return q[0], q[1], given["k"].shape[1], *captured.values()
-
-
-def _signature(given: Mapping[str, torch.Tensor]) -> Hashable:
-    """All that the checks of a call on one device, and its program, depend on."""
-    sizes = _own_sizes(given)
+@functools.lru_cache(64)
+def _generalized(*shapes: tuple[str, torch.Size]) -> tuple[dict[str, int], Hashable]:
+    """A call's sizes on one device, and all else of its shapes that the checks depend on."""
+    named = named_sizes(dict(shapes))
+    sizes = tuple(named.values())
     parts: list[Hashable] = [sizes[1] == sizes[2], 0 in sizes[:3]]
-    for name, x in given.items():
-        pairs = zip(x.shape[::-1], () if is_capture(name) else ROLES[name][::-1], strict=False)
+    for name, shape in shapes:
+        pairs = zip(shape[::-1], ROLES.get(name, ())[::-1], strict=False)
         # An optional tensor's dimension of 1 may be broadcast.
-        shape = [n if role is None or n != sizes[role] else -1 - (n == 1) for n, role in pairs]
-        parts.append((x.dtype, x.device, x.ndim, *shape))
-    return tuple(parts)
-
-
-def _exact_signature(given: Mapping[str, torch.Tensor]) -> Hashable:
-    return tuple(
-        (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % _rank.ALIGNMENT == 0)
-        for x in given.values()
-    )
+        kept = [n if role is None or n != sizes[role] else -1 - (n == 1) for n, role in pairs]
+        parts.append((len(shape), *kept))
+    return named, tuple(parts)
 
 
 def _readable(slot: _Slot, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -360,10 +344,8 @@ def _seed_words(seed: torch.Tensor, device: torch.device) -> torch.Tensor:
     return seed.view(1).view(torch.int32)
 
 
-def _choose_session(
-    device: torch.device, keywords: Mapping[str, Any], ranks: Ranks | None
-) -> tuple[_rank.Session, str]:
-    """Also gives the target, which follows the tensors."""
+def find_where(device: torch.device, keywords: Mapping[str, Any], ranks: Ranks | None) -> Where:
+    """The target follows the tensors."""
     wanted, emulate = keywords.get("target"), keywords.get("emulate", False)
     target = "cpu" if wanted is None and not emulate else _sessions.choose_target(wanted, emulate)
     kind = _sessions.device_for(target, emulate)
@@ -383,7 +365,7 @@ def _choose_session(
     session = _open_session(kind, device.index or 0, threads, rank, count, spare)
     if kind == _sessions.CUDA and wanted is None and (target := session.best_target) == "cpu":
         raise Error(f"{device} is too old: the kernels need compute capability 8.0")
-    return session, target
+    return Where(device, session, target)
 
 
 class _Attempt:
@@ -405,10 +387,16 @@ class _Attempt:
             if name in given and name not in wrt and 0 in (strides := given[name].stride()):
                 # What the caller has broadcast is not expanded, even by a change of type.
                 given[name] = given[name][tuple(slice(None if n else 1) for n in strides)]
-        is_exact = mesh or "memory_budget" in self.options.keywords
-        tensors_key = _exact_signature(given) if is_exact else _signature(given)
+        self.own_sizes, tensors = None, list(given.values())
+        if mesh or "memory_budget" in self.options.keywords:
+            shapes: Hashable = tuple(
+                (x.shape, x.stride(), x.data_ptr() % _rank.ALIGNMENT == 0) for x in tensors
+            )
+        else:
+            self.own_sizes, shapes = _generalized(*[(n, x.shape) for n, x in given.items()])
+        types = [(x.dtype, x.device) for x in tensors]
         # All that this rank's request, session and use of the tensors depend on.
-        self.key = options, mesh, wrt, torch.get_num_threads(), tuning_stamp(), tensors_key
+        self.key = options, mesh, wrt, torch.get_num_threads(), tuning_stamp(), shapes, *types
 
     def request(self) -> Request:
         device = self.given["q"].device
@@ -417,10 +405,10 @@ class _Attempt:
             is_copied = not self.given[name].ndim or name == "layout" or is_capture(name)
             if self.given[name].device != device and not is_copied:
                 raise ValueError(f"{name} is on {self.given[name].device}, but q is on {device}")
-        self.session, target = _choose_session(device, self.options.keywords, self.ranks)
+        self.where = find_where(device, self.options.keywords, self.ranks)
         shards = shards_of(self.given[name] for name in self.options.names)
         mesh = self.ranks.mesh if self.ranks else None
-        return Request(self.encoded, self.wrt, mesh, target, shards)
+        return Request(self.encoded, self.wrt, mesh, self.where.target, shards)
 
     def bind(self, requests: Sequence[Request] | None) -> int:
         """To the pass for `requests`, or else this rank's latest for such a call, if it has one."""
@@ -428,11 +416,12 @@ class _Attempt:
             if (found := _passes.find(self.key)) is None:
                 return 0
         else:
-            found = Pass(requests, self.ranks.rank if self.ranks else 0, self.session, self.given)
+            found = Pass(requests, self.ranks.rank if self.ranks else 0, self.where, self.given)
             _passes.put(self.key, found)
         if self.options.devices:
             self.layout = layout_of(self.given["layout"], self.options.devices)
-        self.found, (self.sizes, self.memory) = found, found.bind(self.given, self.layout)
+        self.found = found
+        self.sizes, self.memory = found.bind(self.given, self.own_sizes, self.layout)
         return _ranks.fingerprint(found.fingerprint, self.seed, self.layout) if self.ranks else 1
 
     def bind_anew(self, requests: Sequence[Request]) -> dict[str, object]:
@@ -440,16 +429,11 @@ class _Attempt:
         program = self.bind(requests)
         return {"seed": self.seed, "the layout": repr(self.layout), "the program": program}
 
-    def use_seed(self, seed: int) -> None:
-        """In place of the one that is bound."""
-        words = _seed_words(torch.tensor(seed, device="cpu"), self.found.device)
-        self.memory[[slot.name for slot in self.found.arguments].index("seed")] = words
-
 
 def find(tensors: Sequence[torch.Tensor], options: str) -> Pass:
     """The forward pass on one device."""
     attempt = _Attempt(tensors, options, "", ())
-    return Pass([attempt.request()], 0, attempt.session, attempt.given)
+    return Pass([attempt.request()], 0, attempt.where, attempt.given)
 
 
 def run(
@@ -474,5 +458,6 @@ def run(
         requests = ranks.share(attempt.request)
         check_equal(ranks.share(lambda: attempt.bind_anew(requests)))
     if attempt.drawn != ranks.first_seed:
-        attempt.use_seed(ranks.first_seed)
+        words = _seed_words(torch.tensor(ranks.first_seed, device="cpu"), attempt.found.device)
+        attempt.memory[[slot.name for slot in attempt.found.arguments].index("seed")] = words
     return attempt.found.run(attempt.sizes, attempt.memory, ranks)

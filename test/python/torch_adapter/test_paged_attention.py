@@ -9,7 +9,7 @@ import torch
 import meshattn.torch as mt
 from harness.reference import Meaning, Oracle
 from meshattn import _native
-from meshattn.torch import _pages_pass
+from meshattn.torch import _pages_pass, _passes
 
 PAGES, SLOTS, HEADS, KV_HEADS, SIZE = 40, 8, 4, 2, 16
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -75,7 +75,7 @@ def test_other_batches_widths_and_lengths_compile_nothing(monkeypatch):
     k, v = pools()
     check(torch.randn(3, 1, HEADS, SIZE), k, v, *table_for([20, 0, 9]), causal=True)
     ragged([1, 5], [9, 5], k, v, causal=True)
-    monkeypatch.setattr(_pages_pass, "build_artifact", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr(_passes, "build_artifact", lambda *_: pytest.fail("it compiled"))
     for queries, lengths, width in (1, [1], 1), (3, [300, 3, 8, 17, 64], 50), (40, [40, 77], None):
         q, (table, held) = (
             torch.randn(len(lengths), queries, HEADS, SIZE),
@@ -117,9 +117,9 @@ def test_views_are_read_in_place(view):
 
 def test_the_program_has_no_copy_of_a_view(monkeypatch):
     k, v = torch.zeros(4096, 2, SLOTS, KV_HEADS, SIZE).unbind(1)
-    artifacts, build = [], _pages_pass.build_artifact
+    artifacts, build = [], _passes.build_artifact
     monkeypatch.setattr(
-        _pages_pass, "build_artifact", lambda *x: artifacts.append(build(*x)) or artifacts[0]
+        _passes, "build_artifact", lambda *x: artifacts.append(build(*x)) or artifacts[0]
     )
     mt.paged_attention(torch.ones(1, 1, HEADS, SIZE), k, v, *table_for([5]))
     assert _native.Artifact(artifacts[0]).workspace_bytes < k.numel()

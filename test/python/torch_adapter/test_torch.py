@@ -14,8 +14,7 @@ from torch_ranks import manual_examples, recorded_runs
 import meshattn.torch as mt
 from harness.gradients import GradientOracle
 from harness.reference import Meaning, Oracle, judge
-from meshattn._attention import _ranks
-from meshattn.torch import _passes
+from meshattn._attention import _operands, _ranks
 from meshattn.torch._groups import Ranks
 
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -113,7 +112,7 @@ def test_dense_tensors_are_not_copied():
 
 def check_integers_out_of_range(attend, monkeypatch):
     """With no check on the host, as on a GPU. Narrowed to 32 bits, some would be in range."""
-    monkeypatch.setattr(_passes.Pass, "_check_integers", lambda *_: None)
+    monkeypatch.setattr(_operands, "narrow", lambda *_: None)
     q, k, v = (x.detach() for x in tokens())
     good = {"kv_lengths": torch.tensor([20, 20]), "kv_positions": torch.arange(23).repeat(2, 1)}
     expected = attend(q, k, v, causal=True, **good)
