@@ -22,4 +22,4 @@ class Session(_native.RankSession):
     ) -> None:
         with opening(device):
             super().__init__(device, ordinal, threads, rank, rank_count, spare)
-        self.device, self.best_target = device, TARGETS[self.target]
+        self.best_target = TARGETS[self.target]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from meshattn import _native
 from meshattn._ir._arguments import ELEMENTS
-from meshattn._runtime._compiler import STEPS, Built, build
+from meshattn._runtime._compiler import STEPS, build
 
 _DTYPES = {element: dtype for dtype, element in ELEMENTS.items()}
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
@@ -105,9 +105,7 @@ class Collective(NamedTuple):
 class Steps:
     """Its shapes are for `sizes`: the typical ones, unless `at` has made it."""
 
-    def __init__(self, built: Built) -> None:
-        data = json.loads(built.output)
-        self.built = built._replace(output=b"")
+    def __init__(self, data: Any) -> None:
         self.mesh: tuple[tuple[str, int], ...] = tuple((x["name"], x["size"]) for x in data["mesh"])
         self.rank_count = math.prod(size for _, size in self.mesh)
         self._programs = [(_register(x.pop("artifact")), x) for x in data["programs"]]
@@ -210,7 +208,7 @@ def _register(encoded: str) -> str:
 
 def export(source: bytes, target: str, grad: bool = False) -> Steps:
     """Compiles a module, and makes its local steps known to the handler."""
-    return Steps(build(source, None, target, STEPS, grad))
+    return Steps(json.loads(build(source, None, target, STEPS, grad).output))
 
 
 def handlers(device: int) -> dict[str, Any]:

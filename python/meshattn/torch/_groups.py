@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from meshattn._attention._shards import check_equal
 from meshattn._ir._arguments import ELEMENTS
 from meshattn._native import Error
 from meshattn._runtime import _rank
@@ -92,6 +93,17 @@ class Ranks:
         if len({type(value) for _, value, _ in outcomes}) > 1:
             raise ValueError("the ranks disagree on which function to call")
         return [value for _, value, _ in outcomes]
+
+    def agree(self, name: str, attempt: Callable[[], _Value]) -> _Value:
+        """What `attempt` gives here. All raise unless it prints alike on every rank."""
+        found: list[_Value] = []
+
+        def view() -> dict[str, str]:
+            found.append(attempt())
+            return {name: str(found[0])}
+
+        check_equal(self.share(view))
+        return found[0]
 
     @staticmethod
     def gather(tensor: torch.Tensor, group: Any) -> torch.Tensor:

@@ -13,6 +13,7 @@ from meshattn._attention._layout import Layout, levels_of, solved
 from meshattn._attention._operands import INTEGERS
 from meshattn._attention._shards import Options, Request, Shard, global_call
 from meshattn._ir import _arguments
+from meshattn._ir._call import Call
 from meshattn.torch._groups import Ranks
 
 _latest: Layout | None = None
@@ -52,34 +53,16 @@ def shards_of(tensors: Iterable[Tensor]) -> tuple[Shard, ...]:
     return tuple(Shard(tuple(x.shape), _arguments.dtype_name(x.dtype)) for x in tensors)
 
 
-def _solve_together(
-    ranks: Ranks, given: Mapping[str, Tensor], encoded: str, mask: dict[str, Any]
-) -> Layout | None:
-    """None if the tokens are not split. The op then checks that the ranks have found the same."""
-    ranks.all_hold(0)
-    shards = shards_of(given.values())
-    # As a list, which tells it from the op's own exchange.
-    requests = ranks.share(lambda: [Request(encoded, (), ranks.mesh, "cpu", shards)])
-    call = global_call([request for (request,) in requests])
-    if call.order != "balanced":
-        return None
-    layout, keywords = None, Options.decode(encoded).keywords
-
-    def attempt() -> None:
-        nonlocal layout
-        operands = call.ops[0].operands
-        ids = {x.name: given[x.name] for x in operands if x.name in INTEGERS and x.name in given}
-        for name, whole in ((x.name, x.shape) for x in operands if x.name in ids):
-            if (shape := tuple(ids[name].shape)) not in (whole, whole[1:], (1, *whole[1:])):
-                raise ValueError(
-                    f"order='balanced' needs the whole batch's {name}, {whole}, but it has shape"
-                    f" {shape}; with a rank's part, pass order=meshattn.balance(...)"
-                )
-        rules = {n: x for n, x in keywords.items() if n in ("causal", "window")}
-        layout = solve(math.prod(levels_of(call)), operands[0].shape[1], mask | rules | ids)
-
-    ranks.share(attempt)
-    return layout
+def _solve_call(call: Call, given: Mapping[str, Tensor], mask: dict[str, Any]) -> Layout:
+    operands = call.ops[0].operands
+    ids = {x.name: given[x.name] for x in operands if x.name in INTEGERS and x.name in given}
+    for name, whole in ((x.name, x.shape) for x in operands if x.name in ids):
+        if (shape := tuple(ids[name].shape)) not in (whole, whole[1:], (1, *whole[1:])):
+            raise ValueError(
+                f"order='balanced' needs the whole batch's {name}, {whole}, but it has shape"
+                f" {shape}; with a rank's part, pass order=meshattn.balance(...)"
+            )
+    return solve(math.prod(levels_of(call)), operands[0].shape[1], mask | ids)
 
 
 @torch.compiler.disable(  # type: ignore[no-untyped-call,untyped-decorator]
@@ -90,12 +73,18 @@ def add_solved_layout(
     tensors: list[Tensor], encoded: str, mesh: str, mask: dict[str, Any]
 ) -> tuple[list[Tensor], str]:
     """The op's arguments for a call with order="balanced"."""
-    options = Options.decode(encoded)
+    options, ranks = Options.decode(encoded), Ranks(mesh)
     given = dict(zip(options.names, tensors, strict=False))
+    mask = mask | {n: x for n, x in options.keywords.items() if n in ("causal", "window")}
+    # As a list, which tells it from the op's own exchange.
+    own = [Request(encoded, (), ranks.mesh, "cpu", shards_of(given.values()))]
     # torch.func would wrap the messages between the ranks.
     with torch._C._DisableFuncTorch():
-        layout = _solve_together(Ranks(mesh), given, encoded, mask)
-    if layout is None:
-        return tensors, encoded
+        ranks.all_hold(0)
+        call = global_call([request for (request,) in ranks.share(lambda: own)])
+        if call.order != "balanced":
+            # The tokens are not split.
+            return tensors, encoded
+        layout = ranks.agree("the layout", lambda: _solve_call(call, given, mask))
     options = options._replace(names=[*given, "layout"], devices=layout.devices)
     return [*given.values(), table_of(layout), *tensors[len(given) :]], options.encode()

@@ -5,7 +5,6 @@ have the ranks agree, so a compiled graph does both when it runs. They are not `
 wrappers are slow, and which torch.func cannot differentiate.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -21,7 +20,7 @@ _below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def _runner(options: str) -> Callable[..., list[Tensor]]:
-    return _pages_pass.run if _pages_pass.takes(options) else _passes.run
+    return _pages_pass.run if "block_table" in Options.decode(options).names else _passes.run
 
 
 def _seed_copy(tensors: list[Tensor], options: str) -> list[Tensor]:
@@ -136,8 +135,7 @@ def _track_forward(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
 
 def _track_backward(tensors: Sequence[Tensor], options: str, mesh: str, wrt: list[int]) -> Any:
     if _is_tracked(tensors) or torch._C._are_functorch_transforms_active():
-        run = functools.partial(_backward, options=options, mesh=mesh, wrt=wrt)
-        return list(_Gradients.apply(run, *tensors))
+        return list(_Gradients.apply(lambda each: _backward(each, options, mesh, wrt), *tensors))
     with _below_autograd():
         return _backward(tensors, options, mesh, wrt)
 

@@ -236,11 +236,6 @@ def _check_table(batch: Batch) -> None:
         )
 
 
-def takes(options: str) -> bool:
-    """Whether the op's call is one of `paged_attention`."""
-    return "block_table" in Options.decode(options).names
-
-
 def run(
     tensors: Sequence[Tensor], options: str, mesh: str = "", wrt: tuple[str, ...] = ()
 ) -> list[Tensor]:

@@ -140,6 +140,7 @@ class Pass(Compiled):
         self.units = [slot.unit for slot in self.arguments]
         # The latest call's sizes and slots. Only on one device do they change.
         self._latest = all_sizes_of(exact), self.arguments + self.results
+        # A size that a call chooses stands as its name.
         self._shapes: list[list[Any]] = [
             [repr(n) if isinstance(n, Dim) else n for n in x.shape]
             for x in (*call.arguments, *call.returned)
@@ -185,7 +186,7 @@ class Pass(Compiled):
         """The arguments and results on one device, for a call of other sizes."""
         slots = []
         for slot, names in zip(self.arguments + self.results, self._shapes, strict=True):
-            shape = tuple(map(sizes.get, names, names))
+            shape: Any = tuple(map(sizes.get, names, names))
             slots.append(_Slot(*slot[:3], shape, shape, shape, slot.unit))
         return slots
 

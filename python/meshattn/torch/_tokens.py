@@ -74,18 +74,13 @@ def unshard(
         view = {"dim": axis, "the other sizes": shape, "the type": str(tensor.dtype)}
         return size, view | {"order": str(order)}
 
-    def solve_own() -> dict[str, object]:
-        nonlocal order
-        order = solve(ranks.count, length, mask)
-        return {"the layout": str(order)}
-
     ranks.all_hold(0)
     sizes, views = zip(*ranks.share(describe), strict=True)
     check_equal(views)
     split = Split(("axis",), order if isinstance(order, str) else "balanced")
     length = global_size(f"dimension {dim}", sizes, Mesh(axis=ranks.count), split)
     if order == "balanced":
-        check_equal(ranks.share(solve_own))
+        order = ranks.agree("the layout", lambda: solve(ranks.count, length, mask))
     held = [_held(length, ranks.count, rank, order) for rank in range(ranks.count)]
     natural = torch.from_numpy(np.concatenate(held, -1)).argsort()
     _check_rows(tensor, dim := _dimension(dim, tensor), natural, broadcasts=False)

@@ -1,5 +1,6 @@
 """Importing this registers `attn_implementation="meshattn"` with transformers."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -87,21 +88,14 @@ def shard_batch(
     assert verdict is not None
     if verdict.skips_layers:
         state = f"{zlib.crc32(torch.get_rng_state().numpy().tobytes()):x}"
-        check_equal(
-            ranks.share(lambda: {"the random state, by which this model skips layers": state})
-        )
+        ranks.agree("the random state, by which this model skips layers", lambda: state)
 
     # Every process gets as many tokens, and at least one, in any order.
     length = inputs_of(batch).shape[1]
     padded = length + -length % (2 * mesh.size())
-
-    def settle() -> dict[str, object]:
-        nonlocal order
-        order = _settled(order, batch, padded, verdict, mesh, keywords)
-        return {"the order that suits the batch": str(order)}
-
     if isinstance(order, Layout) or order in ("auto", "balanced"):
-        check_equal(ranks.share(settle))
+        settle = functools.partial(_settled, order, batch, padded, verdict, mesh, keywords)
+        order = ranks.agree("the order that suits the batch", settle)
     held = positions(padded, mesh, order=order)
     keywords |= {"mesh": mesh, "order": order}
     result = share_of(batch, verdict.conventions, held, mesh.size(), keywords)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshattn.transformers._call import HARMLESS
-from meshattn.transformers._indexers import index_whole_batches
+from meshattn.transformers._indexers import INDEXER_WRAPPERS
 from meshattn.transformers._orders import Layer
 from meshattn.transformers._probe import (
     Comparison,
@@ -32,10 +32,11 @@ from meshattn.transformers._share import (
     PACKING,
     PADDING,
     Conventions,
-    balance_over_whole_batches,
+    balancing_loss,
     inputs_of,
     share_of,
 )
+from meshattn.transformers._wrapping import wrap
 
 # The short batch, and its two shares, which end in padding. No layer is likely to have these sizes.
 ROWS, LENGTH = 3, 29
@@ -95,8 +96,8 @@ class Guard:
         return verdict if verdict and self.tokens <= verdict.tokens else None
 
     def check(self) -> Verdict:
-        balance_over_whole_batches(self.model)
-        index_whole_batches(self.model)
+        wrap(self.model, {"load_balancing_loss_func": balancing_loss})
+        wrap(self.model, INDEXER_WRAPPERS)
         try:
             verdict = _Check(self).run()
         except RefusalError as error:

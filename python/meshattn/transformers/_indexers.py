@@ -5,7 +5,6 @@ then count through the whole sequence, as `key_indices` does. Each such model's 
 four functions by name, and those are wrapped there.
 """
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,38 +13,31 @@ from torch import Tensor
 from meshattn.torch import unshard
 from meshattn.torch._layouts import take
 from meshattn.transformers._attention import LISTED_UNDER, active_probe
-from meshattn.transformers._masks import Mask, Share
-from meshattn.transformers._wrapping import Given, wrap
-
-_Original = Callable[..., Any]
+from meshattn.transformers._masks import share_in
+from meshattn.transformers._wrapping import Given, Original
 
 
-def _share(given: Mapping[str, Any]) -> Share | None:
-    mask = given.get("attention_mask")
-    return mask.share if isinstance(mask, Mask) else None
-
-
-def _count_tokens(original: _Original, given: Given) -> Any:
+def _count_tokens(original: Original, given: Given) -> Any:
     """A share's mask goes on to the layers, and keeps what the whole batch's would have been."""
-    if (share := _share(given)) is None:
+    if (share := share_in(given.get("attention_mask"))) is None:
         return original(**given)
     whole = {"inputs_embeds": share.real, "attention_mask": share.real}
     share.counts = original(**given | whole | {"cu_seq_lens_q": share.offsets})
     return given["attention_mask"]
 
 
-def _gather_keys(original: _Original, given: Given) -> Any:
+def _gather_keys(original: Original, given: Given) -> Any:
     if active_probe():
         return given["keys"]
-    if (share := _share(given)) is None:
+    if (share := share_in(given.get("attention_mask"))) is None:
         return original(**given)
     split = given["attention_mask"].keywords
     keys = unshard(given["keys"], split["mesh"], order=split["order"])[:, : share.real.shape[1]]
     return original(**given | {"keys": keys, "attention_mask": share.counts})
 
 
-def _select(original: _Original, given: Given) -> Any:
-    scores, share = given["scores"], _share(given)
+def _select(original: Original, given: Given) -> Any:
+    scores, share = given["scores"], share_in(given.get("attention_mask"))
     lists: Tensor
     if active_probe():
         lists = scores.new_zeros((*scores.shape[:2], 1), dtype=torch.int32)
@@ -63,18 +55,14 @@ def _select(original: _Original, given: Given) -> Any:
     return lists
 
 
-def _leave_out_dense_mask(original: _Original, given: Given) -> Any:
+def _leave_out_dense_mask(original: Original, given: Given) -> Any:
     lists = given["topk_indices"]
     return getattr(lists, LISTED_UNDER) if hasattr(lists, LISTED_UNDER) else original(**given)
 
 
-_WRAPPERS = {
+INDEXER_WRAPPERS = {
     "create_compression_mask": _count_tokens,
     "prepare_indexer_keys": _gather_keys,
     "select_indexer_tokens": _select,
     "build_attention_mask_from_topk": _leave_out_dense_mask,
 }
-
-
-def index_whole_batches(model: torch.nn.Module) -> None:
-    wrap(model, _WRAPPERS)

@@ -93,6 +93,10 @@ class Mask:
         return function(*args, **kwargs)
 
 
+def share_in(mask: object) -> Share | None:
+    return mask.share if isinstance(mask, Mask) else None
+
+
 def _forward_operators() -> None:
     def forward(name: str) -> None:
         setattr(Mask, name, lambda self, *others: getattr(self.dense(), name)(*others))

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from meshattn.torch import unshard
 from meshattn.torch._layouts import take
 from meshattn.transformers._attention import active_probe, documents_at, documents_of
-from meshattn.transformers._masks import Mask, Share, runs
-from meshattn.transformers._wrapping import Given, wrap
+from meshattn.transformers._masks import Mask, Share, runs, share_in
+from meshattn.transformers._wrapping import Given, Original
 
 IGNORED_LABEL = -100
 # What each entry with a value for every token holds in the tokens that are added as padding.
@@ -183,23 +183,19 @@ class Positions(Tensor):
             return Positions.of(result, source.greatest) if function in _KEEPING_VALUES else result
 
 
-def balance_over_whole_batches(model: torch.nn.Module) -> None:
-    """Wraps the routers' loss, which each of transformers' model files has under this one name."""
-    wrap(model, {"load_balancing_loss_func": _balancing_loss})
-
-
-def _balancing_loss(loss: Callable[..., Any], given: Given) -> Any:
+def balancing_loss(loss: Original, given: Given) -> Any:
+    """Wraps the routers' loss, so that it is the whole batch's."""
     first, logits = next(iter(given.items()))
-    mask = given.get("attention_mask")
+    share = share_in(given.get("attention_mask"))
     if not isinstance(logits, tuple) or not logits:
         return loss(**given)
-    is_share = isinstance(mask, Mask) and mask.share is not None
-    if (probe := active_probe()) and "attention_mask" in given and (is_share or probe.is_whole):
+    if (probe := active_probe()) and "attention_mask" in given and (share or probe.is_whole):
         return probe.balancing_loss(logits)
-    if not isinstance(mask, Mask) or mask.share is None:
+    if share is None:
         return loss(**given)
-    real = mask.share.real.to(logits[0].device)
-    return loss(**given | {first: _gather(logits, mask, real), "attention_mask": real})
+    real = share.real.to(logits[0].device)
+    whole = _gather(logits, given["attention_mask"], real)
+    return loss(**given | {first: whole, "attention_mask": real})
 
 
 def _gather(layers: tuple[Tensor, ...], mask: Mask, real: Tensor) -> tuple[Tensor, ...]:
