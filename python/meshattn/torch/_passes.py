@@ -394,7 +394,9 @@ class _Attempt:
                 (x.shape, x.stride(), x.data_ptr() % _rank.ALIGNMENT == 0) for x in tensors
             )
         else:
-            self.own_sizes, shapes = _generalized(*[(n, x.shape) for n, x in given.items()])
+            # The others' follow from these, so the backward pass finds the forward's answer.
+            named = [(name, given[name].shape) for name in self.options.names]
+            self.own_sizes, shapes = _generalized(*named)
         types = [(x.dtype, x.device) for x in tensors]
         # All that this rank's request, session and use of the tensors depend on.
         self.key = options, mesh, wrt, torch.get_num_threads(), tuning_stamp(), shapes, *types
