@@ -135,13 +135,12 @@ FailureOr<ValueRange> addListBatches(KernelTable &table, PartialGradOp op,
                                      int64_t stripes, ValueRange sums) {
   Sizes n = Sizes::of(op);
   // A batch keeps the device busy, and takes about so much workspace.
-  constexpr int64_t kLeastItems = 16;
-  int64_t budget = int64_t{gpu ? 512 : 16} << 20;
+  int64_t least = gpu ? 16 : 2, budget = int64_t{gpu ? 512 : 8} << 20;
   int64_t entryBytes = (n.headSize + n.valueSize) *
                        (4 + exec::elementBytes(op.getQ().getType()));
   Size all = n.batch * n.queries * n.kvHeads;
   Size fitting = budget / entryBytes / max(lists.length, 1);
-  Size items = max(min(all, max(fitting, kLeastItems)), 1);
+  Size items = max(min(all, max(fitting, least)), 1);
   ImplicitLocOpBuilder builder(op.getLoc(), op);
   auto size = [&](Size one) { return buildSize(builder, op.getLoc(), one); };
   Value start = size(0), end = size(ceilDiv(all, items)), step = size(1);

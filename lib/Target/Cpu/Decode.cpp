@@ -54,8 +54,10 @@ struct Grid {
 };
 
 struct Scratch : AttentionPlan {
-  RowFormat kFormat{block, config.stored, headSize, config.strided},
-      vFormat{block, config.stored, valueSize, config.strided};
+  RegisterBlock pairs;
+  RowFormat kFormat{pairs, config.stored, config.type, headSize,
+                    config.strided},
+      vFormat{pairs, config.stored, config.type, valueSize, config.strided};
   /// The i64 offsets of two tiles, and those to prefetch.
   Region tables = take(1, SlotTables::floats(kMostTileKeys)),
          ahead = take(2, 2 * kMostTileKeys);
@@ -138,7 +140,8 @@ struct CacheReader : AttentionTask<Scratch> {
       Rows stored = byHead(read, base.element);
       Pointer next = slots.offsets(select(isLast, nextTable, table), kScales);
       // A row of scales has one element.
-      RowFormat format{block, base.element, 1, /*isStrided=*/false};
+      RowFormat format{block, base.element, base.element, 1,
+                       /*isStrided=*/false};
       CacheTile own = tile(format, stored, kScales, {stored[nextHead], next});
       Pointer to = at(scales, which);
       emit.loop(keys.begin, keys.end, 1, [&](Expr key) {
@@ -230,8 +233,9 @@ struct BandTask : CacheReader {
       RunRange next = RunRange::find(length, [&](Expr key) {
         return classify(queries, steps.keys.bounds(firstKey + key, kRunLength));
       });
-      emit.when(next.isVisible(),
-                [&] { slots.list(steps, firstKey, 0, tileKeys, 1 - table); });
+      emit.when(next.isVisible(), [&] {
+        slots.list(steps, firstKey, zero, tileKeys, 1 - table);
+      });
       emit.when(seen.isVisible(), [&] {
         attendTile(firstKey - step, seen, table,
                    select(next.isVisible(), 1 - table, table));
@@ -299,10 +303,14 @@ struct BandTask : CacheReader {
       Expr end = task.endRow(head);
       emit.loop(task.firstRow, end, kBandRows, [&](Expr begin) {
         Expr band = task.placeOf(head, begin);
+        for (CacheTile &tile : tiles) {
+          tile.band = (begin - task.firstRow) / kBandRows;
+          tile.bands = ceilDiv(end - task.firstRow, kBandRows);
+        }
         tiles[kK].multiply(at(q, band), at(scores));
         emit.loop(begin, min(begin + kBandRows, end), 1, [&](Expr row) {
           ForwardSteps own = head.at({Fragment::of(row)});
-          weigh(own, task.placeOf(head, row), band, firstKey, seen);
+          weigh(own, task.placeOf(head, row), band, firstKey, tiles[kK]);
         });
         tiles[kV].mix(at(scores), [&](Expr column, const Fragment &terms) {
           for (unsigned row = 0; row < terms.rows(); ++row)
@@ -316,7 +324,8 @@ struct BandTask : CacheReader {
 
   /// Turns a row's products into what multiplies the rows of V.
   void weigh(const ForwardSteps &head, Expr place, Expr band, Expr firstKey,
-             const RunRange &seen) const {
+             const CacheTile &ofK) const {
+    const RunRange &seen = ofK.keys;
     Expr inBand = place - band;
     Pointer own = at(scores, inBand);
     auto atKeys = [&](Expr key) {
@@ -330,8 +339,9 @@ struct BandTask : CacheReader {
     };
 
     Expr peaks = overKeys(-kInfinity, [&](Expr key, const Fragment &peak) {
-      Fragment some =
-          atKeys(key).score(panels.load(own + key, 1), seen.isFull(key));
+      Fragment some = atKeys(key).score(
+          Fragment::of(ofK.productsAt(own + key, at(q, place))),
+          seen.isFull(key));
       panels.store(own + key, some);
       return head.peak(some, peak);
     });
@@ -348,6 +358,7 @@ struct BandTask : CacheReader {
       panels.store(own + key, atKeys(key).apply(weights));
       return part.sum;
     });
+    vFormat.narrow(own, seen.begin, seen.end, kMostTileKeys);
     addTo(doubles(sums, place), correction,
           reduceLanes(added, std::plus<Expr>()));
   }
@@ -360,7 +371,8 @@ struct BandTask : CacheReader {
 
 struct Decode final : Schedule {
   Decode(const AttentionPlan &fewRows, const AttentionPlan &manyRows)
-      : bands{fewRows}, strips{{inStripsOf(kStripRows, manyRows)}},
+      : bands{fewRows, manyRows.block},
+        strips{{inStripsOf(kStripRows, manyRows)}},
         narrow{{inStripsOf(kRunLength, manyRows)}} {}
 
   /// The tasks' maxima and totals come first, and then any one plan.
@@ -450,7 +462,9 @@ private:
   }
 
   /// With more rows, a strip's idle lanes cost less than a further band.
-  int64_t mostInBands() const { return strips.block.isPaired() ? 8 : 12; }
+  int64_t mostInBands() const {
+    return strips.block.isPaired() && !bands.kFormat.isPaired ? 8 : 12;
+  }
 
   /// Returns the length of their tiles.
   Expr runStrips(const TaskRows &task, Pointer scratch) const {

@@ -42,13 +42,16 @@ struct SlotTables {
     return first + (table * int{kTensors} + tensor) * room;
   }
 
-  /// Finds the slots of keys `[begin, end)` of the tile from `firstKey` on.
-  void list(const ForwardSteps &steps, Expr firstKey, Operand begin, Expr end,
+  /// Finds the slots of keys `[begin, end)` of the tile from `firstKey` on, and
+  /// of a few beside those.
+  void list(const ForwardSteps &steps, Expr firstKey, Expr begin, Expr end,
             Expr table) const {
+    constexpr int64_t kLanes = kRunLength / 2;
     const ForwardProgram &program = steps.program;
-    end.emitter().loop(begin, end, 1, [&](Expr key) {
-      ForwardSteps own = steps.atKeys({Fragment::of(firstKey + key)});
-      Expr isReal = steps.keys.isReal(firstKey + key);
+    end.emitter().loop(begin & -kLanes, end, kLanes, [&](Expr key) {
+      Coordinates keys{Fragment::of(firstKey + key), kLanes};
+      ForwardSteps own = steps.atKeys(keys);
+      Expr isReal = steps.keys.tag(tile::Plane::Segment, keys).at(0) >= 0;
       auto note = [&](int tensor, const Terms &terms) {
         offsets(table, tensor)
             .store(key, select(isReal, own.offsets(terms).at(0), kNoOffset));

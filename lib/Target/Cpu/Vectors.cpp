@@ -16,7 +16,8 @@ static bool hasFeature(const Target &target, StringRef feature) {
 }
 
 RegisterBlock::RegisterBlock(const Target &target)
-    : hasPairInstructions(hasFeature(target, "avx512bf16")) {
+    : hasPairInstructions(hasFeature(target, "avx512bf16")),
+      hasVnni(hasFeature(target, "avx512vnni")) {
   bool isAvx512 = hasFeature(target, "avx512f");
   int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
   lanes = isAvx512 ? 16 : narrower;
@@ -88,13 +89,22 @@ Expr RegisterBlock::packAcross(ArrayRef<Expr> steps) const {
 }
 
 Expr RegisterBlock::packAlong(Expr steps) const {
+  if (steps.elementType().isInteger(16))
+    return asWords(steps);
   return isPaired() ? asWords(toOperand(steps)) : toOperand(steps);
 }
 
-Expr RegisterBlock::multiplyAdd(Expr left, Expr right, Expr sums) const {
-  if (!isPaired())
-    return fma(left, right, sums);
+Expr RegisterBlock::multiplyPairs(Expr left, Expr right, Expr sums) const {
   Emitter &emit = sums.emitter();
+  if (sums.elementType().isInteger()) {
+    Type pairs = withLanes(emit.getI16Type(), 2 * lanes);
+    return emit.wrap(
+        LLVM::CallIntrinsicOp::create(
+            emit, sums.type(),
+            emit.getStringAttr("llvm.x86.avx512.vpdpwssd.512"),
+            unwrap({sums, left.bitcast(pairs), right.bitcast(pairs)}))
+            .getResult(0));
+  }
   if (hasPairInstructions) {
     Type pairs = withLanes(emit.getBF16Type(), 2 * lanes);
     return emit.make<x86vector::DotBF16Op>(sums.type(), sums.value(),

@@ -46,10 +46,15 @@ struct RegisterBlock {
   Expr toOperand(Expr values) const;
   /// A word for each lane of `wordSteps` consecutive steps.
   Expr packAcross(llvm::ArrayRef<Expr> steps) const;
-  /// The words of a vector whose lanes are consecutive steps.
+  /// The words of a vector whose lanes are consecutive steps. Two i16 make one.
   Expr packAlong(Expr steps) const;
   /// Adds the products of each lane's words to `sums`.
-  Expr multiplyAdd(Expr left, Expr right, Expr sums) const;
+  Expr multiplyAdd(Expr left, Expr right, Expr sums) const {
+    return isPaired() ? multiplyPairs(left, right, sums)
+                      : fma(left, right, sums);
+  }
+  /// Likewise for words that hold two bf16, or two i16 if `sums` are integers.
+  Expr multiplyPairs(Expr left, Expr right, Expr sums) const;
 
   int64_t lanes;
   unsigned vectors;
@@ -60,6 +65,8 @@ struct RegisterBlock {
   int64_t wordSteps = 1;
   /// Without them, pairs are emulated.
   bool hasPairInstructions;
+  /// Those for pairs of i16.
+  bool hasVnni;
 };
 
 /// A thread holds whole rows, one in each lane.
