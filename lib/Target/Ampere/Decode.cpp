@@ -278,10 +278,10 @@ private:
   Expr isWhole, isShallow;
 };
 
-class Decode final : public SplitSchedule {
+class Decode final : public BlockSchedule<Block, Tiling> {
 public:
   Decode(const AttentionWork &work, const Tiling &tiling)
-      : SplitSchedule(work, tiling.side()), tiling(tiling) {}
+      : BlockSchedule(work, tiling, tiling.side()) {}
 
   Resources resources() const override {
     return {tiling.threads(), tiling.bytes};
@@ -293,16 +293,6 @@ public:
         {tiling.side(), tiling.side(), inWarps(op, tiling.warps),
          inShared(op, tile::Form::Rows), ring, ring});
   }
-
-  void lower(tile::KernelOp op, const Entry &entry) const override {
-    forEachTile(op, entry, Warp(entry.thread, work.type),
-                [&](const ForwardSteps &head, Expr first) {
-                  Block(entry, tiling, head, first).run();
-                });
-  }
-
-private:
-  Tiling tiling;
 };
 
 } // namespace

@@ -56,6 +56,25 @@ protected:
   int64_t tileRows;
 };
 
+/// One in which a `Block` of warps takes each tile, as a `Tiling` lays it out.
+template <typename Block, typename Tiling>
+class BlockSchedule : public SplitSchedule {
+public:
+  BlockSchedule(const AttentionWork &work, const Tiling &tiling,
+                int64_t tileRows)
+      : SplitSchedule(work, tileRows), tiling(tiling) {}
+
+  void lower(tile::KernelOp op, const Entry &entry) const final {
+    forEachTile(op, entry, Warp(entry.thread, work.type),
+                [&](const ForwardSteps &head, Expr first) {
+                  Block(entry, tiling, head, first).run();
+                });
+  }
+
+protected:
+  Tiling tiling;
+};
+
 } // namespace meshattn::kernels::gpu
 
 #endif // MESHATTN_LIB_TARGET_AMPERE_SPLITSCHEDULE_H

@@ -221,10 +221,10 @@ private:
   Expr isLatent = valuesAreKeys();
 };
 
-class Wide final : public SplitSchedule {
+class Wide final : public BlockSchedule<Block, Tiling> {
 public:
-  explicit Wide(const AttentionWork &work)
-      : SplitSchedule(work, Tiling(work).rows), tiling(work) {}
+  Wide(const AttentionWork &work, const Tiling &tiling)
+      : BlockSchedule(work, tiling, tiling.rows) {}
 
   Resources resources() const override {
     return {kThreads, Buffers{work, tiling}.bytes()};
@@ -237,22 +237,12 @@ public:
          inWarps(op, kWarps / tiling.ways, tiling.ways), shared, shared,
          shared});
   }
-
-  void lower(tile::KernelOp op, const Entry &entry) const override {
-    forEachTile(op, entry, Warp(entry.thread, work.type),
-                [&](const ForwardSteps &head, Expr first) {
-                  Block(entry, tiling, head, first).run();
-                });
-  }
-
-private:
-  Tiling tiling;
 };
 
 } // namespace
 
 std::unique_ptr<Schedule> ampere::scheduleWide(const AttentionWork &work) {
-  return std::make_unique<Wide>(work);
+  return std::make_unique<Wide>(work, Tiling(work));
 }
 
 } // namespace meshattn::kernels::gpu
