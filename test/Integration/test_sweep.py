@@ -296,6 +296,15 @@ def test_hopper_under_several_schedules(request, sm_90, hopper_seed, sort, grad)
             assert again.equals(first)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("ways", [sweep.FIXED_WAYS, sweep.DATA_WAYS], ids=["fixed", "data"])
+def test_wide_heads_on_hopper(sm_90, ways):
+    """Hopper's other sweeps narrow the heads of this seed."""
+    program = replace(sweep.random_program(39, ways=ways), grad=True)
+    assert program.ops[0].head_size == 576
+    sm_90.check(program, program.random_inputs(39), schedule_seed=39)
+
+
 def test_fetches_and_layouts(request, target, kind, data_seed):
     machine, seed = request.getfixturevalue(target), data_seed
     program = sweep.random_program(seed, ways=sweep.DATA_WAYS)
