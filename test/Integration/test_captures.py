@@ -37,6 +37,15 @@ def test_on_tensor_cores(request, target):
     request.getfixturevalue(target).check(Program([op], grad=True))
 
 
+@LONG
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("sizes", [(64, 64), (64, 128), (128, 128), (576, 512)], ids=str)
+def test_gradients_in_the_tiles_of_each_size(request, target, sizes):
+    op = replace(LEARNED, queries=150, heads=2, kv_heads=1, dtype="bf16", causal=True)
+    op = replace(op, head_size=sizes[0], value_size=sizes[1])
+    request.getfixturevalue(target).check(Program([op], grad=True))
+
+
 # Its indices leave their arrays at both ends, one by more than 32 bits, and one is read itself.
 WILD = Function(
     """^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):

@@ -195,20 +195,26 @@ public:
     for (const auto &[place, slopes] : scores.captureSlopes) {
       std::string name = gradientOfCapture(place.number());
       Expr parts = arguments[name + "_parts"];
-      Expr first = ((batch * heads + head) * queries % parts).to(i32);
+      Expr first = (batch * heads + head) * queries;
+      // A tile counts in i32, whose division takes fewer registers. If that
+      // wraps, there are more queries than parts, and any part will do.
       auto partOf = [&](Expr query) {
-        return (first + query.to(i32)) % parts.to(i32);
+        mlir::Type type = query.type();
+        return emit
+            .make<mlir::arith::RemUIOp>((first.to(type) + query).value(),
+                                        parts.to(type).value())
+            .to(i32);
       };
-      auto term = [&](Expr grad, Expr slope) {
-        return select(place.isEmpty, 0, throughFunction(grad, slope));
-      };
-      Address part =
-          Address(arguments.buffer(name, f32))
-              .at(map(partOf, pairs.queries.indices), place.elements);
       // A part of a query's own is as private as its row of dQ.
       Expr isShared = parts < arguments["batch"] * heads * queries;
-      place.within(part).add(map(term, grads.scores, slopes),
-                             ownsPart ? emit.boolean(false) : isShared);
+      // The branch also keeps these addresses out of registers until now.
+      emit.when(!place.isEmpty, [&] {
+        Address part =
+            Address(arguments.buffer(name, f32))
+                .at(map(partOf, pairs.queries.indices), place.elements);
+        place.within(part).add(map(throughFunction, grads.scores, slopes),
+                               ownsPart ? emit.boolean(false) : isShared);
+      });
     }
   }
 

@@ -127,7 +127,7 @@ static Attribute workOf(AttentionDeclaration op) {
         {MaskReads, op.getMask() || reads(op.getMaskMod())},
         {ScoreReads, bias || reads(op.getScoreMod())},
         {LongMask, longMask},
-        {LongScore, op.getSoftcap()},
+        {LongScore, op.getSoftcap() || !captureGradsOf(op).empty()},
         {AlwaysTags, scoresNeedTags(op) || drops},
         {RowIndices, drops},
         {ColumnIndices, bias || op.getMask() || drops}})

@@ -235,8 +235,11 @@ private:
     if (program.sumsKeyTerms)
       keyTerms = Fragment::filled(dk.rows(), 1, emit.f32(0));
     carry(dk, dv, keyTerms).loop(0, count, 1, [&](Expr index) {
-      tiling.isWide ? wideStep(head, values, index, count)
-                    : step(head, index, count);
+      // Tables leave no registers for what is the same in every step.
+      BackwardSteps own =
+          worksOnTables(config) ? group().ofHead(cursor().head) : head;
+      tiling.isWide ? wideStep(own, values, index, count)
+                    : step(own, index, count);
     });
     if (program.sumsKeyTerms)
       emit.when(count > 0, [&] { addKeyTerms(); });
@@ -480,6 +483,7 @@ std::unique_ptr<Schedule> ampere::scheduleBackward(const AttentionWork &work) {
   for (const Tiling &tiling :
        work.type.isF32() ? ArrayRef(kFmaTilings) : ArrayRef(kTensorCoreTilings))
     if (sizes <= tiling.maxSizes && (isPlain || !tiling.isTight) &&
+        (tiling.queries <= 32 || !worksOnTables(work)) &&
         Buffers{work, tiling}.memory.bytes <= kMaxSharedBytes)
       return std::make_unique<Backward>(work, tiling);
   llvm_unreachable("the last tiling takes any size up to kMaxHeadSize");

@@ -42,6 +42,13 @@ struct BackwardWork {
 /// The fields of a table of queries' terms.
 enum QueryTerm : uint8_t { kShift, kDelta, kLendsRows };
 
+/// Whether the score function reads arrays and also takes many registers, as it
+/// does if they get gradients. A bias, unlike them, is read by the key's index.
+inline bool worksOnTables(const AttentionWork &work) {
+  return work.has(Trait::ScoreReads) && work.has(Trait::LongScore) &&
+         !work.needsKeyIndices();
+}
+
 class BackwardGrid : public Schedule {
 public:
   /// It takes the tokens in a tile.

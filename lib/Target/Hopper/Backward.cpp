@@ -28,9 +28,16 @@ constexpr BackwardTiling kUpTo192[] = {
     {64, 96, 3, 2, 2, 1}, {64, 96, 3, 2, 1, 1}, {32, 128, 2, 3, 3, 2}};
 constexpr BackwardTiling kUpTo256[] = {
     {64, 80, 2, 2, 1, 1}, {64, 64, 2, 2, 2, 1}, {64, 64, 2, 2, 1, 2}};
+// A table's gradient holds an address and a slope for each pair.
+constexpr BackwardTiling kTablesUpTo64[] = {
+    {48, 128, 2, 2, 2, 2}, {48, 128, 2, 4, 4, 2}, {64, 128, 2, 2, 2, 2}};
+constexpr BackwardTiling kTablesUpTo128[] = {
+    {32, 128, 2, 2, 2, 2}, {32, 128, 2, 4, 4, 2}, {48, 128, 2, 2, 2, 2}};
 
 ArrayRef<BackwardTiling> tilingsFor(const AttentionWork &config) {
   int64_t widest = config.widest();
+  if (widest <= 128 && worksOnTables(config))
+    return widest <= 64 ? kTablesUpTo64 : kTablesUpTo128;
   if (widest <= 128)
     return widest <= 64 ? kUpTo64 : kUpTo128;
   return widest <= 192 && config.headSize > 128 ? kUpTo192 : kUpTo256;

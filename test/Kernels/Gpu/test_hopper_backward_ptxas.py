@@ -3,7 +3,7 @@
 import pytest
 
 from harness import sass
-from harness.functions import TERMS
+from harness.functions import LEARNED_SCORE_FUNCTION, TERMS
 from harness.program import Attention, Program
 
 
@@ -44,6 +44,13 @@ def test_blocks_that_share_a_group_assemble_cleanly(head_size):
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_one_more_term_assembles_cleanly(head_size, term):
     assemble_cleanly(dtype="bf16", head_size=head_size, causal=True, **{term: TERMS[term]})
+
+
+@pytest.mark.parametrize("lse", [long(False), True])
+@pytest.mark.parametrize("head_size", [long(64), 128])
+def test_the_gradients_of_tables_assemble_cleanly(head_size, lse):
+    options = {"dtype": "bf16", "causal": True, "score_mod": LEARNED_SCORE_FUNCTION}
+    assemble_cleanly(lse, head_size=head_size, **options)
 
 
 @pytest.mark.long

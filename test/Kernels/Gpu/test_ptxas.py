@@ -7,7 +7,7 @@ import pytest
 
 from harness import sass
 from harness.caches import Step, Steps
-from harness.functions import TERMS
+from harness.functions import LEARNED_SCORE_FUNCTION, TERMS
 from harness.program import Attention, Program, sharded
 
 
@@ -128,3 +128,13 @@ def test_wide_heads_do_not_spill_in_a_deterministic_ring(head_size, kind):
     ring = {"strategy": "ring", "shardings": sharded(tokens="cp", order="zigzag")}
     op = Attention(queries=1024, head_size=head_size, value_size=512, dtype="bf16", **ring)
     assemble_without_spills(replace(op, causal=True, deterministic=True), {"cp": 4}, kind=kind)
+
+
+@pytest.mark.parametrize("lse", [long(False), True])
+@pytest.mark.parametrize("head_size", [long(64), long(128), long(512), 576])
+def test_the_gradients_of_tables_do_not_spill(head_size, lse):
+    sizes = {"queries": 1024, "head_size": head_size, "value_size": min(head_size, 512)}
+    op = Attention(dtype="bf16", causal=True, score_mod=LEARNED_SCORE_FUNCTION, **sizes)
+    # Hopper runs this kernel only for the sizes that are too wide for its own.
+    architectures = ["sm_80", "sm_90"] if head_size > 256 else ["sm_80"]
+    assemble_without_spills(op, architectures=architectures, kind="backward", lse=lse)
