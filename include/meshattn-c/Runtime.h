@@ -84,6 +84,7 @@ typedef enum MeshAttnType {
   MeshAttnTypeI64 = 6,
   /// A float of one byte with no infinity, whose largest is 448.
   MeshAttnTypeF8E4M3FN = 7,
+  MeshAttnTypeF64 = 8,
 } MeshAttnType;
 
 typedef enum MeshAttnOrder {

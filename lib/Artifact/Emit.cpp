@@ -43,6 +43,8 @@ std::optional<format::ElementType> elementType(Type type) {
   using enum format::ElementType;
   if (type.isF32() || type.isF16() || type.isBF16())
     return type.isF32() ? F32 : (type.isF16() ? F16 : BF16);
+  if (type.isF64())
+    return F64;
   if (isa<Float8E4M3FNType>(type))
     return F8E4M3FN;
   for (auto [width, element] : {std::pair(1, Bool), std::pair(8, I8),

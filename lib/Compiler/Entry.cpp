@@ -28,7 +28,7 @@ static LogicalResult verifyTensor(Type type, Location location) {
     return emitError(location) << type << " is not a plain ranked tensor";
   if (!isArtifactElementType(tensor.getElementType()))
     return emitError(location)
-           << type << " has an element type other than f32, f16, bf16, "
+           << type << " has an element type other than f64, f32, f16, bf16, "
            << "f8E4M3FN, i1, i8, i32 and i64";
   int64_t elements = 1;
   for (Size stated : shapeOf(tensor)) {
@@ -44,6 +44,17 @@ static LogicalResult verifyTensor(Type type, Location location) {
     elements *= std::max<int64_t>(size, 1);
   }
   return success();
+}
+
+/// f64 is for captures and their gradients, which are only moved and mapped.
+static bool addsUpDoubles(Operation *op) {
+  auto nest = dyn_cast<linalg::LinalgOp>(op);
+  if (nest ? nest.getNumReductionLoops() == 0
+           : !isa<spmd::AllReduceOp, spmd::ReduceScatterOp>(op))
+    return false;
+  return llvm::any_of(op->getResultTypes(), [](Type type) {
+    return getElementTypeOrSelf(type).isF64();
+  });
 }
 
 /// Only what the runtime and the caller see has a limit on its dimensions.
@@ -142,6 +153,9 @@ static LogicalResult verifyCompilable(Block &block, bool isPerDevice) {
     if (isa<linalg::LinalgOp>(op) && !loops::Nest::of(&op))
       return op.emitOpError()
              << "has no kernel: that takes " << loops::Nest::kForm;
+    if (addsUpDoubles(&op))
+      return op.emitOpError()
+             << "reduces in f64, which has no kernel; convert to f32 first";
     if (!isa<spmd::SpmdDialect, attn::AttnDialect>(op.getDialect()) &&
         !isa<linalg::LinalgOp, tensor::EmptyOp, tensor::ExpandShapeOp,
              tensor::CollapseShapeOp>(op) &&

@@ -64,6 +64,11 @@ static OwningOpRef<func::FuncOp> asArithmetic(Region &region,
       autodiff::pullBack(builder, inputs, value, one);
   if (failed(slopes))
     return {};
+  // They multiply a score's cotangent, which has the score's type.
+  for (Value &slope : *slopes)
+    if (slope.getType() != value.getType())
+      slope = arith::TruncFOp::create(builder, value.getLoc(), value.getType(),
+                                      slope);
   exit->insertOperands(1, *slopes);
   return function;
 }

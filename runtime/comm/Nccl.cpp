@@ -31,9 +31,11 @@ using namespace cuda;
 namespace {
 
 ncclDataType_t toNccl(MeshAttnType type) {
+  // fp8 and f64 are only moved, so integers of their sizes serve.
   constexpr std::array kTypes = {ncclFloat32, ncclFloat16, ncclBfloat16,
                                  ncclInt32,   ncclUint8,   ncclInt8,
-                                 ncclInt64};
+                                 ncclInt64,   ncclUint8,   ncclInt64};
+  static_assert(kTypes.size() == MeshAttnTypeF64 + 1);
   return kTypes[type];
 }
 

@@ -18,8 +18,7 @@ namespace format = meshattn::format;
 
 // The C enumerators are the format's, so each side is cast to the other.
 static_assert(MeshAttnTargetSm90 == static_cast<int>(format::Target::MAX));
-static_assert(MeshAttnTypeF8E4M3FN ==
-              static_cast<int>(format::ElementType::MAX));
+static_assert(MeshAttnTypeF64 == static_cast<int>(format::ElementType::MAX));
 static_assert(MeshAttnOrderBalanced == static_cast<int>(format::Order::MAX));
 static_assert(MeshAttnReductionMax == static_cast<int>(format::Reduction::MAX));
 static_assert(MeshAttnCollectivePermute ==

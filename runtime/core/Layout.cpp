@@ -100,7 +100,7 @@ int64_t Dimension::globalIndex(int rank, int64_t item) const {
 }
 
 uint64_t elementBytes(MeshAttnType type) {
-  constexpr std::array<uint64_t, 8> kBytes = {4, 2, 2, 4, 1, 1, 8, 1};
+  constexpr std::array<uint64_t, 9> kBytes = {4, 2, 2, 4, 1, 1, 8, 1, 8};
   return kBytes[type];
 }
 
@@ -158,8 +158,8 @@ bool Layout::hasPadding() const {
 }
 
 std::string Layout::describe() const {
-  constexpr std::array kNames = {"f32",  "f16", "bf16", "i32",
-                                 "bool", "i8",  "i64",  "f8E4M3FN"};
+  constexpr std::array kNames = {"f32", "f16", "bf16",     "i32", "bool",
+                                 "i8",  "i64", "f8E4M3FN", "f64"};
   // Each new size comes here, so no stream is made.
   std::string text = kNames[type];
   text += '[';

@@ -299,7 +299,8 @@ EncodedMap CudaDevice::encode(const format::TensorMap &map,
       CU_TENSOR_MAP_DATA_TYPE_FLOAT32,  CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
       CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, CU_TENSOR_MAP_DATA_TYPE_INT32,
       CU_TENSOR_MAP_DATA_TYPE_UINT8,    CU_TENSOR_MAP_DATA_TYPE_UINT8,
-      CU_TENSOR_MAP_DATA_TYPE_INT64,    CU_TENSOR_MAP_DATA_TYPE_UINT8};
+      CU_TENSOR_MAP_DATA_TYPE_INT64,    CU_TENSOR_MAP_DATA_TYPE_UINT8,
+      CU_TENSOR_MAP_DATA_TYPE_FLOAT64};
   static_assert(kTypes.size() ==
                 static_cast<size_t>(format::ElementType::MAX) + 1);
   // Spans of 0, 32, 64 and 128 bytes are numbered 0 to 3.

@@ -35,6 +35,7 @@ enum class DataType : int32_t {
   U8 = 6,
   F16 = 10,
   F32 = 11,
+  F64 = 12,
   BF16 = 16,
   F8E4M3FN = 20,
 };

@@ -141,7 +141,8 @@ Program &programAt(LocalStep &step, const Place &place, int32_t rank) {
 void checkBuffer(const xla::Buffer &buffer, const MeshAttnTensor &tensor) {
   using enum xla::DataType;
   // In the order of MeshAttnType.
-  constexpr std::array kTypes = {F32, F16, BF16, S32, Pred, S8, S64, F8E4M3FN};
+  constexpr std::array kTypes = {F32, F16, BF16,     S32, Pred,
+                                 S8,  S64, F8E4M3FN, F64};
   static_assert(kTypes.size() ==
                 static_cast<size_t>(format::ElementType::MAX) + 1);
   require(buffer.type == kTypes[tensor.layout.type] &&

@@ -17,8 +17,8 @@ func.func @other() { return }
 func.func @main(%x: tensor<*xf32>) { return }
 
 //--- 3.mlir
-// CHECK: error: 'tensor<2xf64>' has an element type other than
-func.func @main(%x: tensor<2xf64>) { return }
+// CHECK: error: 'tensor<2xi16>' has an element type other than
+func.func @main(%x: tensor<2xi16>) { return }
 
 //--- 4.mlir
 // CHECK: error: {{.*}} has more than 2^42 elements

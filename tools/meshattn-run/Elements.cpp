@@ -76,7 +76,9 @@ uint32_t shiftRightToEven(uint32_t bits, int shift) {
   return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
 
-uint32_t encodeFloat(long double value, Encoding encoding) {
+uint64_t encodeFloat(long double value, Encoding encoding) {
+  if (encoding.bytes == 8)
+    return std::bit_cast<uint64_t>(static_cast<double>(value));
   if (encoding.kind == Encoding::E4M3)
     return encodeE4M3(value);
   auto nearest = static_cast<float>(value);

@@ -33,7 +33,7 @@ struct Encoding {
 inline constexpr Encoding kFloat32{Encoding::Float, 4},
     kBFloat16{Encoding::BFloat, 2}, kE4M3{Encoding::E4M3, 1};
 
-/// `to` is little-endian, and neither unsigned nor float64. Errors number
+/// `to` is little-endian, and not unsigned. Errors number
 /// the elements from `first`.
 std::vector<uint8_t> convert(Bytes elements, Encoding from, Encoding to,
                              size_t first = 0);

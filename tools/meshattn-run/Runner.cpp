@@ -39,8 +39,9 @@ struct Tensor : MeshAttnTensorInfo {
       : MeshAttnTensorInfo{.size = sizeof(MeshAttnTensorInfo)}, handle(handle) {
     check(meshattnTensorGetInfo(handle, this));
     constexpr Encoding::Kind kKinds[] = {
-        Encoding::Float, Encoding::Float,  Encoding::BFloat, Encoding::Signed,
-        Encoding::Bool,  Encoding::Signed, Encoding::Signed, Encoding::E4M3};
+        Encoding::Float,  Encoding::Float, Encoding::BFloat,
+        Encoding::Signed, Encoding::Bool,  Encoding::Signed,
+        Encoding::Signed, Encoding::E4M3,  Encoding::Float};
     encoding = {kKinds[type], elementBytes};
     sizes.assign(shape, shape + dimensionCount);
     for (int64_t size : sizes)

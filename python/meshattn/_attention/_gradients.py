@@ -14,7 +14,7 @@ DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 
 
 def is_differentiable(x: Tensor) -> bool:
-    return x.name in DIFFERENTIABLE or (x.group == "captures" and x.dtype in _arguments.FLOATS)
+    return x.name in DIFFERENTIABLE or (x.group == "captures" and "float" in x.dtype)
 
 
 def check_wrt(wrt: Sequence[Any]) -> None:

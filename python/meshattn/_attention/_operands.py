@@ -40,6 +40,11 @@ def leaders(name: str, rank: int) -> Sequence[tuple[str, int]]:
 
 def as_array(name: str, value: Any) -> Array:
     name = "a captured array" if _captures.is_capture(name) else name
+    if type(value).__name__ == "BlockMask":
+        raise TypeError(
+            f"{name} must be an array, not FlexAttention's BlockMask; pass"
+            " mask_mod=block_mask.mask_mod, and the tiles that it hides are skipped"
+        )
     # What DLPack cannot give, such as a sharded array of JAX's, may still be fetched.
     with contextlib.suppress(TypeError):
         value = _arguments.imported(name, value)
@@ -97,6 +102,11 @@ def with_heads(lists: Any) -> Any:
 def _lists(value: Any, q: Tensor, k: Tensor) -> Tensor:
     name = "key_indices"
     given = _arguments.shape(name, value)
+    if given[:-1] == q.shape[1:2]:
+        raise ValueError(
+            f"{name} has shape {given}, with no batch dimension; pass {name}[None]. In"
+            " varlen_attention too the batch is 1, and an index counts all the packed keys"
+        )
     shape = (*given[:2], 1, given[2]) if len(given) == 3 else given
     if shape[:-1] not in ((*q.shape[:2], 1), (*q.shape[:2], k.shape[2])):
         raise ValueError(

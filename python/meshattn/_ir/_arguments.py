@@ -24,7 +24,10 @@ ELEMENTS = {
     "int8": "i8",
     "int64": "i64",
     "float8_e4m3fn": "f8E4M3FN",
+    "float64": "f64",
 }
+# Those that ops on Tensors take. float64 is only for what a score or mask function captures.
+TENSOR_TYPES = tuple(ELEMENTS)[:-1]
 FLOATS = ("float32", "float16", "bfloat16")
 # It is stored and moved, but nothing computes in it.
 FP8 = "float8_e4m3fn"

@@ -121,9 +121,16 @@ class Builder:
         return ""
 
     def finish(
-        self, arguments: Sequence[Port], results: Sequence[Port], any_order: bool = False
+        self,
+        arguments: Sequence[Port],
+        results: Sequence[Port],
+        any_order: bool = False,
+        preamble: Sequence[str] = (),
     ) -> str:
-        """The module. With `any_order`, the compiler picks the order of its ports' tokens."""
+        """The module. With `any_order`, the compiler picks the order of its ports' tokens.
+
+        The lines of `preamble` come before the function's own.
+        """
         parameters = [f"%{x.name}: {self._port(x)} loc({string(x.label)})" for x in arguments]
         ports = f"({_listed(parameters)}) -> ({_listed(map(self._port, results))})"
         attributes = ["spmd.any_order"] * any_order
@@ -133,6 +140,7 @@ class Builder:
         lines = [
             *self.partitioning.declarations(self.dimension_names),
             f"func.func @main{ports}{_braced(' attributes ', attributes)} {{",
+            *preamble,
             *self.scopes[0].lines,
             f"  return {names}{' : ' * bool(results)}{types}{self.location()}",
             f"}}{self.location()}",

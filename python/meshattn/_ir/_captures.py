@@ -11,6 +11,7 @@ from meshattn._ir._arguments import ELEMENTS, FLOATS
 from meshattn._ir._expression import CAPTURED, expression
 from meshattn._ir._lazy import Lazy
 from meshattn._ir._scalar import Scalar
+from meshattn._ir._watch import Watch
 
 _PREFIX = "capture"
 _MAX_RANK = 8
@@ -25,6 +26,8 @@ def element(dtype: str, wide: bool = True) -> str:
     """The type in which a program takes an array of `dtype`."""
     if dtype in ("int64", "uint64", "uint32"):
         return "int64" if wide else "int32"
+    if dtype in ("float64", "float128"):
+        return "float64" if wide else "float32"
     if dtype in ELEMENTS and not dtype.startswith("float8"):
         return dtype
     if "float" not in dtype and dtype not in ("uint8", "int16", "uint16"):
@@ -35,11 +38,15 @@ def element(dtype: str, wide: bool = True) -> str:
 class Captures:
     """Those of one call, from any library, in the order in which they are met."""
 
-    def __init__(self, wide: bool = True, differentiated: Sequence[Any] = ()) -> None:
-        # Whether the caller has integers of 64 bits.
+    def __init__(
+        self, wide: bool = True, differentiated: Sequence[Any] = (), watch: Watch | None = None
+    ) -> None:
+        # Whether the caller has integers and floats of 64 bits.
         self.wide = wide
         # NumPy's arrays whose gradients are wanted. Nothing may be computed from them outside.
         self.differentiated = differentiated
+        # Under a jit, which will not run the functions again.
+        self.watch = watch
         self.arrays: list[Any] = []
 
     def number(self, array: Any) -> int:
@@ -68,7 +75,7 @@ def operand(number: int, shape: Sequence[Any], dtype: Any, wide: bool) -> Lazy:
 
     def rule(*index: Scalar) -> Scalar:
         value = expression(f"{CAPTURED} {number}", type, *(each.expression for each in index))
-        if type in ("f32", "i1"):
+        if type in ("f64", "f32", "i1"):
             return Scalar(value)
         own, held = np.iinfo(name), np.iinfo(stored)
         if name == "uint32" and not wide:

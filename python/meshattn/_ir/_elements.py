@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshattn._ir import _arguments, _scalar
-from meshattn._ir._arguments import ELEMENTS, FLOATS, FP8
+from meshattn._ir._arguments import ELEMENTS, FLOATS, FP8, TENSOR_TYPES
 from meshattn._ir._expression import Expression, expression, region
 from meshattn._ir._scalar import Scalar
 from meshattn._ir._tracing import Traced
@@ -62,8 +62,8 @@ def check_dtype(name: str, dtype: Any) -> str:
     if dtype is float or dtype is int:
         return "float32" if dtype is float else "int64"
     found = dtype if isinstance(dtype, str) and dtype in ELEMENTS else _arguments.dtype_name(dtype)
-    if found not in ELEMENTS:
-        raise TypeError(f"{name} must be {_arguments.either(ELEMENTS)}, not {found}")
+    if found not in TENSOR_TYPES:
+        raise TypeError(f"{name} must be {_arguments.either(TENSOR_TYPES)}, not {found}")
     return found
 
 

@@ -23,21 +23,27 @@ class Expression:
     op: str
     type: str
     operands: tuple["Expression", ...]
+    # Whether it is an integer that is, or is computed from, a captured one.
+    is_data: bool
 
 
 _live: weakref.WeakValueDictionary[object, Expression] = weakref.WeakValueDictionary()
 
 
 def expression(op: str, type: str, *operands: Expression) -> Expression:
-    return _live.setdefault((op, type, operands), Expression(op, type, operands))
+    is_data = type in ("i32", "i64") and (
+        op.startswith(CAPTURED) or any(each.is_data for each in operands)
+    )
+    return _live.setdefault((op, type, operands), Expression(op, type, operands, is_data))
 
 
 def constant(number: float, type: str) -> Expression:
-    if type != "f32":
+    if type not in ("f32", "f64"):
         return expression(f"arith.constant {int(number)}", type)
     # Only bits can spell an infinity.
     with np.errstate(over="ignore"):
-        bits = int(np.float32(number).view(np.uint32))
+        value = np.float32(number) if type == "f32" else np.float64(number)
+    bits = int(value.view(f"u{value.itemsize}"))
     return expression(f"arith.constant 0x{bits:08X}", type)
 
 

@@ -220,6 +220,9 @@ def _apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
             (value,) = _bind(equation, [x.value for x in inputs])
         return [value if out.shape or isinstance(value, jax.core.Tracer) else _Number(value)]
     operands = [_lazy.constants(x.value) if isinstance(x, _Number) else _as_lazy(x) for x in inputs]
+    for number, variable in enumerate(equation.invars):
+        if variable.aval.dtype == np.float64:
+            operands[number] = _lazy.pointwise(_scalar.as_double, operands[number])
     if name in ELEMENTWISE:
         found = _lazy.pointwise(ELEMENTWISE[name], *operands)
     else:

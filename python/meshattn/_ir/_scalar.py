@@ -1,7 +1,10 @@
-"""NumPy's arithmetic on bool, int64 and float32, as expressions.
+"""NumPy's arithmetic on bool, int64, float32 and float64, as expressions.
 
 An integer carries bounds on its value. Each op is as narrow as the bounds allow, so index
 arithmetic is mostly in 32 bits, and yet wraps only where int64 would.
+
+Likewise a float is float32 until it meets a float64. One that is made of integers and Python's
+numbers alone carries what it would have been in float64, and then becomes that.
 """
 
 import math
@@ -15,6 +18,7 @@ import numpy as np
 from meshattn._ir._expression import Expression, constant, expression
 
 _INT64 = -(2**63), 2**63 - 1
+_FLOATS = "f32", "f64"
 
 
 class Scalar(NamedTuple):
@@ -24,6 +28,8 @@ class Scalar(NamedTuple):
     high: int = 1
     # Set for a constant.
     number: float | None = None
+    # Set for a float32 that is only a rounding of this float64.
+    exact: Expression | None = None
 
     @property
     def is_bool(self) -> bool:
@@ -31,7 +37,11 @@ class Scalar(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.expression.type == "f32"
+        return self.expression.type in _FLOATS
+
+    @property
+    def is_double(self) -> bool:
+        return self.expression.type == "f64"
 
     @property
     def magnitude(self) -> int:
@@ -54,7 +64,7 @@ def _whole_literal(number: int) -> Scalar:
 def literal(number: float) -> Scalar:
     if isinstance(number, int) and _INT64[0] <= number <= _INT64[1]:
         return _whole_literal(number)
-    return Scalar(constant(number, "f32"), number=float(number))
+    return Scalar(constant(number, "f32"), number=float(number), exact=constant(number, "f64"))
 
 
 _ZERO, _ONE = literal(0), literal(1)
@@ -68,13 +78,17 @@ def convert(x: Scalar, type: str) -> Expression:
         return _compare("ne", "une", x, _ZERO).expression
     if x.number is not None and not x.is_float:
         return constant(x.number, type)
+    if x.is_float and type in _FLOATS:
+        if type == "f32":
+            return expression("arith.truncf", type, source)
+        return x.exact or expression("arith.extf", type, source)
     if x.is_bool:
         widened = expression("arith.extui", "i64" if type == "i64" else "i32", source)
         return convert(Scalar(widened), type)
     if type == "f32" and source.op == "arith.extsi" and source.operands[0].type == "i8":
         # A matrix product reads int8 where it lies only if one op widens it.
         return expression("arith.sitofp", type, *source.operands)
-    op = "fptosi" if x.is_float else {"f32": "sitofp", "i64": "extsi", "i32": "trunci"}[type]
+    op = "fptosi" if x.is_float else {"i64": "extsi", "i32": "trunci"}.get(type, "sitofp")
     return expression(f"arith.{op}", type, source)
 
 
@@ -82,8 +96,16 @@ def _apply(op: str, type: str, *operands: Scalar) -> Scalar:
     return Scalar(expression(op, type, *(convert(each, type) for each in operands)))
 
 
+def _float_type(*operands: Scalar) -> str:
+    return "f64" if any(each.is_double for each in operands) else "f32"
+
+
 def _real(op: str, *operands: Scalar) -> Scalar:
-    return _apply(op, "f32", *operands)
+    return _apply(op, _float_type(*operands), *operands)
+
+
+def _as_floats(*operands: Scalar) -> list[Scalar]:
+    return [Scalar(convert(each, _float_type(*operands))) for each in operands]
 
 
 def _integer(op: str, a: Scalar, b: Scalar, *reaches: int) -> Scalar:
@@ -101,15 +123,15 @@ def _corners(function: Callable[[int, int], int], a: Scalar, b: Scalar) -> list[
 
 def _common_type(a: Scalar, b: Scalar) -> str:
     if a.is_float or b.is_float:
-        return "f32"
+        return _float_type(a, b)
     return "i1" if a.is_bool and b.is_bool else _width(a.low, a.high, b.low, b.high)
 
 
 def _monotonic(function: Callable[[int, int], int], real: str, whole: str, logic: str) -> _Binary:
     def apply(a: Scalar, b: Scalar) -> Scalar:
         type = _common_type(a, b)
-        if type == "f32" or (type == "i1" and logic):
-            return _apply(f"arith.{real if type == 'f32' else logic}", type, a, b)
+        if type in _FLOATS or (type == "i1" and logic):
+            return _apply(f"arith.{real if type in _FLOATS else logic}", type, a, b)
         return _integer(f"arith.{whole}", a, b, *_corners(function, a, b))
 
     return apply
@@ -125,12 +147,13 @@ _divide = partial(_real, "arith.divf")
 
 def _compare(whole: str, real: str, a: Scalar, b: Scalar) -> Scalar:
     # Against 1e9, say, an integer is compared exactly, and not rounded to a float.
-    a, b = (
-        literal(int(x.number)) if isinstance(x.number, float) and x.number.is_integer() else x
-        for x in (a, b)
-    )
+    if not (a.is_float and b.is_float):
+        a, b = (
+            literal(int(x.number)) if isinstance(x.number, float) and x.number.is_integer() else x
+            for x in (a, b)
+        )
     type = "i32" if a.is_bool and b.is_bool else _common_type(a, b)
-    op = f"arith.cmpf {real}," if type == "f32" else f"arith.cmpi {whole},"
+    op = f"arith.cmpf {real}," if type in _FLOATS else f"arith.cmpi {whole},"
     return Scalar(expression(op, "i1", convert(a, type), convert(b, type)))
 
 
@@ -183,9 +206,9 @@ def _shift(left: bool, a: Scalar, count: Scalar) -> Scalar:
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
     """C's: it is exact, and has a's sign."""
-    rest, size, far = _absolute(a), _absolute(b), literal(2.0**100)
-    # Each turn takes off 24 bits, of the 277 by which two floats can differ.
-    for _ in range(13):
+    rest, size, far = _absolute(a), _absolute(b), literal(2.0 ** (800 if a.is_double else 100))
+    # Each turn takes off 24 bits, of the 277 by which two floats can differ, or 53 of 2,098.
+    for _ in range(43 if a.is_double else 13):
         by = size
         for _ in range(2):
             # A multiple of the divisor keeps the quotient finite.
@@ -199,7 +222,7 @@ def _fmod(a: Scalar, b: Scalar) -> Scalar:
 
 def _divide_floats(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     """The floor of the exact quotient, which the rounded one may lie above, and the remainder."""
-    a, b = as_float(a), as_float(b)
+    a, b = _as_floats(a, b)
     rest = _fmod(a, b)
     opposed = _and(_unequal(rest, _ZERO), _xor(_less(rest, _ZERO), _less(b, _ZERO)))
     nearly_whole = _subtract(_divide(_subtract(a, rest), b), opposed)
@@ -284,7 +307,31 @@ def _ignoring_nan(op: str, whole: _Binary) -> _Binary:
 
 
 def as_float(x: Scalar) -> Scalar:
-    return Scalar(convert(x, "f32"))
+    return _as_floats(x)[0]
+
+
+def as_double(x: Scalar) -> Scalar:
+    return Scalar(convert(x, "f64"), number=None if x.number is None else float(x.number))
+
+
+def in_doubles(function: Callable[..., Scalar], *operands: Scalar) -> Scalar:
+    """For a function that gives a float. Bools may be conditions, and stay."""
+    return function(*(x if x.is_bool else as_double(x) for x in operands))
+
+
+def as_numpy_does(function: Callable[..., Scalar], *operands: Scalar) -> Scalar:
+    """Applies one of NumPy's functions, which takes an integer to float64.
+
+    That is put off until a float64 is met, but not for a captured integer that float32 may round.
+    """
+    result = function(*operands)
+    if not result.is_float and not result.expression.op.startswith("arith.cmpf"):
+        return result
+    if any(x.is_double or (x.expression.is_data and x.magnitude > 2**24) for x in operands):
+        return in_doubles(function, *operands)
+    if result.is_float and all(x.exact or not x.is_float for x in operands):
+        return result._replace(exact=convert(in_doubles(function, *operands), "f64"))
+    return result
 
 
 def as_bool(x: Scalar) -> Scalar:
@@ -305,11 +352,13 @@ def as_integer(x: Scalar, low: int, high: int) -> Scalar:
 
 
 def cast(x: Scalar, dtype: str) -> Scalar:
-    """To the type that NumPy or a framework names so. Every float is a float32."""
+    """To the type that NumPy or a framework names so. A narrower float is a float32."""
     if dtype == "bool":
         return as_bool(x)
+    if dtype == "float64":
+        return as_double(x)
     if "float" in dtype:
-        return x if x.is_float else as_float(x)
+        return Scalar(convert(x, "f32"))
     if dtype not in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"):
         raise TypeError(f"a traced value cannot become {dtype}; use float32, int64 or bool")
     return as_integer(x, np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -318,7 +367,7 @@ def cast(x: Scalar, dtype: str) -> Scalar:
 def truncated_remainder(a: Scalar, b: Scalar) -> Scalar:
     """C's: it has a's sign."""
     if a.is_float or b.is_float:
-        return _fmod(as_float(a), as_float(b))
+        return _fmod(*_as_floats(a, b))
     if min(a.low, b.low) >= 0:
         return _remainder(a, b)
     largest = max(b.magnitude - 1, 0)
@@ -398,11 +447,11 @@ UFUNCS: dict[np.ufunc, Callable[..., Scalar]] = {
     np.isfinite: lambda x: _less(_absolute(x), _INFINITY),
     np.exp: _exp,
     np.exp2: partial(_real, "math.exp2"),
-    np.expm1: lambda x: _subtract(_exp(x), _ONE),
+    np.expm1: lambda x: _real("math.expm1", x) if x.is_double else _subtract(_exp(x), _ONE),
     np.log: _log,
     np.log2: partial(_real, "math.log2"),
     np.log10: lambda x: _multiply(_log(x), literal(1 / math.log(10))),
-    np.log1p: lambda x: _log(_add(x, _ONE)),
+    np.log1p: lambda x: _real("math.log1p", x) if x.is_double else _log(_add(x, _ONE)),
     np.sqrt: partial(_real, "math.sqrt"),
     np.tanh: partial(_real, "math.tanh"),
     np.sin: partial(_real, "math.sin"),

@@ -5,6 +5,7 @@ NumPy gives an index no say in `array[index]`, so only the array itself can noti
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,8 +28,14 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def with_arrays_replaced(function: Any, replace: Callable[[Any], Any]) -> Any:
-    """Only what leads to an array is copied. Of objects, only attributes that some code names."""
+def with_arrays_replaced(
+    function: Any, replace: Callable[[Any], Any], note: Callable[[Any], None] | None = None
+) -> Any:
+    """Only what leads to an array is copied. Of objects, only attributes that some code names.
+
+    `note` is shown each of PyTorch's tensors.
+    """
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     names = {"__call__", "forward"}
     done: dict[int, tuple[Any, Any]] = {}
 
@@ -47,6 +54,9 @@ def with_arrays_replaced(function: Any, replace: Callable[[Any], Any]) -> Any:
     def rebuild(value: Any, depth: int) -> Any:
         if isinstance(value, np.ndarray):
             return replace(value) if value.dtype != object else value
+        if note and isinstance(value, tensor):
+            note(value)
+            return value
         if isinstance(value, FunctionType):
             return rebuild_function(value, depth)
         if isinstance(value, MethodType):

@@ -208,7 +208,26 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 def _as_lazy(x: Tensor) -> Lazy:
     """A tensor that is no stand-in here is a constant that an op has made."""
-    return x.lazy if type(x) is Value else _lazy.constants(x.tolist())
+    if type(x) is Value:
+        return x.lazy
+    values = _lazy.constants(x.tolist())
+    return _cast(values, x.dtype) if x.is_floating_point() else values
+
+
+def _cast(x: Lazy, dtype: torch.dtype) -> Lazy:
+    return _lazy.pointwise(functools.partial(_scalar.cast, dtype=_arguments.dtype_name(dtype)), x)
+
+
+def _working_type(given: Sequence[Any], result: torch.dtype) -> torch.dtype | None:
+    """The float to which an elementwise op takes its operands, if a float64 is involved."""
+    floats = [x for x in given if isinstance(x, Tensor) and x.is_floating_point()]
+    if result != torch.float64 and all(x.dtype != torch.float64 for x in floats):
+        return None
+    if result.is_floating_point:
+        return result
+    # A tensor that has dimensions outranks one that has none.
+    deciding = [x for x in floats if x.ndim] or floats
+    return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
 
 
 def _translate(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -226,21 +245,28 @@ def _translate(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
         Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), call
     )
     like = op(*empty[0], **empty[1])
+    working = _working_type([*arguments, *keywords.values()], like.dtype)
     arguments, keywords = tree_map_only(Tensor, _as_lazy, call)
     if structural:
         found = structural(tuple(like.shape), *arguments, **keywords)
     else:
-        found = _elementwise(elementwise, arguments, keywords)
-    cast = functools.partial(_scalar.cast, dtype=_arguments.dtype_name(like.dtype))
-    return Value(_lazy.pointwise(cast, found), like.dtype)
+        found = _elementwise(elementwise, arguments, keywords, working)
+    return Value(_cast(found, like.dtype), like.dtype)
 
 
-def _elementwise(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Lazy:
+def _elementwise(
+    function: Any, arguments: Sequence[Any], keywords: dict[str, Any], working: torch.dtype | None
+) -> Lazy:
     given = [*arguments, *keywords.values()]
     given = [_lazy.constants(x) if isinstance(x, (int, float)) else x for x in given]
 
+    def promoted(x: Scalar) -> Scalar:
+        # A bool may be a condition, and a whole number a count of decimals.
+        stays = working is None or x.is_bool or isinstance(x.number, int)
+        return x if stays else _scalar.cast(x, _arguments.dtype_name(working))
+
     def apply(*elements: Scalar) -> Scalar:
-        rest = iter(elements)
+        rest = map(promoted, elements)
         own = [next(rest) if isinstance(x, Lazy) else x for x in given]
         named = zip(keywords, own[len(arguments) :], strict=True)
         result: Scalar = function(*own[: len(arguments)], **dict(named))

@@ -26,6 +26,7 @@ from meshattn._ir._lazy import Lazy
 from meshattn._ir._scalar import Scalar
 from meshattn._ir._sizes import rebind_in_place
 from meshattn._ir._tables import with_arrays_replaced
+from meshattn._ir._watch import Watched
 
 # The inclusive bounds of b, h, pq and pk.
 Bounds: TypeAlias = Sequence[tuple[int, int]]
@@ -100,7 +101,7 @@ class _NumPyStandIn(NDArrayOperatorsMixin, StandIn):
     def astype(self, dtype: Any) -> Any:
         if (wanted := np.dtype(dtype).name) in ("float16", "bfloat16"):
             raise TypeError(f"a traced value cannot become {wanted}; use float32, int64 or bool")
-        return _pointwise(_caster(wanted), self)
+        return wrap(_lazy.pointwise(functools.partial(_scalar.cast, dtype=wanted), self._as_lazy()))
 
     def clip(self, min: object = None, max: object = None) -> Any:
         return _clip(self, min, max)
@@ -209,7 +210,8 @@ class _Table(np.ndarray[Any, Any]):
             return index(self, key)
         jax = sys.modules.get("jax")
         if jax and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(key)):
-            return jax.numpy.asarray(self.view(np.ndarray))[key]
+            array, watch = self.view(np.ndarray), _captures.current.get().watch
+            return jax.numpy.asarray(watch.for_jax(array) if watch else array)[key]
         return super().__getitem__(key)
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, keywords: Any) -> Any:
@@ -217,17 +219,24 @@ class _Table(np.ndarray[Any, Any]):
         return result.view(_Table) if type(result) is np.ndarray else result
 
 
+class _WatchedTable(Watched, _Table):
+    pass
+
+
 def _as_table(array: Any) -> Any:
     captures = _captures.current.get()
     if any(array is each for each in captures.differentiated):
         return wrap(captures.read(array))
-    table = array.view(_Table)
-    table.whole = array
+    table = captures.watch.view(array, _WatchedTable) if captures.watch else array.view(_Table)
+    if isinstance(table, _Table):
+        table.whole = array
     return table
 
 
 def dtype_of(x: Scalar) -> np.dtype[Any]:
-    return np.dtype("float32" if x.is_float else "bool" if x.is_bool else "int64")
+    return np.dtype(
+        {"f64": "float64", "f32": "float32", "i1": "bool"}.get(x.expression.type, "int64")
+    )
 
 
 def is_traced(key: Any) -> bool:
@@ -278,18 +287,13 @@ def as_scalar(value: Any) -> Scalar:
 @functools.lru_cache(8192)
 def _apply(function: Callable[..., Scalar], *operands: Scalar) -> Scalar:
     """Each call runs the user's function again, so that nothing is stale. This makes that quick."""
-    return function(*operands)
+    return _scalar.as_numpy_does(function, *operands)
 
 
 def _pointwise(function: Callable[..., Scalar], *inputs: Any) -> Any:
     if any(getattr(x, "shape", None) for x in inputs):
-        return wrap(_lazy.pointwise(function, *map(as_lazy, inputs)))
+        return wrap(_lazy.pointwise(functools.partial(_apply, function), *map(as_lazy, inputs)))
     return Traced(_apply(function, *map(as_scalar, inputs)))
-
-
-@functools.cache
-def _caster(dtype: str) -> Callable[[Scalar], Scalar]:
-    return lambda x: _scalar.cast(_scalar.as_float(x) if "float" in dtype else x, dtype)
 
 
 def _refuse(function: Any) -> NoReturn:
@@ -335,11 +339,11 @@ def _call_numpy(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Sc
 def _run(name: str, function: Any, arguments: Sequence[Scalar], call: _Caller) -> Expression:
     captures, runs = _captures.current.get(), 0
     count = len(captures.arrays)
-    if not captures.differentiated:
+    if not captures.differentiated and not captures.watch:
         with contextlib.suppress(Indexed), _setting(_indices, None):
             return yielded(name, call(function, arguments))
         del captures.arrays[count:]
-    function = with_arrays_replaced(function, _as_table)
+    function = with_arrays_replaced(function, _as_table, captures.watch and captures.watch.add)
 
     def run(fixed: dict[Scalar, int]) -> Expression:
         nonlocal runs
@@ -383,7 +387,18 @@ def _run_as_written(name: str, function: Any, arguments: Sequence[Scalar]) -> Ex
         del captures.arrays[count:]
         if captures.differentiated:
             raise TypeError(f"wrt names an array, so use NumPy's functions and not {framework}'s")
-        return _run(name, function, arguments, importlib.import_module(_FRAMEWORKS[framework]).call)
+        call = importlib.import_module(_FRAMEWORKS[framework]).call
+        result, first = _run(name, function, arguments, call), list(captures.arrays)
+
+        def again() -> None:
+            nonlocal result, first
+            del captures.arrays[count:]
+            result, first = _run(name, function, arguments, call), list(captures.arrays)
+
+        if captures.watch and framework == "jax":
+            captures.watch.again_with_jaxs(first, again)
+            captures.arrays[:] = first
+        return result
 
     # It may ask what its arguments are, which they could not notice.
     names = getattr(getattr(function, "__code__", None), "co_names", ())

@@ -95,7 +95,8 @@ class Jitted:
                     "these arguments differ from those that were lowered, in their trees, shapes,"
                     " types or static values"
                 )
-            return trace.program.run(leaves, given.layout)
+            current = self._trace(given, fitted) if trace.is_stale() else trace
+            return current.program.run(leaves, given.layout)
 
         return Lowered(trace, call)
 
@@ -103,7 +104,7 @@ class Jitted:
         if self._signature.trees["in_shapes"]:
             leaves = list(map(Leaf.declared, leaves, given.for_leaves("in_shapes")))
         key = given.key(leaves)
-        traces = self._traces.find(key) or []
+        traces = [each for each in self._traces.find(key) or [] if not each.is_stale()]
         for trace in traces:
             if trace.fits(leaves):
                 return trace

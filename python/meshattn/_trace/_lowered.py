@@ -1,5 +1,6 @@
 """A function traced for one signature: its IR, and then its program, which runs on DeviceArrays."""
 
+import copy
 import functools
 import os
 from collections import Counter
@@ -51,6 +52,7 @@ class Trace:
         builder = Tracer(options)
         with builder.active():
             arguments = [Tensor(f"arg{n}", x.shape, x.element) for n, x in enumerate(leaves)]
+            builder.labels = {x._name: leaf.name for x, leaf in zip(arguments, leaves, strict=True)}
             passed = [
                 Variable(x, leaf.sharding, options, leaf.value.stacking)
                 if isinstance(leaf.value, Variable)
@@ -85,6 +87,23 @@ class Trace:
         ]
         parameters += [Port(x._name, x._type, None, {}, x._name) for x in self.updates.arguments]
         self.ir = builder.finish(parameters, ports)
+        self._snapshots = builder.snapshots
+        self._parts = (builder, parameters, ports) if self.updates.closed_over else None
+
+    def frozen(self) -> "Trace":
+        """One that stands alone: the arrays that it closes over are constants, as they are now."""
+        if self._parts is None:
+            return self
+        (builder, parameters, ports), arrays = self._parts, self.updates.closed_over
+        trace = copy.copy(self)
+        vars(trace).pop("program", None)
+        own = parameters[: -len(arrays)]
+        trace.ir = builder.finish(own, ports, preamble=[x.as_constant() for x in arrays])
+        return trace
+
+    def is_stale(self) -> bool:
+        """Whether a score or mask function has computed from an array that has changed since."""
+        return any(each.has_changed() for each in self._snapshots)
 
     def build(self, stage: int) -> _compiler.Built:
         return _compiler.build(self.ir.encode(), "<traced>", self.options.target, stage)
@@ -171,6 +190,10 @@ class Program:
         sizes = dict(zip(artifact.size_names, artifact.sizes, strict=True))
         answers = self._updates.answers([leaf.value for leaf in leaves], sizes)
         leaves = [*leaves, *(describe("a cache's record", each) for each in answers)]
+        leaves += [
+            Leaf("a captured array", x.read(), x.tensor.shape, x.tensor._element, donated=False)
+            for x in self._updates.closed_over
+        ]
         leaves += [describe("the layout", each) for each in tables]
         uses = Counter(id(leaf.value) for leaf in leaves)
         values = []
@@ -271,7 +294,7 @@ class Lowered:
     @property
     def ir(self) -> str:
         """The global program, which `ma.compile` and meshattn-compile take."""
-        return self._trace.ir
+        return self._trace.frozen().ir
 
     @functools.cached_property
     def partitioned(self) -> str:
@@ -291,6 +314,7 @@ class Lowered:
         """Writes the artifact. Its arguments and results are the leaves of the function's.
 
         What it updates of a KVCache follows those results, each aliased to its argument.
-        A balanced program's layout is its last argument.
+        A balanced program's layout is its last argument. An array that a score or mask function
+        closes over is saved as it is now.
         """
-        self._trace.program.executable.save(path)
+        self._trace.frozen().program.executable.save(path)

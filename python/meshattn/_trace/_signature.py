@@ -8,7 +8,7 @@ import numpy as np
 
 from meshattn._attention._layout import Layout
 from meshattn._ir import _arguments, _elements, _specs, _tree
-from meshattn._ir._arguments import ELEMENTS
+from meshattn._ir._arguments import TENSOR_TYPES
 from meshattn._ir._elements import Element
 from meshattn._ir._mesh import Mesh, Sharding, check_rank
 from meshattn._ir._sizes import Dim, Shape, Size
@@ -83,7 +83,10 @@ def describe(name: str, value: Any, donated: bool = False) -> Leaf:
             f"{name} must be an array, a number or a tree of those, not {type(value).__name__};"
             " name any other argument in jit's static"
         )
-    element = Element(_arguments.dtype(name, value, ELEMENTS))
+    # A float64 is refused where it is used, unless a score or mask function captures it.
+    if (dtype := _arguments.dtype(name, value)) != "float64":
+        _arguments.dtype(name, value, TENSOR_TYPES)
+    element = Element(dtype)
     return Leaf(name, value, value.shape, element, donated)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from meshattn._ir import _arguments, _builder, _elements, _scalar, _tracing
-from meshattn._ir._arguments import ELEMENTS, FLOATS, Array
+from meshattn._ir._arguments import ELEMENTS, FLOATS, TENSOR_TYPES, Array
 from meshattn._ir._elements import Element
 from meshattn._ir._expression import expression
 from meshattn._ir._sizes import Dim, Shape, Size, rebind_in_place
@@ -217,7 +217,17 @@ def name_of(tensor: Tensor) -> str:
             f"{tensor} has leaked out of the function that was traced when it was made; return it"
             " from that function, or pass it to this one"
         )
+    _refuse_float64(tensor)
     return tensor._name
+
+
+def _refuse_float64(tensor: Tensor) -> None:
+    if tensor._element.dtype == "float64":
+        name = _tracer.current().labels.get(tensor._name, "a Tensor")
+        raise TypeError(
+            f"{name} must be of type {_arguments.either(TENSOR_TYPES)}, not float64, which only"
+            " score_mod and mask_mod can read"
+        )
 
 
 def is_local(x: Any) -> bool:
@@ -365,7 +375,7 @@ def as_tensor(name: str, value: Any, dtypes: Sequence[str] = ()) -> Tensor:
     if isinstance(value, DeviceArray):
         raise TypeError(f"{name} is a DeviceArray; pass it as an argument of the jitted function")
     if isinstance(value, Tensor):
-        tensor = value
+        _refuse_float64(tensor := value)
     elif isinstance(value, (int, float)):
         number = float(value) if isinstance(value, float) else value
         tensor = filled((), number, _elements.of_number(name, number))
@@ -407,8 +417,8 @@ def filled(shape: Shape, number: Any, element: Element) -> Tensor:
 
 def _constant(name: str, array: Array) -> Tensor:
     found = _arguments.dtype_name(array.dtype)
-    if (dtype := _elements.NEAREST.get(found, found)) not in ELEMENTS:
-        raise TypeError(f"{name} must be of type {_arguments.either(ELEMENTS)}, not {found}")
+    if (dtype := _elements.NEAREST.get(found, found)) not in TENSOR_TYPES:
+        raise TypeError(f"{name} must be of type {_arguments.either(TENSOR_TYPES)}, not {found}")
     if array.size == 0:
         return filled(array.shape, 0, Element(dtype))
     # What the caller has broadcast is not expanded.

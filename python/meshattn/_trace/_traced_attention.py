@@ -11,10 +11,12 @@ from meshattn._attention._arrays import attention
 from meshattn._attention._keywords import USUAL_TOKENS, Keywords, describe, seed_words, separate
 from meshattn._ir import _call
 from meshattn._ir._arguments import Shaped
+from meshattn._ir._captures import Captures
 from meshattn._ir._elements import INTEGERS, LIMITS
 from meshattn._ir._mesh import check_budget, check_links
 from meshattn._ir._sizes import Dim
-from meshattn._trace import _tracer
+from meshattn._ir._watch import Watch
+from meshattn._trace import _closures, _tracer
 from meshattn._trace._array_ops import arange, broadcast_to
 from meshattn._trace._tensor import (
     Tensor,
@@ -60,9 +62,11 @@ def trace_call(
     if isinstance(seed, Tensor) and as_tensor("seed", others.pop("seed"), INTEGERS).ndim:
         raise ValueError(f"seed must be one integer, but has shape {seed.shape}")
     mesh = options.partitioning.mesh
+    captures = Captures(watch=(watch := Watch()))
     call, _, _ = describe(
-        function, q, k, v, given, mesh=mesh, target="cpu", return_lse=return_lse, **others
+        function, q, k, v, given, captures, mesh=mesh, target="cpu", return_lse=return_lse, **others
     )
+    _tracer.current().snapshots += watch.snapshots(captures.arrays)
     if not q.shape[3] or not v.shape[3]:
         raise ValueError(f"q and v need a head size, but have shapes {q.shape} and {v.shape}")
     (op,) = call.ops
@@ -71,6 +75,8 @@ def trace_call(
 
     # Constants are checked as any arrays are.
     tensors = {"q": q} | {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    for name, x in captures.by_name().items():
+        tensors[name] = x if isinstance(x, Tensor) else _closures.argument_for(name, x)
     arrays = {name: _operands.as_array(name, x) for name, x in given.items() if name not in tensors}
     constant = [
         x._replace(shape=tuple(1 if isinstance(size, Dim) else size for size in x.shape))
@@ -93,6 +99,9 @@ def emit_attention(
     def bind(operand: _call.Tensor, x: Tensor) -> _call.Tensor:
         if operand.name == "kv_segments" and dtype_of(x) == "int64":
             x = elementwise(_padding_if_wide, x)
+        if operand.dtype == "float64":
+            # It is an argument of the program, which no other op takes.
+            return operand._replace(name=x._name)
         x = as_int32(x) if operand.dtype == "int32" else x.astype(operand.dtype)
         x = broadcast_to(x, operand.shape)
         return operand._replace(name=name_of(constrain(x, operand.sharding(order))))

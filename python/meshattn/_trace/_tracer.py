@@ -13,6 +13,7 @@ from meshattn._ir._builder import Builder
 from meshattn._ir._mesh import CheckedLinks
 from meshattn._ir._specs import Partitioning
 from meshattn._ir._text import string
+from meshattn._ir._watch import Snapshot
 from meshattn._trace._python_integers import PythonIntegers
 
 _LIBRARIES = ("meshattn._", "numpy.")
@@ -35,9 +36,14 @@ class Tracer(Builder):
         self.options = options
         # By a gradient's name, that of the value whose gradient it is.
         self.primals: dict[str, str] = {}
+        # By an argument's name, what messages call it.
+        self.labels: dict[str, str] = {}
         self.integers = PythonIntegers()
         # The Variables that the function has at this point.
         self.variables: list[Any] = []
+        # The arrays that its score and mask functions close over, and what they compute from.
+        self.closed_over: list[Any] = []
+        self.snapshots: list[Snapshot] = []
         self._locations: dict[tuple[int, int], tuple[str, CodeType]] = {}
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from meshattn._ir._arguments import Array
 from meshattn._ir._elements import Element
 from meshattn._ir._mesh import Sharding
 from meshattn._ir._sizes import Dim, Shape, Size, evaluate
-from meshattn._trace import _tracer
+from meshattn._trace import _closures, _tracer
 from meshattn._trace._tensor import Tensor, name_of
 from meshattn._trace._tracer import Options
 
@@ -69,7 +69,8 @@ class _Port(NamedTuple):
 
 
 class Updates:
-    """What the host follows of a traced function: its variables and its Python integers.
+    """What the host follows of a traced function: its variables, its Python integers and the
+    arrays that it closes over.
 
     It needs more arguments and results for that.
     """
@@ -78,6 +79,7 @@ class Updates:
         self, given: Sequence[Tensor | Variable], arguments: Sequence[Tensor], own_results: int
     ) -> None:
         self._integers = _tracer.current().integers
+        self.closed_over = _closures.settled()
         variables = {n: x for n, x in enumerate(given) if isinstance(x, Variable)}
         changed = [n for n, x in variables.items() if x.value is not arguments[n]]
         self.results: list[Tensor] = [variables[n].value for n in changed]
@@ -85,8 +87,9 @@ class Updates:
         self.aliases = dict(enumerate(changed, own_results))
         self._questions = [(n, what) for n, x in variables.items() for what in x.questions]
         self.arguments = [variables[n].questions[what] for n, what in self._questions]
+        self.arguments += [x.tensor for x in self.closed_over]
         first_result = len(arguments) + len(self.arguments)
-        ports = {name_of(x): n for n, x in enumerate(arguments) if n not in variables}
+        ports = {x._name: n for n, x in enumerate(arguments) if n not in variables}
 
         def located(note: Note) -> Note:
             if not isinstance(note.value, Tensor):
@@ -99,7 +102,7 @@ class Updates:
         self._notes = {n: list(map(located, x.notes)) for n, x in variables.items() if x.notes}
 
     def answers(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Array]:
-        """The values of its own arguments, given the function's."""
+        """The values of the arguments that variables have asked for, given the function's."""
         return [arguments[n].keeper.answer(evaluate(what, sizes)) for n, what in self._questions]
 
     @contextlib.contextmanager

@@ -22,7 +22,7 @@ from meshattn._ir._captures import Captures
 from meshattn._ir._mesh import Mesh, Spec, Splits, check_spec
 from meshattn._native import Error
 from meshattn._runtime._sessions import TARGETS
-from meshattn.jax import _orders
+from meshattn.jax import _closures, _orders
 
 AnyMesh: TypeAlias = jax.sharding.Mesh | AbstractMesh
 AnySpec: TypeAlias = PartitionSpec | Spec
@@ -130,7 +130,9 @@ def describe_call(
 
     wholes, splits = _wholes(arrays, q_splits, kv_splits, mesh)
     tokens = [wholes.pop(name) for name in "qkv"]
-    captures = Captures(wide=jax.dtypes.canonicalize_dtype(np.int64) == np.int64)
+    has_functions = any(others.get(name) is not None for name in ("score_mod", "mask_mod"))
+    host = _closures.Host(mesh) if has_functions and _closures.is_staging() else None
+    captures = Captures(_closures.is_wide(), watch=host)
     try:
         call, target, _ = describe(
             "attention",
@@ -149,7 +151,13 @@ def describe_call(
     if not q.shape[3] or not v.shape[3]:
         raise ValueError(f"q and v need a head size, but have shapes {q.shape} and {v.shape}")
     for name, x in captures.by_name().items():
-        arrays[name], splits[name] = _captured(name, x, captures.wide), ((),) * len(x.shape)
+        splits[name] = ((),) * len(x.shape)
+        if isinstance(x, jax.Array):
+            arrays[name] = x
+        else:
+            arrays[name] = host.for_jax(x) if host else _closures.checked(x, captures.wide)
+    if host:
+        arrays["q"] = host.guard(q, captures.arrays)
     program = Program(_place(call, splits), target, mesh, reordered, compares)
     _check_order(program, order := others["order"])
     if program.call.order == "balanced":
@@ -165,15 +173,6 @@ def describe_call(
     if program.call.ops[0].operands[-1].name == "seed":
         arrays["seed"] = seed_words(others["seed"]) if seed is None else seed
     return program, arrays
-
-
-def _captured(name: str, x: Any, wide: bool) -> Any:
-    if isinstance(x, jax.Array):
-        return x
-    x = _operands.as_array(name, x)
-    if not wide and x.dtype.name in ("int64", "uint64") and (x != x.astype(np.int32)).any():
-        raise ValueError("a captured array has integers beyond 32 bits, which need jax_enable_x64")
-    return x
 
 
 def _splits(keywords: Mapping[str, Any], mesh: AnyMesh, q: Any, k: Any) -> list[Splits]:

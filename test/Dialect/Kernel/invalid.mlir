@@ -46,7 +46,7 @@ kernel.lookup @k {ids = i8, unit = 4}
 // -----
 
 // expected-error @+1 {{its 'value' is some dense elements}}
-kernel.constant @k {value = dense<1.0> : tensor<2xf64>}
+kernel.constant @k {value = dense<1.0> : tensor<2xf80>}
 
 // -----
 
@@ -213,10 +213,10 @@ kernel.map @k {type = i32, kept = 1, access = "c"} function {
 
 // -----
 
-// expected-error @+1 {{has a function that cannot use the type 'f64'}}
+// expected-error @+1 {{has a function that cannot use the type 'f80'}}
 kernel.map @k {type = f32, kept = 1, access = "c"} function {
-^bb0(%x: f64):
-  kernel.yield %x : f64
+^bb0(%x: f80):
+  kernel.yield %x : f80
 }
 
 // -----

@@ -79,8 +79,8 @@ tile.kernel @unknown work "any" (%a: f32) {
 
 tile.kernel @double work "any" (%a: f64) {
   %users = tile.apply %a : f64 to (%x: f64) {
-    // expected-error @+1 {{a kernel cannot use the type f64}}
-    %z = arith.addf %x, %x : f64
-    tile.yield %z : f64
-  } -> f64
+    // expected-error @+1 {{a kernel can narrow f64 only to f32}}
+    %z = arith.truncf %x : f64 to f16
+    tile.yield %z : f16
+  } -> f16
 }

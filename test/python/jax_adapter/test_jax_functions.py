@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import meshattn.jax as maj
 from meshattn._runtime import _steps
+from meshattn.jax import _replay
 
 B, S, H = 2, 48, 2
 RANDOM = np.random.default_rng(0)
@@ -155,3 +156,100 @@ def test_a_numpy_array_among_jaxs_functions():
     np.testing.assert_allclose(
         maj.attention(Q, K, V, score_mod=reading(TABLE)), expected, 1e-4, 1e-5
     )
+
+
+def masked(mask):
+    return maj.attention(Q, K, V, mask=np.asarray(mask))
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+def test_float64_is_not_rounded(library):
+    with jax.enable_x64():
+        times = library.asarray(1.7e9 + 0.3 * np.arange(S))
+        apart = times[:, None] - times
+
+        def found(times):
+            return maj.attention(
+                Q,
+                K,
+                V,
+                score_mod=lambda s, b, h, i, j: s - library.abs(times[i] - times[j]) * 0.1,
+                mask_mod=lambda b, h, i, j: times[i] - times[j] <= 5.0,
+            )
+
+        def expected(times):
+            return maj.attention(Q, K, V, bias=abs(times[:, None] - times) * -0.1, mask=apart <= 5)
+
+        np.testing.assert_allclose(jax.jit(lambda: found(times))(), expected(times), atol=1e-5)
+        if library is jnp:
+            ours, theirs = (jax.vjp(f, times)[1](DOUT)[0] for f in (found, expected))
+            np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda ids, i, j: ids[i] == ids[j],
+        lambda ids, i, j: jnp.equal(ids[i], ids[j]),
+        lambda ids, i, j: jnp.asarray(ids)[i] == jnp.take(ids, j),
+        lambda ids, i, j: jnp.asarray(ids[::-1])[::-1][i] == ids[j],
+    ],
+)
+def test_a_numpy_array_is_read_in_each_run(written):
+    ids = np.zeros(S, np.int64)
+
+    def attend(q):
+        return maj.attention(q, K, V, mask_mod=lambda b, h, i, j: written(ids, i, j))
+
+    jitted, runs = jax.jit(attend), []
+    for _ in range(4):
+        ids[:] = RANDOM.integers(0, 3, S)
+        runs.append((jitted(Q), ids[:, None] == ids))
+    for found, mask in runs:
+        np.testing.assert_allclose(found, masked(mask), atol=1e-5)
+
+
+@pytest.mark.parametrize("axes", ["auto", "explicit", "manual", "partly manual"])
+def test_a_numpy_array_is_read_under_transforms(axes):
+    ids, kind = np.zeros(S, np.int32), jax.sharding.AxisType
+    types = (kind.Explicit if axes == "explicit" else kind.Auto,) * 2
+    mesh = jax.make_mesh((2, 2), ("dp", "cp"), types, devices=jax.devices()[:4])
+
+    def attend(q, k, v):
+        def mask(b, h, i, j):
+            return ids[i] == ids[j]
+
+        return maj.attention(q, k, v, mask_mod=mask, mesh=mesh, q_spec=P("dp", "cp"))
+
+    if "manual" in axes:
+        names = {"dp", "cp"} if axes == "manual" else {"dp"}
+        spec = P("dp", "cp" if axes == "manual" else None)
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names)
+
+    def slope(f):
+        return jax.grad(lambda q: (jax.checkpoint(f)(q, K, V) * DOUT).sum())
+
+    jitted = jax.jit(jax.vmap(slope(attend)))
+    for _ in range(2):
+        ids[:] = RANDOM.integers(0, 3, S)
+        with jax.set_mesh(mesh):
+            found = np.asarray(jitted(Q[None]))[0]
+        expected = slope(functools.partial(maj.attention, mask=ids[:, None] == ids))(Q)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_what_was_computed_from_a_numpy_array_is_never_stale():
+    limits = np.array([5])
+    jitted = jax.jit(lambda q: maj.attention(q, K, V, mask_mod=lambda b, h, i, j: j < limits[0]))
+    np.testing.assert_allclose(jitted(Q), masked(np.arange(S) < 5), atol=1e-5)
+    limits[0] = 7
+    with pytest.raises(Exception, match=r"an array of int64\[1\] has changed since jit traced"):
+        jitted(Q).block_until_ready()
+
+
+def test_an_export_has_a_numpy_arrays_values():
+    keep = np.arange(S) % 2 == 0
+    jitted = jax.jit(lambda q: maj.attention(q, K, V, mask_mod=lambda b, h, i, j: keep[j]))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(_replay.HANDLER)]
+    exported = jax.export.export(jitted, disabled_checks=allowed)(Q)
+    np.testing.assert_allclose(exported.call(Q), masked(keep), atol=1e-5)

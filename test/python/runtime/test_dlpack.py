@@ -18,7 +18,7 @@ def as_numpy(tensor):
     return tensor.numpy()
 
 
-@pytest.mark.parametrize("dtype", list(_arguments.ELEMENTS))
+@pytest.mark.parametrize("dtype", list(_arguments.TENSOR_TYPES))
 @pytest.mark.parametrize("shape", [(), (0, 3), (4, 3)])
 def test_every_type_goes_to_the_devices_and_back(dtype, shape):
     tensor = torch.randint(0, 100, shape).to(getattr(torch, dtype)).t()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.attention.flex_attention import and_masks, noop_mask
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, noop_mask
 from torch.utils.checkpoint import checkpoint
 
 import meshattn as ma
@@ -307,3 +307,36 @@ def test_under_transforms(how):
 def test_what_cannot_be_traced_says_why(function, message):
     with pytest.raises(TypeError, match=f"score_mod: .*{message}"):
         mt.attention(Q, K, V, score_mod=function)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=long)])
+def test_float64_is_not_rounded(compiled):
+    times = 1.7e9 + 0.3 * torch.arange(S).double()
+    ticks = (times * 1e3).long()
+
+    def mask(b, h, i, j):
+        return (times[i] - times[j] <= 5.0) & (torch.add(times[j], ticks[i], alpha=-1e-3) < 0.1)
+
+    def score(s, b, h, i, j):
+        return s - (times[i] - times[j]) * 0.1 + torch.sin(ticks[j].double() / 7)
+
+    def ours(*qkv):
+        return mt.attention(*qkv, score_mod=score, mask_mod=mask)
+
+    def theirs(*qkv):
+        indices = 0, 0, torch.arange(S)[:, None], torch.arange(S)
+        return mt.attention(*qkv, bias=score(0, *indices), mask=mask(*indices))
+
+    found = both_passes(torch.compile(ours, fullgraph=True) if compiled else ours, [times])
+    assert found[-1].dtype == torch.float64
+    assert_near(found, both_passes(theirs, [times]))
+
+
+def test_arguments_from_other_interfaces_are_explained():
+    block_mask = create_block_mask(causal, None, None, S, S, device="cpu")
+    with pytest.raises(TypeError, match=r"BlockMask; pass mask_mod=block_mask\.mask_mod"):
+        mt.attention(Q, K, V, mask=block_mask)
+    packed, lists = (Q[0], K[0], V[0], torch.tensor([0, S])), torch.arange(S)[:, None]
+    with pytest.raises(ValueError, match=r"no batch dimension; pass key_indices\[None\]"):
+        mt.varlen_attention(*packed, key_indices=lists)
+    torch.testing.assert_close(mt.varlen_attention(*packed, key_indices=lists[None]), V[0])

@@ -42,7 +42,7 @@ LogicalResult CapturedOp::verify() {
                          << " indices, but capture " << getNumber() << " is a "
                          << type;
   Type read = type.getElementType();
-  if (read.isFloat())
+  if (read.isFloat(16))
     read = Float32Type::get(getContext());
   else if (read.isInteger(8))
     read = IntegerType::get(getContext(), 32);

@@ -362,8 +362,10 @@ private:
     Type type = getElementTypeOrSelf(operand[0].get());
     if (getElementTypeOrSelf(sum) == type)
       return sum;
-    return create<arith::TruncFOp>(cast<ShapedType>(sum.getType()).clone(type),
-                                   sum);
+    Type result = cast<ShapedType>(sum.getType()).clone(type);
+    if (type.isF64())
+      return create<arith::ExtFOp>(result, sum);
+    return create<arith::TruncFOp>(result, sum);
   }
 
   Value allReduce(Value part, const Axes &axes) {

@@ -11,23 +11,30 @@ using namespace mlir;
 namespace meshattn::kernels::elementary {
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-/// Adding these to an f32 or an f64 rounds it to an integer, which is then in
-/// the low bits of the sum.
-constexpr double kRound = 0x1.8p23, kRoundWide = 0x1.8p52;
 
-Expr bitsOf(Expr x) { return x.bitcast(x.emitter().getI32Type()); }
-Expr floatOf(Expr bits) { return bits.bitcast(bits.emitter().getF32Type()); }
+static bool isWide(Expr x) {
+  return x.elementType().getIntOrFloatBitWidth() == 64;
+}
+
+/// The least float from which all are integers.
+static double firstWhole(Expr x) { return isWide(x) ? 0x1p52 : 0x1p23; }
+
+Expr bitsOf(Expr x) {
+  return x.bitcast(x.emitter().getIntegerType(isWide(x) ? 64 : 32));
+}
+Expr floatOf(Expr bits) {
+  Emitter &emit = bits.emitter();
+  return bits.bitcast(isWide(bits) ? emit.getF64Type() : emit.getF32Type());
+}
 
 static Expr widen(Expr x) { return x.to(x.emitter().getF64Type()); }
 static Expr narrow(Expr x) { return x.to(x.emitter().getF32Type()); }
-static Expr wideBitsOf(Expr x) { return x.bitcast(x.emitter().getI64Type()); }
 
 static Expr signOf(Expr x) {
-  return bitsOf(x) & std::numeric_limits<int32_t>::min();
+  return bitsOf(x) & (isWide(x) ? INT64_MIN : INT32_MIN);
 }
 
-/// NaN stays NaN.
-static Expr clamp(Expr x, double limit) {
+Expr clamp(Expr x, double limit) {
   return select(x > limit, limit, select(x < -limit, -limit, x));
 }
 
@@ -46,8 +53,9 @@ Expr greater(Expr x, Expr y) {
 }
 
 Expr floor(Expr x) {
-  Expr hasFraction = abs(x) < 0x1p23;
-  Expr whole = narrow(select(hasFraction, x, 0).to(x.emitter().getI32Type()));
+  Expr hasFraction = abs(x) < firstWhole(x);
+  Type integer = x.emitter().getIntegerType(isWide(x) ? 64 : 32);
+  Expr whole = select(hasFraction, x, 0).to(integer).to(x.elementType());
   return select(hasFraction & (whole != x), select(whole > x, whole - 1, whole),
                 x);
 }
@@ -64,7 +72,8 @@ Expr round(Expr x) {
 }
 
 Expr roundEven(Expr x) {
-  return copySign(select(abs(x) < 0x1p23, (abs(x) + 0x1p23) - 0x1p23, x), x);
+  double large = firstWhole(x);
+  return copySign(select(abs(x) < large, (abs(x) + large) - large, x), x);
 }
 
 Expr sqrt(Expr x) { return x.emitter().make<math::SqrtOp>(x.value()); }
@@ -136,12 +145,15 @@ static Expr logarithm(Expr x, double factor, Type type) {
 Expr log(Expr x) { return logarithm(x, std::numbers::ln2, x.elementType()); }
 Expr log2(Expr x) { return logarithm(x, 1, x.elementType()); }
 
-Expr log1p(Expr x) {
+Expr log1pFrom(Expr x, Expr ofSum) {
   // The second term makes up for the rounding of the sum.
   Expr sum = x + 1;
-  Expr lost = select((sum > 0) & (x < 0x1p24), (x - (sum - 1)) / sum, 0);
-  return select(sum == 1, x, log(sum) + lost);
+  Expr lost =
+      select((sum > 0) & (x < 2 * firstWhole(x)), (x - (sum - 1)) / sum, 0);
+  return select(sum == 1, x, ofSum + lost);
 }
+
+Expr log1p(Expr x) { return log1pFrom(x, log(x + 1)); }
 
 // The exponent magnifies the logarithm's error, so both are in f64. That also
 // makes a power exact where f32 can hold it.
@@ -150,8 +162,11 @@ Expr pow(Expr x, Expr y) {
   Expr exponent = clamp(logarithm(abs(x), 1, f64) * widen(y), 160);
   Expr rounded = exponent + (kRoundWide + 1023);
   Expr rest = (exponent - (rounded - (kRoundWide + 1023))) * std::numbers::ln2;
-  Expr size =
-      narrow(expNearZero(rest) * (wideBitsOf(rounded) << 52).bitcast(f64));
+  return powFrom(x, y,
+                 narrow(expNearZero(rest) * floatOf(bitsOf(rounded) << 52)));
+}
+
+Expr powFrom(Expr x, Expr y, Expr size) {
   size = select((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1, size);
 
   Expr isWhole = floor(y) == y;
@@ -209,7 +224,7 @@ static Expr sine(Expr x, double phase) {
   Expr rest = narrow((turns - (rounded - kRoundWide)) * std::numbers::pi);
   Expr square = rest * rest;
   Expr size = fma(rest * square, polynomial(square, kSeries), rest);
-  Expr sign = wideBitsOf(rounded).to(x.emitter().getI32Type()) << 31;
+  Expr sign = bitsOf(rounded).to(x.emitter().getI32Type()) << 31;
   return floatOf(bitsOf(clamp(size, 1)) ^ sign);
 }
 

@@ -18,7 +18,12 @@ namespace meshattn::kernels::elementary {
 constexpr int64_t kMantissaBits = 23;
 constexpr int64_t kExponentBias = 127;
 
-/// Between a float and the i32 with its bits.
+/// Adding these to an f32 or an f64 rounds it to an integer, which is then in
+/// the low bits of the sum.
+constexpr double kRound = 0x1.8p23, kRoundWide = 0x1.8p52;
+
+/// Between a float and the integer with its bits. These, and all down to
+/// `powFrom`, take f64 too.
 Expr bitsOf(Expr x);
 Expr floatOf(Expr bits);
 
@@ -29,6 +34,8 @@ Expr polynomial(Expr x, llvm::ArrayRef<double> coefficients);
 /// again, and then call libm.
 Expr lesser(Expr x, Expr y);
 Expr greater(Expr x, Expr y);
+/// NaN stays NaN.
+Expr clamp(Expr x, double limit);
 Expr copySign(Expr size, Expr sign);
 Expr floor(Expr x);
 Expr trunc(Expr x);
@@ -36,6 +43,11 @@ Expr trunc(Expr x);
 Expr round(Expr x);
 Expr roundEven(Expr x);
 Expr sqrt(Expr x);
+/// Given the logarithm of the rounded `x + 1`.
+Expr log1pFrom(Expr x, Expr ofSum);
+/// Given `e^(y log |x|)`.
+Expr powFrom(Expr x, Expr y, Expr size);
+
 Expr exp(Expr x);
 Expr exp2(Expr x);
 Expr expm1(Expr x);

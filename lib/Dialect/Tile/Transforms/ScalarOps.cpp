@@ -1,5 +1,6 @@
 #include "Dialect/Tile/Transforms/ScalarOps.h"
 
+#include "Dialect/Tile/Transforms/Doubles.h"
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Support/DebugStringHelper.h"
@@ -33,7 +34,7 @@ struct Step {
 
   Emitter &emit;
   Operation *op;
-  /// Any float among these is f32.
+  /// Any float among these is f32 or f64.
   Type type;
   Exprs operands;
 };
@@ -41,13 +42,18 @@ struct Step {
 Expr constant(const Step &step) {
   TypedAttr value = cast<arith::ConstantOp>(step.op).getValue();
   if (auto real = dyn_cast<FloatAttr>(value))
-    return step.emit.f32(real.getValueAsDouble());
+    return step.emit.constant(step.type, real.getValueAsDouble());
   return step.emit.make<arith::ConstantOp>(value);
 }
 
-template <Expr (*Function)(Expr)>
+template <Expr (*Function)(Expr), Expr (*OfDouble)(Expr) = Function>
 Expr apply(const Step &step) {
-  return Function(step[0]);
+  return (step.type.isF64() ? OfDouble : Function)(step[0]);
+}
+
+Expr power(const Step &step) {
+  return (step.type.isF64() ? doubles::pow
+                            : elementary::pow)(step[0], step[1].to(step.type));
 }
 
 /// Processors trap on a divisor of 0, and on -1 with the least dividend.
@@ -85,9 +91,10 @@ Expr shift(const Step &step) {
 
 Expr toInteger(const Step &step) {
   bool isSigned = isa<arith::FPToSIOp>(step.op);
-  float limit = std::ldexp(1.0F, step.width() - isSigned);
-  Expr x = step[0], zero = step.emit.f32(0);
-  Expr inside = select(x < limit, x, std::nextafter(limit, 0.0F));
+  double limit = std::ldexp(1.0, step.width() - isSigned);
+  Expr x = step[0], zero = step.emit.constant(x.type(), 0);
+  double greatest = limit * (1 - (x.type().isF64() ? 0x1p-53 : 0x1p-24));
+  Expr inside = select(x < limit, x, greatest);
   return step.on(isSigned
                      ? select(x > -limit, inside, select(x < 0, -limit, zero))
                      : select(x > 0, inside, zero));
@@ -122,7 +129,8 @@ Rule ruleFor(Operation *op) {
               "arith.extsi", "arith.extui",  "arith.trunci", "math.absf",
               "math.sqrt",   "math.fma"},
              [](const Step &s) { return s.on(s.operands); })
-      .Cases({"arith.extf", "arith.truncf"}, [](const Step &s) { return s[0]; })
+      .Cases({"arith.extf", "arith.truncf"},
+             [](const Step &s) { return s[0].to(s.type); })
       .Case("arith.constant", constant)
       .Case("arith.divsi", quotient)
       .Case("arith.floordivsi", floorQuotient)
@@ -134,16 +142,16 @@ Rule ruleFor(Operation *op) {
       .Cases({"arith.minimumf", "arith.maximumf"}, extremumOrNaN)
       .Cases({"arith.fptosi", "arith.fptoui"}, toInteger)
       .Case("math.absi", apply<abs>)
-      .Case("math.exp", apply<exp>)
-      .Case("math.exp2", apply<exp2>)
-      .Case("math.expm1", apply<expm1>)
-      .Case("math.log1p", apply<log1p>)
-      .Case("math.erf", apply<erf>)
-      .Case("math.log", apply<log>)
-      .Case("math.log2", apply<log2>)
-      .Case("math.tanh", apply<tanh>)
-      .Case("math.sin", apply<sin>)
-      .Case("math.cos", apply<cos>)
+      .Case("math.exp", apply<exp, doubles::exp>)
+      .Case("math.exp2", apply<exp2, doubles::exp2>)
+      .Case("math.expm1", apply<expm1, doubles::expm1>)
+      .Case("math.log1p", apply<log1p, doubles::log1p>)
+      .Case("math.erf", apply<erf, doubles::erf>)
+      .Case("math.log", apply<log, doubles::log>)
+      .Case("math.log2", apply<log2, doubles::log2>)
+      .Case("math.tanh", apply<tanh, doubles::tanh>)
+      .Case("math.sin", apply<sin, doubles::sin>)
+      .Case("math.cos", apply<cos, doubles::cos>)
       .Case("math.floor", apply<floor>)
       .Case("math.trunc", apply<trunc>)
       .Case("math.round", apply<round>)
@@ -154,15 +162,14 @@ Rule ruleFor(Operation *op) {
       .Case("math.isnan", [](const Step &s) { return s[0] != s[0]; })
       .Case("math.isinf", [](const Step &s) { return abs(s[0]) == INFINITY; })
       .Case("math.isfinite", [](const Step &s) { return isFinite(s[0]); })
-      .Cases({"math.powf", "math.fpowi"},
-             [](const Step &s) { return pow(s[0], s[1].to(s.type)); })
+      .Cases({"math.powf", "math.fpowi"}, power)
       .Default(nullptr);
 }
 
 } // namespace
 
 bool isReplayable(Type type) {
-  return isa<Float32Type, Float16Type, BFloat16Type>(type) ||
+  return isa<Float64Type, Float32Type, Float16Type, BFloat16Type>(type) ||
          (type.isSignlessInteger() &&
           llvm::is_contained({1U, 8U, 32U, 64U}, type.getIntOrFloatBitWidth()));
 }
@@ -177,12 +184,15 @@ llvm::Error checkReplayable(Operation *op) {
   if (auto narrowing = dyn_cast<arith::TruncFOp>(op);
       narrowing && narrowing.getRoundingmode())
     return llvm::createStringError("cannot choose a rounding mode");
+  if (isa<arith::TruncFOp>(op) && op->getOperand(0).getType().isF64() &&
+      !op->getResult(0).getType().isF32())
+    return llvm::createStringError("can narrow f64 only to f32");
   return llvm::Error::success();
 }
 
 Expr replay(Emitter &emit, Operation *op, ArrayRef<Expr> operands) {
   auto widen = [&](Type type) {
-    return type.isFloat() ? emit.getF32Type() : type;
+    return type.isFloat() && !type.isF64() ? emit.getF32Type() : type;
   };
   Type result = op->getResult(0).getType();
   Step step{emit, op, widen(result), {}};

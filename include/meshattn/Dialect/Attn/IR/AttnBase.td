@@ -69,9 +69,9 @@ def Attn_Bias : Attn_Tensor<[F32, F16, BF16], 4, [1],
 def Attn_Mask : Attn_Tensor<[I1], 4, [1],
     "a [batch, heads, queries, keys] tensor of i1, with static heads">;
 def Attn_Capture : Type<
-    And<[RankedTensorOf<[F32, F16, BF16, I1, I8, I32, I64]>.predicate,
+    And<[RankedTensorOf<[F64, F32, F16, BF16, I1, I8, I32, I64]>.predicate,
          HasAnyRankOfPred<!range(9)>]>,
-    "a tensor of f32, f16, bf16, i1, i8, i32 or i64, with at most 8 dimensions",
+    "a tensor of f64, f32, f16, bf16, i1, i8, i32 or i64, with at most 8 dimensions",
     "::mlir::RankedTensorType">;
 def Attn_Classes : Attn_Tensor<[I64], 4, [1],
     "a [rows, heads, height, width] tensor of i64, with static heads">;

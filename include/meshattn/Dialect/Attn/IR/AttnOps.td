@@ -133,8 +133,8 @@ def Attn_CapturedOp : Attn_Op<"captured"> {
   let description = [{
     `number` counts the `captures` of the op that has the function. There is an
     index for each dimension. A negative one counts from the end, and is then
-    clamped into range. An empty array reads as 0. Any float is read as f32, and
-    i8 as i32. A dimension has at most 2^30 items.
+    clamped into range. An empty array reads as 0. f16 and bf16 are read as f32,
+    and i8 as i32. A dimension has at most 2^30 items.
 
     ```mlir
     %apart, %apart_lse = attn.attention %q, %k, %v captures(%ids : !ids) mask_mod {
@@ -148,7 +148,7 @@ def Attn_CapturedOp : Attn_Op<"captured"> {
   }];
   let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative]>:$number,
                        Variadic<AnyTypeOf<[I32, I64]>>:$indices);
-  let results = (outs AnyTypeOf<[F32, I1, I32, I64]>:$result);
+  let results = (outs AnyTypeOf<[F64, F32, I1, I32, I64]>:$result);
   let assemblyFormat =
       "$number `` `[` $indices `]` attr-dict `:` functional-type($indices, $result)";
   let extraClassDeclaration = [{

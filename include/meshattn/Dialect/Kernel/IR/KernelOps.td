@@ -5,7 +5,8 @@ include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 defvar Floats = [F32, F16, BF16];
-defvar Elements = Floats # [I1, I8, I32, I64];
+defvar Summands = Floats # [I1, I8, I32, I64];
+defvar Elements = Summands # [F64];
 class OneOf<list<Type> types> : TypeAttrOf<AnyTypeOf<types>>;
 class UpTo<int most> : ConfinedAttr<I64Attr, [IntPositive, IntMaxValue<most>]>;
 defvar Float = OneOf<Floats>;
@@ -41,7 +42,7 @@ def Kernel_CapturedOp : Op<Kernel_Dialect, "captured", [Pure]> {
   let summary = "`attn.captured`, of a parameter that holds `element`s";
   let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative]>:$number,
                        OneOf<Elements>:$element, Variadic<AnyTypeOf<[I32, I64]>>:$indices);
-  let results = (outs AnyTypeOf<[F32, I1, I32, I64]>:$result);
+  let results = (outs AnyTypeOf<[F64, F32, I1, I32, I64]>:$result);
   let assemblyFormat = [{
     $number `` `[` $indices `]` `of` $element attr-dict `:` functional-type($indices, $result)
   }];
@@ -208,7 +209,7 @@ def Kernel_SpreadOp : Kernel_Op<"spread",
     "Copies each KV head to the pieces that read it", (ins Unit:$unit)>;
 def Kernel_FoldOp : Kernel_Op<"fold", "The transpose of `spread`">;
 def Kernel_CombineOp : Kernel_Op<"combine", "The arithmetic of a reducing collective",
-    (ins OneOf<Elements>:$type, Kernel_ReductionAttr:$reduction),
+    (ins OneOf<Summands>:$type, Kernel_ReductionAttr:$reduction),
     [Rule<"its 'reduction' is a sum or a maximum", "getReduction() != Reduction::Product">]>;
 def Kernel_ConstantOp : Kernel_Op<"constant", "Writes out a tensor that its image holds",
     (ins ElementsAttr:$value), [PredOpTrait<

@@ -1,0 +1,133 @@
+"""Under a jit, the arrays whose values a score or mask function uses while it is traced.
+
+An array that the function only indexes is an operand, which is read in each run. But of
+`(table + 1)[pq]` or `pq < limits[0]`, the program has only the result, so it holds only while the
+array stays as it was.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshattn._ir import _arguments
+from meshattn._ir._arguments import Array
+
+
+def _on_host(array: Any) -> Array:
+    return np.asarray(_arguments.imported("a captured array", array))
+
+
+class Snapshot:
+    def __init__(self, array: Any) -> None:
+        self.array, self.values = array, _on_host(array).copy()
+
+    def has_changed(self) -> bool:
+        now = _on_host(self.array)
+        return now.shape != self.values.shape or now.tobytes() != self.values.tobytes()
+
+
+class Watch:
+    def __init__(self) -> None:
+        # What the functions can reach, by id, and the ids of those that they have computed from.
+        self._arrays: dict[int, Any] = {}
+        self._used: set[int] = set()
+
+    def add(self, array: Any) -> None:
+        self._arrays[id(array)] = array
+
+    def view(self, array: Array, kind: type["Watched"]) -> Any:
+        self.add(array)
+        view = array.view(kind)
+        view.on_use = functools.partial(self._used.add, id(array))
+        return view
+
+    def for_jax(self, array: Any) -> Any:
+        """What JAX's functions should have in place of an array of the host."""
+        return array
+
+    def again_with_jaxs(self, operands: Sequence[Any], run: Callable[[], None]) -> None:
+        """May `run` a function again, with JAX's arrays for those that it has taken unnoticed."""
+
+    def unnoticed(self, operands: Sequence[Any]) -> list[Any]:
+        """Those of which no use was seen, and of which no operand is a view."""
+        views, found = [], []
+        # What is not on the host cannot be looked at.
+        for each in operands:
+            with contextlib.suppress(TypeError):
+                views.append(_on_host(each))
+        for key, array in self._arrays.items():
+            with contextlib.suppress(TypeError):
+                own = _on_host(array)
+                if key not in self._used and not any(np.may_share_memory(own, x) for x in views):
+                    found.append(array)
+        return found
+
+    def snapshots(self, operands: Sequence[Any]) -> list[Snapshot]:
+        """Not every use can be seen, so an array that is merely within reach counts as used."""
+        used = [self._arrays[key] for key in self._used]
+        return list(map(Snapshot, [*used, *self.unnoticed(operands)]))
+
+
+def _using(name: str) -> Callable[..., Any]:
+    def method(self: "Watched", *arguments: Any, **keywords: Any) -> Any:
+        self.on_use()
+        return getattr(np.ndarray, name)(self, *arguments, **keywords)
+
+    return method
+
+
+class Watched(np.ndarray[Any, Any]):
+    """A view that calls `on_use` when anything but another view is made of it."""
+
+    on_use: Callable[[], None] = staticmethod(lambda: None)
+
+    def __array_finalize__(self, source: Any) -> None:
+        if isinstance(source, Watched):
+            self.on_use = source.on_use
+            if not np.may_share_memory(np.asarray(self), np.asarray(source)):
+                self.on_use()
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(found := super().__getitem__(key), np.generic):
+            self.on_use()
+        return found
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if any(_takes_over(x) for x in inputs):
+            return NotImplemented
+
+        def plain(x: Any) -> Any:
+            if isinstance(x, Watched):
+                x.on_use()
+                return np.asarray(x)
+            return x
+
+        if "out" in keywords:
+            keywords["out"] = tuple(map(plain, keywords["out"]))
+        result = getattr(ufunc, method)(*map(plain, inputs), **keywords)
+        return result.view(type(self)) if type(result) is np.ndarray else result
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, keywords: Any) -> Any:
+        result = super().__array_function__(function, types, inputs, keywords)
+        if isinstance(result, (np.ndarray, np.generic, tuple)):
+            for x in (*inputs, *keywords.values()):
+                for each in x if isinstance(x, (list, tuple)) else (x,):
+                    if isinstance(each, Watched) and not _is_view(result, each):
+                        each.on_use()
+        return result
+
+    item, tolist = _using("item"), _using("tolist")
+    argmin, argmax = _using("argmin"), _using("argmax")
+    __bool__, __index__ = _using("__bool__"), _using("__index__")
+    __int__, __float__ = _using("__int__"), _using("__float__")
+
+
+def _takes_over(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) and hasattr(x, "__array_ufunc__")
+
+
+def _is_view(result: Any, of: Array) -> bool:
+    return isinstance(result, np.ndarray) and np.may_share_memory(*map(np.asarray, (result, of)))
