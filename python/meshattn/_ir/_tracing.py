@@ -396,7 +396,7 @@ def _run_as_written(name: str, function: Any, arguments: Sequence[Scalar]) -> Ex
             result, first = _run(name, function, arguments, call), list(captures.arrays)
 
         if captures.watch and framework == "jax":
-            captures.watch.again_with_jaxs(first, again)
+            captures.watch.again_with_jaxs(again)
             captures.arrays[:] = first
         return result
 

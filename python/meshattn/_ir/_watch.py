@@ -6,7 +6,7 @@ array stays as it was.
 """
 
 import contextlib
-import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,49 +31,46 @@ class Snapshot:
 
 class Watch:
     def __init__(self) -> None:
-        # What the functions can reach, by id, and the ids of those that they have computed from.
+        # What the functions can reach, by id, and the libraries that have computed from each.
         self._arrays: dict[int, Any] = {}
-        self._used: set[int] = set()
+        self._users: dict[int, set[str]] = {}
 
     def add(self, array: Any) -> None:
         self._arrays[id(array)] = array
+        self._users.setdefault(id(array), set())
 
     def view(self, array: Array, kind: type["Watched"]) -> Any:
         self.add(array)
         view = array.view(kind)
-        view.on_use = functools.partial(self._used.add, id(array))
+        view.on_use = self._users[id(array)].add
         return view
 
     def for_jax(self, array: Any) -> Any:
         """What JAX's functions should have in place of an array of the host."""
         return array
 
-    def again_with_jaxs(self, operands: Sequence[Any], run: Callable[[], None]) -> None:
-        """May `run` a function again, with JAX's arrays for those that it has taken unnoticed."""
+    def again_with_jaxs(self, run: Callable[[], None]) -> None:
+        """May `run` a function of JAX's again, with JAX's arrays in place of NumPy's."""
 
-    def unnoticed(self, operands: Sequence[Any]) -> list[Any]:
-        """Those of which no use was seen, and of which no operand is a view."""
+    def snapshots(self, operands: Sequence[Any]) -> list[Snapshot]:
+        """Not every use can be seen, so an array that no operand is a view of counts as used."""
         views, found = [], []
         # What is not on the host cannot be looked at.
         for each in operands:
             with contextlib.suppress(TypeError):
-                views.append(_on_host(each))
+                if not isinstance(each, getattr(sys.modules.get("jax"), "Array", ())):
+                    views.append(_on_host(each))
         for key, array in self._arrays.items():
             with contextlib.suppress(TypeError):
                 own = _on_host(array)
-                if key not in self._used and not any(np.may_share_memory(own, x) for x in views):
-                    found.append(array)
+                if self._users[key] or not any(np.may_share_memory(own, x) for x in views):
+                    found.append(Snapshot(array))
         return found
-
-    def snapshots(self, operands: Sequence[Any]) -> list[Snapshot]:
-        """Not every use can be seen, so an array that is merely within reach counts as used."""
-        used = [self._arrays[key] for key in self._used]
-        return list(map(Snapshot, [*used, *self.unnoticed(operands)]))
 
 
 def _using(name: str) -> Callable[..., Any]:
     def method(self: "Watched", *arguments: Any, **keywords: Any) -> Any:
-        self.on_use()
+        self.on_use("numpy")
         return getattr(np.ndarray, name)(self, *arguments, **keywords)
 
     return method
@@ -82,17 +79,18 @@ def _using(name: str) -> Callable[..., Any]:
 class Watched(np.ndarray[Any, Any]):
     """A view that calls `on_use` when anything but another view is made of it."""
 
-    on_use: Callable[[], None] = staticmethod(lambda: None)
+    on_use: Callable[[str], None] = staticmethod(lambda library: None)
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, Watched):
             self.on_use = source.on_use
             if not np.may_share_memory(np.asarray(self), np.asarray(source)):
-                self.on_use()
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                self.on_use("jax" if caller.startswith("jax.") else "numpy")
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(found := super().__getitem__(key), np.generic):
-            self.on_use()
+            self.on_use("numpy")
         return found
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -101,7 +99,7 @@ class Watched(np.ndarray[Any, Any]):
 
         def plain(x: Any) -> Any:
             if isinstance(x, Watched):
-                x.on_use()
+                x.on_use("numpy")
                 return np.asarray(x)
             return x
 
@@ -116,7 +114,7 @@ class Watched(np.ndarray[Any, Any]):
             for x in (*inputs, *keywords.values()):
                 for each in x if isinstance(x, (list, tuple)) else (x,):
                     if isinstance(each, Watched) and not _is_view(result, each):
-                        each.on_use()
+                        each.on_use("numpy")
         return result
 
     item, tolist = _using("item"), _using("tolist")

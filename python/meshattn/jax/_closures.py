@@ -69,27 +69,29 @@ class Host(Watch):
         super().__init__()
         current = jax.sharding.get_abstract_mesh()
         self._mesh = mesh if current.empty else mesh.update(axis_types=current.axis_types)
-        # The arrays that are read in each run, and those that a function gets as JAX's.
+        # The arrays that are read in each run, and the ids of those given as JAX's.
         self._sources: list[Any] = []
-        self._converted: list[Any] = []
+        self._converted: set[int] = set()
         with core.take_current_trace() as self._trace:
             pass
 
     def view(self, array: Array, kind: type[Watched]) -> Any:
-        is_converted = any(array is each for each in self._converted)
-        return self.for_jax(array) if is_converted else super().view(array, kind)
+        return self.for_jax(array) if id(array) in self._converted else super().view(array, kind)
 
-    def again_with_jaxs(self, operands: Sequence[Any], run: Callable[[], None]) -> None:
-        """`jnp.asarray(table)` copies it with no sign of that."""
-        self._converted, count = self.unnoticed([*operands, *self._sources]), len(self._sources)
+    def again_with_jaxs(self, run: Callable[[], None]) -> None:
+        """Or `jnp.asarray(table)` would be a constant. What NumPy computes from stays NumPy's."""
+        self._converted = {key for key, users in self._users.items() if "numpy" not in users}
+        count = len(self._sources)
         try:
             if self._converted:
                 run()
         except Exception:
             # The function needs NumPy's. The first run stands, and `guard` watches them.
             del self._sources[count:]
-        finally:
-            self._converted = []
+        else:
+            for key in self._converted:
+                self._users[key].clear()
+        self._converted = set()
 
     def for_jax(self, array: Any) -> Any:
         self._sources.append(array)

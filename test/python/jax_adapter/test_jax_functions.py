@@ -195,8 +195,9 @@ def test_float64_is_not_rounded(library):
         lambda ids, i, j: jnp.asarray(ids[::-1])[::-1][i] == ids[j],
     ],
 )
-def test_a_numpy_array_is_read_in_each_run(written):
-    ids = np.zeros(S, np.int64)
+@pytest.mark.parametrize("dtype", [np.int64, pytest.param(np.int32, marks=pytest.mark.long)])
+def test_a_numpy_array_is_read_in_each_run(written, dtype):
+    ids = np.zeros(S, dtype)
 
     def attend(q):
         return maj.attention(q, K, V, mask_mod=lambda b, h, i, j: written(ids, i, j))
@@ -209,6 +210,7 @@ def test_a_numpy_array_is_read_in_each_run(written):
         np.testing.assert_allclose(found, masked(mask), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("axes", ["auto", "explicit", "manual", "partly manual"])
 def test_a_numpy_array_is_read_under_transforms(axes):
     ids, kind = np.zeros(S, np.int32), jax.sharding.AxisType

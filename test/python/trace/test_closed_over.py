@@ -1,6 +1,7 @@
 """Arrays that score and mask functions close over, changed in place between calls under `jit`."""
 
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -98,3 +99,18 @@ def test_what_is_exported_has_the_values_of_that_moment(tmp_path):
     lowered.save(tmp_path / "saved.mattn")
     keep[:] = True
     close(np.reshape(ma.load(tmp_path / "saved.mattn")(Q), Q.shape), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_other_libraries_functions_see_a_change(library):
+    ops, ids = importlib.import_module(library), np.zeros(S, np.int32)
+    held = ops.from_numpy(ids) if library == "torch" else ids
+
+    def mask(b, h, i, j):
+        return ops.asarray(held)[i] == held[j]
+
+    attend = ma.jit(lambda q: ma.attention(q, K, V, mask_mod=mask), target="cpu")
+    for _ in range(2):
+        ids[:] = RANDOM.integers(0, 3, S)
+        close(np.asarray(attend(Q)), dense(lambda b, h, i, j: ids[i] == ids[j]))
