@@ -104,8 +104,9 @@ def _lists(value: Any, q: Tensor, k: Tensor) -> Tensor:
     given = _arguments.shape(name, value)
     if given[:-1] == q.shape[1:2]:
         raise ValueError(
-            f"{name} has shape {given}, with no batch dimension; pass {name}[None]. In"
-            " varlen_attention too the batch is 1, and an index counts all the packed keys"
+            f"{name} must be [batch, queries, listed], but {given} has no batch dimension; pass"
+            f" {name}[None]. In varlen_attention too the batch is 1, and an index counts all the"
+            " packed keys"
         )
     shape = (*given[:2], 1, given[2]) if len(given) == 3 else given
     if shape[:-1] not in ((*q.shape[:2], 1), (*q.shape[:2], k.shape[2])):

@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshattn._ir import _arguments, _aten, _captures, _lazy, _scalar, _tracing
 from meshattn._ir._lazy import Lazy
 from meshattn._ir._scalar import Scalar
 from meshattn._ir._sizes import rebind_in_place
 from meshattn._ir._tracing import StandIn, Traced
+from meshattn._ir._watch import Watch
 
 _MAX_KEPT = 16384
 _kept: dict[Hashable, Any] = {}
@@ -284,9 +286,33 @@ def stand_ins(arguments: Sequence[Scalar]) -> list[Value]:
     return list(map(_argument, arguments))
 
 
+class _Watching(TorchFunctionMode):
+    """Tells a jit of the tensors that a function computes from without its arguments."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watch = watch
+
+    def __torch_function__(
+        self, function: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        given = tree_leaves((arguments, keywords))
+        is_layout = getattr(function, "__name__", "") in ("__get__", "__len__", "dim", "size")
+        if not is_layout and not _tracing.is_traced(tuple(given)):
+            view = result.untyped_storage() if type(result) is Tensor else None
+            for x in given:
+                if isinstance(x, Tensor) and x.untyped_storage() is not view:
+                    self._watch.note_use(x, "torch")
+        return result
+
+
 def call(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Scalar:
+    watch, given = _captures.current.get().watch, stand_ins(arguments)
     try:
-        return _tracing.as_scalar(function(*stand_ins(arguments)))
+        with _Watching(watch) if watch else contextlib.nullcontext():
+            result = function(*given)
+        return _tracing.as_scalar(result)
     except RuntimeError as error:
         # As PyTorch reports a wrong type or shape.
         raise TypeError(str(error)) from error

@@ -343,7 +343,8 @@ def _run(name: str, function: Any, arguments: Sequence[Scalar], call: _Caller) -
         with contextlib.suppress(Indexed), _setting(_indices, None):
             return yielded(name, call(function, arguments))
         del captures.arrays[count:]
-    function = with_arrays_replaced(function, _as_table, captures.watch and captures.watch.add)
+    note = captures.watch.add if captures.watch else None
+    function = with_arrays_replaced(function, _as_table, note)
 
     def run(fixed: dict[Scalar, int]) -> Expression:
         nonlocal runs

@@ -45,6 +45,13 @@ class Watch:
         view.on_use = self._users[id(array)].add
         return view
 
+    def note_use(self, array: Any, library: str) -> None:
+        """Of one of the arrays, or of a view of it."""
+        for key, each in self._arrays.items():
+            with contextlib.suppress(TypeError):
+                if np.may_share_memory(_on_host(each), _on_host(array)):
+                    self._users[key].add(library)
+
     def for_jax(self, array: Any) -> Any:
         """What JAX's functions should have in place of an array of the host."""
         return array
@@ -128,4 +135,6 @@ def _takes_over(x: Any) -> bool:
 
 
 def _is_view(result: Any, of: Array) -> bool:
-    return isinstance(result, np.ndarray) and np.may_share_memory(*map(np.asarray, (result, of)))
+    return isinstance(result, np.ndarray) and np.may_share_memory(
+        np.asarray(result), np.asarray(of)
+    )

@@ -16,7 +16,7 @@ from meshattn._ir._arguments import Array
 from meshattn._ir._watch import Watch, Watched
 
 # Gives what its parameter `read` does, which has the type `like`.
-_read = core.Primitive("meshattn_read")
+_read: Any = core.Primitive("meshattn_read")
 _read.def_impl(lambda *, read, like: read())
 _read.def_abstract_eval(lambda *, read, like: jax.core.ShapedArray(like.shape, like.dtype))
 
@@ -119,7 +119,7 @@ class Host(Watch):
 
     def _when_run(self, read: Callable[[], Array]) -> Any:
         # It belongs to the caller's program, even while a score or mask function is traced.
-        with core.set_current_trace(self._trace):
+        with core.set_current_trace(self._trace):  # type: ignore[no-untyped-call]
             if not (axes := set(self._mesh.axis_names) - set(self._mesh.manual_axes)):
                 return _bind(read)
             # A callback needs all of a mesh's axes to be manual, or none.

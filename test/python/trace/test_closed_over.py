@@ -114,3 +114,19 @@ def test_other_libraries_functions_see_a_change(library):
     for _ in range(2):
         ids[:] = RANDOM.integers(0, 3, S)
         close(np.asarray(attend(Q)), dense(lambda b, h, i, j: ids[i] == ids[j]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("derive", "traces"), [(lambda x: x[:S], 1), (lambda x: x + 0, 2)])
+def test_what_pytorch_computes_from_a_tensor_is_not_stale(derive, traces):
+    ids, traced = importlib.import_module("torch").zeros(S).long(), []
+
+    @ma.jit(target="cpu")
+    def attend(q):
+        traced.append(q)
+        return ma.attention(q, K, V, mask_mod=lambda b, h, i, j: ids[j] == derive(ids)[i])
+
+    for _ in range(2):
+        ids.random_(3)
+        close(np.asarray(attend(Q)), dense(lambda b, h, i, j: ids.numpy()[i] == ids.numpy()[j]))
+    assert len(traced) == traces
