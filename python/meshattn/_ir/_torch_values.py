@@ -290,7 +290,7 @@ class _Watching(TorchFunctionMode):
     """Tells a jit of the tensors that a function computes from without its arguments."""
 
     def __init__(self, watch: Watch) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._watch = watch
 
     def __torch_function__(

@@ -49,11 +49,13 @@ def test_a_mask_is_numpys(mask, target):
     close(ma.attention(Q, K, V, mask_mod=mask, **on(target)), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "where",
     [
         on("cpu") | {"mesh": ma.Mesh(cp=2), "q_spec": (None, "cp", None, None)},
-        *(pytest.param(on(x), marks=pytest.mark.long) for x in ("sm_80", "sm_90")),
+        on("sm_80"),
+        on("sm_90"),
     ],
 )
 def test_a_gradient_is_float64(where):

@@ -162,6 +162,7 @@ def masked(mask):
     return maj.attention(Q, K, V, mask=np.asarray(mask))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", [np, jnp])
 def test_float64_is_not_rounded(library):
     with jax.enable_x64():

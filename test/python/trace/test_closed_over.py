@@ -49,6 +49,7 @@ def test_a_change_is_seen(written, traces):
     assert len(traced) == traces
 
 
+@pytest.mark.long
 def test_through_a_gradient_a_scan_and_a_checkpoint():
     times, keep = 1.7e9 + np.arange(S), np.ones(S, bool)
 
@@ -72,6 +73,7 @@ def test_through_a_gradient_a_scan_and_a_checkpoint():
         keep[::3] = False
 
 
+@pytest.mark.long
 def test_an_array_that_is_refilled_while_tracing_is_read_as_it_was():
     limits = np.zeros(S, np.int32)
 
