@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshattn._ir import _arguments, _aten, _captures, _lazy, _scalar, _tracing
 from meshattn._ir._lazy import Lazy
 from meshattn._ir._scalar import Scalar
 from meshattn._ir._sizes import rebind_in_place
 from meshattn._ir._tracing import StandIn, Traced
+from meshattn._ir._watch import Watch
 
 _MAX_KEPT = 16384
 _kept: dict[Hashable, Any] = {}
@@ -208,7 +210,26 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 def _as_lazy(x: Tensor) -> Lazy:
     """A tensor that is no stand-in here is a constant that an op has made."""
-    return x.lazy if type(x) is Value else _lazy.constants(x.tolist())
+    if type(x) is Value:
+        return x.lazy
+    values = _lazy.constants(x.tolist())
+    return _cast(values, x.dtype) if x.is_floating_point() else values
+
+
+def _cast(x: Lazy, dtype: torch.dtype) -> Lazy:
+    return _lazy.pointwise(functools.partial(_scalar.cast, dtype=_arguments.dtype_name(dtype)), x)
+
+
+def _working_type(given: Sequence[Any], result: torch.dtype) -> torch.dtype | None:
+    """The float to which an elementwise op takes its operands, if a float64 is involved."""
+    floats = [x for x in given if isinstance(x, Tensor) and x.is_floating_point()]
+    if result != torch.float64 and all(x.dtype != torch.float64 for x in floats):
+        return None
+    if result.is_floating_point:
+        return result
+    # A tensor that has dimensions outranks one that has none.
+    deciding = [x for x in floats if x.ndim] or floats
+    return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
 
 
 def _translate(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -226,21 +247,28 @@ def _translate(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
         Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), call
     )
     like = op(*empty[0], **empty[1])
+    working = _working_type([*arguments, *keywords.values()], like.dtype)
     arguments, keywords = tree_map_only(Tensor, _as_lazy, call)
     if structural:
         found = structural(tuple(like.shape), *arguments, **keywords)
     else:
-        found = _elementwise(elementwise, arguments, keywords)
-    cast = functools.partial(_scalar.cast, dtype=_arguments.dtype_name(like.dtype))
-    return Value(_lazy.pointwise(cast, found), like.dtype)
+        found = _elementwise(elementwise, arguments, keywords, working)
+    return Value(_cast(found, like.dtype), like.dtype)
 
 
-def _elementwise(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Lazy:
+def _elementwise(
+    function: Any, arguments: Sequence[Any], keywords: dict[str, Any], working: torch.dtype | None
+) -> Lazy:
     given = [*arguments, *keywords.values()]
     given = [_lazy.constants(x) if isinstance(x, (int, float)) else x for x in given]
 
+    def promoted(x: Scalar) -> Scalar:
+        # A bool may be a condition, and a whole number a count of decimals.
+        stays = working is None or x.is_bool or isinstance(x.number, int)
+        return x if stays else _scalar.cast(x, _arguments.dtype_name(working))
+
     def apply(*elements: Scalar) -> Scalar:
-        rest = iter(elements)
+        rest = map(promoted, elements)
         own = [next(rest) if isinstance(x, Lazy) else x for x in given]
         named = zip(keywords, own[len(arguments) :], strict=True)
         result: Scalar = function(*own[: len(arguments)], **dict(named))
@@ -258,9 +286,33 @@ def stand_ins(arguments: Sequence[Scalar]) -> list[Value]:
     return list(map(_argument, arguments))
 
 
+class _Watching(TorchFunctionMode):
+    """Tells a jit of the tensors that a function computes from without its arguments."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(
+        self, function: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        given = tree_leaves((arguments, keywords))
+        is_layout = getattr(function, "__name__", "") in ("__get__", "__len__", "dim", "size")
+        if not is_layout and not _tracing.is_traced(tuple(given)):
+            view = result.untyped_storage() if type(result) is Tensor else None
+            for x in given:
+                if isinstance(x, Tensor) and x.untyped_storage() is not view:
+                    self._watch.note_use(x, "torch")
+        return result
+
+
 def call(function: Callable[..., Any], arguments: Sequence[Scalar]) -> Scalar:
+    watch, given = _captures.current.get().watch, stand_ins(arguments)
     try:
-        return _tracing.as_scalar(function(*stand_ins(arguments)))
+        with _Watching(watch) if watch else contextlib.nullcontext():
+            result = function(*given)
+        return _tracing.as_scalar(result)
     except RuntimeError as error:
         # As PyTorch reports a wrong type or shape.
         raise TypeError(str(error)) from error
