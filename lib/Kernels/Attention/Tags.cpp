@@ -155,20 +155,40 @@ static void writeCountedTags(CountedTagsOp op, const Arguments &arguments,
   Expr count = max(row.count(), 1), runs = ceilDiv(count, kRunLength);
   Pointer tags =
       arguments.buffer("tags", i32) + row.row * 3 * arguments["local"];
-  auto write = [&](Expr token) {
-    Chunk chunk(arguments, row.piece, token / arguments["chunk"]);
-    Tag tag = row.at(chunk, token - chunk.local, /*hasPositions=*/false,
-                     op.getSegments());
-    tag.store(tags + token, count);
-    return tag;
+  auto chunkOf = [&](Expr token) {
+    return Chunk(arguments, row.piece, token / arguments["chunk"]);
+  };
+  auto writeRun = [&](Expr run) {
+    auto write = [&](function_ref<Tag(Expr token)> tagOf) {
+      sumUp(arguments, row.row, arguments["local"], count, run, [&](Expr token) {
+        Tag tag = tagOf(token);
+        tag.store(tags + token, count);
+        return tag;
+      });
+    };
+    // Most runs are consecutive tokens, and so need no division for each.
+    Chunk first = chunkOf(run * kRunLength);
+    emit.when(
+        ((run + 1) * kRunLength <= first.local + first.length) &
+            (arguments["block"] == arguments["padded_block"]),
+        [&] {
+          write([&](Expr token) {
+            return row.of(token + (first.global - first.local), token,
+                          emit.boolean(true), /*hasPositions=*/false, op.getSegments());
+          });
+        },
+        [&] {
+          write([&](Expr token) {
+            Chunk chunk = chunkOf(token);
+            return row.at(chunk, token - chunk.local, /*hasPositions=*/false, op.getSegments());
+          });
+        });
   };
   point.below(runs).forEach([&](Expr first) {
     emit.when(first == 0, [&] {
       arguments.buffer("counts", i32).store(row.row, count.to(i32));
     });
-    emit.loop(first, runs, runsAtOnce(arguments), [&](Expr run) {
-      sumUp(arguments, row.row, arguments["local"], count, run, write);
-    });
+    emit.loop(first, runs, runsAtOnce(arguments), writeRun);
   });
 }
 
