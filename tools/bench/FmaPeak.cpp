@@ -1,7 +1,8 @@
-//===- FmaPeak.cpp - Prints the host's f32 FMA rate, in FLOP/s ------------===//
+//===- FmaPeak.cpp - Prints the host's FMA rate, in FLOP/s ----------------===//
 //
 // Each thread runs independent chains of multiply-adds on the widest vectors,
-// enough to fill the pipelines and few enough to stay in registers.
+// enough to fill the pipelines and few enough to stay in registers. For bf16
+// they are dot products of pairs, and the rate is 0 on a host without those.
 //
 //===----------------------------------------------------------------------===//
 
@@ -9,6 +10,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -21,10 +23,22 @@ constexpr int kLanes = 4, kChains = 24;
 #else
 constexpr int kLanes = 4, kChains = 12;
 #endif
-constexpr int kSteps = 20'000'000;
+constexpr int kSteps = 10'000'000;
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+constexpr int kPairFlops = 4;
+static Vector addPairs(Vector sum, Vector pairs) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)pairs, (__m512bh)pairs);
+}
+#else
+constexpr int kPairFlops = 0;
+static Vector addPairs(Vector sum, Vector) { return sum; }
+#endif
+
+template <bool IsBf16>
 static void multiplyAndAdd() {
   // The volatile accesses keep the compiler from folding or dropping the work.
   volatile float opaque = 0.5F;
@@ -34,7 +48,7 @@ static void multiplyAndAdd() {
   for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 24
     for (Vector &chain : chains)
-      chain = chain * factor + term;
+      chain = IsBf16 ? addPairs(chain, factor) : chain * factor + term;
   }
   for (Vector chain : chains) {
     [[maybe_unused]] volatile Vector kept = chain;
@@ -42,24 +56,26 @@ static void multiplyAndAdd() {
 }
 
 int main(int argc, char **argv) {
-  long threads = argc == 2 ? std::strtol(argv[1], nullptr, 10) : 0;
+  long threads = argc == 3 ? std::strtol(argv[1], nullptr, 10) : 0;
   if (threads < 1) {
-    std::fputs("usage: fma-peak THREADS\n", stderr);
+    std::fputs("usage: fma-peak THREADS f32|bf16\n", stderr);
     return 2;
   }
+  bool isBf16 = std::string_view(argv[2]) == "bf16";
+  double flops = (isBf16 ? kPairFlops : 2.0) * kLanes * kChains * kSteps;
   // The best of several, as another library's threads may still be spinning.
   double best = 0;
   for (int attempt = 0; attempt < 4; ++attempt) {
     auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> workers(threads);
     for (std::thread &worker : workers)
-      worker = std::thread(multiplyAndAdd);
+      worker =
+          std::thread(isBf16 ? multiplyAndAdd<true> : multiplyAndAdd<false>);
     for (std::thread &worker : workers)
       worker.join();
     std::chrono::duration<double> time =
         std::chrono::steady_clock::now() - start;
-    best = std::max(best,
-                    2.0 * kLanes * kChains * kSteps * threads / time.count());
+    best = std::max(best, flops * threads / time.count());
   }
   std::printf("%g\n", best);
 }

@@ -57,7 +57,6 @@ def _jax(rules: dict[str, str], devices: int, rounds: int) -> Any:
 
 
 def run(session: Session) -> None:
-    torch.set_num_threads(session.threads)
     weights = CONFIG.initial_weights()["blocks"][0]
     x, dy = np.random.default_rng(0).standard_normal((2, 1, TOKENS, CONFIG.width), np.float32)
     tensors = models.parameters([weights, x], torch.float32)

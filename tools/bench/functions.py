@@ -69,7 +69,6 @@ def _mask_tensor(session: Session, qkv: torch.Tensor) -> list[float]:
 
 
 def run(session: Session) -> None:
-    torch.set_num_threads(session.threads)
     torch.manual_seed(0)
     qkv = torch.randn(3, 1, TOKENS, 4 * session.threads, SIZE)
     times = {x: _function(session, x, qkv) for x in flex_functions.KINDS if session.selects(x)}

@@ -51,7 +51,6 @@ def _measure(session: Session, case: str, model: Any, text: torch.Tensor, length
 
 def run(session: Session) -> None:
     importlib.import_module("meshattn.transformers")
-    torch.set_num_threads(session.threads)
     rows = []
     for dtype, length in itertools.product(DTYPES, PROMPTS):
         if session.selects(case := f"{dtype}/prompt{length}"):

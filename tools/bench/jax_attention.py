@@ -79,8 +79,6 @@ def _check(session: Session, case: str, inputs: list[Any], results: Any) -> None
 
 
 def run(session: Session) -> None:
-    jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
-    jax.config.update("jax_num_cpu_devices", session.threads)  # type: ignore[no-untyped-call]
     inputs, rows = _inputs(), []
     for devices, training in itertools.product(sorted({1, session.threads}), (False, True)):
         case = f"{devices} device{'s' * (devices > 1)}/{'training' if training else 'forward'}"

@@ -49,7 +49,6 @@ def _ratio(session: Session, case: str, k: Tensor, dtype: Any, queries: int, gra
 
 
 def run(session: Session) -> None:
-    torch.set_num_threads(session.threads)
     rows = []
     for case, (_, kv_heads, size, _) in HEADS.items():
         for name, dtype in TYPES.items():

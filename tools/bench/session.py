@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from bench.cases import Case
 from harness.commands import Commands
 from harness.floats import Array
 from harness.reference import Verdict
@@ -19,6 +21,12 @@ class Session:
     threads: int
     rounds: int
     pattern: re.Pattern[str]
+    # The wide suite's draw, or the cases that it runs instead.
+    seed: int = 0
+    count: int = 0
+    cases: Sequence[Case] = ()
+    # What is saved beside the suite's tables.
+    figures: dict[str, Any] = field(default_factory=dict)
     wrong: list[str] = field(default_factory=list)
 
     @property
@@ -42,8 +50,21 @@ class Session:
             self.wrong.append(f"{case}: {verdict}")
 
 
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def __str__(self) -> str:
+        """Markdown, with every column after the first aligned to the right."""
+        lines = self.columns, ["---", *["--:"] * (len(self.columns) - 1)], *self.rows
+        return f"{self.title}:\n\n" + "\n".join(f"| {' | '.join(map(str, x))} |" for x in lines)
+
+
+# The running suite's tables, for the page.
+printed: list[Table] = []
+
+
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints Markdown, with every column after the first aligned to the right."""
-    print(f"\n### {title}\n")
-    for cells in (columns, ["---", *["--:"] * (len(columns) - 1)], *rows):
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    printed.append(Table(title, columns, list(rows)))
+    print(f"\n{printed[-1]}", flush=True)

@@ -1,7 +1,6 @@
 """PyTorch's kernels on the harness's arrays. This alone of the harness needs PyTorch."""
 
 import importlib
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -152,39 +151,28 @@ def matmul(product: Einsum, inputs: Sequence[Array], device: str) -> Call:
     return lambda: [torch.matmul(a, b, out=result)[:, None, None]]
 
 
-def experts(op: Moe, inputs: Sequence[Array], device: str, linear: bool = False) -> Call:
-    """A dropless loop over the experts that have tokens. An i8 weight is widened ahead of time.
+def expert_loop(
+    x: torch.Tensor, router: torch.Tensor, *matrices: torch.Tensor, top_k: int
+) -> torch.Tensor:
+    """A dropless loop over the experts that have tokens. `matrices` are gate, up and down."""
+    flat, (gate, up, down) = x.flatten(0, 1), (each.unbind() for each in matrices)
+    logits, ids = (flat.float() @ router.float()).topk(top_k)
+    shares, out = logits.softmax(-1).to(x.dtype).flatten(), torch.zeros_like(flat)
+    # One sort, and one wait for the device, serve all the experts.
+    counts = ids.flatten().bincount(minlength=len(gate)).tolist()
+    for expert, choices in enumerate(ids.flatten().argsort().split_with_sizes(counts)):
+        if len(choices):
+            tokens = choices // top_k
+            rows = flat[tokens]
+            hidden = torch.nn.functional.silu(rows @ gate[expert]).mul_(rows @ up[expert])
+            out.index_add_(0, tokens, (hidden @ down[expert]).mul_(shares[choices, None]))
+    return out.view_as(x)
 
-    With `linear` each matrix is stored transposed, as `nn.Linear` has it.
-    """
-    dtype = TYPES[op.dtype]
+
+def experts(op: Moe, inputs: Sequence[Array], device: str) -> Call:
+    """An i8 weight is widened ahead of time."""
     x, router, *weights = (torch.from_numpy(each).to(device) for each in inputs)
     if op.quantized:
         weights = [w * scales[:, None] for w, scales in zip(weights[:3], weights[3:], strict=True)]
-    gate, up, down = ((w.mT.contiguous().mT if linear else w).to(dtype) for w in weights)
-    x = x.flatten(0, 1).to(dtype)
-
-    def layer() -> list[torch.Tensor]:
-        logits, ids = (x.float() @ router).topk(op.top_k)
-        shares, out = logits.softmax(-1).to(dtype).flatten(), torch.zeros_like(x)
-        # One sort, and one wait for the device, serve all the experts.
-        counts = ids.flatten().bincount(minlength=op.experts).tolist()
-        for expert, choices in enumerate(ids.flatten().argsort().split_with_sizes(counts)):
-            if len(choices):
-                tokens = choices // op.top_k
-                rows = x[tokens]
-                hidden = torch.nn.functional.silu(rows @ gate[expert]).mul_(rows @ up[expert])
-                out.index_add_(0, tokens, (hidden @ down[expert]).mul_(shares[choices, None]))
-        return [out[:, None, None]]
-
-    return layer
-
-
-def times(call: Call, warmup: int, repeat: int) -> tuple[list[float], list[Array]]:
-    """Times each call on the CPU by the host's clock, as meshattn-run does."""
-    seconds = []
-    for _ in range(warmup + repeat):
-        start = time.perf_counter()
-        results = call()
-        seconds.append(time.perf_counter() - start)
-    return seconds[warmup:], list(map(to_array, results))
+    x, *weights = (each.to(TYPES[op.dtype]) for each in (x, *weights))
+    return lambda: [expert_loop(x, router, *weights, top_k=op.top_k).flatten(0, 1)[:, None, None]]
