@@ -41,7 +41,7 @@ def _keywords(case: Case, random: np.random.Generator) -> dict[str, Any]:
             ids = operands.documents(b, k, n, spread=0.75)
             return {"causal": True, "q_segments": ids, "kv_segments": ids}
         case "mask":
-            # Half of the blocks are hidden, and a fifth of the others' pairs. All see the first key.
+            # Half of the blocks are hidden, and a fifth of the other pairs. All see key 0.
             blocks = random.random((b, 1, q // 128 + 1, k // 128 + 1)) < 0.5
             blocks[..., 0] = True
             mask = blocks.repeat(128, 2).repeat(128, 3)[:, :, :q, :k]
@@ -175,7 +175,7 @@ def _ours(session: Session, case: Case, inputs: list[Array], keywords: dict[str,
 
 
 def _additive(case: Case, meaning: Meaning) -> tuple[Array | None, float]:
-    """The mask that the peers are given, if `is_causal` will not do, and the share that it shows."""
+    """The mask for the peers, if `is_causal` will not do, and the share that is visible."""
     b, q, k, h, g = (case.sizes[letter] for letter in "bqkhg")
     if case.feature in ("dense", "causal", "wide", "dropout", *CACHES) and (
         not meaning.causal or q in (1, k)
@@ -290,7 +290,7 @@ def problem(session: Session, case: Case) -> Problem:
     inputs += [_cached(case, random, b, k, h, size) for size in (d, v)]
     meaning = Meaning(**(keywords := _keywords(case, random)))
 
-    # The last KV head of the last batch row is checked. Under dropout, where indices count, the first.
+    # The last batch row's last KV head is checked, or the first under dropout, where indices count.
     row, head = (0, 0) if meaning.dropout else (b - 1, h - 1)
     own, group = slice(row, row + 1), slice(head * g, head * g + g)
     corners = [np.s_[own, :, group], *[np.s_[own, :, head : head + 1]] * 2]

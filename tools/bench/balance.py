@@ -127,7 +127,7 @@ def _predicted(devices: int) -> list[str]:
     return [f"{x * 1e3:.1f}" for x in np.mean(seconds, axis=0)]
 
 
-def run(session: Session) -> None:
+def processes(session: Session) -> None:
     if session.selects("balance/processes"):
         print_table(
             f"Packs on {session.threads} processes, over the time of one with as many threads",
@@ -137,6 +137,9 @@ def run(session: Session) -> None:
                 for name, grad in (("forward", False), ("forward and backward", True))
             ],
         )
+
+
+def run(session: Session) -> None:
     if session.selects("balance/solver"):
         print_table(
             "Layouts for 20 packs: imbalance, and the share of the others' keys that one fetches",

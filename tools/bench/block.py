@@ -4,11 +4,8 @@ import functools
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +15,7 @@ import torch
 import train
 
 import meshattn as ma
-from bench.session import Session, print_table
+from bench.session import Session, print_table, seconds
 from harness import models, stacked
 from harness.reference import Verdict
 
@@ -32,27 +29,18 @@ def _both_passes(weights: llama.Tree, x: ma.Tensor, dy: ma.Tensor) -> Any:
     return ma.vjp(llama.block, (weights, x), dy)
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _jax(rules: dict[str, str], devices: int, rounds: int) -> Any:
+def _jax(rules: dict[str, str], devices: int) -> Any:
     """JAX fixes its number of devices when it starts, so it runs in a process of its own."""
-    flags = {
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
-        "JAX_PLATFORMS": "cpu",
-    }
     request = {
         "weights": CONFIG.weights(lambda shape, names: [shape, names])["blocks"][0],
         "x": [(1, TOKENS, CONFIG.width), llama.ACTIVATION],
         "rules": rules,
-        "rounds": rounds,
     }
     command = [sys.executable, "-P", str(Path(__file__).with_name("jax_block.py"))]
     return json.loads(
-        subprocess.check_output([*command, json.dumps(request)], env=os.environ | flags)
+        subprocess.check_output(
+            [*command, json.dumps(request)], env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+        )
     )
 
 
@@ -86,12 +74,8 @@ def run(session: Session) -> None:
         ):
             error = float(abs(np.asarray(ours) - theirs.numpy()).max())
             session.check(f"block/{name}", Verdict(error, AGREEMENT * float(theirs.abs().max())))
-        turns = [
-            (_seconds(functools.partial(function, *placed)), _seconds(in_pytorch))
-            for _ in range(session.rounds)
-        ]
-        ours, pytorch = map(min, zip(*turns, strict=True))
-        jax = _jax(rules, devices, session.rounds)
+        ours, pytorch = session.best([functools.partial(function, *placed), in_pytorch])
+        jax = _jax(rules, devices)
         sent = function.lower(*placed).plan.bytes_sent
         rows.append(
             [
@@ -128,7 +112,7 @@ def depth(session: Session) -> None:
         source, artifact = session.folder / "model.mlir", session.folder / "model.mattn"
         source.write_text(step(layers).ir)
         call = functools.partial(session.uncached.compile, source, "cpu", artifact)
-        seconds = statistics.median(_seconds(call) for _ in range(session.rounds))
-        rows.append([f"{name}, {layers}", f"{seconds:.1f}", artifact.stat().st_size // 1024])
+        taken = seconds(call)
+        rows.append([f"{name}, {layers}", f"{taken:.1f}", artifact.stat().st_size // 1024])
     if rows:
         print_table("Compiling a training step", ["layers", "seconds", "artifact, KiB"], rows)

@@ -58,7 +58,7 @@ def _sizes(draws: random.Random, feature: str) -> dict[str, int]:
     def size(least: int, most: int) -> int:
         """Log-uniform. Half are rounded to a power of two, and the rest are as odd as they fall."""
         power = draws.uniform(math.log2(least), math.log2(most))
-        return int(round(2 ** (round(power) if draws.random() < 0.5 else power)))
+        return round(2.0 ** (round(power) if draws.random() < 0.5 else power))
 
     if feature in PRODUCTS:
         any_shape = size(1, 4096), size(16, 8192), size(16, 8192)

@@ -1,29 +1,29 @@
 """The whole of meshattn-compile, from start to exit, on examples and on ever larger programs."""
 
+import functools
 import itertools
-import resource
-import statistics
-import time
+import os
+import subprocess
+import sys
 
 import numpy as np
 
 import meshattn as ma
-from bench.session import Session, print_table
+from bench.session import Session, print_table, processor_seconds
 from devtool.environment import EXAMPLE
 from harness.large import MODELS, TEXTS
 from harness.program import HUGE
 
 PROGRAMS = {EXAMPLE.name: EXAMPLE, "16M tokens on 1,024 devices": HUGE}
 # The least size of each large program, which is then doubled twice.
-SIZES = {
-    "chain": 7500,
-    "curved chain": 7500,
-    "reshapes": 7500,
-    "views": 7500,
-    "long body": 7500,
-    "index chain": 7500,
-}
+SIZES = dict.fromkeys(
+    ("chain", "curved chain", "reshapes", "views", "long body", "index chain"), 7500
+)
 LEAST_COUNT = 256
+SCRIPT = (
+    "import numpy, meshattn; meshattn.attention(*numpy.ones((3, 1, 16, 2, 64), 'f'), target='cpu')"
+)
+FIRST_CALL = sys.executable, "-c", SCRIPT
 
 
 def run(session: Session) -> None:
@@ -31,16 +31,17 @@ def run(session: Session) -> None:
     for name, target in itertools.product(PROGRAMS, ("cpu", "sm_80")):
         if not session.selects(f"{name}/{target}"):
             continue
-        artifact, seconds = session.folder / "example.mattn", []
-        for _ in range(session.rounds):
-            start = time.perf_counter()
-            session.uncached.compile(PROGRAMS[name], target, artifact)
-            seconds.append(time.perf_counter() - start)
+        artifact = session.folder / "example.mattn"
+        call = functools.partial(session.uncached.compile, PROGRAMS[name], target, artifact)
         rows.append(
-            [name, target, f"{statistics.median(seconds):.2f}", artifact.stat().st_size // 1024]
+            [name, target, f"{session.best([call])[0]:.2f}", artifact.stat().st_size // 1024]
         )
-    if rows:
-        print_table("Compiling", ["program", "target", "seconds", "artifact, KiB"], rows)
+    for name, cache in ("empty", ""), ("warm", str(session.folder)):
+        if session.selects(case := f"a first call from Python, {name} cache"):
+            variables = os.environ | {"MESHATTN_CACHE_DIR": cache}
+            first = functools.partial(subprocess.check_call, FIRST_CALL, env=variables)
+            rows.append([case, "cpu", f"{session.best([first], turns=2)[0]:.2f}", ""])
+    print_table("Compiling", ["program", "target", "seconds", "artifact, KiB"], rows)
 
 
 def _source(name: str, n: int) -> str:
@@ -48,11 +49,6 @@ def _source(name: str, n: int) -> str:
         return TEXTS[name](n)
     model = MODELS[name]
     return ma.jit(lambda xs: model.function(np, n, xs), target="cpu").lower(model.arguments(n)).ir
-
-
-def _processor_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def growth(session: Session) -> None:
@@ -63,9 +59,9 @@ def growth(session: Session) -> None:
             continue
         least, seconds = SIZES.get(name, LEAST_COUNT), []
         for n in least, 2 * least, 4 * least:
-            source, start = _source(name, n), _processor_seconds()
+            source, start = _source(name, n), processor_seconds()
             session.uncached.compile(source, "cpu", session.folder / "large.mattn", *options)
-            seconds.append(f"{_processor_seconds() - start:.2f}")
+            seconds.append(f"{processor_seconds() - start:.2f}")
         rows.append([case, f"{least:,}", *seconds])
     if rows:
         print_table(

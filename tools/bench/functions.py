@@ -2,8 +2,7 @@
 
 import functools
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +14,6 @@ from harness import flex_functions
 
 TOKENS, SIZE, BLOCK = 4096, 64, 128
 _ROWS = torch.arange(0, TOKENS, 97)
-
-
-def _best(session: Session, sides: Mapping[str, Callable[[], Any]]) -> list[float]:
-    """For each side, the least of its rounds' median seconds."""
-    best = dict.fromkeys(sides, float("inf"))
-    for side in [*sides] * session.rounds:
-        seconds = []
-        for _ in range(6):
-            start = time.perf_counter()
-            sides[side]()
-            seconds.append(time.perf_counter() - start)
-        best[side] = min(best[side], statistics.median(seconds[1:]))
-    return list(best.values())
 
 
 def _check(session: Session, case: str, out: torch.Tensor, expected: torch.Tensor) -> None:
@@ -50,7 +36,7 @@ def _function(session: Session, kind: str, qkv: torch.Tensor) -> list[float]:
     expected = flex_functions.dense(qkv[0], qkv[1], qkv[2], rows=_ROWS, **functions.keywords)
     for side, call in sides.items():
         _check(session, f"{side} on {kind}", call(), expected)
-    return _best(session, sides)
+    return session.best([*sides.values()], turns=3)
 
 
 def _mask_tensor(session: Session, qkv: torch.Tensor) -> list[float]:
@@ -65,7 +51,7 @@ def _mask_tensor(session: Session, qkv: torch.Tensor) -> list[float]:
         qkv[0], qkv[1], qkv[2], None, lambda b, h, q, k: mask[q, k], _ROWS
     )
     _check(session, "mask_tensor", sides["masked"](), expected)
-    return _best(session, sides)
+    return session.best([*sides.values()], turns=3)
 
 
 def run(session: Session) -> None:

@@ -13,8 +13,7 @@ from bench.session import Session, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-# A prompt's tokens, and the turns that each side takes in a round.
-PROMPTS = {20: 5, 4096: 1}
+PROMPTS = 20, 4096
 NEW_TOKENS = 32
 SIDES = ("sdpa", "meshattn")
 
@@ -36,7 +35,7 @@ def _measure(session: Session, case: str, model: Any, text: torch.Tensor, length
     for side in SIDES:
         _generate(model, side, text[:, :7], 2)
     seconds: dict[str, list[float]] = {side: [] for side in SIDES}
-    for turn in range(PROMPTS[length] * session.rounds):
+    for turn in range(session.rounds if length < 1000 else 1):
         outputs = []
         for side in SIDES[:: 1 if turn % 2 else -1]:
             taken, output = _generate(model, side, text[:, :length], NEW_TOKENS)

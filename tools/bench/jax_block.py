@@ -73,7 +73,7 @@ def main() -> None:
     shardings = jax.tree.map(lambda array: array.sharding, (x, (weights, x)))
     compiled = jax.jit(both_passes, out_shardings=shardings).lower(weights, x, dy).compile()
     seconds = []
-    for _ in range(1 + request["rounds"]):
+    for _ in range(2):
         start = time.perf_counter()
         jax.block_until_ready(compiled(weights, x, dy))  # type: ignore[no-untyped-call]
         seconds.append(time.perf_counter() - start)

@@ -28,6 +28,7 @@ SUITES = {
     "functions": "functions.run",
     "lists": "lists.run",
     "ranks": "ranks.run",
+    "processes": "balance.processes",
     "balance": "balance.run",
     "sizes": "sizes.run",
     "block": "block.run",
@@ -50,7 +51,7 @@ def _machine(threads: int) -> str:
         "JAX": "jax",
     }
     versions = ", ".join(f"{x} {importlib.metadata.version(name)}" for x, name in peers.items())
-    return f"{threads} cores of {model[1] if model else platform.machine()}, with {versions}"
+    return f"{threads} cores ({model[1] if model else platform.machine()}), with {versions}"
 
 
 def _options(arguments: list[str]) -> argparse.Namespace:

@@ -1,8 +1,10 @@
 """What every suite is given, and how it reports."""
 
 import re
+import resource
 import statistics
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,18 @@ from bench.cases import Case
 from harness.commands import Commands
 from harness.floats import Array
 from harness.reference import Verdict
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def processor_seconds() -> float:
+    """Those of all the commands that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 @dataclass
@@ -38,12 +52,16 @@ class Session:
         return self.pattern.search(case) is not None
 
     def time(
-        self, artifact: Path, inputs: Sequence[Array], repeat: int, warmup: int = 1, count: int = 2
+        self, artifact: Path, inputs: Sequence[Array], repeat: int, count: int = 2
     ) -> tuple[float, list[Array]]:
         """The median seconds of a program, and its `count` results."""
-        options = (f"--threads={self.threads}", f"--warmup={warmup}")
-        run = self.commands.run(artifact, inputs, count, *options, repeat=repeat)
+        run = self.commands.run(artifact, inputs, count, f"--threads={self.threads}", repeat=repeat)
         return statistics.median(run.seconds), run.results
+
+    def best(self, calls: Sequence[Callable[[], Any]], turns: int = 1) -> list[float]:
+        """Each call's least seconds. They take so many turns in each round."""
+        times = [[seconds(call) for call in calls] for _ in range(turns * self.rounds)]
+        return [min(each) for each in zip(*times, strict=True)]
 
     def check(self, case: str, verdict: Verdict) -> None:
         if not verdict.holds:
@@ -67,4 +85,4 @@ printed: list[Table] = []
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     printed.append(Table(title, columns, list(rows)))
-    print(f"\n{printed[-1]}", flush=True)
+    print(f"\n{printed[-1]}" * bool(printed[-1].rows), flush=True)

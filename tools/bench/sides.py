@@ -1,11 +1,12 @@
 """What one side of a case is, in meshattn's own interfaces and in each peer."""
 
+import contextlib
 import functools
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ import torch
 
 import meshattn as ma
 from bench.cases import Case
-from bench.session import Session
+from bench.session import Session, seconds
 from harness.floats import Array
 from harness.reference import Verdict
 
@@ -34,17 +35,20 @@ TURN_SECONDS = 0.01
 _DISTINCT_VALUES = 262_147
 
 
+def _of_threads(file: str) -> Iterator[str]:
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            yield (task / file).read_text()
+
+
+def _seconds_waited() -> float:
+    return sum(int(line.split()[1]) for line in _of_threads("schedstat")) / 1e9
+
+
 def _until_idle() -> None:
-    """Waits while another thread of this process is running, as a pool's do after its last call."""
-
-    def is_running(task: Path) -> bool:
-        try:
-            return (task / "stat").read_text().rpartition(")")[2].split()[0] == "R"
-        except OSError:
-            return False
-
-    deadline = time.monotonic() + 2
-    while sum(map(is_running, Path("/proc/self/task").iterdir())) > 1:
+    """Waits while another thread is running, as those of a pool do after its last call."""
+    deadline = time.monotonic() + 60
+    while sum(") R " in line for line in _of_threads("stat")) > 1:
         if time.monotonic() > deadline:
             raise TimeoutError("a thread keeps spinning; is OMP_WAIT_POLICY set to active?")
         time.sleep(0.0005)
@@ -67,17 +71,20 @@ class Form:
         ]
 
     def turn(self) -> float:
-        """The median seconds of calls back to back."""
-        _until_idle()
-        if self.timer:
-            return self.timer()
-        seconds, first = list[float](), time.perf_counter()
-        while (start := time.perf_counter()) - first < TURN_SECONDS * (
-            4 if len(seconds) < 3 else 1
-        ):
-            self.call()
-            seconds.append(time.perf_counter() - start)
-        return statistics.median_low(seconds)
+        """The median seconds of calls back to back, taken again if a thread waited for a core."""
+        best = float("inf")
+        for _ in range(3):
+            _until_idle()
+            if self.timer:
+                return self.timer()
+            times, total, waited = list[float](), 0.0, _seconds_waited()
+            while total < TURN_SECONDS * (4 if len(times) < 3 else 1):
+                times.append(seconds(self.call))
+                total += times[-1]
+            best = min(best, statistics.median_low(times))
+            if total > 20 * TURN_SECONDS or _seconds_waited() - waited < total / 3:
+                break
+        return best
 
 
 class Problem(NamedTuple):
@@ -127,9 +134,9 @@ def by_command(session: Session, artifact: Path, inputs: Sequence[Array], count:
 
     def timer() -> float:
         nonlocal repeat
-        seconds, _ = session.time(artifact, files, repeat, count=0)
-        repeat = max(3, int(TURN_SECONDS / seconds))
-        return seconds
+        median, _ = session.time(artifact, files, repeat, count=0)
+        repeat = max(3, int(TURN_SECONDS / median))
+        return median
 
     return Form(OURS, lambda: session.time(artifact, files, 1, count=count)[1], timer=timer)
 

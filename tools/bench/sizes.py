@@ -1,12 +1,11 @@
 """What compiling once costs: one artifact for all sizes, beside one compiled for each."""
 
-import resource
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from bench.session import Session, print_table
+from bench.session import Session, print_table, processor_seconds
 from harness.program import CAUSAL_GQA, Program, sharded
 
 SELF = {"batch": "batch:1", "queries": "tokens:4096"}
@@ -28,11 +27,6 @@ CASES = {
 }
 
 
-def _processor_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def _compare(session: Session, name: str) -> list[str]:
     program, queries, keys, repeat = CASES[name]
     op = replace(program.ops[0], queries=queries, keys=keys, run_time={})
@@ -45,9 +39,9 @@ def _compare(session: Session, name: str) -> list[str]:
     ]
     times: dict[Path, list[tuple[float, float]]] = {artifact: [] for artifact in artifacts}
     for artifact in artifacts * session.rounds:
-        before = _processor_seconds()
+        before = processor_seconds()
         seconds, results = session.time(artifact, inputs, repeat, count=static.result_count)
-        times[artifact].append((seconds, _processor_seconds() - before))
+        times[artifact].append((seconds, processor_seconds() - before))
         session.check(name, oracle.out(results[0]))
     (wall, busy), (own_wall, own_busy) = np.min([*times.values()], axis=1)
     ratios = (f"{own_wall / wall:.3f}", f"{own_busy / busy:.3f}")

@@ -97,8 +97,8 @@ def of_forward(rows: Sequence[Row]) -> str:
         peers = dict.fromkeys(peer for row in own for peer in row.ratios)
         means = {x: geometric_mean(row.ratios[x] for row in own if x in row.ratios) for x in peers}
         line = (
-            f"- **Dense forward, {dtype}:** {geometric_mean(row.ratio for row in own):.2f} times the"
-            f" speed of each case's best peer, and at least {min(row.ratio for row in own):.2f}"
+            f"- **Dense forward, {dtype}:** {geometric_mean(row.ratio for row in own):.2f} times"
+            f" the speed of each case's best peer, and at least {min(row.ratio for row in own):.2f}"
             f" ({', '.join(f'{peer} {mean:.2f}' for peer, mean in means.items())})."
         )
         if long := [row.compute_share for row in own if row.case.sizes["q"] >= LONG_TOKENS]:
@@ -115,4 +115,4 @@ def of_decode(rows: Sequence[Row]) -> str:
             row.memory_share
         )
     parts = (f"{min(x):.0%} to {max(x):.0%} in {name}" for name, x in shares.items())
-    return f"- **Decode over 128K tokens,** as a share of the memory's bandwidth: {', and '.join(parts)}."
+    return f"- **Decode over 128K tokens,** as a share of the bandwidth: {', and '.join(parts)}."
