@@ -165,7 +165,8 @@ def _ours(session: Session, case: Case, inputs: list[Array], keywords: dict[str,
 
         placed = jax.device_put((inputs, arrays))
         return Form(OURS, lambda: [x.block_until_ready() for x in program(*placed)])
-    (q, k, v), named = inputs[:3], keywords | {"target": "cpu"}
+    q, k, v = inputs[:3]
+    named: Any = keywords | {"target": "cpu"}
 
     def both_passes() -> list[Any]:
         out, lse = ma.attention(q, k, v, return_lse=True, **named)
@@ -257,9 +258,8 @@ def _peers(
     if causal:
         folded = [by_head[0], *(aligned(x.repeat(g, 1)) for x in by_head[1:])]
     if not meaning.softcap:
-        op = functools.partial(sides.openvino.opset13.scaled_dot_product_attention, causal=causal)
-        given = folded if folded_mask is None else [*folded, folded_mask]
-        yield sides.in_openvino(session, case.dtype, op, given, unpack)
+        given: list[Any] = folded if folded_mask is None else [*folded, folded_mask]
+        yield sides.in_openvino(session, case.dtype, causal, given, unpack)
 
     def onnx(op: str, given: list[Any], unpack: Any, **options: Any) -> list[Form]:
         named = {f"input{i}": x for i, x in enumerate(given)}
@@ -294,7 +294,7 @@ def problem(session: Session, case: Case) -> Problem:
     row, head = (0, 0) if meaning.dropout else (b - 1, h - 1)
     own, group = slice(row, row + 1), slice(head * g, head * g + g)
     corners = [np.s_[own, :, group], *[np.s_[own, :, head : head + 1]] * 2]
-    cuts = {"bias": np.s_[:, group], "alibi_slopes": group}
+    cuts: Any = {"bias": np.s_[:, group], "alibi_slopes": group}
     cut = {n: x[cuts.get(n, own)] for n, x in keywords.items() if isinstance(x, np.ndarray)}
     corner: Any = [x[at].astype(np.float32) for x, at in zip(inputs, corners, strict=True)]
     corner += [replace(meaning, **cut), case.dtype]

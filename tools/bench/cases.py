@@ -49,6 +49,8 @@ def parse(name: str) -> Case:
     sizes = {letter: int(size) for letter, size in re.findall(r"([a-z])(\d+)", found[5])}
     if set(sizes) != set(letters := _sizes(random.Random(0), found[1])):
         raise ValueError(f"{name} must have the sizes {', '.join(letters)}")
+    if any(size < 1 for letter, size in sizes.items() if letter != "t"):
+        raise ValueError(f"each size of {name} but t must be at least 1")
     if found[3] == "grad" and not _has_gradients(found[1]):
         raise ValueError(f"{found[1]} has no gradients")
     return Case(found[1], found[2], found[3] == "grad", found[4], sizes)

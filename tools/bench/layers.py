@@ -139,9 +139,11 @@ def norm(session: Session, case: Case) -> Problem:
     )
 
     def check(side: str, results: list[Array]) -> list[Verdict]:
-        found = zip(results, exact, plain, (2, 3, 3, 3), strict=False)
-        at = spread_rows(m, CHECKED_ROWS)
-        return [judge(*(x[at] if x.ndim > 1 else x for x in xs), case.dtype, k) for *xs, k in found]  # type: ignore[call-arg]
+        rows, verdicts = spread_rows(m, CHECKED_ROWS), []
+        for number, found in enumerate(zip(results, exact, plain, strict=True)):
+            a, b, c = (x[rows] if x.ndim > 1 else x for x in found)
+            verdicts.append(judge(a, b, c, case.dtype, factor=3 if number else 2))
+        return verdicts
 
     forms = [sides.jitted(session, case, functools.partial(getattr(ma, name), eps=1e-5), *inputs)]
     forms.append(_pytorch(case, function, inputs))

@@ -30,7 +30,7 @@ from harness.reference import Verdict
 
 OURS, PYTORCH, OPENVINO, ONNX_RUNTIME = "meshattn", "PyTorch", "OpenVINO", "ONNX Runtime"
 DTYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-TURN_SECONDS = 0.01
+TURN_SECONDS, LONG_SECONDS = 0.01, 0.2
 # A prime, so that no two rows of a tensor are alike.
 _DISTINCT_VALUES = 262_147
 
@@ -64,10 +64,13 @@ class Form:
     # For a command, which has its own clock.
     timer: Callable[[], float] | None = None
 
-    def results(self) -> list[Array]:
-        return [
+    def first_call(self) -> tuple[float, list[Array]]:
+        """Its seconds, and its results."""
+        _until_idle()
+        start, value = time.perf_counter(), self.call()
+        return time.perf_counter() - start, [
             x.detach().float().numpy() if torch.is_tensor(x) else np.asarray(x, np.float32)
-            for x in self.unpack(self.call())
+            for x in self.unpack(value)
         ]
 
     def turn(self) -> float:
@@ -82,7 +85,7 @@ class Form:
                 times.append(seconds(self.call))
                 total += times[-1]
             best = min(best, statistics.median_low(times))
-            if total > 20 * TURN_SECONDS or _seconds_waited() - waited < total / 3:
+            if total > LONG_SECONDS or _seconds_waited() - waited < total / 3:
                 break
         return best
 
@@ -198,19 +201,20 @@ _core = functools.cache(openvino.Core)
 
 
 def in_openvino(
-    session: Session, dtype: str, model: Any, inputs: Sequence[Array], unpack: Any = list
+    session: Session, dtype: str, model: bytes | bool, inputs: Sequence[Array], unpack: Any = list
 ) -> Form:
-    """`model` is in ONNX, or a function of its parameters."""
+    """`model` is in ONNX, or says whether its own attention op is to be causal."""
     types = [getattr(openvino.Type, dtype)] * len(inputs)
     if isinstance(model, bytes):
-        model = _core().read_model(model)
+        graph = _core().read_model(model)
     else:
         parameters = list(map(openvino.opset13.parameter, [x.shape for x in inputs], types))
-        model = openvino.Model([model(*parameters)], parameters)
+        attention = openvino.opset13.scaled_dot_product_attention(*parameters, causal=model)
+        graph = openvino.Model([attention], parameters)
     options = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": session.threads}
     # Pinning would outlast its turn, as it binds the calling thread.
     options |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-    request = _core().compile_model(model, "CPU", options).create_infer_request()
+    request = _core().compile_model(graph, "CPU", options).create_infer_request()
     for number, (x, element) in enumerate(zip(inputs, types, strict=True)):
         bits = x.view(np.float16) if dtype == "bf16" else x
         request.set_input_tensor(number, openvino.Tensor(bits, x.shape, element))

@@ -8,7 +8,7 @@ from typing import Any
 
 from bench import attention, cases, layers, summary
 from bench.session import Session, print_table
-from bench.sides import OURS
+from bench.sides import LONG_SECONDS, OURS
 from devtool.environment import BUILD
 
 PROBLEMS = {
@@ -22,23 +22,35 @@ PEER_ALLOWANCE = 8
 
 def _measure(session: Session, case: cases.Case) -> dict[str, Any]:
     problem = PROBLEMS.get(case.feature, attention.problem)(session, case)
-    forms, refused = [], []
+    turns, refused = [], []
     for form in problem.forms:
-        verdicts = problem.check(form.side, form.results())
+        first, results = form.first_call()
+        verdicts = problem.check(form.side, results)
         if form.side == OURS:
             for number, verdict in enumerate(verdicts):
                 session.check(f"result {number} of {case}", verdict)
         elif wrong := [x for x in verdicts if x.error > PEER_ALLOWANCE * x.tolerance]:
             refused.append(f"{form.side}: {wrong[0]}")
             continue
-        forms.append(form)
+        # A peer's call with so much work needs no warming up. Ours may have compiled.
+        counts = (
+            form.side != OURS
+            and session.rounds > 1
+            and min(first, problem.flops / 2e11) > LONG_SECONDS
+        )
+        turns.append((form, first if counts else form.turn()))
     best: dict[str, float] = {}
-    for _ in range(session.rounds):
-        turns = [(form, form.turn()) for form in forms]
+    for remaining in reversed(range(session.rounds)):
         for form, seconds in turns:
             best[form.side] = min(seconds, best.get(form.side, math.inf))
-        # A side's forms that are well behind its best take no more turns.
-        forms = [x for x, s in turns if s <= 1.2 * min(t for y, t in turns if y.side == x.side)]
+        # Only a side's best form takes more turns, and short ones that are close to it.
+        turns = [
+            (form, form.turn())
+            for form, seconds in turns * bool(remaining)
+            if seconds
+            <= min(x for y, x in turns if y.side == form.side)
+            * (1 if seconds > LONG_SECONDS else 1.25)
+        ]
     work = {"flops": problem.flops, "traffic": problem.traffic}
     return {"name": str(case), "seconds": best, "refused": refused, **work}
 
