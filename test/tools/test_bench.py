@@ -86,7 +86,8 @@ def test_the_summaries():
     assert re.findall(r"\d\.\d\d|\d+%", f32) == ["4.00", "2.00", "5.66", "8.00", "90%"]
     assert "45% of the bf16 peak" in bf16
     rows = summary.rows(WIDE)
-    assert re.findall(r"[\d.]*\d", summary.of_wide(rows)) == ["3", "2.00", "0.40", "2", "100", "1", "2"]
+    numbers = re.findall(r"[\d.]*\d", summary.of_wide(rows))
+    assert numbers == ["3", "2.00", "0.40", "2", "100", "1", "2"]
     assert summary.worst(rows, 1).rows == [
         ["`product/f32/forward/c/m1-n2-k3-t0`", "1,000", "0.50", "0.25", "", "90% of compute"]
     ]

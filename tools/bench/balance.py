@@ -56,15 +56,14 @@ def _processes(session: Session, grad: bool) -> list[str]:
         inputs = [q, k, v, documents, documents]
         oracle = whole.oracle(inputs, sample=16)
         layout = ma.balance(ranks, **_mask(documents)).table
-        best = dict.fromkeys(programs, float("inf"))
-        for name in [*programs] * session.rounds:
+        for name, program in programs.items():
             given = [*inputs, *[q] * grad, *[layout] * (name == "balanced")]
             runner = session if name == "threads" else job
-            count = programs[name].result_count
-            seconds, results = runner.time(artifacts[name], given, repeat=3, count=count)
-            best[name] = min(best[name], seconds)
+            seconds, results = runner.time(
+                artifacts[name], given, session.rounds, program.result_count
+            )
+            totals[name] += seconds
             session.check(f"balance/{name}", oracle.out(results[0]))
-        totals = {name: totals[name] + best[name] for name in programs}
     ratios = (f"{totals[name] / totals['threads']:.2f}" for name in WAYS)
     return [f"{totals['threads'] / PACKS * 1e3:.0f}", *ratios]
 
@@ -128,15 +127,12 @@ def _predicted(devices: int) -> list[str]:
 
 
 def processes(session: Session) -> None:
-    if session.selects("balance/processes"):
-        print_table(
-            f"Packs on {session.threads} processes, over the time of one with as many threads",
-            ["pass", "one process, ms", *WAYS],
-            [
-                [name, *_processes(session, grad)]
-                for name, grad in (("forward", False), ("forward and backward", True))
-            ],
-        )
+    passes = {"forward": False, "forward and backward": True}
+    print_table(
+        f"Packs on {session.threads} processes, over the time of one with as many threads",
+        ["pass", "one process, ms", *WAYS],
+        [[x, *_processes(session, grad)] for x, grad in passes.items() if session.selects(x)],
+    )
 
 
 def run(session: Session) -> None:

@@ -85,15 +85,14 @@ def run(session: Session) -> None:
                 *(f"{count / 2**20:.1f}" for count in (sent, jax["bytes_sent"])),
             ]
         )
-    if rows:
-        print_table(
-            f"A block of width {CONFIG.width} on {TOKENS} tokens, forward and backward",
-            [
-                *("mesh", "meshattn, s", "PyTorch on one device, s", "JAX, s"),
-                *("times PyTorch's speed", "times JAX's", "MiB sent", "JAX's"),
-            ],
-            rows,
-        )
+    print_table(
+        f"A block of width {CONFIG.width} on {TOKENS} tokens, forward and backward",
+        [
+            *("mesh", "meshattn, s", "PyTorch on one device, s", "JAX, s"),
+            *("times PyTorch's speed", "times JAX's", "MiB sent", "JAX's"),
+        ],
+        rows,
+    )
 
 
 def _unrolled_step(layers: int) -> Any:
@@ -114,5 +113,4 @@ def depth(session: Session) -> None:
         call = functools.partial(session.uncached.compile, source, "cpu", artifact)
         taken = seconds(call)
         rows.append([f"{name}, {layers}", f"{taken:.1f}", artifact.stat().st_size // 1024])
-    if rows:
-        print_table("Compiling a training step", ["layers", "seconds", "artifact, KiB"], rows)
+    print_table("Compiling a training step", ["layers", "seconds", "artifact, KiB"], rows)

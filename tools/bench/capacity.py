@@ -74,6 +74,5 @@ def run(session: Session) -> None:
         rounds = [[generate() for generate in sides] for _ in range(5 * session.rounds)]
         small, large = map(statistics.median, zip(*rounds, strict=True))
         rows.append([name, f"{small * 1e6:.0f}", f"{large * 1e6:.0f}", f"{large / small:.2f}"])
-    if rows:
-        title = f"Microseconds for a decode step, from {HELD} tokens on"
-        print_table(title, ["cache", "max_length 1K", "max_length 1M", "ratio"], rows)
+    title = f"Microseconds for a decode step, from {HELD} tokens on"
+    print_table(title, ["cache", "max_length 1K", "max_length 1M", "ratio"], rows)

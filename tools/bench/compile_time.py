@@ -63,7 +63,4 @@ def growth(session: Session) -> None:
             session.uncached.compile(source, "cpu", session.folder / "large.mattn", *options)
             seconds.append(f"{processor_seconds() - start:.2f}")
         rows.append([case, f"{least:,}", *seconds])
-    if rows:
-        print_table(
-            "Compiling large programs, CPU seconds", ["program", "n", "at n", "2n", "4n"], rows
-        )
+    print_table("Compiling large programs, CPU seconds", ["program", "n", "at n", "2n", "4n"], rows)

@@ -58,6 +58,5 @@ def run(session: Session) -> None:
             text = tokenizer(words, return_tensors="pt").input_ids
             model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[dtype])
             rows.append(_measure(session, case, model, text, length))
-    if rows:
-        columns = ["case", "SDPA, s", "meshattn, s", "times SDPA's speed"]
-        print_table(f"{MODEL}: a prompt, and {NEW_TOKENS} new tokens", columns, rows)
+    columns = ["case", "SDPA, s", "meshattn, s", "times SDPA's speed"]
+    print_table(f"{MODEL}: a prompt, and {NEW_TOKENS} new tokens", columns, rows)

@@ -36,9 +36,11 @@ def _ratio(session: Session, case: str, k: Tensor, dtype: Any, queries: int, gra
     q = torch.randn(1, queries, heads, size, dtype=k.dtype)
     v = k[..., :value_size] if value_size < size else k.flip(1)
     listed = dense = float("inf")
-    for _ in range(1 + 2 * session.rounds):
+    for _ in range(1 + session.rounds):
         # New lists, or one query's keys would stay in the cache.
-        lists = torch.stack([torch.randperm(KEYS)[:LISTED] for _ in range(queries)])[None].int()
+        lists = (
+            (torch.randperm(KEYS)[:LISTED] + torch.randint(KEYS, (1, queries, 1))) % KEYS
+        ).int()
         seconds, out = _call([x.detach().requires_grad_(grad) for x in (q, k, v)], lists)
         short = [x.detach().requires_grad_(grad) for x in (q, k[:, :LISTED], v[:, :LISTED])]
         listed, dense = min(listed, seconds), min(dense, _call(short, None)[0])
@@ -56,5 +58,6 @@ def run(session: Session) -> None:
                 k = torch.randn(1, KEYS, kv_heads, size, dtype=dtype)
                 cells = (_ratio(session, case, k, name, *call) for call in CALLS.values())
                 rows.append([f"{case}, {name}", *cells])
-    if rows:
-        print_table("2,048 listed keys of 128K: ms, and over dense attention's", ["", *CALLS], rows)
+    print_table(
+        "2,048 listed keys of 128K: ms, and over dense attention's", ["heads", *CALLS], rows
+    )

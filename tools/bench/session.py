@@ -85,4 +85,5 @@ printed: list[Table] = []
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     printed.append(Table(title, columns, list(rows)))
-    print(f"\n{printed[-1]}" * bool(printed[-1].rows), flush=True)
+    if printed[-1].rows:
+        print(f"\n{printed[-1]}", flush=True)

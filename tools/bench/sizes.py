@@ -18,9 +18,9 @@ EXAMPLE = Program(
 ONE_DEVICE = Program([replace(CAUSAL_GQA, run_time={**SELF, "keys": "keys:4096"})], lse=False)
 # The program, its queries and keys, and the runs that a turn takes.
 CASES = {
-    "the example, 4K tokens": (EXAMPLE, 4096, 4096, 20),
-    "the example, 4K tokens, with gradients": (replace(EXAMPLE, grad=True), 4096, 4096, 8),
-    "one device, 4K tokens": (ONE_DEVICE, 4096, 4096, 20),
+    "the example, 4K tokens": (EXAMPLE, 4096, 4096, 10),
+    "the example, 4K tokens, with gradients": (replace(EXAMPLE, grad=True), 4096, 4096, 4),
+    "one device, 4K tokens": (ONE_DEVICE, 4096, 4096, 10),
     "one device, 20 tokens": (ONE_DEVICE, 20, 20, 10_000),
     "one device, 1 query over 4K keys": (ONE_DEVICE, 1, 4096, 4000),
     "one device, 1 query over 100 keys": (ONE_DEVICE, 1, 100, 4000),
