@@ -110,7 +110,7 @@ def main(arguments: list[str]) -> int:
             options.json.write_text(json.dumps(figures, indent=1))
         if page:
             FIGURES.write_text(json.dumps(kept | figures, indent=1))
-    errors = [f"OUT OF TOLERANCE: {x}" for each in figures.values() for x in each["wrong"]]
+    errors = [f"FAILED: {x}" for each in figures.values() for x in each["wrong"]]
     if page:
         try:
             page.write(PAGE, kept | figures)

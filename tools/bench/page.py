@@ -58,7 +58,7 @@ def write(page: Path, figures: Mapping[str, Any]) -> None:
     if len(machines := {figures[name]["machine"] for name in needed}) > 1:
         raise ValueError(f"the figures are from several machines: {'; '.join(sorted(machines))}")
     if wrong := [name for name in needed if figures[name]["wrong"]]:
-        raise ValueError(f"results were out of tolerance in {', '.join(wrong)}")
+        raise ValueError(f"cases failed or were out of tolerance in {', '.join(wrong)}")
     forward, decode, wide = (summary.rows(figures[x]) for x in ("forward", "decode", "wide"))
     limits = figures["forward"]["limits"] | {"bandwidth": figures["decode"]["limits"]["bandwidth"]}
     peak, pairs, bandwidth = (f"{limits[x] / 1e9:,.0f}" for x in ("f32", "bf16", "bandwidth"))

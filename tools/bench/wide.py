@@ -68,7 +68,12 @@ def _run(session: Session, listed: Sequence[cases.Case]) -> list[summary.Row]:
             found = [_probe(session, "fma-peak", dtype) for dtype in ("f32", "bf16")]
             found = [found[0], max(found), _probe(session, "read-peak")]
             limits = {name: max(x, y) for (name, x), y in zip(limits.items(), found, strict=True)}
-        records.append(record := _measure(session, case))
+        try:
+            records.append(record := _measure(session, case))
+        except Exception as error:
+            # It fails the run, but the other cases are still timed.
+            session.wrong.append(f"{case}: {error!r}")
+            continue
         times = ", ".join(f"{side} {s * 1e3:.3g} ms" for side, s in record["seconds"].items())
         print(f"{case}: {times}", *record["refused"], sep="\n  WRONG in ", file=sys.stderr)
     session.figures.update(cases=records, limits=limits)
