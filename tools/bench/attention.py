@@ -15,7 +15,7 @@ import meshattn as ma
 import meshattn.jax
 import meshattn.torch as mt
 from bench import sides
-from bench.cases import CACHES, MOST_ELEMENTS, Case
+from bench.cases import CACHES, MOST_ELEMENTS, MOST_SCORES, Case
 from bench.session import Session
 from bench.sides import OURS, PYTORCH, Form, Problem, aligned, normal, tensor
 from harness import operands
@@ -268,7 +268,9 @@ def _peers(
         )
 
     cap = {"softcap": SOFTCAP} if meaning.softcap else {}
-    yield from onnx("Attention", [*folded, folded_mask], unpack, is_causal=int(causal), **cap)
+    # This one stores the scores, which for a long sequence is slower than the two below.
+    if q != k or b * h * g * q * k <= 4 * MOST_SCORES:
+        yield from onnx("Attention", [*folded, folded_mask], unpack, is_causal=int(causal), **cap)
     flat = [x.reshape(*x.shape[:2], -1) for x in inputs]
     own: Any = {"domain": "com.microsoft", "num_heads": h * g}
     own["unpack"] = lambda results: [results[0].reshape(b, q, h * g, v)]

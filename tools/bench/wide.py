@@ -18,11 +18,14 @@ PROBLEMS = {
 }
 # A peer may round more coarsely than we allow ourselves, and still count.
 PEER_ALLOWANCE = 8
+# A case with more work takes two rounds.
+LONG_FLOPS = 3e10
 
 
 def _measure(session: Session, case: cases.Case) -> dict[str, Any]:
     problem = PROBLEMS.get(case.feature, attention.problem)(session, case)
-    turns, refused = [], []
+    is_long = problem.flops > LONG_FLOPS
+    turns, refused, rounds = [], [], min(session.rounds, 2) if is_long else session.rounds
     for form in problem.forms:
         first, results = form.first_call()
         verdicts = problem.check(form.side, results)
@@ -32,15 +35,11 @@ def _measure(session: Session, case: cases.Case) -> dict[str, Any]:
         elif wrong := [x for x in verdicts if x.error > PEER_ALLOWANCE * x.tolerance]:
             refused.append(f"{form.side}: {wrong[0]}")
             continue
-        # A peer's call with so much work needs no warming up. Ours may have compiled.
-        counts = (
-            form.side != OURS
-            and session.rounds > 1
-            and min(first, problem.flops / 2e11) > LONG_SECONDS
-        )
+        # A peer's long call needs no warming up. Ours may have compiled.
+        counts = form.side != OURS and is_long and rounds > 1
         turns.append((form, first if counts else form.turn()))
     best: dict[str, float] = {}
-    for remaining in reversed(range(session.rounds)):
+    for remaining in reversed(range(rounds)):
         for form, seconds in turns:
             best[form.side] = min(seconds, best.get(form.side, math.inf))
         # Only a side's best form takes more turns, and short ones that are close to it.
