@@ -259,7 +259,14 @@ def _peers(
         folded = [by_head[0], *(aligned(x.repeat(g, 1)) for x in by_head[1:])]
     if not meaning.softcap:
         given: list[Any] = folded if folded_mask is None else [*folded, folded_mask]
-        yield sides.in_openvino(session, case.dtype, causal, given, unpack)
+        if causal:
+            # Its own flag makes the same constant, at great length.
+            edge = np.repeat([0, -np.inf], [k, k - 1]).astype(inputs[0].dtype)
+            given = [
+                *folded,
+                aligned(np.lib.stride_tricks.sliding_window_view(edge, k)[::-1])[None, None],
+            ]
+        yield sides.in_openvino(session, case.dtype, None, given, unpack)
 
     def onnx(op: str, given: list[Any], unpack: Any, **options: Any) -> list[Form]:
         named = {f"input{i}": x for i, x in enumerate(given)}

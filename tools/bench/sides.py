@@ -201,15 +201,15 @@ _core = functools.cache(openvino.Core)
 
 
 def in_openvino(
-    session: Session, dtype: str, model: bytes | bool, inputs: Sequence[Array], unpack: Any = list
+    session: Session, dtype: str, model: bytes | None, inputs: Sequence[Array], unpack: Any = list
 ) -> Form:
-    """`model` is in ONNX, or says whether its own attention op is to be causal."""
+    """`model` is in ONNX, or None for its own attention op, which is fastest at static shapes."""
     types = [getattr(openvino.Type, dtype)] * len(inputs)
-    if isinstance(model, bytes):
+    if model:
         graph = _core().read_model(model)
     else:
         parameters = list(map(openvino.opset13.parameter, [x.shape for x in inputs], types))
-        attention = openvino.opset13.scaled_dot_product_attention(*parameters, causal=model)
+        attention = openvino.opset13.scaled_dot_product_attention(*parameters, causal=False)
         graph = openvino.Model([attention], parameters)
     options = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": session.threads}
     # Pinning would outlast its turn, as it binds the calling thread.
