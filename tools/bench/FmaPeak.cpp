@@ -23,7 +23,7 @@ constexpr int kLanes = 4, kChains = 24;
 #else
 constexpr int kLanes = 4, kChains = 12;
 #endif
-constexpr int kSteps = 10'000'000;
+constexpr int kSteps = 20'000'000;
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 

@@ -24,7 +24,7 @@ def _weight(case: Case, random: np.random.Generator, axis: int, *shape: int) -> 
     """What the peers are given, and we. Widened, an int8 weight has exactly the same values."""
     if not case.feature.endswith("int8"):
         return (normal(random, case.dtype, *shape, deviation=shape[axis] ** -0.5),) * 2
-    values = aligned(random.integers(-127, 128, min(np.prod(shape), 65537), np.int8), shape)
+    values = aligned(random.integers(-127, 128, min(int(np.prod(shape)), 65537), np.int8), shape)
     scales = np.full(np.delete(shape, axis), 2 ** -round(np.log2(73 * shape[axis] ** 0.5)), "f")
     scales[..., ::3] /= 2
     wide = aligned((values * np.expand_dims(scales, axis)).astype(sides.DTYPES[case.dtype]))

@@ -26,7 +26,8 @@ def _plot(file: Path, forward: Sequence[summary.Row], wide: Sequence[summary.Row
     *rates, scatter = figure.subplots(1, 3, width_ratios=(1, 1, 1.6))
     for axes, dtype in zip(rates, ("f32", "bf16"), strict=True):
         lines: dict[str, dict[int, list[float]]] = {}
-        for row in filter(lambda row: row.case.dtype == dtype, forward):
+        own = [row for row in forward if row.case.dtype == dtype]
+        for row in sorted(own, key=lambda row: row.case.sizes["q"]):
             for side, ratio in ({"meshattn": 1.0} | row.ratios).items():
                 point = lines.setdefault(side, {}).setdefault(row.case.sizes["q"] // 1024, [])
                 point.append(row.flops / row.seconds / ratio / 1e9)
@@ -46,7 +47,7 @@ def _plot(file: Path, forward: Sequence[summary.Row], wide: Sequence[summary.Row
     scatter.set_yscale("log", base=2)
     for axis in scatter.xaxis, scatter.yaxis:
         axis.set_major_formatter("{x:g}")
-    scatter.legend(frameon=False, loc="upper left")
+    scatter.legend(loc="lower right")
     figure.savefig(file, dpi=100)
 
 
