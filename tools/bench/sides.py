@@ -211,7 +211,10 @@ def in_openvino(
         parameters = list(map(openvino.opset13.parameter, [x.shape for x in inputs], types))
         attention = openvino.opset13.scaled_dot_product_attention(*parameters, causal=False)
         graph = openvino.Model([attention], parameters)
-    options = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": session.threads}
+    # Asked for f16 on a processor without it, it would take bf16, which has three bits fewer.
+    has_f16 = "FP16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    hint = "f32" if dtype == "f16" and not has_f16 else dtype
+    options = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": session.threads}
     # Pinning would outlast its turn, as it binds the calling thread.
     options |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     request = _core().compile_model(graph, "CPU", options).create_infer_request()
