@@ -13,8 +13,7 @@ from bench.session import Session, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-# A prompt's tokens, and the turns that each side takes in a round.
-PROMPTS = {20: 5, 4096: 1}
+PROMPTS = 20, 4096
 NEW_TOKENS = 32
 SIDES = ("sdpa", "meshattn")
 
@@ -36,7 +35,7 @@ def _measure(session: Session, case: str, model: Any, text: torch.Tensor, length
     for side in SIDES:
         _generate(model, side, text[:, :7], 2)
     seconds: dict[str, list[float]] = {side: [] for side in SIDES}
-    for turn in range(PROMPTS[length] * session.rounds):
+    for turn in range(session.rounds if length < 1000 else 1):
         outputs = []
         for side in SIDES[:: 1 if turn % 2 else -1]:
             taken, output = _generate(model, side, text[:, :length], NEW_TOKENS)
@@ -51,7 +50,6 @@ def _measure(session: Session, case: str, model: Any, text: torch.Tensor, length
 
 def run(session: Session) -> None:
     importlib.import_module("meshattn.transformers")
-    torch.set_num_threads(session.threads)
     rows = []
     for dtype, length in itertools.product(DTYPES, PROMPTS):
         if session.selects(case := f"{dtype}/prompt{length}"):
@@ -60,6 +58,5 @@ def run(session: Session) -> None:
             text = tokenizer(words, return_tensors="pt").input_ids
             model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[dtype])
             rows.append(_measure(session, case, model, text, length))
-    if rows:
-        columns = ["case", "SDPA, s", "meshattn, s", "times SDPA's speed"]
-        print_table(f"{MODEL}: a prompt, and {NEW_TOKENS} new tokens", columns, rows)
+    columns = ["case", "SDPA, s", "meshattn, s", "times SDPA's speed"]
+    print_table(f"{MODEL}: a prompt, and {NEW_TOKENS} new tokens", columns, rows)
