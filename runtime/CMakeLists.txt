@@ -22,6 +22,7 @@ add_library(
   core/Session.cpp
   core/TensorMap.cpp
   core/Workspace.cpp
+  cpu/BlockCache.cpp
   cpu/CpuDevice.cpp
   cpu/Host.cpp
   cpu/TaskPool.cpp

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <bit>
-#include <cstdlib>
 #include <memory_resource>
 #include <numeric>
 #include <string>
@@ -75,9 +74,15 @@ struct RankSession::Run {
     if (!onCpu)
       return meshattnStatusCreate(MeshAttnCodeInvalidArgument,
                                   "a run on a GPU must bring its workspace");
-    constexpr size_t kCacheLine = 64;
+    constexpr size_t kCacheLine = 64, kMostKept = 64 << 20;
     size_t room = bytes + kCacheLine;
-    workspace.reset(address = std::malloc(room));
+    Workspace &workspace = room <= kMostKept ? kept : own;
+    if (workspace.bytes < room) {
+      workspace.memory.reset();
+      workspace.memory.reset(std::malloc(room));
+      workspace.bytes = workspace.memory ? room : 0;
+    }
+    address = workspace.memory.get();
     if (!address)
       return meshattnStatusCreate(MeshAttnCodeOutOfMemory,
                                   ("not enough memory for a workspace of " +
@@ -104,10 +109,10 @@ struct RankSession::Run {
   }
 
   nb::handle allocate, communicate;
+  Workspace &kept;
   bool onCpu, isOutOfMemory = false;
   nb::object failure;
-  std::unique_ptr<void, decltype([](void *memory) { std::free(memory); })>
-      workspace;
+  Workspace own;
 };
 
 RankSession::RankSession(MeshAttnSessionOptions options)
@@ -160,7 +165,8 @@ void RankProgram::run(nb::handle givenSizes, nb::handle givenShards,
     artifact.checkSize(i, sizes[i]);
 
   MeshAttnDeviceKind device = owner.session.device;
-  RankSession::Run run{allocate, communicate, device == MeshAttnDeviceCpu};
+  RankSession::Run run{allocate, communicate, owner.kept,
+                       device == MeshAttnDeviceCpu};
   MeshAttnRunOptions options{
       .size = sizeof options,
       .sizes = sizes.data(),

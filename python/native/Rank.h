@@ -10,6 +10,7 @@
 
 #include "Program.h"
 
+#include <cstdlib>
 #include <mutex>
 
 namespace meshattn::python {
@@ -29,6 +30,9 @@ public:
 private:
   friend class RankProgram;
   struct Run;
+  struct Free {
+    void operator()(void *memory) const { std::free(memory); }
+  };
 
   MeshAttnSessionOptions withCallbacks(MeshAttnSessionOptions options) const;
 
@@ -40,6 +44,11 @@ private:
   Run *current = nullptr;
   /// The latest that was set.
   std::optional<uintptr_t> stream;
+  /// On the CPU a small one is kept, as fresh pages cost more than its use.
+  struct Workspace {
+    std::unique_ptr<void, Free> memory;
+    size_t bytes = 0;
+  } kept;
 };
 
 class RankProgram {

@@ -88,6 +88,8 @@ struct Device : DeviceObject {
   }
   virtual void checkMemory(double bytes) const = 0;
   virtual Memory allocate(size_t bytes) = 0;
+  /// Memory that it has kept from an earlier allocation, or null.
+  virtual Memory reuse(size_t) { return nullptr; }
   virtual std::unique_ptr<Image> loadImage(const std::string &code) = 0;
   /// The blocks of an urgent stream's kernel get multiprocessors first.
   virtual std::unique_ptr<Stream> createStream(bool urgent = false) = 0;

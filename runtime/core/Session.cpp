@@ -234,12 +234,16 @@ void Session::checkMemory(uint64_t bytesPerRank, uint64_t hostBytes) const {
 }
 
 Shards Session::allocate(uint64_t bytes) const {
-  checkMemory(bytes, 0);
   Shards shards{bytes};
-  // Even an empty shard has an address of its own.
   for (const Rank &rank : localRanks)
-    shards.memory.push_back(
-        rank.device->allocate(std::max<uint64_t>(bytes, 1)));
+    shards.memory.push_back(rank.device->reuse(bytes));
+  if (!shards.memory.back())
+    checkMemory(bytes, 0);
+  // Even an empty shard has an address of its own.
+  for (size_t i = 0; i < localRanks.size(); ++i)
+    if (!shards.memory[i])
+      shards.memory[i] =
+          localRanks[i].device->allocate(std::max<uint64_t>(bytes, 1));
   return shards;
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/Artifact.h"
 #include "core/Error.h"
+#include "cpu/BlockCache.h"
 #include "cpu/Host.h"
 #include "cpu/TaskPool.h"
 
@@ -164,21 +165,8 @@ public:
 
   void checkMemory(double bytes) const override { checkHostMemory(bytes); }
 
-  Memory allocate(size_t bytes) override {
-    constexpr size_t kCacheLine = 64, kPage = 4096, kHugePage = 2 << 20;
-    bool large = bytes >= kHugePage;
-    void *address = nullptr;
-    if (posix_memalign(&address, large ? kHugePage : kCacheLine, bytes) != 0)
-      throw std::bad_alloc();
-    auto *memory = static_cast<std::byte *>(address);
-    if (large) {
-      madvise(memory, bytes, MADV_HUGEPAGE);
-      // Touched pages count as used in the next check of memory.
-      for (size_t offset = 0; offset < bytes; offset += kPage)
-        memory[offset] = std::byte{0};
-    }
-    return {memory, [](std::byte *memory) { std::free(memory); }};
-  }
+  Memory allocate(size_t bytes) override { return blocks->allocate(bytes); }
+  Memory reuse(size_t bytes) override { return blocks->reuse(bytes); }
 
   std::unique_ptr<Image> loadImage(const std::string &code) override {
     return std::make_unique<CpuImage>(code, pool);
@@ -201,6 +189,7 @@ public:
 
 private:
   std::string description;
+  std::shared_ptr<BlockCache> blocks = std::make_shared<BlockCache>();
   TaskPool pool;
 };
 

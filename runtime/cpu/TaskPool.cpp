@@ -6,13 +6,41 @@
 #include <algorithm>
 
 namespace meshattn::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::microseconds;
+
+/// About what it takes for another thread to arrive, from sleep and otherwise.
+constexpr microseconds kWakeUp(30), kHandOver(6);
+/// Covers the gap between two kernels, or between two calls of a Python loop.
+constexpr microseconds kLongestWatch(200);
+
+template <typename IsDone>
+bool spinUntil(microseconds limit, const IsDone &isDone) {
+  if (isDone())
+    return true;
+  for (Clock::time_point end = Clock::now() + limit; Clock::now() < end;)
+    if (isDone())
+      return true;
+  return false;
+}
+
+/// The mutex is held for far less time than it takes to sleep on it.
+void relock(std::unique_lock<std::mutex> &lock) {
+  if (!spinUntil(kHandOver, [&] { return lock.try_lock(); }))
+    lock.lock();
+}
+
+} // namespace
 
 struct TaskPool::Job {
   TaskFunction function;
   const int64_t *parameters;
   int64_t taskCount;
   std::atomic<int64_t> nextTask = 0;
-  int seated = 0;
+  /// Written under the mutex.
+  std::atomic<int> seated = 0;
   bool exhausted = false;
   std::condition_variable finished;
 };
@@ -27,6 +55,7 @@ TaskPool::~TaskPool() {
   {
     std::lock_guard lock(mutex);
     closing = true;
+    ++posts;
   }
   wanted.notify_all();
 }
@@ -42,9 +71,7 @@ void TaskPool::reserveScratch(size_t bytes) {
 }
 
 void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock, bool alone) {
-  using Clock = std::chrono::steady_clock;
-  // About what it takes for another thread to arrive.
-  constexpr std::chrono::microseconds kLong(30);
+  Clock::duration arrival = parallel || watchers > 0 ? kHandOver : kWakeUp;
   size_t seat = freeSeats.back();
   freeSeats.pop_back();
   ++job.seated;
@@ -58,10 +85,11 @@ void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock, bool alone) {
     job.function(job.parameters, task, scratch);
     pulse.beat();
     int64_t left = job.taskCount - task - 1;
-    if (alone && left > 1 && (Clock::now() - start) / (task + 1) > kLong / left)
+    if (alone && left > 1 &&
+        (Clock::now() - start) / (task + 1) > arrival / left)
       break;
   }
-  lock.lock();
+  relock(lock);
   freeSeats.push_back(seat);
   std::erase(jobs, &job);
   job.exhausted = true;
@@ -69,23 +97,41 @@ void TaskPool::work(Job &job, std::unique_lock<std::mutex> &lock, bool alone) {
     job.finished.notify_one();
 }
 
+bool TaskPool::watch(std::unique_lock<std::mutex> &lock) {
+  // One core is the launcher's, and those of taken seats have better to do.
+  if (watchers + 1 >= seats.size() || watchers >= freeSeats.size())
+    return false;
+  uint64_t seen = posts;
+  ++watchers;
+  lock.unlock();
+  spinUntil(kLongestWatch, [&] {
+    std::this_thread::yield();
+    return posts.load(std::memory_order_relaxed) != seen;
+  });
+  relock(lock);
+  --watchers;
+  return posts != seen;
+}
+
 void TaskPool::serve(std::unique_lock<std::mutex> &lock) {
-  auto isCalled = [&] {
-    return closing || (!jobs.empty() && !freeSeats.empty());
-  };
-  // A job that waits for a seat still needs its workers.
-  while (wanted.wait_for(lock, Worker::kLongestIdle, isCalled) ||
-         !jobs.empty()) {
-    if (closing)
-      return;
-    if (isCalled())
+  auto isCalled = [&] { return !jobs.empty() && !freeSeats.empty(); };
+  while (!closing) {
+    if (isCalled()) {
       work(*jobs.front(), lock);
+    } else if (!watch(lock) && !isCalled()) {
+      // A job that waits for a seat still needs its workers.
+      if (wanted.wait_for(lock, Worker::kLongestIdle) ==
+              std::cv_status::timeout &&
+          jobs.empty())
+        return;
+    }
   }
 }
 
 void TaskPool::runOnHostThreads(Job &job) {
   auto join = [&] {
-    std::unique_lock lock(mutex);
+    std::unique_lock lock(mutex, std::defer_lock);
+    relock(lock);
     if (!freeSeats.empty())
       work(job, lock);
   };
@@ -97,7 +143,8 @@ void TaskPool::runOnHostThreads(Job &job) {
 void TaskPool::run(TaskFunction function, const int64_t *parameters,
                    int64_t taskCount, bool mayBeBrief) {
   Job job{function, parameters, taskCount};
-  std::unique_lock lock(mutex);
+  std::unique_lock lock(mutex, std::defer_lock);
+  relock(lock);
   if (mayBeBrief && seats.size() > 1 && !freeSeats.empty()) {
     work(job, lock, /*alone=*/true);
     if (!jobs.empty())
@@ -121,13 +168,20 @@ void TaskPool::run(TaskFunction function, const int64_t *parameters,
     for (Worker &worker : workers)
       worker.ensureRunning(mutex, [this](auto &held) { serve(held); });
     jobs.push_back(&job);
-    for (size_t i = 0; i < helpers; ++i)
+    ++posts;
+    // An older job may be counting on those that watch.
+    for (size_t i = jobs.size() == 1 ? watchers : 0; i < helpers; ++i)
       wanted.notify_one();
   }
   if (hasSeat) {
     work(job, lock);
-    if (!jobs.empty())
+    if (!jobs.empty()) {
       wanted.notify_one();
+    } else if (job.seated > 0) {
+      lock.unlock();
+      spinUntil(kLongestWatch, [&] { return job.seated == 0; });
+      relock(lock);
+    }
   }
   job.finished.wait(lock, [&] { return job.exhausted && job.seated == 0; });
   if (job.nextTask < taskCount)

@@ -2,9 +2,9 @@
 //
 // Any number of ranks launch at once, but a thread runs tasks only while it
 // holds one of the pool's seats, each of which has its own scratch. Everyone
-// else sleeps. A launching thread takes a seat if one is free, so a small
-// kernel never changes threads. Work-stealing libraries spin when idle and do
-// not start tasks in order, which is why this is not one of them.
+// else sleeps, after watching briefly for more work. A launching thread takes a
+// seat if one is free, so a small kernel never changes threads. Work-stealing
+// libraries do not start tasks in order, which is why this is not one of them.
 //
 //===----------------------------------------------------------------------===//
 
@@ -15,6 +15,7 @@
 #include "core/Worker.h"
 #include "meshattn-c/Runtime.h"
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -49,6 +50,8 @@ private:
 
   /// If `alone`, it leaves the rest of a job that has taken long.
   void work(Job &job, std::unique_lock<std::mutex> &lock, bool alone = false);
+  /// Stays awake for a while. Returns whether anything was posted meanwhile.
+  bool watch(std::unique_lock<std::mutex> &lock);
   void serve(std::unique_lock<std::mutex> &lock);
   void runOnHostThreads(Job &job);
 
@@ -61,6 +64,10 @@ private:
   /// Those that may have unclaimed tasks, oldest first.
   std::vector<Job *> jobs;
   bool closing = false;
+  /// Counts the jobs, and the closing. It is written under the mutex.
+  std::atomic<uint64_t> posts = 0;
+  /// The workers in `watch`, which need no waking.
+  size_t watchers = 0;
   std::vector<Worker> workers;
 };
 

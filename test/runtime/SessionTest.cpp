@@ -5,6 +5,7 @@
 #include <atomic>
 #include <bit>
 #include <cstring>
+#include <ctime>
 #include <future>
 #include <thread>
 
@@ -209,6 +210,23 @@ TEST(Threads, TasksRunSideBySideAndStartInOrder) {
   b.launch("takeTurns", 100, {}, {addressOf(&turn)});
   Loaded(b, openSession({.threadCount = 3})).run();
   EXPECT_EQ(turn, 100);
+}
+
+TEST(Threads, WorkersServeRunAfterRunAndThenSleep) {
+  std::atomic<int> met = 0;
+  Builder b(1);
+  b.launch("meet", 3, {}, {addressOf(&met), 3});
+  Loaded loaded(b, openSession({.threadCount = 3}));
+  // The gaps find the workers awake, falling asleep and asleep.
+  for (int gap = 0; gap < 400; gap += 20) {
+    met = 0;
+    loaded.run();
+    EXPECT_EQ(met, 3);
+    std::this_thread::sleep_for(std::chrono::microseconds(gap));
+  }
+  std::clock_t before = std::clock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 200);
 }
 
 TEST(Threads, TheTwoStreamsOverlap) {
