@@ -26,7 +26,7 @@ endforeach()
 
 nanobind_add_module(
   MeshAttnPython NB_SUPPRESS_WARNINGS NB_DOMAIN meshattn native/Artifact.cpp
-  native/Batch.cpp native/DLPack.cpp native/Module.cpp
+  native/Batch.cpp native/DLPack.cpp native/Kind.cpp native/Module.cpp
   native/Program.cpp native/Rank.cpp)
 target_link_libraries(MeshAttnPython PRIVATE MeshAttnCompiler MeshAttnRuntime
                                              Threads::Threads ${CMAKE_DL_LIBS})

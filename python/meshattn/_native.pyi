@@ -176,3 +176,9 @@ def register_step(name: str, artifact: Artifact, /) -> None: ...
 def release_step(name: str) -> None: ...
 def xla_handler(device: int, /) -> object:
     """A capsule."""
+
+def default_tuning() -> bytes: ...
+def kind_of(
+    value: object, array_type: type | None, tensor_types: tuple[type, ...], /
+) -> bytes | None:
+    """Equal for values that differ only in what their arrays hold. None if that cannot be told."""

@@ -6,6 +6,7 @@
 
 #include "Batch.h"
 #include "DLPack.h"
+#include "Kind.h"
 #include "Rank.h"
 
 #include "meshattn-c/Compiler.h"
@@ -403,4 +404,5 @@ NB_MODULE(_native, module) {
   bindRuntime(module);
   bindRank(module);
   bindDLPack(module);
+  bindKind(module);
 }

@@ -6,20 +6,30 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Unpack, overload
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from meshattn._attention import _operands
 from meshattn._attention._balance import batch_of, choose, depends_on_values, planned
-from meshattn._attention._general import generalize
+from meshattn._attention._general import ROWS, generalize, named_strides
 from meshattn._attention._gradients import backward, check_wrt, name_in
-from meshattn._attention._keywords import USUAL_TOKENS, Keywords, describe, seed_words, separate
+from meshattn._attention._keywords import (
+    USUAL_TOKENS,
+    Keywords,
+    describe,
+    describe_again,
+    seed_words,
+    separate,
+)
 from meshattn._attention._layout import Layout
 from meshattn._attention._plan import Plan, read_plan
 from meshattn._ir import _arguments, _call
 from meshattn._ir._arguments import Array, Shaped
 from meshattn._ir._builder import Value
 from meshattn._ir._captures import Captures
+from meshattn._ir._sizes import Dim
 from meshattn._native import Error, Planned
 from meshattn._runtime._cache import executables
+from meshattn._runtime._rank import ALIGNMENT
 
 if TYPE_CHECKING:
     from meshattn._trace._tensor import Tensor
@@ -106,10 +116,12 @@ def attention(
     others, given = separate(keywords)
     if given:
         given = {name: _operands.as_array(name, value) for name, value in given.items()}
-    call, target, emulate = describe("attention", q, k, v, given, return_lse=return_lse, **others)
+    call, target, emulate = describe_again(
+        "attention", q, k, v, given, return_lse=return_lse, **others
+    )
     arrays = _bind(call.ops[0].operands, q, k, v, given, others.get("seed", 0))
     way = choose(call, others.get("order"), given, target)
-    results = executables.get(way.call, target, emulate)._run(way.with_layout(arrays))
+    results = _run(way.call, target, emulate, way.with_layout(arrays))
     out = results[0] if v.shape[3] else results[0][..., :0].copy()
     return (out, results[1]) if return_lse else out
 
@@ -152,7 +164,7 @@ def attention_grad(
     ):
         # Each element of a broadcast view has a gradient of its own.
         given["bias"] = given["bias"].copy()
-    call, target, emulate = describe(
+    call, target, emulate = describe_again(
         "attention_grad", q, k, v, given, captures, return_lse=return_lse, **others
     )
     names = tuple(name_in(given, each) for each in wrt)
@@ -170,7 +182,7 @@ def attention_grad(
 
     way = choose(call, others.get("order"), given, target, finish)
     arguments = way.with_layout([arrays[argument.name] for argument in way.call.arguments])
-    results = executables.get(way.call, target, emulate)._run(arguments)
+    results = _run(way.call, target, emulate, arguments)
     shapes = ((given | {"q": q, "k": k, "v": v})[name].shape for name in names)
     return tuple(
         np.zeros(shape, result.dtype) if 0 in shape else result.reshape(shape)
@@ -249,6 +261,28 @@ def _values_of(given: dict[str, Any], tokens: int) -> dict[str, Array] | None:
             return None
     # The picture is drawn later, when the caller may have refilled its arrays.
     return {name: x.copy() for name, x in values.items()} if tokens <= USUAL_TOKENS else None
+
+
+def _run(call: _call.Call, target: str, emulate: bool, arrays: Sequence[Array]) -> list[Array]:
+    """On one CPU, large views are read where they lie: a copy can take longer than the kernel."""
+    views = [n for n, x in enumerate(arrays) if x.nbytes > 1 << 16 and not x.flags.c_contiguous]
+    if not views or call.mesh or target != "cpu":
+        return executables.get(call, target, emulate)._run(arrays)
+    given, ports, strides, sizes = list(arrays), call.arguments, [], dict[str, int]()
+    for x, port, n in ((arrays[n], ports[n], n) for n in views if ports[n].name in ROWS):
+        steps = [step * (size > 1) for size, step in zip(x.shape[:3], x.strides, strict=False)]
+        offsets = x.ctypes.data, x.shape[3] * x.itemsize, *steps
+        if x.strides[3] == x.itemsize and not any(at < 0 or at % ALIGNMENT for at in offsets):
+            names, named = named_strides(port, ALIGNMENT // x.itemsize)
+            strides.append((port.name, named))
+            sizes |= {name: step // ALIGNMENT for name, step in zip(names, steps, strict=True)}
+            sizes |= {
+                repr(d): s for d, s in zip(port.shape, x.shape, strict=True) if isinstance(d, Dim)
+            }
+            span = sum((size - 1) * step for size, step in zip(x.shape, steps, strict=False))
+            given[n] = as_strided(x, (span // x.itemsize + x.shape[3],), (x.itemsize,))
+    executable = executables.get(call, target, emulate, tuple(strides))
+    return executable._run(given, list(map(sizes.get, executable.sizes)))
 
 
 def _bind(

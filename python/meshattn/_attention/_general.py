@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from meshattn._attention._operands import FOLLOWS
 from meshattn._ir._call import Call, Tensor
 from meshattn._ir._captures import is_capture
-from meshattn._ir._sizes import Dim
+from meshattn._ir._sizes import Dim, Size, evaluate
 
 SIZES = ("batch", "queries", "keys")
 _LEADERS = {("q", 0): 0, ("k", 0): 0, ("q", 1): 1, ("k", 1): 2}
@@ -17,10 +17,13 @@ ROLES = {
     for name, leaders in FOLLOWS.items()
     for prefix in ("", "d")
 }
+# The tensors of heads, whose strides the kernels take.
+ROWS = "q", "k", "v", "out", "dout"
 _BROADCAST = ("bias", "dbias", "mask")
 _USUAL = 1, 4096, 4096
 
 
+@functools.lru_cache(256)
 def generalize(call: Call, branches: bool = True) -> Call:
     """Puts `SIZES` in the place of a checked call's own, unless its program depends on them.
 
@@ -47,6 +50,14 @@ def named_sizes(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     for name in filter(is_capture, shapes):
         sizes |= {f"{name}_{d}": n for d, n in enumerate(shapes[name])}
     return sizes
+
+
+@functools.lru_cache(256)
+def named_strides(x: Tensor, unit: int) -> tuple[list[str], tuple[Size, ...]]:
+    """The names of a tensor's strides, which count in `unit` elements, and those strides."""
+    names = [f"{x.name}_stride{d}" for d in range(3 if x.name in ROWS else 4)]
+    usual = (evaluate(math.prod(x.shape[d + 1 :])) // unit for d in range(4))
+    return names, (*(unit * Dim(*each) for each in zip(names, usual, strict=False)), 1)[:4]
 
 
 def all_sizes_of(call: Call) -> dict[str, int]:

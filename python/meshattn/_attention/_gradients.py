@@ -1,5 +1,6 @@
 """The backward pass of a call to `attention`, as a program."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ def name_in(given: dict[str, Any], wanted: Any) -> str:
     return found[-1]
 
 
+@functools.lru_cache(256)
 def backward(call: Call, wrt: tuple[str, ...], *, forward: bool, dlse: bool) -> Call:
     """It returns the gradients `wrt`. Without `forward`, out and lse are arguments."""
     (op,) = call.ops

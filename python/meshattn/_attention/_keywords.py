@@ -27,6 +27,8 @@ from meshattn._ir._mesh import (
 )
 from meshattn._ir._sizes import Dim
 from meshattn._ir._tracing import Bounds, trace
+from meshattn._native import kind_of
+from meshattn._runtime._recent import Kinds
 from meshattn._runtime._sessions import choose_target
 
 ArrayLike: TypeAlias = Shaped | Sequence[Any] | float
@@ -36,6 +38,7 @@ MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], object]
 USUAL_TOKENS = 2**24
 ORDERS = ("auto", "contiguous", "zigzag", "striped", "balanced")
 STRATEGIES = ("auto", "all_gather", "ring", "ulysses", "hybrid", "split_kv", "fetch")
+_calls = Kinds[Call]()
 
 
 class Keywords(TypedDict, total=False):
@@ -167,6 +170,22 @@ def describe(
     if call.order == "balanced":
         call = balanced(call)
     return call, choose_target(target, emulate), bool(emulate)
+
+
+def describe_again(
+    function: str, q: Any, k: Any, v: Any, given: dict[str, Array], *captures: Any, **keywords: Any
+) -> tuple[Call, str, bool]:
+    """`describe`, for arrays on the host. A call of an earlier one's kind is not checked again."""
+    seed, mesh = keywords.get("seed", 0), keywords.get("mesh")
+    settings = keywords | {"seed": type(seed) is int and 0 <= seed < 2**64, "mesh": None}
+    rest = settings["seed"] and kind_of((given, settings), np.ndarray, ())
+    if not rest or not (mesh is None or type(mesh) is Mesh):
+        return describe(function, q, k, v, given, *captures, **keywords)
+    kind = rest, mesh, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
+    if (call := _calls.get(kind)) is None:
+        _calls.put(kind, call := describe(function, q, k, v, given, **keywords)[0])
+    emulate = keywords.get("emulate", False)
+    return call, choose_target(keywords.get("target"), emulate), bool(emulate)
 
 
 def seed_words(seed: int) -> Array:

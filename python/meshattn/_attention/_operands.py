@@ -39,6 +39,8 @@ def leaders(name: str, rank: int) -> Sequence[tuple[str, int]]:
 
 
 def as_array(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
     name = "a captured array" if _captures.is_capture(name) else name
     if type(value).__name__ == "BlockMask":
         raise TypeError(
@@ -189,9 +191,12 @@ def bind(given: Mapping[str, Array], operands: Sequence[Tensor], keys: Size) -> 
                 _arguments.numpy_dtype(operand.dtype), copy=False
             )
         value = value[(None,) * (len(operand.shape) - value.ndim)]
-        value = value[tuple(map(slice, operand.shape))]
+        if value.shape != operand.shape:
+            value = value[tuple(map(slice, operand.shape))]
+        if value.dtype == (dtype := _arguments.numpy_dtype(operand.dtype)):
+            return value
         with np.errstate(over="ignore"):
-            return value.astype(_arguments.numpy_dtype(operand.dtype), copy=False)
+            return value.astype(dtype)
 
     arrays = ((bind_one(operand), operand.shape) for operand in operands)
     return [x if x.shape == shape else np.broadcast_to(x, shape) for x, shape in arrays]
@@ -214,7 +219,8 @@ def narrow(
     for name in filter(given.__contains__, reversed(RANGED)):
         values, (side, kind) = given[name], name.split("_")
         low, high = ranges[kind]
-        if values.size and not low <= int(values.min()) <= int(values.max()) <= high:
+        can_pass = values.size and not (kind == "segments" and values.dtype == np.int32)
+        if can_pass and not low <= int(values.min()) <= int(values.max()) <= high:
             wrong = outside = (values < low) | (values > high)
             if kind == "positions" and f"{side}_segments" in given:
                 wrong = wrong & (given[f"{side}_segments"] >= 0)

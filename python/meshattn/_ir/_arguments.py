@@ -89,6 +89,8 @@ def positive(name: str, value: object) -> float:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if not isinstance(value, (bool, np.bool_)):
         with contextlib.suppress(TypeError):
             return operator.index(value)

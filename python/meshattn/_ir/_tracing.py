@@ -307,7 +307,8 @@ def _clip(a: object, min: object = None, max: object = None) -> Any:
     return a if max is None else _pointwise(_scalar.minimum, a, max)
 
 
-def arguments_of(name: str, bounds: Bounds) -> list[Scalar]:
+@functools.lru_cache(256)
+def arguments_of(name: str, bounds: Bounds) -> Sequence[Scalar]:
     """Those of the region `name`, which is "score_mod" or "mask_mod"."""
     arguments = [] if name == "mask_mod" else [Scalar(expression("%score", "f32"))]
     for argument, (low, high) in zip(("%b", "%h", "%pq", "%pk"), bounds, strict=True):

@@ -31,7 +31,7 @@ def register_node(
     _registered[kind] = flatten, unflatten
 
 
-def _open(tree: Any) -> tuple[_Children, Hashable] | None:
+def open_node(tree: Any) -> tuple[_Children, Hashable] | None:
     """None for a leaf."""
     if functions := _registered.get(type(tree)):
         children, rest = functions[0](tree)
@@ -57,7 +57,7 @@ def flatten(tree: Any, name: str) -> tuple[list[tuple[str, Any]], Structure | No
     leaves = []
 
     def visit(part: Any, path: str, depth: int) -> Structure | None:
-        if (opened := _open(part)) is None:
+        if (opened := open_node(part)) is None:
             leaves.append((path, part))
             return None
         if depth == MAX_DEPTH:
@@ -102,7 +102,7 @@ def align(
     if covers and isinstance(tree, (tuple, list)) and hasattr(structure.kind, "_leaf_specs"):
         parts = structure.kind._leaf_specs(structure.rest, tree)
     elif not (covers and covers(tree)):
-        opened = _open(tree)
+        opened = open_node(tree)
         if opened is None or opened[0].keys() != set(structure.keys):
             found = _describe(type(tree), opened and tuple(opened[0]))
             wanted = _describe(structure.kind, structure.keys)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from meshattn._native import Compiler, Error, Planned
+from meshattn._native import Compiler, Error, Planned, default_tuning
 
 # In the order of MeshAttnStage.
 ARTIFACT, PLAN, PARTITIONED = range(3)
@@ -37,10 +37,6 @@ def compiler() -> Compiler:
 os.register_at_fork(after_in_child=compiler.cache_clear)
 
 
-def default_tuning() -> bytes:
-    return os.environb.get(b"MESHATTN_TUNING", b"")
-
-
 def tuning_stamp() -> Hashable:
     """Changes when the default tuning table does."""
     if not (path := default_tuning()):
@@ -49,8 +45,8 @@ def tuning_stamp() -> Hashable:
         status = os.stat(path)  # noqa: PTH116
     except OSError:
         # The compiler says what is wrong.
-        return path
-    return path, status.st_ino, status.st_size, status.st_mtime_ns
+        return os.fsdecode(path)
+    return os.fsdecode(path), status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def build(

@@ -66,7 +66,7 @@ class DeviceArray:
         self.shape = shape
         self.mesh = mesh
         # The Layout that its tokens lie in, if it is balanced.
-        self.layout = layout if is_balanced(sharding) else None
+        self.layout = layout if layout and is_balanced(sharding) else None
         # None once it has been donated.
         self._buffer: _native.Buffer | None = buffer
         self._session = session

@@ -12,6 +12,8 @@ from meshattn._runtime import _files, _sessions
 from meshattn._runtime._compiler import build_artifact
 
 _DTYPES = tuple(_arguments.ELEMENTS)
+# An artifact with its sizes bound, those sizes, and each result's name, type and shape.
+_Sized = tuple[_native.Artifact, dict[str, int], list[tuple[str, str, tuple[int, ...]]]]
 
 
 @runtime_checkable
@@ -30,6 +32,7 @@ class Executable:
         self._emulate = emulate
         self._artifact = _native.Artifact(data)
         self._loaded: tuple[_sessions.Session, _native.Program] | None = None
+        self._latest: tuple[object, _Sized] | None = None
         # For each device. With named sizes it follows the runs.
         self._workspace_bytes = 0 if self._artifact.sizes else self._artifact.workspace_bytes
         self._on_resize: Callable[[], None] | None = None
@@ -112,13 +115,22 @@ class Executable:
         self, arguments: Sequence[Array], sizes: Sequence[int | None] | None = None
     ) -> list[Array]:
         """The arguments' types have been checked."""
-        sized = self._artifact.bind([x.shape for x in arguments], sizes)
+        sized, _, ports = self._sized([x.shape for x in arguments], sizes)
         results = [
-            _arguments.allocate(name, shape, _arguments.numpy_dtype(_DTYPES[element]))
-            for name, element, shape in sized.results
+            _arguments.allocate(name, shape, _arguments.numpy_dtype(dtype))
+            for name, dtype, shape in ports
         ]
         self._run_on(lambda _: [*arguments, *results], sized)
         return results
+
+    def _sized(self, shapes: list[Any], sizes: Sequence[int | None] | None = None) -> _Sized:
+        """For a run on arguments of these shapes."""
+        if (latest := self._latest) is None or latest[0] != (shapes, sizes):
+            bound = self._artifact.bind(shapes, sizes)
+            named = dict(zip(bound.size_names, bound.sizes, strict=True))
+            results = [(name, _DTYPES[element], shape) for name, element, shape in bound.results]
+            self._latest = latest = (shapes, sizes), (bound, named, results)
+        return latest[1]
 
     def _run_on(
         self,

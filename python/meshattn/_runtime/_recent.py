@@ -57,3 +57,12 @@ class Recent(Generic[_Value]):
     def _remove(self, key: Hashable) -> _Value | None:
         self.nbytes -= self._sizes.pop(key, 0)
         return self._entries.pop(key, None)
+
+
+class Kinds(dict[Hashable, _Value]):
+    """What earlier calls have found, by their kind. It is quick, and forgets all at once."""
+
+    def put(self, kind: Hashable, value: _Value) -> None:
+        if len(self) >= 1024:
+            self.clear()
+        self[kind] = value

@@ -12,7 +12,7 @@ import numpy as np
 
 from meshattn._attention import _operands
 from meshattn._attention._general import with_any_size
-from meshattn._attention._keywords import Keywords, describe, seed_words, separate
+from meshattn._attention._keywords import Keywords, describe_again, seed_words, separate
 from meshattn._ir import _arguments, _call, _tree
 from meshattn._ir._captures import is_capture
 from meshattn._ir._elements import INTEGERS
@@ -204,13 +204,11 @@ class KVCache:
             raise ValueError(
                 f"a cache never moves, so strategy must be 'auto' or 'split_kv', not {strategy!r}"
             )
-        keys = ShapeDtype(self.shape, self._layout.dtype)
-        values = ShapeDtype(
-            (*self.shape[:DIM], self._layout.latent or self.shape[DIM]), keys._dtype
-        )
+        keys, values = _keys_and_values(self._layout)
         if _tracer.is_tracing():
             self._check_new("q", q := as_tensor("q", q))
-            return self._attend(*trace_call("attend", q, keys, values, return_lse, keywords))
+            call, tensors = trace_call("attend", q, keys, values, return_lse, keywords)
+            return self._attend(tensors, call)
 
         self._check_new("q", q := _host_array("q", q))
         others, given = separate(keywords)
@@ -220,20 +218,22 @@ class KVCache:
             if others.pop(name, None) not in (None, own):
                 raise ValueError(f"{name} differs from the cache's; give it to KVCache alone")
         given = {name: _operands.as_array(name, value) for name, value in given.items()}
-        call, _, _ = describe(
+        call, _, _ = describe_again(
             "attend", q, keys, values, given, return_lse=return_lse, **machine, **others
         )
         operands = [operand for operand in call.ops[0].operands if operand.name in given]
-        bound = _operands.bind(given | {"kv_lengths": self.lengths}, operands, self.shape[TOKENS])
+        lengths = {"kv_lengths": self.lengths} if given else {}
+        bound = _operands.bind(given | lengths, operands, self.shape[TOKENS])
         arrays = {"q": q} | {x.name: array for x, array in zip(operands, bound, strict=True)}
         if call.ops[0].operands[-1].name == "seed":
             arrays["seed"] = seed_words(others.get("seed", 0))
         options = Options(
             options.partitioning, options.target, options.emulate, call.links, call.memory_budget
         )
-        call = _for_any_queries(call)
-        attend = _jitted(options, self._layout, call, tuple(arrays))
-        return _tree.tree_map(np.asarray, attend(self, call, arrays))
+        results = _jitted(options, self._layout, _for_any_queries(call), tuple(arrays))(
+            self, arrays
+        )
+        return tuple(map(np.asarray, results)) if return_lse else np.asarray(results)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a KVCache stays on its devices, so it cannot be pickled or copied")
@@ -289,7 +289,7 @@ class KVCache:
         if _tracer.is_tracing():
             self._append(k, v, lengths, restarts)
         else:
-            _jitted(self._variables["k"].options, self._layout)(self, k, v, lengths, restarts)
+            _jitted(self._variables["k"].options, self._layout, restarts)(self, k, v, lengths)
 
     def _append(self, k: Tensor, v: Tensor | None, lengths: Any, restarts: bool) -> None:
         own, layout, tokens = self._tensors(), self._layout, k.shape[TOKENS]
@@ -323,7 +323,7 @@ class KVCache:
             group: [own[x] for x in names] for group, names in groups.items() if names[0] in own
         }
 
-    def _attend(self, call: _call.Call, given: Mapping[str, Tensor]) -> Any:
+    def _attend(self, given: Mapping[str, Tensor], call: _call.Call) -> Any:
         """`call` is the attention over k and v of this cache's `shape`."""
         (op,), own, layout = call.ops, self._tensors(), self._layout
         batch, queries, heads, _ = given["q"].shape
@@ -409,6 +409,12 @@ class KVCache:
         return positions
 
 
+@functools.lru_cache(maxsize=64)
+def _keys_and_values(layout: Layout) -> tuple[ShapeDtype, ShapeDtype]:
+    values = *layout.shape[:DIM], layout.latent or layout.shape[DIM]
+    return ShapeDtype(layout.shape, layout.dtype), ShapeDtype(values, layout.dtype)
+
+
 def _host_array(name: str, value: Any) -> Any:
     return value if isinstance(value, DeviceArray) else _arguments.array(name, value)
 
@@ -438,6 +444,7 @@ def _padded(x: Tensor, sizes: Mapping[int, int]) -> Tensor:
     return x
 
 
+@functools.lru_cache(maxsize=64)
 def _for_any_queries(call: _call.Call) -> _call.Call:
     (op,) = call.ops
     queries = ("q", TOKENS), op.operands[0].shape[TOKENS]
@@ -454,16 +461,19 @@ def _for_any_queries(call: _call.Call) -> _call.Call:
 
 @functools.lru_cache(maxsize=64)
 def _jitted(
-    options: Options, layout: Layout, call: _call.Call | None = None, names: Sequence[str] = ()
+    options: Options, layout: Layout, call: _call.Call | bool, names: Sequence[str] = ()
 ) -> Jitted:
-    """`_append`, or else `_attend` with arrays of these names. The least recent are dropped."""
+    """`_attend` with arrays of these names, or else `_append`, which restarts if `call` is true."""
     new = layout.shape[BATCH], _NEW, *layout.shape[HEADS:]
-    given = {x.name: x.shape for x in call.ops[0].operands if x.name in names} if call else {}
+    function: Any = functools.partial(KVCache._append, restarts=call is True)
+    shapes: dict[str, Any] = dict.fromkeys("k" if layout.latent else "kv", new)
+    if not isinstance(call, bool):
+        function = functools.partial(KVCache._attend, call=call)
+        shapes = {"given": {x.name: x.shape for x in call.ops[0].operands if x.name in names}}
     return Jitted(
-        KVCache._attend if call else KVCache._append,
+        function,
         mesh=options.partitioning.mesh,
-        static="call" if call else "restarts",
-        in_shapes={"given": given} if call else dict.fromkeys("k" if layout.latent else "kv", new),
+        in_shapes=shapes,
         links=dict(options.links),
         memory_budget=options.memory_budget,
         target=options.target,

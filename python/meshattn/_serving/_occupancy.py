@@ -50,6 +50,8 @@ class Occupancy:
         # For `undo`: what there was before the call, with the tokens if it writes over them.
         self._before = self._record()
         self._spared: list[tuple[Variable, Any]] = []
+        # The lengths after the call, if it has no counts to compute.
+        self._foreseen: Array | None = None
 
     @property
     def free_pages(self) -> int | None:
@@ -96,12 +98,14 @@ class Occupancy:
 
     def begin(self, notes: Sequence[Note]) -> None:
         self._before = self._record()
-        peak = self._replay(notes)[1]
-        restarts = [note.restarts for note in notes] if self.lengths.any() else [False]
+        after, peak = self._replay(notes)
+        self._foreseen = None if any(note.value is None for note in notes) else after
+        restarts = [note.restarts for note in notes]
+        restarts = restarts if any(restarts) and self.lengths.any() else [False]
         if any(restarts) and not restarts[0]:
             self._spared = [(x, np.asarray(x.value)) for x in self._stored.values()]
-        held = self.lengths * (not restarts[0])
-        self._allot(held, held * (not any(restarts)), peak)
+        held = self.lengths * 0 if restarts[0] else self.lengths
+        self._allot(held, held * 0 if any(restarts) else held, peak)
         if restarts[0]:
             # Nothing reads the old tokens, so they need no copy: the call gets new memory.
             self._spared = [(x, x.value) for x in self._stored.values()]
@@ -109,10 +113,12 @@ class Occupancy:
                 x.value = ShapeDtype(x.value.shape, x.value.dtype)
 
     def finish(self, notes: Sequence[Note]) -> None:
-        self.lengths = self._replay(notes)[0].astype(np.int32)
+        after = self._replay(notes)[0] if self._foreseen is None else self._foreseen
+        self.lengths = after.astype(np.int32)
         if latest := latest_append(notes):
-            given = np.full_like(self.lengths, latest.tokens)
-            self._latest = latest.tokens, given - latest.value.astype(np.int32)
+            unkept = np.empty_like(self.lengths)
+            unkept[:] = latest.tokens - latest.value.astype(np.int32)
+            self._latest = latest.tokens, unkept
 
     def answer(self, what: int) -> Array:
         """Of so many queries, how many lie past each request's end."""
@@ -137,7 +143,7 @@ class Occupancy:
     def _replay(self, notes: Sequence[Note]) -> tuple[Array, Array]:
         """The lengths after the appends, and the most on the way. Unknown counts are the most."""
         least = most = self.lengths.astype(np.int64)
-        peak = np.zeros_like(most)
+        peak = None
         for tokens, restarts, counts in notes:
             if restarts:
                 least = most = np.zeros_like(most)
@@ -147,22 +153,21 @@ class Occupancy:
                     f" {self._max_length}; pass its lengths as an argument of the jitted function"
                 )
             if counts is not None:
-                if (wrong := (counts < 0) | (counts > tokens)).any():
+                for count in (n for n in counts.ravel().tolist() if not 0 <= n <= tokens):
                     raise ValueError(
                         f"lengths must lie within [0, {tokens}], the number of new tokens, but"
-                        f" holds {counts[wrong][0]}"
+                        f" holds {count}"
                     )
                 held, least = least, least + counts
-                if least.max() > self._max_length:
-                    request = least.argmax()
+                if least[request := least.argmax()] > self._max_length:
                     raise CacheFullError(
                         f"request {request} holds {held[request]} tokens, so"
                         f" {least[request] - held[request]} more would pass the cache's max_length"
                         f" of {self._max_length}"
                     )
             most = np.minimum(most + (tokens if counts is None else counts), self._max_length)
-            peak = np.maximum(peak, most)
-        return most, peak
+            peak = most if peak is None else np.maximum(peak, most)
+        return most, most if peak is None else peak
 
     def _pages_for(self, lengths: Array) -> Array:
         assert self._paging

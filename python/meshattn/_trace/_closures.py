@@ -1,6 +1,5 @@
 """The arrays that score and mask functions close over. Each is one more argument of the program."""
 
-import json
 from typing import Any, NamedTuple
 
 from meshattn._attention import _operands
@@ -30,7 +29,9 @@ class ClosedOver(NamedTuple):
         values = self.read()
         # The IR packs bools as bits.
         text = (
-            json.dumps(values.tolist()) if values.dtype == bool else f'"0x{values.tobytes().hex()}"'
+            str(values.tolist()).lower()
+            if values.dtype == bool
+            else f'"0x{values.tobytes().hex()}"'
         )
         op = f"arith.constant dense<{text}>" if values.size else "tensor.empty()"
         return f"  %{self.tensor._name} = {op} : {self.tensor._type}"

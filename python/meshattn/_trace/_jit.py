@@ -1,7 +1,8 @@
 """`jit`, which traces and compiles a function once for each signature, and `device_put`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, TypedDict, Unpack, overload
 
@@ -12,12 +13,20 @@ from meshattn._ir._mesh import Links, Mesh, check_budget, check_links
 from meshattn._ir._sizes import Dim
 from meshattn._ir._specs import Annotation, Partitioning, Rules
 from meshattn._runtime._device import DeviceArray
-from meshattn._runtime._recent import Recent
+from meshattn._runtime._recent import Kinds, Recent
 from meshattn._runtime._sessions import TARGETS, choose_target
 from meshattn._trace import _tracer
 from meshattn._trace._layouts import find_layout
 from meshattn._trace._lowered import Lowered, Trace, place
-from meshattn._trace._signature import Arguments, Leaf, Signature, describe, is_case_of, is_on
+from meshattn._trace._signature import (
+    Arguments,
+    Leaf,
+    Signature,
+    describe,
+    glance,
+    is_case_of,
+    is_on,
+)
 from meshattn._trace._tensor import Tensor, as_tensor, constrain
 from meshattn._trace._tracer import Options
 from meshattn._trace._variable import Variable
@@ -60,6 +69,8 @@ class Jitted:
         self._emulate = _arguments.flag("emulate", keywords.get("emulate", False))
         # Captured arrays make a program large, but a few such may well take turns.
         self._traces = Recent[list[Trace]](max_count=256, max_bytes=256 << 20, min_count=8)
+        # By a `glance` at a call: its key among the traces, and its leaves without their values.
+        self._calls = Kinds[tuple[Hashable, list[Leaf]]]()
 
     @functools.cached_property
     def _options(self) -> Options:
@@ -71,11 +82,31 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        given = self._signature.bind(arguments, keywords)
         if _tracer.is_tracing():
-            return self._inline(given)
+            return self._inline(self._signature.bind(arguments, keywords))
+        values, parts, kind, known = list[Any](), list[Any](), None, None
+        if not (keywords or self._signature.static) and glance(arguments, values, parts):
+            # What has no hash is refused below.
+            with contextlib.suppress(TypeError):
+                known = self._calls.get(kind := tuple(parts))
+        if known:
+            leaves = [
+                describe(name, x, donated)
+                if element.weak
+                else Leaf(name, x, shape, element, donated)
+                for (name, _, shape, element, donated), x in zip(known[1], values, strict=True)
+            ]
+            for trace in self._traces.find(known[0]) or ():
+                if not trace.is_stale() and trace.fits(leaves):
+                    return trace.program.run(leaves, None)
+        given = self._signature.bind(arguments, keywords)
         leaves = given.take_layout().leaves(self._options)
-        return self._trace(given, leaves).program.run(leaves, given.layout)
+        trace = self._trace(given, leaves)
+        if kind is not None:
+            self._calls.put(
+                kind, (given.key(trace.leaves), [x._replace(value=None) for x in leaves])
+            )
+        return trace.program.run(leaves, given.layout)
 
     def lower(self, /, *arguments: Any, **keywords: Any) -> Lowered:
         """Traces the function, and runs nothing. A `ShapeDtype` may stand for any array."""

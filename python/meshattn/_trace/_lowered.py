@@ -14,7 +14,7 @@ from meshattn import _native
 from meshattn._attention._layout import Layout
 from meshattn._attention._plan import ProgramPlan
 from meshattn._ir import _specs, _tree
-from meshattn._ir._arguments import ELEMENTS, Array
+from meshattn._ir._arguments import Array
 from meshattn._ir._builder import Port
 from meshattn._ir._mesh import is_balanced
 from meshattn._ir._sizes import Dim, Shape, names_in
@@ -117,7 +117,7 @@ class Trace:
 
         What the compiler chose for a host array counts too, so results can be passed back in.
         """
-        return all(
+        return self.options.partitioning.mesh is None or all(
             self._has_spec[number]
             or leaf.sharding == self._found[number]
             or ("program" in vars(self) and leaf.sharding == self.program.arguments[number])
@@ -186,8 +186,7 @@ class Program:
                     " one that is captured or static does not count"
                 )
             tables.append(self.executable._table_of(layout, shapes))
-        artifact = self.executable._artifact.bind(shapes + [x.shape for x in tables])
-        sizes = dict(zip(artifact.size_names, artifact.sizes, strict=True))
+        artifact, sizes, ports = self.executable._sized(shapes + [x.shape for x in tables])
         answers = self._updates.answers([leaf.value for leaf in leaves], sizes)
         leaves = [*leaves, *(describe("a cache's record", each) for each in answers)]
         leaves += [
@@ -195,14 +194,15 @@ class Program:
             for x in self._updates.closed_over
         ]
         leaves += [describe("the layout", each) for each in tables]
-        uses = Counter(id(leaf.value) for leaf in leaves)
+        ids = [id(leaf.value) for leaf in leaves]
+        repeated = {x for x, n in Counter(ids).items() if n > 1} if len({*ids}) < len(ids) else ()
         values = []
         for slot, (leaf, sharding) in enumerate(zip(leaves, self.arguments, strict=True)):
             value = leaf.value
-            if isinstance(value, Variable) and uses[id(value)] > 1:
+            if isinstance(value, Variable) and id(value) in repeated:
                 raise ValueError(f"{leaf.name} is updated in place, so it cannot be passed twice")
             if isinstance(value, DeviceArray):
-                if leaf.donated and uses[id(value)] > 1:
+                if leaf.donated and id(value) in repeated:
                     raise ValueError(f"{leaf.name} is donated, so it cannot be passed twice")
                 if leaf.sharding != sharding:
                     value = place(leaf, sharding, self._options, layout, self._leaves[slot].shape)
@@ -230,13 +230,13 @@ class Program:
                     leaf.value.value = DeviceArray(
                         buffer, session, leaf.shape, leaf.element.dtype, mesh, self.arguments[slot]
                     )
-            for number, (_, element, shape) in enumerate(artifact.results):
+            for number, (_, dtype, shape) in enumerate(ports):
                 if (argument := self._aliases.get(number)) is None:
                     buffer = allocate(len(leaves) + number)
                 else:
                     buffer = bound[argument] = allocate(argument, bound[argument])
                 bound.append(buffer)
-                dtype, sharding = list(ELEMENTS)[element], self._shardings[number]
+                sharding = self._shardings[number]
                 results.append(DeviceArray(buffer, session, shape, dtype, mesh, sharding, layout))
             # From here on a donated buffer may be overwritten, even if the run fails.
             for leaf in leaves:

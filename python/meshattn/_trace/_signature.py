@@ -1,7 +1,7 @@
 """The arguments of a call to a jitted function, as leaves, and what its compilation depends on."""
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +84,30 @@ def describe(name: str, value: Any, donated: bool = False) -> Leaf:
             " name any other argument in jit's static"
         )
     # A float64 is refused where it is used, unless a score or mask function captures it.
-    if (dtype := _arguments.dtype(name, value)) != "float64":
+    if (dtype := _arguments.dtype(name, value)) not in _arguments.ELEMENTS:
         _arguments.dtype(name, value, TENSOR_TYPES)
-    element = Element(dtype)
-    return Leaf(name, value, value.shape, element, donated)
+    return Leaf(name, value, value.shape, Element(dtype), donated)
+
+
+def glance(trees: Iterable[Any], values: list[Any], kind: list[Any], depth: int = 0) -> bool:
+    """Lists the leaves, and all that their checks depend on. False if any is unusual."""
+    for x in trees:
+        kind.append(own := type(x))
+        if own is Variable:
+            kind += x.options.target, x.options.emulate, x.options.partitioning.mesh
+        if type(held := x.value if own is Variable else x) is DeviceArray and held.layout is None:
+            kind += held.shape, held._dtype, held._session.device, held.mesh
+        elif type(held) is np.ndarray and held.dtype.isnative:
+            kind += held.shape, held.dtype
+        elif own not in (int, float, bool):
+            if depth > 16 or isinstance(x, Layout) or (node := _tree.open_node(x)) is None:
+                return False
+            kind += tuple(node[0]), node[1]
+            if not glance(node[0].values(), values, kind, depth + 1):
+                return False
+            continue
+        values.append(x)
+    return True
 
 
 def is_on(array: DeviceArray | Variable, options: Options) -> bool:
@@ -167,7 +187,7 @@ class Signature:
 
     def is_in(self, names: Collection[str], argument: str) -> bool:
         """The name of a `*` or `**` parameter stands for all that it takes."""
-        if argument not in self._signature.parameters and argument not in names:
+        if names and argument not in names and argument not in self._signature.parameters:
             return (self._more if argument.endswith("]") else self._more_keywords) in names
         return argument in names
 
@@ -189,10 +209,8 @@ class Arguments:
     def take_layout(self) -> "Arguments":
         """Leaves `TRACED` in its place, so that no signature depends on it."""
         self.layout = find_layout({name: tree for name, (_, tree) in self._trees.items()})
-        self._trees = {
-            name: (leaves, with_layout(tree, self.layout, TRACED))
-            for name, (leaves, tree) in self._trees.items()
-        }
+        for name, (leaves, tree) in self._trees.items() if self.layout else ():
+            self._trees[name] = leaves, with_layout(tree, self.layout, TRACED)
         return self
 
     def values(self) -> list[tuple[str, Any]]:
@@ -211,8 +229,9 @@ class Arguments:
         for argument, (values, _) in self._trees.items():
             donated = self._signature.is_in(self._signature.donate, argument)
             leaves += [describe(name, value, donated) for name, value in values]
-        for name, value, *_ in leaves:
-            if isinstance(value, (DeviceArray, Variable)) and not is_on(value, options):
+        home = _home(options)
+        for name, value, _, _, _ in leaves:
+            if isinstance(value, (DeviceArray, Variable)) and _home(value) != home:
                 found, wanted = (
                     f"{_DEVICES[device]} with mesh={mesh}"
                     for device, mesh in map(_home, (value, options))
@@ -230,7 +249,7 @@ class Arguments:
             except TypeError:
                 raise TypeError(f"what is static in {name} must be hashable") from None
             parts.append((name, part))
-        return tuple(parts), tuple((leaf.shape, leaf.element) for leaf in leaves)
+        return tuple(parts), tuple([leaf[2:4] for leaf in leaves])
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Tensor | Variable]) -> Any:
         """With `tensors` in place of the leaves."""
