@@ -198,7 +198,7 @@ def test_a_graph_outlives_the_adapters_cache():
     q, k, v = (x.detach().to(DEVICE) for x in tokens())
     replay = captured(lambda: mt.attention(q, k, v, softcap=7.0))
     first = replay().clone()
-    for cache in _passes._passes, _passes._programs, _shortcut._kinds:
+    for cache in _passes._passes, _passes._programs, _passes._bound, _shortcut._kinds:
         cache.clear()
     gc.collect()
     assert torch.equal(replay(), first)

@@ -160,29 +160,31 @@ static void writeCountedTags(CountedTagsOp op, const Arguments &arguments,
   };
   auto writeRun = [&](Expr run) {
     auto write = [&](function_ref<Tag(Expr token)> tagOf) {
-      sumUp(arguments, row.row, arguments["local"], count, run, [&](Expr token) {
-        Tag tag = tagOf(token);
-        tag.store(tags + token, count);
-        return tag;
-      });
+      sumUp(arguments, row.row, arguments["local"], count, run,
+            [&](Expr token) {
+              Tag tag = tagOf(token);
+              tag.store(tags + token, count);
+              return tag;
+            });
     };
     // Most runs are consecutive tokens, and so need no division for each.
     Chunk first = chunkOf(run * kRunLength);
-    emit.when(
-        ((run + 1) * kRunLength <= first.local + first.length) &
-            (arguments["block"] == arguments["padded_block"]),
-        [&] {
-          write([&](Expr token) {
-            return row.of(token + (first.global - first.local), token,
-                          emit.boolean(true), /*hasPositions=*/false, op.getSegments());
-          });
-        },
-        [&] {
-          write([&](Expr token) {
-            Chunk chunk = chunkOf(token);
-            return row.at(chunk, token - chunk.local, /*hasPositions=*/false, op.getSegments());
-          });
-        });
+    emit.when(((run + 1) * kRunLength <= first.local + first.length) &
+                  (arguments["block"] == arguments["padded_block"]),
+              [&] {
+                write([&](Expr token) {
+                  return row.of(token + (first.global - first.local), token,
+                                emit.boolean(true), /*hasPositions=*/false,
+                                op.getSegments());
+                });
+              },
+              [&] {
+                write([&](Expr token) {
+                  Chunk chunk = chunkOf(token);
+                  return row.at(chunk, token - chunk.local,
+                                /*hasPositions=*/false, op.getSegments());
+                });
+              });
   };
   point.below(runs).forEach([&](Expr first) {
     emit.when(first == 0, [&] {

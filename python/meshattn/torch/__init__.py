@@ -79,9 +79,10 @@ def scaled_dot_product_attention(
 
     Further keywords are those of `attention`, with specs in this layout.
     """
-    if attn_mask is None and type(dropout_p) in (int, float) and not (dropout_p or keywords):
-        plain = {"causal": is_causal, "scale": scale}
-        if results := _shortcut.attend(query, key, value, plain, _shortcut.SDPA, enable_gqa):
+    if type(dropout_p) in (int, float) and dropout_p != 1 and not keywords:
+        plain: dict[str, Any] = {"causal": is_causal, "scale": scale, "dropout": dropout_p}
+        plain["mask" if getattr(attn_mask, "dtype", None) == torch.bool else "bias"] = attn_mask
+        if results := _shortcut.attend(query, key, value, plain, _shortcut.SDPA, bool(enable_gqa)):
             return results[0]
     with failing_together(mesh := find_mesh(keywords, query, key, value)):
         own: dict[str, Any] = {"dropout": dropout_p, "causal": is_causal, "scale": scale}

@@ -9,14 +9,35 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
+from torch.autograd import forward_ad
 
 from meshattn._attention._shards import Options
 from meshattn.torch import _pages_pass, _passes
 from meshattn.torch._seeds import pin_seed
 
 _library: Any = torch.library.Library("meshattn", "DEF")  # type: ignore[no-untyped-call]
-_below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def is_watched() -> bool:
+    """Whether anything of PyTorch's but autograd would see the op."""
+    return (
+        torch.compiler.is_compiling()
+        or _C._is_torch_function_mode_enabled()
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._get_tracing_state() is not None
+        or _C._autograd._profiler_enabled()
+    )
+
+
+def _call(op: Any, run: Any, tensors: Sequence[Tensor], *others: Any) -> Any:
+    """Below autograd. The dispatcher takes longer than a small pass."""
+    if not is_watched() and (kind := _passes.kind_of(tensors)):
+        return run(tensors, *others, kind)
+    with _C._AutoDispatchBelowAutograd():
+        return op(tensors, *others)
 
 
 def _runner(options: str) -> Callable[..., list[Tensor]]:
@@ -29,8 +50,10 @@ def _seed_copy(tensors: list[Tensor], options: str) -> list[Tensor]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Tensor]:
-    return _runner(options)(tensors, options, mesh) + _seed_copy(tensors, options)
+def _run_forward(
+    tensors: list[Tensor], options: str, mesh: str, kind: bytes | None = None
+) -> Sequence[Tensor]:
+    return _runner(options)(tensors, options, mesh, (), kind) + _seed_copy(tensors, options)
 
 
 def _fake_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Tensor]:
@@ -43,9 +66,11 @@ def _fake_forward(tensors: list[Tensor], options: str, mesh: str) -> Sequence[Te
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_backward(tensors: list[Tensor], options: str, mesh: str, wrt: list[int]) -> list[Tensor]:
+def _run_backward(
+    tensors: list[Tensor], options: str, mesh: str, wrt: list[int], kind: bytes | None = None
+) -> list[Tensor]:
     names = Options.decode(options).names
-    results = _runner(options)(tensors, options, mesh, tuple(names[n] for n in wrt))
+    results = _runner(options)(tensors, options, mesh, tuple([names[n] for n in wrt]), kind)
     # Only q, k and v are sure to have the program's shape, type and device.
     return [x if n < 3 else _like(tensors[n], x) for n, x in zip(wrt, results, strict=True)]
 
@@ -95,8 +120,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: str, mesh: str, *tensors: Tensor) -> Any:
-        with _below_autograd():
-            results = tuple(attention_op(tensors, options, mesh))
+        results = tuple(_call(attention_op, _run_forward, [*tensors], options, mesh))
         _save(ctx, (options, mesh, *tensors), results)
         return results
 
@@ -117,16 +141,15 @@ class _Gradients(torch.autograd.Function):
         raise NotImplementedError("attention has no second derivative")
 
 
-def _is_tracked(tensors: Sequence[Tensor]) -> bool:
+def is_tracked(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _track_forward(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
-    if _is_tracked(tensors):
+    if is_tracked(tensors):
         results = list(_Attention.apply(options, mesh, *tensors))
     else:
-        with _below_autograd():
-            results = attention_op(tensors, options, mesh)
+        results = _call(attention_op, _run_forward, tensors, options, mesh)
     # A call with no gradient may be recomputed too.
     if len(results) > 2:
         pin_seed(attention_op)
@@ -134,10 +157,9 @@ def _track_forward(tensors: Sequence[Tensor], options: str, mesh: str) -> Any:
 
 
 def _track_backward(tensors: Sequence[Tensor], options: str, mesh: str, wrt: list[int]) -> Any:
-    if _is_tracked(tensors) or torch._C._are_functorch_transforms_active():
+    if is_tracked(tensors) or torch._C._are_functorch_transforms_active():
         return list(_Gradients.apply(lambda each: _backward(each, options, mesh, wrt), *tensors))
-    with _below_autograd():
-        return _backward(tensors, options, mesh, wrt)
+    return _call(_backward, _run_backward, tensors, options, mesh, wrt)
 
 
 def _define(name: str, schema: str, run: Any, fake: Any, track: Any) -> Any:

@@ -131,7 +131,7 @@ def _spec(name: str, tensor: DTensor, mesh: DeviceMesh | None) -> list[list[str]
     return spec
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
     kind = tensor.device.type
     castable = kind in ("cpu", "cuda") and tensor.is_floating_point()
     if castable and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
@@ -227,7 +227,7 @@ def pack(
     if specs and (specs["q"][3] or specs["k"][3]):
         raise ValueError("the head size of DTensors cannot be split; redistribute them")
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-        given |= {name: _autocast(given[name]) for name in "qkv"}
+        given |= {name: autocast(given[name]) for name in "qkv"}
 
     devices, order = 0, others.get("order")
     solves = mesh is not None and isinstance(order, str) and order == "balanced"

@@ -1,24 +1,22 @@
 """`paged_attention`, as `attention`'s op with more tensors. torch.compile traces what is here."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from meshattn._attention._shards import Options
-from meshattn._runtime._recent import Recent
-from meshattn.torch import _pages_pass
+from meshattn._runtime._recent import Kinds
+from meshattn.torch import _library, _pages_pass, _passes
 from meshattn.torch._op import Packed, check_tensor, pack
-from meshattn.torch._shortcut import _is_watched
 
 _PLAIN = "causal", "window", "scale", "softcap", "target", "emulate"
 _PER_HEAD = "alibi_slopes", "sinks"
 _KEYWORDS = {*_PLAIN, *_PER_HEAD, "score_mod", "mask_mod"}
 _POOL = "[pages, page_size, kv_heads, dim]"
 # The op's options, by the keywords of an earlier call.
-_options: Recent[str] = Recent(max_count=256)
+_options = Kinds[str]()
 
 
 def paged_attention(
@@ -91,23 +89,18 @@ def _with_names(encoded: str, names: Sequence[str]) -> str:
     return options._replace(names=[*names, *options.names[3:]]).encode()
 
 
-def _needs_gradient(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
-
-
-def _shortcut(given: Mapping[str, Tensor], keywords: Mapping[str, Any]) -> list[Tensor] | None:
+def _shortcut(given: Mapping[str, Tensor], keywords: dict[str, Any]) -> list[Tensor] | None:
     """Runs an eager call with no functions, as `pack` takes longer than a small step."""
-    if torch.compiler.is_compiling() or _is_watched(given["q"], given["k"], given["v"]):
+    if _library.is_watched() or torch._C._is_any_autocast_enabled():
         return None
-    kind: list[Hashable] = [*given]
-    for name, x in keywords.items():
-        if name in _PLAIN and isinstance(x, (int, float, str, tuple)):
-            kind.append((name, repr(x)))
-        elif name in _PER_HEAD and type(x) in (Tensor, Parameter) and not _needs_gradient(x):
-            kind.append(name)
-        elif x is not None:
-            return None
-    if (options := _options.find(key := tuple(kind))) is None:
-        _options.put(key, options := _packed(given, keywords).options)
-    others = [keywords[name] for name in _PER_HEAD if name in key]
-    return _pages_pass.run([*given.values(), *others], options)
+    if keywords.get("score_mod") is not None or keywords.get("mask_mod") is not None:
+        return None
+    others = [x for name in _PER_HEAD if (x := keywords.get(name)) is not None]
+    tensors = [*given.values(), *others]
+    if not (kind := _passes.kind_of([*given], keywords)) or not _passes.kind_of(tensors[:3]):
+        return None
+    if not all(isinstance(x, Tensor) for x in others) or _library.is_tracked(tensors):
+        return None
+    if (options := _options.get(kind)) is None:
+        _options.put(kind, options := _packed(given, keywords).options)
+    return _pages_pass.run(tensors, options)

@@ -237,7 +237,11 @@ def _check_table(batch: Batch) -> None:
 
 
 def run(
-    tensors: Sequence[Tensor], options: str, mesh: str = "", wrt: tuple[str, ...] = ()
+    tensors: Sequence[Tensor],
+    options: str,
+    mesh: str = "",
+    wrt: tuple[str, ...] = (),
+    _: object = None,
 ) -> list[Tensor]:
     """As `_passes.run`. Values are checked on the CPU, where that costs no wait."""
     if wrt:

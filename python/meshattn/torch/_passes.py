@@ -4,13 +4,21 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from meshattn import _native
 from meshattn._attention import _operands, _ranks
-from meshattn._attention._general import ROLES, all_sizes_of, generalize, named_sizes
+from meshattn._attention._general import (
+    ROLES,
+    ROWS,
+    all_sizes_of,
+    generalize,
+    named_sizes,
+    named_strides,
+)
 from meshattn._attention._layout import Layout
 from meshattn._attention._shards import (
     DENSE,
@@ -24,23 +32,26 @@ from meshattn._ir import _call
 from meshattn._ir._arguments import Array
 from meshattn._ir._captures import is_capture
 from meshattn._ir._mesh import Split
-from meshattn._ir._sizes import Dim, evaluate
+from meshattn._ir._sizes import Dim
 from meshattn._ir._text import DenseOrder
 from meshattn._native import Error
 from meshattn._runtime import _rank, _sessions
 from meshattn._runtime._compiler import build_artifact, tuning_stamp
-from meshattn._runtime._recent import Recent
+from meshattn._runtime._recent import Kinds, Recent
 from meshattn.torch._groups import Ranks
 from meshattn.torch._layouts import layout_of, shards_of, take
 
-# The tensors whose strides the kernels take: those of heads, and those of scores.
-_ROWS, _SCORES = ("q", "k", "v", "out", "dout"), ("bias", "mask")
+# The kernels take these tensors' strides too.
+_SCORES = "bias", "mask"
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_SEGMENTS = {"q_segments", "kv_segments"}
 
 INT32 = torch.iinfo(torch.int32)
 _open_session = functools.cache(_rank.Session)
 _passes: Recent["Pass"] = Recent(max_count=256)
 _programs: Recent[_rank.Program] = Recent(max_count=256)
-for _forget in _passes.clear, _programs.clear, _open_session.cache_clear:
+_bound: Kinds["Bound"] = Kinds()
+for _forget in _bound.clear, _passes.clear, _programs.clear, _open_session.cache_clear:
     os.register_at_fork(after_in_child=_forget)
 
 
@@ -70,7 +81,7 @@ class Compiled:
         workspace: torch.Tensor | None = None,
         communicate: Callable[[_rank.Collective], None] | None = None,
     ) -> None:
-        sizes = [sizes[n] for n in self._size_order]
+        sizes = [*map(sizes.__getitem__, self._size_order)]
         if workspace is None and not self._is_gpu:
             return self._program.run(sizes, addresses)
 
@@ -104,7 +115,7 @@ class _Slot(NamedTuple):
             return False
         if tensor.data_ptr() % _rank.ALIGNMENT:
             return False
-        if self.name not in _ROWS or not self.unit:
+        if self.name not in ROWS or not self.unit:
             return self.unit > 0 or tensor.is_contiguous()
         batch, token, head, last = tensor.stride()
         return last == 1 and (batch | token | head) % self.unit == 0
@@ -137,7 +148,6 @@ class Pass(Compiled):
             arguments.append(self._slot(layout, call.order))
         self.arguments = [x._replace(unit=self._unit(x, given, wrt)) for x in arguments]
         self.results = [self._slot(x, call.order) for x in exact.returned]
-        self.units = [slot.unit for slot in self.arguments]
         # The latest call's sizes and slots. Only on one device do they change.
         self._latest = all_sizes_of(exact), self.arguments + self.results
         # A size that a call chooses stands as its name.
@@ -148,12 +158,9 @@ class Pass(Compiled):
 
         # Strides change no collective, so each rank may have its own.
         names, strides = list(self._latest[0]), dict[str, Any]()
-        for x, unit in zip(call.arguments, self.units, strict=False):
-            if unit:
-                own = [f"{x.name}_stride{d}" for d in range(3 if x.name in _ROWS else 4)]
-                usual = (evaluate(math.prod(x.shape[d + 1 :])) // unit for d in range(4))
-                scaled = (unit * Dim(*each) for each in zip(own, usual, strict=False))
-                strides[x.name] = (*scaled, 1)[:4]
+        for x, slot in zip(call.arguments, self.arguments, strict=False):
+            if unit := slot.unit:
+                own, strides[x.name] = named_strides(x, unit)
                 names += own
         if (order := tuple(self.options.out_order)) != DENSE and not wrt:
             strides["out"] = DenseOrder(order)
@@ -172,7 +179,7 @@ class Pass(Compiled):
 
     def _unit(self, slot: _Slot, given: Mapping[str, torch.Tensor], wrt: Sequence[str]) -> int:
         # A bias's gradient is written with its strides.
-        if slot.name not in _ROWS and (slot.name not in _SCORES or slot.name in wrt):
+        if slot.name not in ROWS and (slot.name not in _SCORES or slot.name in wrt):
             return 0
         unit = _rank.ALIGNMENT // slot.dtype.itemsize
         unit = 1 if slot.name in _SCORES or slot.padded[3] % unit else unit
@@ -242,41 +249,50 @@ class Pass(Compiled):
         if self.device.type == "cpu":
             # There, reading them costs no wait.
             k, arrays = slots["k"], {name: x.numpy() for name, x in integers.items()}
-            _operands.narrow(arrays, k.whole[1], lambda _: self._held(k, 1, table))
+            narrowed = _operands.narrow(arrays, k.whole[1], lambda _: self._held(k, 1, table))
+            parts |= {n: torch.from_numpy(x) for n, x in narrowed.items() if x is not arrays[n]}
         elif (ids := parts.get("q_segments")) is not None and _is_wide(ids):
             # The keys' need no check: one that is saturated then matches no query's.
             fit = ids.long() < INT32.max
             torch._assert_async(fit.all(), "q_segments must be below 2**31 - 1")
-        for name, x in integers.items():
-            if _is_wide(x):
+        for name in integers:
+            if _is_wide(parts[name]):
                 # What is out of range stays so, and the program answers it with NaN.
-                parts[name] = x.long().clamp(INT32.min, INT32.max)
-        for name in slots.keys() - parts.keys():
+                parts[name] = parts[name].long().clamp(INT32.min, INT32.max)
+        for name in (slots.keys() - parts.keys()).intersection(_operands.RANGED):
             parts[name] = self._default_positions(name, slots, parts, table)
+
+    def read(
+        self,
+        slots: Mapping[str, _Slot],
+        names: Collection[str],
+        given: Mapping[str, torch.Tensor],
+        table: Array | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """These arguments, as the program takes them. The integers come all together."""
+        if "seed" in names:
+            given = {**given, "seed": _seed_words(given["seed"], self.device)}
+        parts = {n: self._own_part(slots[n], given[n], table) for n in names if n in given}
+        if any(name in _operands.RANGED for name in names):
+            self._add_integers(slots, parts, table)
+        return {name: _readable(slots[name], parts[name], self.device) for name in names}
 
     def bind(
         self, given: Mapping[str, torch.Tensor], own: dict[str, int] | None, layout: Layout | None
-    ) -> tuple[list[int], list[torch.Tensor]]:
-        """The sizes and strides, and the arguments, the results and on a mesh the workspace."""
+    ) -> tuple[dict[str, _Slot], list[int], list[torch.Tensor]]:
+        """The slots, the sizes and strides, and the arguments, results and a mesh's workspace."""
         device, count, (sizes, ports) = self.device, len(self.arguments), self._latest
         if own and own != sizes:
             sizes, ports = self._latest = own, self._resized(own)
-        slots = {slot.name: slot for slot in ports[:count]}
-        if "seed" in slots:
-            given = {**given, "seed": _seed_words(given["seed"], device)}
-        table = None
+        slots, table = {slot.name: slot for slot in ports[:count]}, None
         if layout:
             slot = slots["layout"]
             table = layout.fitted(slot.whole[0], slot.whole[1], self.place.piece(slot.splits[1])[0])
             given = {**given, "layout": torch.from_numpy(self._held(slot, 1, table))}
-        parts = {n: self._own_part(slots[n], given[n], table) for n in slots if n in given}
-        if not slots.keys().isdisjoint(_operands.RANGED):
-            self._add_integers(slots, parts, table)
-        values, memory = list(sizes.values()), []
-        for name, slot in slots.items():
-            memory.append(x := _readable(slot, parts[name], device))
+        values, memory = list(sizes.values()), list(self.read(slots, slots, given, table).values())
+        for (name, slot), x in zip(slots.items(), memory, strict=True):
             if slot.unit:
-                values += [n // slot.unit for n in x.stride()[: 3 if name in _ROWS else 4]]
+                values += [n // slot.unit for n in x.stride()[: 3 if name in ROWS else 4]]
         for slot in ports[count:]:
             order = self.options.out_order if slot.name == "out" else range(len(slot.padded))
             memory.append(
@@ -286,7 +302,7 @@ class Pass(Compiled):
             # Now, since a failure must come before the ranks agree.
             bound = self._program.artifact.bind(None, [values[n] for n in self._size_order])
             memory.append(torch.empty(bound.workspace_bytes, dtype=torch.uint8, device=device))
-        return values, memory
+        return slots, values, memory
 
     def run(
         self, sizes: list[int], memory: list[torch.Tensor], ranks: Ranks | None
@@ -424,7 +440,7 @@ class _Attempt:
         if self.options.devices:
             self.layout = layout_of(self.given["layout"], self.options.devices)
         self.found = found
-        self.sizes, self.memory = found.bind(self.given, self.own_sizes, self.layout)
+        self.slots, self.sizes, self.memory = found.bind(self.given, self.own_sizes, self.layout)
         return _ranks.fingerprint(found.fingerprint, self.seed, self.layout) if self.ranks else 1
 
     def bind_anew(self, requests: Sequence[Request]) -> dict[str, object]:
@@ -433,24 +449,82 @@ class _Attempt:
         return {"seed": self.seed, "the layout": repr(self.layout), "the program": program}
 
 
-def find(tensors: Sequence[torch.Tensor], options: str) -> Pass:
-    """The forward pass on one device."""
-    attempt = _Attempt(tensors, options, "", ())
-    return Pass([attempt.request()], 0, attempt.where, attempt.given)
+class Bound(NamedTuple):
+    """A pass on one device, for all the calls whose tensors are of one `kind_of`."""
+
+    found: Pass
+    names: Sequence[str]
+    slots: Mapping[str, _Slot]
+    sizes: list[int]
+    # The arguments that each call must check, make or copy, and where the others' tensors are.
+    copied: frozenset[str]
+    places: Sequence[int]
+    # Shapes, strides and types.
+    results: Sequence[tuple[Sequence[int], Sequence[int], torch.dtype]]
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        found, memory = self.found, [*map(tensors.__getitem__, self.places)]
+        if self.copied:
+            read = found.read(self.slots, self.copied, dict(zip(self.names, tensors, strict=True)))
+            memory = list(map(read.get, self.slots, memory))
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=found.device)
+            for shape, strides, dtype in self.results
+        ]
+        found.launch(self.sizes, [*map(torch.Tensor.data_ptr, memory + results)])
+        return results
+
+
+def _remember(kind: Hashable, attempt: _Attempt, tensors: Sequence[torch.Tensor]) -> None:
+    names, slots, memory = list(attempt.given), attempt.slots, attempt.memory
+    places = [names.index(name) if name in names else 0 for name in slots]
+    pairs = zip(slots, places, memory, strict=False)
+    copied = {name for name, n, x in pairs if x.data_ptr() != tensors[n].data_ptr()}
+    # Any int32 is a segment's id.
+    ranged = slots.keys() & _operands.RANGED
+    if ranged & copied or (attempt.found.device.type == "cpu" and ranged - _SEGMENTS):
+        copied |= ranged
+    # What is broadcast is cut before it is copied.
+    is_cut = any(attempt.given[n] is not tensors[names.index(n)] for n in copied if n in names)
+    if not is_cut:
+        results = [(x.shape, x.stride(), x.dtype) for x in memory[len(slots) :]]
+        bound = Bound(
+            attempt.found, names, slots, attempt.sizes, frozenset(copied), places, results
+        )
+        _bound.put(kind, bound)
+
+
+def kind_of(*values: Any) -> bytes | None:
+    """All that a pass depends on but its options. None unless all tensors are plain ones."""
+    return _native.kind_of((values, torch.get_num_threads(), tuning_stamp()), None, _PLAIN)
+
+
+def find(tensors: Sequence[torch.Tensor], options: str) -> Bound | None:
+    """The forward pass, if it has run on such tensors."""
+    return _bound.get((kind_of(tensors), options, ()))
 
 
 def run(
-    tensors: Sequence[torch.Tensor], options: str, mesh: str, wrt: tuple[str, ...] = ()
+    tensors: Sequence[torch.Tensor],
+    options: str,
+    mesh: str,
+    wrt: tuple[str, ...] = (),
+    kind: bytes | None = None,
 ) -> list[torch.Tensor]:
     """The output and the log-sum-exp, or with `wrt` those gradients.
 
     The tensors are those that `options` names, then the seed if it has `dropout`, and for gradients
-    out, lse, dout and, if it has `return_lse`, dlse.
+    out, lse, dout and, if it has `return_lse`, dlse. `kind` is theirs, if that is at hand.
     """
+    kind = None if mesh else kind or kind_of(tensors)
+    if bound := _bound.get((kind, options, wrt)):
+        return bound.run(tensors)
     attempt = _Attempt(tensors, options, mesh, wrt)
     if (ranks := attempt.ranks) is None:
         if not attempt.bind(None):
             attempt.bind([attempt.request()])
+        if kind:
+            _remember((kind, options, wrt), attempt, tensors)
         return attempt.found.run(attempt.sizes, attempt.memory, None)
 
     # A repeated call takes one small exchange. An error here recurs below, where all learn of it.
@@ -462,5 +536,5 @@ def run(
         check_equal(ranks.share(lambda: attempt.bind_anew(requests)))
     if attempt.drawn != ranks.first_seed:
         words = _seed_words(torch.tensor(ranks.first_seed, device="cpu"), attempt.found.device)
-        attempt.memory[[slot.name for slot in attempt.found.arguments].index("seed")] = words
+        attempt.memory[list(attempt.slots).index("seed")] = words
     return attempt.found.run(attempt.sizes, attempt.memory, ranks)

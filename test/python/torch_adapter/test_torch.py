@@ -112,7 +112,7 @@ def test_dense_tensors_are_not_copied():
 
 def check_integers_out_of_range(attend, monkeypatch):
     """With no check on the host, as on a GPU. Narrowed to 32 bits, some would be in range."""
-    monkeypatch.setattr(_operands, "narrow", lambda *_: None)
+    monkeypatch.setattr(_operands, "narrow", lambda *_: {})
     q, k, v = (x.detach() for x in tokens())
     good = {"kv_lengths": torch.tensor([20, 20]), "kv_positions": torch.arange(23).repeat(2, 1)}
     expected = attend(q, k, v, causal=True, **good)

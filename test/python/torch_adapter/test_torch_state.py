@@ -140,7 +140,7 @@ def test_deterministic_algorithms(monkeypatch):
         return packed
 
     monkeypatch.setattr(mt._shortcut, "pack", pack)
-    monkeypatch.setattr(mt._shortcut, "_kinds", {})
+    monkeypatch.setattr(mt._shortcut, "_kinds", type(mt._shortcut._kinds)())
     try:
         for mode in True, False:
             torch.use_deterministic_algorithms(mode)

@@ -68,7 +68,8 @@ def recorded_runs():
         patch.setattr(_passes, "build_artifact", build_both)
         for cache in "_passes", "_programs":
             patch.setattr(_passes, cache, type(_passes._passes)(max_count=256))
-        patch.setattr(_shortcut, "_kinds", {})
+        for module, cache in (_shortcut, "_kinds"), (_passes, "_bound"):
+            patch.setattr(module, cache, type(_shortcut._kinds)())
         yield runs
 
 

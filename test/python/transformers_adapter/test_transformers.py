@@ -56,7 +56,8 @@ def calls(monkeypatch):
     def spy(function):
         def spied(*arguments, **keywords):
             if (result := function(*arguments, **keywords)) is not None:
-                seen.append({name for name, x in keywords.items() if torch.is_tensor(x)})
+                given = arguments[3] if len(arguments) > 3 else keywords
+                seen.append({name for name, x in given.items() if torch.is_tensor(x)})
             return result
 
         return spied
