@@ -108,7 +108,7 @@ bool hostHasFeature(std::string_view feature) {
 
 std::string_view hostArchitecture() { return "aarch64"; }
 
-bool hostHasFeature(std::string_view feature) { return feature == "neon"; }
+bool hostHasFeature(std::string_view) { return false; }
 
 #else
 #error "meshattn runs on x86-64 and AArch64"

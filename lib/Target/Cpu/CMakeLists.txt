@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Backward.cpp Cpu.cpp Decode.cpp Forward.cpp Grid.cpp Matmul.cpp Panels.cpp
+  Backward.cpp Cpu.cpp Decode.cpp Forward.cpp Grid.cpp Matmul.cpp
+  MatmulFewRows.cpp MatmulPacked.cpp MatmulTask.cpp Panels.cpp
   SharedObject.cpp Strips.cpp Vectors.cpp)
 target_link_libraries(MeshAttnCompiler PRIVATE lldELF lldCommon)
 

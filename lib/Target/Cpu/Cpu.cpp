@@ -128,7 +128,7 @@ struct ExpandPass : impl::CpuExpandConversionsPassBase<ExpandPass> {
     Builder types(&getContext());
     expand(types.getBF16Type(), widenByBits, narrowByBits);
     LLVM::TargetFeaturesAttr features = target.getFeatures();
-    bool hasF16 = features.contains("+f16c") || features.contains("+neon");
+    bool hasF16 = features.contains("+f16c");
     if (!hasF16)
       expand(types.getF16Type(), widenByBits, narrowByBits);
     auto widenF16 = [=](Expr half) {

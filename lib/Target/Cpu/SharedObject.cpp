@@ -33,7 +33,7 @@ static constexpr StringLiteral kLlvmPasses =
 
 /// Null if kernels cannot run there.
 static const llvm::Target *findCodeGenerator(const Triple &triple) {
-  if (!is_contained({Triple::x86_64, Triple::aarch64}, triple.getArch()))
+  if (triple.getArch() != Triple::x86_64)
     return nullptr;
   [[maybe_unused]] static const bool failed =
       InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
@@ -51,11 +51,12 @@ Expected<Target> describe(StringRef processor) {
   Triple triple(sys::getProcessTriple());
   const llvm::Target *backend = findCodeGenerator(triple);
   if (!backend)
-    return createStringError("the cpu target needs an x86-64 or AArch64 host, "
-                             "but this one is " +
-                             triple.getArchName());
+    return createStringError("the cpu target needs an x86-64 host, but this "
+                             "one is " +
+                             triple.getArchName() +
+                             "; the targets sm_80 and sm_90 work here");
   Target target{Target::Kind::Cpu, triple.str(), processor.str(), {}};
-  if (processor == kEmulatedBf16 && triple.isX86())
+  if (processor == kEmulatedBf16)
     return target;
   auto infoOf = [&](StringRef name) {
     return std::unique_ptr<MCSubtargetInfo>(
@@ -68,8 +69,6 @@ Expected<Target> describe(StringRef processor) {
 
   if (processor.empty())
     target.processor = sys::getHostCPUName();
-  if (triple.isAArch64())
-    return Target{target.kind, target.triple, target.processor, {"neon"}};
   // A virtual machine may hide what its processor's name promises.
   StringMap<bool> host = sys::getHostCPUFeatures();
   std::unique_ptr<MCSubtargetInfo> named = infoOf(target.processor);
@@ -261,7 +260,7 @@ Expected<std::string> buildSharedObject(Module &module,
   Triple triple(target.getTriple().getValue());
   std::unique_ptr<TargetMachine> machine(
       findCodeGenerator(triple)->createTargetMachine(
-          triple, triple.isX86() ? "x86-64" : "generic",
+          triple, "x86-64",
           target.getFeatures().getFeaturesString(), {}, Reloc::PIC_));
   module.setTargetTriple(triple);
   module.setDataLayout(machine->createDataLayout());

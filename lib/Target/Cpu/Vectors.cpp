@@ -21,7 +21,7 @@ RegisterBlock::RegisterBlock(const Target &target)
   bool isAvx512 = hasFeature(target, "avx512f");
   int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
   lanes = isAvx512 ? 16 : narrower;
-  vectors = isAvx512 || hasFeature(target, "neon") ? 4 : 2;
+  vectors = isAvx512 ? 4 : 2;
 }
 
 RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
@@ -55,6 +55,14 @@ Expr RegisterBlock::toOperand(Expr values) const {
     return values.to(f32);
   if (values.elementType().isInteger(16))
     return values;
+  if (isByte(values) && values.lanes() == 2 * lanes) {
+    // One shuffle takes the high halves of both vectors.
+    Expr halves =
+        values.to(f32).bitcast(withLanes(emit.getI16Type(), 4 * lanes));
+    return shuffle(someLanes(halves, 0, 2 * lanes),
+                   someLanes(halves, 2 * lanes, 2 * lanes),
+                   [](int64_t i) { return 2 * i + 1; });
+  }
   if (isByte(values))
     return (bitsOf(values.to(f32)) >> 16).to(emit.getI16Type());
   if (values.elementType().isF32() && hasPairInstructions)

@@ -32,6 +32,8 @@ struct RegisterBlock {
   RegisterBlock withRows(int64_t most) const;
 
   int64_t rows() const { return vectors * lanes; }
+  /// Whether a load or a store of any type can leave out some lanes.
+  bool hasMasks() const { return lanes == 16; }
   bool isPaired() const { return wordSteps == 2; }
   /// How many words hold `steps` steps.
   int64_t words(int64_t steps) const {
