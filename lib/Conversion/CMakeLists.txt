@@ -9,8 +9,10 @@ target_sources(MeshAttnCompiler PRIVATE
   ListBatches.cpp
   LoopsToExec.cpp
   PartialGrad.cpp
+  RowGroup.cpp
   Scoring.cpp
   SpmdToExec.cpp
   Strides.cpp
+  Term.cpp
   TileClasses.cpp
   Traversal.cpp)

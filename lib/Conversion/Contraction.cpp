@@ -3,10 +3,13 @@
 // each operand's own is m or n, and any others count as batch, so only the
 // summed loops can fail to fit. An operand in which those do not line up is
 // copied into an order where they do.
+//
+// A small result has too few tiles to share out, so a long depth is then cut
+// into groups, whose products a second launch adds up in order.
 
 #include "Conversion/Contraction.h"
 
-#include "Conversion/Strides.h"
+#include "Conversion/Traversal.h"
 #include "meshattn/Kernels/Kernel.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -49,6 +52,25 @@ struct Product {
   SmallVector<Axis> batch;
 };
 
+/// How many groups its depth is cut into, by the sizes alone.
+int64_t partsOf(const Product &product) {
+  constexpr int64_t kLongestSide = 256, kMostResults = 128 * 128;
+  constexpr int64_t kLeastSteps = 512, kMostParts = 16, kLeastWork = 1 << 24;
+  const auto &[a, b, m, n, k, batch] = product;
+  if (!batch.empty() || !m.size.isConstant() || !n.size.isConstant() ||
+      !k.size.isConstant())
+    return 1;
+  int64_t rows = m.size.fixed(), columns = n.size.fixed();
+  int64_t steps = k.size.fixed();
+  // Reading a factor takes as long as multiplying it by some rows.
+  if (std::max(rows, columns) > kLongestSide || rows * columns > kMostResults ||
+      steps < 4 * kLeastSteps || steps > INT32_MAX / 2 ||
+      (rows + 16) * (columns + 16) * steps < kLeastWork)
+    return 1;
+  return std::min<int64_t>(llvm::bit_floor<uint64_t>(steps / kLeastSteps),
+                           kMostParts);
+}
+
 using Loops = SmallVector<unsigned>;
 
 class Contraction {
@@ -80,11 +102,14 @@ private:
   Value launch(KernelTable &table, const Product &product, bool hasFewRows,
                Value destination);
   Value choose(Size rows, Value few, Value many);
+  Value cutDepth(int64_t steps);
+  Value addParts(KernelTable &table, Value products, Value destination);
 
   const loops::Nest &nest;
   OpBuilder builder;
   View a, b, out;
   SmallVector<Axis> batch;
+  int64_t parts = 1;
 };
 
 bool Contraction::linesUp(const View &view, ArrayRef<unsigned> loops) const {
@@ -181,6 +206,11 @@ LogicalResult Contraction::replace(KernelTable &table) {
   Product given{a, b, m, n, k, batch};
   Value destination =
       createDestination(builder, out.tensor, {a.buffer, b.buffer});
+  Value whole = destination;
+  if (parts = partsOf(given); parts > 1)
+    destination = createDestination(
+        builder, nest.op->getLoc(),
+        tensorOf({parts, m.size * n.size}, builder.getF32Type()));
   // The kernel wants m to be the short axis, or else n to be contiguous.
   auto length = [](const Axis &axis) {
     return std::pair(!axis.size.isAtMost(kernels::kFewRows),
@@ -204,6 +234,8 @@ LogicalResult Contraction::replace(KernelTable &table) {
               launch(table, shortFirst, /*hasFewRows=*/true, destination))
         result = choose(rows, few, result);
   }
+  if (result && parts > 1)
+    result = addParts(table, result, whole);
   if (result)
     out.tensor.replaceAllUsesWith(result);
   return success(result != nullptr);
@@ -228,15 +260,46 @@ Value Contraction::choose(Size rows, Value few, Value many) {
   return choice.getResult(0);
 }
 
+/// Where each group starts, at a whole vector. The kernel clamps the last.
+Value Contraction::cutDepth(int64_t steps) {
+  int64_t each = llvm::divideCeilSigned(steps, parts * 32) * 32;
+  auto offsets = llvm::map_to_vector(llvm::seq(parts + 1), [&](int64_t part) {
+    return static_cast<int32_t>(part * each);
+  });
+  return arith::ConstantOp::create(builder, nest.op->getLoc(),
+                                   builder.getI32TensorAttr(offsets));
+}
+
+Value Contraction::addParts(KernelTable &table, Value products,
+                            Value destination) {
+  Size results = sizeOf(products, 1);
+  Block identity;
+  buildIdentity(identity, nest.op->getLoc(), builder.getF32Type());
+  return Traversal{{results, parts},
+                   /*rank=*/1,
+                   loops::Combiner::Sum,
+                   {{Traversal::Source::Kind::Tensor, {products, {1, results}}}},
+                   {destination, {1}}}
+      .launch(table, nest.op, identity);
+}
+
 /// Null after a diagnostic.
 Value Contraction::launch(KernelTable &table, const Product &product,
                           bool hasFewRows, Value destination) {
   const auto &[a, b, m, n, k, batch] = product;
   Launch launch(table, nest.op, "matmul");
-  for (auto [name, view] : {std::pair<StringRef, const View *>{"a_type", &a},
-                            {"b_type", &b},
-                            {"type", &out}})
-    launch.specialize(name, TypeAttr::get(getElementTypeOrSelf(view->tensor)));
+  for (auto [name, tensor] : {std::pair<StringRef, Value>{"a_type", a.tensor},
+                              {"b_type", b.tensor},
+                              {"type", destination}})
+    launch.specialize(name, TypeAttr::get(getElementTypeOrSelf(tensor)));
+  launch.input("a", a.buffer).input("b", b.buffer);
+  if (parts > 1)
+    launch
+        .specialize("grouped",
+                    builder.getAttr<kernels::GroupedAttr>(kernels::Grouped::K))
+        .input("offsets", cutDepth(k.size.fixed()))
+        .scalar("groups", parts)
+        .scalar("group_stride", m.size * n.size);
   launch.enable("few_rows", hasFewRows);
   if (m.a == 1 && k.a != 1)
     launch.enable("a_transposed");
@@ -251,9 +314,7 @@ Value Contraction::launch(KernelTable &table, const Product &product,
         .scalar("b_batch" + Twine(dim) + "_stride", axis.b)
         .scalar("out_batch" + Twine(dim) + "_stride", axis.out);
 
-  FailureOr<ValueRange> results = launch.input("a", a.buffer)
-                                      .input("b", b.buffer)
-                                      .output("out", destination)
+  FailureOr<ValueRange> results = launch.output("out", destination)
                                       .scalar("m", m.size)
                                       .scalar("n", n.size)
                                       .scalar("k", k.size)

@@ -1,17 +1,15 @@
 #include "Conversion/Contraction.h"
-#include "Conversion/Traversal.h"
-#include "Loops/OperandsFirst.h"
+#include "Conversion/RowGroup.h"
+#include "Conversion/Term.h"
 #include "meshattn/Conversion/Passes.h"
 #include "meshattn/Dialect/Attn/IR/Attn.h"
 #include "meshattn/Dialect/Spmd/Transforms/Annotations.h"
 #include "meshattn/Loops/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -25,72 +23,6 @@ namespace {
 
 using loops::Nest;
 using Kind = Traversal::Source::Kind;
-
-/// A nest's term as a function, in which an index is an i64, and the sources of
-/// its arguments.
-class Term {
-public:
-  explicit Term(const Nest &nest)
-      : nest(nest), body(nest.op->getLoc(), nest.op) {
-    body.setInsertionPointToEnd(&function);
-    auto isComputed = [&](Value value) {
-      return isa<OpResult>(value) &&
-             value.getDefiningOp()->getParentOp() == nest.op;
-    };
-    func::ReturnOp::create(
-        body,
-        loops::mapOperandsFirst(nest.term, mapping, isComputed,
-                                [&](Value value) { return build(value); }));
-  }
-
-  Block function;
-  SmallVector<Traversal::Source> sources;
-
-private:
-  Type imported(Type type) { return type.isIndex() ? body.getI64Type() : type; }
-
-  Value argument(Value like, const Traversal::Source &source) {
-    sources.push_back(source);
-    return function.addArgument(imported(like.getType()), like.getLoc());
-  }
-
-  Value counter(linalg::IndexOp op) {
-    Value &known = counters[op.getDim()];
-    Strided index{{}, Shape(nest.sizes.size())};
-    index.strides[op.getDim()] = 1;
-    return known ? known : known = argument(op, {Kind::Counter, index});
-  }
-
-  Value build(Value value) {
-    for (const Nest::Input &input : nest.inputs)
-      if (input.element == value)
-        return argument(
-            value,
-            {Kind::Tensor, Strided::of(input.tensor()).indexed(input.map)});
-    Operation *op = value.getDefiningOp();
-    if (!op || op->getParentOp() != nest.op)
-      return argument(value, {Kind::Parameter, {value}});
-    if (auto index = dyn_cast<linalg::IndexOp>(op))
-      return counter(index);
-    if (auto constant = dyn_cast<arith::ConstantIndexOp>(op))
-      return arith::ConstantIntOp::create(body, constant.value(), 64);
-
-    if (isa<arith::IndexCastOp, arith::IndexCastUIOp>(op))
-      return convertScalarToDtype(
-          body, body.getLoc(), mapping.lookup(op->getOperand(0)),
-          imported(value.getType()), isa<arith::IndexCastUIOp>(op));
-    Operation *copy = body.clone(*op, mapping);
-    copy->setDiscardableAttrs(body.getDictionaryAttr({}));
-    for (Value result : copy->getResults())
-      result.setType(imported(result.getType()));
-    return mapping.lookup(value);
-  }
-
-  const Nest &nest;
-  ImplicitLocOpBuilder body;
-  IRMapping mapping;
-  DenseMap<uint64_t, Value> counters;
-};
 
 /// The argument in whose buffer the program leaves `result`, or null.
 Value homeOf(Value result) {
@@ -114,12 +46,6 @@ bool isReadAfter(Value tensor, Operation *op) {
       return isReadAfter(user->getResult(0), op);
     return op->isBeforeInBlock(op->getBlock()->findAncestorOpInBlock(*user));
   });
-}
-
-Value beforeReshapes(Value tensor) {
-  while (isReshape(tensor.getDefiningOp()))
-    tensor = tensor.getDefiningOp()->getOperand(0);
-  return tensor;
 }
 
 /// The source that an update of an aliased argument can write over, or null.
@@ -372,6 +298,13 @@ struct ConvertLoopsToExecPass
                   : WalkResult::advance();
     };
     if (getOperation().walk(contract).wasInterrupted())
+      return signalPassFailure();
+    loops::eraseUnused(getOperation());
+    // These may write over a buffer, which a group does not.
+    auto isApart = [](const Nest &nest) {
+      return isInserted(nest) || (nest.isMap() && homeOf(nest.result()));
+    };
+    if (failed(convertRowGroups(table, getOperation(), isApart)))
       return signalPassFailure();
     for (Turn turn : {Turn::First, Turn::View, Turn::Constant}) {
       loops::eraseUnused(getOperation());

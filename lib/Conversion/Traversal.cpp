@@ -34,6 +34,10 @@ constexpr int64_t kLeastParts = 8;
 /// a short run one small launch, and without it a long one would use one core.
 constexpr int64_t kLongestRun = 1 << 20;
 
+int64_t partsOf(Splitting rule, int64_t results, int64_t terms) {
+  return std::min(rule.wantedResults / results, terms / rule.leastTerms);
+}
+
 /// A transpose goes by strips of one vector, this long, so that few lines are
 /// in use at once and each is used whole.
 constexpr int64_t kStripLength = 256;
@@ -110,11 +114,11 @@ public:
       reduced.push_back(once());
     if (kept.empty())
       kept.push_back(once());
-    chooseVectorLoop();
   }
 
   Value launch(KernelTable &table, Operation *origin, Block &function,
                int64_t longest) {
+    chooseVectorLoop();
     if (reduced.empty()) {
       std::optional<Schedule> edge = tileTranspose();
       Value written = launchOnce(table, origin, function);
@@ -158,6 +162,22 @@ public:
     Block identity;
     buildIdentity(identity, origin->getLoc(), element);
     return Schedule(rest).launch(table, origin, identity, most);
+  }
+
+  /// The last `targets` of the sources are written.
+  FailureOr<ValueRange> launchRows(KernelTable &table, Operation *origin,
+                                   StringRef stages,
+                                   ArrayRef<Block *> functions, size_t targets) {
+    isAlongRows = true;
+    size_t inputs = sources.size() - targets;
+    Launch launch(table, origin, "rows");
+    launch.specialize("stages", StringAttr::get(origin->getContext(), stages));
+    for (size_t stage : llvm::seq(kernels::kMostStages))
+      launch.function(stage < functions.size() ? functions[stage] : nullptr);
+    addInputs(launch, Builder(origin), inputs);
+    for (size_t number : llvm::seq(targets))
+      addTarget(launch, "target" + std::to_string(number), inputs + number);
+    return launch.scalar("grain", grain()).build();
   }
 
 private:
@@ -264,8 +284,7 @@ private:
         break;
       }
     }
-    int64_t parts = std::min(rule.wantedResults / turnsOf(kept),
-                             llvm::product_of(lengths) / rule.leastTerms);
+    int64_t parts = partsOf(rule, turnsOf(kept), llvm::product_of(lengths));
     if (parts < kLeastParts)
       return 0;
     int64_t pieces = parts;
@@ -371,14 +390,7 @@ private:
   }
 
   void describe(Launch &launch, Builder builder, Type element) const {
-    std::string access;
-    for (size_t source = 0; source < sources.size(); ++source)
-      access += static_cast<char>(accessOf(source));
-    launch.specialize("access", builder.getStringAttr(access))
-        .specialize("type", TypeAttr::get(element))
-        .specialize("kept", builder.getI64IntegerAttr(std::ssize(kept)));
-    if (isWide())
-      launch.enable("wide");
+    launch.specialize("type", TypeAttr::get(element));
     if (!isAlongRows && vectorLoop().strides.back() != 1)
       launch.enable("scatters");
     if (shortfall != 0)
@@ -394,35 +406,50 @@ private:
                     builder.getAttr<kernels::ReductionAttr>(reduction));
   }
 
-  Value launchOnce(KernelTable &table, Operation *origin,
-                   Block &function) const {
-    Launch launch(table, origin, kind());
-    describe(launch, Builder(origin), getElementTypeOrSelf(target.buffer));
+  void addPlace(Launch &launch, const std::string &name, size_t stream,
+                ArrayRef<Loop> loops) const {
+    launch.scalar(name + "_offset", placeOf(stream).offset);
+    for (auto [number, loop] : llvm::enumerate(loops))
+      launch.scalar(kernels::strideName(name, number), loop.strides[stream]);
+  }
+
+  /// Gives it the loops, and the first `count` sources.
+  void addInputs(Launch &launch, Builder builder, size_t count) const {
     Loops all = kept;
     all.append(reduced);
     for (auto [number, loop] : llvm::enumerate(all))
       launch.scalar(kernels::sizeName(number), loop.size);
-    auto place = [&](const std::string &name, size_t stream,
-                     ArrayRef<Loop> loops) {
-      launch.scalar(name + "_offset", placeOf(stream).offset);
-      for (auto [number, loop] : llvm::enumerate(loops))
-        launch.scalar(kernels::strideName(name, number), loop.strides[stream]);
-    };
-    for (auto [number, source] : llvm::enumerate(sources)) {
+    std::string access;
+    for (auto [number, source] :
+         llvm::enumerate(ArrayRef(sources).take_front(count))) {
+      access += static_cast<char>(accessOf(number));
       std::string name = "in" + std::to_string(number);
       if (source.kind == Kind::Tensor)
         launch.input(name, source.place.buffer);
       if (source.kind == Kind::Parameter)
-        launch.scalar(StringAttr::get(origin->getContext(), name).getValue(),
+        launch.scalar(builder.getStringAttr(name).getValue(),
                       source.place.buffer);
       else if (source.kind != Kind::Target)
-        place(name, number, all);
+        addPlace(launch, name, number, all);
     }
-    place("target", sources.size(), kept);
-    FailureOr<ValueRange> results = launch.function(&function)
-                                        .output("target", target.buffer)
-                                        .scalar("grain", grain())
-                                        .build();
+    launch.specialize("access", builder.getStringAttr(access))
+        .specialize("kept", builder.getI64IntegerAttr(std::ssize(kept)))
+        .enable("wide", isWide());
+  }
+
+  void addTarget(Launch &launch, const std::string &name, size_t stream) const {
+    addPlace(launch, name, stream, kept);
+    launch.output(name, placeOf(stream).buffer);
+  }
+
+  Value launchOnce(KernelTable &table, Operation *origin,
+                   Block &function) const {
+    Launch launch(table, origin, kind());
+    describe(launch, Builder(origin), getElementTypeOrSelf(target.buffer));
+    addInputs(launch, Builder(origin), sources.size());
+    addTarget(launch, "target", sources.size());
+    FailureOr<ValueRange> results =
+        launch.function(&function).scalar("grain", grain()).build();
     return failed(results) ? Value() : results->front();
   }
 
@@ -441,6 +468,22 @@ private:
 Value Traversal::launch(KernelTable &table, Operation *origin,
                         Block &function) const {
   return Schedule(*this).launch(table, origin, function, kLongestRun);
+}
+
+FailureOr<ValueRange> Traversal::launchRows(KernelTable &table,
+                                            Operation *origin, StringRef stages,
+                                            ArrayRef<Block *> functions,
+                                            ArrayRef<Strided> targets) const {
+  Traversal all = *this;
+  all.target = {{}, Shape(rank)};
+  for (const Strided &place : targets)
+    all.sources.push_back({Kind::Tensor, place});
+  return Schedule(all).launchRows(table, origin, stages, functions,
+                                  targets.size());
+}
+
+bool Traversal::splitsRows(int64_t rows, int64_t length) {
+  return partsOf(kRowSplitting, rows, length) >= kLeastParts;
 }
 
 void buildIdentity(Block &block, Location location, Type element) {

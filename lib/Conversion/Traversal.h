@@ -31,6 +31,14 @@ struct Traversal {
   /// `func.return`.
   mlir::Value launch(KernelTable &table, mlir::Operation *origin,
                      mlir::Block &function) const;
+  /// Likewise for one `kernel.rows` along the last loop, which alone is reduced.
+  /// It writes `targets`, in place of `target`.
+  mlir::FailureOr<mlir::ValueRange>
+  launchRows(KernelTable &table, mlir::Operation *origin,
+             llvm::StringRef stages, llvm::ArrayRef<mlir::Block *> functions,
+             llvm::ArrayRef<Strided> targets) const;
+  /// Whether so many rows of this length are too few to share out whole.
+  static bool splitsRows(int64_t rows, int64_t length);
 
   /// The first `rank` are kept, and the rest reduced.
   Shape sizes;

@@ -70,3 +70,20 @@ func.func @dynamic(%x: tensor<?xf32>) -> tensor<?xf32> {
   %y = math.exp %x : tensor<?xf32>
   return %y : tensor<?xf32>
 }
+
+// -----
+
+// A map that reads the totals of its rows joins their reduction, and only what
+// others read is stored.
+// CHECK: kernel.rows @[[ROWS:rows_[0-9a-f]+]] {access = "c", kept = 1 : i64, stages = "sE", wide}
+// CHECK-LABEL: func.func @rows
+// CHECK: %[[SHARES:.*]] = exec.launch "linalg.generic" @[[ROWS]] {{.*}} size0 = 6 : i64, size1 = 64 : i64
+// CHECK-NEXT: return %[[SHARES]]
+func.func @rows(%x: tensor<2x3x64xf32>) -> tensor<2x3x64xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<2x3xf32>
+  %sums = linalg.reduce { arith.addf } ins(%x : tensor<2x3x64xf32>) outs(%zeros : tensor<2x3xf32>) dimensions = [2]
+  %empty = tensor.empty() : tensor<2x3x64xf32>
+  %spread = linalg.broadcast ins(%sums : tensor<2x3xf32>) outs(%empty : tensor<2x3x64xf32>) dimensions = [2]
+  %shares = arith.divf %x, %spread : tensor<2x3x64xf32>
+  return %shares : tensor<2x3x64xf32>
+}

@@ -67,6 +67,21 @@ def test_few_rows(machine):
     assert len(kernels) == 2 * len(shapes) and all("_few" in kernel for kernel in kernels)
 
 
+def test_a_long_depth_is_cut(machine):
+    """The last group is short, and a sum in bf16 is still rounded once."""
+    products = shaped(FORMS[2], [(40, 50, 4601)], BF16) + shaped(FORMS[1], [(3, 200, 4300)])
+    kernels = launched(machine, products)
+    assert sum("grouped_k" in kernel for kernel in kernels) == len(products)
+
+
+@pytest.mark.parametrize("types", [BF16, pytest.param(F32, marks=pytest.mark.long)], ids="-".join)
+def test_every_edge_of_a_register_block(cpu, types):
+    """With depths that end within a word, a turn and a slab, and in tiles that are wide."""
+    shapes = [(9 + i, 70 + 9 * i, k) for i, k in enumerate([2, 3, 6, 31, 130, 513, 516])]
+    shapes += [(50, 2100, 7), (20, 700, 200)]
+    check(cpu, [p for spec in FORMS for p in shaped(spec, shapes, types)])
+
+
 def test_empty_and_single_dimensions(machine):
     check(machine, shaped(FORMS[0], [(0, 9, 9), (9, 0, 9), (9, 9, 0), (9, 9, 1), (1, 1, 1)]))
 
@@ -165,9 +180,9 @@ def test_other_vector_widths(cpu, processor):
 
 
 def test_runs_are_bit_equal_on_any_number_of_threads(cpu):
-    program = Products(shaped(FORMS[0], [(700, 600, 600), (2, 600, 600)]))
+    program = Products(shaped(FORMS[0], [(700, 600, 600), (2, 600, 600), (30, 40, 9000)]))
     artifact, inputs = cpu.compile(program), program.random_inputs()
-    one, three = (cpu.run(artifact, inputs, 2, f"--threads={count}") for count in (1, 3))
+    one, three = (cpu.run(artifact, inputs, 3, f"--threads={count}") for count in (1, 3))
     assert one.equals(three)
 
 

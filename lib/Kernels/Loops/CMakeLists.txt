@@ -1,2 +1,2 @@
 target_sources(MeshAttnCompiler PRIVATE
-  Loops.cpp)
+  Loops.cpp Rows.cpp Streams.cpp)

@@ -25,6 +25,19 @@ enum class Access : char {
   Parameter = 'p',
 };
 
+/// What a stage of `kernel.rows` does with its function's values. Each is its
+/// letter in `stages`, where a capital says that the result is stored.
+enum class Stage : char {
+  Sum = 's',
+  Product = 'p',
+  Max = 'm',
+  /// One value for the whole row.
+  Row = 'r',
+  /// One for each element, which later stages do not take.
+  Element = 'e',
+};
+constexpr size_t kMostStages = 16;
+
 // The names of parameters, which docs/kernel-abi.md explains.
 inline std::string sizeName(unsigned loop) {
   return "size" + std::to_string(loop);

@@ -60,26 +60,25 @@ Expr widenByBits(Expr value) {
                  ((bits & 0x8000) << 16));
 }
 
-Expr shiftToNearestEven(Expr bits, int64_t by) {
-  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
+/// Rounds what is left once `by` bits are shifted out.
+Expr toNearestEven(Expr bits, int64_t by) {
+  return bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1);
 }
 
-/// It rounds to the nearest, and ties to even.
+/// It rounds to the nearest, and ties to even. All ones is a NaN in both types.
+/// x86's own instruction for bf16 would take subnormal numbers as zero.
 Expr narrowByBits(Expr value, Type element) {
-  Expr size = bitsOf(value) & 0x7fffffff;
-  Expr narrow;
+  Expr bits = bitsOf(value), narrow;
   if (element.isBF16()) {
-    narrow = shiftToNearestEven(size, 16);
+    narrow = select(value != value, bits | INT32_MAX, toNearestEven(bits, 16)) >> 16;
   } else {
+    Expr size = bits & INT32_MAX;
     // The floats just above 1/2 are as far apart as the subnormal f16s.
     Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
-    narrow =
-        select(floatOf(size) < 0x1p-14, subnormal,
-               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
+    Expr normal = toNearestEven(size - kF16Rebias, kF16Shift) >> kF16Shift;
+    narrow = select(floatOf(size) < 0x1p-14, subnormal, min(normal, 0x7c00));
+    narrow = select(size > kInfinityBits, 0x7fff, narrow) | ((bits >> 16) & 0x8000);
   }
-  // All ones is a NaN in both types.
-  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
-           ((bitsOf(value) >> 16) & 0x8000);
   return narrow.to(value.emitter().getI16Type()).bitcast(element);
 }
 

@@ -246,6 +246,41 @@ kernel.row_reduce @k {type = f32, kept = 1, access = "t", reduced = 1, reduction
 
 // -----
 
+// expected-error @+1 {{of the letters spmrSPMRE, with a capital}}
+kernel.rows @k {kept = 1, access = "c", stages = "s"} stage0 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+}
+
+// -----
+
+// expected-error @+1 {{needs a function for each of its 'stages'}}
+kernel.rows @k {kept = 1, access = "c", stages = "sE"} stage0 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+}
+
+// -----
+
+// expected-error @+1 {{needs stage 1 to take the inputs, and then the totals}}
+kernel.rows @k {kept = 1, access = "c", stages = "sE"} stage0 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+} stage1 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+}
+
+// -----
+
+// expected-error @+1 {{has one value a row in stage 0, which reads what varies}}
+kernel.rows @k {kept = 1, access = "c", stages = "R"} stage0 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+}
+
+// -----
+
 // expected-error @+1 {{cannot 'split' over its vector loop}}
 kernel.column_reduce @k {type = f32, kept = 1, access = "c", split, reduced = 1, reduction = #kernel.reduction<sum>} function {
 ^bb0(%x: f32):

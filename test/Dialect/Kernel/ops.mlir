@@ -80,6 +80,14 @@ kernel.row_reduce @row_reduce {type = f32, kept = 1, reduced = 2, access = "cbop
   %z = arith.mulf %x, %y : f32
   kernel.yield %z : f32
 }
+kernel.rows @rows {kept = 1, access = "c", stages = "sE"} stage0 {
+^bb0(%x: f32):
+  kernel.yield %x : f32
+} stage1 {
+^bb0(%x: f32, %sum: f32):
+  %share = arith.divf %x, %sum : f32
+  kernel.yield %share : f32
+}
 kernel.row_totals @row_totals {type = bf16, head_size = 64, value_size = 32, sinks, dlse}
 kernel.spread @spread {unit = 2}
 kernel.sum_rows @sum_rows {type = bf16}

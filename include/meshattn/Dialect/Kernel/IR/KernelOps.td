@@ -195,6 +195,11 @@ def Kernel_ColumnReduceOp : Kernel_LoopOp<"column_reduce",
     "Reduces a function's values, with a total in each lane">;
 def Kernel_RowReduceOp : Kernel_LoopOp<"row_reduce",
     "Reduces a function's values, with all lanes on one total">;
+def Kernel_RowsOp : Kernel_Op<"rows", "Takes each row through several reductions and maps",
+    (ins DefaultValuedStrAttr<Access, "">:$access, StrAttr:$stages, UnitAttr:$wide,
+         UpTo<64>:$kept), [], !foreach(number, !range(16), "stage" # number)> {
+  let hasRegionVerifier = 1;
+}
 
 // Data movement.
 
