@@ -275,11 +275,12 @@ Value Contraction::addParts(KernelTable &table, Value products,
   Size results = sizeOf(products, 1);
   Block identity;
   buildIdentity(identity, nest.op->getLoc(), builder.getF32Type());
-  return Traversal{{results, parts},
-                   /*rank=*/1,
-                   loops::Combiner::Sum,
-                   {{Traversal::Source::Kind::Tensor, {products, {1, results}}}},
-                   {destination, {1}}}
+  return Traversal{
+      {results, parts},
+      /*rank=*/1,
+      loops::Combiner::Sum,
+      {{Traversal::Source::Kind::Tensor, {products, {1, results}}}},
+      {destination, {1}}}
       .launch(table, nest.op, identity);
 }
 

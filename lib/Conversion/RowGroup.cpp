@@ -84,7 +84,8 @@ Group::Group(const Nest &first, function_ref<bool(const Nest &)> isApart) {
     all.sizes.push_back(first.sizes[loop]);
   all.rank = all.sizes.size();
   int64_t rows = std::max<int64_t>(productOf(all.sizes).typical(), 1);
-  SmallVector<unsigned> along = loopsOf(first, first.rank(), first.sizes.size());
+  SmallVector<unsigned> along =
+      loopsOf(first, first.rank(), first.sizes.size());
   if (along.size() != 1 || llvm::is_contained(first.sizes, 0))
     return;
   Size length = all.sizes.emplace_back(first.sizes[along.front()]);
@@ -159,7 +160,8 @@ bool Group::add(const Nest &nest) {
   bool fits = fit(member), belongs = members.size() == 1;
   bool reduces = member.stage != Stage::Row && member.stage != Stage::Element;
   size_t inputs = all.sources.size();
-  for (const Source &source : fits ? ArrayRef(member.sources) : ArrayRef<Source>()) {
+  for (const Source &source :
+       fits ? ArrayRef(member.sources) : ArrayRef<Source>()) {
     Operation *op = source.kind == Source::Kind::Tensor
                         ? beforeReshapes(source.place.buffer).getDefiningOp()
                         : nullptr;
@@ -201,8 +203,7 @@ void Group::buildStage(Block &function, Member &member,
   DenseMap<Member *, Value> values;
   for (Member *other : earlier)
     values[other] = function.addArgument(
-        other->function.back().getOperand(0).getType(),
-        body.getLoc());
+        other->function.back().getOperand(0).getType(), body.getLoc());
   auto build = [&](auto &self, Member &own) -> Value {
     if (Value known = values.lookup(&own))
       return known;
@@ -210,8 +211,9 @@ void Group::buildStage(Block &function, Member &member,
     IRMapping mapping;
     for (auto [argument, source, giver] :
          llvm::zip(term.getArguments(), own.sources, own.givers))
-      mapping.map(argument, giver ? self(self, *giver)
-                                  : Value(function.getArgument(*numberOf(source))));
+      mapping.map(argument,
+                  giver ? self(self, *giver)
+                        : Value(function.getArgument(*numberOf(source))));
     for (Operation &op : llvm::drop_end(term))
       body.clone(op, mapping);
     return values[&own] = mapping.lookup(term.back().getOperand(0));
@@ -220,11 +222,11 @@ void Group::buildStage(Block &function, Member &member,
   // A reduction of one term still starts from its identity.
   if (loops::Combiner combiner = member.nest.combiner;
       member.stage == Stage::Row && !member.nest.isMap())
-    value = loops::combine(
-        body, body.getLoc(), combiner,
-        arith::ConstantOp::create(body,
-                                  loops::identityOf(combiner, value.getType())),
-        value);
+    value =
+        loops::combine(body, body.getLoc(), combiner,
+                       arith::ConstantOp::create(
+                           body, loops::identityOf(combiner, value.getType())),
+                       value);
   func::ReturnOp::create(body, value);
 }
 

@@ -17,7 +17,8 @@ using Kind = Traversal::Source::Kind;
 class Importer {
 public:
   Importer(const Nest &nest, Term &term)
-      : nest(nest), function(term.function), sources(term.sources), body(nest.op->getLoc(), nest.op) {
+      : nest(nest), function(term.function), sources(term.sources),
+        body(nest.op->getLoc(), nest.op) {
     body.setInsertionPointToEnd(&function);
     auto isComputed = [&](Value value) {
       return isa<OpResult>(value) &&

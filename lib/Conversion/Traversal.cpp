@@ -167,7 +167,8 @@ public:
   /// The last `targets` of the sources are written.
   FailureOr<ValueRange> launchRows(KernelTable &table, Operation *origin,
                                    StringRef stages,
-                                   ArrayRef<Block *> functions, size_t targets) {
+                                   ArrayRef<Block *> functions,
+                                   size_t targets) {
     isAlongRows = true;
     size_t inputs = sources.size() - targets;
     Launch launch(table, origin, "rows");

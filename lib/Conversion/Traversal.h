@@ -31,8 +31,8 @@ struct Traversal {
   /// `func.return`.
   mlir::Value launch(KernelTable &table, mlir::Operation *origin,
                      mlir::Block &function) const;
-  /// Likewise for one `kernel.rows` along the last loop, which alone is reduced.
-  /// It writes `targets`, in place of `target`.
+  /// Likewise for one `kernel.rows` along the last loop, which alone is
+  /// reduced. It writes `targets`, in place of `target`.
   mlir::FailureOr<mlir::ValueRange>
   launchRows(KernelTable &table, mlir::Operation *origin,
              llvm::StringRef stages, llvm::ArrayRef<mlir::Block *> functions,

@@ -25,7 +25,8 @@ class Loops : Streams {
 
 public:
   explicit Loops(Op op)
-      : Streams(op.getKept(), op.getReduced(), kAlongRows, op.getWide()), op(op) {
+      : Streams(op.getKept(), op.getReduced(), kAlongRows, op.getWide()),
+        op(op) {
     Stream target{"target",
                   op.getScatters() ? Access::Strided : Access::Contiguous,
                   op.getType(), kept};

@@ -70,8 +70,10 @@ Expr Rows::valueOf(const Turn &turn, Stage stage, Region &function,
   Emitter &emit = turn.arguments->emitter();
   // It reads no input that varies, so any value stands for one.
   if (stage == Stage::Row) {
-    for (auto [value, stream] : llvm::zip(known, ArrayRef(streams).take_front(inputs)))
-      if (stream.access == Access::Contiguous || stream.access == Access::Strided)
+    for (auto [value, stream] :
+         llvm::zip(known, ArrayRef(streams).take_front(inputs)))
+      if (stream.access == Access::Contiguous ||
+          stream.access == Access::Strided)
         value = emit.constant(stream.stored(), 0);
     return apply(function, known, emit.i32(0));
   }

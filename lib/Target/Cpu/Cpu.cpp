@@ -70,14 +70,16 @@ Expr toNearestEven(Expr bits, int64_t by) {
 Expr narrowByBits(Expr value, Type element) {
   Expr bits = bitsOf(value), narrow;
   if (element.isBF16()) {
-    narrow = select(value != value, bits | INT32_MAX, toNearestEven(bits, 16)) >> 16;
+    narrow =
+        select(value != value, bits | INT32_MAX, toNearestEven(bits, 16)) >> 16;
   } else {
     Expr size = bits & INT32_MAX;
     // The floats just above 1/2 are as far apart as the subnormal f16s.
     Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
     Expr normal = toNearestEven(size - kF16Rebias, kF16Shift) >> kF16Shift;
     narrow = select(floatOf(size) < 0x1p-14, subnormal, min(normal, 0x7c00));
-    narrow = select(size > kInfinityBits, 0x7fff, narrow) | ((bits >> 16) & 0x8000);
+    narrow =
+        select(size > kInfinityBits, 0x7fff, narrow) | ((bits >> 16) & 0x8000);
   }
   return narrow.to(value.emitter().getI16Type()).bitcast(element);
 }
@@ -163,7 +165,7 @@ struct ConvertPass : impl::CpuConvertToLlvmPassBase<ConvertPass> {
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     if (auto grid = dyn_cast<GridAttr>(work))
-      return scheduleGrid(grid);
+      return scheduleGrid(grid, target);
     if (auto product = dyn_cast<MatmulWorkAttr>(work))
       return scheduleMatmul(product, target);
     if (!isa<AttentionWorkAttr>(work))

@@ -14,7 +14,7 @@
 namespace meshattn::kernels::cpu {
 
 const Backend &backend();
-std::unique_ptr<Schedule> scheduleGrid(GridAttr work);
+std::unique_ptr<Schedule> scheduleGrid(GridAttr work, const Target &target);
 MaybeSchedule scheduleMatmul(MatmulWorkAttr work, const Target &target);
 
 /// `Target::get` for a processor's name, or with none for the host.

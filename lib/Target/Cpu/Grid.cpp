@@ -13,15 +13,27 @@ namespace meshattn::kernels::cpu {
 namespace {
 
 constexpr int64_t kLanes = 16;
-/// Where each item folds some terms, a wider row fetches several lines of each,
-/// unless it maps so many ops that those take longer anyway.
-constexpr int64_t kFoldLanes = 64, kMostFolded = 256;
+/// A wider row fetches several lines of each term that its items fold, and
+/// gives AVX-512 several chains of arithmetic to overlap. Many ops are not
+/// worth it.
+constexpr int64_t kWideLanes = 64, kMostWidened = 256;
 /// A loop that maps more ops is not worth a second copy for its last vector.
 constexpr int64_t kMostCopied = 32;
 
+/// What adds up the shares that `loop` carries from a splat, or null.
+tile::ReduceOp totalOf(Operation *loop) {
+  auto own = dyn_cast<tile::ForOp>(loop);
+  if (!own || own.getNumResults() != 1 || !own->hasOneUse() ||
+      !own.getInits()[0].getDefiningOp<tile::SplatOp>())
+    return {};
+  return dyn_cast<tile::ReduceOp>(*own->user_begin());
+}
+
 class Task final : public GridScope {
 public:
-  using GridScope::GridScope;
+  Task(tile::KernelOp program, const Entry &entry, const Layout &layout,
+       bool widens)
+      : GridScope(program, entry, layout), widens(widens) {}
 
   /// Of `tasks`, if they are not as many as the grid needs.
   void runTask(Expr task, Expr items, Expr tasks) {
@@ -70,8 +82,16 @@ private:
     };
     bool folds =
         held.empty() && !loop->getRegion(0).getOps<scf::ForOp>().empty();
-    if (folds && ops <= kMostFolded)
-      coverWhole(kFoldLanes);
+    if (ops <= kMostWidened && held.empty() && (folds || widens)) {
+      coverWhole(kWideLanes);
+    } else if (tile::ReduceOp total = totalOf(loop);
+               total && ops <= kMostWidened && widens) {
+      held[0] = held[0].lane(0).broadcast(kWideLanes);
+      coverWhole(kWideLanes);
+      for (int64_t half = kWideLanes / 2; half >= kLanes; half /= 2)
+        held[0] = combine(total.getCombiner(), someLanes(held[0], 0, half),
+                          someLanes(held[0], half, half));
+    }
     if (ops > kMostCopied)
       return cover(items.end, kLanes, std::nullopt);
     coverWhole(kLanes);
@@ -104,11 +124,14 @@ private:
                              /*isVolatile=*/false);
     });
   }
+
+  bool widens;
 };
 
 class GridSchedule final : public Schedule {
 public:
-  explicit GridSchedule(GridAttr work) : work(work) {}
+  GridSchedule(GridAttr work, const Target &target)
+      : work(work), block(target) {}
 
   Resources resources() const override { return {}; }
   Expr blockCount(const Arguments &sizes,
@@ -120,7 +143,9 @@ public:
     return assignGridLayouts(program, kLanes, /*widens=*/false);
   }
   void lower(tile::KernelOp program, const Entry &entry) const override {
-    Task(program, entry, VectorLayout())
+    // Those with a grain are a model's own maps and reductions.
+    Task(program, entry, VectorLayout(),
+         work.getGrain() && block.lanes == kLanes)
         .runTask(entry.block, taskItems(entry.arguments),
                  work.getBlocks() ? entry.arguments["blocks"] : Expr());
   }
@@ -134,12 +159,13 @@ private:
   }
 
   GridAttr work;
+  RegisterBlock block;
 };
 
 } // namespace
 
-std::unique_ptr<Schedule> scheduleGrid(GridAttr work) {
-  return std::make_unique<GridSchedule>(work);
+std::unique_ptr<Schedule> scheduleGrid(GridAttr work, const Target &target) {
+  return std::make_unique<GridSchedule>(work, target);
 }
 
 } // namespace meshattn::kernels::cpu

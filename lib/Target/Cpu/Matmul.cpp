@@ -28,7 +28,7 @@ public:
     bool few = work.getFewRows();
     rows = few ? kFewRows : kTileRows;
     columns = kWidestTile;
-    depth = few ? kFewRowsDepth : kSlabWords * block.wordSteps;
+    depth = (few ? kFewRowsWords : kSlabWords) * block.wordSteps;
     sumLayout = scratch.sumsAlong(context, tile::Side::Columns);
     Attribute panels = scratch.operandsIn(context, tile::Form::Panels);
     aLayout = !few && work.getATransposed()
@@ -77,8 +77,8 @@ private:
               sizeOf(n, cut(n, ceilDiv(n, most), down, 8, 16), block.lanes)};
     }
     // With a short depth, the time goes in writing `out`, best in long runs.
-    Expr widest = min(max(depth / max(sizes["k"], 1), 1) * kTileColumns,
-                      kWidestTile);
+    Expr widest =
+        min(max(depth / max(sizes["k"], 1), 1) * kTileColumns, kWidestTile);
     Expr across = max(ceilDiv(n, widest), 1);
     // Rows pay for packing B, so the last cut comes only for want of columns.
     Expr down = cut(m, ceilDiv(m, kTileRows), across, 192, 16);

@@ -44,11 +44,11 @@ void FewRowsTask::forEachPass(function_ref<void(Expr, unsigned)> body) const {
 
 /// Reads a few rows of B side by side, with its columns across the lanes.
 void FewRowsTask::addAlongRows(const Bounded &b) const {
-  // Where each load is a whole line, a Xeon's own prefetcher is faster than
-  // ours. With ours, more rows could overflow a set of the cache.
-  int64_t lanes = block.lanes;
-  bool prefetches = lanes * b.first.bytes() * 8 < kLineBits;
-  int64_t words = prefetches ? 4 : 8, steps = words * block.wordSteps;
+  // More rows, with those that are prefetched, could overflow a set of the
+  // cache.
+  int64_t lanes = block.lanes, unit = kMostAcross * lanes;
+  bool loadsLines = lanes * b.first.bytes() * 8 >= kLineBits;
+  int64_t steps = (loadsLines ? 8 : 4) * block.wordSteps;
   auto addWord = [&](Expr row, Expr step, const Fragment &sums,
                      function_ref<Expr(Expr step, int64_t column)> load) {
     Fragment left(sums.rows(), 1, [&](unsigned line, unsigned) {
@@ -69,23 +69,30 @@ void FewRowsTask::addAlongRows(const Bounded &b) const {
       panels.add(scratch.sums.at(base, row + line) + column,
                  sums.row(line).transposed());
   };
+  auto addWhole = [&](Expr first, Expr column, Expr row, unsigned rows) {
+    // With little to compute, a Xeon's own prefetcher is faster than ours.
+    bool prefetches = !loadsLines || rows > 2;
+    int64_t width = sumsAcross(rows) * lanes;
+    for (int64_t left = 0; left < unit; left += width) {
+      auto load = [&](Expr step, int64_t done) {
+        Pointer from = b.at(step, 0) + column + left;
+        if (prefetches && left + done == 0)
+          panels.prefetchRow(from + b.rowStride * steps, unit);
+        return from.load(done, lanes);
+      };
+      Fragment sums = panels.filled(rows, sumsAcross(rows), 0);
+      for (int64_t step = 0; step < steps; step += block.wordSteps)
+        sums = addWord(row, first + step, sums, load);
+      keep(row, column + left, sums);
+    }
+  };
   emit.loop(0, b.rows, steps, [&](Expr first) {
     Expr whole = select((b.columnStride == 1) & (first + steps <= b.rows),
-                        b.columns & -(kMostAcross * lanes), 0);
+                        b.columns & -unit, 0);
+    emit.loop(0, whole, unit, [&](Expr column) {
+      forEachPass(std::bind_front(addWhole, first, column));
+    });
     forEachPass([&](Expr row, unsigned rows) {
-      int64_t width = sumsAcross(rows) * lanes;
-      emit.loop(0, whole, width, [&](Expr column) {
-        auto load = [&](Expr step, int64_t done) {
-          Pointer from = b.at(step, 0) + column;
-          if (prefetches && done == 0)
-            panels.prefetchRow(from + b.rowStride * steps, width);
-          return from.load(done, lanes);
-        };
-        Fragment sums = panels.filled(rows, sumsAcross(rows), 0);
-        for (int64_t step = 0; step < steps; step += block.wordSteps)
-          sums = addWord(row, first + step, sums, load);
-        keep(row, column, sums);
-      });
       emit.loop(whole, b.columns, lanes, [&](Expr column) {
         auto load = [&](Expr step, int64_t) {
           return loadEdge(b, step, column, lanes);
@@ -148,8 +155,9 @@ void FewRowsTask::run() const {
       panels.store(scratch.sums.at(base, row) + column, panels.filled(1, 1, 0));
     });
   });
-  emit.loop(0, tile.depth, kFewRowsDepth, [&](Expr first) {
-    Expr steps = min(tile.depth - first, kFewRowsDepth);
+  int64_t slab = kFewRowsWords * block.wordSteps;
+  emit.loop(0, tile.depth, slab, [&](Expr first) {
+    Expr steps = min(tile.depth - first, slab);
     copyRows({tile.a.from(0, first), tile.rows, steps});
     Bounded b{tile.b.from(first, 0), steps, tile.columns};
     work.getBTransposed() ? addAlongDepth(b.transposed()) : addAlongRows(b);

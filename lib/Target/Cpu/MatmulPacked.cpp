@@ -26,7 +26,8 @@ constexpr int64_t kFetchingRows = 6 * kStripRows;
 /// A walk through a matrix as it lies in memory, in bytes. It lives in scratch.
 struct Ahead {
   static constexpr int64_t kLineBytes = kLineBits / 8, kLines = 2;
-  static constexpr int kRow = 0, kOffset = 1, kStride = 2, kLength = 3, kLast = 4;
+  static constexpr int kRow = 0, kOffset = 1, kStride = 2, kLength = 3,
+                       kLast = 4;
 
   void start(const Bounded &matrix) const {
     Emitter &emit = matrix.rows.emitter();
@@ -41,7 +42,7 @@ struct Ahead {
     slots.store(kOffset, emit.i64(0));
     slots.store(kStride, stride);
     slots.store(kLength, select(isRun, length * matrix.rows, length) +
-                            ((first | stride) & (kLineBytes - 1)));
+                             ((first | stride) & (kLineBytes - 1)));
     slots.store(kLast, select(isRun, first, last));
   }
   Exprs resume() const { return {slots.load(kRow), slots.load(kOffset)}; }
@@ -80,6 +81,11 @@ private:
   using Strip = SmallVector<Pointer>;
 
   Slab slabAt(Expr column, Expr step, Expr columns, Expr steps) const;
+  /// Of the panel that has `column`.
+  Expr widthAt(const Slab &slab, Expr column) const {
+    return min(roundUp(slab.b.columns, block.lanes) - (column & -block.rows()),
+               block.rows());
+  }
   Pointer inPanel(const Slab &slab, Expr word, Expr column) const;
   void packAcross(const Bounded &from, int64_t together,
                   function_ref<Pointer(Expr word, Expr column)> place) const;
@@ -110,7 +116,7 @@ Slab PackedTask::slabAt(Expr column, Expr step, Expr columns,
 /// in different sets of the cache.
 Pointer PackedTask::inPanel(const Slab &slab, Expr word, Expr column) const {
   Expr first = column & -block.rows();
-  Expr width = min(roundUp(slab.b.columns, block.lanes) - first, block.rows());
+  Expr width = widthAt(slab, column);
   Expr height = roundUp(slab.words, block.lanes) + 1;
   return scratch.b.at(base) +
          (first * height + word * width + (column - first));
@@ -119,13 +125,12 @@ Pointer PackedTask::inPanel(const Slab &slab, Expr word, Expr column) const {
 /// For a matrix whose rows are the steps.
 void PackedTask::packAcross(const Bounded &from, int64_t together,
                             function_ref<Pointer(Expr, Expr)> place) const {
-  forEachPiece(from, block.wordSteps, block.lanes, together,
-               [&](Expr step, Expr column, Piece piece) {
-                 Exprs steps =
-                     llvm::map_to_vector<4>(llvm::seq(block.wordSteps), piece);
-                 place(block.wordOf(step), column)
-                     .store(0, block.packAcross(steps));
-               });
+  forEachPiece(
+      from, block.wordSteps, block.lanes, together,
+      [&](Expr step, Expr column, Piece piece) {
+        Exprs steps = llvm::map_to_vector<4>(llvm::seq(block.wordSteps), piece);
+        place(block.wordOf(step), column).store(0, block.packAcross(steps));
+      });
 }
 
 void PackedTask::packB(const Slab &slab) const {
@@ -140,8 +145,11 @@ void PackedTask::packB(const Slab &slab) const {
                  Exprs square;
                  for (int64_t lane = 0; lane < side; ++lane)
                    square.push_back(block.packAlong(piece(lane)));
-                 for (auto [lane, words] : llvm::enumerate(transpose(square)))
-                   place(block.wordOf(step) + lane, column).store(0, words);
+                 Pointer to = place(block.wordOf(step), column);
+                 for (Expr words : transpose(square)) {
+                   to.store(0, words);
+                   to = to + widthAt(slab, column);
+                 }
                });
 }
 
@@ -196,9 +204,9 @@ void PackedTask::addBlock(const Slab &slab, const Strip &strip, Expr row,
   Bounded out{slab.out.from(row, column), min(tile.rows - row, kStripRows),
               min(slab.out.columns - column, block.rows())};
   Pointer held =
-      scratch.sums.at(base) + select(slab.isFirst & slab.isLast, 0,
-                                     row * roundUp(slab.b.columns, block.rows()) +
-                                         column * kStripRows);
+      scratch.sums.at(base) +
+      select(slab.isFirst & slab.isLast, 0,
+             row * roundUp(slab.b.columns, block.rows()) + column * kStripRows);
   Expr isDirect = slab.isLast & (out.rows == kStripRows) &
                   (out.columns == block.rows()) & (out.columnStride == 1);
   auto add = [&](unsigned vectors, unsigned rows) {
@@ -248,10 +256,9 @@ void PackedTask::addSlab(const Slab &slab, const Slab &next) const {
   packB(slab);
   emit.loop(0, tile.rows, kBandRows, [&](Expr top) {
     if (work.getATransposed())
-      packAcross(bandAt(top), kBandRows / block.lanes,
-                 [&](Expr word, Expr row) {
-                   return scratch.a.at(base, word) + row;
-                 });
+      packAcross(
+          bandAt(top), kBandRows / block.lanes,
+          [&](Expr word, Expr row) { return scratch.a.at(base, word) + row; });
     else
       emit.when(!isInPlace, [&] { copyRows(bandAt(top)); });
     Expr fetching = max(roundUp(tile.rows, kStripRows) - kFetchingRows, 0);

@@ -9,7 +9,7 @@ namespace meshattn::kernels::cpu {
 MatmulScratch::MatmulScratch(MatmulWorkAttr work, const RegisterBlock &block)
     : ScratchPlan(block), edge(take(1, block.lanes)) {
   if (work.getFewRows()) {
-    a = takeRows(kFewRows, block.words(kFewRowsDepth));
+    a = takeRows(kFewRows, kFewRowsWords);
     sums = takeRows(kFewRows, kWidestTile);
     return;
   }
@@ -87,24 +87,30 @@ void MatmulTask::storeEdge(const Bounded &to, Expr row, Expr column,
 void MatmulTask::forEachPiece(
     const Bounded &from, int64_t height, int64_t width, int64_t together,
     function_ref<void(Expr, Expr, Piece)> body) const {
-  int64_t stride = together * width, ahead = std::max<int64_t>(height, 8);
+  int64_t stride = together * width;
   emit.loop(0, from.rows, height, [&](Expr row) {
     Expr whole = select((from.columnStride == 1) & (row + height <= from.rows),
                         from.columns / stride * stride, 0);
     emit.loop(0, whole, stride, [&](Expr column) {
       for (int64_t done = 0; done < stride; done += width)
         body(row, column + done, [&](int64_t line) {
-          Pointer first = from.at(row + line, 0) + column;
-          if (done == 0)
-            panels.prefetchRow(first + from.rowStride * ahead, stride);
-          return first.load(done, width);
+          return (from.at(row + line, 0) + column).load(done, width);
         });
     });
-    emit.loop(whole, from.columns, width, [&](Expr column) {
-      body(row, column, [&](int64_t line) {
-        return loadEdge(from, row + line, column, width);
+    auto finish = [&](const Bounded &own) {
+      emit.loop(whole, from.columns, width, [&](Expr column) {
+        body(row, column, [&](int64_t line) {
+          return loadEdge(own, row + line, column, width);
+        });
       });
-    });
+    };
+    if (!block.hasMasks())
+      return finish(from);
+    // With a constant stride, no load branches.
+    Bounded runs = from;
+    runs.columnStride = emit.i64(1);
+    emit.when(
+        from.columnStride == 1, [&] { finish(runs); }, [&] { finish(from); });
   });
 }
 

@@ -19,7 +19,8 @@ namespace meshattn::kernels::cpu {
 constexpr int64_t kTileRows = 1056, kTileColumns = 256, kSlabWords = 256;
 /// A tile is this wide only with few rows, or with a fraction of a slab.
 constexpr int64_t kWidestTile = 2048;
-constexpr int64_t kFewRowsDepth = 2048;
+/// Few rows of so many words stay in the L1 cache.
+constexpr int64_t kFewRowsWords = 1024;
 
 constexpr int64_t kStripRows = RegisterBlock::kColumns;
 /// Whole strips, and whole vectors.

@@ -260,8 +260,8 @@ Expected<std::string> buildSharedObject(Module &module,
   Triple triple(target.getTriple().getValue());
   std::unique_ptr<TargetMachine> machine(
       findCodeGenerator(triple)->createTargetMachine(
-          triple, "x86-64",
-          target.getFeatures().getFeaturesString(), {}, Reloc::PIC_));
+          triple, "x86-64", target.getFeatures().getFeaturesString(), {},
+          Reloc::PIC_));
   module.setTargetTriple(triple);
   module.setDataLayout(machine->createDataLayout());
   for (Function &function : module.getFunctionDefs()) {

@@ -71,13 +71,14 @@ def _exponentials(x: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     return shift, elementwise(_shifted_exp, x, shift).sum(axis, keepdims=True)
 
 
-def _softmax(x: Any, shift: Any, total: Any) -> Any:
-    return np.exp(x - shift) / total
+def _softmax(x: Any, shift: Any, share: Any) -> Any:
+    return np.exp(x - shift) * share
 
 
 def softmax(x: Tensor, axis: Axis = -1) -> Tensor:
     x = as_tensor("x", x)
-    return elementwise(_softmax, x, *_exponentials(x, axis), dtype=float_type(x))
+    shift, total = _exponentials(x, axis)
+    return elementwise(_softmax, x, shift, 1 / total, dtype=float_type(x))
 
 
 def log_softmax(x: Tensor, axis: Axis = -1) -> Tensor:
