@@ -107,7 +107,7 @@ private:
                                 {"append", "new_k"}})
       if (kernel->getName().stripDialect() == sparse)
         return elementsOf(buffer(rows));
-    if (!isa<kernels::MapOp, kernels::ColumnReduceOp, kernels::RowReduceOp>(
+    if (!isa<kernels::MapOp, kernels::ColumnReduceOp, kernels::RowReduceOp, kernels::RowsOp>(
             kernel))
       return std::numeric_limits<double>::infinity();
     double turns = 1;

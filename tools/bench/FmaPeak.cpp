@@ -18,8 +18,6 @@
 constexpr int kLanes = 16, kChains = 24;
 #elif defined(__AVX__)
 constexpr int kLanes = 8, kChains = 12;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kChains = 24;
 #else
 constexpr int kLanes = 4, kChains = 12;
 #endif

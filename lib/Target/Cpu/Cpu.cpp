@@ -60,26 +60,27 @@ Expr widenByBits(Expr value) {
                  ((bits & 0x8000) << 16));
 }
 
-Expr shiftToNearestEven(Expr bits, int64_t by) {
-  return (bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1)) >> by;
+/// Rounds what is left once `by` bits are shifted out.
+Expr toNearestEven(Expr bits, int64_t by) {
+  return bits + ((1 << (by - 1)) - 1) + ((bits >> by) & 1);
 }
 
-/// It rounds to the nearest, and ties to even.
+/// It rounds to the nearest, and ties to even. All ones is a NaN in both types.
+/// x86's own instruction for bf16 would take subnormal numbers as zero.
 Expr narrowByBits(Expr value, Type element) {
-  Expr size = bitsOf(value) & 0x7fffffff;
-  Expr narrow;
+  Expr bits = bitsOf(value), narrow;
   if (element.isBF16()) {
-    narrow = shiftToNearestEven(size, 16);
+    narrow =
+        select(value != value, bits | INT32_MAX, toNearestEven(bits, 16)) >> 16;
   } else {
+    Expr size = bits & INT32_MAX;
     // The floats just above 1/2 are as far apart as the subnormal f16s.
     Expr subnormal = bitsOf(floatOf(size) + 0.5) - std::bit_cast<int32_t>(0.5F);
+    Expr normal = toNearestEven(size - kF16Rebias, kF16Shift) >> kF16Shift;
+    narrow = select(floatOf(size) < 0x1p-14, subnormal, min(normal, 0x7c00));
     narrow =
-        select(floatOf(size) < 0x1p-14, subnormal,
-               min(shiftToNearestEven(size - kF16Rebias, kF16Shift), 0x7c00));
+        select(size > kInfinityBits, 0x7fff, narrow) | ((bits >> 16) & 0x8000);
   }
-  // All ones is a NaN in both types.
-  narrow = select(size > kInfinityBits, 0x7fff, narrow) |
-           ((bitsOf(value) >> 16) & 0x8000);
   return narrow.to(value.emitter().getI16Type()).bitcast(element);
 }
 
@@ -128,7 +129,7 @@ struct ExpandPass : impl::CpuExpandConversionsPassBase<ExpandPass> {
     Builder types(&getContext());
     expand(types.getBF16Type(), widenByBits, narrowByBits);
     LLVM::TargetFeaturesAttr features = target.getFeatures();
-    bool hasF16 = features.contains("+f16c") || features.contains("+neon");
+    bool hasF16 = features.contains("+f16c");
     if (!hasF16)
       expand(types.getF16Type(), widenByBits, narrowByBits);
     auto widenF16 = [=](Expr half) {
@@ -164,7 +165,7 @@ struct ConvertPass : impl::CpuConvertToLlvmPassBase<ConvertPass> {
 struct CpuBackend final : Backend {
   MaybeSchedule schedule(Attribute work, const Target &target) const override {
     if (auto grid = dyn_cast<GridAttr>(work))
-      return scheduleGrid(grid);
+      return scheduleGrid(grid, target);
     if (auto product = dyn_cast<MatmulWorkAttr>(work))
       return scheduleMatmul(product, target);
     if (!isa<AttentionWorkAttr>(work))
