@@ -53,6 +53,7 @@ KERNEL_KINDS = (
     "map",
     "column_reduce",
     "row_reduce",
+    "rows",
     "constant",
     "lookup",
     "add_rows",

@@ -257,6 +257,17 @@ def maps(nest: Callable[..., Case] = nest) -> list[Case]:
     ]
 
 
+def _less_row_sums(tensor: str) -> Case:
+    """A sum and a map over the same rows, as in a norm."""
+    sums = f"{_dimensions(tensor)[0]}x{_element(tensor)}"
+    first = nest("", "ij", [(tensor, "i, j")], sums, "", np.sum).text
+    term = f"%t = arith.subf %x, %y : {_element(tensor)}"
+    then = nest("", "ij", [(tensor, "i, j"), (sums, "i")], tensor, term, np.subtract).text
+    first = first.replace("%r ", "%b ").replace("%start", "%zeros").replace("!r", "!b")
+    text = f"{first}\n{then}".replace("!b", _type(sums))
+    return Case(f"{tensor} less sums", [tensor], tensor, text, lambda a: a - a.sum(1, keepdims=True))
+
+
 def reductions(nest: Callable[..., Case] = nest) -> list[Case]:
     def reduced(tensor: str, axes: tuple[int, ...], combiner: str = "sum") -> Case:
         shape = _shape(tensor)
@@ -279,6 +290,7 @@ def reductions(nest: Callable[..., Case] = nest) -> list[Case]:
       %t = arith.muli %x, %n : i32"""
     return [
         reduced("70x260xf32", (1,)),
+        _less_row_sums("70x260xf32"),
         reduced("9x77xbf16", (1,)),
         reduced("37x1100xf32", (0,)),
         reduced("5x1xf32", (1,)),
