@@ -166,14 +166,23 @@ Size decodes(PartialAttentionOp op, bool gpu) {
     return cache->isPaged() || cache->isQuantized() || cache->isStrided()
                ? 1
                : isAtMost(n.queries, kFewQueries);
-  if (!op.getAfter().empty() ||
-      n.keys.isAtMost(n.queries * ((kManyKeys - 1) / kFewQueries)))
+  // On a CPU a launch costs next to nothing.
+  int64_t keysEach = gpu ? kManyKeys / kFewQueries : 8;
+  if (!op.getAfter().empty() || n.keys.isAtMost(n.queries * (keysEach - 1)))
     return 0;
-  // A program for any number of keys has the kernel anyway, and on a CPU a
-  // launch costs next to nothing.
-  if (!gpu && !n.keys.isConstant())
-    return min(isAtMost(n.queries, 2 * kFewQueries), n.keys);
-  return min(isAtMost(n.queries, kFewQueries), isAtMost(kManyKeys, n.keys));
+  auto suits = [&](Size count, int64_t most, Size leastKeys) {
+    return min(isAtMost(count, most), isAtMost(leastKeys, n.keys));
+  };
+  if (gpu)
+    return suits(n.queries, kFewQueries, kManyKeys);
+  Size leavesTileEmpty =
+      suits(n.queries, kFewQueries, max(n.queries * keysEach, 1));
+  // A group's heads share a strip of rows, and one copy of each key.
+  Size sharesKeys = suits(n.queries, n.heads > n.kvHeads ? 24 : 16, 256);
+  // The forward kernel's tasks have at least a strip each, and all the keys.
+  Size leavesCoresIdle =
+      suits(n.batch * n.heads * ceilDiv(n.queries, 32), 3, 2048);
+  return max(max(leavesTileEmpty, sharesKeys), leavesCoresIdle);
 }
 
 /// For each attention, `decodes` if it is to use that kernel, and otherwise 0.

@@ -17,6 +17,9 @@ using namespace attn;
 
 using loops::buildZeros;
 
+/// The first results: dK, dV and dQ.
+constexpr unsigned kRowGradients = PartialGradOp::kKeyGradients + 1;
+
 /// Where a kernel writes dK or dV. With no queries it has no block to do so.
 Value createKeyGradient(PartialGradOp op, Type type) {
   ImplicitLocOpBuilder builder(op.getLoc(), op);
@@ -63,6 +66,28 @@ Type writtenType(PartialGradOp op) {
              : Float32Type::get(op.getContext());
 }
 
+/// Whether a CPU's kernel can write dQ, dK and dV whole, in the operands' type.
+/// It leaves out padded rows and heads, so there must be none.
+bool canFinalize(PartialGradOp op) {
+  Sizes n = Sizes::of(op);
+  Type type = getElementTypeOrSelf(op.getQ());
+  auto covers = [](Value real, Size all) {
+    std::optional<Size> size = matchSize(real);
+    return size && all.isAtMost(*size);
+  };
+  auto isFinal = [&](Value sum) {
+    return type.isF32() || sum.use_empty() || onlyRounding(sum, type);
+  };
+  // The steps of a ring or a fetch share one kernel, which adds to dQ.
+  bool hasSteps = !op.getAfter().empty() ||
+                  llvm::any_of(op->getResult(kRowGradients - 1).getUsers(),
+                               llvm::IsaPred<PartialGradOp, scf::ForOp>);
+  return !op.getKeyIndices() && !hasSteps &&
+         covers(op.getRealBatch(), n.batch) &&
+         covers(op.getRealHeads(), n.heads) &&
+         llvm::all_of(op.getResults().take_front(kRowGradients), isFinal);
+}
+
 /// A gradient that was given no totals estimates them from its own keys.
 template <typename Op>
 Launch describeTotals(KernelTable &table, Op op, const MaybeLists &lists,
@@ -86,7 +111,8 @@ public:
                const MaybeLists &lists)
       : table(table), op(op), n(Sizes::of(op)), lists(lists), gpu(gpu),
         byPairs(lists ? !listsSuitTiles(op) : gpu && !n.isFused()),
-        writes(gpu ? writtenType(op) : Type()), results(op.getResults()) {
+        writes(gpu ? writtenType(op) : Type()),
+        finalizes(!gpu && canFinalize(op)), results(op.getResults()) {
     if (op.getBiasGrad())
       names.push_back("dbias");
     OpBuilder builder(op);
@@ -97,8 +123,14 @@ public:
     for (auto [number, name, type] :
          llvm::enumerate(names, op.getResultTypes())) {
       constexpr unsigned kFirstSum = PartialGradOp::kKeyGradients;
-      if (number < kFirstSum && writes) {
-        Value &result = results[number];
+      Value &result = results[number];
+      if (number < kRowGradients && finalizes) {
+        Type element = getElementTypeOrSelf(op.getQ());
+        if (arith::TruncFOp rounding = onlyRounding(result, element))
+          result = rounding;
+        values[name] = createDestination(builder, op.getLoc(),
+                                         cast<ShapedType>(type).clone(element));
+      } else if (number < kFirstSum && writes) {
         if (!writes.isF32())
           result = onlyRounding(result, writes);
         values[name] = createKeyGradient(op, result.getType());
@@ -219,6 +251,7 @@ private:
       launch.enable("deterministic");
     if (writes && llvm::is_contained(outputs, "dk"))
       launch.specialize("writes", TypeAttr::get(writes));
+    launch.enable("finalizes", finalizes && llvm::is_contained(outputs, "dk"));
     if (byPairs && llvm::is_contained(inputs, "marks"))
       launch.enable("every_row");
     if (llvm::is_contained(inputs, "totals"))
@@ -242,10 +275,16 @@ private:
       launch.input(name, values[name]);
     for (StringRef name : outputs)
       launch.output(name, values[name]);
+    if (kind == "backward" && finalizes &&
+        !getElementTypeOrSelf(op.getQ()).isF32())
+      for (auto [name, type] :
+           llvm::zip(std::array{"dk_sums", "dv_sums", "dq_sums"},
+                     op.getResultTypes()))
+        launch.output(name, type);
     FailureOr<ValueRange> results = launch.build();
     if (failed(results))
       return failure();
-    for (auto [name, result] : llvm::zip_equal(outputs, *results))
+    for (auto [name, result] : llvm::zip(outputs, *results))
       values[name] = result;
     return success();
   }
@@ -258,6 +297,7 @@ private:
   /// Whether no row takes the tiles, as for heads too wide for a GPU's.
   bool byPairs;
   Type writes;
+  bool finalizes;
   /// Those that get a gradient.
   ArrayRef<int64_t> captures =
       op.getCaptureGrads().value_or(ArrayRef<int64_t>());

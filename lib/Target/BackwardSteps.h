@@ -42,7 +42,7 @@ struct BackwardProgram : AttentionProgram {
   struct Layouts {
     int64_t queries, keys;
     mlir::Attribute scores, dk, dv, dq, q, dout, kv, staged;
-    bool holdsKeys;
+    bool holdsKeys, mayFinalize = false;
   };
   /// Fails after a diagnostic if the program is of another form.
   mlir::LogicalResult assignLayouts(const Layouts &layouts) const {
@@ -63,6 +63,8 @@ struct BackwardProgram : AttentionProgram {
     };
     if (failed(require("backward", outline, isRight)))
       return mlir::failure();
+    if (finalizes && !layouts.mayFinalize)
+      return op->emitOpError("has 'finalizes', which only a CPU takes");
     assign(layouts.queries, layouts.keys, layouts.scores,
            {{q, layouts.q},
             {loads.back(), layouts.dout},

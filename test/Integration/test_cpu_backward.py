@@ -28,6 +28,28 @@ def test_stripes_bands_and_tiles(cpu, options):
     cpu.check(program, artifact=cpu.compile(program, *options))
 
 
+def test_rounded_gradients_are_written_whole(cpu):
+    """Every buffer starts as NaN, so a row that no turn writes shows."""
+    same = {"dtype": "bf16", "causal": True, "window": (200, 0), "kv_lengths": True, **SIZES}
+    ops = [
+        # Sums that pass through phases, some of which see nothing.
+        Attention(queries=700, keys=1100, heads=2, kv_heads=1, **same),
+        # Several parts of the keys, of which the first is hidden.
+        Attention(queries=20, keys=1200, heads=1, **same),
+        # More tiles than dK and dV take in at once, of queries that mostly see no key.
+        Attention(queries=210, keys=70, heads=17, kv_heads=1, **same),
+        # Short tasks, several to a block, and fewer in the last.
+        Attention(queries=5, keys=7, batch=67, heads=3, **same),
+    ]
+    cpu.check(Program(ops, grad=True))
+
+
+def test_bias_and_mask_move_as_vectors(cpu):
+    terms = {"mask": "bqk", "batch": 2, "kv_lengths": True, "head_size": 40, "value_size": 8}
+    ops = [Attention(queries=21, keys=77, bias=bias, **terms) for bias in ("bhqk", "hqk", "bhq")]
+    cpu.check(Program(ops, grad=True))
+
+
 def test_gradients_are_bit_equal_on_any_number_of_threads(cpu):
     op = Attention(queries=1100, heads=2, kv_heads=1, causal=True, alibi_slopes=True, **SIZES)
     program = Program([op], grad=True)

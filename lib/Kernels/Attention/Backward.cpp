@@ -83,6 +83,9 @@ Kernel BackwardOp::getKernel() {
   Kernel kernel = attentionKernel(*this, "backward");
   addGradients(kernel.parameters.add(Parameter::Kind::Integer, {kPhase}),
                *this);
+  if (getFinalizes() && !getType().isF32())
+    kernel.parameters.add(Parameter::Kind::Output,
+                          {"dq_sums", "dk_sums", "dv_sums"});
   kernel.extents = sizes({"batch", "kv_heads"});
   kernel.build = std::bind_front(backward, *this);
   return kernel;

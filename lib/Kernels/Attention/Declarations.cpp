@@ -64,6 +64,7 @@ static std::string nameOf(AttentionDeclaration op, StringRef kind) {
       onlyIf(op.getDlse(), "dlse"), onlyIf(op.getBiasGrad(), "dbias"),
       onlyIf(op.getAlibiGrad(), "dslopes"), captureGrads,
       writes ? (writes->isF32() ? "written" : "rounded") : "",
+      onlyIf(op.isBackward() && op.getFinalizes(), "final"),
       onlyIf(op.getSinks(), "sinks"), onlyIf(op.getAccumulates(), "resumed"),
       onlyIf(!op.isBackward() && !op.getFinalizes(), "partial"),
       CacheFormat::of(op).words(), onlyIf(op.getUntagged(), "untagged"),

@@ -172,6 +172,8 @@ struct Slice {
     int64_t size =
         name == "dq" || name == "dk" ? op.getHeadSize() : op.getValueSize();
     mlir::Type type = ofKeys ? op.getWrites().value_or(f32) : f32;
+    if (op.isBackward() && op.getFinalizes())
+      type = op.getType();
     Expr stride = arguments[ofKeys ? "kv_heads" : "heads"] * size;
     return Address(arguments.buffer(name, type))
         .at(batch, arguments[ofKeys ? "keys" : "queries"] * stride)

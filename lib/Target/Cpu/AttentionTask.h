@@ -19,12 +19,44 @@ constexpr int64_t kColumns = RegisterBlock::kColumns;
 constexpr int64_t kTileUnit = 96;
 static_assert(kTileUnit % kRunLength == 0 && kTileUnit % kColumns == 0);
 
+/// A product over tokens takes whole turns of its loop.
+constexpr int64_t kStepUnit = 2 * Panels::kUnroll;
+static_assert(kRunLength % kStepUnit == 0);
+
 /// How many tokens of `floats` each fit in `bytes`, in whole units.
 inline int64_t fitting(int64_t bytes, int64_t floats, int64_t unit,
                        int64_t most) {
   int64_t tokens = bytes / (floats * int64_t{sizeof(float)});
   return std::clamp(tokens - tokens % unit, unit, most);
 }
+
+/// Into how many pieces to cut the `tokens` of each of some `slices`: no more
+/// than makes `tasks` in all, and none shorter than `length`. It may be 0. This
+/// depends on sizes alone, so results do not depend on the number of threads.
+inline Expr piecesFor(int64_t tasks, Expr slices, Expr tokens, int64_t length) {
+  return min(tokens / length, (slices + (tasks - 1)) / max(slices, 1));
+}
+
+/// A launch's `tasks`, of which a core takes several in a row if they are
+/// short. Neighbouring heads are often neighbours in memory too.
+struct Blocks {
+  static constexpr int64_t kTokens = 2048, kLeast = 32;
+
+  const Arguments &sizes;
+  Expr tasks;
+  Expr each = max(
+      min(kTokens / max(sizes["queries"] + sizes["keys"], 1), tasks / kLeast),
+      1);
+
+  Expr count() const { return ceilDiv(tasks, each); }
+  /// `body` also takes the task that follows in this block, or else the same.
+  void forEachTask(Expr block, auto body) const {
+    Expr end = min((block + 1) * each, tasks);
+    block.emitter().loop(block * each, end, 1, [&](Expr task) {
+      body(task, min(task + 1, end - 1));
+    });
+  }
+};
 
 /// Those of no tokens, to join others to.
 inline Bounds noBounds(Emitter &emit) {
@@ -45,6 +77,15 @@ struct AttentionPlan : ScratchPlan {
                   inPanels = operandsIn(context, tile::Form::Panels),
                   inRows = operandsIn(context, tile::Form::Rows);
 };
+
+/// Taller strips are no faster, and idle more lanes in short sequences, in
+/// short documents and along a mask's edge.
+constexpr int64_t kStripRows = 32;
+
+/// `plan`, for strips of at most `rows`.
+inline AttentionPlan inStripsOf(int64_t rows, const AttentionPlan &plan) {
+  return {plan.config, plan.block.withRows(rows)};
+}
 
 std::unique_ptr<Schedule> scheduleForward(const AttentionPlan &plan);
 std::unique_ptr<Schedule> scheduleDecode(const AttentionPlan &fewRows,
@@ -80,7 +121,7 @@ struct AttentionTask : Scratch {
   /// they arrive a few lines at a time, whichever strips are visible.
   void rewind(Region cursor) const { integers(cursor).store(0, emit.i64(0)); }
   /// Calls `body` with the next number, if that is below `end`.
-  void advance(Region cursor, int64_t end, auto body) const {
+  void advance(Region cursor, Expr end, auto body) const {
     Expr count = integers(cursor).load();
     emit.when(count < end, [&] {
       integers(cursor).store(0, count + 1);
@@ -117,6 +158,11 @@ struct RunRange {
     return {found[0], found[1], found[2]};
   }
 
+  /// Without most of a last run that reaches past `tokens`.
+  RunRange within(Expr tokens) const {
+    return {begin, min(end, ceilDiv(tokens, kStepUnit) * kStepUnit), fullRuns};
+  }
+
   Expr isVisible() const { return end > 0; }
   /// Whether the run of `token` needs no mask.
   Expr isFull(Expr token) const {
@@ -130,7 +176,8 @@ struct RunRange {
     return ceilDiv(end, block.columns) * block.columns;
   }
 
-  /// Whole runs. If none is visible, `begin` is the tile's length and `end` 0.
+  /// Whole runs, unless cut `within`. If none is visible, `begin` is the tile's
+  /// length and `end` 0.
   Expr begin, end;
   /// A bit for each run.
   Expr fullRuns;

@@ -11,10 +11,11 @@ namespace {
 
 class ForwardTask final : StripTask {
 public:
+  /// It prefetches the first `ahead` tokens of the head that comes `next`.
   ForwardTask(const AttentionTask &task, const ForwardSteps &head,
-              Expr firstRow)
-      : StripTask(task, head, firstRow,
-                  min(head.rowCount - firstRow, task.taskRows)) {}
+              Expr firstRow, Expr rows, const ForwardSteps &next, Expr ahead)
+      : StripTask(task, head, firstRow, min(head.rowCount - firstRow, rows)),
+        next(next), ahead(ahead) {}
 
   void run() const {
     if (config.accumulates)
@@ -25,8 +26,11 @@ public:
                                 stage(head.acc, valueSize, row + lane, to);
                               });
                 });
-    Expr shift = attend(head.queries.bounds(firstRow, taskRows), emit.i64(0),
-                        emit.i64(1));
+    rewind(farCursor);
+    Bounds bounds =
+        fold(0, rowCount, block.rows(), noBounds(emit),
+             [&](Expr row, Bounds known) { return known.join(boundsAt(row)); });
+    Expr shift = attend(bounds, emit.i64(0), emit.i64(1));
     emit.loop(0, rowCount, block.lanes, [&](Expr row) { finish(shift, row); });
   }
 
@@ -40,10 +44,20 @@ private:
   void stageQuery(Expr row, Pointer to) const override {
     stage(head.q, headSize, row, to);
   }
+  void prefetchBeyond() const override {
+    advance(farCursor, ahead, [&](Expr token) {
+      prefetchRows(next.k, next.v, min(token, head.keys.count() - 1));
+      prefetchRows(next.q, next.result, min(token, head.rowCount - 1));
+    });
+  }
+  /// The token to prefetch while a row moves.
+  Expr after(Expr row) const {
+    return firstRow + min(row + block.lanes, rowCount - 1);
+  }
 
   void stage(const Rows &from, int64_t size, Expr row, Pointer to) const {
     Expr token = firstRow + row;
-    panels.prefetchRow(from[token + block.lanes], size);
+    panels.prefetchRow(from[after(row)], size);
     panels.copyRowIf(head.queries.isReal(token), to, from[token], size);
   }
 
@@ -71,19 +85,38 @@ private:
     auto output = [&](const Fragment &part) { return ended.output(part); };
     panels.write(acc, valueSize, output, [&](Expr lane, Pointer from) {
       Expr token = firstRow + row + lane;
-      panels.prefetchRow(head.result[token + block.lanes], valueSize);
+      panels.prefetchRow(head.result[after(row + lane)], valueSize);
       emit.when(row + lane < rowCount, [&] {
         panels.convertRow(head.result[token], from, valueSize);
       });
     });
   }
+
+  const ForwardSteps &next;
+  Expr ahead;
 };
 
 struct Forward final : AttentionSchedule<StripScratch> {
   using AttentionSchedule::AttentionSchedule;
 
-  Expr blockCount(const Arguments &sizes, ArrayRef<Expr> grid) const override {
-    return grid[0] * grid[1] * ceilDiv(sizes["queries"], taskRows);
+  /// The queries of a task. Each gathers all of its keys, so tasks are shorter
+  /// than they might be only to fill the cores.
+  Expr rowsOfTask(const Arguments &sizes) const {
+    Expr queries = max(sizes["queries"], 1);
+    Expr slices = sizes["batch"] * sizes["heads"];
+    Expr pieces = ceilDiv(queries, taskRows);
+    for (auto [tasks, rows] : {std::pair(64, 256), {16, 128}, {4, 32}})
+      pieces = max(pieces, piecesFor(tasks, slices, queries, rows));
+    return ceilDiv(queries, pieces * kStripRows) * kStripRows;
+  }
+
+  Blocks blocksOf(const Arguments &sizes) const {
+    return {sizes, sizes["batch"] * sizes["heads"] *
+                       ceilDiv(sizes["queries"], rowsOfTask(sizes))};
+  }
+
+  Expr blockCount(const Arguments &sizes, ArrayRef<Expr>) const override {
+    return blocksOf(sizes).count();
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
@@ -94,13 +127,22 @@ struct Forward final : AttentionSchedule<StripScratch> {
   void lower(tile::KernelOp op, const Entry &entry) const override {
     // A head's tasks are consecutive, to find its keys in the cache, and its
     // last queries come first, as under a causal mask they take longest.
-    Expr blocks = ceilDiv(entry.arguments["queries"], taskRows);
-    Expr heads = entry.arguments["heads"], slice = entry.block / blocks;
+    const Arguments &sizes = entry.arguments;
+    Expr rows = rowsOfTask(sizes), heads = sizes["heads"];
+    Expr pieces = ceilDiv(sizes["queries"], rows);
     ForwardProgram program(op);
-    ForwardSteps head(program, entry.arguments, layout,
-                      {slice / heads, slice % heads});
-    Expr firstRow = (blocks - 1 - entry.block % blocks) * taskRows;
-    ForwardTask({*this, entry.scratch}, head, firstRow).run();
+    blocksOf(sizes).forEachTask(entry.block, [&](Expr task, Expr next) {
+      auto stepsOf = [&](Expr slice) {
+        return ForwardSteps(program, sizes, layout,
+                            {slice / heads, slice % heads});
+      };
+      Expr tokens = min(max(sizes["queries"], sizes["keys"]), tileKeys);
+      Expr ahead = select(next / pieces == task / pieces, 0, tokens);
+      Expr firstRow = (pieces - 1 - task % pieces) * rows;
+      ForwardTask({*this, entry.scratch}, stepsOf(task / pieces), firstRow,
+                  rows, stepsOf(next / pieces), ahead)
+          .run();
+    });
   }
 };
 

@@ -11,51 +11,75 @@
 #define MESHATTN_LIB_TARGET_CPU_PAIRREADS_H
 
 #include "Target/Cpu/AttentionTask.h"
-#include "Target/ForwardSteps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace meshattn::kernels::cpu {
 
-/// A `tile.read` whose address is a term for its row plus one for its key.
-class PairRead {
+/// An address that is a term for a pair's row plus one for its key.
+class PairAddress {
+public:
+  static bool suits(const Terms &terms) {
+    auto varies = [&](tile::Side side) {
+      return llvm::any_of(terms.indices,
+                          [&](mlir::Value index) { return isOf(side, index); });
+    };
+    return llvm::none_of(terms.indices, tile::isMatrix) &&
+           varies(tile::Side::Rows) && varies(tile::Side::Columns);
+  }
+  explicit PairAddress(const Terms &terms) : terms(terms) {}
+
+  /// The i64 offsets of the rows, or of the keys, that `steps` are at.
+  Fragment offsets(Scope steps, tile::Side side) const {
+    Emitter &emit = steps.scalar(terms.base).emitter();
+    Fragment sums = Fragment::of(emit.i64(0));
+    for (auto [index, stride] : llvm::zip_longest(terms.indices, terms.strides))
+      if (isOf(side, *index)) {
+        Expr by = stride ? steps.scalar(*stride) : emit.i64(1);
+        sums =
+            map([&](Expr sum, Expr at) { return sum + at.to(by.type()) * by; },
+                sums, steps[*index]);
+      }
+    return sums;
+  }
+
+  /// What those count from.
+  Pointer start(Scope steps, mlir::Type element) const {
+    Pointer first = steps.start(terms, element);
+    mlir::Value last = terms.indices.back();
+    if (terms.indices.size() == terms.strides.size() || tile::isTile(last))
+      return first;
+    return first + steps.scalar(last).to(first.address.emitter().getI64Type());
+  }
+
+private:
+  static bool isOf(tile::Side side, mlir::Value index) {
+    return tile::isTile(index) &&
+           (tile::shapeOf(index)[0] == 1) == (side == tile::Side::Columns);
+  }
+
+  Terms terms;
+};
+
+/// A `tile.read` at such an address.
+class PairRead : public PairAddress {
 public:
   /// Any further ones are gathered an element at a time.
   static constexpr size_t kMost = 2;
 
-  static std::vector<PairRead> of(const ForwardProgram &program) {
+  static std::vector<PairRead> of(const AttentionProgram &program) {
     std::vector<PairRead> found;
     program.passing.getRegion().walk([&](tile::ReadOp read) {
-      if (found.size() < kMost && tile::isMatrix(read) && !read.getEnd() &&
-          llvm::none_of(read.getIndices(), tile::isMatrix) &&
+      if (found.size() < kMost && suits(read) && !read.getEnd() &&
           mlir::getElementTypeOrSelf(read.getType()).getIntOrFloatBitWidth() <=
               32)
-        found.push_back(PairRead(read, program));
+        found.push_back(PairRead(read, program.passing.getRegion()));
     });
     return found;
   }
 
-  /// The offset of the one row, or of the one key, that `steps` are at.
-  Expr offset(const ForwardSteps &steps, tile::Side side) const {
-    Scope own(steps);
-    Expr sum = steps.rowCount.emitter().i64(0);
-    for (auto [index, stride] :
-         llvm::zip_longest(op.getIndices(), op.getStrides()))
-      if (tile::isTile(*index) &&
-          (tile::shapeOf(*index)[0] == 1) == (side == tile::Side::Columns)) {
-        Expr term = own.scalar(*index).to(sum.type());
-        sum = sum + (stride ? term * own.scalar(*stride) : term);
-      }
-    return sum;
-  }
-
   /// To the elements' bits.
-  Pointer start(const ForwardSteps &steps) const {
-    Scope own(steps);
-    Pointer first = own.start(op, bits);
-    mlir::Value last = op.getIndices().back();
-    if (op.getIndices().size() > op.getStrides().size() && !tile::isTile(last))
-      return first + own.scalar(last).to(steps.rowCount.type());
-    return first;
+  Pointer start(const Scope &steps) const {
+    return PairAddress::start(steps, bits);
   }
 
   /// Fills a square of `panel`, whose i32 words hold the elements' bits. `rows`
@@ -104,9 +128,10 @@ public:
 private:
   static constexpr int64_t kKeysAhead = 192;
 
-  PairRead(tile::ReadOp op, const ForwardProgram &program) : op(op) {
-    for (auto branch : program.passing.getRegion().getOps<mlir::scf::IfOp>())
-      isForMask |= branch.getCondition() == program.isFull() &&
+  /// The second argument of the `loop` says that its tile is full.
+  PairRead(tile::ReadOp op, mlir::Region &loop) : PairAddress(op), op(op) {
+    for (auto branch : loop.getOps<mlir::scf::IfOp>())
+      isForMask |= branch.getCondition() == loop.getArgument(1) &&
                    branch.getElseRegion().isAncestor(op->getParentRegion());
   }
 

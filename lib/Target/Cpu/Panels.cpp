@@ -6,10 +6,36 @@ using namespace mlir;
 
 namespace meshattn::kernels::cpu {
 
-Panels Panels::narrowed(int64_t rows) const {
-  RegisterBlock narrow = block;
-  narrow.vectors = llvm::divideCeilSigned(rows, block.lanes);
-  return {narrow, staging, stagingStride};
+Panels Panels::slab(int64_t width, Region matrix) const {
+  Panels own = *this;
+  own.block.vectors = llvm::divideCeilSigned(width, block.lanes);
+  own.pitch = matrix.stride;
+  return own;
+}
+
+Panels Panels::holding(Expr rows) const {
+  Panels own = *this;
+  // Narrower vectors leave too few lanes idle to be worth the code.
+  if (block.rows() > kRunLength)
+    own.isHalfEmpty = rows <= block.rows() / 2;
+  return own;
+}
+
+Fragment
+Panels::byHalves(function_ref<Fragment(const Panels &)> product) const {
+  Panels whole = *this;
+  whole.isHalfEmpty = {};
+  Panels half = whole;
+  half.block.vectors /= 2;
+  Fragment like;
+  auto ofWhole = [&] { return (like = product(whole)).values(); };
+  auto ofHalf = [&] {
+    Exprs sums = product(half).values();
+    sums.append(sums.size(), filled(1, 1, 0).at(0));
+    return sums;
+  };
+  Exprs sums = emit.choose(!isHalfEmpty, ofWhole, ofHalf);
+  return like.with(sums);
 }
 
 Fragment Panels::filled(unsigned vectors, unsigned columns,
@@ -20,16 +46,16 @@ Fragment Panels::filled(unsigned vectors, unsigned columns,
 
 Fragment Panels::load(Pointer panel, unsigned vectors, unsigned columns) const {
   return {vectors, columns, [&](unsigned row, unsigned column) {
-            return panel.load(column * block.rows() + row * block.lanes,
-                              block.lanes, block.lanes * sizeof(float));
+            return panel.load(column * pitch + row * block.lanes, block.lanes,
+                              block.lanes * sizeof(float));
           }};
 }
 
 void Panels::store(Pointer panel, const Fragment &tile) const {
   for (unsigned column = 0; column < tile.columns(); ++column)
     for (unsigned row = 0; row < tile.rows(); ++row)
-      panel.store(column * block.rows() + row * block.lanes,
-                  tile.at(row, column), block.lanes * sizeof(float));
+      panel.store(column * pitch + row * block.lanes, tile.at(row, column),
+                  block.lanes * sizeof(float));
 }
 
 void Panels::add(Pointer panel, const Fragment &tile) const {
@@ -45,18 +71,6 @@ Fragment Panels::pack(ArrayRef<Fragment> steps) const {
             return block.packAcross(llvm::map_to_vector(
                 steps, [&](const Fragment &step) { return step.at(row); }));
           }};
-}
-
-Fragment Panels::loadAcross(Pointer first, int64_t stride) const {
-  SmallVector<Fragment> steps;
-  for (int64_t step = 0; step < block.wordSteps; ++step) {
-    Pointer row =
-        (first.as(emit.getF32Type()) + step * stride).as(first.element);
-    steps.emplace_back(block.vectors, 1, [&](unsigned vector, unsigned) {
-      return row.load(vector * block.lanes, block.lanes);
-    });
-  }
-  return pack(steps);
 }
 
 /// In a paired block, a bf16 comes as an i16.
@@ -86,15 +100,6 @@ void Panels::pairRows(Pointer scratch, const OperandRows &rows, Expr begin,
     auto along = [&](Expr own) { return operand(rows.along.at(scratch, own)); };
     copyAcross(rows.across.at(scratch, block.wordOf(row)),
                {along(row), along(row + 1)}, size);
-  });
-}
-
-void Panels::pairColumns(Pointer panel, Expr begin, Expr end) const {
-  if (!block.isPaired())
-    return;
-  emit.loop(begin, end, block.wordSteps, [&](Expr column) {
-    store(panel + block.wordOf(column) * block.rows(),
-          loadAcross(panel + column * block.rows(), block.rows()));
   });
 }
 
@@ -140,12 +145,6 @@ void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
       [&] { clearRow(to.as(emit.getF32Type()), words); });
 }
 
-void Panels::addRow(Pointer to, Pointer from, int64_t size) const {
-  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
-    to.store(first, to.load(first, width) + from.load(first, width));
-  });
-}
-
 void Panels::prefetchRow(Pointer from, int64_t size) const {
   int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
   for (int64_t first = 0; first < size; first += step)
@@ -154,8 +153,9 @@ void Panels::prefetchRow(Pointer from, int64_t size) const {
 }
 
 void Panels::clearRow(Pointer to, int64_t size) const {
-  emit.loop(0, size, block.lanes,
-            [&](Expr first) { store(to + first, filled(1, 1, 0)); });
+  inPieces(0, size, 4 * block.lanes, [&](Expr first, int64_t width) {
+    store(to + first, filled(llvm::divideCeilSigned(width, block.lanes), 1, 0));
+  });
 }
 
 void Panels::read(Pointer panel, int64_t size,
@@ -166,7 +166,7 @@ void Panels::read(Pointer panel, int64_t size,
     Fragment rows(1, block.lanes, [&](unsigned, unsigned lane) {
       return load(staging + first + lane * stagingStride, 1).at(0);
     });
-    store(panel + first * block.rows(), rows.with(transpose(rows.values())));
+    store(panel + first * pitch, rows.with(transpose(rows.values())));
   });
 }
 
@@ -174,8 +174,7 @@ void Panels::write(Pointer panel, int64_t size,
                    function_ref<Fragment(const Fragment &)> transform,
                    function_ref<void(Expr, Pointer)> drain) const {
   emit.loop(0, size, block.lanes, [&](Expr first) {
-    Fragment square =
-        transform(load(panel + first * block.rows(), 1, block.lanes));
+    Fragment square = transform(load(panel + first * pitch, 1, block.lanes));
     for (auto [lane, values] : llvm::enumerate(transpose(square.values())))
       staging.store(first + lane * stagingStride, values);
   });
@@ -185,10 +184,10 @@ void Panels::write(Pointer panel, int64_t size,
 
 Fragment Panels::addWords(Fragment sums, Pointer panel, const Factor &right,
                           Expr first, int64_t words) const {
-  panel = panel + first * block.rows();
+  panel = panel + first * pitch;
   Pointer elements = right.first + first * right.stepStride;
   for (int64_t word = 0; word < words; ++word) {
-    Fragment rows = load(panel + word * block.rows(), block.vectors);
+    Fragment rows = load(panel + word * pitch, block.vectors);
     Exprs next = sums.values();
     // A column at a time, so that only one broadcast is live.
     for (unsigned column = 0; column < sums.columns(); ++column) {
@@ -207,6 +206,10 @@ Fragment Panels::addWords(Fragment sums, Pointer panel, const Factor &right,
 Fragment Panels::dot(Pointer panel, const Factor &right, unsigned columns,
                      Expr begin, Expr end,
                      function_ref<void(Expr)> meanwhile) const {
+  if (isHalfEmpty.value())
+    return byHalves([&](const Panels &own) {
+      return own.dot(panel, right, columns, begin, end, meanwhile);
+    });
   Fragment sums = filled(block.vectors, columns, 0);
   auto turn = [&](Expr word, const Exprs &known) {
     if (meanwhile)
@@ -229,13 +232,17 @@ Fragment Panels::dot(Pointer panel, const Factor &right, unsigned columns,
 Fragment Panels::dotOverHead(Pointer panel, const Factor &right,
                              unsigned columns, int64_t size, Type type,
                              function_ref<void(Expr)> meanwhile) const {
+  if (isHalfEmpty.value())
+    return byHalves([&](const Panels &own) {
+      return own.dotOverHead(panel, right, columns, size, type, meanwhile);
+    });
   int64_t chain = longestChain(type, size), whole = size - size % chain;
   if (chain == size)
     return dot(panel, right, columns, size, meanwhile);
   Factor rest = right;
   rest.first = right.first + whole * right.stepStride;
   return fold(emit.i64(0), emit.i64(whole), chain,
-              dot(panel + whole * block.rows(), rest, columns, size - whole),
+              dot(panel + whole * pitch, rest, columns, size - whole),
               [&](Expr first, const Fragment &sums) {
                 return sums + dot(panel, right, columns, first, first + chain,
                                   meanwhile);

@@ -48,8 +48,18 @@ public:
         stagingStride(stagingStride) {}
 
   int64_t rows() const { return block.rows(); }
-  /// For panels that have only the vectors that `rows` rows need.
-  Panels narrowed(int64_t rows) const;
+  /// For a slab of the rows of a matrix in scratch, `width` of their elements,
+  /// as a panel whose columns are those rows.
+  Panels slab(int64_t width, Region matrix) const;
+
+  /// For panels that have only so many `rows`, as an i64. If those are at most
+  /// half of a block's, a product reads no others, and gives zeros for them.
+  Panels holding(Expr rows) const;
+  /// How many rows a product reads.
+  Expr rowsRead() const {
+    Expr all = emit.i64(rows());
+    return isHalfEmpty.value() ? select(isHalfEmpty, rows() / 2, all) : all;
+  }
 
   Fragment filled(unsigned vectors, unsigned columns, double value) const;
   Fragment load(Pointer panel, unsigned vectors, unsigned columns = 1) const;
@@ -63,8 +73,6 @@ public:
   Pointer operand(Pointer words) const;
   /// One column of a panel, from a column for each of a word's steps.
   Fragment pack(llvm::ArrayRef<Fragment> steps) const;
-  /// Likewise, from rows that are `stride` words apart.
-  Fragment loadAcross(Pointer first, int64_t stride) const;
   /// Makes a row of words from `size` elements of a row for each step.
   void copyAcross(Pointer to, llvm::ArrayRef<Pointer> steps,
                   int64_t size) const;
@@ -72,8 +80,6 @@ public:
   /// ready in `rows.across`. Both bounds are even.
   void pairRows(Pointer scratch, const OperandRows &rows, Expr begin, Expr end,
                 int64_t size) const;
-  /// Turns those columns of a panel of f32 into an operand, in place.
-  void pairColumns(Pointer panel, Expr begin, Expr end) const;
 
   /// Copies `size` elements, converting them to the type of `to`.
   void convertRow(Pointer to, Pointer from, int64_t size) const;
@@ -84,8 +90,6 @@ public:
   void copyRow(Pointer to, Pointer from, int64_t size) const;
   /// Likewise if `condition` holds, and otherwise zeros.
   void copyRowIf(Expr condition, Pointer to, Pointer from, int64_t size) const;
-  /// Adds `size` floats to those at `to`.
-  void addRow(Pointer to, Pointer from, int64_t size) const;
   /// Starts `size` elements on their way to the second-level cache. They need
   /// not exist.
   void prefetchRow(Pointer from, int64_t size) const;
@@ -126,6 +130,7 @@ public:
 
 private:
   Expr loadSome(Pointer row, Expr first, int64_t count) const;
+  Fragment byHalves(llvm::function_ref<Fragment(const Panels &)> product) const;
   Fragment addWords(Fragment sums, Pointer panel, const Factor &right,
                     Expr first, int64_t words) const;
 
@@ -133,6 +138,9 @@ private:
   RegisterBlock block;
   Pointer staging;
   int64_t stagingStride;
+  /// From one column of a panel to the next.
+  int64_t pitch = block.rows();
+  Expr isHalfEmpty;
 };
 
 } // namespace meshattn::kernels::cpu

@@ -8,7 +8,6 @@ namespace meshattn::kernels::cpu {
 
 /// How many keys the recent sums take in before they are settled.
 static constexpr int64_t kRecentKeys = 3072;
-static_assert(kRunLength % (2 * Panels::kUnroll) == 0);
 
 SoftmaxState StripTask::loadState(const Partial &partial, Expr row) const {
   return {panels.load(panel(partial.max, row)),
@@ -60,9 +59,13 @@ void StripTask::accumulate(Pointer acc, const Fragment &by,
 
 RunRange StripTask::runsSeenBy(const Bounds &rows, Expr firstKey) const {
   Expr length = min(head.keys.count() - firstKey, tileKeys);
-  return RunRange::find(length, [&](Expr key) {
-    return head.classify(rows, head.keys.bounds(firstKey + key, kRunLength));
-  });
+  return RunRange::find(length,
+                        [&](Expr key) {
+                          return head.classify(
+                              rows,
+                              head.keys.bounds(firstKey + key, kRunLength));
+                        })
+      .within(length);
 }
 
 /// The next that rows of these `bounds` see, or one with no keys.
@@ -99,7 +102,7 @@ void StripTask::prefetchKey(const Tile &tile) const {
   if (config.strided)
     return;
   Expr key = integers(cursor).load();
-  emit.when(key < tile.keys.end, [&] {
+  auto prefetch = [&] {
     integers(cursor).store(0, key + 1);
     Pointer ofK = rowsIn(tile, kK, program.k)[key],
             ofV = rowsIn(tile, kV, program.v)[key];
@@ -109,7 +112,8 @@ void StripTask::prefetchKey(const Tile &tile) const {
               [&] { panels.prefetchRow(ofV, valueSize); });
     for (tile::ReadOp read : program.scales)
       panels.prefetchRow(rowsIn(tile, kScales, read)[key], 1);
-  });
+  };
+  emit.when(key < tile.keys.end, prefetch, [&] { prefetchBeyond(); });
 }
 
 /// Brings the tile's K, V and scales into scratch, with zeros for padding. A
@@ -149,14 +153,14 @@ void StripTask::stagePairs(Expr row, Expr firstKey,
   Pointer ofRows = integers(rowOffsets), ofKeys = integers(keyOffsets);
   for (auto [which, read] : llvm::enumerate(pairReads)) {
     emit.loop(0, block.rows(), 1, [&](Expr own) {
-      ofRows.store(own, read.offset(rowAt(row + own), tile::Side::Rows));
+      ofRows.store(own, read.offsets(rowAt(row + own), tile::Side::Rows).at(0));
     });
     Pointer first = read.start(head),
             to = at(pairs, which).as(emit.getI32Type());
     auto stageRun = [&](Expr run) {
       emit.loop(run, run + kRunLength, 1, [&](Expr key) {
         ForwardSteps own = head.atKeys({Fragment::of(firstKey + key)});
-        ofKeys.store(key, read.offset(own, tile::Side::Columns));
+        ofKeys.store(key, read.offsets(own, tile::Side::Columns).at(0));
       });
       emit.loop(run, run + kRunLength, block.lanes, [&](Expr key) {
         emit.loop(0, block.rows(), block.lanes, [&](Expr own) {
@@ -206,11 +210,12 @@ ForwardSteps StripTask::stepsAt(Expr row, Expr firstKey, Expr key,
 
 void StripTask::attendStrip(Expr row, Expr firstKey, const RunRange &keys,
                             function_ref<void(Expr)> meanwhile) const {
+  Panels strip = panels.holding(rowCount - row);
   Pointer queries = panel(q, row);
   Pointer isStaged = integers(hasQueries, row / block.rows());
   emit.when(isStaged.load() == 0, [&] {
     isStaged.store(0, emit.i64(1));
-    emit.loop(0, block.rows(), block.lanes, [&](Expr first) {
+    emit.loop(0, strip.rowsRead(), block.lanes, [&](Expr first) {
       panels.read(queries + first, block.words(headSize),
                   [&](Expr lane, Pointer to) {
                     stageQuery(row + first + lane, panels.operand(to));
@@ -221,8 +226,8 @@ void StripTask::attendStrip(Expr row, Expr firstKey, const RunRange &keys,
 
   auto storeScores = [&](Expr key, const Fragment &peak) {
     Factor right{at(k, key), 1, k.stride};
-    Fragment products = panels.dotOverHead(queries, right, block.columns,
-                                           headSize, config.type, meanwhile);
+    Fragment products = strip.dotOverHead(queries, right, block.columns,
+                                          headSize, config.type, meanwhile);
     Expr full = keys.isFull(key) & keys.isFull(key + (block.columns - 1));
     Fragment own =
         stepsAt(row, firstKey, key, block.columns).score(products, full);
@@ -261,7 +266,7 @@ void StripTask::attendStrip(Expr row, Expr firstKey, const RunRange &keys,
     Factor right{at(v) + first, v.stride, 1};
     accumulate(
         acc + first * block.rows(), correction,
-        panels.dot(weights, right, columns, keys.begin, keys.end, meanwhile));
+        strip.dot(weights, right, columns, keys.begin, keys.end, meanwhile));
   });
 }
 

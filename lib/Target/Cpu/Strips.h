@@ -25,15 +25,6 @@
 
 namespace meshattn::kernels::cpu {
 
-/// Taller strips are no faster, and idle more lanes in short sequences, in
-/// short documents and along a mask's edge.
-constexpr int64_t kStripRows = 32;
-
-/// `plan`, for strips of at most `rows`.
-inline AttentionPlan inStripsOf(int64_t rows, const AttentionPlan &plan) {
-  return {plan.config, plan.block.withRows(rows)};
-}
-
 struct StripScratch : AttentionPlan {
   /// Enough rows to pay for gathering each tile. Wide heads have fewer of both,
   /// to keep the rows' sums and two tiles near the second-level cache.
@@ -70,6 +61,8 @@ struct StripScratch : AttentionPlan {
          zeros = takeRows(1, config.widest());
   /// The next tile's next key to prefetch, as an i64.
   Region cursor = take(1, 2);
+  /// Likewise the next task's next token.
+  Region farCursor = take(1, 2);
   /// For each strip, an i64 that says whether its queries are in `q`. Many see
   /// none of the keys that a later step of a ring or a fetch brings.
   Region hasQueries = take(strips, 2);
@@ -91,6 +84,8 @@ protected:
   virtual Bounds boundsAt(Expr row) const = 0;
   /// Copies a row of Q to an operand. It may be past the last of a strip.
   virtual void stageQuery(Expr row, Pointer to) const = 0;
+  /// Runs now and then under the products, once the next tile is on its way.
+  virtual void prefetchBeyond() const {}
 
   /// Takes the rows, which have these `bounds`, through every `splits`-th tile
   /// from number `split` on. Any incoming sums are in `settled.acc`. Returns

@@ -31,15 +31,15 @@ kernel.forward @forward {type = bf16, head_size = 64, value_size = 64, causal, f
 // LOWERED:       vector.fma
 kernel.decode @decode {type = bf16, head_size = 64, value_size = 64, quantized}
 
-// Keys lie across the lanes, at any head size. The last three products take their left factors from scratch.
+// Keys lie across the lanes, and then a row's elements. The last three products take their left factors from scratch.
 // CHECK-LABEL: tile.kernel @backward_f32_d320_v8 work
 // CHECK:       tile.load %k{{.*}} -> tensor<64x320xf32, [[PANELS]]>
 // CHECK:       tile.load %q{{.*}} -> tensor<192x320xf32, [[ROWS]]>
 // CHECK:       tile.dot {{.*}} -> tensor<192x64xf32, [[ACROSS]]>
 // CHECK:       %[[WEIGHTS:.+]] = tile.convert {{.*}} to tensor<192x64xf32, [[PANELS]]>
-// CHECK-NEXT:  tile.dot %[[WEIGHTS]] transposed, {{.*}} -> tensor<64x8xf32, [[DOWN]]>
+// CHECK-NEXT:  tile.dot %[[WEIGHTS]] transposed, {{.*}} -> tensor<64x8xf32, [[ACROSS]]>
 // CHECK:       %[[GRADS:.+]] = tile.convert {{.*}} to tensor<192x64xf32, [[PANELS]]>
-// CHECK-NEXT:  tile.dot %[[GRADS]] transposed, {{.*}} -> tensor<64x320xf32, [[DOWN]]>
+// CHECK-NEXT:  tile.dot %[[GRADS]] transposed, {{.*}} -> tensor<64x320xf32, [[ACROSS]]>
 // CHECK:       %[[AGAIN:.+]] = tile.convert {{.*}} to tensor<192x64xf32, [[PANELS]]>
 // CHECK-NEXT:  tile.dot %[[AGAIN]], {{.*}} -> tensor<192x320xf32, [[ACROSS]]>
 // No two tasks of a phase add to one row.

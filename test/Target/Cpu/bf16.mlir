@@ -18,7 +18,7 @@
 // CHECK:         x86vector.avx512.cvt.packed.f32_to_bf16
 // CHECK:         x86vector.avx512.dot
 
-// CHECK-LABEL: func.func @backward_bf16_d19_v19(
+// CHECK-LABEL: func.func @backward_bf16_d19_v19_final(
 // CHECK:         x86vector.avx512.dot
 // CHECK:         x86vector.avx512.cvt.packed.f32_to_bf16
 // CHECK:         x86vector.avx512.dot

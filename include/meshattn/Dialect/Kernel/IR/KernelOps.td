@@ -73,11 +73,13 @@ class Kernel_GradientOp<string mnemonic, string what, list<Trait> rules = [],
     : Kernel_AttentionOp<mnemonic, what, !con(
         (ins UnitAttr:$deterministic, UnitAttr:$dlse, UnitAttr:$bias_grad,
              UnitAttr:$alibi_grad, OptionalAttr<Float>:$writes, UnitAttr:$listed,
-             OptionalAttr<DenseI64ArrayAttr>:$capture_grads), attributes), rules # [
+             UnitAttr:$finalizes, OptionalAttr<DenseI64ArrayAttr>:$capture_grads),
+        attributes), rules # [
         Rule<"'bias_grad' comes with a 'bias'", "!getBiasGrad() || getBias()">,
         Rule<"'alibi_grad' comes with 'alibi'", "!getAlibiGrad() || getAlibi()">,
         Rule<"it 'writes' f32 or its 'type'",
              "!getWrites() || getWrites()->isF32() || getWrites() == getType()">,
+        Rule<"it 'writes' or 'finalizes', and not both", "!getWrites() || !getFinalizes()">,
         Rule<"it is not 'deterministic' if it 'writes'",
              "!getWrites() || !getDeterministic()">]> {
   let extraClassDeclaration = "static bool isBackward() { return true; }";
