@@ -22,7 +22,7 @@
 // CHECK:       llvm.atomicrmw fadd
 
 // Then come dV, dK and dQ. A row's odd vector is a slab, or with AVX-512 joins the one before.
-// CHECK-COUNT-2: %{{[0-9]+}}:[[SUMS]] = scf.for
+// CHECK:       %{{[0-9]+}}:[[SUMS]] = scf.for
 // CHECK:       %{{[0-9]+}}:[[LAST]] = scf.for
 
 // The kernel rounds the gradients itself.
