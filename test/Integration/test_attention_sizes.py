@@ -70,7 +70,9 @@ def test_each_run_chooses_its_kernel(target):
     forward, decode = ["attn.partial_attention"], ["attn.partial_attention", "attn.finalize"]
     for queries, keys, expected in [
         (20, 20, forward),
-        (17, 600, forward),
+        (25, 600, forward),
+        (17, 255, forward),
+        (17, 256, forward if target.is_gpu else decode),
         (70, 33, forward),
         (1, 1100, decode),
         (8, 512, decode),

@@ -1,5 +1,7 @@
 """Sizes that reach each part of the CPU's backward schedule, which the sweep's are too small to."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness.program import Attention, Program
@@ -42,6 +44,14 @@ def test_rounded_gradients_are_written_whole(cpu):
         Attention(queries=5, keys=7, batch=67, heads=3, **same),
     ]
     cpu.check(Program(ops, grad=True))
+
+
+def test_gradients_with_no_pairs_are_zero(cpu):
+    sizes = {"queries": "queries:64", "keys": "keys:64"}
+    op = Attention(queries=3, keys=5, dtype="bf16", run_time=sizes, **SIZES)
+    artifact = cpu.compile(Program([op], grad=True))
+    for empty in sizes:
+        cpu.check(Program([replace(op, **{empty: 0})], grad=True), None, artifact, any_kernel=True)
 
 
 def test_bias_and_mask_move_as_vectors(cpu):
