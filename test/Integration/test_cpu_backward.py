@@ -46,6 +46,7 @@ def test_rounded_gradients_are_written_whole(cpu):
     cpu.check(Program(ops, grad=True))
 
 
+@pytest.mark.long
 def test_gradients_with_no_pairs_are_zero(cpu):
     sizes = {"queries": "queries:64", "keys": "keys:64"}
     op = Attention(queries=3, keys=5, dtype="bf16", run_time=sizes, **SIZES)
