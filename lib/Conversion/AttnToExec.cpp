@@ -244,6 +244,9 @@ LogicalResult convertToDecode(KernelTable &table, PartialAttentionOp op,
     return failure();
   Size splits =
       kernels::decodeSplits(n.batch, n.queries, n.heads, n.kvHeads, n.keys);
+  // A CPU's task also transposes each of its rows in and out.
+  if (Size rows = n.queries * n.group(); !gpu)
+    splits = max(min(splits, n.keys / max(min(rows * 24, 768), 1)), 1);
   bool resumes = !op.getAfter().empty();
   if (auto finalize = onlyMerge<FinalizeOp>(op); finalize && !resumes)
     finalize.setParts(splits);

@@ -107,8 +107,8 @@ private:
                                 {"append", "new_k"}})
       if (kernel->getName().stripDialect() == sparse)
         return elementsOf(buffer(rows));
-    if (!isa<kernels::MapOp, kernels::ColumnReduceOp, kernels::RowReduceOp, kernels::RowsOp>(
-            kernel))
+    if (!isa<kernels::MapOp, kernels::ColumnReduceOp, kernels::RowReduceOp,
+             kernels::RowsOp>(kernel))
       return std::numeric_limits<double>::infinity();
     double turns = 1;
     for (unsigned loop = 0; op.getConstants().contains(kernels::sizeName(loop));

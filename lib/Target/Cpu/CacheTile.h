@@ -45,7 +45,7 @@ struct CacheTile : RowFormat {
       panels.prefetchRow(
           ahead[(band * length + index) * ceilDiv(emit.i64(1 << 16), bands) >>
                 16],
-          size);
+          size, /*toFirst=*/block.isAmd);
   }
 
   /// Copies the rows to `staging` as f32, if the format calls for that. It has

@@ -27,8 +27,6 @@ namespace {
 constexpr int64_t kTaskRows = 64;
 /// A task has fewer KV heads if the launch would have fewer tasks than this.
 constexpr int64_t kLeastTasks = 32;
-constexpr int64_t kStreams = 8;
-static_assert(kRunLength % kStreams == 0);
 /// Of K and V, over all the heads that are read together.
 constexpr int64_t kTileBytes = 128 << 10;
 /// Enough to pay for rescaling the sums.
@@ -77,7 +75,7 @@ struct Scratch : AttentionPlan {
 
 /// A core reads memory fastest from several places at once, each in the order
 /// of its addresses, as that is what its own prefetcher follows. So what is
-/// prefetched is cut by key into eight streams, which take turns a row at a
+/// prefetched is cut by key into streams, which take turns a row at a
 /// time. It is the next KV head's part of the tile. But where a token's heads
 /// are neighbours, it is the next tile of all the task's heads, and tiles are
 /// short enough that two stay in the second-level cache.
@@ -107,7 +105,7 @@ struct CacheReader : AttentionTask<Scratch> {
 
   /// Lists the rows to prefetch under the work on `kvHead`.
   void listAhead(Expr kvHead, Expr nextHead, Expr table) const {
-    Expr length = tileKeys / kStreams, count = endHead - firstHead;
+    Expr length = tileKeys / streams, count = endHead - firstHead;
     Expr done = (kvHead - firstHead) * length;
     Exprs start = {select(readsAcross, done / count, 0),
                    select(readsAcross, firstHead + done % count, nextHead)};
@@ -115,8 +113,8 @@ struct CacheReader : AttentionTask<Scratch> {
       Expr key = at[0], head = at[1];
       for (auto [tensor, stride] : llvm::enumerate(Exprs{k.stride, v.stride})) {
         Pointer from = slots.offsets(table, tensor) + key;
-        for (int64_t stream = 0; stream < kStreams; ++stream)
-          (integers(ahead, tensor) + turn * kStreams)
+        for (int64_t stream = 0; stream < streams; ++stream)
+          (integers(ahead, tensor) + turn * streams)
               .store(stream, from.load(length * stream) + head * stride);
       }
       Expr wraps = head + 1 == endHead;
@@ -167,6 +165,8 @@ struct CacheReader : AttentionTask<Scratch> {
   Expr readsAcross;
   /// An i64, of whole runs. It is the same in all the tasks of a launch.
   Expr tileKeys;
+  /// They divide a run. These were the fastest on Zen 5, and on Ice Lake.
+  int64_t streams = block.isAmd ? 2 : 8;
 };
 
 /// The rows of a task. Either way of attending stores their sums of V, and

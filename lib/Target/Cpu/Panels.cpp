@@ -145,11 +145,11 @@ void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
       [&] { clearRow(to.as(emit.getF32Type()), words); });
 }
 
-void Panels::prefetchRow(Pointer from, int64_t size) const {
+void Panels::prefetchRow(Pointer from, int64_t size, bool toFirst) const {
   int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
   for (int64_t first = 0; first < size; first += step)
     LLVM::Prefetch::create(emit, (from + first).address.value(), /*rw=*/0,
-                           /*hint=*/2, /*cache=*/1);
+                           /*hint=*/toFirst ? 3 : 2, /*cache=*/1);
 }
 
 void Panels::clearRow(Pointer to, int64_t size) const {

@@ -90,9 +90,9 @@ public:
   void copyRow(Pointer to, Pointer from, int64_t size) const;
   /// Likewise if `condition` holds, and otherwise zeros.
   void copyRowIf(Expr condition, Pointer to, Pointer from, int64_t size) const;
-  /// Starts `size` elements on their way to the second-level cache. They need
-  /// not exist.
-  void prefetchRow(Pointer from, int64_t size) const;
+  /// Starts `size` elements on their way to the second-level cache, or the
+  /// first. They need not exist.
+  void prefetchRow(Pointer from, int64_t size, bool toFirst = false) const;
   /// Zeros `size` floats, rounded up to whole vectors.
   void clearRow(Pointer to, int64_t size) const;
 

@@ -17,7 +17,8 @@ static bool hasFeature(const Target &target, StringRef feature) {
 
 RegisterBlock::RegisterBlock(const Target &target)
     : hasPairInstructions(hasFeature(target, "avx512bf16")),
-      hasVnni(hasFeature(target, "avx512vnni")) {
+      hasVnni(hasFeature(target, "avx512vnni")),
+      isAmd(target.processor.starts_with("znver")) {
   bool isAvx512 = hasFeature(target, "avx512f");
   int64_t narrower = hasFeature(target, "avx") ? 8 : 4;
   lanes = isAvx512 ? 16 : narrower;
@@ -27,7 +28,7 @@ RegisterBlock::RegisterBlock(const Target &target)
 RegisterBlock::RegisterBlock(const Target &target, Type left, Type right)
     : RegisterBlock(target) {
   // AMD's cores run `vdpbf16ps` as often as an FMA, and Intel's do not.
-  bool gains = hasPairInstructions && target.processor.starts_with("znver");
+  bool gains = hasPairInstructions && isAmd;
   auto fits = [](Type type) {
     return type.isBF16() || type.getIntOrFloatBitWidth() == 8;
   };

@@ -69,6 +69,7 @@ struct RegisterBlock {
   bool hasPairInstructions;
   /// Those for pairs of i16.
   bool hasVnni;
+  bool isAmd;
 };
 
 /// A thread holds whole rows, one in each lane.
