@@ -26,6 +26,7 @@
 #define MESHATTN_LIB_TARGET_BACKWARDSTEPS_H
 
 #include "Target/Attention.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace meshattn::kernels {
@@ -74,6 +75,25 @@ struct BackwardProgram : AttentionProgram {
     for (auto dot : llvm::drop_begin(dots, layouts.holdsKeys ? kDq : kDv))
       tile::convertLayout(dot.getLeftMutable(), layouts.staged);
     return mlir::success();
+  }
+
+  /// Whether all that it does with the products of dO and V is to subtract
+  /// delta, so that a schedule may start their sums from there instead.
+  bool onlySubtractsDelta() const {
+    auto onlyUse = [](mlir::Value tile) -> mlir::Value {
+      auto map = tile.hasOneUse()
+                     ? llvm::dyn_cast<tile::MapOp>(*tile.user_begin())
+                     : nullptr;
+      if (!map)
+        return {};
+      return map.getRegion().getArgument(tile.use_begin()->getOperandNumber());
+    };
+    mlir::Value grad = onlyUse(dots[kWeightGrads]);
+    mlir::Value delta = onlyUse(terms->getResult(1));
+    if (!grad || !delta || !grad.hasOneUse() || !delta.hasOneUse())
+      return false;
+    auto difference = llvm::dyn_cast<mlir::arith::SubFOp>(*grad.user_begin());
+    return difference && difference.getRhs() == delta;
   }
 
   /// Whether each key has a further sum over its pairs, to add to `keySums`.
@@ -150,6 +170,13 @@ public:
     own.bind(program.terms->getResult(0), shift);
     own.bind(program.dots[kScores], products);
     own.run(program.dots[kScores]->getNextNode(), program.dots[kWeightGrads]);
+    return own;
+  }
+
+  /// For one side of a branch on the i1 that `weigh` took.
+  BackwardSteps knowing(bool full) const {
+    BackwardSteps own = *this;
+    own.bind(loop.getArgument(1), Fragment::of(emit.boolean(full)));
     return own;
   }
 

@@ -180,6 +180,28 @@ public:
   Fragment raiseTo(SoftmaxState &state, const Fragment &max) const {
     return decay(state, peak(max, state.max));
   }
+  /// A row may keep its maximum until a peak is more than `margin` above it,
+  /// since any number near its scores serves to subtract from them. This i1
+  /// says whether one of this thread's peaks is so far above.
+  Expr outgrows(const SoftmaxState &state, const Fragment &peak,
+                double margin) const {
+    Expr any = emit.boolean(false);
+    Fragment raised = derive(newMax, {{peaks, peak}, {oldMax, state.max}});
+    for (auto [now, before] : llvm::zip(raised.values(), state.max.values()))
+      any = any | (now - before > margin);
+    return any;
+  }
+  /// Raises just the rows that have outgrown their maximum, so that no row's
+  /// rounding depends on another's scores.
+  Fragment raisePast(SoftmaxState &state, const Fragment &peak,
+                     double margin) const {
+    auto choose = [&](Expr now, Expr before) {
+      return select(now - before > margin, now, before);
+    };
+    Fragment whole = across(peak, maximum());
+    Fragment raised = derive(newMax, {{peaks, whole}, {oldMax, state.max}});
+    return decay(state, map(choose, raised, state.max));
+  }
   /// Returns the weights of some of a tile's scores, and adds them to `sum`.
   Fragment weigh(SoftmaxState &state, const Fragment &some) const {
     Fragment own = derive(weights, {{scores, some}, {newMax, state.max}});

@@ -5,7 +5,7 @@ import subprocess
 import sysconfig
 import tempfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -96,27 +96,38 @@ class Assembly:
         That is a turn of the innermost loop in which no wait repeats and all optional work is
         skipped. It starts from the lowest address, and has at `least` so many of that name.
         """
-        starts = [i for i, each in enumerate(self.instructions) if each.name == name]
-        cycles = map(self._cycle_through, starts)
-        cycle = min((x for x in cycles if len(set(starts).intersection(x)) >= least), key=len)
+        cycle = self._shortest_cycle(name, least)
         first = cycle.index(min(cycle))
         return [self.instructions[index] for index in cycle[first:] + cycle[:first]]
 
-    def _cycle_through(self, start: int) -> list[int]:
-        before: dict[int, int] = {}
+    def detours(self, name: str) -> list[list[Instruction]]:
+        """The optional work of `shortest_loop`: from each branch not taken, the way back."""
+        cycle = set(self._shortest_cycle(name, 1))
+        sides = {x for index in cycle for x in self.instructions[index].successors} - cycle
+        ways = (self._way(side, cycle) for side in sorted(sides))
+        return [[self.instructions[index] for index in way] for way in ways if way]
+
+    def _shortest_cycle(self, name: str, least: int) -> list[int]:
+        starts = [i for i, each in enumerate(self.instructions) if each.name == name]
+        cycles = (self._way(start, {start}) for start in starts)
+        return min((x for x in cycles if len(set(starts).intersection(x)) >= least), key=len)
+
+    def _way(self, start: int, ends: Container[int]) -> list[int]:
+        """The fewest instructions from `start` on that lead to one of `ends`, or none."""
+        before = {start: start}
         queue = deque([start])
-        while queue and start not in before:
+        while queue:
             index = queue.popleft()
             for successor in self.instructions[index].successors:
+                if successor in ends:
+                    way = [index]
+                    while way[-1] != start:
+                        way.append(before[way[-1]])
+                    return way[::-1]
                 if successor not in before:
                     before[successor] = index
                     queue.append(successor)
-        if start not in before:
-            return []
-        cycle = [before[start]]
-        while cycle[-1] != start:
-            cycle.append(before[cycle[-1]])
-        return cycle[::-1]
+        return []
 
 
 def parse(listing: str) -> list[Instruction]:

@@ -48,20 +48,9 @@ Squares loadSquares(const Patch &patch, const Factor &factor, bool isLeft,
                                pairs ? (along.first >> 1) + column * along.ways
                                      : along.first + column);
   return [=, tile = factor.tile](int64_t index, int64_t depth) -> Exprs {
-    Emitter &emit = lane.emitter();
     Pointer first = tile.at(own, down.offset(rowsAreDepth ? depth : index),
                             along.offset(rowsAreDepth ? index : depth));
-    Value words = NVVM::LdMatrixOp::create(
-        emit,
-        LLVM::LLVMStructType::getLiteral(
-            emit.getContext(), SmallVector<Type>(count, emit.getI32Type())),
-        first.address, count,
-        rowsAreDepth ? NVVM::MMALayout::col : NVVM::MMALayout::row,
-        emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
-        NVVM::LdStMatrixEltType::B16);
-    return llvm::map_to_vector(llvm::seq(count), [&](int64_t square) {
-      return emit.wrap(LLVM::ExtractValueOp::create(emit, words, square));
-    });
+    return loadMatrices(first, count, rowsAreDepth);
   };
 }
 

@@ -1,6 +1,7 @@
 #include "Target/Gpu/Patch.h"
 
 #include "Target/Gpu/Threads.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
 
@@ -30,6 +31,21 @@ Exprs squaresOf(const Fragment &factor, Type type, int64_t row, int64_t depth) {
   return llvm::map_to_vector(llvm::seq(4), [&](int square) {
     return wordAt(factor, type, row / kSquare + square % 2,
                   depth / kSquare + square / 2);
+  });
+}
+
+Exprs loadMatrices(Pointer row, int64_t count, bool transposes) {
+  Emitter &emit = row.address.emitter();
+  Value words = NVVM::LdMatrixOp::create(
+      emit,
+      LLVM::LLVMStructType::getLiteral(
+          emit.getContext(), SmallVector<Type>(count, emit.getI32Type())),
+      row.address, count,
+      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+      emit.getAttr<NVVM::LdStMatrixShapeAttr>(kSquare, kSquare),
+      NVVM::LdStMatrixEltType::B16);
+  return llvm::map_to_vector(llvm::seq(count), [&](int64_t square) {
+    return emit.wrap(LLVM::ExtractValueOp::create(emit, words, square));
   });
 }
 

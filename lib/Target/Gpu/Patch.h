@@ -101,6 +101,10 @@ constexpr unsigned heldColumns(int64_t count) { return count / 4; }
 /// Rounds a `Patch`'s tile to f16 or bf16, with two columns in each i32.
 Fragment pack(const Fragment &tile, mlir::Type element);
 
+/// A word from each of `count` squares of 16-bit elements in shared memory, or
+/// from their transposes. The lanes point to their rows, in order.
+Exprs loadMatrices(Pointer row, int64_t count, bool transposes = false);
+
 /// A matrix in shared memory, or its transpose.
 struct Factor {
   /// Only a right factor of mma.sync may have another `type` than its tile's,

@@ -117,6 +117,11 @@ public:
     return readWords(places, llvm::find(kPlanes, plane) - kPlanes);
   }
 
+  /// Its room, for a tile that needs no tags.
+  Pointer words() const {
+    return start.as(start.address.emitter().getI32Type());
+  }
+
 private:
   static constexpr tile::Plane kPlanes[] = {
       tile::Plane::Position, tile::Plane::Segment, tile::Plane::Index};

@@ -51,11 +51,18 @@ struct Stop {
 };
 
 struct Note {
+  /// Where a query's terms are. Each 8 have their even ones first, so that
+  /// ldmatrix can deal them out to the threads that hold their columns.
+  static Expr placeOf(Expr query) {
+    return (query & ~7) | (query & 1) << 2 | (query & 6) >> 1;
+  }
+
   const AttentionWork &config;
   int64_t queries;
   SharedMemory memory = {};
-  Noted<Stop> stop{memory};
+  /// It has minus delta.
   TokenTable terms{memory, queries, kDelta + 1};
+  Noted<Stop> stop{memory};
   TagTable tags{memory, queries, config.needsQueryIndices()};
 };
 
@@ -109,7 +116,8 @@ struct BackwardBuffers {
   SharedTile stagedWeights = scores(keysAreRows ? 0 : tiling.scoreStages);
   Pointer queryGrads =
       memory.take(stagesQueryGrads ? q.rows * headWidth * kWordBytes : 0);
-  int64_t noteBytes = Note{config, tiling.queries}.memory.bytes;
+  int64_t noteBytes =
+      llvm::alignTo(Note{config, tiling.queries}.memory.bytes, kChunkBytes);
   Pointer notes = memory.take(tiling.stages * noteBytes);
   TagTable keyTags{memory, k.rows, config.needsKeyIndices(), stagesKeyTags};
   /// These would crowd the producer's registers, and so would finding the work.

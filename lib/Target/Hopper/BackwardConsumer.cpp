@@ -25,7 +25,12 @@ namespace {
 class Multiplier : BackwardBlock {
 public:
   Multiplier(const BackwardBlock &common, const Consumer &consumer)
-      : BackwardBlock(common), consumer(consumer) {}
+      : BackwardBlock(common), consumer(consumer) {
+    // Or else each turn of the loop would narrow it again.
+    Expr scale = arguments["scale"];
+    arguments.add("scale",
+                  uniform(scale.to(emit.getF32Type())).to(scale.type()));
+  }
 
   void run() {
     forEachKeyTile(work, carry(atQ, atDout, atScores, atKeys),
@@ -37,6 +42,11 @@ private:
   GroupPart withKeys(int64_t others) const {
     return keysAreRows ? GroupPart(consumer, tiling.keys, others)
                        : GroupPart(consumer, others, tiling.keys);
+  }
+
+  /// Wider heads have no registers to spare.
+  Expr pin(Expr offset) const {
+    return keysAreRows ? pinned(offset, gradPatch.lane) : offset;
   }
 
   SharedTile ownQ() const { return q[queries.stage(atQ)]; }
@@ -104,11 +114,14 @@ private:
     // With two stages, the barrier of the tile before has shown this one free.
     if (tiling.scoreStages == 1)
       everyone.arriveAndWait();
-    if (!keysAreRows)
+    if (keysAreRows) {
+      storeSquares(consumer.all, grads, transposed(stagedGrads[atScores]),
+                   scorePlace);
+    } else {
       scorePart.store(weights, transposed(stagedWeights[atScores]));
-    scorePart.store(grads, transposed(stagedGrads[atScores]));
-    if (!keysAreRows)
+      scorePart.store(grads, transposed(stagedGrads[atScores]));
       meet();
+    }
     Product nextDv =
         accumulate(valuePart, dv, weights, stagedWeights, ownDout());
     if (keysAreRows)
@@ -133,22 +146,51 @@ private:
     queries.release(before);
   }
 
+  /// A term of this thread's queries, in the shape of the scores. Only with
+  /// `copies` does each row have registers of its own, as a product's sums do.
+  Fragment readTerm(QueryTerm which, bool copies = false) const {
+    TokenTable terms = noteAt(queries.stage(atQ)).terms;
+    Patch patch = scorePart.patch();
+    if (!keysAreRows) {
+      Fragment places = map(Note::placeOf, patch.rows(emit.i32(0)).indices);
+      return terms.readFloats({places}, which);
+    }
+    // All the rows of a square have one address, so a thread gets the word that
+    // its place in a row of four picks.
+    Expr square = (patch.lane >> 3) & (copies ? 1 : 3);
+    Pointer first = terms.start + square * kChunkBytes +
+                    which * tiling.queries * kWordBytes;
+    unsigned rows = copies ? 2 : 1, across = 4 / rows;
+    Exprs words;
+    for (unsigned index = 0; index < heldColumns(tiling.queries); index += across)
+      words.append(loadMatrices(first + index * kChunkBytes, 4));
+    return {rows, heldColumns(tiling.queries), [&](unsigned row, unsigned index) {
+              return words[index / across * 4 + row * 2 + index % across]
+                  .bitcast(emit.getF32Type());
+            }};
+  }
+
   /// Returns P and dS as the products left them, rounded. It also adds to the
   /// gradients of the scores' other terms.
   std::pair<Fragment, Fragment> differentiate(const BackwardSteps &head,
                                               Expr firstKey) const {
     Note note = noteAt(queries.stage(atQ));
-    auto dot = [&](SharedTile left, SharedTile right, int64_t depth) {
+    auto dot = [&](SharedTile left, SharedTile right, int64_t depth,
+                   const std::optional<Fragment> &sum = {}) {
       if (keysAreRows)
         std::swap(left, right);
       using enum tile::Side;
       return scorePart.multiply(left.slice(Columns, 0, depth),
-                                transposed(right.slice(Columns, 0, depth)));
+                                transposed(right.slice(Columns, 0, depth)), sum);
     };
+    // The tensor cores subtract delta for nothing.
+    std::optional<Fragment> start;
+    if (keysAreRows && program.onlySubtractsDelta())
+      start = readTerm(kDelta, /*copies=*/true);
     queries.wait(atQ);
     Product products = dot(ownQ(), k, config.headSize);
     cotangents.waitWhole(atDout);
-    Product weightGrads = dot(ownDout(), v, config.valueSize);
+    Product weightGrads = dot(ownDout(), v, config.valueSize, start);
 
     // The shared steps have queries as rows.
     auto turn = [&](const Fragment &tile) {
@@ -171,24 +213,37 @@ private:
                       ? note.tags.read(places, plane)
                       : keyTags.read(tokensFrom(false, emit.i32(0)), plane));
     };
-    auto term = [&](QueryTerm which) {
-      return turn(note.terms.readFloats(places, which));
-    };
 
     Fragment tile = turn(std::move(products).await(/*younger=*/1));
     BackwardSteps pair =
-        head.weigh(rows, tags, tile, term(kShift), !stop.visit.isPartial());
+        head.weigh(rows, tags, tile, turn(readTerm(kShift)), !stop.visit.isPartial());
     // This phase has long ended. But ptxas would move the wait for dP above the
     // exponentials, and it moves nothing across a loop.
     cotangents.wait(atDout);
     // Nor does LLVM, so rows first used here would hold registers there.
     rows = findRows();
     tile = turn(std::move(weightGrads).await());
-    auto grads = pair.differentiate(rows, tile, term(kDelta));
-    if (program.sumsKeyTerms)
-      addKeyTerms(head, columns.indices, grads.keyTerms);
-    return {pack(turn(grads.weights), config.type),
-            pack(turn(grads.products), config.type)};
+    Fragment delta = start ? Fragment::of(emit.f32(0))
+                           : map(std::negate(), turn(readTerm(kDelta)));
+    Fragment weights, grads;
+    auto finish = [&](BackwardSteps own) {
+      auto all = own.differentiate(rows, tile, delta);
+      if (program.sumsKeyTerms)
+        addKeyTerms(head, columns.indices, all.keyTerms);
+      weights = pack(turn(all.weights), config.type);
+      grads = pack(turn(all.products), config.type);
+    };
+    if (config.alwaysNeedsTags()) {
+      finish(pair);
+    } else {
+      // The program branches here too, but before the rounding, when the tiles
+      // take twice the registers.
+      weights = grads = Fragment::filled(turn(tile).rows(), turn(tile).columns() / 2, emit.i32(0));
+      carry(weights, grads)
+          .when(stop.visit.isPartial(), [&] { finish(pair.knowing(/*full=*/false)); },
+                [&] { finish(pair.knowing(/*full=*/true)); });
+    }
+    return {weights, grads};
   }
 
   /// Where dQ' is staged, a store covers 8 elements of each of 4 queries, which
@@ -201,22 +256,21 @@ private:
     if (!stagesQueryGrads)
       return part.patch(tiling.queries, config.headSize)
           .store(scaled, head.dq(), first, size("queries"), Put::AddPairs);
-    SharedTile buffers(queryGrads, emit.getF32Type(), part.columns, part.rows,
-                       tile::Form::Panels);
-    SharedTile buffer = buffers[consumer.group * queryParts.size() + piece];
-    Patch own(consumer.own, part.rows, part.columns);
+    const Patch &own = gradPatch;
+    // An odd query is in the next line, which is swizzled by one chunk more.
+    constexpr int64_t kOdd = kLineBytes | kChunkBytes;
     for (unsigned parity = 0; parity < 2; ++parity)
       for (unsigned row = 0; row < scaled.rows(); ++row)
         for (unsigned index = 0; index < scaled.columns(); index += 2)
-          buffer
-              .at(buffer.place(own.column() + parity, own.row()),
+          gradBuffers[piece]
+              .at({gradPlace.offset ^ parity * kOdd},
                   own.columnOffset(index), own.rowOffset(row))
               .store(0, scaled.at(row, index + parity));
     fenceAsyncProxy(emit);
     group.arriveAndWait();
     emit.when(leadsGroup, [&] {
       Origin to{work.batch, stop.head, first + part.firstColumn, part.firstRow};
-      Tma{arguments["dq_map"]}.store(buffer, to, /*adds=*/true);
+      Tma{arguments["dq_map"]}.store(gradBuffers[firstBuffer + piece], to, /*adds=*/true);
     });
   }
 
@@ -292,6 +346,13 @@ private:
       stagesQueryGrads
           ? GroupPart(consumer, headWidth, q.rows).cut(tile::Side::Rows)
           : GroupPart(consumer, q.rows, headWidth).cut(tile::Side::Columns);
+  /// Where a piece of dQ' is staged, and this thread's places there and in dS.
+  SharedTile gradBuffers{queryGrads, emit.getF32Type(), queryParts[0].columns,
+                         queryParts[0].rows, tile::Form::Panels};
+  Expr firstBuffer = consumer.group * queryParts.size();
+  Patch gradPatch{consumer.own, gradBuffers.width, gradBuffers.rows};
+  SharedTile::Place gradPlace = {pin(gradBuffers.place(gradPatch.column(), gradPatch.row()).offset + firstBuffer * (gradBuffers.rows * gradBuffers.width * kWordBytes))};
+  SharedTile::Place scorePlace = {pin(placeOfSquares(consumer.all, transposed(stagedGrads)).offset)};
   NamedBarrier everyone{emit.i32(kConsumerBarrier), consumer.all.size};
   NamedBarrier group{consumer.group + (kConsumerBarrier + 1), kGroupThreads};
   /// Holds in the warp that sends this consumer's dQ on its way.

@@ -9,13 +9,18 @@ using namespace mlir;
 namespace meshattn::kernels::gpu::hopper {
 namespace {
 
+/// f16 ends at 2^16, and below `scoreLimit` a fused exponent errs by under 4.
+constexpr int64_t kMostThreshold = 8;
+
 constexpr Knob<ForwardTiling> kKnobs[] = {
     {"queries", &ForwardTiling::queries, 64, 192, kGroupRows},
     {"keys", &ForwardTiling::keys, 16, 256, kStep},
     {"stages", &ForwardTiling::stages, 1, 4},
     {"overlap", &ForwardTiling::overlap, 0, 1},
     {"pingpong", &ForwardTiling::pingpong, 0, 1},
-    {"query_stages", &ForwardTiling::queryStages, 1, 2}};
+    {"query_stages", &ForwardTiling::queryStages, 1, 2},
+    {"threshold", &ForwardTiling::threshold, 0, kMostThreshold},
+    {"bit_masks", &ForwardTiling::bitMasks, 0, 1}};
 
 struct Published {
   int64_t headSize, valueSize;
@@ -79,7 +84,9 @@ ForwardTiling defaultTiling(const AttentionWork &config) {
                        /*stages=*/2,
                        /*overlap=*/1,
                        /*pingpong=*/row.headSize <= 128,
-                       /*queryStages=*/1};
+                       /*queryStages=*/1,
+                       kMostThreshold,
+                       /*bitMasks=*/1};
   if (featureRegisters(config, tiling.keys))
     tiling.queries = 2 * kGroupRows;
   auto fits = [&] {
@@ -180,6 +187,9 @@ std::vector<Tuning> forwardTunings(const AttentionWork &config) {
   offer(&ForwardTiling::pingpong, 1 - base.pingpong);
   offer(&ForwardTiling::overlap, 1 - base.overlap);
   offer(&ForwardTiling::queryStages, 3 - base.queryStages);
+  offer(&ForwardTiling::threshold, 0);
+  if (ForwardBuffers{config, base}.cutsSteps())
+    offer(&ForwardTiling::bitMasks, 0);
   offer(&ForwardTiling::stages, 3);
   offer(&ForwardTiling::keys, 128);
   offer(&ForwardTiling::keys, base.keys + 2 * kStep);

@@ -40,6 +40,11 @@ struct ForwardTiling {
   int64_t pingpong;
   /// How many tiles of Q, which the output replaces, shared memory holds.
   int64_t queryStages;
+  /// By how many powers of two a weight may exceed 1 before its row's maximum
+  /// is raised.
+  int64_t threshold;
+  /// Whether a mask that leaves each row its first keys is applied as bits.
+  int64_t bitMasks;
 };
 
 /// A tile of queries of one head, as i32.
@@ -50,11 +55,16 @@ struct Item {
   Expr kvHead, state;
 };
 
-/// A visit of an item's, with the sign bit set on its last.
+/// A visit of an item's, with the sign bit set on its last. K's loader may find
+/// that each row of a partial one sees some first keys and no others. The visit
+/// is then not partial but cut, and those counts take the place of its tags.
 struct Step {
   static constexpr int32_t kLast = std::numeric_limits<int32_t>::min();
 
-  Visit visit() const { return {word & ~kLast}; }
+  static constexpr int32_t kCut = 4;
+
+  Visit visit() const { return {word & ~(kLast | kCut)}; }
+  Expr isCut() const { return (word & kCut) != 0; }
   Expr isLast() const { return word < 0; }
 
   Expr word;
@@ -69,6 +79,13 @@ struct ForwardBuffers {
 
   SharedTile ring(int64_t rows, int64_t width, int64_t stages) {
     return memory.tile(config.type, rows, width, stages, tile::Form::Panels);
+  }
+
+  /// Whether steps may be cut. Mask functions and tensors seldom would be.
+  bool cutsSteps() const {
+    using enum Trait;
+    return tiling.bitMasks && tiling.queries <= 2 * tiling.keys &&
+           !config.has(AlwaysTags | ColumnIndices | MaskReads | LongMask);
   }
 
   const AttentionWork &config;

@@ -13,6 +13,10 @@
 
 #include "Target/Hopper/Forward.h"
 
+#include "Target/Gpu/InlinePtx.h"
+
+#include <numbers>
+
 using namespace mlir;
 
 namespace meshattn::kernels::gpu::hopper {
@@ -56,6 +60,12 @@ private:
     Expr firstQuery, item;
   };
 
+  /// What to multiply the accumulator by, if the warp's i1 holds.
+  struct Correction {
+    Expr isDue;
+    Fragment factors;
+  };
+
   Task taskAt(Expr item) const {
     Assignment work = itemAt(item).work;
     return {headOf(work, warp), work.firstQuery, item};
@@ -63,17 +73,19 @@ private:
 
   void attend(const Task &task) {
     awaitKeys();
-    Fragment correction = weigh(task, multiplyKeys(task).await());
+    Correction first = weigh(task, multiplyKeys(task).await(), /*isFirst=*/true);
     if (config.accumulates)
-      state.accumulator = state.accumulator * correction;
+      state.accumulator = state.accumulator * first.factors;
     weights = pack(weights, config.type);
 
     auto advance = [&] {
       Expr before = std::exchange(cursor, keys.next(cursor));
-      correction =
+      Correction correction =
           tiling.overlap ? overlapped(task, before) : inOrder(task, before);
       weights = pack(weights, config.type);
-      state.accumulator = warp.rescale(state.accumulator, correction);
+      carry(state.accumulator).when(correction.isDue, [&] {
+        state.accumulator = state.accumulator * correction.factors;
+      });
     };
     carry(cursor, step.word, weights, state)
         .loopWhile([&] { return !step.isLast(); }, advance);
@@ -85,7 +97,7 @@ private:
 
   // These two multiply the weights of the tile `before` by V, and `weigh`.
 
-  Fragment inOrder(const Task &task, Expr before) {
+  Correction inOrder(const Task &task, Expr before) {
     takeTurn();
     awaitValues(multiplyValues(before), before);
     awaitKeys();
@@ -94,12 +106,12 @@ private:
     return weigh(task, std::move(products).await());
   }
 
-  Fragment overlapped(const Task &task, Expr before) {
+  Correction overlapped(const Task &task, Expr before) {
     awaitKeys();
     takeTurn();
     Product products = multiplyKeys(task), sums = multiplyValues(before);
     passTurn();
-    Fragment correction = weigh(task, std::move(products).await(/*younger=*/1));
+    Correction correction = weigh(task, std::move(products).await(/*younger=*/1));
     // This phase has long ended. But ptxas would move the next wait above the
     // exponentials, and it moves few of them across a loop.
     values.wait(before);
@@ -133,9 +145,45 @@ private:
     values.release(at);
   }
 
-  /// Makes the weights, and returns what to multiply the accumulator by. It
-  /// releases K once its tags have been read.
-  Fragment weigh(const Task &task, const Fragment &products) {
+  /// Hides the keys past each row's count. ptxas turns seven bits of a word
+  /// into predicates at once, which leaves a selection for each score.
+  Fragment cut(const Fragment &scores) const {
+    constexpr unsigned kBits = 32;
+    Pointer counts = keyTags[keys.stage(cursor)].words();
+    Expr seen, hidden;
+    auto hide = [&](unsigned row, unsigned index) {
+      if (index == 0) {
+        // The thread has two neighbours in each square.
+        Expr past = counts.load(scorePatch.row() + scorePatch.rowOffset(row)) +
+                    (kSquare - 1 - scorePatch.column());
+        seen = (past >> 3) + ((past - 1) >> 3);
+      }
+      // This shift may be by more than a word, and LLVM cannot make comparisons
+      // of its bits.
+      if (index % kBits == 0)
+        hidden = inlinePtx(emit, "shl.b32 $0, -1, $1;", emit.getI32Type(),
+                           index ? max(seen - index, 0) : seen)[0];
+      Expr bit = emit.i32(static_cast<int32_t>(1U << index % kBits));
+      return select((hidden & bit) == 0, scores.at(row, index), -kInfinity);
+    };
+    return {scores.rows(), scores.columns(), hide};
+  }
+
+  /// After the first tile a maximum seldom moves, so the threads of a row do
+  /// not even compare their peaks unless one of them finds that it must.
+  Correction raise(const ForwardSteps &pair, const Fragment &peak) {
+    double margin = static_cast<double>(tiling.threshold) * std::numbers::ln2;
+    Correction own{inAnyLane(pair.outgrows(state.softmax, peak, margin)), peak};
+    carry(state.softmax.max, state.softmax.sum, own.factors)
+        .when(own.isDue, [&] {
+          own.factors = pair.raisePast(state.softmax, peak, margin);
+        });
+    return own;
+  }
+
+  /// Makes the weights. It releases K once its tags have been read.
+  Correction weigh(const Task &task, const Fragment &products,
+                   bool isFirst = false) {
     auto tags = [&](bool ofQueries, tile::Plane plane) {
       Expr zero = emit.i32(0);
       if (ofQueries)
@@ -145,11 +193,16 @@ private:
     };
     ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
     Fragment scores = pair.score(products, !step.visit().isPartial());
+    if (cutsSteps())
+      carry(scores).when(step.isCut(), [&] { scores = cut(scores); });
     // Only the last step reads the queries' indices, and then the keys' too.
     bool readsLate = config.needsQueryIndices();
     if (!readsLate)
       keys.release(cursor);
-    Fragment correction = pair.raise(state.softmax, pair.peak(scores));
+    Fragment peak = pair.peak(scores);
+    Correction correction =
+        isFirst ? Correction{{}, pair.raise(state.softmax, peak)}
+                : raise(pair, peak);
     weights = pair.apply(pair.weigh(state.softmax, scores));
     if (readsLate)
       keys.release(cursor);

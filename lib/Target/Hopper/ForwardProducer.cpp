@@ -156,10 +156,17 @@ public:
       keys.acquire(at);
       map.load(k[keys.stage(at)], {item.work.batch, item.kvHead, visit.first()},
                keys.full(at));
+      TagTable tags = keyTags[keys.stage(at)];
+      if (cutsSteps())
+        carry(step.word).when(visit.isPartial(), [&] {
+          step.word = select(cut(item.work, visit.first(), tags.words()),
+                             step.word ^ (Visit::kPartial | Step::kCut),
+                             step.word);
+        });
       emit.when(lane == 0, [&] { keyNotes[keys.stage(at)].write(step); });
-      emit.when(visit.isPartial() | config.alwaysNeedsTags(), [&] {
+      emit.when(step.visit().isPartial() | config.alwaysNeedsTags(), [&] {
         copyTags(headOf(item.work, layout).keys, visit.first(), tiling.keys,
-                 keyTags[keys.stage(at)]);
+                 tags);
       });
       keys.commit(at);
       at = keys.next(at);
@@ -220,6 +227,44 @@ private:
       };
       carry(cursor, carried, goesOn).loopWhile([&] { return goesOn; }, next);
     });
+  }
+
+  /// Guesses how many of the keys from `first` on each query sees, and returns
+  /// whether the program's classes prove all the `counts` right. They can if
+  /// the keys are one run of a segment's positions, and then only padding.
+  Expr cut(const Assignment &work, Expr first, Pointer counts) const {
+    ForwardSteps head = headOf(work, layout);
+    Bounds lead = head.keys.boundsOf(first);
+    Expr start = lead.minPosition, segment = lead.minSegment;
+    Expr length = emit.i32(tiling.keys), real = emit.i32(0);
+    for (int64_t offset = 0; offset < tiling.keys; offset += kWarpSize) {
+      Expr key = min(lane + offset, tiling.keys - 1);
+      Bounds own = head.keys.boundsOf(first + key);
+      Expr follows = (own.minSegment == segment) & (own.minPosition >= start) &
+                     (own.minPosition - start == key);
+      length = select(follows, length, min(length, key));
+      real = select(own.minSegment >= 0, key + 1, real);
+    }
+    length = leastOfLanes(length);
+
+    Expr isProved = (real <= length) & (segment >= 0);
+    for (int64_t offset = 0; offset < tiling.queries; offset += kWarpSize) {
+      Bounds query = head.queries.boundsOf(work.firstQuery + lane + offset);
+      auto classify = [&](Expr from, Expr to) {
+        return head.classify(query,
+                             {start + from, start + to - 1, segment, segment});
+      };
+      Expr none = emit.i32(0), count = length;
+      if (config.has(Trait::Triangular))
+        count = max(min(query.minPosition - start, length - 1) + 1, 0);
+      count = select(classify(none, length).visible, count, 0);
+      isProved = isProved & ((count == 0) | classify(none, count).full) &
+                 ((count == length) | !classify(count, length).visible);
+      counts.store(lane + offset, count);
+    }
+    // Tags may yet replace the counts.
+    syncWarp(emit);
+    return !inAnyLane(!isProved);
   }
 
   /// A lane stands in for every 32nd of `count` threads, and starts all of its

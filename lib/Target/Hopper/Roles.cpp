@@ -13,14 +13,19 @@ constexpr int64_t kRegisterUnit = 8;
 
 Expr uniform(Expr value) { return valueOfLane(value, value.emitter().i32(0)); }
 
+Expr pinned(Expr value, Expr lane) { return valueOfLane(value, lane); }
+
+static Expr reduce(NVVM::ReduxKind how, Expr value) {
+  Emitter &emit = value.emitter();
+  return emit.make<NVVM::ReduxOp>(value.type(), value, how, emit.i32(-1));
+}
+
+Expr leastOfLanes(Expr value) { return reduce(NVVM::ReduxKind::MIN, value); }
+
 Bounds Producer::commonBounds(const Tokens &tokens, Expr first,
                               int64_t count) const {
   Bounds own = tokens.bounds(first + min(lane * kRunLength, count - kRunLength),
                              kRunLength);
-  Emitter &emit = lane.emitter();
-  auto reduce = [&](NVVM::ReduxKind how, Expr value) {
-    return emit.make<NVVM::ReduxOp>(value.type(), value, how, emit.i32(-1));
-  };
   using enum NVVM::ReduxKind;
   return {reduce(MIN, own.minPosition), reduce(MAX, own.maxPosition),
           reduce(MIN, own.minSegment), reduce(MAX, own.maxSegment)};
@@ -83,7 +88,7 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
       },
       [&] {
         setRegisters(NVVM::SetMaxRegisterAction::increase, consumerRegisters());
-        consume({warp / kGroupWarps - 1,
+        consume({uniform(entry.thread / kGroupThreads - 1),
                  {entry.thread % kGroupThreads, kGroupThreads},
                  {max(entry.thread - kGroupThreads, 0),
                   consumers * kGroupThreads}});

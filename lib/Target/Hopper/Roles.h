@@ -28,6 +28,13 @@ inline Pipeline pipelineIn(SharedMemory &memory, int64_t stages) {
 /// and can keep it in a uniform register.
 Expr uniform(Expr value);
 
+/// The same i32, which ptxas must keep in a register. It would rather work it
+/// out again in each turn of a loop, however many instructions that takes.
+Expr pinned(Expr value, Expr lane);
+
+/// The least of an i32 over the warp.
+Expr leastOfLanes(Expr value);
+
 /// A thread of the producer.
 struct Producer {
   // These are `tokens.bounds` for a thread with few registers.

@@ -2,6 +2,7 @@
 
 #include "Target/Gpu/InlinePtx.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -9,6 +10,26 @@ using namespace mlir;
 namespace meshattn::kernels::gpu::hopper {
 
 using tile::Side;
+
+/// A tile's address in sixteens of bytes, less its constant terms, which are
+/// added to `bytes`. Tiles that differ only in those then share the rest.
+static Expr varyingPart(Expr address, int64_t &bytes) {
+  Emitter &emit = address.emitter();
+  Type i32 = emit.getI32Type();
+  auto step = address.value().getDefiningOp<LLVM::GEPOp>();
+  if (!step)
+    return (emit.make<LLVM::PtrToIntOp>(i32, address.value()) >> 4) & 0x3fff;
+  assert(step.getElemType().isInteger(8) && "a tile's start counts bytes");
+  Expr before = varyingPart(emit.wrap(step.getBase()), bytes);
+  auto index = step.getIndices()[0];
+  if (auto known = dyn_cast<IntegerAttr>(index))
+    bytes += known.getInt();
+  else if (auto constant = getConstantIntValue(cast<Value>(index)))
+    bytes += *constant;
+  else
+    return before + (emit.wrap(cast<Value>(index)).to(i32) >> 4);
+  return before;
+}
 
 /// The descriptor of 16 of a factor's depth, for its other side from `first`
 /// on. It counts bytes in sixteens.
@@ -26,11 +47,12 @@ static Expr describe(const SharedTile &tile, bool sumsOverRows, int64_t depth,
   int64_t offset = column / width * tile.lineStride + row * kLineBytes +
                    column % width * bytesOf(tile.element);
   int64_t leading = sumsOverRows ? tile.lineStride >> 4 : 1;
-  Expr address = emit.make<LLVM::PtrToIntOp>(emit.getI32Type(),
-                                             tile.start.address.value());
-  Expr low = ((address >> 4) & 0x3fff) + ((offset >> 4) + (leading << 16));
-  return low.zeroExtend(emit.getI64Type()) |
-         ((kTileAlignment >> 4 << 32) | (int64_t{1} << 62));
+  Expr low = varyingPart(tile.start.address, offset);
+  // ptxas adds to both words in one instruction. If LLVM saw that the high one
+  // stays as it is, each descriptor would take a second, to set that.
+  Expr high = emit.i32((kTileAlignment >> 4) | (1 << 30));
+  return join({low, high}).bitcast(emit.getI64Type()) +
+         ((offset >> 4) + (leading << 16));
 }
 
 /// The length of a factor's side that is not its depth.
@@ -169,15 +191,21 @@ Patch GroupPart::patch(int64_t realRows, int64_t realColumns) const {
 
 // One stmatrix stores 2 x 2 squares, down and then across. Each lane points to
 // one of their rows in shared memory, in order.
-void storeSquares(Team team, const Fragment &pairs, const Factor &target) {
-  Emitter &emit = team.thread.emitter();
-  const SharedTile &tile = target.tile;
-  bool turns = target.isTransposed;
+SharedTile::Place placeOfSquares(Team team, const Factor &target) {
   Expr lane = team.thread % kWarpSize;
   Expr down = team.thread / kWarpSize * kStep + (lane & kSquare);
   Expr across = (lane >> 4) * kSquare, line = lane & 7;
-  auto own =
-      turns ? tile.place(across + line, down) : tile.place(down + line, across);
+  return target.isTransposed ? target.tile.place(across + line, down)
+                             : target.tile.place(down + line, across);
+}
+
+void storeSquares(Team team, const Fragment &pairs, const Factor &target,
+                  SharedTile::Place own) {
+  Emitter &emit = team.thread.emitter();
+  const SharedTile &tile = target.tile;
+  bool turns = target.isTransposed;
+  if (!own.offset.value())
+    own = placeOfSquares(team, target);
   for (unsigned row = 0; row < pairs.rows(); row += 2)
     for (unsigned pair = 0; pair < pairs.columns(); pair += 2) {
       int64_t rows = row * kSquare * (team.size / kWarpSize);
