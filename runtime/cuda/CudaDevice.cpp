@@ -46,6 +46,8 @@ CUevent handleOf(const Event &event) {
 struct CudaKernel : Kernel {
   CUfunction function = nullptr;
   unsigned threads = 0, sharedBytes = 0;
+  /// 0 unless its PTX requires a cluster.
+  int clusterBlocks = 0;
 };
 
 class CudaImage : public Image {
@@ -73,6 +75,12 @@ public:
     verify(found != CUDA_ERROR_NOT_FOUND, "kernel ", stored.name()->c_str(),
            " is not in its image");
     cu->check(found, "find a kernel");
+    // Drivers before Hopper's do not know this attribute.
+    if (stored.tensor_map_count())
+      cu->check(cu->cuFuncGetAttribute(&kernel->clusterBlocks,
+                                       CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+                                       kernel->function),
+                "query a kernel");
     // Programs share the function, so its allowance only ever grows.
     unsigned &allowed = allowedSharedBytes[kernel->function];
     if (kernel->sharedBytes > allowed) {
@@ -114,6 +122,9 @@ public:
     for (size_t i = 0; i < parameters.size(); ++i)
       pointers[i] = &parameters[i];
     std::ranges::copy(maps, pointers.begin() + parameters.size());
+    // A persistent grid may have been cut to an odd number of multiprocessors.
+    if (int64_t each = entry.clusterBlocks)
+      blocks = std::max(blocks / each, int64_t{1}) * each;
     Scope cu(device);
     cu->check(cu->cuLaunchKernel(entry.function, blocks, 1, 1, entry.threads, 1,
                                  1, entry.sharedBytes, stream, pointers.data(),

@@ -55,7 +55,8 @@
   X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)
 
 #define MESHATTN_CUDA_FUNCTION_ATTRIBUTES(X)                                   \
-  X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)
+  X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                        \
+  X(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, 11)
 
 #define MESHATTN_CUDA_JIT_OPTIONS(X)                                           \
   X(CU_JIT_ERROR_LOG_BUFFER, 5)                                                \
@@ -140,6 +141,8 @@
   X(cuModuleUnload, (CUmodule module))                                         \
   X(cuModuleGetFunction,                                                       \
     (CUfunction *function, CUmodule module, const char *name))                 \
+  X(cuFuncGetAttribute, \
+    (int *value, CUfunction_attribute attribute, CUfunction function)) \
   X(cuFuncSetAttribute,                                                        \
     (CUfunction function, CUfunction_attribute attribute, int value))          \
   X(cuLaunchKernel,                                                            \

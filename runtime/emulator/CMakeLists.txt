@@ -14,6 +14,7 @@ add_library(MeshAttnEmulator SHARED
   TensorMap.cpp
   ptx/BulkCopyInstructions.cpp
   ptx/BulkStores.cpp
+  ptx/ClusterInstructions.cpp
   ptx/Combine.cpp
   ptx/ControlInstructions.cpp
   ptx/ConversionInstructions.cpp

@@ -2,6 +2,7 @@
 
 #include "emulator/Graph.h"
 #include "emulator/TensorMap.h"
+#include "emulator/ptx/Clock.h"
 #include "emulator/ptx/Launch.h"
 
 #include <algorithm>
@@ -242,6 +243,14 @@ void checkLaunch(const Launch &launch, const Function &function) {
   if (threads > kMaxBlock[0])
     refuse("a block of ", threads, " threads is over the limit of ",
            kMaxBlock[0]);
+  if (launch.gridSize[0] % kernel.clusterBlocks)
+    refuse("the grid ", format(launch.gridSize), " is not whole clusters of ",
+           kernel.clusterBlocks);
+  constexpr uint64_t kMaxClusterBlocks = 8;
+  if (kernel.clusterBlocks > kMaxClusterBlocks ||
+      (threads + kLanes - 1) / kLanes * kernel.clusterBlocks > kMaxWarps)
+    refuse("the emulator's clusters have at most ", kMaxClusterBlocks,
+           " blocks and ", kMaxWarps, " warps");
   if (kernel.maxThreads && threads > volume(*kernel.maxThreads))
     refuse("a block of ", threads, " threads is over .maxntid ",
            format(*kernel.maxThreads));
@@ -527,6 +536,17 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle,
           Function{module, *kernel,
                    kDefaultSharedBytes - kernel->staticSharedBytes}));
     return found;
+  });
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute,
+                            CUfunction handle) {
+  return produce(value, [&](Machine &) {
+    if (attribute != CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH)
+      fail(CUDA_ERROR_NOT_SUPPORTED, "the emulator has no function attribute ",
+           attribute);
+    uint32_t blocks = objects().functions.at(handle)->kernel.clusterBlocks;
+    return blocks > 1 ? static_cast<int>(blocks) : 0;
   });
 }
 

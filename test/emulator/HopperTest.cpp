@@ -38,6 +38,14 @@ const std::pair<std::string, std::string> kMacros[] = {
     {R"(WAIT\((.*?), (\d)\))",
      "{ again: mbarrier.try_wait.parity.shared.b64 %p, [$1], $2;"
      "@!%p bra again; }"},
+    {"RANKS", ".reg .pred %lead; mov.u32 %r, %cluster_ctarank;"
+              "setp.eq.u32 %lead, %r, 0; xor.b32 %r, %r, 1; mov.u32 a1, s;"
+              "mapa.shared::cluster.u32 a0, a1, %r; mov.b16 %h, 3;"},
+    {"MEET", "barrier.cluster.arrive; barrier.cluster.wait;"},
+    {"SIGNAL", "mbarrier.arrive.shared::cluster.b64 _, [a0+8];"},
+    {"SHARE",
+     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::"
+     "complete_tx::bytes.multicast::cluster [tile], [%g, {0, 0}], [s], %h;"},
     {R"(RESIZE\((\w+), (\d+)\))", "setmaxnreg.$1.sync.aligned.u32 $2;"}};
 
 struct MapArguments {
@@ -94,7 +102,7 @@ protected:
         cuMemcpyHtoDAsync_v2(tensor, floats(0).data(), 4 * kElements, nullptr));
     CUresult status = load(ptx, attributes, "sm_90a");
     if (!status)
-      status = launch(argument, {threads, 1, 1}, {1, 1, 1}, 2048);
+      status = launch(argument, {threads, 1, 1}, {blocks, 1, 1}, 2048);
     return message(status ? status : cuStreamSynchronize(nullptr));
   }
 
@@ -129,7 +137,43 @@ protected:
   MapArguments arguments;
   std::string attributes = ".maxnreg 128";
   CUdeviceptr tensor = 0;
+  unsigned blocks = 1;
 };
+
+TEST_F(HopperTest, ClustersReachOnlyBlocksThatAreReadyAndRunning) {
+  attributes = ".reqnctapercluster 2";
+  blocks = 4;
+  const std::pair<const char *, const char *> kCases[] = {
+      {"<<MEET>> SIGNAL WAIT(s+8, 0) MEET",
+       "no mbarrier has been init|no barrier orders"},
+      {"MEET @%lead SIGNAL <<MEET>>", "has exited|can exit before"},
+      {"MEET EXPECT(512) @%lead SHARE <<WAIT(s, 0)>> ld.shared.b32 %r, [tile]; "
+       "MEET",
+       "shared-memory race"},
+      // The second block may still be reading.
+      {"MEET @!%lead ld.shared.b32 %r, [tile]; <<SIGNAL WAIT(s+8, 0)>> "
+       "EXPECT(512) @%lead SHARE WAIT(s, 0) MEET",
+       "shared-memory race"},
+      {"MEET <<barrier.cluster.arrive;>> barrier.cluster.wait;",
+       "before it arrives"},
+      {"MEET <<mov.b32 a0, a1;>> WAIT(a0, 1) MEET", "address from mapa"},
+      {"MEET mov.b16 %h, 7; <<mov.b16 %h, 3;>> EXPECT(512) @%lead SHARE "
+       "WAIT(s, 0) MEET",
+       "a cluster of 2 has no block 2"}};
+  for (const auto &[body, error] : kCases)
+    for (const char *seed : {"0", "1", "2"}) {
+      SCOPED_TRACE(body);
+      auto without = [&](const char *pattern) {
+        return std::regex_replace(expand(std::string("SETUP RANKS ") + body),
+                                  std::regex(pattern), "");
+      };
+      EXPECT_EQ(execute(without("<<|>>"), 1, seed), "");
+      EXPECT_THAT(execute(without("<<.*>>"), 1, seed),
+                  testing::ContainsRegex(error));
+    }
+  blocks = 3;
+  EXPECT_THAT(execute("", 1), HasSubstr("is not whole clusters of 2"));
+}
 
 TEST_F(HopperTest, WgmmaRegistersNeedFencesAndWaits) {
   const char *unfenced = "no wgmma.fence follows the access .* line 10";

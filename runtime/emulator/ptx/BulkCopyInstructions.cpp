@@ -144,13 +144,15 @@ void takeCacheHint(Decoder &d) {
 }
 
 Action load(Decoder &d) {
-  if (d.choose({"shared::cluster", "shared::cta"}).empty())
+  bool multicasts = d.accept("multicast::cluster");
+  if (!d.accept("shared::cluster") && (multicasts || !d.accept("shared::cta")))
     d.unknown();
   takeCacheHint(d);
   GlobalOperand source(d, 1, 2, /*isTarget=*/false);
-  return [source, target = d.address(0),
-          signal = d.address(source.isTensor() ? 2 : 3)](Warp &warp,
-                                                         LaneMask lanes) {
+  size_t last = source.isTensor() ? 2 : 3;
+  Reg ranks = multicasts ? d.source(last + 1, Type{Type::Bits, 16}) : Reg();
+  return [=, target = d.address(0), signal = d.address(last)](Warp &warp,
+                                                              LaneMask lanes) {
     Block &block = *warp.block;
     forEachLane(lanes, [&](unsigned lane) {
       Region region = source.at(warp, lane);
@@ -165,17 +167,34 @@ Action load(Decoder &d) {
       uint64_t start = target.at(warp, lane);
       checkAlignment(start, source.alignment());
       Accessor by = warp.accessor(1U << lane);
-      Mbarrier &barrier = warp.useMbarrier(signal.at(warp, lane), lane);
-      std::byte *shared = block.shared.accessAsync(
-          by, AsyncKind::BulkLoad,
-          Footprint::of(start, region.size, region.swizzleBytes),
-          barrier.completion());
-      for (uint32_t at = 0; at < region.size; at += kGranule)
-        std::memcpy(shared + swizzle(start + at, region.swizzleBytes),
-                    &tile[at], kGranule);
-      barrier.trackCopy(by);
-      barrier.expectBytes(by, -static_cast<int64_t>(region.size));
+      auto deliver = [&](Block &to, uint64_t mbarrier) {
+        Mbarrier &barrier = warp.useMbarrier(mbarrier, lane);
+        std::byte *shared = to.shared.accessAsync(
+            by, AsyncKind::BulkLoad,
+            Footprint::of(start, region.size, region.swizzleBytes),
+            barrier.completion());
+        for (uint32_t at = 0; at < region.size; at += kGranule)
+          std::memcpy(shared + swizzle(start + at, region.swizzleBytes),
+                      &tile[at], kGranule);
+        barrier.trackCopy(by);
+        if (&to != &block)
+          barrier.publish(by);
+        barrier.expectBytes(by, -static_cast<int64_t>(region.size));
+      };
+      uint64_t mbarrier = signal.at(warp, lane);
+      if (mbarrier != Cluster::offsetOf(mbarrier))
+        fail(CUDA_ERROR_ILLEGAL_ADDRESS,
+             "this instruction cannot take an address from mapa");
+      if (!multicasts)
+        return deliver(block, mbarrier);
+      // Each block has the bytes, and its own mbarrier, at the same offsets.
+      forEachLane(warp.row(ranks)[lane] & 0xffff, [&](unsigned rank) {
+        uint64_t remote = block.cluster.addressIn(rank, mbarrier);
+        deliver(block.cluster.blocks[rank], remote);
+      });
     });
+    if (multicasts)
+      warp.tick();
   };
 }
 

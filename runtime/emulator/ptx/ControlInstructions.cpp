@@ -88,15 +88,15 @@ Barrier &arrive(Warp &warp, uint32_t id, uint32_t expectedThreads) {
          "warps disagree on the thread count of barrier ", id);
   // A barrier counts arrivals, not warps, so one warp may count twice. But no
   // order of the warps may move a second arrival into another phase.
-  bool isAgain = barrier.lastArrivals[warp.index];
+  bool isAgain = barrier.lastArrivals[warp.id];
   if ((isAgain || barrier.lastHadRepeat) &&
       !std::ranges::equal(barrier.lastArrivals, warp.clock.times,
                           std::less_equal()))
     fail(CUDA_ERROR_LAUNCH_FAILED, isAgain ? "the" : "another",
          " warp arrives again at barrier ", id,
          ", whose last phase may not have ended");
-  barrier.hasRepeat |= barrier.arrivals[warp.index] != 0;
-  barrier.arrivals[warp.index] = warp.clock.times[warp.index];
+  barrier.hasRepeat |= barrier.arrivals[warp.id] != 0;
+  barrier.arrivals[warp.id] = warp.clock.times[warp.id];
   barrier.expectedWarps = expectedWarps;
   ++barrier.arrivedWarps;
   barrier.clock.join(warp.clock);
@@ -110,6 +110,8 @@ Action barrier(Decoder &d) {
       forEachLane(lanes, [&](unsigned lane) { members.of(warp, lane, lanes); });
       warp.tick();
     };
+  if (d.accept("cluster"))
+    return meetCluster(d);
   d.accept("cta");
   d.accept("aligned");
   d.convergeWholeWarp();

@@ -27,6 +27,10 @@ SpecialValue findSpecialRegister(std::string_view name) {
     specials["%lanemask_le"] = [=](Position at) { return 2 * bit(at) - 1; };
     specials["%lanemask_ge"] = [=](Position at) { return -bit(at); };
     specials["%lanemask_gt"] = [=](Position at) { return -2 * bit(at); };
+    specials["%cluster_ctarank"] = [](Position at) { return at.rank; };
+    specials["%cluster_nctarank"] = [](Position at) {
+      return at.clusterBlocks;
+    };
     specials["%dynamic_smem_size"] = [](Position at) {
       return at.dynamicSharedBytes;
     };
@@ -42,7 +46,7 @@ Rule findRule(std::string_view name, bool hasFloatType) {
     addFloatRules(floats);
     for (auto add :
          {addIntegerRules, addConversionRules, addMemoryRules, addControlRules,
-          addMatrixRules, addMbarrierRules, addWarpgroupRules})
+          addClusterRules, addMatrixRules, addMbarrierRules, addWarpgroupRules})
       add(others);
     return std::pair(floats, others);
   }();

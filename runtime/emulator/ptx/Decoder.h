@@ -71,6 +71,7 @@ public:
   /// The operand `d` or `d|p`. An absent `p` is a row that nothing reads.
   std::pair<Reg, Reg> targetAndPredicate(size_t index, Type type);
   bool isPredicate(size_t index);
+  bool isSink(size_t index) { return terms(index, 1)[0].name == "_"; }
   Condition condition(size_t index);
   Address address(size_t index);
   /// The operand `[a, {x, y}]`, with `count` coordinates.
@@ -125,6 +126,9 @@ void addMemoryRules(Rules &rules);
 void addControlRules(Rules &rules);
 void addMatrixRules(Rules &rules);
 void addMbarrierRules(Rules &rules);
+void addClusterRules(Rules &rules);
+/// `barrier.cluster`.
+Action meetCluster(Decoder &d);
 void addWarpgroupRules(Rules &rules);
 
 /// The forms of `cp` with `.async.bulk` and with `.async.mbarrier`.

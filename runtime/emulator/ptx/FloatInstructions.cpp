@@ -1,5 +1,5 @@
-// Floating-point arithmetic. The `.approx` forms are computed to full accuracy,
-// which is within their bounds but not bit-equal to hardware.
+// Floating-point arithmetic. The `.approx` forms but tanh's are computed to
+// full accuracy, which is within their bounds but not bit-equal to hardware.
 
 #include "emulator/ptx/Decoder.h"
 
@@ -121,7 +121,16 @@ constexpr auto kExp2 = [](auto a) { return std::exp2(a); };
 constexpr auto kLog2 = [](auto a) { return std::log2(a); };
 constexpr auto kSin = [](auto a) { return std::sin(a); };
 constexpr auto kCos = [](auto a) { return std::cos(a); };
-constexpr auto kTanh = [](auto a) { return std::tanh(a); };
+/// It errs by all of the 2^-11 that the manual allows, up or down as a hash of
+/// the argument's magnitude says, since a softcap multiplies that error.
+constexpr auto kTanh = []<typename T>(T a) {
+  T exact = std::tanh(a);
+  if (!std::is_same_v<T, float> || !std::isnormal(a))
+    return exact;
+  constexpr T kError = 0x1p-11 - 0x1p-22;
+  uint32_t hash = static_cast<uint32_t>(toWord(std::abs(a))) * 0x9e3779b9U;
+  return exact * (hash >> 31 ? 1 + kError : 1 - kError);
+};
 
 /// -0 is less than +0. A NaN loses to a number unless `KeepsNaN`.
 template <bool IsMax, bool KeepsNaN>

@@ -52,29 +52,29 @@ bool haveConverged(Warp &warp, Reg members, LaneMask lanes) {
   return true;
 }
 
-/// Runs blocks one after another, reusing their storage.
-class BlockRunner {
+/// Runs clusters one after another, reusing their storage.
+class ClusterRunner {
 public:
-  explicit BlockRunner(const Launch &launch)
+  explicit ClusterRunner(const Launch &launch)
       : counts(launch.kernel.code.size()), launch(launch),
-        kernel(launch.kernel), block{launch} {
-    block.warps.resize((volume(launch.blockSize) + kLanes - 1) / kLanes);
+        kernel(launch.kernel) {
+    for (unsigned rank = 0; rank < kernel.clusterBlocks; ++rank) {
+      cluster.blocks.push_back({launch, cluster, rank});
+      Block &block = cluster.blocks.back();
+      block.warps.resize((volume(launch.blockSize) + kLanes - 1) / kLanes);
+      for (Warp &warp : block.warps)
+        warps.push_back(&warp);
+    }
   }
 
   void run(uint64_t linear) {
-    position = coordinates(linear, launch.gridSize);
-    block.shared.reset(kernel.staticSharedBytes + launch.dynamicSharedBytes,
-                       block.warps.size());
-    block.barriers = {};
-    block.mbarriers.clear();
-    block.stores = {};
-    block.warpgroups.assign(
-        volume(launch.blockSize) / (kWarpsPerGroup * kLanes), {});
-    block.spareRegisters = 0;
-    block.agents = kMaxWarps;
+    firstBlock = linear * kernel.clusterBlocks;
+    cluster.agents = kMaxWarps;
+    cluster.barrierPhase = 0;
+    cluster.arrived = cluster.released = {};
     timeouts = 0;
-    for (unsigned index = 0; index < block.warps.size(); ++index)
-      resetWarp(index);
+    for (Block &block : cluster.blocks)
+      resetBlock(block);
 
     // A turn is bounded so that a warp may poll for another's work.
     constexpr unsigned kLongTurn = 1 << 16, kShortTurn = 1 << 9;
@@ -85,7 +85,7 @@ public:
         continue;
       if (!warp)
         break;
-      next = warp->index + 1;
+      next = warp->id + 1;
       try {
         runWarp(*warp, launch.seed ? 1 + random() % kShortTurn : kLongTurn);
       } catch (const Failure &failure) {
@@ -98,9 +98,30 @@ public:
   std::vector<uint64_t> counts;
 
 private:
-  void resetWarp(unsigned index) {
+  Dim3 positionOf(const Block &block) const {
+    return coordinates(firstBlock + block.rank, launch.gridSize);
+  }
+
+  void resetBlock(Block &block) {
+    block.shared.reset(kernel.staticSharedBytes + launch.dynamicSharedBytes,
+                       warps.size());
+    block.barriers = {};
+    block.mbarriers.clear();
+    block.stores = {};
+    block.warpgroups.assign(
+        volume(launch.blockSize) / (kWarpsPerGroup * kLanes), {});
+    block.spareRegisters = 0;
+    block.visits = {};
+    for (unsigned index = 0; index < block.warps.size(); ++index)
+      resetWarp(block, index);
+  }
+
+  void resetWarp(Block &block, unsigned index) {
     Warp &warp = block.warps[index];
-    warp = {&block, index, std::move(warp.registers), std::move(warp.local)};
+    auto id = static_cast<unsigned>(block.rank * block.warps.size() + index);
+    Dim3 position = positionOf(block);
+    warp = {&block, index, id, std::move(warp.registers),
+            std::move(warp.local)};
     warp.registers.resize(kernel.registerBytes);
     warp.local.resize(size_t{kernel.localBytes} * kLanes);
     poison(warp.registers);
@@ -117,6 +138,8 @@ private:
                             launch.blockSize,
                             position,
                             launch.gridSize,
+                            block.rank,
+                            kernel.clusterBlocks,
                             linear,
                             launch.dynamicSharedBytes};
       for (const Kernel::Special &special : kernel.specials)
@@ -129,8 +152,8 @@ private:
   }
 
   Warp *findRunnable(size_t first) {
-    for (size_t step = 0; step < block.warps.size(); ++step) {
-      Warp &warp = block.warps[(first + step) % block.warps.size()];
+    for (size_t step = 0; step < warps.size(); ++step) {
+      Warp &warp = *warps[(first + step) % warps.size()];
       if (warp.wait && warp.wait->tryToEnd())
         wake(warp);
       if (!warp.blocked)
@@ -150,15 +173,16 @@ private:
   bool timeOutPolls() {
     constexpr unsigned kMaxTimeouts = 256;
     uint64_t phases = 0;
-    for (const auto &[address, barrier] : block.mbarriers)
-      phases += barrier.phase();
+    for (const Block &block : cluster.blocks)
+      for (const auto &[address, barrier] : block.mbarriers)
+        phases += barrier.phase();
     if (std::exchange(phasesAtTimeout, phases) != phases)
       timeouts = 0;
     if (++timeouts > kMaxTimeouts)
       return false;
     bool wakesAny = false;
-    for (Warp &warp : block.warps)
-      if (warp.wait && warp.wait->timesOut) {
+    for (Warp *each : warps)
+      if (Warp &warp = *each; warp.wait && warp.wait->timesOut) {
         wake(warp);
         wakesAny = true;
         for (Warp::Path &other : warp.otherPaths)
@@ -194,14 +218,15 @@ private:
   void checkAllExited() const {
     const Warp *first = nullptr;
     std::string waits, last;
-    for (const Warp &warp : block.warps) {
+    for (const Warp *each : warps) {
+      const Warp &warp = *each;
       if (!warp.live)
         continue;
       std::string place =
           concat("at line ", warp.line(),
                  warp.wait ? " for " + warp.wait->describe() : "");
-      waits += place == last ? concat(", as does warp ", warp.index)
-                             : concat(first ? "; " : "", "warp ", warp.index,
+      waits += place == last ? concat(", as does warp ", warp.id)
+                             : concat(first ? "; " : "", "warp ", warp.id,
                                       " waits ", place);
       last = place;
       first = first ? first : &warp;
@@ -213,16 +238,18 @@ private:
   [[noreturn]] void failAt(const Warp &warp, cuda::CUresult status,
                            const std::string &message) const {
     const SourceLine &line = kernel.lines[warp.current];
+    Dim3 position = positionOf(*warp.block);
     fail(status,
          concat("kernel '", kernel.name, "', PTX line ", line.number, " (",
                 line.opcode, "), block (", position[0], ", ", position[1], ", ",
-                position[2], "), warp ", warp.index, ": ", message));
+                position[2], "), warp ", warp.id, ": ", message));
   }
 
   const Launch &launch;
   const Kernel &kernel;
-  Block block;
-  Dim3 position{};
+  Cluster cluster;
+  std::vector<Warp *> warps; // By id.
+  uint64_t firstBlock = 0;
   unsigned timeouts = 0; // Since an mbarrier last ended a phase.
   uint64_t phasesAtTimeout = 0;
 };
@@ -230,7 +257,9 @@ private:
 } // namespace
 
 std::vector<uint64_t> runGrid(const Launch &launch) {
-  const uint64_t blockCount = volume(launch.gridSize);
+  // The blocks of a cluster count as one here.
+  const uint64_t blockCount =
+      volume(launch.gridSize) / launch.kernel.clusterBlocks;
   std::atomic<uint64_t> nextBlock = 0;
   std::mutex mutex;
   std::vector<uint64_t> counts(launch.kernel.code.size());
@@ -241,7 +270,7 @@ std::vector<uint64_t> runGrid(const Launch &launch) {
   auto work = [&] {
     uint64_t block = 0;
     try {
-      BlockRunner runner(launch);
+      ClusterRunner runner(launch);
       while ((block = nextBlock++) < blockCount)
         runner.run(launch.seed % 2 ? blockCount - 1 - block : block);
       std::scoped_lock lock(mutex);

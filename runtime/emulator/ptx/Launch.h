@@ -1,5 +1,5 @@
-// Running a grid. Blocks are independent and spread over the host's cores; the
-// warps of a block take turns on one thread.
+// Running a grid. Clusters are independent and spread over the host's cores;
+// the warps of a cluster take turns on one thread.
 
 #ifndef MESHATTN_RUNTIME_EMULATOR_PTX_LAUNCH_H
 #define MESHATTN_RUNTIME_EMULATOR_PTX_LAUNCH_H

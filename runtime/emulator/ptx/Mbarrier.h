@@ -29,6 +29,8 @@ public:
   void expectBytes(const Accessor &by, int64_t count);
   /// Notes that a copy, which someone must wait for, ends with this phase.
   void trackCopy(const Accessor &by);
+  /// Has the phase release what precedes a copy, as its `complete_tx` does.
+  void publish(const Accessor &by) { arrived.join(by.clock); }
   /// A successful wait for the last phase. Returns what that phase released.
   const Clock &observe(const Accessor &by);
 

@@ -8,19 +8,27 @@ namespace {
 /// The operand that names an mbarrier, and the modifiers that go with it.
 class Place {
 public:
-  Place(Decoder &d, size_t index)
-      : space(decodeSpace(d)), address(d.address(index)) {
+  /// Only an instruction that returns nothing `reachesOthers` in the cluster.
+  Place(Decoder &d, size_t index, bool reachesOthers = false)
+      : reachesOthers(reachesOthers && d.accept("shared::cluster")),
+        space(this->reachesOthers ? Space::Shared : decodeSpace(d)),
+        address(d.address(index)) {
     d.require("b64");
     d.choose({"cta", "cluster"});
   }
   uint64_t offset(Warp &warp, unsigned lane) const {
-    return Location(space, address.at(warp, lane)).sharedAddress();
+    uint64_t at = Location(space, address.at(warp, lane)).sharedAddress();
+    if (!reachesOthers && at != Cluster::offsetOf(at))
+      fail(CUDA_ERROR_ILLEGAL_ADDRESS,
+           "this instruction cannot take an address from mapa");
+    return at;
   }
   Mbarrier &find(Warp &warp, unsigned lane) const {
     return warp.useMbarrier(offset(warp, lane), lane);
   }
 
 private:
+  bool reachesOthers;
   Space space;
   Address address;
 };
@@ -52,7 +60,7 @@ Action invalidate(Decoder &d) {
 Action countBytes(Decoder &d, int64_t sign) {
   d.requireTarget(90);
   d.accept("relaxed");
-  return [sign, place = Place(d, 0),
+  return [sign, place = Place(d, 0, /*reachesOthers=*/true),
           count = d.source(1, kB32)](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
       place.find(warp, lane)
@@ -69,8 +77,8 @@ Action arrive(Decoder &d, bool drops) {
                                                            : d.constant(1);
   if (expects)
     d.requireTarget(90);
-  return [=, state = d.target(0, kB64), place = Place(d, 1)](Warp &warp,
-                                                             LaneMask lanes) {
+  return [=, state = d.target(0, kB64),
+          place = Place(d, 1, d.isSink(0))](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
       Mbarrier &barrier = place.find(warp, lane);
       Accessor by = warp.accessor(1U << lane);

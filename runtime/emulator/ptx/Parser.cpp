@@ -324,6 +324,15 @@ private:
     lexer.expect(";");
   }
 
+  void parseCluster(Kernel &kernel) {
+    Dim3 size = parseDim3();
+    if (kernel.target < 90)
+      lexer.error("a cluster needs sm_90");
+    if (size[0] == 0 || volume(size) != size[0])
+      lexer.error("the emulator's clusters lie along x");
+    kernel.clusterBlocks = size[0];
+  }
+
   Dim3 parseDim3() {
     Dim3 size = {parseSize(), 1, 1};
     for (size_t axis = 1; axis < size.size() && lexer.accept(","); ++axis)
@@ -351,6 +360,10 @@ private:
           kernel.maxThreads = parseDim3();
         else if (lexer.accept(".reqntid"))
           kernel.requiredThreads = parseDim3();
+        else if (lexer.accept(".reqnctapercluster"))
+          parseCluster(kernel);
+        else if (lexer.accept(".explicitcluster"))
+          continue;
         else if (lexer.accept(".minnctapersm"))
           kernel.minBlocks = parseSize();
         else if (lexer.accept(".maxnreg"))

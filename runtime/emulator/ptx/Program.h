@@ -53,6 +53,7 @@ struct SourceLine {
 
 struct ThreadPosition {
   Dim3 thread, blockSize, block, gridSize;
+  uint32_t rank, clusterBlocks;
   uint32_t linear; // Of the thread in its block.
   uint32_t dynamicSharedBytes;
 };
@@ -81,6 +82,7 @@ struct Kernel {
   uint32_t localBytes = 0;
   uint32_t staticSharedBytes = 0; // Dynamic shared memory follows.
   std::optional<Dim3> maxThreads, requiredThreads;
+  uint32_t clusterBlocks = 1; // They are neighbours along x.
   std::optional<uint32_t> maxRegisters, minBlocks;
   /// A thread's registers before any `setmaxnreg`; zero if there is none.
   uint32_t registersAtEntry = 0;

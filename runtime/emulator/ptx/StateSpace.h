@@ -24,7 +24,8 @@ inline Space spaceOf(uint64_t genericAddress) {
 inline Space decodeSpace(Decoder &d) {
   if (!d.choose({"global", "const"}).empty())
     return Space::Global;
-  // A cluster is one block.
+  // Only mbarriers are reached in other blocks. Any other access to an address
+  // from `mapa` is out of bounds.
   if (!d.choose({"shared", "shared::cta", "shared::cluster"}).empty())
     return Space::Shared;
   if (!d.choose({"param", "param::entry"}).empty())

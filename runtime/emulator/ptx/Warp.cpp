@@ -20,17 +20,30 @@ void Warp::exit(LaneMask lanes) {
     blocked = true;
     watch.checkAllWaitedFor();
     block->releaseBarriers();
-    if (std::ranges::none_of(block->warps, &Warp::live))
+    block->cluster.releaseBarrier();
+    if (block->hasExited())
       block->finish();
   }
 }
 
 Mbarrier &Warp::useMbarrier(uint64_t address, unsigned lane) {
-  auto found = block->mbarriers.find(address);
-  if (found == block->mbarriers.end())
+  Block *owner = block;
+  if (uint64_t above = address >> Cluster::kOffsetBits;
+      above && above <= block->cluster.blocks.size()) {
+    owner = &block->cluster.blocks[above - 1];
+    address = Cluster::offsetOf(address);
+  }
+  if (owner != block) {
+    if (owner->hasExited())
+      fail(CUDA_ERROR_LAUNCH_FAILED, "block ", owner->rank,
+           " of the cluster has exited");
+    owner->visits[id] = {clock.times[id], line()};
+  }
+  auto found = owner->mbarriers.find(address);
+  if (found == owner->mbarriers.end())
     fail(CUDA_ERROR_LAUNCH_FAILED,
          "no mbarrier has been initialised at offset ", address);
-  block->shared.useMbarrier(accessor(1U << lane), address);
+  owner->shared.useMbarrier(accessor(1U << lane), address);
   return found->second;
 }
 
@@ -40,7 +53,7 @@ void Warp::landCopies(const Clock &when,
     if (!isDue(copy))
       return false;
     std::byte *target = block->shared.landCopy(
-        {when, index, 1U << copy.lane, copy.line}, copy.target, copy.size,
+        {when, id, 1U << copy.lane, copy.line}, copy.target, copy.size,
         /*needsFence=*/!copy.isSeenBy(when));
     std::fill(std::copy_n(copy.source, copy.sourceSize, target),
               target + copy.size, std::byte{});
@@ -70,7 +83,34 @@ void Block::releaseBarriers() {
   }
 }
 
+uint64_t Cluster::addressIn(uint64_t rank, uint64_t address) const {
+  if (rank >= blocks.size())
+    fail(CUDA_ERROR_ILLEGAL_ADDRESS, "a cluster of ", blocks.size(),
+         " has no block ", rank);
+  return (rank + 1) << kOffsetBits | offsetOf(address);
+}
+
+void Cluster::releaseBarrier() {
+  bool hasArrival = false;
+  for (const Block &block : blocks)
+    for (const Warp &warp : block.warps) {
+      if (warp.live && warp.clusterArrivals == barrierPhase)
+        return;
+      hasArrival |= warp.clusterArrivals > barrierPhase;
+    }
+  released = arrived;
+  barrierPhase += hasArrival;
+}
+
 void Block::finish() {
+  Clock known;
+  for (const Warp &warp : warps)
+    known.join(warp.clock);
+  for (unsigned id = 0; id < kMaxWarps; ++id)
+    if (visits[id].time > known.times[id])
+      fail(CUDA_ERROR_LAUNCH_FAILED,
+           "the block can exit before the cluster's warp ", id,
+           " uses its shared memory at PTX line ", visits[id].line);
   for (const Warpgroup &group : warpgroups)
     group.checkAllTaken();
   for (const auto &[address, barrier] : mbarriers)

@@ -29,6 +29,7 @@ void forEachLane(LaneMask lanes, Visit visit) {
 }
 
 struct Block;
+struct Cluster;
 
 struct Warp {
   struct Path {
@@ -57,7 +58,8 @@ struct Warp {
   };
 
   Block *block = nullptr;
-  unsigned index = 0;
+  unsigned index = 0; // In its block.
+  unsigned id = 0;    // In its cluster, and so in clocks.
   std::vector<std::byte> registers, local;
 
   uint32_t current = 0; // The instruction being run.
@@ -76,6 +78,9 @@ struct Warp {
   std::deque<uint64_t> commitSteps;
   uint32_t registerCount = 0;
   std::vector<uint32_t> resizeTimes; // Of each `setmaxnreg`.
+
+  /// Its arrivals at the cluster's barrier, and its waits there.
+  uint32_t clusterArrivals = 0, clusterWaits = 0;
 
   /// `Word` is `uint64_t` for a wide register, else `uint32_t`.
   template <typename Word = uint32_t>
@@ -110,11 +115,9 @@ struct Warp {
 
   unsigned line() const;
   unsigned thread(unsigned lane) const { return index * kLanes + lane; }
-  Accessor accessor(LaneMask lanes) const {
-    return {clock, index, lanes, line()};
-  }
+  Accessor accessor(LaneMask lanes) const { return {clock, id, lanes, line()}; }
   /// Starts a new time, so that what follows is not covered by past barriers.
-  void tick() { ++clock.times[index]; }
+  void tick() { ++clock.times[id]; }
 
   void branch(LaneMask lanes, uint32_t target);
   void exit(LaneMask lanes);
@@ -123,6 +126,7 @@ struct Warp {
     if (blocked)
       wait = std::move(reason);
   }
+  /// `address` may be from `mapa`.
   Mbarrier &useMbarrier(uint64_t address, unsigned lane);
   /// Lands the `copies` that are due, as writes at this warp's time in `when`.
   /// Only now is a source read.
@@ -146,6 +150,8 @@ struct Barrier {
 
 struct Block {
   const Launch &launch;
+  Cluster &cluster;
+  unsigned rank;
   std::vector<Warp> warps;
   SharedMemory shared;
   std::array<Barrier, 16> barriers;
@@ -154,14 +160,39 @@ struct Block {
   std::vector<Warpgroup> warpgroups;
   SharedMatrices matrices;
   uint32_t spareRegisters = 0; // The pool of `setmaxnreg`, in rows of 32.
-  uint32_t agents = kMaxWarps;
+  /// When each warp of another block last used an mbarrier here, and where.
+  struct Visit {
+    uint32_t time = 0;
+    unsigned line = 0;
+  };
+  std::array<Visit, kMaxWarps> visits{};
 
-  uint32_t newAgent() { return agents++; }
+  uint32_t newAgent();
+  bool hasExited() const { return std::ranges::none_of(warps, &Warp::live); }
   /// Ends the phase of every barrier that has all its warps.
   void releaseBarriers();
   /// Checks, as the last warp exits, that no work is left in flight.
   void finish();
 };
+
+/// Blocks that run together. Without `.reqnctapercluster` there is one.
+struct Cluster {
+  /// An address from `mapa` has its block's rank, plus 1, above these bits.
+  static constexpr unsigned kOffsetBits = 24;
+  static uint64_t offsetOf(uint64_t address) {
+    return address % (1U << kOffsetBits);
+  }
+  uint64_t addressIn(uint64_t rank, uint64_t address) const;
+
+  /// Ends the barrier's phase if every warp has arrived or exited.
+  void releaseBarrier();
+
+  std::deque<Block> blocks;
+  uint32_t agents = kMaxWarps, barrierPhase = 0;
+  Clock arrived, released;
+};
+
+inline uint32_t Block::newAgent() { return cluster.agents++; }
 
 inline unsigned Warp::line() const {
   return block->launch.kernel.lines[current].number;

@@ -97,7 +97,7 @@ void Product::operator()(Warp &warp, LaneMask lanes) const {
         block.matrices.get(descriptor, first, extent, isKMajor);
     product.shared =
         block.shared.accessAsync(by, AsyncKind::Product, matrix.footprint,
-                                 {warp.index, warp.watch.openGroup()});
+                                 {warp.id, warp.watch.openGroup()});
     return &matrix;
   };
   // A warp reads only its own rows of A. The manual is silent on that, but
@@ -112,7 +112,7 @@ void Product::operator()(Warp &warp, LaneMask lanes) const {
 /// A group cannot end before all four warps have committed it.
 void waitForProducts(Warp &warp, const Warpgroup &group, uint64_t pending) {
   warp.watch.wait(pending);
-  warp.clock.see({warp.index, warp.watch.finishedGroups()});
+  warp.clock.see({warp.id, warp.watch.finishedGroups()});
   uint64_t steps = 0;
   for (; warp.commitSteps.size() > pending; warp.commitSteps.pop_front())
     steps = warp.commitSteps.front();
@@ -149,11 +149,12 @@ void checkResizeOrder(Warp &warp) {
   for (unsigned index = first; count && index < first + kWarpsPerGroup;
        ++index) {
     const std::vector<uint32_t> &times = warp.block->warps[index].resizeTimes;
-    if (times.size() < count || times[count - 1] > warp.clock.times[index])
+    if (times.size() < count ||
+        times[count - 1] > warp.clock.times[warp.block->warps[index].id])
       fail(CUDA_ERROR_LAUNCH_FAILED,
            "the warpgroup has not synchronised since its last setmaxnreg");
   }
-  warp.resizeTimes.push_back(warp.clock.times[warp.index]);
+  warp.resizeTimes.push_back(warp.clock.times[warp.id]);
 }
 
 Action setRegisterCount(Decoder &d) {
