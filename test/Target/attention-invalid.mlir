@@ -56,7 +56,7 @@
 // RUN: not meshattn-opt %t/tuned --tile-schedule=target=sm_80 %{says}=PLAIN
 // PLAIN: error: kernel forward_f16_d64_v64 has no tuned form on sm_80
 // RUN: sed '/tile.kernel/s/keys = 64/columns = 64/' %t/tuned | not meshattn-opt --tile-schedule=target=sm_90 %{says}=NAME
-// NAME: error: kernel forward_f16_d64_v64 has no 'columns' to tune, only keys, overlap, pingpong, queries, query_stages, stages
+// NAME: error: kernel forward_f16_d64_v64 has no 'columns' to tune, only bit_masks, cluster, heads, keys, overlap, pingpong, queries, query_stages, stages, tanh_cap, threshold
 // RUN: sed '/tile.kernel/s/keys = 64/keys = 65/' %t/tuned | not meshattn-opt --tile-schedule=target=sm_90 %{says}=VALUE
 // VALUE: error: forward_f16_d64_v64 cannot take this tuning: 'keys' is 65, but must be a multiple of 16
 

@@ -15,20 +15,23 @@ struct Assignment {
 };
 
 /// The `index`th to be started of the tiles of `rows` queries. The last queries
-/// go first, since a causal mask leaves them most work.
+/// go first, since a causal mask leaves them most work. A tile may be of
+/// several heads, which are `packed`.
 inline Assignment assign(const AttentionWork &config, const Thread &own,
-                         int64_t rows, Expr index) {
+                         int64_t rows, Expr index, int64_t packed = 1) {
   int64_t keyBytes =
       (config.headSize + config.valueSize) * bytesOf(config.type);
   Expr cached = max(kCacheBytes / keyBytes / max(own.size("keys"), 1), 1);
-  Expr allHeads = own.size("batch") * own.size("heads");
-  Expr group = own.arguments["group"];
+  auto inPacks = [&](Expr count) {
+    return packed > 1 ? ceilDiv(count, packed) : count;
+  };
+  Expr heads = inPacks(own.size("heads")), allHeads = own.size("batch") * heads;
+  Expr group = inPacks(own.arguments["group"]);
   Expr section = min(cached.to(group.type()) * group, allHeads.to(group.type()))
                      .to(index.type());
   Expr tiles = ceilDiv(own.size("queries"), rows);
   auto [slice, turn] = slotOf(index, allHeads, tiles, section);
-  return {slice / own.size("heads"), slice % own.size("heads"),
-          (tiles - 1 - turn) * rows};
+  return {slice / heads, slice % heads * packed, (tiles - 1 - turn) * rows};
 }
 
 /// What a thread carries from one tile of keys to the next. Its members are for

@@ -104,6 +104,14 @@ LogicalResult approximateLog(math::LogOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+LogicalResult approximateTanh(math::TanhOp op, PatternRewriter &rewriter) {
+  if (!op.getType().isF32() || op.getFastmath() != arith::FastMathFlags::afn)
+    return failure();
+  rewriter.replaceOpWithNewOp<LLVM::TanhOp>(op, op.getOperand(),
+                                            LLVM::FastmathFlags::afn);
+  return success();
+}
+
 /// The first GPU to convert fp8 itself is sm_89.
 template <typename Op>
 LogicalResult convertByBits(Op op, PatternRewriter &rewriter) {
@@ -138,6 +146,7 @@ struct NvptxSelectInstructionsPass
     RewritePatternSet patterns(&getContext());
     patterns.add(approximateExp2)
         .add(approximateLog)
+        .add(approximateTanh)
         .add(convertByBits<arith::ExtFOp>)
         .add(convertByBits<arith::TruncFOp>)
         .add(foldExtract)

@@ -30,6 +30,12 @@ public:
     Expr scale = arguments["scale"];
     arguments.add("scale",
                   uniform(scale.to(emit.getF32Type())).to(scale.type()));
+    // Wider heads and further terms have no registers to spare.
+    if (keysAreRows && !config.alwaysNeedsTags()) {
+      Expr lane = consumer.own.thread % kWarpSize;
+      keptGradPlace = pinned(gradPlace().offset, lane);
+      keptScorePlace = pinned(scorePlace().offset, lane);
+    }
   }
 
   void run() {
@@ -44,9 +50,19 @@ private:
                        : GroupPart(consumer, others, tiling.keys);
   }
 
-  /// Wider heads have no registers to spare.
-  Expr pin(Expr offset) const {
-    return keysAreRows ? pinned(offset, gradPatch.lane) : offset;
+  /// This thread's places where dS and its consumer's dQ' are staged.
+  SharedTile::Place scorePlace() const {
+    if (keptScorePlace.value())
+      return {keptScorePlace};
+    return placeOfSquares(consumer.all, transposed(stagedGrads));
+  }
+  SharedTile::Place gradPlace() const {
+    if (keptGradPlace.value())
+      return {keptGradPlace};
+    Patch own(consumer.own, gradBuffers.width, gradBuffers.rows);
+    int64_t bytes = gradBuffers.rows * gradBuffers.width * kWordBytes;
+    return {gradBuffers.place(own.column(), own.row()).offset +
+            consumer.group * (queryParts.size() * bytes)};
   }
 
   SharedTile ownQ() const { return q[queries.stage(atQ)]; }
@@ -116,7 +132,7 @@ private:
       everyone.arriveAndWait();
     if (keysAreRows) {
       storeSquares(consumer.all, grads, transposed(stagedGrads[atScores]),
-                   scorePlace);
+                   scorePlace());
     } else {
       scorePart.store(weights, transposed(stagedWeights[atScores]));
       scorePart.store(grads, transposed(stagedGrads[atScores]));
@@ -162,12 +178,14 @@ private:
                     which * tiling.queries * kWordBytes;
     unsigned rows = copies ? 2 : 1, across = 4 / rows;
     Exprs words;
-    for (unsigned index = 0; index < heldColumns(tiling.queries); index += across)
+    for (unsigned index = 0; index < heldColumns(tiling.queries);
+         index += across)
       words.append(loadMatrices(first + index * kChunkBytes, 4));
-    return {rows, heldColumns(tiling.queries), [&](unsigned row, unsigned index) {
-              return words[index / across * 4 + row * 2 + index % across]
-                  .bitcast(emit.getF32Type());
-            }};
+    return {
+        rows, heldColumns(tiling.queries), [&](unsigned row, unsigned index) {
+          return words[index / across * 4 + row * 2 + index % across].bitcast(
+              emit.getF32Type());
+        }};
   }
 
   /// Returns P and dS as the products left them, rounded. It also adds to the
@@ -181,11 +199,12 @@ private:
         std::swap(left, right);
       using enum tile::Side;
       return scorePart.multiply(left.slice(Columns, 0, depth),
-                                transposed(right.slice(Columns, 0, depth)), sum);
+                                transposed(right.slice(Columns, 0, depth)),
+                                sum);
     };
     // The tensor cores subtract delta for nothing.
     std::optional<Fragment> start;
-    if (keysAreRows && program.onlySubtractsDelta())
+    if (!isCrowded && keysAreRows && program.onlySubtractsDelta())
       start = readTerm(kDelta, /*copies=*/true);
     queries.wait(atQ);
     Product products = dot(ownQ(), k, config.headSize);
@@ -215,8 +234,8 @@ private:
     };
 
     Fragment tile = turn(std::move(products).await(/*younger=*/1));
-    BackwardSteps pair =
-        head.weigh(rows, tags, tile, turn(readTerm(kShift)), !stop.visit.isPartial());
+    BackwardSteps pair = head.weigh(rows, tags, tile, turn(readTerm(kShift)),
+                                    !stop.visit.isPartial());
     // This phase has long ended. But ptxas would move the wait for dP above the
     // exponentials, and it moves nothing across a loop.
     cotangents.wait(atDout);
@@ -233,15 +252,18 @@ private:
       weights = pack(turn(all.weights), config.type);
       grads = pack(turn(all.products), config.type);
     };
-    if (config.alwaysNeedsTags()) {
+    if (isCrowded || config.alwaysNeedsTags()) {
       finish(pair);
     } else {
       // The program branches here too, but before the rounding, when the tiles
       // take twice the registers.
-      weights = grads = Fragment::filled(turn(tile).rows(), turn(tile).columns() / 2, emit.i32(0));
+      weights = grads = Fragment::filled(turn(tile).rows(),
+                                         turn(tile).columns() / 2, emit.i32(0));
       carry(weights, grads)
-          .when(stop.visit.isPartial(), [&] { finish(pair.knowing(/*full=*/false)); },
-                [&] { finish(pair.knowing(/*full=*/true)); });
+          .when(
+              stop.visit.isPartial(),
+              [&] { finish(pair.knowing(/*full=*/false)); },
+              [&] { finish(pair.knowing(/*full=*/true)); });
     }
     return {weights, grads};
   }
@@ -256,21 +278,24 @@ private:
     if (!stagesQueryGrads)
       return part.patch(tiling.queries, config.headSize)
           .store(scaled, head.dq(), first, size("queries"), Put::AddPairs);
-    const Patch &own = gradPatch;
+    Patch own(consumer.own, part.rows, part.columns);
+    Expr place = gradPlace().offset;
     // An odd query is in the next line, which is swizzled by one chunk more.
     constexpr int64_t kOdd = kLineBytes | kChunkBytes;
     for (unsigned parity = 0; parity < 2; ++parity)
       for (unsigned row = 0; row < scaled.rows(); ++row)
         for (unsigned index = 0; index < scaled.columns(); index += 2)
           gradBuffers[piece]
-              .at({gradPlace.offset ^ parity * kOdd},
-                  own.columnOffset(index), own.rowOffset(row))
+              .at({place ^ parity * kOdd}, own.columnOffset(index),
+                  own.rowOffset(row))
               .store(0, scaled.at(row, index + parity));
     fenceAsyncProxy(emit);
     group.arriveAndWait();
     emit.when(leadsGroup, [&] {
       Origin to{work.batch, stop.head, first + part.firstColumn, part.firstRow};
-      Tma{arguments["dq_map"]}.store(gradBuffers[firstBuffer + piece], to, /*adds=*/true);
+      Tma{arguments["dq_map"]}.store(
+          gradBuffers[consumer.group * queryParts.size() + piece], to,
+          /*adds=*/true);
     });
   }
 
@@ -346,13 +371,15 @@ private:
       stagesQueryGrads
           ? GroupPart(consumer, headWidth, q.rows).cut(tile::Side::Rows)
           : GroupPart(consumer, q.rows, headWidth).cut(tile::Side::Columns);
-  /// Where a piece of dQ' is staged, and this thread's places there and in dS.
+  /// Where the pieces of dQ' are staged.
   SharedTile gradBuffers{queryGrads, emit.getF32Type(), queryParts[0].columns,
                          queryParts[0].rows, tile::Form::Panels};
-  Expr firstBuffer = consumer.group * queryParts.size();
-  Patch gradPatch{consumer.own, gradBuffers.width, gradBuffers.rows};
-  SharedTile::Place gradPlace = {pin(gradBuffers.place(gradPatch.column(), gradPatch.row()).offset + firstBuffer * (gradBuffers.rows * gradBuffers.width * kWordBytes))};
-  SharedTile::Place scorePlace = {pin(placeOfSquares(consumer.all, transposed(stagedGrads)).offset)};
+  Expr keptScorePlace, keptGradPlace;
+  /// The largest tile leaves a few registers, which either of these takes.
+  bool isCrowded = headWidth + valueWidth + 2 * tiling.queries > 384 &&
+                   (config.deterministic ||
+                    llvm::is_contained(tile::KernelOp(program.op).getNames(),
+                                       emit.getStringAttr("dlse")));
   NamedBarrier everyone{emit.i32(kConsumerBarrier), consumer.all.size};
   NamedBarrier group{consumer.group + (kConsumerBarrier + 1), kGroupThreads};
   /// Holds in the warp that sends this consumer's dQ on its way.

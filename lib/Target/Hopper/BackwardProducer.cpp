@@ -95,9 +95,10 @@ private:
     // These loads take place while the stage is still in use.
     Expr query = visit.first() + thread;
     BackwardSteps::QueryTerms own = head.terms({Fragment::of(query)});
-    PendingRow writeTerms = note.terms.fetch(Note::placeOf(thread), emit.boolean(true), [&] {
-      return Exprs{own.shift.at(0), -own.delta.at(0)};
-    });
+    PendingRow writeTerms =
+        note.terms.fetch(Note::placeOf(thread), emit.boolean(true), [&] {
+          return Exprs{own.shift.at(0), -own.delta.at(0)};
+        });
     Expr isPadding = (query < size("queries")) & !own.lendsRows.at(0);
     PendingRow writeTags =
         note.tags.fetch(thread, visit.isPartial() | config.alwaysNeedsTags(),

@@ -1,5 +1,6 @@
 #include "Target/Hopper/Barriers.h"
 
+#include "Target/Gpu/InlinePtx.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 using namespace mlir;
@@ -29,10 +30,19 @@ void Mbarrier::arriveAlone() const {
                                  word.address, /*count=*/Value());
 }
 
-void Mbarrier::arrive() const {
+void Mbarrier::arrive(int64_t blocks) const {
   Emitter &emit = word.address.emitter();
   syncWarp(emit);
-  emit.when(electLane(emit), [&] { arriveAlone(); });
+  emit.when(electLane(emit), [&] {
+    if (blocks == 1)
+      return arriveAlone();
+    Type i32 = emit.getI32Type();
+    Expr own = emit.make<LLVM::PtrToIntOp>(i32, word.address.value());
+    for (int64_t rank = 0; rank < blocks; ++rank)
+      inlinePtx(emit, "mbarrier.arrive.shared::cluster.b64 _, [$0];", {},
+                inlinePtx(emit, "mapa.shared::cluster.u32 $0, $1, $2;", i32,
+                          {own, emit.i32(rank)}));
+  });
 }
 
 void Mbarrier::wait(Expr parity) const {

@@ -30,7 +30,8 @@ struct Mbarrier {
   void initialize(int64_t arrivals) const;
   void arriveAlone() const;
 
-  void arrive() const;
+  /// With several `blocks`, it arrives in each one of the cluster.
+  void arrive(int64_t blocks = 1) const;
   /// Waits for the end of a phase whose number has the i32 `parity`. The phase
   /// before the first counts as ended.
   void wait(Expr parity) const;
@@ -63,7 +64,9 @@ public:
   void acquire(Expr cursor) const { empty(cursor).wait(lap(cursor) ^ 1); }
   void commit(Expr cursor) const { full(cursor).arrive(); }
   void wait(Expr cursor) const { full(cursor).wait(lap(cursor)); }
-  void release(Expr cursor) const { empty(cursor).arrive(); }
+  void release(Expr cursor, int64_t blocks = 1) const {
+    empty(cursor).arrive(blocks);
+  }
 
   /// What a copy into the stage reports to.
   Mbarrier full(Expr cursor) const;

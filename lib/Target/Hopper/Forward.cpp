@@ -3,6 +3,7 @@
 #include "Target/Hopper/Hopper.h"
 #include "Target/Hopper/Knobs.h"
 #include "Target/Hopper/Tma.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -20,7 +21,10 @@ constexpr Knob<ForwardTiling> kKnobs[] = {
     {"pingpong", &ForwardTiling::pingpong, 0, 1},
     {"query_stages", &ForwardTiling::queryStages, 1, 2},
     {"threshold", &ForwardTiling::threshold, 0, kMostThreshold},
-    {"bit_masks", &ForwardTiling::bitMasks, 0, 1}};
+    {"bit_masks", &ForwardTiling::bitMasks, 0, 1},
+    {"tanh_cap", &ForwardTiling::tanhCap, 0, 1024},
+    {"heads", &ForwardTiling::heads, 1, 12},
+    {"cluster", &ForwardTiling::cluster, 1, 2}};
 
 struct Published {
   int64_t headSize, valueSize;
@@ -53,6 +57,15 @@ Flaw flawOf(const AttentionWork &config, const ForwardTiling &tiling) {
     return flaw;
   if (tiling.pingpong && tiling.queries == kGroupRows)
     return "'pingpong' is 1, but must be 0 with 64 queries";
+  if (tiling.queries % (tiling.heads * kStep) != 0)
+    return llvm::formatv("{0} heads cannot share {1} queries: each needs a "
+                         "multiple of 16",
+                         tiling.heads, tiling.queries);
+  // A tile is classed once for all its heads.
+  if (tiling.heads > 1 && config.has(Trait::MaskReads | Trait::LongMask))
+    return "'heads' must be 1 with a mask tensor or a mask function";
+  if (tiling.heads > 1 && tiling.cluster > 1)
+    return "'heads' must be 1 in a cluster";
   Roles roles = tiling.roles();
   int64_t widest =
       std::max(tiling.keys, paddedWidth(config.type, config.valueSize));
@@ -86,7 +99,10 @@ ForwardTiling defaultTiling(const AttentionWork &config) {
                        /*pingpong=*/row.headSize <= 128,
                        /*queryStages=*/1,
                        kMostThreshold,
-                       /*bitMasks=*/1};
+                       /*bitMasks=*/1,
+                       /*tanhCap=*/0,
+                       /*heads=*/1,
+                       /*cluster=*/1};
   if (featureRegisters(config, tiling.keys))
     tiling.queries = 2 * kGroupRows;
   auto fits = [&] {
@@ -108,18 +124,54 @@ ForwardTiling defaultTiling(const AttentionWork &config) {
   return tiling;
 }
 
+/// `tanh.approx.f32` errs by up to 2^-11 of its value, and so a score by that
+/// much of the cap. Up to this cap, that is half of the type's epsilon.
+int64_t safeTanhCap(Type type) { return type.isBF16() ? 8 : 1; }
+
+/// Gives the map that has the softcap's tanh a second form, for caps up to
+/// `greatest`. Users' functions are still in regions of their own.
+void approximateSoftcap(tile::KernelOp program, int64_t greatest) {
+  auto names = program.getNames().getAsValueRange<StringAttr>();
+  auto cap = llvm::find(names, "softcap");
+  math::TanhOp exact;
+  bool isDone = false;
+  program.walk([&](math::TanhOp tanh) {
+    isDone |= tanh.getFastmath() == arith::FastMathFlags::afn;
+    if (isa<tile::MapOp>(tanh->getParentOp()))
+      exact = tanh;
+  });
+  if (cap == names.end() || !exact || isDone)
+    return;
+  Operation *map = exact->getParentOp();
+  Emitter emit(program.getContext());
+  emit.setLoc(map->getLoc());
+  emit.setInsertionPoint(map);
+  auto copy = [&](arith::FastMathFlags flags) {
+    exact.setFastmath(flags);
+    return emit.wrapAll(emit.clone(*map)->getResults());
+  };
+  Expr own = emit.wrap(
+      program.getBody()->getArgument(std::distance(names.begin(), cap)));
+  map->replaceAllUsesWith(unwrap(emit.choose(
+      abs(own.to(emit.getF32Type())) <= static_cast<double>(greatest),
+      [&] { return copy(arith::FastMathFlags::afn); },
+      [&] { return copy(arith::FastMathFlags::none); })));
+  map->erase();
+}
+
 class Forward final : public Schedule {
 public:
   Forward(const AttentionWork &config, const ForwardTiling &tiling)
       : config(config), tiling(tiling) {}
 
-  bool takesCounters() const override { return true; }
+  bool takesCounters() const override { return tiling.cluster == 1; }
 
   std::vector<TensorMap> tensorMaps(IntegerLookup integer) const override {
-    auto maps = mapOperands(integer, config, tiling.queries, tiling.keys);
+    auto maps = mapOperands(integer, config, tiling.tokens(),
+                            tiling.keys / tiling.cluster);
     if (config.finalizes)
       maps.push_back(mapRows(integer, "out", "out", "queries", "heads",
-                             config.type, tiling.queries, config.valueSize));
+                             config.type, tiling.tokens(), config.valueSize));
     return maps;
   }
 
@@ -131,10 +183,14 @@ public:
 
   Expr blockCount(const Arguments &sizes,
                   ArrayRef<Expr> extents) const override {
-    return extents[0] * extents[1] * ceilDiv(sizes["queries"], tiling.queries);
+    return extents[0] * ceilDiv(extents[1], tiling.heads) *
+           ceilDiv(sizes["queries"], tiling.tokens() * tiling.cluster) *
+           tiling.cluster;
   }
 
   LogicalResult assignLayouts(tile::KernelOp op) const override {
+    if (tiling.tanhCap)
+      approximateSoftcap(op, tiling.tanhCap);
     Attribute ring = inShared(op, tile::Form::Panels, tiling.stages);
     return ForwardProgram(op).assignLayouts(
         {tiling.queries, tiling.keys,
@@ -150,9 +206,11 @@ public:
       int64_t consumers = tiling.roles().consumerWarps();
       block.items.initialize(1, kLoaders + consumers);
       block.steps.initialize(1, 2);
-      for (const Pipeline &tiles : {block.queries, block.keys, block.values})
-        tiles.initialize(1, consumers);
-      block.landing.initialize(1);
+      block.queries.initialize(1, consumers);
+      for (const Pipeline &tiles : {block.keys, block.values})
+        tiles.initialize(1, consumers * tiling.cluster);
+      for (int64_t index = 0; index < block.landingCount; ++index)
+        Mbarrier{block.landings + index * Mbarrier::kBytes}.initialize(1);
     };
     tiling.roles().run(
         entry, initialize, [&](const Producer &own) { block.produce(own); },
@@ -190,6 +248,13 @@ std::vector<Tuning> forwardTunings(const AttentionWork &config) {
   offer(&ForwardTiling::threshold, 0);
   if (ForwardBuffers{config, base}.cutsSteps())
     offer(&ForwardTiling::bitMasks, 0);
+  if (config.has(Trait::LongScore))
+    offer(&ForwardTiling::tanhCap, safeTanhCap(config.type));
+  // Blocks of a cluster take their work in turn, which suits equal items.
+  if (config.headSize >= 128 && !config.has(Trait::Triangular | Trait::Banded))
+    offer(&ForwardTiling::cluster, 2);
+  for (int64_t tokens : {64, 32, 16})
+    offer(&ForwardTiling::heads, base.queries / tokens);
   offer(&ForwardTiling::stages, 3);
   offer(&ForwardTiling::keys, 128);
   offer(&ForwardTiling::keys, base.keys + 2 * kStep);

@@ -27,8 +27,11 @@ namespace meshattn::kernels::gpu::hopper {
 struct ForwardTiling {
   Roles roles() const {
     int64_t consumers = queries / kGroupRows;
-    return {consumers, consumers == 3 ? 32 : 40};
+    return {consumers, consumers == 3 ? 32 : 40, cluster};
   }
+
+  /// How many queries a tile has of each head.
+  int64_t tokens() const { return queries / heads; }
 
   /// A tile's rows, 64 for each consumer, and its columns.
   int64_t queries, keys;
@@ -45,14 +48,21 @@ struct ForwardTiling {
   int64_t threshold;
   /// Whether a mask that leaves each row its first keys is applied as bits.
   int64_t bitMasks;
+  /// The greatest softcap that takes the hardware's tanh.
+  int64_t tanhCap;
+  /// How many query heads share a tile's rows, one after another.
+  int64_t heads;
+  /// How many blocks take neighbouring tiles of queries, and each copy a part
+  /// of K and V for all.
+  int64_t cluster;
 };
 
-/// A tile of queries of one head, as i32.
+/// A tile of queries, of heads up to `endHead` that read one KV head, as i32.
 struct Item {
   enum State : uint8_t { kSeesKeys, kSeesNothing, kEnd };
 
   Assignment work;
-  Expr kvHead, state;
+  Expr kvHead, endHead, state;
 };
 
 /// A visit of an item's, with the sign bit set on its last. K's loader may find
@@ -109,8 +119,10 @@ struct ForwardBuffers {
   Pipeline queries = pipelineIn(memory, tiling.queryStages);
   Pipeline keys = pipelineIn(memory, tiling.stages);
   Pipeline values = pipelineIn(memory, tiling.stages);
-  /// Where a tile of V that has padding lands, before it joins `values`.
-  Mbarrier landing{memory.take(Mbarrier::kBytes)};
+  /// Where a tile of V that has padding lands, before it joins `values`. In a
+  /// cluster each stage has its own, as another block's loader may be ahead.
+  int64_t landingCount = tiling.cluster > 1 ? tiling.stages : 1;
+  Pointer landings = memory.take(landingCount * Mbarrier::kBytes);
 };
 
 struct ForwardBlock : Thread, ForwardBuffers {
@@ -143,6 +155,11 @@ struct ForwardBlock : Thread, ForwardBuffers {
   }
   ForwardSteps headOf(const Assignment &work, const Layout &layout) const {
     return {program, arguments, layout, {work.batch, work.head}};
+  }
+
+  /// Which block of its cluster this is.
+  Expr rank() const {
+    return tiling.cluster > 1 ? block & (tiling.cluster - 1) : emit.i32(0);
   }
 
   // The two roles.

@@ -47,7 +47,18 @@ public:
               itemAt(item).state == int{Item::kSeesKeys}, [&] { attend(task); },
               [&] { releaseEarly(item); });
       // The loop had no registers to keep the task in.
-      finish(taskAt(item));
+      if (tiling.heads == 1)
+        return finish(taskAt(item));
+      // An item may have too few heads for every warp.
+      Item all = itemAt(item);
+      emit.when(
+          all.work.head + slot < all.endHead, [&] { finish(taskAt(item)); },
+          [&] {
+            if (config.finalizes) {
+              meetGroup();
+              queries.release(item);
+            }
+          });
     });
     if (tiling.pingpong)
       emit.when(consumer.group == 0, [&] { takeTurn(); });
@@ -67,13 +78,17 @@ private:
   };
 
   Task taskAt(Expr item) const {
-    Assignment work = itemAt(item).work;
-    return {headOf(work, warp), work.firstQuery, item};
+    Item all = itemAt(item);
+    Assignment work = all.work;
+    if (tiling.heads > 1)
+      work.head = min(work.head + slot, all.endHead - 1);
+    return {headOf(work, warp), work.firstQuery + firstToken, item};
   }
 
   void attend(const Task &task) {
     awaitKeys();
-    Correction first = weigh(task, multiplyKeys(task).await(), /*isFirst=*/true);
+    Correction first =
+        weigh(task, multiplyKeys(task).await(), /*isFirst=*/true);
     if (config.accumulates)
       state.accumulator = state.accumulator * first.factors;
     weights = pack(weights, config.type);
@@ -111,7 +126,8 @@ private:
     takeTurn();
     Product products = multiplyKeys(task), sums = multiplyValues(before);
     passTurn();
-    Correction correction = weigh(task, std::move(products).await(/*younger=*/1));
+    Correction correction =
+        weigh(task, std::move(products).await(/*younger=*/1));
     // This phase has long ended. But ptxas would move the next wait above the
     // exponentials, and it moves few of them across a loop.
     values.wait(before);
@@ -142,7 +158,7 @@ private:
 
   void awaitValues(Product sums, Expr at) {
     state.accumulator = std::move(sums).await();
-    values.release(at);
+    values.release(at, tiling.cluster);
   }
 
   /// Hides the keys past each row's count. ptxas turns seven bits of a word
@@ -154,7 +170,7 @@ private:
     auto hide = [&](unsigned row, unsigned index) {
       if (index == 0) {
         // The thread has two neighbours in each square.
-        Expr past = counts.load(scorePatch.row() + scorePatch.rowOffset(row)) +
+        Expr past = counts.load(scorePatch.rows(firstToken).indices.at(row)) +
                     (kSquare - 1 - scorePatch.column());
         seen = (past >> 3) + ((past - 1) >> 3);
       }
@@ -187,8 +203,8 @@ private:
     auto tags = [&](bool ofQueries, tile::Plane plane) {
       Expr zero = emit.i32(0);
       if (ofQueries)
-        return queryTags[queries.stage(task.item)].read(scorePatch.rows(zero),
-                                                        plane);
+        return queryTags[queries.stage(task.item)].read(
+            scorePatch.rows(firstToken), plane);
       return keyTags[keys.stage(cursor)].read(scorePatch.columns(zero), plane);
     };
     ForwardSteps pair = task.head.at(scorePatch.rows(task.firstQuery), tags);
@@ -198,28 +214,32 @@ private:
     // Only the last step reads the queries' indices, and then the keys' too.
     bool readsLate = config.needsQueryIndices();
     if (!readsLate)
-      keys.release(cursor);
+      keys.release(cursor, tiling.cluster);
     Fragment peak = pair.peak(scores);
     Correction correction =
         isFirst ? Correction{{}, pair.raise(state.softmax, peak)}
                 : raise(pair, peak);
     weights = pair.apply(pair.weigh(state.softmax, scores));
     if (readsLate)
-      keys.release(cursor);
+      keys.release(cursor, tiling.cluster);
     return correction;
   }
 
   void finish(const Task &task) {
     auto send = [&](const Fragment &output) {
       Fragment rounded = pack(output, config.type);
-      // All of the consumer's warps must be done with Q.
-      NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
-          .arriveAndWait();
+      meetGroup();
       storeSquares(consumer.all, rounded, rowsAt(task.item, config.valueSize));
       fenceAsyncProxy(emit);
       queries.release(task.item);
     };
     state.finish(outputPatch, task.head, task.firstQuery, /*width=*/4, send);
+  }
+
+  /// All of the consumer's warps must be done with Q before one overwrites it.
+  void meetGroup() const {
+    NamedBarrier{consumer.group + kFirstOwnBarrier, kGroupThreads}
+        .arriveAndWait();
   }
 
   /// Q's stage is free after its last product, unless the output goes there.
@@ -242,6 +262,12 @@ private:
   Warp warp{thread, config.type};
   Patch scorePatch{consumer.all, tiling.queries, tiling.keys};
   Patch outputPatch{consumer.all, tiling.queries, config.valueSize};
+  /// Which of an item's heads this warp has, and which of that head's queries
+  /// the tile's first row would be.
+  Expr slot = tiling.heads > 1 ? uniform(consumer.all.thread /
+                                         (tiling.tokens() / kStep * kWarpSize))
+                               : emit.i32(0);
+  Expr firstToken = slot * -tiling.tokens();
   Expr ownTurn = consumer.group + kFirstTurnBarrier;
   Expr isLast = consumer.group == tiling.roles().consumers - 1;
   Expr nextTurn = select(isLast, 0, consumer.group + 1) + kFirstTurnBarrier;

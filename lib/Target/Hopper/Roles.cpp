@@ -72,7 +72,18 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
     initialize();
     NVVM::FenceMbarrierInitOp::create(emit);
   });
-  barrier(emit);
+  auto meetCluster = [&] {
+    NVVM::ClusterArriveOp::create(emit, /*aligned=*/UnitAttr());
+    NVVM::ClusterWaitOp::create(emit, /*aligned=*/UnitAttr());
+  };
+  if (cluster > 1) {
+    emit.getBlock()->getParentOp()->setAttr(
+        NVVM::NVVMDialect::getClusterDimAttrName(),
+        emit.getDenseI32ArrayAttr({static_cast<int32_t>(cluster), 1, 1}));
+    meetCluster();
+  } else {
+    barrier(emit);
+  }
 
   auto setRegisters = [&](NVVM::SetMaxRegisterAction change, int64_t count) {
     // Two warpgroups have all that a thread can name from the start.
@@ -93,6 +104,9 @@ void Roles::run(const Entry &entry, function_ref<void()> initialize,
                  {max(entry.thread - kGroupThreads, 0),
                   consumers * kGroupThreads}});
       });
+  // No block may end while another can still arrive at its mbarriers.
+  if (cluster > 1)
+    meetCluster();
 }
 
 } // namespace meshattn::kernels::gpu::hopper

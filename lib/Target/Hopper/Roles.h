@@ -74,6 +74,8 @@ struct Roles {
   int64_t consumers;
   /// A multiple of 8, from 24 up. The consumers share the rest.
   int64_t producerRegisters;
+  /// The blocks of a cluster, which may use each other's mbarriers throughout.
+  int64_t cluster = 1;
 };
 
 } // namespace meshattn::kernels::gpu::hopper

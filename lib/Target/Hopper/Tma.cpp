@@ -53,18 +53,26 @@ void Tma::prefetch() const {
   });
 }
 
-void Tma::load(const SharedTile &tile, Origin origin, Mbarrier barrier) const {
+void Tma::load(const SharedTile &tile, Origin origin, Mbarrier barrier,
+               int64_t blocks, Expr rank) const {
   Emitter &emit = address.emitter();
+  SharedTile share = tile;
+  Value everyBlock;
+  if (blocks > 1) {
+    int64_t rows = tile.rows / blocks;
+    share = tile.slice(tile::Side::Rows, rank * rows, rows);
+    origin.token = origin.token + rank * rows;
+    everyBlock = emit.constant(emit.getI16Type(), (1 << blocks) - 1);
+  }
   emit.when(electLane(emit), [&] {
     NVVM::MBarrierExpectTxOp::create(
         emit, barrier.word.address,
         emit.i32(tile.rows * SharedTile::pitchOf(tile.element, tile.width)));
-    copyPanels(tile, origin, [&](Value panel, ValueRange coordinates) {
+    copyPanels(share, origin, [&](Value panel, ValueRange coordinates) {
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
           emit, inCluster(emit, panel), address, coordinates,
-          barrier.word.address, /*im2colOffsets=*/ValueRange(),
-          /*multicastMask=*/Value(), /*l2CacheHint=*/Value(),
-          NVVM::TMALoadMode::TILE, /*isCTAOnly=*/false,
+          barrier.word.address, /*im2colOffsets=*/ValueRange(), everyBlock,
+          /*l2CacheHint=*/Value(), NVVM::TMALoadMode::TILE, /*isCTAOnly=*/false,
           NVVM::CTAGroupKindAttr(), /*predicate=*/Value());
     });
   });

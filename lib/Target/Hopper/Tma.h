@@ -34,7 +34,10 @@ struct Tma {
   void prefetch() const;
   /// Starts a copy that `barrier`'s phase will wait for. The warp has yet to
   /// arrive there.
-  void load(const SharedTile &tile, Origin origin, Mbarrier barrier) const;
+  /// In a cluster of several `blocks`, the box has only a block's share of the
+  /// rows. The one of each i32 `rank` copies its share for them all.
+  void load(const SharedTile &tile, Origin origin, Mbarrier barrier,
+            int64_t blocks = 1, Expr rank = {}) const;
   /// Starts a copy, which reads the tile until `awaitStores`.
   /// With `adds`, it adds to what is there atomically.
   void store(const SharedTile &tile, Origin origin, bool adds = false) const;

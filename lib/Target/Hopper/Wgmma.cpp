@@ -48,11 +48,15 @@ static Expr describe(const SharedTile &tile, bool sumsOverRows, int64_t depth,
                    column % width * bytesOf(tile.element);
   int64_t leading = sumsOverRows ? tile.lineStride >> 4 : 1;
   Expr low = varyingPart(tile.start.address, offset);
-  // ptxas adds to both words in one instruction. If LLVM saw that the high one
-  // stays as it is, each descriptor would take a second, to set that.
+  int64_t fixed = (offset >> 4) + (leading << 16);
   Expr high = emit.i32((kTileAlignment >> 4) | (1 << 30));
-  return join({low, high}).bitcast(emit.getI64Type()) +
-         ((offset >> 4) + (leading << 16));
+  Type i64 = emit.getI64Type();
+  // ptxas adds to both words in one instruction, unless LLVM sees that the high
+  // one stays as it is. But the widest tiles leave no registers for that.
+  constexpr int64_t kWidest = 192;
+  if (tile.width > kWidest)
+    return (low + fixed).zeroExtend(i64) | high.to(i64) << 32;
+  return join({low, high}).bitcast(i64) + fixed;
 }
 
 /// The length of a factor's side that is not its depth.

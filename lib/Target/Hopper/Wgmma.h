@@ -65,7 +65,7 @@ struct GroupPart {
 
 /// Stores what `team` holds as a packed `Patch` of one column of warps. It
 /// needs `fenceAsyncProxy` before wgmma or TMA reads it. A loop may have kept
-/// the thread's `own` place from `placeOfSquares`.
+/// the thread's `own` place, from `placeOfSquares`.
 void storeSquares(Team team, const Fragment &pairs, const Factor &target,
                   SharedTile::Place own = {});
 SharedTile::Place placeOfSquares(Team team, const Factor &target);

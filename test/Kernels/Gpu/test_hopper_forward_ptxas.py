@@ -80,6 +80,21 @@ def test_exponentials_run_under_the_product_with_v(overlap):
     assert hidden >= 60 if overlap else hidden == 0
 
 
+@pytest.mark.parametrize(
+    ("tuning", "keywords", "opcode"),
+    [
+        long({"cluster": 2}, {}, "MULTICAST"),
+        long({"heads": 4}, {"causal": True}, "R2P"),
+        long({"tanh_cap": 8}, {"causal": True, "softcap": 8}, "MUFU.TANH"),
+        long({"threshold": 0, "bit_masks": 0}, {"causal": True}, "VOTE"),
+    ],
+    ids=str,
+)
+def test_each_variant_assembles_cleanly(tuning, keywords, opcode):
+    [module] = forward_modules(tuning=tuning, head_size=128, dtype="bf16", **keywords)
+    assert any(opcode in each.opcode for each in assemble_cleanly(module).instructions)
+
+
 def test_dropout_compiles_in_seconds(monkeypatch):
     """One of LLVM's passes can spend half a minute on its hashes."""
     monkeypatch.setenv("MESHATTN_CACHE_DIR", "")

@@ -8,7 +8,7 @@
 // CHECK:       tile.load %k{{.*}} -> tensor<96x64xbf16, [[PANELS]], stages = 3>>
 // CHECK-NEXT:  tile.dot {{.*}} -> tensor<128x96xf32, #tile.mma<row_warps = 8, column_warps = 1>>
 // CHECK:       tile.load %v{{.*}} -> tensor<96x64xbf16, [[PANELS]], stages = 3>>
-// LOWERED-LABEL: gpu.func @forward_bf16_d64_v64_causal_sm90_keys96_{{.*}}_queries128_{{.*}}_stages3(
+// LOWERED-LABEL: gpu.func @forward_bf16_d64_v64_causal_sm90_{{.*}}_keys96_{{.*}}_queries128_{{.*}}_stages3_{{.*}}(
 // LOWERED:       nvvm.setmaxregister decrease
 // LOWERED:       nvvm.cp.async.bulk.tensor.shared.cluster.global
 // LOWERED:       nvvm.setmaxregister increase

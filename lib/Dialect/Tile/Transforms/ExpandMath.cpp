@@ -28,6 +28,10 @@ struct TileExpandMathPass : impl::TileExpandMathPassBase<TileExpandMathPass> {
       if (!apply && (!isa<math::MathDialect>(op->getDialect()) ||
                      isa<math::FmaOp, math::AbsFOp, math::CtPopOp>(op)))
         return WalkResult::advance();
+      // A schedule has asked for its machine's own.
+      if (auto tanh = dyn_cast<math::TanhOp>(op);
+          tanh && tanh.getFastmath() == arith::FastMathFlags::afn)
+        return WalkResult::advance();
       IRMapping values;
       SmallVector<Operation *> steps = {op};
       ValueRange results = op->getResults();
