@@ -318,6 +318,24 @@ def test_the_table_takes_only_a_clear_and_correct_winner():
     ]
 
 
+def test_packed_heads_are_only_for_few_queries_and_come_first():
+    listed = [{"kernel": "forward_bf16_d128", "tuning": {"heads": heads}} for heads in (1, 4)]
+    results = {
+        f"{name}/{number}/s1024": {"ok": True, "seconds": [2 - number]}
+        for name, number in [("dense", 0), (tuning.GROUPED, 0), (tuning.GROUPED, 1)]
+    }
+    packed, dense = tuning.table({"dense": listed, tuning.GROUPED: listed}, results, "")["entries"]
+    assert packed["tuning"] == {"heads": 4} and packed["sizes"]["queries"] == (1, 32)
+    assert set(dense["sizes"]) == {"keys"}
+
+
+def test_the_hardwares_tanh_is_not_extended_to_f16():
+    listed = [{"kernel": "forward_bf16_d128", "tuning": {"tanh_cap": cap}} for cap in (0, 8)]
+    results = {f"a/{number}/s1024": {"ok": True, "seconds": [2 - number]} for number in (0, 1)}
+    [entry] = tuning.table({"a": listed}, results, "")["entries"]
+    assert entry["kernel"] == "forward_bf16_d128"
+
+
 def test_the_backward_rate_leaves_out_the_forward_pass():
     forward = {"ok": True, "seconds": [1], "tflops": 2}
     both = {"ok": True, "seconds": [7], "tflops": 1}

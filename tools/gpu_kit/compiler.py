@@ -31,4 +31,4 @@ class Compiler:
             print(subject.check, file=source, flush=True)
             options = subject.check.compile_options
             listed = self.commands.tunings(Path(source.name), self.target, *options)
-        return [entry for entry in listed if entry["kernel"].startswith(subject.kind)]
+        return [entry for entry in listed if subject.suits(entry)]

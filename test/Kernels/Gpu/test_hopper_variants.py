@@ -18,7 +18,7 @@ def test_every_variant_in_the_kit_assembles(name, tmp_path):
     subject, source = SUBJECTS[name], tmp_path / "subject.mlir"
     source.write_text(str(subject.check))
     listed = Commands(BUILD / "bin").tunings(source, "sm_90", *subject.check.compile_options)
-    variants = [entry["tuning"] for entry in listed if entry["kernel"].startswith(subject.kind)]
+    variants = [entry["tuning"] for entry in listed if subject.suits(entry)]
     assert len(variants) > 1
     assert all(variants.count(variant) == 1 for variant in variants)
     for variant in variants:
