@@ -50,9 +50,11 @@ private:
       Assignment own{work.batch, min(work.head + producer.lane, end - 1), {}};
       Expr kvHead = headOf(own, layout).kvHead.to(end.type());
       Expr same = countLanes(ballot(kvHead == uniform(kvHead)));
-      Expr endHead = min(work.head + same, end);
+      Expr endHead = uniform(min(work.head + same, end));
       items.acquire(item);
       plan(work, endHead);
+      // As in `readItems`.
+      syncWarp(emit);
       work.head = endHead;
     };
     carry(item, step, work.head)
@@ -262,6 +264,7 @@ private:
       int64_t rows = tiling.tokens();
       copy(all.slice(tile::Side::Rows, (head - first) * rows, rows),
            {batch, head, token});
+      syncWarp(emit);
     });
     keepLastLoopRolled(emit);
   }
