@@ -178,8 +178,9 @@ def describe_again(
     """`describe`, for arrays on the host. A call of an earlier one's kind is not checked again."""
     seed, mesh = keywords.get("seed", 0), keywords.get("mesh")
     settings = keywords | {"seed": type(seed) is int and 0 <= seed < 2**64, "mesh": None}
-    rest = settings["seed"] and kind_of((given, settings), np.ndarray, ())
-    if not rest or not (mesh is None or type(mesh) is Mesh):
+    # A kind lacks the values of arrays, but those of a setting, such as window, are compiled in.
+    rest = kind_of(settings, None, ()), kind_of(given, np.ndarray, ())
+    if None in rest or not settings["seed"] or not (mesh is None or type(mesh) is Mesh):
         return describe(function, q, k, v, given, *captures, **keywords)
     kind = rest, mesh, q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype
     if (call := _calls.get(kind)) is None:

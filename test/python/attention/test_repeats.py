@@ -33,6 +33,13 @@ def test_a_repeated_call_is_still_checked():
             ma.attention(q, q, q, **good | bad)
 
 
+def test_a_window_that_is_an_array_is_read_in_each_call():
+    q, window = normal(1, 5, 2, 16), np.array([0, 0])
+    for window[0] in 1, 3:
+        expected = ma.attention(q, q, q, window=window.tolist())
+        np.testing.assert_array_equal(ma.attention(q, q, q, window=window), expected)
+
+
 @pytest.mark.parametrize(
     ("view", "is_copied"),
     [
