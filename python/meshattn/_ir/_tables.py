@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from meshattn._ir._watch import CONVERTERS
+
 _LIBRARIES = "meshattn", "numpy", "torch", "jax", "flax", "builtins"
 # Bounds on the search, which a captured model would otherwise make slow.
 _MAX_DEPTH, _MAX_ITEMS = 12, 1024
@@ -33,7 +35,7 @@ def with_arrays_replaced(
 ) -> Any:
     """Only what leads to an array is copied. Of objects, only attributes that some code names.
 
-    `note` is shown each of PyTorch's tensors.
+    `note` is shown each of PyTorch's tensors. With it, NumPy's `CONVERTERS` are replaced too.
     """
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     names = {"__call__", "forward"}
@@ -57,6 +59,8 @@ def with_arrays_replaced(
         if note and isinstance(value, tensor):
             note(value)
             return value
+        if note and id(value) in CONVERTERS:
+            return CONVERTERS[id(value)]
         if isinstance(value, FunctionType):
             return rebuild_function(value, depth)
         if isinstance(value, MethodType):
@@ -94,8 +98,8 @@ def with_arrays_replaced(
         return made
 
     def rebuild_object(value: Any, depth: int) -> Any:
-        is_module = isinstance(value, ModuleType)
-        if _is_library(value.__name__ if is_module else type(value).__module__):
+        is_module, is_open = isinstance(value, ModuleType), note and value is np
+        if not is_open and _is_library(value.__name__ if is_module else type(value).__module__):
             return value
         kind, fields = type(value), getattr(value, "__dict__", {})
         members = [(name, getattr(kind, name, None)) for name in names - fields.keys()]

@@ -75,12 +75,26 @@ class Watch:
         return found
 
 
-def _using(name: str) -> Callable[..., Any]:
-    def method(self: "Watched", *arguments: Any, **keywords: Any) -> Any:
-        self.on_use("numpy")
-        return getattr(np.ndarray, name)(self, *arguments, **keywords)
+def _use(x: Any) -> None:
+    if isinstance(x, Watched):
+        x.on_use("numpy")
+    for each in x if isinstance(x, (list, tuple)) else ():
+        _use(each)
 
-    return method
+
+def _using(function: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(*arguments: Any, **keywords: Any) -> Any:
+        _use((*arguments, *keywords.values()))
+        return function(*arguments, **keywords)
+
+    return noting
+
+
+# They tell an array nothing, so a watched function gets these in their place, by id.
+CONVERTERS = {
+    id(each): _using(each)
+    for each in (np.asarray, np.array, np.ascontiguousarray, np.asfortranarray, np.frombuffer)
+}
 
 
 class Watched(np.ndarray[Any, Any]):
@@ -96,6 +110,8 @@ class Watched(np.ndarray[Any, Any]):
                 self.on_use("jax" if caller.startswith("jax.") else "numpy")
 
     def __getitem__(self, key: Any) -> Any:
+        if not any(map(_takes_over, key if type(key) is tuple else (key,))):
+            _use(key)
         if isinstance(found := super().__getitem__(key), np.generic):
             self.on_use("numpy")
         return found
@@ -117,17 +133,22 @@ class Watched(np.ndarray[Any, Any]):
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, keywords: Any) -> Any:
         result = super().__array_function__(function, types, inputs, keywords)
-        if isinstance(result, (np.ndarray, np.generic, tuple)):
+        if isinstance(result, (np.ndarray, np.generic, tuple, list, bool)):
             for x in (*inputs, *keywords.values()):
                 for each in x if isinstance(x, (list, tuple)) else (x,):
-                    if isinstance(each, Watched) and not _is_view(result, each):
-                        each.on_use("numpy")
+                    if not isinstance(each, Watched) or not _is_view(result, each):
+                        _use(each)
+                    elif not isinstance(result, Watched):
+                        result = result.view(type(each))
+                        result.on_use = each.on_use
         return result
 
-    item, tolist = _using("item"), _using("tolist")
-    argmin, argmax = _using("argmin"), _using("argmax")
-    __bool__, __index__ = _using("__bool__"), _using("__index__")
-    __int__, __float__ = _using("__int__"), _using("__float__")
+
+for _name in (
+    *("item", "tolist", "tobytes", "argmin", "argmax", "nonzero", "searchsorted", "dot", "take"),
+    *("__bool__", "__index__", "__int__", "__float__", "__contains__"),
+):
+    setattr(Watched, _name, _using(getattr(np.ndarray, _name)))
 
 
 def _takes_over(x: Any) -> bool:

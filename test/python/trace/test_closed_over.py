@@ -28,6 +28,8 @@ def dense(mask, q=Q):
         (lambda ids, i, j: np.cumsum(ids)[i] % 3 == ids[0, j], 3),
         (lambda ids, i, j: ids.astype(np.int32)[0, i] == ids[0, j], 3),
         (lambda ids, i, j: j < ids[0, :8].sum() + ids[1, i], 3),
+        (lambda ids, i, j: j < np.asarray(ids)[0, :8].sum() + ids[1, i], 3),
+        (lambda ids, i, j: np.broadcast_to(ids, (3, 2, S))[2, 0, i] == ids[0, j], 1),
         (lambda ids, i, j: j <= ids[0, 0] + ids[0, 1] + ids[1, i], 3),
     ],
 )
@@ -47,6 +49,31 @@ def test_a_change_is_seen(written, traces):
         close(np.asarray(attend(Q)), dense(mask))
         close(np.asarray(attend(Q)), dense(mask))
     assert len(traced) == traces
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        np.asarray,
+        lambda x: np.array([x, x]).sum(0),
+        lambda x: np.broadcast_to(x, (2, S)).sum(0),
+        lambda x: K[0, :, 0, 0][x],
+        lambda x: np.array_equal(x, 0 * K[0, :, 0, 0]),
+        lambda x: len(x.nonzero()[0]),
+        lambda x: x.dot(np.ones(S)),
+        lambda x: 1 in x,
+    ],
+)
+def test_what_is_computed_from_an_indexed_array_is_not_stale(derive):
+    ids = np.zeros(S, np.int64)
+
+    def mask(b, h, i, j):
+        return ids[j] < np.sum(derive(ids) + 0)
+
+    lowered = ma.jit(lambda q: ma.attention(q, K, V, mask_mod=mask), target="cpu").lower(Q)
+    assert not lowered._trace.is_stale()
+    ids[::2] = 1
+    assert lowered._trace.is_stale()
 
 
 @pytest.mark.long
