@@ -13,6 +13,8 @@
 #include "Dialect/Tile/Transforms/Elementary.h"
 #include "Target/Cpu/AttentionTask.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
 namespace meshattn::kernels::cpu {
 
 struct RowFormat {
@@ -38,7 +40,7 @@ struct RowFormat {
   /// Makes an f32 row of Q the left operand of a product `along` the rows.
   void arrange(Pointer row) const {
     Emitter &emit = row.address.emitter();
-    narrow(row, emit.i64(0), emit.i64(size), size);
+    narrow(row, emit.i64(0), emit.i64(size), size, /*keepsSum=*/false);
     if (isDealt)
       emit.loop(0, size, 2 * lanes, [&](Expr at) {
         Expr low = row.load(at, lanes), high = row.load(at + lanes, lanes);
@@ -49,19 +51,20 @@ struct RowFormat {
   }
 
   /// If paired, turns steps `[begin, end)` of a left operand's f32 row into
-  /// words, in place. The last of the row's `room` takes any scale.
-  void narrow(Pointer row, Expr begin, Expr end, int64_t room) const {
+  /// words, in place. The last of the row's `room` takes any scale. With
+  /// `keepsSum`, what a step loses to rounding goes to a later one, or else all
+  /// the small weights beside a dominant key would vanish.
+  void narrow(Pointer row, Expr begin, Expr end, int64_t room,
+              bool keepsSum = true) const {
     using elementary::bitsOf, elementary::floatOf;
     if (!isPaired)
       return;
     Emitter &emit = row.address.emitter();
-    auto convert = [&](auto half) {
-      emit.loop(begin, end, lanes, [&](Expr at) {
-        row.as(emit.getI16Type()).store(at, half(row.load(at, lanes)));
-      });
-    };
+    Pointer words = row.as(emit.getI16Type());
     if (!isInteger)
-      return convert([&](Expr some) { return block.toOperand(some); });
+      return emit.loop(begin, end, lanes, [&](Expr at) {
+        words.store(at, block.toOperand(row.load(at, lanes)));
+      });
     // As bits a NaN is the greatest, and so reaches the sums through the scale.
     auto greater = [](Expr a, Expr b) { return max(a, b); };
     Expr peaks =
@@ -69,12 +72,23 @@ struct RowFormat {
              [&](Expr at, Expr known) {
                return max(known, bitsOf(row.load(at, lanes)) & INT32_MAX);
              });
-    int64_t most = std::min<int64_t>(INT16_MAX, INT32_MAX / (room * -INT8_MIN));
+    // What is passed on may add 1.
+    int64_t most =
+        std::min<int64_t>(INT16_MAX, INT32_MAX / (room * -INT8_MIN)) - 1;
     Expr peak = floatOf(reduceLanes(peaks, greater)), factor = most / peak;
     // Adding this rounds to an integer, and leaves it in the low bits.
     constexpr double kRound = 3 << (elementary::kMantissaBits - 1);
-    convert([&](Expr some) {
-      return bitsOf(fma(some, factor, kRound)).to(emit.getI16Type());
+    // Each lane rounds its running total. They start apart, to round apart.
+    llvm::SmallVector<float> starts;
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      starts.push_back(keepsSum ? (2.0F * lane + 1 - lanes) / (2 * lanes) : 0);
+    Expr start =
+        emit.make<mlir::arith::ConstantOp>(emit.getF32VectorAttr(starts));
+    fold(begin, end, lanes, start, [&](Expr at, Expr before) {
+      Expr total = fma(row.load(at, lanes), factor, before);
+      Expr step = bitsOf(total + kRound) - bitsOf(before + kRound);
+      words.store(at, step.to(words.element));
+      return keepsSum ? total : before;
     });
     row.store(room - 1, peak * (1.0 / static_cast<double>(most)));
   }
