@@ -139,7 +139,7 @@ class Watched(np.ndarray[Any, Any]):
                     if not isinstance(each, Watched) or not _is_view(result, each):
                         _use(each)
                     elif not isinstance(result, Watched):
-                        result = result.view(type(each))
+                        result = np.asarray(result).view(type(each))
                         result.on_use = each.on_use
         return result
 
