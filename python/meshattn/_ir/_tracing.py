@@ -210,7 +210,7 @@ class _Table(np.ndarray[Any, Any]):
             return index(self, key)
         jax = sys.modules.get("jax")
         if jax and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(key)):
-            array, watch = self.view(np.ndarray), _captures.current.get().watch
+            array, watch = np.asarray(self), _captures.current.get().watch
             return jax.numpy.asarray(watch.for_jax(array) if watch else array)[key]
         return super().__getitem__(key)
 

@@ -101,6 +101,7 @@ class Watched(np.ndarray[Any, Any]):
     """A view that calls `on_use` when anything but another view is made of it."""
 
     on_use: Callable[[str], None] = staticmethod(lambda library: None)
+    flat: Any = property(_using(lambda x: np.asarray(x).flat))
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, Watched):
@@ -140,13 +141,13 @@ class Watched(np.ndarray[Any, Any]):
                         _use(each)
                     elif not isinstance(result, Watched):
                         result = np.asarray(result).view(type(each))
-                        result.on_use = each.on_use
+                        vars(result)["on_use"] = each.on_use
         return result
 
 
 for _name in (
     *("item", "tolist", "tobytes", "argmin", "argmax", "nonzero", "searchsorted", "dot", "take"),
-    *("__bool__", "__index__", "__int__", "__float__", "__contains__"),
+    *("view", "__bool__", "__index__", "__int__", "__float__", "__contains__"),
 ):
     setattr(Watched, _name, _using(getattr(np.ndarray, _name)))
 

@@ -62,6 +62,8 @@ def test_a_change_is_seen(written, traces):
         lambda x: len(x.nonzero()[0]),
         lambda x: x.dot(np.ones(S)),
         lambda x: 1 in x,
+        lambda x: x.view(np.ndarray),
+        lambda x: x.flat[0],
     ],
 )
 def test_what_is_computed_from_an_indexed_array_is_not_stale(derive):
