@@ -1,4 +1,4 @@
-"""Decoding few rows multiplies pairs of 16 bits: bf16 as it is, and int8 by rows scaled to i16."""
+"""Decoding few rows multiplies pairs of 16 bits: bf16 as it is, and an int8 V as i16."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ def times(x, factor):
 
 
 def an_outlier_that_no_key_has(x):
-    x.q[..., 3], x.k[..., 3] = 2.0**10, 0
+    x.q[..., 3], x.k[..., 3] = 2.0**30, 0
 
 
 def an_outlier_that_all_keys_share(x):
@@ -82,14 +82,23 @@ def test_int8(cpu, size, dropout):
             assert verdict.holds, f"{name}: {verdict}"
 
     # The first element reaches this many heads of the first request.
-    clean = changed(CASES["plain"])[1][0].reshape(-1, size)
+    def with_first(name, value):
+        # Among many keys an infinite query has a score of +inf. One of -inf only hides its key.
+        def change(x):
+            x.kv_lengths.fill(200)
+            if name:
+                getattr(x, name).put(0, value)
+
+        return changed(change)[1][0].reshape(-1, size)
+
+    clean = with_first(None, None)
     for name, value, heads in [
         ("q", np.nan, 1),
         ("q", np.inf, 1),
         ("k_scales", np.nan, 2),
         *[("v_scales", x, 2) for x in (np.nan, np.inf) if not dropout],
     ]:
-        out = changed(lambda x, n=name, y=value: getattr(x, n).put(0, y))[1][0].reshape(-1, size)
+        out = with_first(name, value)
         assert not np.isfinite(out[:heads]).any(), name
         np.testing.assert_array_equal(out[heads:], clean[heads:])
 

@@ -265,7 +265,9 @@ def _less_row_sums(tensor: str) -> Case:
     then = nest("", "ij", [(tensor, "i, j"), (sums, "i")], tensor, term, np.subtract).text
     first = first.replace("%r ", "%b ").replace("%start", "%zeros").replace("!r", "!b")
     text = f"{first}\n{then}".replace("!b", _type(sums))
-    return Case(f"{tensor} less sums", [tensor], tensor, text, lambda a: a - a.sum(1, keepdims=True))
+    return Case(
+        f"{tensor} less sums", [tensor], tensor, text, lambda a: a - a.sum(1, keepdims=True)
+    )
 
 
 def reductions(nest: Callable[..., Case] = nest) -> list[Case]:

@@ -104,17 +104,10 @@ struct CacheTile : RowFormat {
       for (int64_t done = 0; done < kBandRows * count; done += lanes) {
         Expr totals = sumLanes(Exprs(llvm::ArrayRef(sums).slice(done, lanes)));
         for (int64_t lane = 0; lane < lanes; lane += count)
-          products.as(totals.elementType())
-              .store(first + (done + lane) / count * kMostTileKeys,
-                     someLanes(totals, lane, count));
+          products.store(first + (done + lane) / count * kMostTileKeys,
+                         someLanes(totals, lane, count));
       }
     });
-  }
-
-  /// A vector of what `multiply` set for a row of Q.
-  Expr productsAt(Pointer products, Pointer query) const {
-    return valuesOf(products.as(noSums(emit).elementType()).load(0, lanes),
-                    query, size);
   }
 
   /// Passes `add(first, sums)` the band's sums of narrowed `weights[row][key]`

@@ -53,9 +53,9 @@ struct Grid {
 
 struct Scratch : AttentionPlan {
   RegisterBlock pairs;
-  RowFormat kFormat{pairs, config.stored, config.type, headSize,
-                    config.strided},
-      vFormat{pairs, config.stored, config.type, valueSize, config.strided};
+  RowFormat kFormat{pairs, config.stored, headSize, config.strided},
+      vFormat{pairs, config.stored, valueSize, config.strided,
+              config.type.isBF16()};
   /// The i64 offsets of two tiles, and those to prefetch.
   Region tables = take(1, SlotTables::floats(kMostTileKeys)),
          ahead = take(2, 2 * kMostTileKeys);
@@ -138,7 +138,7 @@ struct CacheReader : AttentionTask<Scratch> {
       Rows stored = byHead(read, base.element);
       Pointer next = slots.offsets(select(isLast, nextTable, table), kScales);
       // A row of scales has one element.
-      RowFormat format{block, base.element, base.element, 1,
+      RowFormat format{block, base.element, 1,
                        /*isStrided=*/false};
       CacheTile own = tile(format, stored, kScales, {stored[nextHead], next});
       Pointer to = at(scales, which);
@@ -310,7 +310,7 @@ struct BandTask : CacheReader {
         tiles[kK].multiply(at(q, band), at(scores));
         emit.loop(begin, min(begin + kBandRows, end), 1, [&](Expr row) {
           ForwardSteps own = head.at({Fragment::of(row)});
-          weigh(own, task.placeOf(head, row), band, firstKey, tiles[kK]);
+          weigh(own, task.placeOf(head, row), band, firstKey, seen);
         });
         tiles[kV].mix(at(scores), [&](Expr column, const Fragment &terms) {
           for (unsigned row = 0; row < terms.rows(); ++row)
@@ -324,8 +324,7 @@ struct BandTask : CacheReader {
 
   /// Turns a row's products into what multiplies the rows of V.
   void weigh(const ForwardSteps &head, Expr place, Expr band, Expr firstKey,
-             const CacheTile &ofK) const {
-    const RunRange &seen = ofK.keys;
+             const RunRange &seen) const {
     Expr inBand = place - band;
     Pointer own = at(scores, inBand);
     auto atKeys = [&](Expr key) {
@@ -339,9 +338,8 @@ struct BandTask : CacheReader {
     };
 
     Expr peaks = overKeys(-kInfinity, [&](Expr key, const Fragment &peak) {
-      Fragment some = atKeys(key).score(
-          Fragment::of(ofK.productsAt(own + key, at(q, place))),
-          seen.isFull(key));
+      Fragment some =
+          atKeys(key).score(panels.load(own + key, 1), seen.isFull(key));
       panels.store(own + key, some);
       return head.peak(some, peak);
     });
@@ -463,7 +461,7 @@ private:
 
   /// With more rows, a strip's idle lanes cost less than a further band.
   int64_t mostInBands() const {
-    return strips.block.isPaired() && !bands.kFormat.isPaired ? 8 : 12;
+    return strips.block.isPaired() && !bands.vFormat.isPaired ? 8 : 12;
   }
 
   /// Returns the length of their tiles.

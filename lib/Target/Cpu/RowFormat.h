@@ -1,9 +1,10 @@
 //===- RowFormat.h - How a band's products take a cache's rows ------------===//
 //
 // Where the processor multiplies pairs of 16 bits, a word holds two steps of a
-// product, and nothing is widened to f32. bf16 is taken as it is. int8 becomes
-// i16, and then so must the other operand: a row of Q, or of a tile's weights,
-// is scaled to fill 15 bits, which is finer than the 8 of a bf16.
+// product, and nothing is widened to f32. bf16 is taken as it is. An int8 V
+// becomes i16, and then so must a row of a tile's weights, which is scaled to
+// fill 15 bits. An int8 K is widened, as no scale would suit a row of Q that
+// has an outlier.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,17 +21,17 @@ namespace meshattn::kernels::cpu {
 struct RowFormat {
   /// That of many rows, which knows the instructions for pairs.
   RegisterBlock block;
-  /// Those of the stored rows, and of Q.
-  mlir::Type element, type;
+  mlir::Type element;
   int64_t size;
   bool isStrided;
+  /// Whether the left operand is weights that need be no finer than bf16.
+  bool mayRound = false;
   int64_t lanes = block.lanes, width = llvm::alignToPowerOf2(size, lanes);
   /// Only whole vectors of consecutive elements can be read in place.
   bool isStaged = isStrided || width != size;
   /// Whether a row is whole vectors of 16 bits.
   bool isEven = !isStaged && size % (2 * lanes) == 0;
-  bool isInteger =
-      isEven && element.isInteger(8) && type.isBF16() && block.hasVnni;
+  bool isInteger = isEven && element.isInteger(8) && mayRound && block.hasVnni;
   bool isPaired = isInteger || (isEven && element.isBF16() && block.isPaired());
   /// Two vectors of bf16 widen in half the steps if one takes the even elements
   /// and the other the odd.
@@ -40,7 +41,7 @@ struct RowFormat {
   /// Makes an f32 row of Q the left operand of a product `along` the rows.
   void arrange(Pointer row) const {
     Emitter &emit = row.address.emitter();
-    narrow(row, emit.i64(0), emit.i64(size), size, /*keepsSum=*/false);
+    narrow(row, emit.i64(0), emit.i64(size), size);
     if (isDealt)
       emit.loop(0, size, 2 * lanes, [&](Expr at) {
         Expr low = row.load(at, lanes), high = row.load(at + lanes, lanes);
@@ -51,11 +52,10 @@ struct RowFormat {
   }
 
   /// If paired, turns steps `[begin, end)` of a left operand's f32 row into
-  /// words, in place. The last of the row's `room` takes any scale. With
-  /// `keepsSum`, what a step loses to rounding goes to a later one, or else all
+  /// words, in place. The last of the row's `room` takes any scale. What
+  /// an integer loses to rounding goes to a later one, or else all
   /// the small weights beside a dominant key would vanish.
-  void narrow(Pointer row, Expr begin, Expr end, int64_t room,
-              bool keepsSum = true) const {
+  void narrow(Pointer row, Expr begin, Expr end, int64_t room) const {
     using elementary::bitsOf, elementary::floatOf;
     if (!isPaired)
       return;
@@ -81,14 +81,15 @@ struct RowFormat {
     // Each lane rounds its running total. They start apart, to round apart.
     llvm::SmallVector<float> starts;
     for (int64_t lane = 0; lane < lanes; ++lane)
-      starts.push_back(keepsSum ? (2.0F * lane + 1 - lanes) / (2 * lanes) : 0);
+      starts.push_back(static_cast<float>(2 * lane + 1 - lanes) /
+                       static_cast<float>(2 * lanes));
     Expr start =
         emit.make<mlir::arith::ConstantOp>(emit.getF32VectorAttr(starts));
     fold(begin, end, lanes, start, [&](Expr at, Expr before) {
       Expr total = fma(row.load(at, lanes), factor, before);
       Expr step = bitsOf(total + kRound) - bitsOf(before + kRound);
       words.store(at, step.to(words.element));
-      return keepsSum ? total : before;
+      return total;
     });
     row.store(room - 1, peak * (1.0 / static_cast<double>(most)));
   }

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from meshattn._ir import _arguments
 from meshattn.torch import unshard
-from meshattn.transformers._split import order_of, shard_batch
 from meshattn.transformers._share import inputs_of
+from meshattn.transformers._split import order_of, shard_batch
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """Each `context_parallel` neighbouring processes share a batch, and count as one device.
 
     Packed and padded batches get a balanced layout where that is faster.
@@ -54,7 +54,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         gather = self.accelerator.gather
 
         def once_a_group(x: Tensor) -> Tensor:
-            return x.unflatten(0, (*shape, -1))[:, 0].flatten(0, 1)
+            return x.reshape(*shape, len(x) // processes, *x.shape[1:])[:, 0].flatten(0, 1)
 
         # Whatever Trainer gathers, such as counts of tokens and predictions, a group has in common.
         self.accelerator.gather = lambda data: tree_map_only(Tensor, once_a_group, gather(data))
@@ -103,8 +103,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         def whole(x: Tensor) -> Tensor:
             if x.shape[:2] != inputs_of(share).shape[:2]:
                 raise ValueError(
-                    f"an output of shape {tuple(x.shape)} is not [batch, tokens, ...], so its shares"
-                    " cannot be joined; name it in ignore_keys"
+                    f"an output of shape {tuple(x.shape)} is not [batch, tokens, ...], so its"
+                    " shares cannot be joined; name it in ignore_keys"
                 )
             return unshard(x, self._group, order=order_of(share))[:, : inputs_of(inputs).shape[1]]
 
