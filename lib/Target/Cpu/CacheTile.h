@@ -72,7 +72,7 @@ struct CacheTile : RowFormat {
   void multiply(Pointer queries, Pointer products) const {
     // Enough keys to hide an FMA's latency and to fill whole vectors of totals.
     int64_t count = std::max<int64_t>(lanes / kBandRows, 2), turn = 16 * lanes;
-    int64_t looped = width > turn ? width - width % turn : 0;
+    int64_t looped = size > turn ? size - size % turn : 0;
     emit.loop(keys.begin, keys.end, count, [&](Expr first) {
       llvm::SmallVector<Pointer> own;
       for (int64_t key = 0; key < count; ++key) {
@@ -88,7 +88,7 @@ struct CacheTile : RowFormat {
           });
           // A key at a time, so that only one is live.
           for (auto [key, start] : llvm::enumerate(own)) {
-            Expr part = along(start + at, step);
+            Expr part = along(start + at, step, columns);
             for (unsigned row = 0; row < kBandRows; ++row) {
               Expr &sum = sums[row * count + key];
               sum = multiplyAdd(left.at(row), part, sum);
@@ -100,7 +100,7 @@ struct CacheTile : RowFormat {
       Exprs sums(kBandRows * count, noSums(emit));
       if (looped)
         sums = emit.loop(0, looped, turn, sums, std::bind_front(add, turn));
-      sums = add(width - looped, emit.i64(looped), sums);
+      sums = add(size - looped, emit.i64(looped), sums);
       for (int64_t done = 0; done < kBandRows * count; done += lanes) {
         Expr totals = sumLanes(Exprs(llvm::ArrayRef(sums).slice(done, lanes)));
         for (int64_t lane = 0; lane < lanes; lane += count)
@@ -118,7 +118,7 @@ struct CacheTile : RowFormat {
     int64_t columns = block.rows();
     int64_t shift = llvm::Log2_64(std::clamp(width / columns, 1L, kRunLength));
     int64_t passes = int64_t{1} << shift, step = std::max(passes, wordSteps);
-    panels.inPieces(0, width, columns, [&](Expr first, int64_t count) {
+    panels.inPieces(0, size, columns, [&](Expr first, int64_t count) {
       Expr earlier = (first / columns & (passes - 1)) * length;
       auto turn = [&](Expr key, Fragment sums) {
         for (int64_t i = 0; i < step; i += passes)
@@ -129,7 +129,7 @@ struct CacheTile : RowFormat {
           for (int64_t next = 0; next < wordSteps; ++next)
             from.push_back(row(key + (i + next)) + first);
           Fragment parts(1, sums.columns(), [&](unsigned, unsigned vector) {
-            return across(from, vector);
+            return across(from, vector, count);
           });
           Fragment factors(kBandRows, 1, [&](unsigned row, unsigned) {
             return words.load(i / wordSteps + row * kMostTileKeys)
@@ -140,7 +140,8 @@ struct CacheTile : RowFormat {
         }
         return sums;
       };
-      Fragment none = Fragment::filled(kBandRows, count / lanes, noSums(emit));
+      Fragment none = Fragment::filled(
+          kBandRows, llvm::divideCeilSigned(count, lanes), noSums(emit));
       Fragment sums =
           inNaturalOrder(fold(keys.begin, keys.end, step, none, turn));
       add(first,

@@ -27,8 +27,8 @@ struct RowFormat {
   /// Whether the left operand is weights that need be no finer than bf16.
   bool mayRound = false;
   int64_t lanes = block.lanes, width = llvm::alignToPowerOf2(size, lanes);
-  /// Only whole vectors of consecutive elements can be read in place.
-  bool isStaged = isStrided || width != size;
+  /// Only vectors of consecutive elements can be read in place.
+  bool isStaged = isStrided || (width != size && !block.hasMasks());
   /// Whether a row is whole vectors of 16 bits.
   bool isEven = !isStaged && size % (2 * lanes) == 0;
   bool isInteger = isEven && element.isInteger(8) && mayRound && block.hasVnni;
@@ -94,9 +94,18 @@ struct RowFormat {
     row.store(room - 1, peak * (1.0 / static_cast<double>(most)));
   }
 
-  /// The vector of words that starts at element `first` of a row.
-  Expr along(Pointer row, int64_t first) const {
+  /// The vector of words that starts at element `first` of a row, which has no
+  /// more than `end`.
+  Expr along(Pointer row, int64_t first, int64_t end) const {
     Emitter &emit = row.address.emitter();
+    if (first + lanes > end && !isStaged) {
+      Pointer bits = row.as(emit.getIntegerType(8 * row.bytes()));
+      Coordinates last{Fragment::of(emit.i64(first)), lanes};
+      return last.load(bits, emit.i64(end), 0)
+          .at(0)
+          .bitcast(element)
+          .to(emit.getF32Type());
+    }
     if (isPaired)
       return block.packAlong(halves(row, first));
     if (!isDealt)
@@ -108,9 +117,9 @@ struct RowFormat {
 
   /// Vector number `vector` of the words that go across `wordSteps` rows. Its
   /// columns are in whichever order is cheapest.
-  Expr across(llvm::ArrayRef<Pointer> rows, int64_t vector) const {
+  Expr across(llvm::ArrayRef<Pointer> rows, int64_t vector, int64_t end) const {
     if (!isPaired)
-      return along(rows.front(), vector * lanes);
+      return along(rows.front(), vector * lanes, end);
     int64_t first = (vector & ~1) * lanes;
     auto source = [&](int64_t i) {
       return i % 2 * 2 * lanes + columnOf(vector & 1, i / 2);
