@@ -147,9 +147,12 @@ void Panels::copyRowIf(Expr condition, Pointer to, Pointer from,
 
 void Panels::prefetchRow(Pointer from, int64_t size, bool toFirst) const {
   int64_t step = kLineBits / from.element.getIntOrFloatBitWidth();
-  for (int64_t first = 0; first < size; first += step)
-    LLVM::Prefetch::create(emit, (from + first).address.value(), /*rw=*/0,
-                           /*hint=*/toFirst ? 3 : 2, /*cache=*/1);
+  // Rows that are not whole lines start anywhere in one.
+  int64_t end = size % step && size > 1 ? size + step - 1 : size;
+  for (int64_t first = 0; first < end; first += step)
+    LLVM::Prefetch::create(
+        emit, (from + std::min(first, size - 1)).address.value(), /*rw=*/0,
+        /*hint=*/toFirst ? 3 : 2, /*cache=*/1);
 }
 
 void Panels::clearRow(Pointer to, int64_t size) const {
