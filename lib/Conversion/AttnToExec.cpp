@@ -1,7 +1,9 @@
+#include "Conversion/Choice.h"
 #include "Conversion/CountedKeys.h"
 #include "Conversion/Experts.h"
 #include "Conversion/Fetch.h"
 #include "Conversion/Items.h"
+#include "Conversion/ListMask.h"
 #include "Conversion/PartialGrad.h"
 #include "Conversion/Scoring.h"
 #include "Conversion/Strides.h"
@@ -13,7 +15,6 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Dominance.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -102,18 +103,6 @@ LogicalResult convert(KernelTable &table, TileBoundsOp op) {
   return replaceTags(launch, op);
 }
 
-/// The op of this type that takes the whole of a partial, and alone uses it.
-template <typename Merge>
-Merge onlyMerge(PartialAttentionOp op) {
-  if (!llvm::all_of(op.getResults(), [](Value v) { return v.hasOneUse(); }))
-    return {};
-  auto merge = dyn_cast<Merge>(*op->user_begin());
-  if (!merge || merge.getParts() != 1 ||
-      !llvm::equal(merge->getOperands().take_front(3), op.getResults()))
-    return {};
-  return merge;
-}
-
 /// The `attn.finalize` that a forward kernel can do in its epilogue.
 FinalizeOp fusedFinalize(PartialAttentionOp op) {
   auto finalize = onlyMerge<FinalizeOp>(op);
@@ -157,21 +146,18 @@ Size decodes(PartialAttentionOp op, bool gpu) {
   // second launch, to merge the splits, where there are many keys.
   constexpr int64_t kFewQueries = 8, kManyKeys = 512;
   Sizes n = Sizes::of(op);
-  auto isAtMost = [](Size size, Size limit) {
-    return max(min(limit + 1 - size, 1), 0);
-  };
   if (hasItems(op))
     return 1;
   if (std::optional<Cache> cache = Cache::of(op))
     return cache->isPaged() || cache->isQuantized() || cache->isStrided()
                ? 1
-               : isAtMost(n.queries, kFewQueries);
+               : flagAtMost(n.queries, kFewQueries);
   // On a CPU a launch costs next to nothing.
   int64_t keysEach = gpu ? kManyKeys / kFewQueries : 8;
   if (!op.getAfter().empty() || n.keys.isAtMost(n.queries * (keysEach - 1)))
     return 0;
   auto suits = [&](Size count, int64_t most, Size leastKeys) {
-    return min(isAtMost(count, most), isAtMost(leastKeys, n.keys));
+    return min(flagAtMost(count, most), flagAtMost(leastKeys, n.keys));
   };
   if (gpu)
     return suits(n.queries, kFewQueries, kManyKeys);
@@ -188,47 +174,37 @@ Size decodes(PartialAttentionOp op, bool gpu) {
 /// For each attention, `decodes` if it is to use that kernel, and otherwise 0.
 using Decodings = DenseMap<Operation *, Size>;
 
-/// Where the choice of kernel depends on run-time sizes, puts `op` and its
-/// merge in both arms of a condition. With no merge, as in a ring, it is then
-/// the forward kernel, which is never much the slower.
+/// Where the choice of kernel depends on run-time sizes, puts `op` in both arms
+/// of a condition. In a ring it is then the forward kernel, which is never much
+/// the slower.
 void chooseKernel(PartialAttentionOp op, bool gpu, Decodings &decodings) {
   Size when = decodes(op, gpu);
-  Operation *merge = onlyMerge<FinalizeOp>(op);
-  if (!merge)
-    merge = onlyMerge<PackPartialOp>(op);
-  if (when.isConstant() || !merge || merge->getBlock() != op->getBlock()) {
+  if (std::optional<Arms> arms =
+          when.isConstant() ? std::nullopt : branchOn(when, op)) {
+    decodings[arms->chosen] = when;
+    decodings[arms->other] = 0;
+  } else {
     decodings[op] = when.constant().value_or(0);
-    return;
   }
-  SmallVector<Operation *> chain = {op, merge};
-  SmallVector<Value> results(merge->getResults());
-  // Either arm's last launch will do the work of a transpose that follows.
-  if (Value out = Strided::targetOfRows(results[0]).buffer;
-      isa<FinalizeOp>(merge) && out != results[0]) {
-    chain.push_back(out.getDefiningOp());
-    results[0] = out;
+}
+
+/// Chooses between lists and a mask likewise, and then any forward kernel. A
+/// ring of run-time sizes keeps its lists.
+LogicalResult choose(KernelTable &table, PartialScoring op, bool gpu,
+                     Decodings &decodings) {
+  Size when = listsSuitMask(op);
+  if (when == 1 && failed(turnListsIntoMask(table, op, when)))
+    return failure();
+  if (std::optional<Arms> arms =
+          when.isConstant() ? std::nullopt : branchOn(when, op)) {
+    if (failed(turnListsIntoMask(table, arms->chosen, when)))
+      return failure();
+    decodings[arms->chosen] = 0;
+    op = arms->other;
   }
-  ImplicitLocOpBuilder builder(op.getLoc(), merge);
-  auto arm = [&](Size flag) {
-    return [&, flag](OpBuilder &inner, Location location) {
-      IRMapping copies;
-      for (Operation *link : chain)
-        inner.clone(*link, copies);
-      decodings[copies.lookup(op.getOperation())] = flag;
-      scf::YieldOp::create(inner, location,
-                           llvm::map_to_vector(results, [&](Value result) {
-                             return copies.lookup(result);
-                           }));
-    };
-  };
-  Value flag = buildSize(builder, op.getLoc(), when);
-  Value holds = arith::CmpIOp::create(builder, arith::CmpIPredicate::sgt, flag,
-                                      buildSize(builder, op.getLoc(), 0));
-  auto choice = scf::IfOp::create(builder, holds, arm(when), arm(0));
-  for (auto [result, chosen] : llvm::zip_equal(results, choice.getResults()))
-    result.replaceAllUsesWith(chosen);
-  for (Operation *link : llvm::reverse(chain))
-    link->erase();
+  if (auto forward = dyn_cast<PartialAttentionOp>(*op))
+    chooseKernel(forward, gpu, decodings);
+  return success();
 }
 
 /// Splits the keys if the partial is next merged, as that can add them up too.
@@ -464,11 +440,12 @@ struct ConvertAttnToExecPass
 
   void runOnOperation() override {
     KernelTable table(getOperation());
-    SmallVector<PartialAttentionOp> partials;
-    getOperation().walk([&](PartialAttentionOp op) { partials.push_back(op); });
+    SmallVector<PartialScoring> partials;
+    getOperation().walk([&](PartialScoring op) { partials.push_back(op); });
     Decodings decodings;
-    for (PartialAttentionOp op : partials)
-      chooseKernel(op, gpu, decodings);
+    for (PartialScoring op : partials)
+      if (failed(choose(table, op, gpu, decodings)))
+        return signalPassFailure();
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {
       if (isa_and_present<AttnDialect>(op->getDialect()) &&

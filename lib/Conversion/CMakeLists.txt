@@ -1,5 +1,6 @@
 target_sources(MeshAttnCompiler PRIVATE
   AttnToExec.cpp
+  Choice.cpp
   Contraction.cpp
   CountedKeys.cpp
   Experts.cpp
@@ -7,6 +8,7 @@ target_sources(MeshAttnCompiler PRIVATE
   Items.cpp
   Launch.cpp
   ListBatches.cpp
+  ListMask.cpp
   LoopsToExec.cpp
   PartialGrad.cpp
   RowGroup.cpp

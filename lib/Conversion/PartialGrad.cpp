@@ -1,5 +1,6 @@
 #include "Conversion/PartialGrad.h"
 
+#include "Conversion/Choice.h"
 #include "Conversion/Gradient.h"
 #include "Conversion/ListBatches.h"
 #include "meshattn/Kernels/Kernel.h"
@@ -78,11 +79,8 @@ bool canFinalize(PartialGradOp op) {
   auto isFinal = [&](Value sum) {
     return type.isF32() || sum.use_empty() || onlyRounding(sum, type);
   };
-  // The steps of a ring or a fetch share one kernel, which adds to dQ.
-  bool hasSteps = !op.getAfter().empty() ||
-                  llvm::any_of(op->getResult(kRowGradients - 1).getUsers(),
-                               llvm::IsaPred<PartialGradOp, scf::ForOp>);
-  return !op.getKeyIndices() && !hasSteps &&
+  // Steps share one kernel.
+  return !op.getKeyIndices() && !isStep(op) &&
          covers(op.getRealBatch(), n.batch) &&
          covers(op.getRealHeads(), n.heads) &&
          llvm::all_of(op.getResults().take_front(kRowGradients), isFinal);

@@ -34,3 +34,36 @@ func.func @main(%q: !q, %k: !pool, %pages: tensor<2x5xi32>, %lengths: tensor<2xi
       : !q, !pool, !pool -> !q, tensor<1x4x300xf32>
   return %out : !q
 }
+
+// -----
+
+!q = tensor<2x32x4x16xf32>
+!kv = tensor<2x64x2x16xf32>
+!lists = tensor<2x32x2x8xi32>
+
+// With the fewest queries and the most keys that allow it, lists become a mask.
+// CHECK-LABEL: func.func @main
+// CHECK:       @check_lists
+// CHECK:       @list_mask {{.*}}tensor<2x4x32x64xi8>
+// CHECK:       @forward_f32_d16_v16_mask
+// CHECK-NOT:   @list_keys
+func.func @main(%q: !q, %k: !kv, %lists: !lists) -> !q {
+  %out, %lse = attn.attention %q, %k, %k key_indices(%lists : !lists)
+      : !q, !kv, !kv -> !q, tensor<2x4x32xf32>
+  return %out : !q
+}
+
+// -----
+
+!q = tensor<2x32x4x16xf32>
+!kv = tensor<2x65x2x16xf32>
+!lists = tensor<2x32x2x8xi32>
+
+// CHECK-LABEL: func.func @main
+// CHECK-NOT:   @list_mask
+// CHECK:       @list_keys
+func.func @main(%q: !q, %k: !kv, %lists: !lists) -> !q {
+  %out, %lse = attn.attention %q, %k, %k key_indices(%lists : !lists)
+      : !q, !kv, !kv -> !q, tensor<2x4x32xf32>
+  return %out : !q
+}

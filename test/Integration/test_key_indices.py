@@ -14,6 +14,9 @@ OP = Attention(
     batch=2, queries=21, keys=70, heads=4, kv_heads=2, head_size=16, key_indices=(19, False)
 )
 
+# From 32 queries on a device, such lists become a mask.
+each_way = pytest.mark.parametrize("queries", [21, 67], ids=["as lists", "as a mask"])
+
 
 def test_under_every_strategy(both_passes):
     # With four heads in a group, the backward pass is on tiles.
@@ -32,11 +35,33 @@ def test_under_every_strategy(both_passes):
 
 
 @pytest.mark.long
+def test_as_a_mask_under_every_strategy(both_passes):
+    op = replace(OP, batch=1, queries=99, heads=6, kv_heads=3, dtype="bf16", kv_lengths=True)
+    ops = [
+        replace(
+            op,
+            strategy=strategy,
+            key_indices=(19, number % 3 != 1),
+            causal=number % 2 == 0,
+            shardings=sharded(tokens="a", heads="b", order=order),
+        )
+        for number, (strategy, order) in enumerate(zip(ALL_STRATEGIES, itertools.cycle(ORDERS)))
+    ]
+    both_passes.check(Program(ops, {"a": 3, "b": 2}), any_kernel=True)
+
+
+def test_as_a_mask(both_passes):
+    op = replace(OP, queries=35, key_indices=(19, True), shardings=sharded(heads="tp"))
+    both_passes.check(Program([op], {"tp": 2}), any_kernel=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sizes", [{"mask": "bqk"}, {"queries": 99}], ids=["as lists", "as a mask"])
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_with_every_term(both_passes, deterministic):
+def test_with_every_term(both_passes, deterministic, sizes):
     terms = dict.fromkeys(("positions", "segments", "alibi_slopes", "sinks"), True)
     functions = {"score_mod": SCORE_FUNCTION, "mask_mod": MASK_FUNCTION}
-    op = replace(OP, bias="hk", mask="bqk", dropout=0.2, softcap=5.0, **terms, **functions)
+    op = replace(OP, bias="hk", dropout=0.2, softcap=5.0, **sizes, **terms, **functions)
     op = replace(op, deterministic=deterministic, key_indices=(45, True))
     ops = [op, replace(op, strategy="ring", shardings=sharded(tokens="a", heads="b"))]
     both_passes.check(Program(ops, {"a": 3, "b": 2}), any_kernel=True)
@@ -63,7 +88,7 @@ def test_long_lists_of_latent_keys(both_passes):
 
 @pytest.mark.parametrize("scale", [0.25, 40.0], ids=["small scores", "large ones"])
 def test_gradients_over_several_batches_of_lists(cpu, scale):
-    sizes = {"queries": 37, "keys": 900, "heads": 10, "head_size": 128, "key_indices": (500, True)}
+    sizes = {"queries": 31, "keys": 900, "heads": 10, "head_size": 128, "key_indices": (500, True)}
     op = replace(OP, scale=scale, sinks=True, positions=True, window=(800, 0), **sizes)
     cpu.check(Program([op], grad=True))
 
@@ -72,13 +97,16 @@ def test_gradients_over_several_batches_of_lists(cpu, scale):
 def test_one_program_takes_any_sizes(cpu, heads):
     op = replace(OP, heads=heads, causal=True, run_time={"batch": "?", "queries": "?", "keys": "?"})
     artifact = cpu.compile(Program([op], grad=True))
-    for batch, queries, keys in (1, 1, 1), (3, 17, 5), (1, 0, 9), (2, 4, 0), (1, 2, 900):
+    few = (1, 1, 1), (3, 17, 5), (1, 0, 9), (2, 4, 0), (1, 2, 900)
+    for batch, queries, keys in *few, (2, 40, 33), (1, 32, 0), (1, 33, 400):
         sized = replace(op, batch=batch, queries=queries, keys=keys)
         cpu.check(Program([sized], grad=True), artifact=artifact)
 
 
-def test_an_entry_out_of_range_spoils_its_query_alone(machine):
-    program = Program([replace(OP, strategy="split_kv", shardings=sharded(tokens="cp"))], {"cp": 2})
+@each_way
+def test_an_entry_out_of_range_spoils_its_query_alone(machine, queries):
+    op = replace(OP, queries=queries, strategy="split_kv", shardings=sharded(tokens="cp"))
+    program = Program([op], {"cp": 2})
     artifact, inputs = machine.compile(program), program.random_inputs()
     clean = machine.check(program, inputs, artifact, any_kernel=True).results[0]
     places = ([0, 1, 1], [3, 0, 20])

@@ -74,6 +74,8 @@ KERNEL_KINDS = (
     "sum_cells",
     "list_keys",
     "find_slots",
+    "list_mask",
+    "check_lists",
     "listed_query_grads",
     "listed_key_grads",
     "gather_keys",
@@ -173,7 +175,8 @@ class Catalogue:
         programs = {
             "unfused": Program([unfused]),
             "captures": Program([capturing]),
-            "lists": Program([replace(listed, heads=n) for n in (4, 8)]),
+            # The last has so many queries and so few keys that its lists become a mask.
+            "lists": Program([listed, replace(listed, heads=8), replace(listed, queries=33, keys=50)]),
             **{
                 f"features-{dtype}": Program(
                     [

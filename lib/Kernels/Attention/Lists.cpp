@@ -4,6 +4,9 @@
 //
 // Repeats are found by a hash table, which lies where the tags will. One thread
 // takes a list, or where lists are few, the keys that hash to one of its parts.
+//
+// Lists that cover much of a short sequence go by `list_mask` and `check_lists`
+// instead, and the other kernels then see only a mask tensor.
 
 #include "Kernels/Attention/TagRow.h"
 
@@ -27,6 +30,72 @@ Kernel FindSlotsOp::getKernel() {
   return gridKernel(*this, "find_slots",
                     {{"tags"}, {"table"}, {"rows", "local", "all_keys"}},
                     sizes({"rows", "local"}), findSlots, 2 * sizeof(int32_t));
+}
+
+static Expr isOutOfRange(const Arguments &arguments, Expr key) {
+  return (key < -1) | (key >= arguments["all_keys"]);
+}
+
+/// A list has one thread, since a repeated key would be a race.
+static void listMask(const Arguments &arguments, Point point) {
+  Emitter &emit = arguments.emitter();
+  Expr queries = arguments["queries"], lists = arguments["all_lists"];
+  Expr length = arguments["length"], keys = arguments["all_keys"];
+  Expr list = min((arguments["head_offset"] + point[1]) / arguments["group"],
+                  lists - 1);
+  point.forEach([&](Expr query) {
+    Pointer given = arguments.buffer("key_indices", emit.getI32Type()) +
+                    ((point[0] * queries + query) * lists + list) * length;
+    Pointer row =
+        arguments.buffer("mask", emit.getI8Type()) +
+        ((point[0] * arguments["heads"] + point[1]) * queries + query) * keys;
+    emit.loop(0, length, 1, [&](Expr at) {
+      Expr key = given.load(at).to(emit.getI64Type());
+      emit.when((key >= 0) & (key < keys),
+                [&] { row.store(key, emit.constant(emit.getI8Type(), 1)); });
+    });
+  });
+}
+
+Kernel ListMaskOp::getKernel() {
+  return gridKernel(*this, "list_mask",
+                    {{"key_indices"},
+                     {"mask"},
+                     {"batch", "queries", "all_lists", "length", "all_keys",
+                      "heads", "group", "head_offset"}},
+                    sizes({"batch", "heads", "queries"}), listMask,
+                    GridAttr::kTaskBytes / 64);
+}
+
+static void checkLists(const Arguments &arguments, Point point) {
+  Emitter &emit = arguments.emitter();
+  Type i32 = emit.getI32Type();
+  Expr queries = arguments["queries"];
+  Expr entries = arguments["all_lists"] * arguments["length"];
+  point.forEach([&](Expr query) {
+    Pointer given = arguments.buffer("key_indices", i32) +
+                    (point[0] * queries + query) * entries;
+    Expr faults = foldOver(0, entries, emit.i32(0), [&](Expr at, Expr seen) {
+      Expr key = given.load(at).to(emit.getI64Type());
+      return seen | isOutOfRange(arguments, key).to(i32);
+    });
+    Pointer tag = arguments.buffer("q_tags", i32) +
+                  (min(point[0], arguments["rows"] - 1) * 3 * queries + query);
+    Expr index = tag.load();
+    Tag{select((faults != 0) & (index >= 0), kInvalidIndex, index),
+        tag.load(queries), tag.load(2 * queries)}
+        .store(arguments.buffer("tags", i32) + (point[0] * 3 * queries + query),
+               queries);
+  });
+}
+
+Kernel CheckListsOp::getKernel() {
+  return gridKernel(
+      *this, "check_lists",
+      {{"key_indices", "q_tags"},
+       {"tags"},
+       {"batch", "queries", "all_lists", "length", "all_keys", "rows"}},
+      sizes({"batch", "queries"}), checkLists, GridAttr::kTaskBytes / 256);
 }
 
 namespace {
@@ -85,7 +154,7 @@ void listKeys(ListKeysOp op, const Arguments &arguments, Expr list, Expr part) {
   // Every entry is in some part, so the parts' ranges cover the list.
   auto count = [&](Expr at, const Exprs &seen) -> Exprs {
     Expr key = given.load(at).to(i64);
-    Expr isBad = (key < -1) | (key >= arguments["all_keys"]);
+    Expr isBad = isOutOfRange(arguments, key);
     return {seen[0] + (partOf(key) < part).to(i64),
             seen[1] + (partOf(key) == part).to(i64), seen[2] | isBad.to(i64)};
   };

@@ -99,6 +99,8 @@ kernel.cut_requests @cut_requests
 kernel.find_slots @find_slots
 kernel.list_batch @list_batch {type = bf16, head_size = 64, value_size = 32, listed, back, side = #kernel.side<keys>}
 kernel.list_keys @list_keys {lengths}
+kernel.list_mask @list_mask
+kernel.check_lists @check_lists
 kernel.listed_grads @listed_grads {type = bf16, head_size = 64, value_size = 32, listed, side = #kernel.side<queries>}
 kernel.capture_grad @capture_grad {type = f32, head_size = 64, value_size = 32, capture_grads = array<i64: 0>} score_mod {
 ^bb0(%score: f32, %b: i32, %h: i32, %pq: i32, %pk: i32):

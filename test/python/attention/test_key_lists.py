@@ -74,6 +74,26 @@ def test_jax():
     check(LISTS["shared"], *both(LISTS["shared"]))
 
 
+def test_a_bad_entry_reaches_the_same_gradients_as_lists_or_as_a_mask():
+    import jax
+
+    import meshattn.jax as maj
+
+    @jax.jit
+    def both(q, lists, dout):
+        out, back = jax.vjp(lambda *x: maj.attention(*x, key_indices=lists), q, K, V)
+        return out, *back(dout)
+
+    lists = LISTS["shared"].copy()
+    lists[0, 3, 2], lists[1, 9] = 24, -2
+    # Twice the queries are enough for a mask. The further ones list nothing.
+    pairs = (Q, 0), (lists, -1), (DOUT, 0)
+    longer = both(*(np.concatenate([x, np.full_like(x, fill)], 1) for x, fill in pairs))
+    for listed, masked in zip(both(Q, lists, DOUT), longer, strict=True):
+        assert np.isnan(listed).any()
+        np.testing.assert_allclose(masked[:, :24], listed, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kind", "keywords"),
     [("shared", {"page_size": 4}), ("for each head", {"order": "zigzag"})],

@@ -120,6 +120,9 @@ def Kernel_FindSlotsOp : Kernel_Op<"find_slots", "Writes where each key is, from
 def Kernel_ListKeysOp : Kernel_Op<"list_keys",
     "Finds the listed keys that are here, once each, and writes their tags",
     (ins UnitAttr:$by_table, UnitAttr:$positions, UnitAttr:$segments, UnitAttr:$lengths)>;
+def Kernel_ListMaskOp : Kernel_Op<"list_mask", "Marks the listed keys in a mask tensor">;
+def Kernel_CheckListsOp : Kernel_Op<"check_lists",
+    "Tags the queries that list a key out of range, so that their results are NaN">;
 def Kernel_MergeOp : Kernel_Op<"merge", "Adds up partials and finalizes them",
     (ins Float:$type, UnitAttr:$sinks, UnitAttr:$packed, UnitAttr:$strided, UnitAttr:$counted)>;
 def Kernel_PartialPackOp : Kernel_Op<"partial_pack", "Adds up partials into one buffer",

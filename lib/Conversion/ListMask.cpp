@@ -1,0 +1,89 @@
+#include "Conversion/ListMask.h"
+
+#include "Conversion/Choice.h"
+#include "Conversion/Scoring.h"
+#include "meshattn/Loops/Nest.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace meshattn {
+
+using namespace attn;
+
+Size listsSuitMask(PartialScoring op) {
+  // A tile's pair costs so many times less than a listed one whose key no other
+  // head reads. That also bounds the mask's bytes for each entry.
+  constexpr int64_t kTileGain = 16, kLeastQueries = 32;
+  Sizes n = Sizes::of(op);
+  if (!op.getKeyIndices() || op.getMask() || op.getClasses() || Cache::of(op) ||
+      !n.isFused())
+    return 0;
+  Size keys = toSize(op.getAllKeysAttr());
+  Size length = shapeOf(op.getKeyIndices()).back();
+  return min(min(flagAtMost(kLeastQueries, n.queries), flagAtMost(1, keys)),
+             flagAtMost(keys * op.getGroupAttr().getInt(), length * kTileGain));
+}
+
+static Launch describeLists(KernelTable &table, PartialScoring op,
+                            StringRef kind) {
+  Launch launch(table, op, kind);
+  for (auto [name, size] :
+       llvm::zip_equal(std::array{"batch", "queries", "all_lists", "length"},
+                       shapeOf(op.getKeyIndices())))
+    launch.scalar(name, size);
+  return launch.input("key_indices", op.getKeyIndices())
+      .scalar("all_keys", toSize(op.getAllKeysAttr()));
+}
+
+/// A gradient needs none of this, as it has its NaN from the log-sum-exp.
+static LogicalResult spoilFaultyQueries(KernelTable &table,
+                                        PartialAttentionOp op) {
+  Value given = op.getQTags();
+  FailureOr<ValueRange> tags =
+      describeLists(table, op, "check_lists")
+          .input("q_tags", given)
+          .scalar("rows", sizeOf(given, 0))
+          .output("tags", resized(given.getType(), 0, Sizes::of(op).batch))
+          .build();
+  if (failed(tags))
+    return failure();
+  FailureOr<ValueRange> bounds =
+      describeBounds(table, op, tags->front()).build();
+  if (failed(bounds))
+    return failure();
+  op.getQTagsMutable().set(tags->front());
+  op.getQBoundsMutable().set(bounds->front());
+  return success();
+}
+
+LogicalResult turnListsIntoMask(KernelTable &table, PartialScoring op,
+                                Size when) {
+  if (auto forward = dyn_cast<PartialAttentionOp>(*op);
+      forward && failed(spoilFaultyQueries(table, forward)))
+    return failure();
+  Sizes n = Sizes::of(op);
+  OpBuilder builder(op);
+  Size heads = sizeOf(op.getKeyIndices(), kHeadDim) == 1 ? 1 : n.heads;
+  Type type =
+      tensorOf({n.batch * when, heads, n.queries, toSize(op.getAllKeysAttr())},
+               builder.getI8Type());
+  FailureOr<ValueRange> mask =
+      describeLists(table, op, "list_mask")
+          .scalar("heads", heads)
+          .scalar("group", op.getGroupAttr().getInt())
+          .scalar("head_offset", op.getHeadOffset())
+          .output("mask", loops::buildZeros(builder, op.getLoc(), type))
+          .build();
+  if (failed(mask))
+    return failure();
+  TypeSwitch<Operation *>(op)
+      .Case<PartialAttentionOp, RowTotalsOp, PartialGradOp>([&](auto own) {
+        own.getMaskMutable().assign(mask->front());
+        own.getKeyIndicesMutable().clear();
+        own.removeAllKeysAttr();
+      });
+  return success();
+}
+
+} // namespace meshattn
