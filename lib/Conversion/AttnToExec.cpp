@@ -190,14 +190,14 @@ void chooseKernel(PartialAttentionOp op, bool gpu, Decodings &decodings) {
 
 /// Chooses between lists and a mask likewise, and then any forward kernel. A
 /// ring of run-time sizes keeps its lists.
-LogicalResult choose(KernelTable &table, PartialScoring op, bool gpu,
+LogicalResult choose(ListMasks &masks, PartialScoring op, bool gpu,
                      Decodings &decodings) {
   Size when = listsSuitMask(op);
-  if (when == 1 && failed(turnListsIntoMask(table, op, when)))
+  if (when == 1 && failed(masks.give(op, when, op)))
     return failure();
   if (std::optional<Arms> arms =
           when.isConstant() ? std::nullopt : branchOn(when, op)) {
-    if (failed(turnListsIntoMask(table, arms->chosen, when)))
+    if (failed(masks.give(arms->chosen, when, arms->chosen->getParentOp())))
       return failure();
     decodings[arms->chosen] = 0;
     op = arms->other;
@@ -443,8 +443,9 @@ struct ConvertAttnToExecPass
     SmallVector<PartialScoring> partials;
     getOperation().walk([&](PartialScoring op) { partials.push_back(op); });
     Decodings decodings;
+    ListMasks masks(table);
     for (PartialScoring op : partials)
-      if (failed(choose(table, op, gpu, decodings)))
+      if (failed(choose(masks, op, gpu, decodings)))
         return signalPassFailure();
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {

@@ -57,10 +57,10 @@ static std::optional<Arms> branchForward(Size when, PartialAttentionOp op) {
   return branch(when, chain, results, merge);
 }
 
-static Arms branchBackward(Size when, PartialGradOp op) {
+static Arms branchBackward(Size when, Operation *op) {
   SmallVector<Operation *> chain = {op};
   SmallVector<Value> results;
-  for (Value sum : op.getResults()) {
+  for (Value sum : op->getResults()) {
     if (sum.hasOneUse() && isa<arith::TruncFOp>(*sum.user_begin())) {
       chain.push_back(*sum.user_begin());
       sum = chain.back()->getResult(0);
@@ -77,6 +77,10 @@ std::optional<Arms> branchOn(Size when, PartialScoring op) {
     return branchForward(when, forward);
   if (auto grad = dyn_cast<PartialGradOp>(*op); grad && !isStep(grad))
     return branchBackward(when, grad);
+  if (auto totals = dyn_cast<RowTotalsOp>(*op);
+      totals && totals.getAfter().empty() &&
+      llvm::none_of(op->getUsers(), llvm::IsaPred<RowTotalsOp, scf::ForOp>))
+    return branchBackward(when, totals);
   return std::nullopt;
 }
 

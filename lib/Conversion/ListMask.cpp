@@ -25,14 +25,13 @@ Size listsSuitMask(PartialScoring op) {
              flagAtMost(keys * op.getGroupAttr().getInt(), length * kTileGain));
 }
 
-static Launch describeLists(KernelTable &table, PartialScoring op,
-                            StringRef kind) {
-  Launch launch(table, op, kind);
-  for (auto [name, size] :
-       llvm::zip_equal(std::array{"batch", "queries", "all_lists", "length"},
-                       shapeOf(op.getKeyIndices())))
-    launch.scalar(name, size);
+static Launch &addLists(Launch &launch, PartialScoring op, Size batch) {
+  Shape shape = shapeOf(op.getKeyIndices());
   return launch.input("key_indices", op.getKeyIndices())
+      .scalar("batch", batch)
+      .scalar("queries", shape[kTokenDim])
+      .scalar("all_lists", shape[kHeadDim])
+      .scalar("length", shape.back())
       .scalar("all_keys", toSize(op.getAllKeysAttr()));
 }
 
@@ -40,11 +39,13 @@ static Launch describeLists(KernelTable &table, PartialScoring op,
 static LogicalResult spoilFaultyQueries(KernelTable &table,
                                         PartialAttentionOp op) {
   Value given = op.getQTags();
+  Size batch = Sizes::of(op).batch;
+  Launch launch(table, op, "check_lists");
   FailureOr<ValueRange> tags =
-      describeLists(table, op, "check_lists")
+      addLists(launch, op, batch)
           .input("q_tags", given)
           .scalar("rows", sizeOf(given, 0))
-          .output("tags", resized(given.getType(), 0, Sizes::of(op).batch))
+          .output("tags", resized(given.getType(), 0, batch))
           .build();
   if (failed(tags))
     return failure();
@@ -57,29 +58,34 @@ static LogicalResult spoilFaultyQueries(KernelTable &table,
   return success();
 }
 
-LogicalResult turnListsIntoMask(KernelTable &table, PartialScoring op,
-                                Size when) {
-  if (auto forward = dyn_cast<PartialAttentionOp>(*op);
-      forward && failed(spoilFaultyQueries(table, forward)))
+LogicalResult ListMasks::give(PartialScoring op, Size when, Operation *place) {
+  auto forward = dyn_cast<PartialAttentionOp>(*op);
+  if (forward && failed(spoilFaultyQueries(table, forward)))
     return failure();
   Sizes n = Sizes::of(op);
-  OpBuilder builder(op);
+  OpBuilder builder(place);
   Size heads = sizeOf(op.getKeyIndices(), kHeadDim) == 1 ? 1 : n.heads;
   Type type =
       tensorOf({n.batch * when, heads, n.queries, toSize(op.getAllKeysAttr())},
                builder.getI8Type());
-  FailureOr<ValueRange> mask =
-      describeLists(table, op, "list_mask")
-          .scalar("heads", heads)
-          .scalar("group", op.getGroupAttr().getInt())
-          .scalar("head_offset", op.getHeadOffset())
-          .output("mask", loops::buildZeros(builder, op.getLoc(), type))
-          .build();
-  if (failed(mask))
-    return failure();
+  Value &mask = written[{op.getKeyIndices(), op.getHeadOffset(),
+                         op.getGroupAttr(), type, bool(forward)}];
+  if (!mask || !mask.getParentBlock()->findAncestorOpInBlock(*op)) {
+    Launch launch(table, place, "list_mask");
+    FailureOr<ValueRange> marked =
+        addLists(launch, op, n.batch * when)
+            .scalar("heads", heads)
+            .scalar("group", op.getGroupAttr().getInt())
+            .scalar("head_offset", op.getHeadOffset())
+            .output("mask", loops::buildZeros(builder, op.getLoc(), type))
+            .build();
+    if (failed(marked))
+      return failure();
+    mask = marked->front();
+  }
   TypeSwitch<Operation *>(op)
       .Case<PartialAttentionOp, RowTotalsOp, PartialGradOp>([&](auto own) {
-        own.getMaskMutable().assign(mask->front());
+        own.getMaskMutable().assign(mask);
         own.getKeyIndicesMutable().clear();
         own.removeAllKeysAttr();
       });

@@ -46,7 +46,8 @@ func.func @main(%q: !q, %k: !pool, %pages: tensor<2x5xi32>, %lengths: tensor<2xi
 // CHECK:       @check_lists
 // CHECK:       @list_mask {{.*}}tensor<2x4x32x64xi8>
 // CHECK:       @forward_f32_d16_v16_mask
-// CHECK-NOT:   @list_keys
+// CHECK-NOT:   exec.launch{{.*}}@list_keys
+// CHECK:       return
 func.func @main(%q: !q, %k: !kv, %lists: !lists) -> !q {
   %out, %lse = attn.attention %q, %k, %k key_indices(%lists : !lists)
       : !q, !kv, !kv -> !q, tensor<2x4x32xf32>

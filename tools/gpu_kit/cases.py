@@ -176,7 +176,9 @@ class Catalogue:
             "unfused": Program([unfused]),
             "captures": Program([capturing]),
             # The last has so many queries and so few keys that its lists become a mask.
-            "lists": Program([listed, replace(listed, heads=8), replace(listed, queries=33, keys=50)]),
+            "lists": Program(
+                [listed, replace(listed, heads=8), replace(listed, queries=33, keys=50)]
+            ),
             **{
                 f"features-{dtype}": Program(
                     [

@@ -33,14 +33,15 @@ Kernel FindSlotsOp::getKernel() {
 }
 
 static Expr isOutOfRange(const Arguments &arguments, Expr key) {
-  return (key < -1) | (key >= arguments["all_keys"]);
+  return (key < -1) | (key >= arguments["all_keys"].to(key.type()));
 }
 
 /// A list has one thread, since a repeated key would be a race.
 static void listMask(const Arguments &arguments, Point point) {
   Emitter &emit = arguments.emitter();
   Expr queries = arguments["queries"], lists = arguments["all_lists"];
-  Expr length = arguments["length"], keys = arguments["all_keys"];
+  // Knowing the sign lets one comparison test both ends of the range.
+  Expr length = arguments["length"], keys = max(arguments["all_keys"], 0);
   Expr list = min((arguments["head_offset"] + point[1]) / arguments["group"],
                   lists - 1);
   point.forEach([&](Expr query) {
@@ -75,10 +76,11 @@ static void checkLists(const Arguments &arguments, Point point) {
   point.forEach([&](Expr query) {
     Pointer given = arguments.buffer("key_indices", i32) +
                     (point[0] * queries + query) * entries;
-    Expr faults = foldOver(0, entries, emit.i32(0), [&](Expr at, Expr seen) {
-      Expr key = given.load(at).to(emit.getI64Type());
+    auto check = [&](Expr key, Expr seen) {
       return seen | isOutOfRange(arguments, key).to(i32);
-    });
+    };
+    Expr faults =
+        reduceRow(tile::Combiner::Max, given, entries, emit.i32(0), check);
     Pointer tag = arguments.buffer("q_tags", i32) +
                   (min(point[0], arguments["rows"] - 1) * 3 * queries + query);
     Expr index = tag.load();
@@ -95,7 +97,8 @@ Kernel CheckListsOp::getKernel() {
       {{"key_indices", "q_tags"},
        {"tags"},
        {"batch", "queries", "all_lists", "length", "all_keys", "rows"}},
-      sizes({"batch", "queries"}), checkLists, GridAttr::kTaskBytes / 256);
+      sizes({"batch", "queries"}), checkLists, GridAttr::kTaskBytes / 256,
+      Item::Long);
 }
 
 namespace {
