@@ -14,7 +14,8 @@ using namespace attn;
 Size listsSuitMask(PartialScoring op) {
   // A tile's pair costs so many times less than a listed one whose key no other
   // head reads. That also bounds the mask's bytes for each entry.
-  constexpr int64_t kTileGain = 16, kLeastQueries = 32;
+  int64_t gain = isa<PartialAttentionOp>(op) ? 8 : 16;
+  constexpr int64_t kLeastQueries = 32;
   Sizes n = Sizes::of(op);
   if (!op.getKeyIndices() || op.getMask() || op.getClasses() || Cache::of(op) ||
       !n.isFused())
@@ -22,7 +23,7 @@ Size listsSuitMask(PartialScoring op) {
   Size keys = toSize(op.getAllKeysAttr());
   Size length = shapeOf(op.getKeyIndices()).back();
   return min(min(flagAtMost(kLeastQueries, n.queries), flagAtMost(1, keys)),
-             flagAtMost(keys * op.getGroupAttr().getInt(), length * kTileGain));
+             flagAtMost(keys * op.getGroupAttr().getInt(), length * gain));
 }
 
 static Launch &addLists(Launch &launch, PartialScoring op, Size batch) {

@@ -38,13 +38,13 @@ func.func @main(%q: !q, %k: !pool, %pages: tensor<2x5xi32>, %lengths: tensor<2xi
 // -----
 
 !q = tensor<2x32x4x16xf32>
-!kv = tensor<2x64x2x16xf32>
+!kv = tensor<2x32x2x16xf32>
 !lists = tensor<2x32x2x8xi32>
 
 // With the fewest queries and the most keys that allow it, lists become a mask.
 // CHECK-LABEL: func.func @main
 // CHECK:       @check_lists
-// CHECK:       @list_mask {{.*}}tensor<2x4x32x64xi8>
+// CHECK:       @list_mask {{.*}}tensor<2x4x32x32xi8>
 // CHECK:       @forward_f32_d16_v16_mask
 // CHECK-NOT:   exec.launch{{.*}}@list_keys
 // CHECK:       return
@@ -57,7 +57,7 @@ func.func @main(%q: !q, %k: !kv, %lists: !lists) -> !q {
 // -----
 
 !q = tensor<2x32x4x16xf32>
-!kv = tensor<2x65x2x16xf32>
+!kv = tensor<2x33x2x16xf32>
 !lists = tensor<2x32x2x8xi32>
 
 // CHECK-LABEL: func.func @main
