@@ -84,7 +84,9 @@ def test_bad_sizes():
 
 def test_a_large_workspace_counts_in_the_cache_and_goes_with_the_next_small_run():
     class Call:
-        source = SOURCE.encode
+        @staticmethod
+        def source(strides):
+            return SOURCE.encode()
 
     cache = ExecutableCache(max_count=2, max_bytes=1 << 20)
     run = cache.get(Call, "cpu", False)
