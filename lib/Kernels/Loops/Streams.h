@@ -29,7 +29,7 @@ struct Stream {
   }
 
   std::string name;
-  Access access;
+  Access access = Access::Broadcast;
   mlir::Type element;
   /// It has a stride in so many loops.
   unsigned loops;

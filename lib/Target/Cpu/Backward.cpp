@@ -601,7 +601,7 @@ private:
       KeyStrip::Steps pair(strip, rows, vectors(weights), scalars(shift),
                            range.isFull(query));
       auto own = pair.differentiate(rows, vectors(grads), scalars(delta));
-      for (auto [to, values] :
+      for (const auto &[to, values] :
            {std::pair(weights, own.weights), {grads, own.products}})
         for (unsigned row = 0; row < kTurn; row += block.wordSteps) {
           SmallVector<Fragment> steps;

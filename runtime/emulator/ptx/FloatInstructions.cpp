@@ -121,8 +121,8 @@ constexpr auto kExp2 = [](auto a) { return std::exp2(a); };
 constexpr auto kLog2 = [](auto a) { return std::log2(a); };
 constexpr auto kSin = [](auto a) { return std::sin(a); };
 constexpr auto kCos = [](auto a) { return std::cos(a); };
-/// It errs by all of the 2^-11 that the manual allows, up or down as a hash of
-/// the argument's magnitude says, since a softcap multiplies that error.
+/// It errs by all of the 2^-11 that we take as its bound, up or down as a hash
+/// of the argument's magnitude says, since a softcap multiplies that error.
 constexpr auto kTanh = []<typename T>(T a) {
   T exact = std::tanh(a);
   if (!std::is_same_v<T, float> || !std::isnormal(a))
