@@ -13,7 +13,7 @@
 
 #include "Target/Hopper/Forward.h"
 
-#include "Target/Gpu/InlinePtx.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 #include <numbers>
 
@@ -177,8 +177,12 @@ private:
       // This shift may be by more than a word, and LLVM cannot make comparisons
       // of its bits.
       if (index % kBits == 0)
-        hidden = inlinePtx(emit, "shl.b32 $0, -1, $1;", emit.getI32Type(),
-                           index ? max(seen - index, 0) : seen)[0];
+        hidden = emit.wrap(LLVM::CallIntrinsicOp::create(
+                               emit, emit.getI32Type(),
+                               emit.getStringAttr("llvm.nvvm.fshl.clamp"),
+                               unwrap({emit.i32(-1), emit.i32(0),
+                                       index ? max(seen - index, 0) : seen}))
+                               .getResult(0));
       Expr bit = emit.i32(static_cast<int32_t>(1U << index % kBits));
       return select((hidden & bit) == 0, scores.at(row, index), -kInfinity);
     };
